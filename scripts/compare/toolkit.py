@@ -1,0 +1,100 @@
+"""Installs and builds what a run needs."""
+
+import json
+import os
+import resource
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from compare import BenchmarkError
+from compare.handshakes import CERTIFICATES
+from compare.processes import output_of
+
+SOURCES = Path(__file__).resolve().parent
+REPOSITORY = SOURCES.parent.parent
+BUILD_SECONDS = 3600
+
+# Neither nginx's nor HAProxy's own settings stop OpenSSL sending TLS 1.3 tickets.
+OPENSSL_CONFIG = """\
+openssl_conf = init
+[init]
+ssl_conf = ssl
+[ssl]
+system_default = defaults
+[defaults]
+NumTickets = 0
+"""
+
+
+@dataclass(frozen=True)
+class Toolkit:
+    peers: Path
+    scratch: Path
+    qshield: Path | None
+    proxy_core: int
+    load_core: int
+
+    @property
+    def openssl(self) -> Path:
+        return self.peers / "bin/openssl"
+
+    @property
+    def client(self) -> Path:
+        return self.scratch / "client"
+
+    @property
+    def backend(self) -> Path:
+        return self.scratch / "backend"
+
+    @property
+    def openssl_libraries(self) -> Path:
+        """Holds only libssl and libcrypto, so that a peer keeps the system's other libraries."""
+        return self.scratch / "lib"
+
+    @property
+    def openssl_config(self) -> Path:
+        return self.scratch / "openssl.cnf"
+
+
+def prepare(scratch: Path, packages: Iterable[str], qshield: Path | None) -> Toolkit:
+    installer = REPOSITORY / "scripts/install-peers"
+    peers = Path(output_of([installer, "openssl", *packages], timeout=BUILD_SECONDS))
+    cores = os.sched_getaffinity(0)
+    toolkit = Toolkit(peers, scratch, qshield, proxy_core=max(cores), load_core=min(cores))
+
+    toolkit.openssl_config.write_text(OPENSSL_CONFIG)
+    toolkit.openssl_libraries.mkdir(exist_ok=True)
+    libraries = [toolkit.openssl_libraries / name for name in ("libssl.so.3", "libcrypto.so.3")]
+    for link in libraries:
+        link.unlink(missing_ok=True)
+        link.symlink_to(peers / "lib" / link.name)
+
+    compiler = ["cc", "-O2", "-g", "-Wall", "-Wextra", "-Werror"]
+    output_of([*compiler, SOURCES / "backend.c", "-o", toolkit.backend])
+    output_of([
+        *compiler, SOURCES / "client.c", "-o", toolkit.client, "-pthread",
+        "-isystem", peers / "include", *libraries, f"-Wl,-rpath,{toolkit.openssl_libraries}",
+    ])  # fmt: skip
+
+    for certificate in CERTIFICATES:
+        certificate.issue(toolkit.openssl, scratch)
+    return toolkit
+
+
+def build_qshield() -> Path:
+    output_of(["cargo", "build", "--release", "--locked"], timeout=BUILD_SECONDS, cwd=REPOSITORY)
+    metadata = output_of(["cargo", "metadata", "--no-deps", "--format-version=1"], cwd=REPOSITORY)
+    return Path(json.loads(metadata)["target_directory"]) / "release/qshield"
+
+
+def allow_connections(count: int) -> None:
+    """Raises the limit on open files, which the proxies inherit."""
+    needed = 2 * count + 100
+    _, limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if limit < needed:
+        raise BenchmarkError(
+            f"a proxy needs {needed} open files and the hard limit is {limit}. "
+            "Raise it (ulimit -Hn) or lower --idle-connections."
+        )
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
