@@ -1,0 +1,134 @@
+use std::path::Path;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use qshield_crypto::{Algorithm, SigningKey};
+use zeroize::Zeroizing;
+
+use crate::{Certificate, Error, Rejection, Usage, files};
+
+/// A TLS handshake message stops at 64 KiB; this leaves room for its framing.
+const MAX_CHAIN_BYTES: usize = 63 << 10;
+
+/// A certificate chain, leaf first and without its root, and the leaf's key.
+#[derive(Clone, Debug)]
+pub struct Credential {
+    origin: String,
+    chain: Vec<Certificate>,
+    key: Arc<SigningKey>,
+    algorithms: Arc<[&'static Algorithm]>,
+}
+
+impl Credential {
+    /// Reads a chain, in any order, and its key. The two may be one file.
+    pub fn load(chain_file: &Path, key_file: &Path) -> Result<Self, Error> {
+        let mut certificates = files::read_certificates(chain_file)?;
+        let key = files::read_key(key_file)?;
+        let leaf = certificates.iter().position(|one| one.public_key() == key.public_key());
+        let leaf = leaf.ok_or_else(|| {
+            let problem = format!(
+                "this {} key doesn't match the certificate in {}; use the key that it was issued for",
+                key.algorithm(),
+                chain_file.display()
+            );
+            Error::file(key_file, problem)
+        })?;
+        let chain = order_chain(certificates.remove(leaf), certificates);
+
+        let bytes: usize = chain.iter().map(|certificate| certificate.der().len() + 5).sum();
+        if bytes > MAX_CHAIN_BYTES {
+            let problem = format!(
+                "the chain is {bytes} bytes, and TLS carries at most {MAX_CHAIN_BYTES}; leave out \
+                 certificates that peers don't need"
+            );
+            return Err(Error::file(chain_file, problem));
+        }
+        Self::new(chain_file.display().to_string(), chain, key)
+            .map_err(|rejection| Error::file(chain_file, rejection))
+    }
+
+    pub(crate) fn new(
+        origin: String,
+        chain: Vec<Certificate>,
+        key: SigningKey,
+    ) -> Result<Self, Rejection> {
+        let algorithms = chain
+            .iter()
+            .map(Certificate::key_algorithm)
+            .chain(chain.last().map(Certificate::signature_algorithm))
+            .collect::<Result<_, _>>()?;
+        Ok(Self { origin, chain, key: Arc::new(key), algorithms })
+    }
+
+    /// Refuses what every peer would: a certificate out of date, or one not meant for this use.
+    pub fn check(&self, usage: Usage, now: SystemTime) -> Result<(), Error> {
+        let problem = |certificate: &Certificate, rejection: Rejection| {
+            Error::file(
+                self.origin.as_ref(),
+                format_args!("{}: {rejection}", certificate.subject()),
+            )
+        };
+        for certificate in &self.chain {
+            certificate.check_dates(now).map_err(|rejection| problem(certificate, rejection))?;
+        }
+        self.leaf().check_usage(usage).map_err(|rejection| problem(self.leaf(), rejection))
+    }
+
+    /// The file that it came from, or the CA that made it.
+    pub fn origin(&self) -> &str {
+        &self.origin
+    }
+
+    pub fn leaf(&self) -> &Certificate {
+        &self.chain[0]
+    }
+
+    pub fn chain(&self) -> &[Certificate] {
+        &self.chain
+    }
+
+    pub fn key(&self) -> &Arc<SigningKey> {
+        &self.key
+    }
+
+    /// What each key in the chain is, leaf first, and last what the root signed with.
+    pub fn algorithms(&self) -> &Arc<[&'static Algorithm]> {
+        &self.algorithms
+    }
+
+    /// The name of the root that a peer must trust.
+    pub fn root_name(&self) -> String {
+        self.chain.last().unwrap_or(self.leaf()).issuer().to_string()
+    }
+
+    /// When the first of its certificates expires.
+    pub fn not_after(&self) -> SystemTime {
+        self.chain.iter().map(Certificate::not_after).fold(self.leaf().not_after(), Ord::min)
+    }
+
+    /// The chain alone, as PEM.
+    pub fn chain_pem(&self) -> Result<String, Error> {
+        self.chain.iter().map(|one| files::to_pem("CERTIFICATE", one.der())).collect()
+    }
+
+    /// The private key and then the chain, as PEM.
+    pub fn to_pem(&self) -> Result<Zeroizing<String>, Error> {
+        let key = Zeroizing::new(files::to_pem("PRIVATE KEY", &self.key.to_pkcs8()?)?);
+        Ok(Zeroizing::new([key.as_str(), &self.chain_pem()?].concat()))
+    }
+}
+
+/// Puts each issuer after what it issued. A root is dropped: a peer must hold it already, and a
+/// post-quantum one would add kilobytes to every handshake.
+fn order_chain(leaf: Certificate, mut rest: Vec<Certificate>) -> Vec<Certificate> {
+    rest.retain(|certificate| !certificate.names_issuer(certificate));
+    let mut chain = vec![leaf];
+    while let Some(last) = chain.last().filter(|_| !rest.is_empty()) {
+        // What issues nothing here may be a cross-certificate that some peer needs, so it stays.
+        let next = rest.remove(rest.iter().position(|one| last.names_issuer(one)).unwrap_or(0));
+        if chain.iter().all(|kept| kept.der() != next.der()) {
+            chain.push(next);
+        }
+    }
+    chain
+}

@@ -1,0 +1,35 @@
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+/// A failure to read or make a certificate or key. It never quotes a key.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{}: {problem}", path.display())]
+    File { path: PathBuf, problem: String },
+    #[error("{0}")]
+    Key(#[from] qshield_crypto::KeyError),
+    #[error("can't encode the certificate: {0}")]
+    Encoding(String),
+    #[error(
+        "found no system root certificates; install your system's CA bundle, or name a CA file"
+    )]
+    NoSystemRoots,
+}
+
+impl Error {
+    pub(crate) fn file(path: &Path, problem: impl Display) -> Self {
+        Self::File { path: path.to_owned(), problem: problem.to_string() }
+    }
+}
+
+impl From<x509_cert::der::Error> for Error {
+    fn from(error: x509_cert::der::Error) -> Self {
+        Self::Encoding(error.to_string())
+    }
+}
+
+impl From<x509_cert::builder::Error> for Error {
+    fn from(error: x509_cert::builder::Error) -> Self {
+        Self::Encoding(error.to_string())
+    }
+}

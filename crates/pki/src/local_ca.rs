@@ -1,0 +1,211 @@
+//! The CA that a gateway makes for itself when it is given no certificate.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::ErrorKind;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use qshield_crypto::{Algorithm, KeyError, algorithm};
+
+use crate::{Authority, Credential, Error, SubjectName, Trust, Usage, files};
+
+const FORMAT_VERSION: &str = "1";
+const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+const ROOT_LIFETIME: Duration = DAY.saturating_mul(3650);
+const LEAF_LIFETIME: Duration = DAY.saturating_mul(30);
+/// Certificates start this early, for peers whose clocks are behind.
+const BACKDATE: Duration = Duration::from_secs(60 * 60);
+
+/// In order of preference.
+static ALGORITHMS: [&Algorithm; 7] = [
+    &algorithm::ML_DSA_65,
+    &algorithm::ML_DSA_87,
+    &algorithm::ML_DSA_44,
+    &algorithm::ECDSA_P256,
+    &algorithm::ECDSA_P384,
+    &algorithm::ECDSA_P521,
+    &algorithm::ED25519,
+];
+
+/// Made at once, so that moving between built-in policies never asks clients to trust a new root.
+static USUAL: [&Algorithm; 3] =
+    [&algorithm::ML_DSA_65, &algorithm::ML_DSA_87, &algorithm::ECDSA_P256];
+
+/// One root for each algorithm in use, kept in `HOME/local-ca`.
+#[derive(Debug)]
+pub struct LocalCa {
+    roots: Vec<Authority>,
+}
+
+impl LocalCa {
+    /// The file that a client needs in order to trust this home.
+    pub fn bundle_path(home: &Path) -> PathBuf {
+        folder(home).join("ca.crt")
+    }
+
+    /// The best post-quantum and the best classical algorithm among those permitted.
+    pub fn choose_algorithms(permits: impl Fn(&Algorithm) -> bool) -> Vec<&'static Algorithm> {
+        let best = |safe: bool| {
+            ALGORITHMS.into_iter().find(|one| one.is_quantum_safe() == safe && permits(one))
+        };
+        best(true).into_iter().chain(best(false)).collect()
+    }
+
+    /// Opens the home's CA, and makes whichever of the usual and the `needed` roots it lacks.
+    pub fn open(
+        home: &Path,
+        needed: &[&'static Algorithm],
+        now: SystemTime,
+    ) -> Result<Self, Error> {
+        let folder = folder(home);
+        // Gateways that share a home may start together.
+        let _lock = DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&folder)
+            .and_then(|()| File::open(&folder))
+            .and_then(|lock| lock.lock().map(|()| lock))
+            .map_err(|error| {
+                let problem = format!("can't keep a CA here: {error}; choose another `--home`");
+                Error::file(&folder, problem)
+            })?;
+        check_format(&folder.join("format"))?;
+
+        let mut roots = Vec::new();
+        for algorithm in ALGORITHMS {
+            let path = folder.join(format!("{}.key", algorithm.name().to_lowercase()));
+            if path.exists() {
+                roots.push(load_root(&path, now)?);
+            } else if USUAL.contains(&algorithm) || needed.contains(&algorithm) {
+                let root = new_root(algorithm, now)?;
+                files::write_secret(&path, &root.0.to_pem()?)?;
+                roots.push(root);
+            }
+        }
+
+        let bundle = roots.iter().map(|root| root.0.chain_pem()).collect::<Result<String, _>>()?;
+        let bundle_path = Self::bundle_path(home);
+        if !fs::read(&bundle_path).is_ok_and(|old| old == bundle.as_bytes()) {
+            files::write_public(&bundle_path, &bundle)?;
+        }
+        Ok(Self { roots })
+    }
+
+    /// A CA that lives in memory only, for checking settings without touching the home.
+    pub fn throwaway(now: SystemTime) -> Result<Self, Error> {
+        let roots = ALGORITHMS.into_iter().map(|algorithm| new_root(algorithm, now));
+        Ok(Self { roots: roots.collect::<Result<_, _>>()? })
+    }
+
+    pub fn trust(&self) -> Trust {
+        Trust::of("the local CA", self.roots.iter().map(|root| root.0.leaf().clone()))
+    }
+
+    /// Issues a server's certificate for the loopback names and `names`. Its key is never stored.
+    pub fn issue(
+        &self,
+        algorithm: &'static Algorithm,
+        names: &[SubjectName],
+        now: SystemTime,
+    ) -> Result<Credential, Error> {
+        let root = self.roots.iter().find(|root| root.0.key().algorithm() == algorithm);
+        let root = root.ok_or(KeyError::Unsupported(algorithm))?;
+        let mut all_names = vec![
+            SubjectName::Dns("localhost".to_owned()),
+            SubjectName::Ip(std::net::Ipv4Addr::LOCALHOST.into()),
+            SubjectName::Ip(std::net::Ipv6Addr::LOCALHOST.into()),
+        ];
+        for name in names {
+            if !all_names.contains(name) {
+                all_names.push(name.clone());
+            }
+        }
+        let end = root.0.not_after().min(now + LEAF_LIFETIME);
+        root.issue(&all_names, Usage::Server, now - BACKDATE..end)
+    }
+
+    /// When a certificate issued at `issued` should be replaced: at half its life.
+    pub fn renewal_time(issued: SystemTime) -> SystemTime {
+        issued + LEAF_LIFETIME / 2
+    }
+}
+
+fn folder(home: &Path) -> PathBuf {
+    home.join("local-ca")
+}
+
+fn check_format(path: &Path) -> Result<(), Error> {
+    match fs::read_to_string(path) {
+        Ok(version) if version.trim() == FORMAT_VERSION => Ok(()),
+        Ok(_) => {
+            Err(Error::file(path, "a newer qshield made this CA; upgrade, or use another home"))
+        }
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            files::write_public(path, &format!("{FORMAT_VERSION}\n"))
+        }
+        Err(error) => Err(Error::file(path, format_args!("can't read it: {error}"))),
+    }
+}
+
+fn load_root(path: &Path, now: SystemTime) -> Result<Authority, Error> {
+    let root = Credential::load(path, path)?;
+    root.leaf().check_dates(now).map_err(|rejection| {
+        Error::file(path, format_args!("{rejection} (move the file away to get a new root)"))
+    })?;
+    Ok(Authority(root))
+}
+
+fn new_root(algorithm: &'static Algorithm, now: SystemTime) -> Result<Authority, Error> {
+    // Trust stores confuse roots that share a name.
+    let tag = aws_lc_rs::rand::generate(&aws_lc_rs::rand::SystemRandom::new());
+    let tag = u32::from_be_bytes(tag.map_err(|_| KeyError::Failed)?.expose());
+    let name = format!("qshield local CA {algorithm} {tag:08x}");
+    Authority::root(algorithm, &name, now - BACKDATE..now + ROOT_LIFETIME)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::PermissionsExt;
+
+    use super::*;
+
+    #[test]
+    fn a_certificate_renewed_later_verifies_under_the_first_bundle() {
+        let home = tempfile::tempdir().unwrap();
+        let start = SystemTime::now();
+        LocalCa::open(home.path(), &[], start).unwrap();
+        let trust = Trust::load(&[LocalCa::bundle_path(home.path())], start).unwrap();
+
+        let later = start + DAY * 400;
+        let ca = LocalCa::open(home.path(), &[], later).unwrap();
+        for algorithm in USUAL {
+            let leaf = ca.issue(algorithm, &[], later).unwrap();
+            assert!(LocalCa::renewal_time(later) + DAY * 14 < leaf.not_after());
+            let verified = trust.verify(leaf.leaf().der(), &[], Usage::Server, &|_| true, later);
+            assert_eq!(verified.unwrap().algorithms, [algorithm, algorithm]);
+        }
+    }
+
+    #[test]
+    fn gateways_that_start_together_share_one_private_ca() {
+        let home = tempfile::tempdir().unwrap();
+        let open = || LocalCa::open(home.path(), &[], SystemTime::now()).unwrap();
+        let names = std::thread::scope(|scope| {
+            [(); 4].map(|()| scope.spawn(open)).map(|ca| ca.join().unwrap().roots[0].0.root_name())
+        });
+        assert!(names.iter().all(|name| *name == names[0]));
+        let key = fs::metadata(home.path().join("local-ca/ml-dsa-65.key")).unwrap();
+        assert_eq!(key.permissions().mode() & 0o777, 0o600);
+    }
+
+    #[test]
+    fn a_newer_format_is_left_alone() {
+        let home = tempfile::tempdir().unwrap();
+        fs::create_dir(folder(home.path())).unwrap();
+        fs::write(folder(home.path()).join("format"), "2\n").unwrap();
+        let error = LocalCa::open(home.path(), &[], SystemTime::now()).unwrap_err();
+        assert!(error.to_string().contains("a newer qshield"));
+        assert_eq!(fs::read_dir(folder(home.path())).unwrap().count(), 1);
+    }
+}

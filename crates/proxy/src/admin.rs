@@ -1,0 +1,40 @@
+//! The admin listener: health and metrics.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use hyper::StatusCode;
+use tokio::sync::Semaphore;
+
+use crate::gateway::Shared;
+use crate::http::{self, TEXT};
+use crate::listener::Bound;
+
+const MAX_CONNECTIONS: usize = 64;
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+pub(crate) async fn serve(listener: Bound, shared: Arc<Shared>) {
+    let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    loop {
+        let Ok((socket, _)) = listener.accept().await else { continue };
+        let Ok(slot) = slots.clone().try_acquire_owned() else { continue };
+        let shared = shared.clone();
+        tokio::spawn(async move {
+            http::answer_once(socket, |request| respond(request.uri().path(), &shared)).await;
+            drop(slot);
+        });
+    }
+}
+
+fn respond(path: &str, shared: &Shared) -> (StatusCode, &'static str, String) {
+    match path {
+        "/healthz" if shared.stopping.load(Ordering::Relaxed) => {
+            (StatusCode::SERVICE_UNAVAILABLE, TEXT, "draining\n".to_owned())
+        }
+        "/healthz" => (StatusCode::OK, TEXT, "ok\n".to_owned()),
+        "/metrics" => {
+            (StatusCode::OK, OPEN_METRICS, shared.metrics.render(shared.access_log.dropped()))
+        }
+        _ => (StatusCode::NOT_FOUND, TEXT, "try /healthz or /metrics\n".to_owned()),
+    }
+}

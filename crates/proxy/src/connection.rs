@@ -1,0 +1,239 @@
+//! One connection, from accept to its line in the log.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use qshield_tls::Hello;
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout};
+
+use crate::access_log::Record;
+use crate::gateway::{Current, Shared};
+use crate::listener::canonical;
+use crate::metrics::{ListenerMetrics, Raised, Role};
+use crate::outcome::{Ending, Outcome};
+use crate::relay::{Relay, until};
+use crate::service::{Route, Service};
+use crate::settings::Protocol;
+use crate::socket::{Socket, Stream};
+use crate::{page, postgres, proxy_protocol};
+
+pub(crate) struct Connection {
+    record: Record,
+    current: watch::Receiver<Current>,
+    metrics: Arc<ListenerMetrics>,
+    shared: Arc<Shared>,
+    idle_timeout: Option<Duration>,
+    drain: Option<Box<Drain>>,
+}
+
+/// When and why a connection must close.
+struct Drain {
+    deadline: Instant,
+    reason: String,
+    _counted: Raised,
+}
+
+/// A client that is ready for its upstream.
+struct Admitted<'a> {
+    client: Stream,
+    route: &'a Route,
+    /// The address that the client dialled, if a proxy told us.
+    dialled: Option<SocketAddr>,
+    /// A cleartext PostgreSQL client's first packet.
+    startup: Option<Vec<u8>>,
+}
+
+impl Connection {
+    pub(crate) fn new(
+        peer: Option<SocketAddr>,
+        current: watch::Receiver<Current>,
+        shared: Arc<Shared>,
+    ) -> Self {
+        let metrics = current.borrow().metrics.clone();
+        Self {
+            record: Record::new(peer),
+            current,
+            metrics,
+            shared,
+            idle_timeout: None,
+            drain: None,
+        }
+    }
+
+    pub(crate) async fn run(mut self, client: Socket) {
+        let _live = self.metrics.count_live();
+        // Boxed, so that the handshake's state is freed and not carried by an idle connection.
+        match Box::pin(self.establish(client)).await {
+            Ok(mut relay) => {
+                let ending = self.relay(&mut relay).await.err();
+                self.record(Some(&relay), ending.as_ref());
+            }
+            Err(ending) => self.record(None, Some(&ending)),
+        }
+    }
+
+    async fn establish(&mut self, client: Socket) -> Result<Relay, Ending> {
+        let service = self.current.borrow_and_update().service.clone();
+        let time_limit = service.limits.handshake_timeout();
+        self.idle_timeout = service.limits.idle_timeout();
+
+        let admitted = in_time(time_limit, self.admit(client, &service)).await;
+        let handshake = admitted.as_ref().map(|admitted| admitted.client.session()).transpose();
+        if let Some(handshake) = handshake.filter(|_| service.takes_tls()) {
+            self.metrics.handshake(Role::Server, handshake);
+        }
+        let Admitted { client, route, dialled, startup } = admitted?;
+
+        let upstream = async {
+            let mut upstream = self.dial(&client, route, &service, dialled).await?;
+            let answer = match &startup {
+                Some(startup) => {
+                    in_time(time_limit, postgres::start_session(&mut upstream, startup)).await?
+                }
+                None => Vec::new(),
+            };
+            Ok((upstream, answer))
+        };
+        let (upstream, answer) = upstream.await.inspect_err(|_: &Ending| {
+            self.record.session = client.session().cloned().map(Box::new)
+        })?;
+        let mut relay = Relay::new(client, upstream);
+        relay.resume_after(startup.map_or(0, |sent| sent.len()), answer);
+        Ok(relay)
+    }
+
+    /// Reads what comes before the client's data: a PROXY header, a preamble, a handshake.
+    async fn admit<'a>(
+        &mut self,
+        mut socket: Socket,
+        service: &'a Service,
+    ) -> Result<Admitted<'a>, Ending> {
+        let mut dialled = None;
+        let is_proxy = |peer: SocketAddr| {
+            service.accept_proxy.iter().any(|network| network.contains(&peer.ip()))
+        };
+        if self.record.peer.is_some_and(is_proxy)
+            && let Some((source, destination)) = proxy_protocol::read(&mut socket).await?
+        {
+            self.record.via = self.record.peer.replace(source);
+            dialled = Some(destination);
+        }
+        let is_postgres = service.protocol == Protocol::Postgres;
+
+        if let Some(route) = service.route(None).filter(|route| route.server.is_none()) {
+            self.record.policy = route.policy().cloned();
+            let startup = if is_postgres {
+                Some(postgres::accept_cleartext(&mut socket).await?)
+            } else {
+                None
+            };
+            return Ok(Admitted { client: Stream::Plain(socket), route, dialled, startup });
+        }
+
+        let start = if is_postgres { postgres::accept_tls(&mut socket).await? } else { Vec::new() };
+        let hello = Hello::read(socket, &start).await?;
+        let offer = self.record.offer.insert(hello.offer().clone());
+        let Some(route @ Route { server: Some(server), .. }) = service.route(offer.server_name())
+        else {
+            let name = offer.server_name().unwrap_or("a client that sends no server name");
+            let ending = Outcome::NoRoute
+                .because(format_args!("no route for {name}; add one, or give the listener a `to`"));
+            hello.refuse_name().await;
+            return Err(ending);
+        };
+        self.record.policy = route.policy().cloned();
+        let client = Stream::Tls(Box::new(server.accept(hello).await?));
+        self.record.offer = None;
+        Ok(Admitted { client, route, dialled, startup: None })
+    }
+
+    async fn dial(
+        &mut self,
+        client: &Stream,
+        route: &Route,
+        service: &Service,
+        dialled: Option<SocketAddr>,
+    ) -> Result<Stream, Ending> {
+        if let (true, Some(session), Some(policy)) =
+            (route.upstreams.is_empty(), client.session(), route.policy())
+        {
+            return Ok(page::open(session, policy));
+        }
+        let header = if route.upstreams.send_proxy {
+            let dialled = dialled.or_else(|| client.socket().local_address().map(canonical));
+            proxy_protocol::header(self.record.peer.zip(dialled), client.session())?
+        } else {
+            Vec::new()
+        };
+        let (upstream, name) = route.upstreams.connect(service, &header, &self.metrics).await?;
+        self.record.upstream = Some(name);
+        Ok(upstream)
+    }
+
+    /// Relays, and answers to each change of settings on the way.
+    async fn relay(&mut self, relay: &mut Relay) -> Result<(), Ending> {
+        // A change during the handshake is judged before any byte moves.
+        let mut changed = self.current.has_changed().unwrap_or(false);
+        loop {
+            if changed {
+                self.recheck(relay);
+            }
+            if let Some(drain) =
+                self.drain.as_ref().filter(|drain| drain.deadline <= Instant::now())
+            {
+                return Err(Outcome::Drained.because(&drain.reason));
+            }
+            changed = tokio::select! {
+                biased;
+                () = until(self.drain.as_ref().map(|drain| drain.deadline)) => false,
+                () = turn_after_change(&mut self.current, &self.shared) => true,
+                ended = relay.run(self.idle_timeout) => return ended,
+            };
+        }
+    }
+
+    /// Starts, shortens or calls off the drain. A later reload never lengthens one.
+    fn recheck(&mut self, relay: &Relay) {
+        let Current { service, since, closing, .. } = self.current.borrow_and_update().clone();
+        self.idle_timeout = service.limits.idle_timeout();
+        let violation = service.recheck(&relay.client, &relay.upstream).err().map(|violation| {
+            let earlier = self.drain.as_ref().map(|drain| drain.deadline);
+            let deadline = since + violation.drain;
+            (earlier.map_or(deadline, |earlier| earlier.min(deadline)), violation.reason)
+        });
+        let closing = closing.map(|(deadline, why)| (deadline, why.to_owned()));
+        self.drain = violation.into_iter().chain(closing).min().map(|(deadline, reason)| {
+            Box::new(Drain { deadline, reason, _counted: self.metrics.count_draining() })
+        });
+    }
+
+    fn record(&self, relay: Option<&Relay>, ending: Option<&Ending>) {
+        let outcome = ending.map_or(Outcome::Ok, |ending| ending.outcome);
+        self.metrics.ended(outcome, relay.map(Relay::bytes).unwrap_or_default());
+        self.shared.access_log.write(&self.metrics.label, &self.record, relay, ending);
+    }
+}
+
+/// Waits for new settings, and then behind the other connections that have yet to judge them.
+async fn turn_after_change(current: &mut watch::Receiver<Current>, shared: &Shared) {
+    if current.changed().await.is_err() {
+        return std::future::pending().await;
+    }
+    // Not seen until it is judged, in case this wait is cancelled.
+    current.mark_changed();
+    let _turn = shared.recheck_turn.acquire().await;
+    tokio::task::yield_now().await;
+}
+
+async fn in_time<T>(
+    limit: Duration,
+    step: impl Future<Output = Result<T, Ending>>,
+) -> Result<T, Ending> {
+    timeout(limit, step).await.unwrap_or_else(|_| {
+        let limit = humantime::format_duration(limit);
+        Err(Outcome::HandshakeTimeout
+            .because(format_args!("the handshake wasn't finished within {limit}")))
+    })
+}

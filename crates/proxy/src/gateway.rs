@@ -1,0 +1,198 @@
+//! The running listeners, and switching them to new settings.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::Result;
+use tokio::sync::{Semaphore, watch};
+use tokio::task::JoinHandle;
+use tokio::time::Instant;
+
+use crate::ListenAddress;
+use crate::access_log::{AccessLog, Record};
+use crate::connection::Connection;
+use crate::listener::Bound;
+use crate::metrics::{ListenerMetrics, Metrics};
+use crate::outcome::Outcome;
+use crate::service::Service;
+
+pub(crate) struct Gateway {
+    shared: Arc<Shared>,
+    listeners: Vec<Running>,
+    /// Listeners that were removed and may still have connections.
+    retired: Vec<watch::Sender<Current>>,
+}
+
+/// What every connection shares.
+pub(crate) struct Shared {
+    pub(crate) metrics: Arc<Metrics>,
+    pub(crate) access_log: AccessLog,
+    pub(crate) stopping: AtomicBool,
+    /// Connections check themselves one at a time, so that a reload doesn't stall traffic.
+    pub(crate) recheck_turn: Semaphore,
+}
+
+/// A listener's settings now. Each connection holds one receiver of this, and nothing else does,
+/// so the channel is also the register of live connections.
+#[derive(Clone)]
+pub(crate) struct Current {
+    pub(crate) service: Arc<Service>,
+    pub(crate) metrics: Arc<ListenerMetrics>,
+    pub(crate) since: Instant,
+    /// When and why every connection must close, once the listener has.
+    pub(crate) closing: Option<(Instant, &'static str)>,
+}
+
+struct Running {
+    socket: Arc<Bound>,
+    current: watch::Sender<Current>,
+    accepting: JoinHandle<()>,
+}
+
+impl Shared {
+    pub(crate) fn new(access_log: AccessLog) -> Arc<Self> {
+        let metrics = Arc::new(Metrics::new());
+        Arc::new(Self {
+            metrics,
+            access_log,
+            stopping: AtomicBool::new(false),
+            recheck_turn: Semaphore::new(1),
+        })
+    }
+}
+
+impl Gateway {
+    pub(crate) fn new(shared: Arc<Shared>) -> Self {
+        Self { shared, listeners: Vec::new(), retired: Vec::new() }
+    }
+
+    /// Switches to these services, all of them or none. Gives the address of each that is new.
+    pub(crate) async fn apply(
+        &mut self,
+        services: &[Arc<Service>],
+    ) -> Result<Vec<(ListenAddress, Arc<Service>)>> {
+        // Binding can fail, so it is all done before anything changes.
+        let mut sockets: Vec<Arc<Bound>> = Vec::new();
+        for service in services {
+            let is_free =
+                |old: &&Running| !sockets.iter().any(|taken| Arc::ptr_eq(taken, &old.socket));
+            let mut unclaimed = self.listeners.iter().filter(is_free);
+            sockets.push(
+                match unclaimed.find(|old| old.current.borrow().service.listen == service.listen) {
+                    Some(old) => old.socket.clone(),
+                    None => Arc::new(Bound::bind(
+                        &service.listen,
+                        shares_port_with_ipv4(service, services),
+                    )?),
+                },
+            );
+        }
+
+        let mut previous = std::mem::take(&mut self.listeners);
+        let mut opened = Vec::new();
+        for (socket, service) in sockets.into_iter().zip(services) {
+            if let Err(error) = socket.set_keepalive(service.limits.keepalive()) {
+                tracing::warn!("can't set keepalive on {}: {error}", socket.address);
+            }
+            let label = service.label.clone().unwrap_or_else(|| socket.address.to_string());
+            let metrics = Arc::new(self.shared.metrics.listener(label.into()));
+            let current =
+                Current { service: service.clone(), metrics, since: Instant::now(), closing: None };
+            self.listeners.push(
+                match previous.iter().position(|old| Arc::ptr_eq(&old.socket, &socket)) {
+                    Some(index) => {
+                        previous[index].current.send_replace(current);
+                        previous.swap_remove(index)
+                    }
+                    None => {
+                        opened.push((socket.address.clone(), service.clone()));
+                        let current = watch::Sender::new(current);
+                        let accepting = tokio::spawn(accept(
+                            socket.clone(),
+                            current.clone(),
+                            self.shared.clone(),
+                        ));
+                        Running { socket, current, accepting }
+                    }
+                },
+            );
+        }
+
+        self.retired.retain(|current| !current.is_closed());
+        for removed in previous {
+            tracing::info!("no longer listening on {}", removed.socket.address);
+            let deadline = Instant::now() + removed.current.borrow().service.drain();
+            let current = removed.stop_accepting().await;
+            close_by(&current, deadline, "its listener was removed");
+            self.retired.push(current);
+        }
+        let certificates = self.listeners.iter().zip(services).flat_map(|(listener, service)| {
+            let label = listener.current.borrow().metrics.label.clone();
+            service.credentials().map(move |credential| (label.clone(), credential))
+        });
+        self.shared.metrics.applied(certificates);
+        Ok(opened)
+    }
+
+    /// Stops listening, and gives connections until `deadline`. A second call may shorten it.
+    pub(crate) async fn stop(&mut self, deadline: Instant) {
+        self.shared.stopping.store(true, Ordering::Relaxed);
+        while let Some(listener) = self.listeners.pop() {
+            self.retired.push(listener.stop_accepting().await);
+        }
+        for current in &self.retired {
+            close_by(current, deadline, "the gateway stopped");
+        }
+    }
+
+    /// After [`Self::stop`], waits until no connection is left.
+    pub(crate) async fn emptied(&self) {
+        for current in &self.retired {
+            current.closed().await;
+        }
+    }
+}
+
+impl Running {
+    async fn stop_accepting(self) -> watch::Sender<Current> {
+        self.accepting.abort();
+        let _ = self.accepting.await;
+        self.current
+    }
+}
+
+fn close_by(current: &watch::Sender<Current>, deadline: Instant, why: &'static str) {
+    current.send_modify(|current| {
+        current.closing = current.closing.into_iter().chain([(deadline, why)]).min();
+    });
+}
+
+fn shares_port_with_ipv4(service: &Service, all: &[Arc<Service>]) -> bool {
+    all.iter().any(|other| match (&service.listen, &other.listen) {
+        (ListenAddress::Tcp(ours), ListenAddress::Tcp(theirs)) => {
+            theirs.is_ipv4() && theirs.port() == ours.port() && ours.port() != 0
+        }
+        _ => false,
+    })
+}
+
+async fn accept(socket: Arc<Bound>, current: watch::Sender<Current>, shared: Arc<Shared>) {
+    loop {
+        let accepted = socket.accept().await;
+        let limit = current.borrow().service.limits.max_connections();
+        let (peer, reason) = match accepted {
+            Ok((client, peer)) if current.receiver_count() < limit => {
+                tokio::spawn(
+                    Connection::new(peer, current.subscribe(), shared.clone()).run(client),
+                );
+                continue;
+            }
+            Ok((_, peer)) => (peer, format!("{limit} connections are open; raise max_connections")),
+            Err(error) => (None, format!("{error}; raise the limit on open files")),
+        };
+        let metrics = current.borrow().metrics.clone();
+        metrics.ended(Outcome::OverLimit, (0, 0));
+        let ending = Outcome::OverLimit.because(reason);
+        shared.access_log.write(&metrics.label, &Record::new(peer), None, Some(&ending));
+    }
+}

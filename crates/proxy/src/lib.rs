@@ -1,0 +1,28 @@
+//! The data plane: listeners, relay and reload. Internal to qshield, with no stable API.
+
+mod access_log;
+mod address;
+mod admin;
+mod config_file;
+mod connection;
+mod daemon;
+mod gateway;
+mod http;
+mod listener;
+mod metrics;
+mod outcome;
+mod page;
+mod postgres;
+mod prepare;
+mod proxy_protocol;
+mod relay;
+mod reload;
+mod service;
+pub mod settings;
+mod socket;
+mod upstream;
+mod watched;
+
+pub use address::{ListenAddress, UpstreamAddress};
+pub use daemon::run;
+pub use reload::{Checked, Source, check};

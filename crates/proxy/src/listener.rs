@@ -1,0 +1,163 @@
+//! Listening sockets.
+
+use std::fs::{self, File};
+use std::future::poll_fn;
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+use std::os::unix::fs::FileTypeExt;
+use std::path::Path;
+use std::sync::{Mutex, PoisonError};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use rustix::io::Errno;
+use socket2::{Domain, SockRef, Type};
+use tokio::net::{TcpListener, UnixListener};
+
+use crate::ListenAddress;
+use crate::socket::{Socket, Transport, set_keepalive};
+
+/// The kernel lowers this to its own limit.
+const BACKLOG: i32 = 65_535;
+const RETRY_PAUSE: Duration = Duration::from_millis(50);
+
+/// A descriptor kept to be given up when there are no others, so that a waiting client can be
+/// accepted and turned away instead of left to hang.
+static SPARE: Mutex<Option<File>> = Mutex::new(None);
+
+pub(crate) struct Bound {
+    listener: Listener,
+    /// With the port that the system picked, if it was asked to.
+    pub(crate) address: ListenAddress,
+}
+
+enum Listener {
+    Tcp(TcpListener),
+    Unix(UnixListener),
+}
+
+type Accepted = (Socket, Option<SocketAddr>);
+
+impl Bound {
+    /// `[::]` takes IPv4 too, unless `only_v6`.
+    pub(crate) fn bind(address: &ListenAddress, only_v6: bool) -> Result<Self> {
+        keep_spare();
+        let bound = match address {
+            ListenAddress::Tcp(address) => bind_tcp(*address, only_v6).and_then(|listener| {
+                Ok(Self {
+                    address: ListenAddress::Tcp(listener.local_addr()?),
+                    listener: Listener::Tcp(listener),
+                })
+            }),
+            ListenAddress::Unix(path) => bind_unix(path).map(|listener| Self {
+                address: address.clone(),
+                listener: Listener::Unix(listener),
+            }),
+        };
+        bound.map_err(|error| {
+            let advice = match (error.kind(), address) {
+                (ErrorKind::AddrInUse, _) => "; stop what is using it, or choose another address",
+                (ErrorKind::PermissionDenied, ListenAddress::Tcp(_)) => {
+                    "; a port below 1024 needs CAP_NET_BIND_SERVICE"
+                }
+                (ErrorKind::AddrNotAvailable, _) => "; use one of this host's addresses",
+                _ => "",
+            };
+            anyhow!("can't listen on {address}: {error}{advice}")
+        })
+    }
+
+    /// Accepted sockets inherit this, which saves four system calls on each.
+    pub(crate) fn set_keepalive(&self, time: Option<Duration>) -> io::Result<()> {
+        match &self.listener {
+            Listener::Tcp(listener) => set_keepalive(&SockRef::from(listener), time),
+            Listener::Unix(_) => Ok(()),
+        }
+    }
+
+    /// Waits for a client. An error stands for one that was turned away for want of descriptors.
+    pub(crate) async fn accept(&self) -> io::Result<Accepted> {
+        loop {
+            let error = match poll_fn(|cx| self.poll_accept(cx)).await {
+                Ok(accepted) => return Ok(accepted),
+                Err(error) => error,
+            };
+            match Errno::from_io_error(&error) {
+                Some(Errno::CONNABORTED) => {}
+                Some(Errno::MFILE | Errno::NFILE) => {
+                    match poll_fn(|cx| Poll::Ready(self.turn_away(cx))).await {
+                        Poll::Ready(Ok(())) => return Err(error),
+                        Poll::Ready(Err(_)) => tokio::time::sleep(RETRY_PAUSE).await,
+                        // The kernel reports the lack of a descriptor even when nobody is waiting.
+                        Poll::Pending => tokio::task::yield_now().await,
+                    }
+                }
+                _ => tokio::time::sleep(RETRY_PAUSE).await,
+            }
+        }
+    }
+
+    fn turn_away(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        SPARE.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let dropped = self.poll_accept(cx).map_ok(drop);
+        keep_spare();
+        dropped
+    }
+
+    fn poll_accept(&self, cx: &mut Context<'_>) -> Poll<io::Result<Accepted>> {
+        match &self.listener {
+            Listener::Tcp(listener) => listener.poll_accept(cx).map_ok(|(stream, peer)| {
+                (Socket::new(Transport::Tcp(stream)), Some(canonical(peer)))
+            }),
+            Listener::Unix(listener) => listener
+                .poll_accept(cx)
+                .map_ok(|(stream, _)| (Socket::new(Transport::Unix(stream)), None)),
+        }
+    }
+}
+
+impl Drop for Bound {
+    fn drop(&mut self) {
+        if let ListenAddress::Unix(path) = &self.address {
+            let _ = fs::remove_file(path);
+        }
+    }
+}
+
+/// Shows an IPv4 client of a dual-stack socket as IPv4.
+pub(crate) fn canonical(address: SocketAddr) -> SocketAddr {
+    SocketAddr::new(address.ip().to_canonical(), address.port())
+}
+
+fn keep_spare() {
+    let mut spare = SPARE.lock().unwrap_or_else(PoisonError::into_inner);
+    *spare = spare.take().or_else(|| File::open("/dev/null").ok());
+}
+
+fn bind_tcp(address: SocketAddr, only_v6: bool) -> io::Result<TcpListener> {
+    let socket = socket2::Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(only_v6)?;
+    }
+    socket.set_reuse_address(true)?;
+    socket.set_nonblocking(true)?;
+    // Inherited by accepted sockets. Nagle's algorithm would cost a large flight a round trip.
+    socket.set_tcp_nodelay(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(BACKLOG)?;
+    TcpListener::from_std(socket.into())
+}
+
+fn bind_unix(path: &Path) -> io::Result<UnixListener> {
+    let is_socket = path.symlink_metadata().is_ok_and(|metadata| metadata.file_type().is_socket());
+    let refuses = || {
+        std::os::unix::net::UnixStream::connect(path)
+            .is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
+    };
+    // Only a socket that a dead process left behind is replaced.
+    if is_socket && refuses() {
+        fs::remove_file(path)?;
+    }
+    UnixListener::bind(path)
+}

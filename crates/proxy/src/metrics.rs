@@ -1,0 +1,238 @@
+//! Prometheus metrics. Every label comes from the settings or a fixed table, never from a peer.
+
+use std::sync::Arc;
+use std::time::UNIX_EPOCH;
+
+use prometheus_client::encoding::{EncodeLabelValue, LabelValueEncoder, text};
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::{Metric, Registry};
+use qshield_pki::Credential;
+use qshield_tls::Session;
+
+use crate::outcome::{Ending, Outcome};
+
+type Labels<const N: usize> = [(&'static str, Value); N];
+
+pub(crate) struct Metrics {
+    registry: Registry,
+    handshakes: Family<Labels<5>, Counter>,
+    retries: Family<Labels<2>, Counter>,
+    resumptions: Family<Labels<2>, Counter>,
+    timeouts: Family<Labels<2>, Counter>,
+    connections: Family<Labels<2>, Counter>,
+    live: Family<Labels<1>, Gauge>,
+    draining: Family<Labels<1>, Gauge>,
+    bytes: Family<Labels<2>, Counter>,
+    upstream_failures: Family<Labels<2>, Counter>,
+    expiry: Family<Labels<3>, Gauge>,
+    reloads: Family<Labels<1>, Counter>,
+    settings_current: Gauge,
+    log_lines_dropped: Counter,
+}
+
+/// The metrics, seen from one listener.
+pub(crate) struct ListenerMetrics {
+    all: Arc<Metrics>,
+    pub(crate) label: Arc<str>,
+    live: Gauge,
+    draining: Gauge,
+}
+
+/// Our end of a handshake.
+#[derive(Clone, Copy)]
+pub(crate) enum Role {
+    Server,
+    Client,
+}
+
+/// Holds a gauge up by one until dropped.
+pub(crate) struct Raised(Gauge);
+
+#[derive(Clone, Debug, Eq, Hash, PartialEq)]
+enum Value {
+    Fixed(&'static str),
+    Configured(Arc<str>),
+}
+
+impl Metrics {
+    pub(crate) fn new() -> Self {
+        fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
+            let metric = M::default();
+            registry.register(name, help, metric.clone());
+            metric
+        }
+        let mut registry = Registry::with_prefix("qshield");
+        let all = &mut registry;
+        Self {
+            handshakes: add(all, "handshakes", "TLS handshakes"),
+            retries: add(
+                all,
+                "hello_retries",
+                "Completed handshakes that took a HelloRetryRequest",
+            ),
+            resumptions: add(all, "resumptions", "Handshakes that resumed a session"),
+            timeouts: add(all, "timeouts", "Handshakes, dials and idle connections that timed out"),
+            connections: add(all, "connections", "Connections that have ended"),
+            live: add(all, "connections_live", "Connections that are open"),
+            draining: add(
+                all,
+                "connections_draining",
+                "Open connections that have a time to close",
+            ),
+            bytes: add(all, "relayed_bytes", "Payload of the connections that have ended"),
+            upstream_failures: add(
+                all,
+                "upstream_failures",
+                "Failed attempts to reach an upstream",
+            ),
+            expiry: add(all, "certificate_expiry_timestamp_seconds", "When a chain in use expires"),
+            reloads: add(all, "reloads", "Attempts to reload"),
+            settings_current: add(
+                all,
+                "settings_current",
+                "0 while the last reload stands refused",
+            ),
+            log_lines_dropped: add(
+                all,
+                "access_log_dropped",
+                "Access log lines lost to a slow or failing file",
+            ),
+            registry,
+        }
+    }
+
+    pub(crate) fn listener(self: &Arc<Self>, label: Arc<str>) -> ListenerMetrics {
+        let labels = [("listener", Value::Configured(label.clone()))];
+        let (live, draining) =
+            (self.live.get_or_create_owned(&labels), self.draining.get_or_create_owned(&labels));
+        ListenerMetrics { all: self.clone(), label, live, draining }
+    }
+
+    pub(crate) fn reloaded(&self, applied: bool) {
+        let outcome = if applied { "ok" } else { "refused" };
+        self.reloads.get_or_create(&[("outcome", Value::Fixed(outcome))]).inc();
+        self.settings_current.set(applied.into());
+    }
+
+    /// Replaces the set of certificates in use, each with its listener's label.
+    pub(crate) fn applied<'a>(
+        &self,
+        certificates: impl Iterator<Item = (Arc<str>, &'a Credential)>,
+    ) {
+        self.settings_current.set(1);
+        self.expiry.clear();
+        for (listener, credential) in certificates {
+            let labels = [
+                ("listener", Value::Configured(listener)),
+                ("certificate", Value::Configured(credential.origin().into())),
+                ("signature", Value::Fixed(credential.key().algorithm().name())),
+            ];
+            let seconds =
+                credential.not_after().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+            self.expiry.get_or_create(&labels).set(seconds.cast_signed());
+        }
+    }
+
+    pub(crate) fn render(&self, log_lines_dropped: u64) -> String {
+        self.log_lines_dropped
+            .inner()
+            .fetch_max(log_lines_dropped, std::sync::atomic::Ordering::Relaxed);
+        let mut page = String::new();
+        // Writing to a string can't fail.
+        let _ = text::encode(&mut page, &self.registry);
+        page
+    }
+}
+
+impl ListenerMetrics {
+    pub(crate) fn handshake(&self, role: Role, result: Result<&Session, &Ending>) {
+        let role = match role {
+            Role::Server => "server",
+            Role::Client => "client",
+        };
+        let session = result.ok();
+        let outcome = result.map_or_else(|ending| ending.outcome, |_| Outcome::Ok);
+        let signature = session.and_then(Session::signature);
+        let [listener, role] = self.with("role", role);
+        let labels = [
+            listener.clone(),
+            role.clone(),
+            ("group", Value::Fixed(session.map_or("none", |session| session.group.name()))),
+            ("signature", Value::Fixed(signature.map_or("none", |key| key.name()))),
+            ("outcome", Value::Fixed(outcome.name())),
+        ];
+        self.all.handshakes.get_or_create(&labels).inc();
+        let labels = [listener, role];
+        if let Some(session) = session {
+            self.all.retries.get_or_create(&labels).inc_by(session.retried.into());
+            self.all.resumptions.get_or_create(&labels).inc_by(session.resumed.into());
+        }
+        if outcome == Outcome::HandshakeTimeout {
+            self.timed_out("handshake");
+        }
+    }
+
+    pub(crate) fn upstream_failed(&self, upstream: &Arc<str>, outcome: Outcome) {
+        let labels = [self.listener(), ("upstream", Value::Configured(upstream.clone()))];
+        self.all.upstream_failures.get_or_create(&labels).inc();
+        if outcome == Outcome::DialTimeout {
+            self.timed_out("dial");
+        }
+    }
+
+    pub(crate) fn ended(&self, outcome: Outcome, (bytes_in, bytes_out): (u64, u64)) {
+        self.all.connections.get_or_create(&self.with("outcome", outcome.name())).inc();
+        self.all.bytes.get_or_create(&self.with("direction", "in")).inc_by(bytes_in);
+        self.all.bytes.get_or_create(&self.with("direction", "out")).inc_by(bytes_out);
+        if outcome == Outcome::IdleTimeout {
+            self.timed_out("idle");
+        }
+    }
+
+    pub(crate) fn count_live(&self) -> Raised {
+        Raised::new(&self.live)
+    }
+
+    pub(crate) fn count_draining(&self) -> Raised {
+        Raised::new(&self.draining)
+    }
+
+    fn timed_out(&self, kind: &'static str) {
+        self.all.timeouts.get_or_create(&self.with("kind", kind)).inc();
+    }
+
+    fn listener(&self) -> (&'static str, Value) {
+        ("listener", Value::Configured(self.label.clone()))
+    }
+
+    fn with(&self, name: &'static str, value: &'static str) -> Labels<2> {
+        [self.listener(), (name, Value::Fixed(value))]
+    }
+}
+
+impl Raised {
+    fn new(gauge: &Gauge) -> Self {
+        gauge.inc();
+        Self(gauge.clone())
+    }
+}
+
+impl Drop for Raised {
+    fn drop(&mut self) {
+        self.0.dec();
+    }
+}
+
+impl EncodeLabelValue for Value {
+    fn encode(&self, encoder: &mut LabelValueEncoder<'_>) -> std::fmt::Result {
+        match self {
+            Self::Fixed(text) => text.encode(encoder),
+            // A path may hold these, and the encoder doesn't escape them.
+            Self::Configured(text) => {
+                text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n").encode(encoder)
+            }
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! How a connection ended.
+
+use std::io;
+
+use qshield_tls::Failure;
+
+/// A peer chooses part of a reason, such as the names in its certificate.
+const MAX_REASON_CHARS: usize = 1000;
+
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+pub(crate) enum Outcome {
+    Ok,
+    ClientAborted,
+    UpstreamAborted,
+    IdleTimeout,
+    Drained,
+    OverLimit,
+    Abandoned,
+    Malformed,
+    HandshakeTimeout,
+    NoRoute,
+    RefusedPolicy,
+    RefusedCertificate,
+    RefusedName,
+    PeerRefused,
+    DialFailed,
+    DialTimeout,
+}
+
+/// An outcome other than [`Outcome::Ok`], explained.
+#[derive(Debug)]
+pub(crate) struct Ending {
+    pub(crate) outcome: Outcome,
+    pub(crate) reason: String,
+}
+
+impl Outcome {
+    /// Its name in the access log and the metrics.
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Ok => "ok",
+            Self::ClientAborted => "client_aborted",
+            Self::UpstreamAborted => "upstream_aborted",
+            Self::IdleTimeout => "idle_timeout",
+            Self::Drained => "drained",
+            Self::OverLimit => "over_limit",
+            Self::Abandoned => "abandoned",
+            Self::Malformed => "malformed",
+            Self::HandshakeTimeout => "handshake_timeout",
+            Self::NoRoute => "no_route",
+            Self::RefusedPolicy => "refused_policy",
+            Self::RefusedCertificate => "refused_certificate",
+            Self::RefusedName => "refused_name",
+            Self::PeerRefused => "peer_refused",
+            Self::DialFailed => "dial_failed",
+            Self::DialTimeout => "dial_timeout",
+        }
+    }
+
+    pub(crate) fn because(self, reason: impl ToString) -> Ending {
+        let printable = |letter: char| if letter.is_control() { '?' } else { letter };
+        let reason = reason.to_string().chars().take(MAX_REASON_CHARS).map(printable).collect();
+        Ending { outcome: self, reason }
+    }
+}
+
+impl From<qshield_tls::Error> for Ending {
+    fn from(error: qshield_tls::Error) -> Self {
+        let outcome = match error.failure {
+            Failure::Policy => Outcome::RefusedPolicy,
+            Failure::Certificate => Outcome::RefusedCertificate,
+            Failure::NotAllowed => Outcome::RefusedName,
+            Failure::PeerRefused => Outcome::PeerRefused,
+            Failure::Malformed => Outcome::Malformed,
+            Failure::Closed => Outcome::Abandoned,
+        };
+        outcome.because(error)
+    }
+}
+
+/// For failures before any byte is relayed.
+impl From<io::Error> for Ending {
+    fn from(error: io::Error) -> Self {
+        Outcome::Abandoned
+            .because(format_args!("the connection ended before it was set up: {error}"))
+    }
+}

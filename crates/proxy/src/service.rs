@@ -1,0 +1,102 @@
+//! A listener's settings, with every file read and ready for connections.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use qshield_pki::Credential;
+use qshield_tls::{Policy, Server, matches_dns};
+
+use crate::ListenAddress;
+use crate::settings::{IpNet, Limits, Protocol};
+use crate::socket::Stream;
+use crate::upstream::Upstreams;
+
+pub(crate) struct Service {
+    pub(crate) label: Option<String>,
+    pub(crate) listen: ListenAddress,
+    pub(crate) protocol: Protocol,
+    pub(crate) accept_proxy: Vec<IpNet>,
+    pub(crate) limits: Limits,
+    pub(crate) routes: Vec<Route>,
+    /// Whether some route's certificate comes from the local CA.
+    pub(crate) uses_local_ca: bool,
+}
+
+pub(crate) struct Route {
+    /// Empty for the route that takes every other name.
+    pub(crate) sni: Vec<String>,
+    /// Absent where clients speak cleartext, and then this is the only route.
+    pub(crate) server: Option<Server>,
+    pub(crate) upstreams: Upstreams,
+}
+
+/// Why a live connection would now be refused, and how long it has left.
+pub(crate) struct Violation {
+    pub(crate) reason: String,
+    pub(crate) drain: Duration,
+}
+
+impl Service {
+    pub(crate) fn takes_tls(&self) -> bool {
+        self.routes.iter().all(|route| route.server.is_some())
+    }
+
+    /// An exact name wins over a wildcard, and that over the route for all other names.
+    pub(crate) fn route(&self, server_name: Option<&str>) -> Option<&Route> {
+        let with = |fits: fn(&str, &str) -> bool| {
+            let name = server_name?;
+            self.routes.iter().find(|route| route.sni.iter().any(|pattern| fits(pattern, name)))
+        };
+        with(str::eq_ignore_ascii_case)
+            .or_else(|| with(matches_dns))
+            .or_else(|| self.routes.iter().find(|route| route.sni.is_empty()))
+    }
+
+    /// Judges a live connection as these settings would have when it was made.
+    pub(crate) fn recheck(&self, client: &Stream, upstream: &Stream) -> Result<(), Violation> {
+        let server_name = client.session().and_then(|session| session.server_name.as_deref());
+        let gone = |reason: &str| Violation { reason: reason.to_owned(), drain: self.drain() };
+        let route = self.route(server_name).ok_or_else(|| gone("its route was removed"))?;
+        match (&route.server, client) {
+            (Some(server), Stream::Tls(client)) => server.recheck(client).map_err(|error| {
+                Violation { reason: error.reason, drain: server.policy().drain() }
+            })?,
+            (None, Stream::Plain(_)) => {}
+            _ => return Err(gone("its listener changed between serve and connect")),
+        }
+        route.upstreams.recheck(upstream)
+    }
+
+    /// How long connections may live once their route or listener is gone.
+    pub(crate) fn drain(&self) -> Duration {
+        let policies = self.routes.iter().filter_map(Route::policy);
+        policies.map(|policy| policy.drain()).min().unwrap_or_default()
+    }
+
+    pub(crate) fn credentials(&self) -> impl Iterator<Item = &Credential> {
+        self.routes.iter().flat_map(|route| {
+            let serving = route.server.iter().flat_map(Server::credentials);
+            serving.chain(route.upstreams.credentials())
+        })
+    }
+}
+
+impl Route {
+    /// The policy toward clients, or toward the upstream where clients speak cleartext.
+    pub(crate) fn policy(&self) -> Option<&Arc<Policy>> {
+        self.server.as_ref().map(Server::policy).or_else(|| self.upstreams.policy())
+    }
+
+    /// One line for the operator.
+    pub(crate) fn describe(&self) -> String {
+        let names = match &self.sni[..] {
+            [] => String::new(),
+            names => format!("for {}: ", names.join(", ")),
+        };
+        let front = self.server.as_ref().map_or_else(
+            || "cleartext".to_owned(),
+            |server| format!("TLS (policy {})", server.policy().name()),
+        );
+        format!("{names}{front} to {}", self.upstreams.describe())
+    }
+}

@@ -1,0 +1,164 @@
+//! The two ends of a relayed connection.
+
+use std::io::{self, IoSlice};
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use qshield_tls::{Session, TlsStream};
+use socket2::{SockRef, TcpKeepalive};
+use tokio::io::{AsyncRead, AsyncWrite, DuplexStream, ReadBuf};
+use tokio::net::{TcpStream, UnixStream};
+
+/// A socket that resets its peer when dropped, unless it was shut down first. So every way of
+/// giving up on a connection, a cancelled task included, shows as an error and never as a clean end.
+pub(crate) struct Socket {
+    transport: Transport,
+    shut_down: bool,
+}
+
+pub(crate) enum Transport {
+    Tcp(TcpStream),
+    Unix(UnixStream),
+    Memory(DuplexStream),
+}
+
+/// A socket, with or without TLS on it.
+pub(crate) enum Stream {
+    Plain(Socket),
+    Tls(Box<TlsStream<Socket>>),
+}
+
+impl Socket {
+    pub(crate) fn new(transport: Transport) -> Self {
+        Self { transport, shut_down: false }
+    }
+
+    pub(crate) fn local_address(&self) -> Option<SocketAddr> {
+        match &self.transport {
+            Transport::Tcp(stream) => stream.local_addr().ok(),
+            _ => None,
+        }
+    }
+
+    /// A reset or a failed keepalive that no read or write has met yet.
+    pub(crate) fn take_error(&self) -> Option<io::Error> {
+        match &self.transport {
+            Transport::Tcp(stream) => stream.take_error().ok()?,
+            Transport::Unix(stream) => stream.take_error().ok()?,
+            Transport::Memory(_) => None,
+        }
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        if let (Transport::Tcp(stream), false) = (&self.transport, self.shut_down) {
+            let _ = stream.set_zero_linger();
+        }
+    }
+}
+
+impl Stream {
+    pub(crate) fn session(&self) -> Option<&Session> {
+        match self {
+            Self::Plain(_) => None,
+            Self::Tls(stream) => Some(stream.session()),
+        }
+    }
+
+    pub(crate) fn socket(&self) -> &Socket {
+        match self {
+            Self::Plain(socket) => socket,
+            Self::Tls(stream) => stream.get_ref(),
+        }
+    }
+}
+
+/// Probes a silent peer after `time`, and gives up on it after about as long again.
+pub(crate) fn set_keepalive(socket: &SockRef<'_>, time: Option<Duration>) -> io::Result<()> {
+    let Some(time) = time else { return socket.set_keepalive(false) };
+    let interval = (time / 4).max(Duration::from_secs(1));
+    socket.set_tcp_keepalive(
+        &TcpKeepalive::new().with_time(time).with_interval(interval).with_retries(4),
+    )
+}
+
+macro_rules! on_transport {
+    ($socket:ident.$method:ident($($argument:expr),*)) => {
+        match &mut $socket.transport {
+            Transport::Tcp(stream) => Pin::new(stream).$method($($argument),*),
+            Transport::Unix(stream) => Pin::new(stream).$method($($argument),*),
+            Transport::Memory(stream) => Pin::new(stream).$method($($argument),*),
+        }
+    };
+}
+
+macro_rules! on_stream {
+    ($stream:ident.$method:ident($($argument:expr),*)) => {
+        match $stream.get_mut() {
+            Stream::Plain(socket) => Pin::new(socket).$method($($argument),*),
+            Stream::Tls(stream) => Pin::new(&mut **stream).$method($($argument),*),
+        }
+    };
+}
+
+type Polled<T> = Poll<io::Result<T>>;
+
+impl AsyncRead for Socket {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Polled<()> {
+        on_transport!(self.poll_read(cx, buffer))
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Polled<usize> {
+        on_transport!(self.poll_write(cx, bytes))
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        parts: &[IoSlice<'_>],
+    ) -> Polled<usize> {
+        on_transport!(self.poll_write_vectored(cx, parts))
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled<()> {
+        on_transport!(self.poll_flush(cx))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled<()> {
+        self.shut_down = true;
+        on_transport!(self.poll_shutdown(cx))
+    }
+}
+
+impl AsyncRead for Stream {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Polled<()> {
+        on_stream!(self.poll_read(cx, buffer))
+    }
+}
+
+impl AsyncWrite for Stream {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Polled<usize> {
+        on_stream!(self.poll_write(cx, bytes))
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled<()> {
+        on_stream!(self.poll_flush(cx))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled<()> {
+        on_stream!(self.poll_shutdown(cx))
+    }
+}

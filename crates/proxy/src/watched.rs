@@ -1,0 +1,40 @@
+//! Noticing that the files behind the settings have changed.
+
+use std::collections::BTreeMap;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+/// The files that were read, each as it stood just before.
+///
+/// Paths are looked up afresh each time, so a swap of any symlink on the way shows, however often
+/// it is repeated. A watch on the inode would be left behind by the first.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Watched(BTreeMap<PathBuf, Option<Stamp>>);
+
+#[derive(Clone, Debug, PartialEq)]
+struct Stamp {
+    file: (u64, u64),
+    length: u64,
+    changed: (i64, i64),
+}
+
+impl Watched {
+    /// Call this before reading the file.
+    pub(crate) fn add(&mut self, path: &Path) {
+        self.0.entry(path.to_owned()).or_insert_with(|| stamp(path));
+    }
+
+    /// The same files as they stand now.
+    pub(crate) fn again(&self) -> Self {
+        Self(self.0.keys().map(|path| (path.clone(), stamp(path))).collect())
+    }
+}
+
+fn stamp(path: &Path) -> Option<Stamp> {
+    let metadata = path.metadata().ok()?;
+    Some(Stamp {
+        file: (metadata.dev(), metadata.ino()),
+        length: metadata.len(),
+        changed: (metadata.ctime(), metadata.ctime_nsec()),
+    })
+}

@@ -1,0 +1,182 @@
+//! The client's end of a handshake.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use qshield_pki::{Credential, Trust, Usage};
+use rustls::client::{
+    KeyShareSelection, KeyShareSelector, ResolvesClientCert, Resumption, Tls12Resumption,
+};
+use rustls::crypto::SupportedKxGroup;
+use rustls::pki_types::ServerName;
+use rustls::sign::CertifiedKey;
+use rustls::{ClientConfig, ClientConnection, Connection, SignatureScheme};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+
+use crate::provider::{group_of, protocol, provider};
+use crate::resumption::Memory;
+use crate::verifier::{Notes, Verifier};
+use crate::{
+    Error, Failure, Policy, Session, SetupError, TlsStream, Version, credentials, list, stream,
+};
+
+#[derive(Clone)]
+pub struct ClientSettings {
+    pub policy: Arc<Policy>,
+    pub trust: Arc<Trust>,
+    pub server_name: ServerName<'static>,
+    /// In order of preference; may be empty.
+    pub credentials: Vec<Credential>,
+    pub resumption: bool,
+    pub alpn: Vec<String>,
+}
+
+/// Connects to one server, and remembers its group and tickets.
+pub struct Client {
+    policy: Arc<Policy>,
+    server_name: ServerName<'static>,
+    config: Arc<ClientConfig>,
+    verifier: Arc<Verifier>,
+    memory: Arc<Memory>,
+    credentials: Arc<ClientCredentials>,
+}
+
+impl Client {
+    pub fn new(
+        settings: ClientSettings,
+        now: SystemTime,
+        warnings: &mut Vec<String>,
+    ) -> Result<Self, SetupError> {
+        let ClientSettings { policy, trust, server_name, credentials, resumption, alpn } = settings;
+        let verifier = Verifier::new(trust, policy.clone(), Vec::new())?;
+        let memory = Memory::new(resumption);
+        let credentials =
+            credentials::permitted(credentials, Usage::Client, &policy, now, warnings)?;
+        let credentials =
+            credentials.into_iter().map(|one| (credentials::certified_key(&one), one));
+        let credentials = Arc::new(ClientCredentials(credentials.collect(), memory.clone()));
+
+        let versions = [Version::Tls13, Version::Tls12].into_iter();
+        let versions: Vec<_> =
+            versions.filter(|one| *one >= policy.min_version()).map(protocol).collect();
+        let mut config =
+            ClientConfig::builder_with_provider(provider(&policy, policy.key_exchange()))
+                .with_protocol_versions(&versions)?
+                .dangerous()
+                .with_custom_certificate_verifier(verifier.clone())
+                .with_client_cert_resolver(credentials.clone());
+        config.alpn_protocols = alpn.into_iter().map(String::into_bytes).collect();
+        config.kx_selector = &RememberedShare;
+        config.resumption =
+            Resumption::store(memory.clone()).tls12_resumption(Tls12Resumption::Disabled);
+        Ok(Self { policy, server_name, config: Arc::new(config), verifier, memory, credentials })
+    }
+
+    pub fn policy(&self) -> &Arc<Policy> {
+        &self.policy
+    }
+
+    /// The credentials in use, in order of preference.
+    pub fn credentials(&self) -> impl Iterator<Item = &Credential> {
+        self.credentials.0.iter().map(|(_, credential)| credential)
+    }
+
+    pub async fn connect<IO: AsyncRead + AsyncWrite + Unpin>(
+        &self,
+        mut io: IO,
+    ) -> Result<TlsStream<IO>, Error> {
+        let mut connection =
+            Connection::from(ClientConnection::new(self.config.clone(), self.server_name.clone())?);
+        let (retried, notes) = Notes::during(stream::handshake(&mut io, &mut connection)).await;
+        let verified = notes.verdict.transpose()?;
+        let mut session =
+            Session::of(&connection, Usage::Client, retried.map_err(|error| self.explain(error))?)?;
+
+        // A resumed handshake verifies nothing, so the ticket's chain is judged here.
+        let shown = connection.peer_certificates().and_then(<[_]>::split_first);
+        let verify = || self.verifier.verify(shown, Some(&self.server_name), session.established);
+        let peer = verified.map_or_else(verify, Ok)?;
+        self.memory.expire_tickets_by(peer.not_after);
+        if !session.resumed {
+            self.memory.set_presented(notes.presented.clone());
+        }
+        session.our_chain = if session.resumed { self.memory.presented() } else { notes.presented };
+        session.peer = Some(Box::new(peer));
+        session.server_name = Some(self.server_name.to_str().into());
+        session.check_against(&self.policy)?;
+
+        let mut stream = TlsStream::new(io, connection, session);
+        stream.flush().await?;
+        Ok(stream)
+    }
+
+    /// Whether these settings would have accepted a server at the time that the connection was
+    /// made: under `name` if one is given, else under the name that it was dialled by.
+    pub fn recheck<IO>(
+        &self,
+        stream: &TlsStream<IO>,
+        name: Option<&ServerName<'_>>,
+    ) -> Result<(), Error> {
+        let session = stream.session();
+        session.check_against(&self.policy)?;
+        let dialled =
+            session.server_name.as_deref().and_then(|name| ServerName::try_from(name).ok());
+        let name = name.or(dialled.as_ref()).unwrap_or(&self.server_name);
+        self.verifier.verify(stream.peer_chain(), Some(name), session.established)?;
+        Ok(())
+    }
+
+    fn explain(&self, mut error: Error) -> Error {
+        if matches!(error.failure, Failure::PeerRefused | Failure::Policy) {
+            let (name, groups) = (self.policy.name(), list(self.policy.key_exchange()));
+            let version = self.policy.min_version();
+            error.reason += &format!(" (policy {name} offers {groups}, from {version})");
+        }
+        error
+    }
+}
+
+#[derive(Debug)]
+struct ClientCredentials(Vec<(Arc<CertifiedKey>, Credential)>, Arc<Memory>);
+
+impl ResolvesClientCert for ClientCredentials {
+    fn resolve(
+        &self,
+        _issuers: &[&[u8]],
+        schemes: &[SignatureScheme],
+    ) -> Option<Arc<CertifiedKey>> {
+        let (key, credential) =
+            self.0.iter().find(|(key, _)| key.key.choose_scheme(schemes).is_some())?;
+        Notes::with(|notes| notes.presented = Some(credential.algorithms().clone()));
+        self.1.expire_tickets_by(credential.not_after());
+        Some(key.clone())
+    }
+
+    fn has_certs(&self) -> bool {
+        !self.0.is_empty()
+    }
+}
+
+/// Sends a share for the group that the server chose last time.
+#[derive(Debug)]
+struct RememberedShare;
+
+impl KeyShareSelector for RememberedShare {
+    fn select_key_shares(
+        &self,
+        remembered: Option<usize>,
+        groups: &[&'static dyn SupportedKxGroup],
+    ) -> KeyShareSelection {
+        let classical = |group: &&dyn SupportedKxGroup| {
+            group_of(group.name()).is_some_and(|one| !one.is_quantum_safe())
+        };
+        let first = KeyShareSelection::new().with(0);
+        match remembered.or_else(|| groups.iter().position(classical)) {
+            // Servers tend to take a share that is there. Keeping the best one on offer lets a
+            // server that has learnt it move up.
+            Some(index) if groups.get(index).is_some_and(classical) => first.with(index),
+            Some(index) => KeyShareSelection::new().with(index),
+            None => first,
+        }
+    }
+}

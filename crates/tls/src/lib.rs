@@ -1,0 +1,35 @@
+//! Policies, and TLS streams that obey them. Internal to qshield, with no stable API.
+
+mod allow;
+mod client;
+mod credentials;
+mod error;
+mod hello;
+mod offer;
+mod policy;
+mod policy_file;
+mod provider;
+mod resumption;
+mod server;
+mod session;
+mod stream;
+pub mod toml_file;
+mod verifier;
+
+pub use allow::{AllowedName, matches_dns};
+pub use client::{Client, ClientSettings};
+pub use error::{Error, Failure, SetupError};
+pub use hello::Hello;
+pub use offer::Offer;
+pub use policy::{Policy, PolicySource, Version};
+pub use provider::Suite;
+pub use rustls::pki_types::ServerName;
+pub use server::{ClientAuth, Server, ServerSettings};
+pub use session::{Peer, Session};
+pub use stream::TlsStream;
+
+/// Joins names for a message.
+fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
+    let items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
+    if items.is_empty() { "none".to_owned() } else { items.join(", ") }
+}

@@ -1,0 +1,216 @@
+//! The server's end of a handshake.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use qshield_pki::{Credential, Trust, Usage};
+use rustls::pki_types::ServerName;
+use rustls::server::NoServerSessionStorage;
+use rustls::sign::SingleCertAndKey;
+use rustls::{AlertDescription, Connection, ServerConfig};
+use tokio::io::{AsyncRead, AsyncWrite};
+
+use crate::hello::send_queued_alert;
+use crate::offer::Choice;
+use crate::provider::{protocol, provider};
+use crate::resumption::Tickets;
+use crate::verifier::{Notes, Verifier};
+use crate::{
+    AllowedName, Error, Failure, Hello, Offer, Policy, Session, SetupError, TlsStream, Version,
+    credentials, list, stream,
+};
+
+pub struct ServerSettings {
+    pub policy: Arc<Policy>,
+    /// In order of preference.
+    pub credentials: Vec<Credential>,
+    pub client_auth: Option<ClientAuth>,
+    pub resumption: bool,
+    pub alpn: Vec<String>,
+}
+
+/// Which clients a server admits.
+pub struct ClientAuth {
+    pub trust: Arc<Trust>,
+    /// Empty admits every client that `trust` does.
+    pub allow: Vec<AllowedName>,
+}
+
+/// Accepts connections under one policy, set of certificates and trust.
+pub struct Server {
+    policy: Arc<Policy>,
+    chains: Vec<Chain>,
+    verifier: Option<Arc<Verifier>>,
+}
+
+/// rustls ranks groups by its own lights, so each config offers one version, group and chain, and
+/// the choice among them is ours.
+struct Chain {
+    credential: Credential,
+    not_after: SystemTime,
+    configs: Vec<(Choice, Arc<ServerConfig>)>,
+}
+
+impl Server {
+    pub fn new(
+        settings: ServerSettings,
+        now: SystemTime,
+        warnings: &mut Vec<String>,
+    ) -> Result<Self, SetupError> {
+        let ServerSettings { policy, credentials, client_auth, resumption, alpn } = settings;
+        let verifier =
+            client_auth.map(|auth| Verifier::new(auth.trust, policy.clone(), auth.allow));
+        let verifier = verifier.transpose()?;
+        let credentials =
+            credentials::permitted(credentials, Usage::Server, &policy, now, warnings)?;
+
+        let mut chains = Vec::new();
+        for credential in credentials {
+            let key = Arc::new(SingleCertAndKey::from(credentials::certified_key(&credential)));
+            // Keys of the chain's own, so that a resumed session is known to stem from this chain.
+            let tickets = resumption.then(Tickets::new).transpose()?;
+            let mut configs = Vec::new();
+            for choice in choices(&policy) {
+                let builder =
+                    ServerConfig::builder_with_provider(provider(&policy, &[choice.group]))
+                        .with_protocol_versions(&[protocol(choice.version)])?;
+                let mut config = match &verifier {
+                    Some(verifier) => builder.with_client_cert_verifier(verifier.clone()),
+                    None => builder.with_no_client_auth(),
+                }
+                .with_cert_resolver(key.clone());
+                config.alpn_protocols = alpn.iter().map(|name| name.clone().into_bytes()).collect();
+                config.session_storage = Arc::new(NoServerSessionStorage {});
+                config.send_tls13_tickets = 0;
+                // Resuming TLS 1.2 would skip the key exchange.
+                if let (Some(tickets), Version::Tls13) = (&tickets, choice.version) {
+                    config.ticketer = tickets.clone();
+                    config.send_tls13_tickets = 1;
+                }
+                configs.push((choice, Arc::new(config)));
+            }
+            chains.push(Chain { not_after: credential.not_after(), credential, configs });
+        }
+        Ok(Self { policy, chains, verifier })
+    }
+
+    pub fn policy(&self) -> &Arc<Policy> {
+        &self.policy
+    }
+
+    /// The credentials in use, in order of preference.
+    pub fn credentials(&self) -> impl Iterator<Item = &Credential> + Clone {
+        self.chains.iter().map(|chain| &chain.credential)
+    }
+
+    pub async fn accept<IO: AsyncRead + AsyncWrite + Unpin>(
+        &self,
+        hello: Hello<IO>,
+    ) -> Result<TlsStream<IO>, Error> {
+        let (chain, config) = match self.choose(&hello.offer, SystemTime::now()) {
+            Ok(chosen) => chosen,
+            Err(error) => {
+                let speaks = |version: Version| hello.offer.versions.contains(&version.code());
+                let alert = if speaks(Version::Tls13) || speaks(self.policy.min_version()) {
+                    AlertDescription::HandshakeFailure
+                } else {
+                    AlertDescription::ProtocolVersion
+                };
+                hello.refuse(alert).await;
+                return Err(error);
+            }
+        };
+
+        let Hello { mut io, accepted, offer } = hello;
+        let (outcome, notes) = Notes::during(async {
+            let mut connection = match accepted.into_connection(config.clone()) {
+                Ok(connection) => Connection::from(connection),
+                Err((error, alert)) => {
+                    send_queued_alert(&mut io, alert).await;
+                    return Err(Error::from(error));
+                }
+            };
+            let retried = stream::handshake(&mut io, &mut connection).await?;
+            Ok((connection, retried))
+        })
+        .await;
+        let verified = notes.verdict.transpose()?;
+        let (connection, retried) = outcome?;
+
+        let mut session = Session::of(&connection, Usage::Server, retried)?;
+        session.server_name.clone_from(&offer.server_name);
+        session.our_chain = Some(chain.credential.algorithms().clone());
+        if let Some(verifier) = &self.verifier {
+            // A resumed handshake verifies nothing, so the ticket's chain is judged here.
+            let shown = connection.peer_certificates().and_then(<[_]>::split_first);
+            let peer =
+                verified.map_or_else(|| verifier.verify(shown, None, session.established), Ok)?;
+            session.peer = Some(Box::new(peer));
+        }
+        Ok(TlsStream::new(io, connection, session))
+    }
+
+    /// Whether these settings would have admitted a connection at the time that it was made.
+    pub fn recheck<IO>(&self, stream: &TlsStream<IO>) -> Result<(), Error> {
+        let session = stream.session();
+        session.check_against(&self.policy)?;
+        if let Some(verifier) = &self.verifier {
+            verifier.verify(stream.peer_chain(), None, session.established)?;
+        }
+        Ok(())
+    }
+
+    fn choose(
+        &self,
+        offer: &Offer,
+        now: SystemTime,
+    ) -> Result<(&Chain, &Arc<ServerConfig>), Error> {
+        let refuse = |problem: String| Error::new(Failure::Policy, problem);
+        let choice = offer.choose(&self.policy).map_err(|lack| {
+            let advice = match offer.admitted_by() {
+                none if none.is_empty() => "no built-in policy would admit it".to_owned(),
+                names => format!("policy {} would admit it", names.join(" or ")),
+            };
+            refuse(format!("policy {} {lack}; {advice}", self.policy.name()))
+        })?;
+
+        // A name that no chain has is answered like no name: the client may not check it.
+        let name = offer.server_name().filter(|_| self.chains.len() > 1);
+        let name = name.and_then(|name| ServerName::try_from(name).ok());
+        let has_name = |chain: &&Chain| {
+            name.as_ref().is_some_and(|name| chain.credential.leaf().is_valid_for(name))
+        };
+        let mut candidates: Vec<&Chain> = self.chains.iter().filter(has_name).collect();
+        if candidates.is_empty() {
+            candidates.extend(&self.chains);
+        }
+
+        let key = |chain: &Chain| chain.credential.key().algorithm();
+        let mut verifiable = candidates
+            .iter()
+            .filter(|chain| offer.can_verify(key(chain), &self.policy, choice.version));
+        let Some(chain) = verifiable.clone().find(|chain| now <= chain.not_after) else {
+            return Err(refuse(match verifiable.next() {
+                Some(expired) => format!("{} has expired; renew it", expired.credential.origin()),
+                None => format!(
+                    "the certificates here are {}, and the client offered {} over {}; add one that it can verify",
+                    list(candidates.iter().map(|chain| key(chain))),
+                    list(offer.signature_names()),
+                    choice.version
+                ),
+            }));
+        };
+        let config = chain.configs.iter().find(|(configured, _)| *configured == choice);
+        config
+            .map(|(_, config)| (*chain, config))
+            .ok_or_else(|| refuse(format!("can't use {}", choice.group)))
+    }
+}
+
+fn choices(policy: &Policy) -> impl Iterator<Item = Choice> {
+    policy.key_exchange().iter().flat_map(|&group| {
+        let tls12 = policy.min_version() == Version::Tls12 && !group.is_quantum_safe();
+        let versions = [Some(Version::Tls13), tls12.then_some(Version::Tls12)];
+        versions.into_iter().flatten().map(move |version| Choice { version, group })
+    })
+}

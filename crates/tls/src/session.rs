@@ -1,0 +1,104 @@
+//! What a handshake settled.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use qshield_crypto::Algorithm;
+use qshield_pki::Usage;
+use rustls::{CommonState, HandshakeKind};
+
+use crate::{Error, Failure, Policy, Suite, Version, provider};
+
+/// The facts of an established connection.
+#[derive(Clone, Debug)]
+pub struct Session {
+    pub group: &'static Algorithm,
+    pub suite: &'static Suite,
+    pub resumed: bool,
+    /// Whether it took a HelloRetryRequest.
+    pub retried: bool,
+    pub server_name: Option<Box<str>>,
+    /// Absent for a client that wasn't asked for a certificate.
+    pub peer: Option<Box<Peer>>,
+    pub(crate) our_end: Usage,
+    pub(crate) our_chain: Option<Arc<[&'static Algorithm]>>,
+    pub(crate) established: SystemTime,
+}
+
+/// A peer whose certificate was verified.
+#[derive(Clone, Debug)]
+pub struct Peer {
+    /// The name that it was admitted under.
+    pub identity: String,
+    pub common_name: Option<String>,
+    pub(crate) chain: Vec<&'static Algorithm>,
+    pub(crate) not_after: SystemTime,
+}
+
+impl Session {
+    /// Takes what rustls knows of a finished handshake; names and certificates are added after.
+    pub(crate) fn of(state: &CommonState, our_end: Usage, retried: bool) -> Result<Self, Error> {
+        let group =
+            state.negotiated_key_exchange_group().and_then(|one| provider::group_of(one.name()));
+        let suite =
+            state.negotiated_cipher_suite().and_then(|one| Suite::by_code(one.suite().into()));
+        let (group, suite) = group.zip(suite).ok_or_else(|| {
+            Error::new(Failure::Policy, "the handshake had no fresh key exchange")
+        })?;
+        Ok(Self {
+            group,
+            suite,
+            resumed: state.handshake_kind() == Some(HandshakeKind::Resumed),
+            retried,
+            server_name: None,
+            peer: None,
+            our_end,
+            our_chain: None,
+            established: SystemTime::now(),
+        })
+    }
+
+    pub fn version(&self) -> Version {
+        self.suite.version()
+    }
+
+    /// The algorithm of the server's key.
+    pub fn signature(&self) -> Option<&'static Algorithm> {
+        self.chain_of(Usage::Server).first().copied()
+    }
+
+    /// The algorithm of the client's key, if it showed a certificate.
+    pub fn client_signature(&self) -> Option<&'static Algorithm> {
+        self.chain_of(Usage::Client).first().copied()
+    }
+
+    /// Whether every link of both ends' chains is quantum-safe.
+    pub fn has_quantum_safe_authentication(&self) -> bool {
+        let (server, client) = (self.chain_of(Usage::Server), self.chain_of(Usage::Client));
+        !server.is_empty() && server.iter().chain(client).all(|link| link.is_quantum_safe())
+    }
+
+    fn chain_of(&self, end: Usage) -> &[&'static Algorithm] {
+        if end == self.our_end {
+            self.our_chain.as_deref().unwrap_or_default()
+        } else {
+            self.peer.as_ref().map_or(&[], |peer| &peer.chain)
+        }
+    }
+
+    /// Judges all but the peer's chain, which takes a trust store to judge.
+    pub(crate) fn check_against(&self, policy: &Policy) -> Result<(), Error> {
+        let forbidden = if self.version() < policy.min_version() {
+            self.version().name()
+        } else if !policy.key_exchange().contains(&self.group) {
+            self.group.name()
+        } else if policy.cipher_suites().all(|suite| suite != self.suite) {
+            self.suite.name()
+        } else if let Some(link) = policy.forbidden_in(self.chain_of(self.our_end)) {
+            link.name()
+        } else {
+            return Ok(());
+        };
+        Err(Error::new(Failure::Policy, format!("policy {} forbids {forbidden}", policy.name())))
+    }
+}

@@ -1,0 +1,217 @@
+//! A TLS connection as an asynchronous stream that holds no large buffer while idle.
+
+use std::future::poll_fn;
+use std::io::{self, ErrorKind, IoSlice, Read, Write};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use rustls::pki_types::CertificateDer;
+use rustls::{Connection, HandshakeKind};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
+
+use crate::{Error, Session};
+
+/// The most that one write encrypts, and so the most that a stalled peer can make us hold.
+const MAX_WRITE_BYTES: usize = 256 << 10;
+
+/// An established connection. A read gives end-of-file only after the peer's close_notify, and
+/// shutting it down closes the sending direction alone.
+pub struct TlsStream<IO> {
+    io: IO,
+    connection: Connection,
+    session: Session,
+}
+
+impl<IO> TlsStream<IO> {
+    pub(crate) fn new(io: IO, mut connection: Connection, session: Session) -> Self {
+        connection.set_buffer_limit(None);
+        Self { io, connection, session }
+    }
+
+    pub fn session(&self) -> &Session {
+        &self.session
+    }
+
+    pub fn get_ref(&self) -> &IO {
+        &self.io
+    }
+
+    pub(crate) fn peer_chain(&self) -> Option<(&CertificateDer<'_>, &[CertificateDer<'_>])> {
+        self.connection.peer_certificates()?.split_first()
+    }
+
+    /// Replaces the first `received` bytes of `buffer` with their plaintext, and gives its length.
+    ///
+    /// rustls reads only 4 KiB at a time, so feeding it from memory saves most system calls. Its
+    /// queue takes one record, which is as far as plaintext can run ahead of the bytes consumed.
+    fn decrypt_in_place(&mut self, buffer: &mut [u8], received: usize) -> io::Result<usize> {
+        let (mut consumed, mut produced) = (0, 0);
+        while consumed < received {
+            let taken = self.connection.read_tls(&mut &buffer[consumed..received])?;
+            consumed += taken;
+            // rustls keeps an error, and the next read reports it after the good bytes.
+            if taken == 0 || self.connection.process_new_packets().is_err() {
+                break;
+            }
+            produced += self.connection.reader().read(&mut buffer[produced..consumed]).unwrap_or(0);
+        }
+        Ok(produced + self.connection.reader().read(&mut buffer[produced..]).unwrap_or(0))
+    }
+}
+
+/// Runs a handshake to its end, and says whether it took a HelloRetryRequest. The last flight is
+/// left unsent, so that a peer that is refused after all gets no ticket.
+pub(crate) async fn handshake<IO: AsyncRead + AsyncWrite + Unpin>(
+    io: &mut IO,
+    connection: &mut Connection,
+) -> Result<bool, Error> {
+    let mut retried = false;
+    loop {
+        if let Err(error) = connection.process_new_packets() {
+            let _ = poll_fn(|cx| poll_send(io, connection, cx)).await;
+            let _ = io.shutdown().await;
+            return Err(error.into());
+        }
+        // Resumption overwrites this, so look at every step.
+        retried |= connection.handshake_kind() == Some(HandshakeKind::FullWithHelloRetryRequest);
+        if !connection.is_handshaking() {
+            return Ok(retried);
+        }
+        poll_fn(|cx| poll_send(io, connection, cx)).await?;
+        if poll_fn(|cx| pending_if_blocked(connection.read_tls(&mut Polled { io, cx }))).await? == 0
+        {
+            return Err(io::Error::from(ErrorKind::UnexpectedEof).into());
+        }
+    }
+}
+
+fn poll_send<IO: AsyncWrite + Unpin>(
+    io: &mut IO,
+    connection: &mut Connection,
+    cx: &mut Context<'_>,
+) -> Poll<io::Result<()>> {
+    while connection.wants_write() {
+        if ready!(pending_if_blocked(connection.write_tls(&mut Polled { io, cx })))? == 0 {
+            return Poll::Ready(Err(ErrorKind::WriteZero.into()));
+        }
+    }
+    Pin::new(io).poll_flush(cx)
+}
+
+impl<IO: AsyncRead + AsyncWrite + Unpin> AsyncRead for TlsStream<IO> {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let this = self.get_mut();
+        let space = buffer.initialize_unfilled();
+        let count = loop {
+            match this.connection.reader().read(space) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                queued => break queued?,
+            }
+            if let Err(error) = this.connection.process_new_packets() {
+                let _ = poll_send(&mut this.io, &mut this.connection, cx);
+                return Poll::Ready(Err(io::Error::new(
+                    ErrorKind::InvalidData,
+                    Error::from(error),
+                )));
+            }
+
+            let mut wire = ReadBuf::new(space);
+            if Pin::new(&mut this.io).poll_read(cx, &mut wire)?.is_pending() {
+                // An attempt to read is what makes rustls shrink its buffer.
+                let _ = this.connection.read_tls(&mut Blocked);
+                return Poll::Pending;
+            }
+            let received = wire.filled().len();
+            if received == 0 {
+                let cut = "the TLS stream ended without close_notify";
+                return Poll::Ready(Err(io::Error::new(ErrorKind::UnexpectedEof, cut)));
+            }
+            match this.decrypt_in_place(space, received)? {
+                0 => {}
+                count => break count,
+            }
+        };
+        buffer.advance(count);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl<IO: AsyncWrite + Unpin> AsyncWrite for TlsStream<IO> {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        let Self { io, connection, .. } = self.get_mut();
+        ready!(poll_send(io, connection, cx))?;
+        let count = connection.writer().write(&bytes[..bytes.len().min(MAX_WRITE_BYTES)])?;
+        let _ = poll_send(io, connection, cx)?;
+        Poll::Ready(Ok(count))
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let Self { io, connection, .. } = self.get_mut();
+        poll_send(io, connection, cx)
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let Self { io, connection, .. } = self.get_mut();
+        connection.send_close_notify();
+        ready!(poll_send(io, connection, cx))?;
+        Pin::new(io).poll_shutdown(cx)
+    }
+}
+
+/// An asynchronous stream as the non-blocking one that rustls expects.
+pub(crate) struct Polled<'a, 'b, IO> {
+    pub(crate) io: &'a mut IO,
+    pub(crate) cx: &'a mut Context<'b>,
+}
+
+impl<IO: AsyncRead + Unpin> Read for Polled<'_, '_, IO> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let mut buffer = ReadBuf::new(buffer);
+        blocked_if_pending(Pin::new(&mut *self.io).poll_read(self.cx, &mut buffer))?;
+        Ok(buffer.filled().len())
+    }
+}
+
+impl<IO: AsyncWrite + Unpin> Write for Polled<'_, '_, IO> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        blocked_if_pending(Pin::new(&mut *self.io).poll_write(self.cx, bytes))
+    }
+
+    fn write_vectored(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        blocked_if_pending(Pin::new(&mut *self.io).poll_write_vectored(self.cx, parts))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        blocked_if_pending(Pin::new(&mut *self.io).poll_flush(self.cx))
+    }
+}
+
+struct Blocked;
+
+impl Read for Blocked {
+    fn read(&mut self, _buffer: &mut [u8]) -> io::Result<usize> {
+        Err(ErrorKind::WouldBlock.into())
+    }
+}
+
+fn blocked_if_pending<T>(poll: Poll<io::Result<T>>) -> io::Result<T> {
+    match poll {
+        Poll::Ready(result) => result,
+        Poll::Pending => Err(ErrorKind::WouldBlock.into()),
+    }
+}
+
+pub(crate) fn pending_if_blocked<T>(result: io::Result<T>) -> Poll<io::Result<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::WouldBlock => Poll::Pending,
+        result => Poll::Ready(result),
+    }
+}

@@ -1,0 +1,47 @@
+use std::path::PathBuf;
+
+use clap::Args;
+use qshield_proxy::settings::{self, ClientTls, Conflict, Forward, Mode};
+use qshield_proxy::{ListenAddress, Source, UpstreamAddress};
+use qshield_tls::ServerName;
+
+use crate::listener_flags::{ListenerFlags, TlsFlags};
+
+#[derive(Args)]
+pub(crate) struct Connect {
+    /// Where clients connect in cleartext: IP:PORT, a port alone for loopback, or unix:PATH
+    #[arg(long, value_name = "ADDR")]
+    listen: ListenAddress,
+    /// The TLS server; repeat it for failover
+    #[arg(long, value_name = "HOST:PORT", required = true)]
+    to: Vec<UpstreamAddress>,
+    /// The name to expect in the server's certificate [default: the host in --to]
+    #[arg(long, value_name = "NAME", value_parser = settings::server_name)]
+    server_name: Option<ServerName<'static>>,
+    /// Trust only the CAs in this file [default: the local CA in the home]
+    #[arg(long, value_name = "FILE")]
+    ca: Vec<PathBuf>,
+    /// Trust the operating system's CAs instead
+    #[arg(long)]
+    system_roots: bool,
+    #[command(flatten)]
+    tls: TlsFlags,
+    #[command(flatten)]
+    listener: ListenerFlags,
+}
+
+impl Connect {
+    pub(crate) fn source(self) -> Result<Source, Conflict> {
+        let tls = ClientTls {
+            certificates: self.tls.certificates()?,
+            policy: self.tls.policy,
+            server_name: self.server_name,
+            ca: self.ca,
+            system_roots: self.system_roots,
+            alpn: self.tls.alpn,
+        };
+        tls.check()?;
+        let forward = Forward { to: self.to, tls: Some(tls), send_proxy: self.listener.send_proxy };
+        self.listener.source(self.listen, Mode::Connect(forward))
+    }
+}

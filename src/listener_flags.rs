@@ -1,0 +1,107 @@
+//! The flags that `serve` and `connect` share.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Args;
+use qshield_proxy::settings::{
+    self, AccessLogTarget, CertificateFiles, Conflict, IpNet, Limits, Listener, Mode, Process,
+    Protocol, Settings, Switched,
+};
+use qshield_proxy::{ListenAddress, Source};
+use qshield_tls::{PolicySource, toml_file};
+
+#[derive(Args)]
+pub(crate) struct TlsFlags {
+    /// compatible, hybrid, post-quantum, cnsa2, or a policy file [default: hybrid]
+    #[arg(long, value_name = "NAME|FILE")]
+    pub(crate) policy: Option<PolicySource>,
+    /// A certificate chain to present, PEM or DER; repeat it, best first, to offer several
+    #[arg(long, value_name = "FILE")]
+    cert: Vec<PathBuf>,
+    /// The key for each --cert, unless the same file holds it
+    #[arg(long, value_name = "FILE")]
+    key: Vec<PathBuf>,
+    /// Application protocols to negotiate, best first, such as h2,http/1.1
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = settings::alpn)]
+    pub(crate) alpn: Vec<String>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Connections")]
+pub(crate) struct ListenerFlags {
+    /// postgres speaks PostgreSQL's preamble before TLS [default: tcp]
+    #[arg(long, value_name = "tcp|postgres")]
+    protocol: Option<Protocol>,
+    /// Send a PROXY v2 header upstream, with the client's address, algorithms and identity
+    #[arg(long)]
+    pub(crate) send_proxy: bool,
+    /// Require a PROXY v2 header from these sources, and from no others
+    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = settings::network)]
+    accept_proxy: Vec<IpNet>,
+    /// Make every handshake a full one
+    #[arg(long)]
+    no_resumption: bool,
+    /// Time allowed for a handshake [default: 10s]
+    #[arg(long, value_name = "TIME", value_parser = settings::timeout)]
+    handshake_timeout: Option<Duration>,
+    /// Time allowed for reaching each upstream [default: 5s]
+    #[arg(long, value_name = "TIME", value_parser = settings::timeout)]
+    dial_timeout: Option<Duration>,
+    /// Close a connection on which nothing moves for this long [default: off]
+    #[arg(long, value_name = "TIME|off")]
+    idle_timeout: Option<Switched>,
+    /// Start TCP keepalive probes after this much silence [default: 60s]
+    #[arg(long, value_name = "TIME|off")]
+    keepalive: Option<Switched>,
+    /// Turn away connections past this many [default: 65536]
+    #[arg(long, value_name = "N")]
+    max_connections: Option<NonZeroUsize>,
+
+    /// Worker threads [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = settings::workers, help_heading = "Process")]
+    workers: Option<usize>,
+    /// Where the JSON access log goes; - is standard output [default: standard error]
+    #[arg(long, value_name = "FILE|off", help_heading = "Process")]
+    access_log: Option<AccessLogTarget>,
+    /// Serve /healthz and /metrics here
+    #[arg(long, value_name = "ADDR", help_heading = "Process")]
+    admin: Option<ListenAddress>,
+    /// Time that open connections get after SIGTERM [default: 25s]
+    #[arg(long, value_name = "TIME", value_parser = toml_file::duration, help_heading = "Process")]
+    shutdown_timeout: Option<Duration>,
+}
+
+impl TlsFlags {
+    pub(crate) fn certificates(&self) -> Result<Vec<CertificateFiles>, Conflict> {
+        CertificateFiles::pair(self.cert.clone(), self.key.clone())
+    }
+}
+
+impl ListenerFlags {
+    pub(crate) fn source(self, listen: ListenAddress, mode: Mode) -> Result<Source, Conflict> {
+        let Self {
+            handshake_timeout, dial_timeout, idle_timeout, keepalive, max_connections, ..
+        } = self;
+        let Self { workers, admin, access_log, shutdown_timeout, accept_proxy, .. } = self;
+        let listener = Listener {
+            label: None,
+            listen,
+            protocol: self.protocol.unwrap_or_default(),
+            accept_proxy,
+            resumption: !self.no_resumption,
+            limits: Limits {
+                handshake_timeout,
+                dial_timeout,
+                idle_timeout,
+                keepalive,
+                max_connections,
+            },
+            mode,
+        };
+        listener.check()?;
+        let process = Process { workers, admin, access_log, shutdown_timeout };
+        Ok(Source::Flags(Box::new(Settings { process, listeners: vec![listener] })))
+    }
+}

@@ -1,0 +1,76 @@
+//! The qshield command: each subcommand parses, calls a crate and prints.
+
+mod connect;
+mod listener_flags;
+mod logging;
+mod output;
+mod policy;
+mod run;
+mod serve;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+use qshield_proxy::settings::Conflict;
+
+/// Post-quantum TLS in front of unchanged services
+#[derive(Parser)]
+#[command(version, max_term_width = 100)]
+struct Cli {
+    /// Where qshield keeps its state [default: $XDG_DATA_HOME/qshield or ~/.local/share/qshield]
+    #[arg(long, global = true, env = "QSHIELD_HOME", value_name = "DIR")]
+    home: Option<PathBuf>,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Put post-quantum TLS in front of a service
+    Serve(serve::Serve),
+    /// Carry a cleartext client to a server over post-quantum TLS
+    Connect(connect::Connect),
+    /// Run the listeners in a TOML file
+    Run(run::Run),
+    /// List and explain policies
+    #[command(subcommand)]
+    Policy(policy::PolicyCommand),
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let home = cli.home.or_else(default_home);
+    let result = match cli.command {
+        Command::Serve(serve) => {
+            run::start(serve.source().unwrap_or_else(|bad| usage("serve", bad)), home)
+        }
+        Command::Connect(connect) => {
+            run::start(connect.source().unwrap_or_else(|bad| usage("connect", bad)), home)
+        }
+        Command::Run(run) => run.execute(home),
+        Command::Policy(command) => command.execute(),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn default_home() -> Option<PathBuf> {
+    let xdg =
+        std::env::var_os("XDG_DATA_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    Some(xdg.or_else(|| Some(std::env::home_dir()?.join(".local/share")))?.join("qshield"))
+}
+
+/// Exits as clap does for any other bad usage.
+fn usage(subcommand: &str, Conflict(key, problem): Conflict) -> ! {
+    let mut cli = Cli::command();
+    cli.build();
+    let mut command = cli.find_subcommand(subcommand).cloned().unwrap_or(cli);
+    let message = format!("--{}: {problem}", key.replace('_', "-"));
+    command.error(clap::error::ErrorKind::ArgumentConflict, message).exit()
+}

@@ -1,0 +1,50 @@
+use std::path::PathBuf;
+
+use clap::Args;
+use qshield_pki::SubjectName;
+use qshield_proxy::settings::{Conflict, Forward, Mode, Route, ServerTls};
+use qshield_proxy::{ListenAddress, Source, UpstreamAddress};
+use qshield_tls::AllowedName;
+
+use crate::listener_flags::{ListenerFlags, TlsFlags};
+
+#[derive(Args)]
+pub(crate) struct Serve {
+    /// IP:PORT, a port alone for loopback, or unix:PATH
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8443")]
+    listen: ListenAddress,
+    /// The service, as HOST:PORT or unix:PATH; repeat it for failover. Without it, a page shows
+    /// each visitor what was negotiated
+    #[arg(long, value_name = "ADDR")]
+    to: Vec<UpstreamAddress>,
+    #[command(flatten)]
+    tls: TlsFlags,
+    /// A name for the automatic certificate, beside localhost
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    name: Vec<SubjectName>,
+    /// Require a client certificate from a CA in this file
+    #[arg(long, value_name = "FILE")]
+    client_ca: Vec<PathBuf>,
+    /// Admit only clients with this DNS or URI name; needs --client-ca
+    #[arg(long, value_name = "NAME")]
+    allow: Vec<AllowedName>,
+    #[command(flatten)]
+    listener: ListenerFlags,
+}
+
+impl Serve {
+    pub(crate) fn source(self) -> Result<Source, Conflict> {
+        let tls = ServerTls {
+            certificates: self.tls.certificates()?,
+            policy: self.tls.policy,
+            names: self.name,
+            client_ca: self.client_ca,
+            allow: self.allow,
+            alpn: self.tls.alpn,
+        };
+        let forward = Forward { to: self.to, tls: None, send_proxy: self.listener.send_proxy };
+        let route = Route { sni: Vec::new(), tls, forward };
+        route.check()?;
+        self.listener.source(self.listen, Mode::Serve(vec![route]))
+    }
+}
