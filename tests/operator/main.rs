@@ -1,0 +1,5 @@
+//! The binary, driven as an operator would. These need nothing but the checkout.
+#![allow(clippy::unwrap_used, unreachable_pub)]
+
+#[path = "../support/mod.rs"]
+mod support;

@@ -1,0 +1,25 @@
+//! Runs the real binary in a folder of its own. Shared by both test binaries, each of which uses a
+//! part.
+#![allow(dead_code)]
+
+pub mod backend;
+mod gateway;
+mod sandbox;
+
+use std::time::{Duration, Instant};
+
+pub use gateway::Gateway;
+pub use sandbox::{Finished, Sandbox};
+
+/// Only a failing test waits this long.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Polls for what gives no event to wait on.
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}

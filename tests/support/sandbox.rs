@@ -1,0 +1,73 @@
+use std::fs;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use super::Gateway;
+
+/// A scratch folder. Commands run in it, with `home/` in it as their home.
+pub struct Sandbox(tempfile::TempDir);
+
+#[derive(Debug)]
+pub struct Finished {
+    pub code: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Sandbox {
+    pub fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    /// Replaces a file in one step.
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        let (path, draft) = (self.path(name), self.path("draft"));
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(&draft, contents).unwrap();
+        fs::rename(draft, path).unwrap();
+    }
+
+    pub fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap()
+    }
+
+    /// Any program, with `arguments` split at spaces.
+    pub fn command(&self, program: impl AsRef<std::ffi::OsStr>, arguments: &str) -> Command {
+        let mut command = Command::new(program);
+        command.args(arguments.split_whitespace()).current_dir(self.0.path()).stdin(Stdio::null());
+        command.env("QSHIELD_HOME", self.path("home"));
+        command
+    }
+
+    pub fn qshield(&self, arguments: &str) -> Command {
+        self.command(env!("CARGO_BIN_EXE_qshield"), arguments)
+    }
+
+    /// Runs a qshield command that ends by itself.
+    pub fn run(&self, arguments: &str) -> Finished {
+        let mut process = Gateway::spawn(self.qshield(arguments));
+        let code = process.wait_for_exit();
+        Finished { code, stdout: process.stdout(), stderr: process.log() }
+    }
+
+    /// Starts a qshield command, and waits until it listens.
+    pub fn start(&self, arguments: &str) -> Gateway {
+        let gateway = Gateway::spawn(self.qshield(arguments));
+        gateway.wait_for("listening on ");
+        gateway
+    }
+
+    /// `serve` on a free port, with the admin listener on another.
+    pub fn serve(&self, flags: &str) -> Gateway {
+        self.start(&format!("serve --listen 0 --admin 0 {flags}"))
+    }
+
+    /// `connect` on a free port, with the admin listener on another.
+    pub fn connect(&self, flags: &str) -> Gateway {
+        self.start(&format!("connect --listen 0 --admin 0 {flags}"))
+    }
+}
