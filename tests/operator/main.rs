@@ -3,3 +3,14 @@
 
 #[path = "../support/mod.rs"]
 mod support;
+
+mod bad_input;
+mod certificates;
+mod client;
+mod commands;
+mod identity;
+mod observing;
+mod pki;
+mod relaying;
+mod reloading;
+mod routing;

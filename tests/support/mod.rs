@@ -9,7 +9,7 @@ mod sandbox;
 use std::time::{Duration, Instant};
 
 pub use gateway::Gateway;
-pub use sandbox::{Finished, Sandbox};
+pub use sandbox::Sandbox;
 
 /// Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(30);

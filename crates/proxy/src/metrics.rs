@@ -229,10 +229,7 @@ impl EncodeLabelValue for Value {
     fn encode(&self, encoder: &mut LabelValueEncoder<'_>) -> std::fmt::Result {
         match self {
             Self::Fixed(text) => text.encode(encoder),
-            // A path may hold these, and the encoder doesn't escape them.
-            Self::Configured(text) => {
-                text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n").encode(encoder)
-            }
+            Self::Configured(text) => (&**text).encode(encoder),
         }
     }
 }
