@@ -42,6 +42,6 @@ impl Connect {
         };
         tls.check()?;
         let forward = Forward { to: self.to, tls: Some(tls), send_proxy: self.listener.send_proxy };
-        self.listener.source(self.listen, Mode::Connect(forward))
+        self.listener.source(self.listen, Mode::Connect(Box::new(forward)))
     }
 }

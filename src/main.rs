@@ -14,6 +14,11 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 use qshield_proxy::settings::Conflict;
 
+/// glibc shrinks a connection's buffer in place, and the holes that leaves more than double the
+/// memory of idle connections after a large transfer. An allocator with size classes doesn't.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Post-quantum TLS in front of unchanged services
 #[derive(Parser)]
 #[command(version, max_term_width = 100)]

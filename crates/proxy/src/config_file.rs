@@ -133,7 +133,7 @@ fn connect(table: &mut Table<'_>) -> Result<Mode> {
     let send_proxy = table.one("send_proxy", switch)?.unwrap_or(false);
     table.finish()?;
     let to = to.ok_or_else(|| table.error("`to` is missing; give the server's HOST:PORT"))?;
-    Ok(Mode::Connect(Forward { to, tls, send_proxy }))
+    Ok(Mode::Connect(Box::new(Forward { to, tls, send_proxy })))
 }
 
 fn client_tls(table: &mut Table<'_>) -> Result<ClientTls> {

@@ -1,6 +1,7 @@
 //! One connection, from accept to its line in the log.
 
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -79,7 +80,7 @@ impl Connection {
         let time_limit = service.limits.handshake_timeout();
         self.idle_timeout = service.limits.idle_timeout();
 
-        let admitted = in_time(time_limit, self.admit(client, &service)).await;
+        let admitted = in_time(time_limit, pin!(self.admit(client, &service))).await;
         let handshake = admitted.as_ref().map(|admitted| admitted.client.session()).transpose();
         if let Some(handshake) = handshake.filter(|_| service.takes_tls()) {
             self.metrics.handshake(Role::Server, handshake);

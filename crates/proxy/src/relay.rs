@@ -43,10 +43,12 @@ struct Direction {
     bytes: u64,
 }
 
-#[derive(Clone, Copy, Default, PartialEq)]
+#[derive(Default)]
 enum State {
     #[default]
     Open,
+    /// The sender has finished, well or badly. What it sent is still to be flushed.
+    Ended(io::Result<()>),
     Closing,
     Closed,
 }
@@ -102,10 +104,7 @@ impl Relay {
     }
 
     fn closed_directions(&self) -> usize {
-        [&self.from_client, &self.from_upstream]
-            .iter()
-            .filter(|one| one.state == State::Closed)
-            .count()
+        [&self.from_client, &self.from_upstream].iter().filter(|one| one.is_closed()).count()
     }
 
     fn poll_until_one_closes(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Ending>> {
@@ -161,7 +160,7 @@ impl Relay {
             (&self.from_client, &self.client, Outcome::ClientAborted),
             (&self.from_upstream, &self.upstream, Outcome::UpstreamAborted),
         ] {
-            if direction.state == State::Closed
+            if direction.is_closed()
                 && self.broken.is_none()
                 && let Some(error) = stream.socket().take_error()
             {
@@ -186,8 +185,13 @@ impl Direction {
             match self.state {
                 State::Open => {
                     ready!(self.poll_flush(cx, to)).map_err(Fault::Write)?;
-                    if ready!(self.poll_chunk(cx, from, to))? == 0 {
-                        self.state = if trust_end { State::Closing } else { State::Closed };
+                    ready!(self.poll_chunk(cx, from, to, trust_end)).map_err(Fault::Write)?;
+                }
+                State::Ended(_) => {
+                    ready!(self.poll_flush(cx, to)).map_err(Fault::Write)?;
+                    let next = if trust_end { State::Closing } else { State::Closed };
+                    if let State::Ended(Err(error)) = std::mem::replace(&mut self.state, next) {
+                        return Poll::Ready(Err(Fault::Read(error)));
                     }
                 }
                 State::Closing => {
@@ -215,27 +219,48 @@ impl Direction {
         Pin::new(to).poll_flush(cx)
     }
 
-    /// Reads once, writes what it can at once, and keeps the rest.
+    /// Reads what is there, writes what it can at once, and keeps the rest. An error is the write's.
     fn poll_chunk(
         &mut self,
         cx: &mut Context<'_>,
         from: &mut Stream,
         to: &mut Stream,
-    ) -> Poll<Result<usize, Fault>> {
+        trust_end: bool,
+    ) -> Poll<io::Result<()>> {
         CHUNK.with_borrow_mut(|chunk| {
             let mut chunk = ReadBuf::new(chunk);
-            ready!(Pin::new(from).poll_read(cx, &mut chunk)).map_err(Fault::Read)?;
-            let bytes = chunk.filled();
-            if !bytes.is_empty() {
-                self.bytes += bytes.len() as u64;
-                let written = match Pin::new(to).poll_write(cx, bytes) {
-                    Poll::Ready(written) => written.map_err(Fault::Write)?,
-                    Poll::Pending => 0,
-                };
-                self.unsent = io::Cursor::new(bytes[written..].to_vec());
+            let mut is_drained = false;
+            while !is_drained
+                && matches!(self.state, State::Open)
+                && chunk.remaining() > CHUNK_BYTES / 2
+            {
+                let before = chunk.filled().len();
+                match Pin::new(&mut *from).poll_read(cx, &mut chunk) {
+                    Poll::Pending => is_drained = true,
+                    Poll::Ready(Ok(())) if chunk.filled().len() > before => {}
+                    Poll::Ready(end) => self.state = State::Ended(end),
+                }
             }
-            Poll::Ready(Ok(bytes.len()))
+            let bytes = chunk.filled();
+            self.bytes += bytes.len() as u64;
+            let has_last_words = !bytes.is_empty() || to.session().is_some();
+            if trust_end && has_last_words && matches!(self.state, State::Ended(Ok(()))) {
+                to.socket().hold_until_shutdown();
+            }
+            if bytes.is_empty() {
+                return if is_drained { Poll::Pending } else { Poll::Ready(Ok(())) };
+            }
+            let written = match Pin::new(to).poll_write(cx, bytes)? {
+                Poll::Ready(written) => written,
+                Poll::Pending => 0,
+            };
+            self.unsent = io::Cursor::new(bytes[written..].to_vec());
+            Poll::Ready(Ok(()))
         })
+    }
+
+    fn is_closed(&self) -> bool {
+        matches!(self.state, State::Closed)
     }
 }
 

@@ -47,7 +47,7 @@ pub enum Mode {
     /// TLS in.
     Serve(Vec<Route>),
     /// Cleartext in.
-    Connect(Forward),
+    Connect(Box<Forward>),
 }
 
 #[derive(Clone, Default)]

@@ -42,6 +42,13 @@ impl Socket {
         }
     }
 
+    /// Lets the last data, close_notify and the FIN share a packet.
+    pub(crate) fn hold_until_shutdown(&self) {
+        if let Transport::Tcp(stream) = &self.transport {
+            let _ = SockRef::from(stream).set_tcp_cork(true);
+        }
+    }
+
     /// A reset or a failed keepalive that no read or write has met yet.
     pub(crate) fn take_error(&self) -> Option<io::Error> {
         match &self.transport {

@@ -85,8 +85,10 @@ impl Client {
         &self,
         mut io: IO,
     ) -> Result<TlsStream<IO>, Error> {
-        let mut connection =
-            Connection::from(ClientConnection::new(self.config.clone(), self.server_name.clone())?);
+        let mut connection = Box::new(Connection::from(ClientConnection::new(
+            self.config.clone(),
+            self.server_name.clone(),
+        )?));
         let (retried, notes) = Notes::during(stream::handshake(&mut io, &mut connection)).await;
         let verified = notes.verdict.transpose()?;
         let mut session =

@@ -14,14 +14,14 @@ use crate::{Error, Offer};
 /// A connection whose hello has been read and not yet answered.
 pub struct Hello<IO> {
     pub(crate) io: IO,
-    pub(crate) accepted: Accepted,
+    pub(crate) accepted: Box<Accepted>,
     pub(crate) offer: Arc<Offer>,
 }
 
 impl<IO: AsyncRead + AsyncWrite + Unpin> Hello<IO> {
     /// `start` is the few bytes, if any, that the caller has already taken from `io`.
     pub async fn read(mut io: IO, mut start: &[u8]) -> Result<Self, Error> {
-        let mut acceptor = Acceptor::default();
+        let mut acceptor = Box::<Acceptor>::default();
         // The acceptor fails past 64 KiB, which bounds this copy.
         let mut wire = Vec::new();
         let accepted = loop {
@@ -33,14 +33,13 @@ impl<IO: AsyncRead + AsyncWrite + Unpin> Hello<IO> {
             if received.await? == 0 {
                 return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
             }
-            match acceptor.accept() {
-                Ok(None) => {}
-                Ok(Some(accepted)) => break accepted,
-                Err((error, alert)) => {
-                    send_queued_alert(&mut io, alert).await;
-                    return Err(error.into());
-                }
-            }
+            let (error, alert) = match acceptor.accept() {
+                Ok(None) => continue,
+                Ok(Some(accepted)) => break Box::new(accepted),
+                Err(failure) => failure,
+            };
+            send_queued_alert(&mut io, alert).await;
+            return Err(error.into());
         };
 
         let hello = accepted.client_hello();

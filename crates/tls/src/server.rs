@@ -1,5 +1,6 @@
 //! The server's end of a handshake.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -122,18 +123,21 @@ impl Server {
         };
 
         let Hello { mut io, accepted, offer } = hello;
-        let (outcome, notes) = Notes::during(async {
-            let mut connection = match accepted.into_connection(config.clone()) {
-                Ok(connection) => Connection::from(connection),
-                Err((error, alert)) => {
-                    send_queued_alert(&mut io, alert).await;
-                    return Err(Error::from(error));
+        let handshake = async {
+            let (error, alert) = match accepted
+                .into_connection(config.clone())
+                .map(|one| Box::new(Connection::from(one)))
+            {
+                Ok(mut connection) => {
+                    let retried = stream::handshake(&mut io, &mut connection).await?;
+                    return Ok((connection, retried));
                 }
+                Err(failure) => failure,
             };
-            let retried = stream::handshake(&mut io, &mut connection).await?;
-            Ok((connection, retried))
-        })
-        .await;
+            send_queued_alert(&mut io, alert).await;
+            Err(Error::from(error))
+        };
+        let (outcome, notes) = Notes::during(pin!(handshake)).await;
         let verified = notes.verdict.transpose()?;
         let (connection, retried) = outcome?;
 

@@ -18,12 +18,13 @@ const MAX_WRITE_BYTES: usize = 256 << 10;
 /// shutting it down closes the sending direction alone.
 pub struct TlsStream<IO> {
     io: IO,
-    connection: Connection,
+    /// Boxed from the start, or each step of a handshake would copy it.
+    connection: Box<Connection>,
     session: Session,
 }
 
 impl<IO> TlsStream<IO> {
-    pub(crate) fn new(io: IO, mut connection: Connection, session: Session) -> Self {
+    pub(crate) fn new(io: IO, mut connection: Box<Connection>, session: Session) -> Self {
         connection.set_buffer_limit(None);
         Self { io, connection, session }
     }
