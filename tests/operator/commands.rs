@@ -83,3 +83,19 @@ fn a_port_in_use_is_named() {
         second.code == 1 && second.stderr.contains(&format!("can't listen on {}", first.address()))
     );
 }
+
+#[test]
+fn the_example_passes_the_check_without_a_warning_about_its_settings() {
+    let sandbox = Sandbox::new();
+    sandbox.write("q.toml", include_str!("../../examples/gateway.toml"));
+    let checked: Value =
+        serde_json::from_str(&sandbox.run("run q.toml --check --format json").stdout).unwrap();
+    assert_eq!(checked["routes"].as_array().unwrap().len(), 4);
+    assert!(
+        checked["warnings"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .all(|text| text.as_str().unwrap().contains("local CA"))
+    );
+}
