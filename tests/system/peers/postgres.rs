@@ -1,0 +1,97 @@
+//! A scratch PostgreSQL server that asks for a SCRAM password, and psql.
+
+use std::net::SocketAddr;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::Command;
+
+use rustix::process::Signal;
+use socket2::Socket;
+
+use super::certificates::{Chain, P256};
+use super::{Process, running_as_root};
+use crate::support::{Sandbox, backend};
+
+pub const PASSWORD: &str = "correct-horse";
+
+pub struct Postgres {
+    pub address: SocketAddr,
+    pub process: Process,
+    chain: Chain,
+    folder: Sandbox,
+    _reserved_port: Socket,
+}
+
+impl Postgres {
+    /// `ssl` is the server's setting of that name.
+    pub fn start(ssl: &str) -> Self {
+        let folder = Sandbox::new();
+        let chain = Chain::uniform(&folder, P256);
+        folder.write("password", PASSWORD);
+        if running_as_root() {
+            Process::run(folder.command("chown", "-R postgres: .")).assert_success();
+        }
+        let cluster = "-D data -U tester --auth scram-sha-256 --pwfile password --no-sync";
+        Process::run(as_owner(&folder, "initdb", cluster)).assert_success();
+
+        // PostgreSQL can't pick a free port. It can share one that is bound but not listening.
+        let (reserved_port, address) = backend::dead();
+        reserved_port.set_reuse_address(true).unwrap();
+        let (port, name) = (address.port(), &chain.name);
+        let key_file = folder.path(&format!("{name}.key"));
+        std::fs::set_permissions(key_file, PermissionsExt::from_mode(0o600)).unwrap();
+        let settings = format!(
+            "-D data -h 127.0.0.1 -p {port} --unix_socket_directories= --fsync=off --ssl={ssl} \
+             --ssl_cert_file=../{name}.chain --ssl_key_file=../{name}.key \
+             --ssl_ecdh_curve=prime256v1 --log_connections=on"
+        );
+        let mut process = Process::spawn(as_owner(&folder, "postgres", &settings));
+        process.wait_for("ready to accept connections");
+        Self { address, process, chain, folder, _reserved_port: reserved_port }
+    }
+
+    /// The root of the certificate that it presents with `ssl` on.
+    pub fn root_pem(&self) -> String {
+        self.folder.read(&self.chain.root_file())
+    }
+}
+
+impl Drop for Postgres {
+    /// Killing it would leave its workers and shared memory behind.
+    fn drop(&mut self) {
+        self.process.signal(Signal::QUIT);
+        self.process.finish();
+    }
+}
+
+/// psql with one query. `options` are libpq's, and override the usual ones.
+pub fn psql(sandbox: &Sandbox, server: SocketAddr, options: &str, query: &str) -> Command {
+    let connection = format!(
+        "host=localhost hostaddr={} port={} dbname=postgres user=tester password={PASSWORD} {options}",
+        server.ip(),
+        server.port()
+    );
+    let mut psql = sandbox.command(program("psql"), "--no-psqlrc --no-align --tuples-only");
+    psql.env_clear().env("HOME", sandbox.path("user")).args([&connection, "--command", query]);
+    psql
+}
+
+/// PostgreSQL refuses to run as root, so it runs as whoever owns the folder.
+fn as_owner(folder: &Sandbox, name: &str, arguments: &str) -> Command {
+    let mut command = folder.command(program(name), arguments);
+    command.env_clear();
+    if running_as_root() {
+        let owner = folder.path(".").metadata().unwrap();
+        command.uid(owner.uid()).gid(owner.gid());
+    }
+    command
+}
+
+/// From the newest server that Debian's packages have installed.
+fn program(name: &str) -> PathBuf {
+    let versions = std::fs::read_dir("/usr/lib/postgresql").into_iter().flatten();
+    let folders = versions.map(|version| version.unwrap().path().join("bin"));
+    let newest = folders.filter(|folder| folder.join("initdb").exists()).max();
+    newest.expect("PostgreSQL isn't installed; run scripts/system-tests").join(name)
+}

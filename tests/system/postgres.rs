@@ -1,0 +1,118 @@
+//! psql and a real PostgreSQL, with qshield at either end or both.
+
+use std::net::SocketAddr;
+
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::expect::{logged, refused};
+use crate::peers::postgres::{Postgres, psql};
+use crate::peers::{Process, Report};
+use crate::support::{Gateway, Sandbox, eventually};
+
+const WHO_AM_I: &str = "select 'logged in as ' || current_user";
+const LOGGED_IN: &str = "logged in as tester";
+
+fn query(sandbox: &Sandbox, server: SocketAddr, options: &str, query: &str) -> Report {
+    Process::run(psql(sandbox, server, options, query))
+}
+
+fn serve(sandbox: &Sandbox, database: &Postgres, policy: &str) -> Gateway {
+    sandbox.serve(&format!("--protocol postgres --policy {policy} --to {}", database.address))
+}
+
+/// `serve` in front of the database, and `connect` in front of that.
+fn both_ends(sandbox: &Sandbox, database: &Postgres) -> (Gateway, Gateway) {
+    let serve = serve(sandbox, database, "post-quantum");
+    let flags = format!("--protocol postgres --policy post-quantum --to {}", serve.address());
+    (serve, sandbox.connect(&flags))
+}
+
+fn connect_straight_to(sandbox: &Sandbox, database: &Postgres, policy: &str) -> Gateway {
+    sandbox.write("root.crt", database.root_pem());
+    let server = format!("--to {} --server-name localhost --ca root.crt", database.address);
+    sandbox.connect(&format!("--protocol postgres --policy {policy} {server}"))
+}
+
+#[test]
+#[ignore = "needs real peers; run scripts/system-tests"]
+fn psql_logs_in_and_reads_through_connect_and_serve() {
+    let (sandbox, mut database) = (Sandbox::new(), Postgres::start("off"));
+    let (serve, tunnel) = both_ends(&sandbox, &database);
+    let row = |number: usize| format!("{number}|{}\n", "x".repeat(100));
+    let expected: String = (1..=100_000).map(row).collect();
+    let many_rows = "select n, repeat('x', 100) from generate_series(1, 100000) n";
+    for (index, options) in ["sslmode=prefer", "sslmode=disable"].into_iter().enumerate() {
+        let report = query(&sandbox, tunnel.address(), options, many_rows);
+        assert!(report.assert_success().output == expected, "the rows changed on the way");
+        for line in [serve.access(index), tunnel.access(index)] {
+            logged(&line, json!({"outcome": "ok", "group": "X25519MLKEM768"}));
+            logged(&line, json!({"authentication": "quantum-safe"}));
+        }
+    }
+    database.process.wait_for_times(2, "method=scram-sha-256");
+    query(&sandbox, tunnel.address(), "password=wrong", WHO_AM_I)
+        .assert_failure()
+        .assert_says("password authentication failed");
+}
+
+#[test]
+#[ignore = "needs real peers; run scripts/system-tests"]
+fn a_cancel_request_passes_through_connect_and_serve() {
+    let (sandbox, database) = (Sandbox::new(), Postgres::start("off"));
+    let (serve, tunnel) = both_ends(&sandbox, &database);
+    let mut sleeper = Process::spawn(psql(&sandbox, tunnel.address(), "", "select pg_sleep(600)"));
+    eventually("the query is running", || {
+        let sleeping = "select count(*) from pg_stat_activity where wait_event = 'PgSleep'";
+        query(&sandbox, database.address, "", sleeping).assert_success().output == "1\n"
+    });
+    sleeper.signal(Signal::INT);
+    sleeper.finish().assert_failure().assert_says("canceling statement due to user request");
+    // The request is 16 bytes on a connection of its own, and has no answer.
+    let request = serve.wait_for("\"bytes_in\":16,\"bytes_out\":0,");
+    logged(&serde_json::from_str(&request).unwrap(), json!({"group": "X25519MLKEM768"}));
+}
+
+#[test]
+#[ignore = "needs real peers; run scripts/system-tests"]
+fn psql_verifies_serve_directly_and_is_told_when_it_needs_tls() {
+    let (sandbox, database) = (Sandbox::new(), Postgres::start("off"));
+    let serve = serve(&sandbox, &database, "compatible");
+
+    let verified = "sslmode=verify-full sslrootcert=home/local-ca/ca.crt";
+    query(&sandbox, serve.address(), verified, WHO_AM_I).assert_success().assert_says(LOGGED_IN);
+    logged(&serve.access(0), json!({"outcome": "ok", "version": "TLSv1.3", "sni": "localhost"}));
+
+    query(&sandbox, serve.address(), "sslmode=disable", WHO_AM_I)
+        .assert_failure()
+        .assert_says("FATAL:  this gateway requires TLS")
+        .assert_says("HINT:  Use sslmode=verify-full");
+    refused(&serve.access(1), "refused_policy", "didn't ask for TLS");
+}
+
+#[test]
+#[ignore = "needs real peers; run scripts/system-tests"]
+fn connect_reaches_a_classical_postgres_only_under_compatible() {
+    let (sandbox, database) = (Sandbox::new(), Postgres::start("on"));
+    let encryption = "select version from pg_stat_ssl where pid = pg_backend_pid()";
+
+    // The server offers channel binding here, and psql gives up if that offer reaches it.
+    let tunnel = connect_straight_to(&sandbox, &database, "compatible");
+    query(&sandbox, tunnel.address(), "", encryption).assert_success().assert_says("TLSv1.3");
+    let line = tunnel.access(0);
+    logged(&line, json!({"outcome": "ok", "group": "secp256r1", "status": "classical"}));
+
+    let tunnel = connect_straight_to(&sandbox, &database, "hybrid");
+    query(&sandbox, tunnel.address(), "", WHO_AM_I).assert_failure();
+    refused(&tunnel.access(0), "peer_refused", "policy hybrid offers");
+}
+
+#[test]
+#[ignore = "needs real peers; run scripts/system-tests"]
+fn connect_never_falls_back_to_a_postgres_without_tls() {
+    let (sandbox, database) = (Sandbox::new(), Postgres::start("off"));
+    query(&sandbox, database.address, "", WHO_AM_I).assert_success().assert_says(LOGGED_IN);
+    let tunnel = connect_straight_to(&sandbox, &database, "compatible");
+    query(&sandbox, tunnel.address(), "", WHO_AM_I).assert_failure();
+    refused(&tunnel.access(0), "refused_policy", "the PostgreSQL server has TLS off");
+}
