@@ -165,3 +165,14 @@ fn alpn_follows_the_servers_order() {
         (0, Some(&b"h2"[..]))
     );
 }
+
+#[test]
+fn a_tls_1_2_handshake_carries_the_mark_that_exposes_a_downgrade() {
+    let sandbox = Sandbox::new();
+    let gateway = sandbox.serve("--policy compatible");
+    let client = Client::new(&sandbox, Abilities { versions: &[&TLS12], ..Abilities::default() });
+    let (mut socket, mut up_to_random) = (tcp(gateway.address()), [0; 43]);
+    client.start("localhost").write_tls(&mut socket).unwrap();
+    socket.read_exact(&mut up_to_random).unwrap();
+    assert!(up_to_random.ends_with(b"DOWNGRD\x01"));
+}

@@ -59,6 +59,7 @@ fn check_reads_everything_and_writes_nothing() {
 
     for (line, expected) in [
         ("polcy = 'hybrid'", "q.toml:3: unknown key `polcy` (did you mean `policy`?)"),
+        ("to = 'localhost:1'", "own address"),
         ("cert = 'missing.pem'", "missing.pem: can't read it"),
     ] {
         sandbox.write("q.toml", format!("[[serve]]\nlisten = 1\n{line}\n"));

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use socket2::SockRef;
 
-use crate::client::{Client, finish, ping, read_until_reset, tcp};
+use crate::client::{Client, Tls, finish, ping, read_until_reset, tcp};
 use crate::support::backend::{self, Manual};
 use crate::support::{Gateway, Sandbox};
 
@@ -14,6 +14,12 @@ use crate::support::{Gateway, Sandbox};
 fn tunnel(sandbox: &Sandbox, to: std::net::SocketAddr) -> (Gateway, Gateway) {
     let server = sandbox.serve(&format!("--to {to}"));
     (sandbox.connect(&format!("--to {}", server.address())), server)
+}
+
+/// Once nothing more goes through, the gateway is waiting to write upstream.
+fn write_until_blocked(Tls { conn, sock }: &mut Tls) {
+    sock.set_write_timeout(Some(Duration::from_millis(200))).unwrap();
+    while conn.writer().write(&[0; 16_384]).is_ok() && conn.write_tls(sock).is_ok() {}
 }
 
 fn reset(socket: std::net::TcpStream) {
@@ -88,11 +94,7 @@ fn a_reset_that_a_write_meets_first_is_still_no_clean_end() {
     far.write_all(b"too large").unwrap();
     stream.read_exact(&mut [0; 9]).unwrap();
 
-    // Once nothing more goes through, the gateway is waiting to write upstream.
-    stream.sock.set_write_timeout(Some(Duration::from_millis(200))).unwrap();
-    while stream.conn.writer().write(&[0; 16_384]).is_ok()
-        && stream.conn.write_tls(&mut stream.sock).is_ok()
-    {}
+    write_until_blocked(&mut stream);
     reset(far);
     assert_eq!(gateway.access(0)["outcome"], "upstream_aborted");
     assert!(read_until_reset(&stream.sock).is_empty());
@@ -147,4 +149,31 @@ fn keepalive_is_on_unless_switched_off() {
         });
         assert_eq!(timer == "02", expected);
     }
+}
+
+#[test]
+fn a_slow_steady_download_isnt_idle() {
+    let sandbox = Sandbox::new();
+    let endless = backend::with(|mut stream| drop(io::copy(&mut io::repeat(0), &mut stream)));
+    let gateway = sandbox.serve(&format!("--idle-timeout 2s --to {endless}"));
+    let socket = tcp(gateway.address());
+    SockRef::from(&socket).set_recv_buffer_size(64 << 10).unwrap();
+    let mut stream = Client::modern(&sandbox).handshake(socket, "localhost").unwrap();
+    for _ in 0..60 {
+        stream.read_exact(&mut [0; 16 << 10]).unwrap();
+        // The pace is the point: the kernel's queue would take longer than the timeout to empty.
+        std::thread::sleep(Duration::from_millis(50));
+    }
+    assert_eq!(gateway.metric("qshield_timeouts_total", "idle"), 0);
+}
+
+#[test]
+fn a_client_that_dies_while_the_service_isnt_reading_frees_its_connection() {
+    let (sandbox, service) = (Sandbox::new(), Manual::new());
+    let gateway = sandbox.serve(&format!("--to {}", service.address));
+    let mut stream = Client::modern(&sandbox).connect(gateway.address()).unwrap();
+    let _not_reading = service.accept();
+    write_until_blocked(&mut stream);
+    reset(stream.sock);
+    assert_eq!(gateway.access(0)["outcome"], "client_aborted");
 }

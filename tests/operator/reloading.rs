@@ -3,7 +3,10 @@
 use std::os::unix::fs::symlink;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
+use std::time::{Duration, SystemTime};
+
 use qshield_crypto::algorithm::{ECDSA_P256, ML_DSA_65};
+use qshield_pki::Usage;
 use rustix::process::Signal;
 
 use crate::client::{Abilities, Client, finish, ping, read_until_reset, tcp};
@@ -76,12 +79,12 @@ fn a_handshake_begun_under_the_old_policy_is_judged_by_the_new() {
     let gateway = sandbox.serve(&format!("--policy p.toml --to {}", backend::greeter("secret")));
     let socket = tcp(gateway.address());
     gateway.wait_for_metric("qshield_connections_live", "", 1);
-    sandbox.write("p.toml", policy("hybrid", "0s"));
+    sandbox.write("p.toml", policy("hybrid", "1h"));
     gateway.wait_for("reloaded");
 
     let stream = Client::classical(&sandbox).handshake(socket, "localhost");
     assert!(stream.and_then(|mut stream| finish(&mut stream)).is_err());
-    assert_eq!(gateway.access(0)["bytes_out"], 0);
+    assert!(gateway.outcome("drained")["upstream"].is_null());
 }
 
 #[test]
@@ -228,4 +231,51 @@ fn sigterm_lets_connections_finish_and_a_second_one_doesnt() {
         assert_eq!(gateway.wait_for_exit(), 0);
         assert_eq!(gateway.access(0)["outcome"], if is_patient { "ok" } else { "drained" });
     }
+}
+
+#[test]
+fn an_upstream_that_moves_behind_a_stricter_route_takes_its_rules_along() {
+    let sandbox = Sandbox::new();
+    Ca::new(&sandbox, "ca.crt", &ECDSA_P256);
+    sandbox.write("p.toml", policy("hybrid", "0s"));
+    let (guarded, other) = (backend::echo(), backend::echo());
+    let listener = |to| format!("[[serve]]\nlisten = 0\npolicy = 'p.toml'\nto = '{to}'\n");
+    sandbox.write("q.toml", listener(guarded));
+    let gateway = sandbox.start("run q.toml");
+    let mut anonymous = Client::modern(&sandbox).open(gateway.address()).unwrap();
+
+    sandbox.write("q.toml", listener(other));
+    gateway.wait_for("reloaded");
+    ping(&mut anonymous).unwrap();
+    let route =
+        format!("[[serve.route]]\nsni = 'app.test'\nto = '{guarded}'\nclient_ca = 'ca.crt'");
+    sandbox.write("q.toml", listener(other) + &route);
+    read_until_reset(anonymous);
+}
+
+#[test]
+fn a_chain_that_expires_in_use_is_warned_of_and_holds_up_no_reload() {
+    let sandbox = Sandbox::new();
+    let ca = Ca::new(&sandbox, "ca.crt", &ECDSA_P256);
+    let soon = SystemTime::now() + Duration::from_secs(4);
+    ca.issue("short.pem", "localhost", Usage::Server, soon);
+    ca.server("long.pem", "localhost");
+    sandbox.write("p.toml", policy("compatible", "0s"));
+    let gateway = sandbox.serve(&format!(
+        "--cert short.pem --cert long.pem --policy p.toml --to {}",
+        backend::echo()
+    ));
+    assert!(gateway.wait_for("short.pem: CN=qshield: the certificate expired").contains("WARN"));
+
+    let classical = [rustls::crypto::aws_lc_rs::kx_group::X25519];
+    let client = Client::new(
+        &sandbox,
+        Abilities { ca: "ca.crt", groups: &classical, ..Abilities::default() },
+    );
+    let stream = client.open(gateway.address()).unwrap();
+    sandbox.write("p.toml", policy("hybrid", "0s"));
+    read_until_reset(stream);
+
+    ca.issue("long.pem", "localhost", Usage::Server, soon);
+    assert!(gateway.wait_for("reload refused").contains("long.pem"));
 }

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::expect::{logged, refused};
-use crate::peers::{Process, Report, openssl, running_as_root};
+use crate::peers::{Process, Report, running_as_root};
 use crate::support::{Gateway, Sandbox};
 
 const FLAGS: &str = "--headless --disable-gpu --disable-quic --no-first-run --no-proxy-server \
@@ -35,16 +35,6 @@ fn load_page(sandbox: &Sandbox, serve: &Gateway) -> Report {
     Process::run(chromium)
 }
 
-/// Copies one of the local CA's roots to `root.crt`, since browsers import one at a time.
-fn extract_root(sandbox: &Sandbox, algorithm: &str) {
-    let bundle = sandbox.read("home/local-ca/ca.crt");
-    let is_wanted = |pem: &&str| {
-        sandbox.write("root.crt", pem);
-        openssl::run(sandbox, "x509 -in root.crt -noout -subject").contains(algorithm)
-    };
-    bundle.split_inclusive("-----END CERTIFICATE-----\n").find(is_wanted).unwrap();
-}
-
 #[track_caller]
 fn assert_page_shows(page: &Report, serve: &Gateway, signature: &str) {
     page.assert_success()
@@ -65,7 +55,9 @@ fn chromium_loads_the_default_page_once_its_profile_trusts_the_ml_dsa_root() {
     load_page(&sandbox, &serve).assert_says(UNTRUSTED).assert_never_says("X25519MLKEM768");
     refused(&serve.outcome("peer_refused"), "peer_refused", "doesn't accept our certificate");
 
-    extract_root(&sandbox, "ML-DSA-65");
+    let hint = serve.wait_for("for Chromium, import ");
+    let root = hint.split_once("import ").unwrap().1.split(' ').next().unwrap();
+    sandbox.write("root.crt", sandbox.read(root));
     let mut import = sandbox.command("python3", "-c");
     import.arg(IMPORT_INTO_PROFILE);
     Process::run(import).assert_success();
@@ -80,7 +72,7 @@ fn chromium_loads_the_page_with_the_ecdsa_root_in_its_nss_database() {
     sandbox.write("ecdsa.toml", "extends = \"hybrid\"\nsignatures = [\"ECDSA-P256\"]\n");
     let serve = sandbox.serve("--policy ecdsa.toml");
 
-    extract_root(&sandbox, "ECDSA-P256");
+    sandbox.write("root.crt", sandbox.read("home/local-ca/ecdsa-p256.crt"));
     std::fs::create_dir_all(sandbox.path("user/.pki/nssdb")).unwrap();
     for action in ["-N --empty-password", "-A -t C,, -n qshield -i root.crt"] {
         let certutil = sandbox.command("certutil", &format!("-d sql:user/.pki/nssdb {action}"));

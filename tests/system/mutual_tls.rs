@@ -130,7 +130,7 @@ fn connect_proves_itself_to_a_server_that_asks() {
             server.process.wait_for(complaint);
             let line = tunnel.access(0);
             // In TLS 1.3 the server's verdict comes after the client's handshake has ended.
-            logged(&line, json!({"outcome": "upstream_aborted", "bytes_out": 0}));
+            logged(&line, json!({"outcome": "peer_refused", "bytes_out": 0}));
             assert!(line["reason"].as_str().unwrap().contains(alert), "{line}");
         }
     }

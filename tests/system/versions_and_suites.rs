@@ -87,7 +87,7 @@ fn even_compatible_refuses_tls11_with_the_alert_for_an_old_version() {
     let serve = sandbox.serve(&format!("--to {} --policy compatible", backend::echo()));
     let visit = Visit::to(&sandbox, &serve, &format!("{TRUST_LOCAL_CA} {TLS11}"));
     refused(&serve.access(0), "refused_policy", "1.1");
-    // RFC 8446, appendix D.2, requires this alert.
+
     visit.assert_refused("protocol version");
 }
 

@@ -2,18 +2,18 @@ use std::time::SystemTime;
 
 use qshield_crypto::{Algorithm, algorithm};
 use rustls_pki_types::{CertificateDer, ServerName};
-use x509_cert::certificate::{CertificateInner, Raw};
+use x509_cert::certificate::{CertificateInner, Raw, Version};
 use x509_cert::der::asn1::ObjectIdentifier;
 use x509_cert::der::{self, Decode};
 use x509_cert::ext::pkix::name::GeneralName;
 use x509_cert::ext::pkix::{AuthorityKeyIdentifier, ExtendedKeyUsage};
-use x509_cert::ext::pkix::{SubjectAltName, SubjectKeyIdentifier};
+use x509_cert::ext::pkix::{BasicConstraints, KeyUsage, SubjectAltName, SubjectKeyIdentifier};
 use x509_cert::name::Name;
 
 use crate::{Rejection, Usage};
 
 /// A parsed certificate. Parsing says nothing about whether it is trusted.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Certificate {
     der: CertificateDer<'static>,
     parsed: CertificateInner<Raw>,
@@ -92,6 +92,22 @@ impl Certificate {
         let wanted = self.extension::<AuthorityKeyIdentifier>().and_then(|id| id.key_identifier);
         self.issuer() == issuer.subject()
             && wanted.zip(issuer.key_id()).is_none_or(|(wanted, id)| wanted == id.0)
+    }
+
+    /// Whether it may stand above this many intermediates as their root. Version 1 can't say, and
+    /// counts as a CA if it is self-issued.
+    pub(crate) fn may_issue(&self, intermediates: usize) -> bool {
+        let signs_certificates = self.extension::<KeyUsage>().map(|usage| usage.key_cert_sign());
+        match self.extension::<BasicConstraints>() {
+            Some(BasicConstraints { ca, path_len_constraint: limit }) => {
+                ca && signs_certificates != Some(false)
+                    && limit.is_none_or(|limit| intermediates <= limit.into())
+            }
+            None if self.parsed.tbs_certificate().version() == Version::V1 => {
+                self.names_issuer(self)
+            }
+            None => signs_certificates == Some(true),
+        }
     }
 
     pub(crate) fn check_dates(&self, now: SystemTime) -> Result<(), Rejection> {

@@ -55,23 +55,23 @@ impl Credential {
         let algorithms = chain
             .iter()
             .map(Certificate::key_algorithm)
-            .chain(chain.last().map(Certificate::signature_algorithm))
+            .chain(chain.iter().map(Certificate::signature_algorithm))
             .collect::<Result<_, _>>()?;
         Ok(Self { origin, chain, key: Arc::new(key), algorithms })
     }
 
-    /// Refuses what every peer would: a certificate out of date, or one not meant for this use.
-    pub fn check(&self, usage: Usage, now: SystemTime) -> Result<(), Error> {
-        let problem = |certificate: &Certificate, rejection: Rejection| {
-            Error::file(
-                self.origin.as_ref(),
-                format_args!("{}: {rejection}", certificate.subject()),
-            )
-        };
-        for certificate in &self.chain {
-            certificate.check_dates(now).map_err(|rejection| problem(certificate, rejection))?;
-        }
-        self.leaf().check_usage(usage).map_err(|rejection| problem(self.leaf(), rejection))
+    pub fn check_dates(&self, now: SystemTime) -> Result<(), Error> {
+        self.chain
+            .iter()
+            .try_for_each(|one| one.check_dates(now).map_err(|why| self.fault(one, &why)))
+    }
+
+    pub fn check_usage(&self, usage: Usage) -> Result<(), Error> {
+        self.leaf().check_usage(usage).map_err(|why| self.fault(self.leaf(), &why))
+    }
+
+    fn fault(&self, certificate: &Certificate, why: &Rejection) -> Error {
+        Error::file(self.origin.as_ref(), format_args!("{}: {why}", certificate.subject()))
     }
 
     /// The file that it came from, or the CA that made it.
@@ -91,7 +91,7 @@ impl Credential {
         &self.key
     }
 
-    /// What each key in the chain is, leaf first, and last what the root signed with.
+    /// What each key in the chain is, leaf first, and then what each certificate was signed with.
     pub fn algorithms(&self) -> &Arc<[&'static Algorithm]> {
         &self.algorithms
     }
@@ -131,4 +131,26 @@ fn order_chain(leaf: Certificate, mut rest: Vec<Certificate>) -> Vec<Certificate
         }
     }
     chain
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use qshield_crypto::algorithm::{ECDSA, ECDSA_P256, ML_DSA_44};
+
+    use super::*;
+    use crate::Authority;
+
+    #[test]
+    fn a_stray_certificate_at_the_end_hides_no_signature_before_it() {
+        let validity = || SystemTime::now()..SystemTime::now() + Duration::from_secs(60);
+        let [classical, stray] = [&ECDSA_P256, &ML_DSA_44].map(|algorithm| {
+            let root = Authority::root(algorithm, "Root", validity()).unwrap();
+            root.issue(&["a".parse().unwrap()], Usage::Server, validity()).unwrap().leaf().clone()
+        });
+        let key = SigningKey::generate(&ECDSA_P256).unwrap();
+        let credential = Credential::new(String::new(), vec![classical, stray], key).unwrap();
+        assert!(credential.algorithms().contains(&&ECDSA));
+    }
 }

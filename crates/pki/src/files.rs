@@ -50,12 +50,11 @@ fn parse_certificates(bytes: &[u8]) -> Result<Vec<Certificate>, String> {
         .filter(|block| label(block) == "CERTIFICATE")
         .zip(1..)
         .map(|(block, number)| {
-            CertificateDer::from_pem_slice(block.as_bytes())
-                .ok()
-                .and_then(|der| Certificate::from_der(der).ok())
-                .ok_or_else(|| {
-                    format!("certificate {number} is damaged or cut short; copy it again")
-                })
+            let der = CertificateDer::from_pem_slice(block.as_bytes()).map_err(|_| {
+                format!("certificate {number} is damaged or cut short; copy it again")
+            })?;
+            Certificate::from_der(der)
+                .map_err(|error| format!("can't parse certificate {number}: {error}"))
         })
         .collect::<Result<Vec<_>, _>>()?;
     if certificates.is_empty() {

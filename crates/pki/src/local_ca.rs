@@ -44,6 +44,11 @@ impl LocalCa {
         folder(home).join("ca.crt")
     }
 
+    /// One root alone, for browsers, which import no bundle.
+    pub fn root_path(home: &Path, algorithm: &Algorithm) -> PathBuf {
+        folder(home).join(format!("{}.crt", algorithm.name().to_lowercase()))
+    }
+
     /// The best post-quantum and the best classical algorithm among those permitted.
     pub fn choose_algorithms(permits: impl Fn(&Algorithm) -> bool) -> Vec<&'static Algorithm> {
         let best = |safe: bool| {
@@ -74,7 +79,7 @@ impl LocalCa {
 
         let mut roots = Vec::new();
         for algorithm in ALGORITHMS {
-            let path = folder.join(format!("{}.key", algorithm.name().to_lowercase()));
+            let path = Self::root_path(home, algorithm).with_extension("key");
             if path.exists() {
                 roots.push(load_root(&path, now)?);
             } else if USUAL.contains(&algorithm) || needed.contains(&algorithm) {
@@ -84,11 +89,13 @@ impl LocalCa {
             }
         }
 
-        let bundle = roots.iter().map(|root| root.0.chain_pem()).collect::<Result<String, _>>()?;
-        let bundle_path = Self::bundle_path(home);
-        if !fs::read(&bundle_path).is_ok_and(|old| old == bundle.as_bytes()) {
-            files::write_public(&bundle_path, &bundle)?;
+        let mut bundle = String::new();
+        for Authority(root) in &roots {
+            let pem = root.chain_pem()?;
+            publish(&Self::root_path(home, root.key().algorithm()), &pem)?;
+            bundle += &pem;
         }
+        publish(&Self::bundle_path(home), &bundle)?;
         Ok(Self { roots })
     }
 
@@ -135,6 +142,15 @@ fn folder(home: &Path) -> PathBuf {
     home.join("local-ca")
 }
 
+/// Leaves an unchanged file alone, since gateways that watch it would reload.
+fn publish(path: &Path, pem: &str) -> Result<(), Error> {
+    if fs::read(path).is_ok_and(|old| old == pem.as_bytes()) {
+        Ok(())
+    } else {
+        files::write_public(path, pem)
+    }
+}
+
 fn check_format(path: &Path) -> Result<(), Error> {
     match fs::read_to_string(path) {
         Ok(version) if version.trim() == FORMAT_VERSION => Ok(()),
@@ -175,7 +191,7 @@ mod tests {
         let home = tempfile::tempdir().unwrap();
         let start = SystemTime::now();
         LocalCa::open(home.path(), &[], start).unwrap();
-        let trust = Trust::load(&[LocalCa::bundle_path(home.path())], start).unwrap();
+        let trust = Trust::load(&LocalCa::bundle_path(home.path())).unwrap();
 
         let later = start + DAY * 400;
         let ca = LocalCa::open(home.path(), &[], later).unwrap();

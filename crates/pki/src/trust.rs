@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::fmt;
-use std::path::PathBuf;
+use std::path::Path;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use humantime::format_rfc3339_seconds as date;
@@ -67,18 +67,20 @@ pub enum Rejection {
 }
 
 impl Trust {
-    /// Reads CA files. Each must hold a certificate that is in date.
-    pub fn load(paths: &[PathBuf], now: SystemTime) -> Result<Self, Error> {
-        let mut roots = Vec::new();
-        for path in paths {
-            let read = Self::of("", files::read_certificates(path)?).roots;
-            let best = read.iter().map(|root| root.check_dates(now)).reduce(Result::or);
-            best.unwrap_or_else(|| Err(Rejection::Invalid("it can't serve as a CA".to_owned())))
-                .map_err(|rejection| Error::file(path, rejection))?;
-            roots.extend(read);
-        }
-        let origin: Vec<_> = paths.iter().map(|path| path.to_string_lossy()).collect();
-        Ok(Self::of(&origin.join(", "), roots))
+    pub fn load(path: &Path) -> Result<Self, Error> {
+        Ok(Self::of(&path.to_string_lossy(), files::read_certificates(path)?))
+    }
+
+    pub fn union(parts: Vec<Self>) -> Self {
+        let origin = parts.iter().map(Self::origin).collect::<Vec<_>>().join(", ");
+        Self::of(&origin, parts.into_iter().flat_map(|part| part.roots))
+    }
+
+    /// Fails if no root is in date.
+    pub fn check_dates(&self, now: SystemTime) -> Result<(), Error> {
+        let best = self.roots.iter().map(|root| root.check_dates(now)).reduce(Result::or);
+        best.unwrap_or_else(|| Err(Rejection::Invalid("it can't serve as a CA".to_owned())))
+            .map_err(|rejection| Error::file(self.origin.as_ref(), rejection))
     }
 
     /// The operating system's roots.
@@ -89,7 +91,7 @@ impl Trust {
         if trust.roots.is_empty() { Err(Error::NoSystemRoots) } else { Ok(trust) }
     }
 
-    pub fn of(origin: &str, roots: impl IntoIterator<Item = Certificate>) -> Self {
+    pub(crate) fn of(origin: &str, roots: impl IntoIterator<Item = Certificate>) -> Self {
         let (anchors, roots) = roots
             .into_iter()
             .filter_map(|root| {
@@ -102,6 +104,10 @@ impl Trust {
     /// Where the roots came from, for messages.
     pub fn origin(&self) -> &str {
         &self.origin
+    }
+
+    pub fn roots(&self) -> &[Certificate] {
+        &self.roots
     }
 
     pub fn anchors(&self) -> &[TrustAnchor<'static>] {
@@ -126,6 +132,7 @@ impl Trust {
         // A self-signed certificate that is itself trusted needs no path, even if marked as a CA.
         if leaf.names_issuer(&leaf) && self.roots.iter().any(|root| root.der() == leaf.der()) {
             leaf.check_usage(usage)?;
+            leaf.check_dates(now)?;
             return judge(&leaf, [], permitted, now);
         }
 
@@ -174,6 +181,12 @@ impl Trust {
         let (_, root) = roots
             .find(|(anchor, _)| std::ptr::eq(*anchor, path.anchor()))
             .ok_or_else(|| Rejection::UnknownIssuer(leaf.issuer().to_string()))?;
+        // webpki takes any anchor for a CA, which would let one pinned peer vouch for others.
+        if !root.may_issue(intermediates.len()) {
+            let problem =
+                format!("\"{}\" is trusted, but not as a CA for this chain", root.subject());
+            return Err(Rejection::Invalid(problem));
+        }
         judge(leaf, intermediates.iter().chain([root]), permitted, now)
     }
 }
@@ -187,7 +200,11 @@ fn judge<'a>(
     let mut algorithms = Vec::new();
     let mut not_after = leaf.not_after();
     for certificate in [leaf].into_iter().chain(issuers) {
-        certificate.check_dates(now)?;
+        // webpki has checked all dates but the root's. Its start doesn't matter: a root renewed
+        // with the same key must still vouch for connections made before.
+        if now > certificate.not_after() {
+            return Err(Rejection::Expired(certificate.not_after()));
+        }
         let algorithm = certificate.key_algorithm()?;
         if !permitted(algorithm) {
             return Err(Rejection::Forbidden(algorithm));
@@ -299,6 +316,30 @@ mod tests {
             verify(&impostor, 1, Usage::Client, true, now),
             Err(Rejection::Invalid(_))
         ));
+    }
+
+    #[test]
+    fn a_trusted_certificate_that_is_no_ca_vouches_for_nobody_else() {
+        let now = SystemTime::now();
+        let issue = |issuer: &Authority, name: &str| {
+            issuer.issue(&[name.parse().unwrap()], Usage::Client, now - HOUR..now + HOUR).unwrap()
+        };
+        let root = Authority::root(&ML_DSA_44, "Root", now - HOUR..now + HOUR).unwrap();
+        let bob = Authority(issue(&root, "bob"));
+        let forged = issue(&bob, "alice");
+        let trust = Trust::of("test", [bob.credential().leaf().clone()]);
+        let refused = trust.verify(forged.leaf().der(), &[], Usage::Client, &|_| true, now);
+        assert!(refused.unwrap_err().to_string().contains("not as a CA"));
+    }
+
+    #[test]
+    fn a_root_vouches_for_a_time_before_its_own_certificate() {
+        let now = SystemTime::now();
+        let renewed = Authority::root(&ML_DSA_44, "Root", now..now + HOUR).unwrap();
+        let leaf =
+            renewed.issue(&["a".parse().unwrap()], Usage::Client, now - HOUR * 2..now).unwrap();
+        let trust = Trust::of("test", [renewed.credential().leaf().clone()]);
+        assert!(trust.verify(leaf.leaf().der(), &[], Usage::Client, &|_| true, now - HOUR).is_ok());
     }
 
     #[test]

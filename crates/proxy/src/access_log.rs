@@ -146,7 +146,9 @@ impl AccessLog {
         ending: Option<&Ending>,
     ) {
         let mut suppressed = 0;
-        if let (None, Some(ending)) = (relay, ending) {
+        let never_worked =
+            |ending: &&Ending| relay.is_none() || ending.outcome == Outcome::PeerRefused;
+        if let Some(ending) = ending.filter(never_worked) {
             let mut throttles = self.throttles.lock().unwrap_or_else(PoisonError::into_inner);
             let Some(skipped) = throttles.entry(ending.outcome).or_default().admit(Instant::now())
             else {

@@ -1,7 +1,7 @@
 //! Addresses as operators write them.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::str::FromStr;
 
@@ -60,6 +60,12 @@ impl UpstreamAddress {
             (Self::Ip(to), ListenAddress::Tcp(own)) => {
                 to == own
                     || (to.port() == own.port() && own.ip().is_unspecified() && self.is_local())
+            }
+            (Self::Named(_, port), ListenAddress::Tcp(own)) if self.is_local() => {
+                *port == own.port()
+                    && (own.ip().is_unspecified()
+                        || [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()]
+                            .contains(&own.ip()))
             }
             _ => false,
         }

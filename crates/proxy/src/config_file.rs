@@ -116,7 +116,7 @@ fn route(table: &mut Table<'_>, inherited: &Route) -> Result<Route> {
         alpn: table.list("alpn", settings::alpn)?.unwrap_or(tls.alpn),
     };
     let upstream_tls = table.table("upstream_tls")?.map(|mut table| {
-        let tls = client_tls(&mut table)?;
+        let tls = client_tls(&mut table, forward.tls.clone().unwrap_or_default())?;
         table.finish().map(|()| tls)
     });
     let forward = Forward {
@@ -129,21 +129,27 @@ fn route(table: &mut Table<'_>, inherited: &Route) -> Result<Route> {
 
 fn connect(table: &mut Table<'_>) -> Result<Mode> {
     let to = upstreams(table)?;
-    let tls = Some(client_tls(table)?);
+    let tls = Some(client_tls(table, ClientTls::default())?);
     let send_proxy = table.one("send_proxy", switch)?.unwrap_or(false);
     table.finish()?;
     let to = to.ok_or_else(|| table.error("`to` is missing; give the server's HOST:PORT"))?;
     Ok(Mode::Connect(Box::new(Forward { to, tls, send_proxy })))
 }
 
-fn client_tls(table: &mut Table<'_>) -> Result<ClientTls> {
+fn client_tls(table: &mut Table<'_>, inherited: ClientTls) -> Result<ClientTls> {
+    // These two are one choice, so a route that sets either drops what it inherited of the other.
+    let (ca, system_roots) = match (paths(table, "ca")?, table.one("system_roots", switch)?) {
+        (None, None) => (inherited.ca, inherited.system_roots),
+        (None, Some(false)) => (inherited.ca, false),
+        (ca, system_roots) => (ca.unwrap_or_default(), system_roots.unwrap_or(false)),
+    };
     let tls = ClientTls {
-        policy: policy(table)?,
-        server_name: table.one("server_name", settings::server_name)?,
-        ca: paths(table, "ca")?.unwrap_or_default(),
-        system_roots: table.one("system_roots", switch)?.unwrap_or(false),
-        certificates: certificates(table)?.unwrap_or_default(),
-        alpn: table.list("alpn", settings::alpn)?.unwrap_or_default(),
+        policy: policy(table)?.or(inherited.policy),
+        server_name: table.one("server_name", settings::server_name)?.or(inherited.server_name),
+        ca,
+        system_roots,
+        certificates: certificates(table)?.unwrap_or(inherited.certificates),
+        alpn: table.list("alpn", settings::alpn)?.unwrap_or(inherited.alpn),
     };
     locate(table, tls.check())?;
     Ok(tls)
@@ -231,6 +237,17 @@ mod tests {
     }
 
     #[test]
+    fn a_routes_upstream_tls_keeps_the_listeners_policy_and_ca() {
+        let read = settings(
+            "[[serve]]\nlisten = 1\nupstream_tls = { policy = 'cnsa2', ca = 'ca.crt' }\n\
+             [[serve.route]]\nsni = 'a'\nto = 2\nupstream_tls.server_name = 'b'",
+        );
+        let tls = read.unwrap().listeners[0].forwards()[0].tls.clone().unwrap();
+        assert_eq!(tls.policy.unwrap().load().unwrap().name(), "cnsa2");
+        assert_eq!(tls.ca, [Path::new("etc/ca.crt")]);
+    }
+
+    #[test]
     fn mistakes_name_the_line_and_the_mend() {
         for (text, expected) in [
             ("", "1: no listeners"),
@@ -256,6 +273,10 @@ mod tests {
                 "4: `listen`: another listener",
             ),
             ("[[connect]]\nlisten = 1\nto = 1", "3: `to`: this is the listener's own address"),
+            (
+                "[[connect]]\nlisten = 1\nto = 'localhost:1'",
+                "3: `to`: this is the listener's own address",
+            ),
             ("[[connect]]\nlisten = 1", "1: `to` is missing"),
             (
                 "[[serve]]\nlisten = 1\n[[serve.route]]\nsni = 'a'\n[[serve.route]]\nsni = 'A'",

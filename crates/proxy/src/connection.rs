@@ -88,6 +88,7 @@ impl Connection {
         let Admitted { client, route, dialled, startup } = admitted?;
 
         let upstream = async {
+            self.refuse_if_outdated(&client)?;
             let mut upstream = self.dial(&client, route, &service, dialled).await?;
             let answer = match &startup {
                 Some(startup) => {
@@ -150,6 +151,19 @@ impl Connection {
         Ok(Admitted { client, route, dialled, startup: None })
     }
 
+    /// A drain is for connections that were established in time. One that was still shaking hands
+    /// under the old settings gets none.
+    fn refuse_if_outdated(&self, client: &Stream) -> Result<(), Ending> {
+        if !self.current.has_changed().unwrap_or(false) {
+            return Ok(());
+        }
+        let service = self.current.borrow().service.clone();
+        service
+            .recheck_client(client)
+            .map(drop)
+            .map_err(|violation| Outcome::Drained.because(violation.reason))
+    }
+
     async fn dial(
         &mut self,
         client: &Stream,
@@ -175,7 +189,7 @@ impl Connection {
 
     /// Relays, and answers to each change of settings on the way.
     async fn relay(&mut self, relay: &mut Relay) -> Result<(), Ending> {
-        // A change during the handshake is judged before any byte moves.
+        // Settings may have changed while the upstream was dialled.
         let mut changed = self.current.has_changed().unwrap_or(false);
         loop {
             if changed {
@@ -199,11 +213,14 @@ impl Connection {
     fn recheck(&mut self, relay: &Relay) {
         let Current { service, since, closing, .. } = self.current.borrow_and_update().clone();
         self.idle_timeout = service.limits.idle_timeout();
-        let violation = service.recheck(&relay.client, &relay.upstream).err().map(|violation| {
-            let earlier = self.drain.as_ref().map(|drain| drain.deadline);
-            let deadline = since + violation.drain;
-            (earlier.map_or(deadline, |earlier| earlier.min(deadline)), violation.reason)
-        });
+        let violation = service
+            .recheck(&relay.client, &relay.upstream, self.record.upstream.as_deref())
+            .err()
+            .map(|violation| {
+                let earlier = self.drain.as_ref().map(|drain| drain.deadline);
+                let deadline = since + violation.drain;
+                (earlier.map_or(deadline, |earlier| earlier.min(deadline)), violation.reason)
+            });
         let closing = closing.map(|(deadline, why)| (deadline, why.to_owned()));
         self.drain = violation.into_iter().chain(closing).min().map(|(deadline, reason)| {
             Box::new(Drain { deadline, reason, _counted: self.metrics.count_draining() })

@@ -16,9 +16,11 @@ use tracing::{error, info, warn};
 use crate::access_log::AccessLog;
 use crate::gateway::{Gateway, Shared};
 use crate::listener::Bound;
+use crate::materials::Materials;
 use crate::prepare::Prepared;
-use crate::reload::{Loaded, Schedule, Source};
-use crate::settings::{Process, Settings};
+use crate::reload::{self, Schedule, Source};
+use crate::service::Service;
+use crate::settings::Process;
 use crate::watched::Watched;
 use crate::{ListenAddress, admin};
 
@@ -32,17 +34,16 @@ struct Daemon {
     process: Process,
     shared: Arc<Shared>,
     gateway: Gateway,
-    last_good: Settings,
-    /// What was last said, so that each reload and retry doesn't say it again.
-    warnings: Vec<String>,
+    last_good: Arc<Prepared>,
+    /// What was last said, so that each retry doesn't say it again.
     refusal: Option<String>,
 }
 
 /// Runs a gateway until SIGTERM or SIGINT.
 pub fn run(source: Source, home: Option<PathBuf>) -> Result<()> {
-    let (loaded, files) = source.load(home.as_deref());
-    let Loaded { settings, prepared } = loaded?;
-    let process = settings.process.clone();
+    let (prepared, files) = source.load(home.as_deref(), &Materials::default());
+    let last_good = Arc::new(prepared?);
+    let process = last_good.settings.process.clone();
     let (access_log, _flush_at_exit) = AccessLog::open(process.access_log.as_ref())?;
     raise_descriptor_limit();
     qshield_crypto::seed_random()?;
@@ -50,23 +51,14 @@ pub fn run(source: Source, home: Option<PathBuf>) -> Result<()> {
     let runtime = runtime(process.workers).context("can't start the worker threads")?;
     let shared = Shared::new(access_log);
     let gateway = Gateway::new(shared.clone());
-    let daemon = Daemon {
-        source,
-        home,
-        process,
-        shared,
-        gateway,
-        last_good: settings,
-        warnings: Vec::new(),
-        refusal: None,
-    };
-    let result = runtime.block_on(daemon.run(prepared, files));
+    let daemon = Daemon { source, home, process, shared, gateway, last_good, refusal: None };
+    let result = runtime.block_on(daemon.run(files));
     runtime.shutdown_timeout(LAST_LINES);
     result
 }
 
 impl Daemon {
-    async fn run(mut self, prepared: Prepared, files: Watched) -> Result<()> {
+    async fn run(mut self, files: Watched) -> Result<()> {
         let mut hangup = signal(SignalKind::hangup())?;
         let mut stop = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
         if let Some(address) = &self.process.admin {
@@ -74,8 +66,9 @@ impl Daemon {
             info!("health and metrics on {}", socket.address);
             tokio::spawn(admin::serve(socket, self.shared.clone()));
         }
-        let mut schedule = Schedule::after_success(files, prepared.renew_at);
-        self.apply(prepared).await?;
+        let opened = self.gateway.apply(&self.last_good.services).await?;
+        self.announce(&[], opened);
+        let mut schedule = Schedule::after_success(files, self.last_good.renew_at);
 
         loop {
             let asked = tokio::select! {
@@ -87,7 +80,7 @@ impl Daemon {
                 self.shared.access_log.reopen();
                 self.refusal = None;
             }
-            self.reload(&mut schedule).await?;
+            schedule = self.reload(&schedule).await?;
         }
 
         let timeout = self.process.shutdown_timeout();
@@ -106,83 +99,77 @@ impl Daemon {
         Ok(())
     }
 
-    async fn reload(&mut self, schedule: &mut Schedule) -> Result<()> {
-        let (loaded, files) = self.load(self.source.clone()).await?;
-        let applied = match loaded {
-            // A swap in mid-read may have mixed old files with new. The next look finds them all.
-            _ if files.again() != files => {
-                schedule.refused(files, SystemTime::now());
-                return Ok(());
-            }
-            Ok(loaded) => self.adopt(loaded).await,
-            Err(error) => Err(error),
-        };
-        self.shared.metrics.reloaded(applied.is_ok());
-        match applied {
-            Ok(renew_at) => {
-                info!("reloaded");
-                self.refusal = None;
-                *schedule = Schedule::after_success(files, renew_at);
-            }
-            Err(error) => {
-                let refusal = format!("{error:#}");
-                if self.refusal.as_ref() != Some(&refusal) || *schedule.files() != files {
-                    error!("reload refused, so the last good settings stay: {refusal}");
-                }
-                self.refusal = Some(refusal);
-                schedule.refused(files, SystemTime::now());
-                self.renew_last_good(schedule).await?;
-            }
+    async fn reload(&mut self, schedule: &Schedule) -> Result<Schedule> {
+        let (source, home, last_good) =
+            (self.source.clone(), self.home.clone(), self.last_good.clone());
+        let (prepared, files, is_torn) = spawn_blocking(move || {
+            let (prepared, files) = source.load(home.as_deref(), &last_good.materials);
+            let is_torn = files.again() != files;
+            (prepared, files, is_torn)
+        })
+        .await?;
+        // A swap in mid-read may have mixed old files with new. The next look finds them all.
+        if is_torn {
+            return Ok(Schedule::after_refusal(files, SystemTime::now()));
         }
-        Ok(())
+
+        let applied = self.adopt(prepared).await;
+        self.shared.metrics.reloaded(applied.is_ok());
+        let Err(error) = applied else {
+            info!("reloaded");
+            self.refusal = None;
+            return Ok(Schedule::after_success(files, self.last_good.renew_at));
+        };
+        let mut refusal = format!("{error:#}");
+        if let Err(error) = self.renew_if_due().await {
+            refusal += &format!("; renewal failed too: {error:#}");
+        }
+        if self.refusal.as_ref() != Some(&refusal) || *schedule.files() != files {
+            error!("reload refused, so the last good settings stay: {refusal}");
+        }
+        self.refusal = Some(refusal);
+        Ok(Schedule::after_refusal(files, SystemTime::now()))
     }
 
     /// A broken file mustn't let the local CA's certificates run out.
-    async fn renew_last_good(&mut self, schedule: &mut Schedule) -> Result<()> {
-        if schedule.needs_renewal(SystemTime::now())
-            && let (Ok(loaded), _) =
-                self.load(Source::Flags(Box::new(self.last_good.clone()))).await?
-            && let Ok(renew_at) = self.adopt(loaded).await
-        {
-            schedule.renewed(renew_at);
+    async fn renew_if_due(&mut self) -> Result<()> {
+        if self.last_good.renew_at.is_none_or(|at| at > SystemTime::now()) {
+            return Ok(());
         }
-        Ok(())
+        let (home, last_good) = (self.home.clone(), self.last_good.clone());
+        self.adopt(spawn_blocking(move || reload::renew(&last_good, home.as_deref())).await?).await
     }
 
-    async fn load(&self, source: Source) -> Result<(Result<Loaded>, Watched)> {
-        let home = self.home.clone();
-        Ok(spawn_blocking(move || source.load(home.as_deref())).await?)
-    }
-
-    /// Gives the time of the next renewal.
-    async fn adopt(
-        &mut self,
-        Loaded { settings, mut prepared }: Loaded,
-    ) -> Result<Option<SystemTime>> {
-        if settings.process != self.process {
+    async fn adopt(&mut self, prepared: Result<Prepared>) -> Result<()> {
+        let mut prepared = prepared?;
+        if prepared.settings.process != self.process {
             let note = "workers, admin, access_log and shutdown_timeout change only with a restart";
             prepared.warnings.push(note.to_owned());
         }
-        let renew_at = prepared.renew_at;
-        self.apply(prepared).await?;
-        self.last_good = settings;
-        Ok(renew_at)
+        let opened = self.gateway.apply(&prepared.services).await?;
+        let previous = std::mem::replace(&mut self.last_good, Arc::new(prepared));
+        self.announce(&previous.warnings, opened);
+        Ok(())
     }
 
-    async fn apply(&mut self, prepared: Prepared) -> Result<()> {
-        let opened = self.gateway.apply(&prepared.services).await?;
-        for warning in prepared.warnings.iter().filter(|new| !self.warnings.contains(new)) {
+    fn announce(&self, old_warnings: &[String], opened: Vec<(ListenAddress, Arc<Service>)>) {
+        for warning in self.last_good.warnings.iter().filter(|new| !old_warnings.contains(new)) {
             warn!("{warning}");
         }
-        self.warnings = prepared.warnings;
         for (address, service) in opened {
             if let Some(home) = self.home.as_deref().filter(|_| service.uses_local_ca) {
                 info!("{}", how_to_trust(home, &address));
+                if let Some(first) = service.credentials().next() {
+                    let root = LocalCa::root_path(home, first.key().algorithm());
+                    info!(
+                        "for Chromium, import {} at chrome://certificate-manager",
+                        root.display()
+                    );
+                }
             }
             let routes: Vec<String> = service.routes.iter().map(|route| route.describe()).collect();
             info!("listening on {address} ({})", routes.join("; "));
         }
-        Ok(())
     }
 }
 

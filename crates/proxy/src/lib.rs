@@ -9,6 +9,7 @@ mod daemon;
 mod gateway;
 mod http;
 mod listener;
+mod materials;
 mod metrics;
 mod outcome;
 mod page;
@@ -21,6 +22,7 @@ mod service;
 pub mod settings;
 mod socket;
 mod upstream;
+mod warnings;
 mod watched;
 
 pub use address::{ListenAddress, UpstreamAddress};

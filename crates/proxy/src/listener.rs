@@ -57,7 +57,7 @@ impl Bound {
         };
         bound.map_err(|error| {
             let advice = match (error.kind(), address) {
-                (ErrorKind::AddrInUse, _) => "; stop what is using it, or choose another address",
+                (ErrorKind::AddrInUse, _) => "; stop what is using it (this gateway, if it has the port on another address), or choose another",
                 (ErrorKind::PermissionDenied, ListenAddress::Tcp(_)) => {
                     "; a port below 1024 needs CAP_NET_BIND_SERVICE"
                 }

@@ -65,7 +65,7 @@ impl Metrics {
         }
         let mut registry = Registry::with_prefix("qshield");
         let all = &mut registry;
-        Self {
+        let metrics = Self {
             handshakes: add(all, "handshakes", "TLS handshakes"),
             retries: add(
                 all,
@@ -100,7 +100,9 @@ impl Metrics {
                 "Access log lines lost to a slow or failing file",
             ),
             registry,
-        }
+        };
+        metrics.settings_current.set(1);
+        metrics
     }
 
     pub(crate) fn listener(self: &Arc<Self>, label: Arc<str>) -> ListenerMetrics {
@@ -121,7 +123,6 @@ impl Metrics {
         &self,
         certificates: impl Iterator<Item = (Arc<str>, &'a Credential)>,
     ) {
-        self.settings_current.set(1);
         self.expiry.clear();
         for (listener, credential) in certificates {
             let labels = [

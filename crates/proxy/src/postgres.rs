@@ -35,6 +35,11 @@ pub(crate) async fn accept_tls(
     }
     // Closing with the packet unread would reset the connection, and the message might be lost.
     read_rest(client, start).await?;
+    if start[4..] == CANCEL_CODE {
+        let reason =
+            "a cancel request came in cleartext; use libpq 17 or later, or qshield connect";
+        return Err(Outcome::RefusedPolicy.because(reason));
+    }
     let fields = b"SFATAL\0VFATAL\0C28000\0Mthis gateway requires TLS\0HUse sslmode=verify-full, or qshield connect.\0\0";
     client.write_all(&message(b'E', fields)).await?;
     client.shutdown().await?;

@@ -1,30 +1,28 @@
 //! Turns settings into services by reading every file that they name.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 use qshield_crypto::Algorithm;
-use qshield_pki::{Credential, LocalCa, SubjectName, Trust};
-use qshield_tls::matches_dns;
-use qshield_tls::{
-    Client, ClientAuth, ClientSettings, Policy, PolicySource, Server, ServerSettings,
-};
+use qshield_pki::{Credential, LocalCa, SubjectName, Trust, Usage};
+use qshield_tls::{Client, ClientAuth, ClientSettings, Policy, Server, ServerSettings};
 
+use crate::materials::{Materials, Reader};
 use crate::postgres;
 use crate::service::{Route, Service};
-use crate::settings::{
-    self, CertificateFiles, ClientTls, Forward, Listener, Mode, Protocol, Settings,
-};
+use crate::settings::{self, ClientTls, Forward, Listener, Mode, Protocol, Settings};
 use crate::upstream::Upstreams;
-use crate::watched::Watched;
+use crate::warnings;
 
 /// Everything that a gateway needs in order to switch to new settings, bar the sockets.
 pub(crate) struct Prepared {
+    pub(crate) settings: Settings,
+    pub(crate) materials: Materials,
     pub(crate) services: Vec<Arc<Service>>,
     pub(crate) warnings: Vec<String>,
-    /// When the certificates from the local CA, if any, should be replaced.
+    /// When to prepare again: to renew from the local CA, or to warn that a chain has expired.
     pub(crate) renew_at: Option<SystemTime>,
 }
 
@@ -32,25 +30,26 @@ pub(crate) struct Preparer<'a> {
     pub(crate) home: Option<&'a Path>,
     /// Leaves the home untouched.
     pub(crate) dry_run: bool,
-    pub(crate) now: SystemTime,
-    pub(crate) watched: &'a mut Watched,
-    pub(crate) warnings: Vec<String>,
+    pub(crate) reader: Reader<'a>,
 }
 
 impl Preparer<'_> {
-    pub(crate) fn prepare(mut self, settings: &Settings) -> Result<Prepared> {
+    pub(crate) fn prepare(&mut self, settings: Settings) -> Result<Prepared> {
         let services =
             settings.listeners.iter().map(|listener| self.service(listener).map(Arc::new));
         let services: Vec<_> = services.collect::<Result<_>>()?;
-        if let Some(admin) = settings.process.admin.as_ref().filter(|admin| !admin.is_local()) {
-            self.warnings
-                .push(format!("the admin listener {admin} is open to other hosts, without TLS"));
-        }
-        self.warnings.sort();
-        self.warnings.dedup();
-        let renews = services.iter().any(|service| service.uses_local_ca);
-        let renew_at = renews.then(|| LocalCa::renewal_time(self.now));
-        Ok(Prepared { services, warnings: self.warnings, renew_at })
+        let mut warnings = std::mem::take(&mut self.reader.warnings);
+        warnings.extend(warnings::about_settings(&settings));
+        warnings.sort();
+        warnings.dedup();
+
+        let (now, materials) = (self.reader.now, std::mem::take(&mut self.reader.read));
+        let renewal = services
+            .iter()
+            .any(|service| service.uses_local_ca)
+            .then(|| LocalCa::renewal_time(now));
+        let renew_at = renewal.into_iter().chain(materials.next_expiry(now)).min();
+        Ok(Prepared { settings, materials, services, warnings, renew_at })
     }
 
     fn service(&mut self, listener: &Listener) -> Result<Service> {
@@ -66,13 +65,6 @@ impl Preparer<'_> {
                 })
                 .collect::<Result<_>>()?,
             Mode::Connect(forward) => {
-                if !listener.listen.is_local() {
-                    self.warnings.push(format!(
-                        "{} takes cleartext from other hosts, and lends them its identity; listen on \
-                         loopback unless that network is trusted",
-                        listener.listen
-                    ));
-                }
                 let upstreams = self.upstreams(forward, listener)?;
                 vec![Route { sni: Vec::new(), server: None, upstreams }]
             }
@@ -83,16 +75,18 @@ impl Preparer<'_> {
 
     fn server(&mut self, route: &settings::Route, listener: &Listener) -> Result<Server> {
         let tls = &route.tls;
-        let policy = self.policy(tls.policy.as_ref())?;
+        let policy = self.reader.policy(tls.policy.as_ref())?;
         let credentials = if tls.certificates.is_empty() {
             let routed = route.sni.iter().cloned().map(SubjectName::Dns);
             self.local_credentials(&policy, &routed.chain(tls.names.clone()).collect::<Vec<_>>())?
         } else {
-            self.credentials(&tls.certificates)?
+            self.reader.credentials(&tls.certificates, Usage::Server)?
         };
         let client_auth = match &tls.client_ca[..] {
             [] => None,
-            files => Some(ClientAuth { trust: self.trust(files)?, allow: tls.allow.clone() }),
+            files => {
+                Some(ClientAuth { trust: self.reader.trust(files)?, allow: tls.allow.clone() })
+            }
         };
         let alpn = alpn(&tls.alpn, listener.protocol);
         let settings = ServerSettings {
@@ -102,27 +96,18 @@ impl Preparer<'_> {
             resumption: listener.resumption,
             alpn,
         };
-        let server = Server::new(settings, self.now, &mut self.warnings)?;
+        let server = Server::new(settings, &mut self.reader.warnings)?;
         if !tls.certificates.is_empty() {
-            self.warnings.extend(rival_chain_warnings(&server.credentials().collect::<Vec<_>>()));
+            self.reader
+                .warnings
+                .extend(warnings::about_rival_chains(&server.credentials().collect::<Vec<_>>()));
         }
         Ok(server)
     }
 
     fn upstreams(&mut self, forward: &Forward, listener: &Listener) -> Result<Upstreams> {
-        let clients = match &forward.tls {
-            Some(tls) => self.clients(tls, forward, listener)?,
-            None => {
-                self.warnings.extend(forward.to.iter().filter(|to| !to.is_local()).map(|to| {
-                    format!(
-                        "traffic to {to} may leave this host in cleartext; run qshield beside the \
-                         service, or use TLS to the upstream"
-                    )
-                }));
-                Vec::new()
-            }
-        };
-        Ok(Upstreams::new(forward, clients))
+        let clients = forward.tls.as_ref().map(|tls| self.clients(tls, forward, listener));
+        Ok(Upstreams::new(forward, clients.transpose()?.unwrap_or_default()))
     }
 
     /// One for each upstream, since each has its own name, group and tickets.
@@ -132,12 +117,12 @@ impl Preparer<'_> {
         forward: &Forward,
         listener: &Listener,
     ) -> Result<Vec<Client>> {
-        let policy = self.policy(tls.policy.as_ref())?;
-        let credentials = self.credentials(&tls.certificates)?;
+        let policy = self.reader.policy(tls.policy.as_ref())?;
+        let credentials = self.reader.credentials(&tls.certificates, Usage::Client)?;
         let trust = match &tls.ca[..] {
             [] if tls.system_roots => Arc::new(Trust::system()?),
             [] => self.local_trust()?,
-            files => self.trust(files)?,
+            files => self.reader.trust(files)?,
         };
         let client = |to: &crate::UpstreamAddress| {
             let server_name = tls.server_name.clone().or_else(|| to.server_name());
@@ -149,30 +134,9 @@ impl Preparer<'_> {
                 resumption: listener.resumption,
                 alpn: alpn(&tls.alpn, listener.protocol),
             };
-            Ok(Client::new(settings, self.now, &mut self.warnings)?)
+            Ok(Client::new(settings, &mut self.reader.warnings)?)
         };
         forward.to.iter().map(client).collect()
-    }
-
-    fn policy(&mut self, source: Option<&PolicySource>) -> Result<Arc<Policy>> {
-        if let Some(PolicySource::File(path)) = source {
-            self.watched.add(path);
-        }
-        Ok(Arc::new(source.map(PolicySource::load).transpose()?.unwrap_or_default()))
-    }
-
-    fn credentials(&mut self, files: &[CertificateFiles]) -> Result<Vec<Credential>> {
-        let load = |files: &CertificateFiles| {
-            self.watched.add(&files.chain);
-            self.watched.add(&files.key);
-            Ok(Credential::load(&files.chain, &files.key)?)
-        };
-        files.iter().map(load).collect()
-    }
-
-    fn trust(&mut self, files: &[PathBuf]) -> Result<Arc<Trust>> {
-        files.iter().for_each(|path| self.watched.add(path));
-        Ok(Arc::new(Trust::load(files, self.now)?))
     }
 
     fn local_credentials(
@@ -188,16 +152,19 @@ impl Preparer<'_> {
             policy.name()
         );
         let ca = self.local_ca(&algorithms)?;
-        algorithms.into_iter().map(|algorithm| Ok(ca.issue(algorithm, names, self.now)?)).collect()
+        algorithms
+            .into_iter()
+            .map(|algorithm| Ok(ca.issue(algorithm, names, self.reader.now)?))
+            .collect()
     }
 
     fn local_trust(&mut self) -> Result<Arc<Trust>> {
         let bundle = LocalCa::bundle_path(self.home()?);
         if bundle.exists() {
-            return self.trust(&[bundle]);
+            return self.reader.trust(&[bundle]);
         }
         // Making it lets `connect` start before a `serve` that shares its home.
-        self.warnings.push(format!(
+        self.reader.warnings.push(format!(
             "trusting only a new local CA, {}; for a server with another home, name its CA's file",
             bundle.display()
         ));
@@ -206,10 +173,11 @@ impl Preparer<'_> {
 
     fn local_ca(&mut self, needed: &[&'static Algorithm]) -> Result<LocalCa> {
         if self.dry_run {
-            return Ok(LocalCa::throwaway(self.now)?);
+            return Ok(LocalCa::throwaway(self.reader.now)?);
         }
-        let ca = LocalCa::open(self.home()?, needed, self.now)?;
-        self.watched.add(&LocalCa::bundle_path(self.home()?));
+        let ca = LocalCa::open(self.home()?, needed, self.reader.now)?;
+        let bundle = LocalCa::bundle_path(self.home()?);
+        self.reader.watched.add(&bundle);
         Ok(ca)
     }
 
@@ -223,36 +191,4 @@ fn alpn(given: &[String], protocol: Protocol) -> Vec<String> {
         ([], Protocol::Postgres) => vec![postgres::ALPN.to_owned()],
         _ => given.to_vec(),
     }
-}
-
-/// Where two chains share a name, a client gets the first whose algorithm it knows.
-fn rival_chain_warnings(chains: &[&Credential]) -> Vec<String> {
-    let mut warnings = Vec::new();
-    for (index, first) in chains.iter().enumerate() {
-        for second in &chains[index + 1..] {
-            let theirs = second.leaf().names();
-            let is_shared = |ours: &String| {
-                theirs.iter().any(|name| matches_dns(name, ours) || matches_dns(ours, name))
-            };
-            let Some(name) = first.leaf().names().into_iter().find(is_shared) else { continue };
-            let (one, other) = (first.origin(), second.origin());
-            if first.root_name() != second.root_name() {
-                warnings.push(format!(
-                    "{one} and {other} both serve {name} but have different roots (\"{}\", \"{}\"); a \
-                     hello doesn't say which roots a client trusts, so clients must trust both",
-                    first.root_name(),
-                    second.root_name()
-                ));
-            }
-            if !first.key().algorithm().is_quantum_safe()
-                && second.key().algorithm().is_quantum_safe()
-            {
-                warnings.push(format!(
-                    "{one} comes before {other}, so clients that know both get the classical one for \
-                     {name}; list the post-quantum chain first"
-                ));
-            }
-        }
-    }
-    warnings
 }

@@ -18,8 +18,9 @@ const CHUNK_BYTES: usize = 256 << 10;
 const READS_PER_TURN: usize = 8;
 /// How long the last words of a peer that has reset may take to reach the other.
 const LAST_WORDS: Duration = Duration::from_secs(1);
-/// Nothing reads a socket after its end-of-file, so it is asked this often whether it has failed.
-const HALF_CLOSED_PROBE: Duration = Duration::from_secs(5);
+/// Nothing reads a socket after its end-of-file, or while its bytes wait for the other side, so it
+/// is asked this often whether it has failed.
+const PROBE_INTERVAL: Duration = Duration::from_secs(5);
 
 thread_local! {
     /// Shared by all of a thread's connections. One keeps only what its peer hasn't yet taken.
@@ -40,6 +41,8 @@ pub(crate) struct Relay {
 struct Direction {
     state: State,
     unsent: io::Cursor<Vec<u8>>,
+    /// The receiver isn't taking what there is.
+    is_blocked: bool,
     bytes: u64,
 }
 
@@ -85,16 +88,19 @@ impl Relay {
 
     /// Relays until both directions have closed. It may be cancelled and called again.
     pub(crate) async fn run(&mut self, idle_timeout: Option<Duration>) -> Result<(), Ending> {
+        if idle_timeout.is_some() {
+            [&self.client, &self.upstream].iter().for_each(|stream| stream.socket().queue_little());
+        }
         loop {
-            let closed = self.closed_directions();
+            let probes = self.needs_probe();
             let timers = [
                 idle_timeout.map(|timeout| self.last_moved + timeout),
                 self.broken.as_ref().map(|broken| broken.1),
-                (closed == 1).then(|| Instant::now() + HALF_CLOSED_PROBE),
+                probes.then(|| Instant::now() + PROBE_INTERVAL),
             ];
             tokio::select! {
                 biased;
-                step = poll_fn(|cx| self.poll_until_one_closes(cx)) => step?,
+                step = poll_fn(|cx| self.poll_until_timers_change(cx, probes)) => step?,
                 () = until(timers.into_iter().flatten().min()) => self.check_timers(idle_timeout)?,
             }
             if self.closed_directions() == 2 {
@@ -107,9 +113,21 @@ impl Relay {
         [&self.from_client, &self.from_upstream].iter().filter(|one| one.is_closed()).count()
     }
 
-    fn poll_until_one_closes(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Ending>> {
-        use Outcome::{ClientAborted, UpstreamAborted};
-        let before = (self.closed_directions(), self.bytes());
+    fn needs_probe(&self) -> bool {
+        [&self.from_client, &self.from_upstream].iter().any(|one| one.is_closed() || one.is_blocked)
+    }
+
+    fn progress(&self) -> ((u64, u64), usize, usize) {
+        (self.bytes(), self.client.socket().written(), self.upstream.socket().written())
+    }
+
+    fn poll_until_timers_change(
+        &mut self,
+        cx: &mut Context<'_>,
+        probes: bool,
+    ) -> Poll<Result<(), Ending>> {
+        use Outcome::{ClientAborted, PeerRefused, UpstreamAborted};
+        let before = (self.closed_directions(), self.progress());
         for client_sends in [true, false] {
             let (direction, from, to, sender, receiver) = if client_sends {
                 (
@@ -130,7 +148,11 @@ impl Relay {
             };
             match direction.poll(cx, from, to, self.broken.is_none()) {
                 Poll::Ready(Err(Fault::Read(error))) => {
-                    return Poll::Ready(Err(sender.because(error)));
+                    // In TLS 1.3 a server's refusal of our certificate comes after the handshake.
+                    let refused = direction.bytes == 0 && !client_sends && is_alert(&error);
+                    return Poll::Ready(Err(
+                        if refused { PeerRefused } else { sender }.because(error)
+                    ));
                 }
                 Poll::Ready(Err(Fault::Write(error))) => {
                     direction.state = State::Closed;
@@ -141,10 +163,11 @@ impl Relay {
                 Poll::Ready(Ok(())) | Poll::Pending => {}
             }
         }
-        if self.bytes() != before.1 {
+        if self.progress() != before.1 {
             self.last_moved = Instant::now();
         }
-        if self.closed_directions() == before.0 { Poll::Pending } else { Poll::Ready(Ok(())) }
+        let same = self.closed_directions() == before.0 && (probes || !self.needs_probe());
+        if same { Poll::Pending } else { Poll::Ready(Ok(())) }
     }
 
     fn check_timers(&mut self, idle_timeout: Option<Duration>) -> Result<(), Ending> {
@@ -160,9 +183,11 @@ impl Relay {
             (&self.from_client, &self.client, Outcome::ClientAborted),
             (&self.from_upstream, &self.upstream, Outcome::UpstreamAborted),
         ] {
-            if direction.is_closed()
+            // A broken pipe means that the peer closed properly first, so its bytes are still due.
+            if (direction.is_closed() || direction.is_blocked)
                 && self.broken.is_none()
                 && let Some(error) = stream.socket().take_error()
+                && (direction.is_closed() || error.kind() != io::ErrorKind::BrokenPipe)
             {
                 return Err(outcome.because(error));
             }
@@ -209,6 +234,7 @@ impl Direction {
 
     fn poll_flush(&mut self, cx: &mut Context<'_>, to: &mut Stream) -> Poll<io::Result<()>> {
         use io::BufRead;
+        self.is_blocked = true;
         while let unsent @ [_, ..] = self.unsent.fill_buf()? {
             match ready!(Pin::new(&mut *to).poll_write(cx, unsent))? {
                 0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
@@ -216,7 +242,9 @@ impl Direction {
             }
         }
         self.unsent = io::Cursor::default();
-        Pin::new(to).poll_flush(cx)
+        ready!(Pin::new(to).poll_flush(cx))?;
+        self.is_blocked = false;
+        Poll::Ready(Ok(()))
     }
 
     /// Reads what is there, writes what it can at once, and keeps the rest. An error is the write's.
@@ -262,6 +290,11 @@ impl Direction {
     fn is_closed(&self) -> bool {
         matches!(self.state, State::Closed)
     }
+}
+
+fn is_alert(error: &io::Error) -> bool {
+    let tls = error.get_ref().and_then(|inner| inner.downcast_ref::<qshield_tls::Error>());
+    tls.is_some_and(|tls| tls.failure == qshield_tls::Failure::PeerRefused)
 }
 
 /// Sleeps until the deadline, or for ever if there is none.

@@ -3,11 +3,12 @@
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use crate::config_file;
+use crate::materials::{Materials, Reader};
 use crate::prepare::{Prepared, Preparer};
-use crate::settings::Settings;
+use crate::settings::{AccessLogTarget, Settings};
 use crate::watched::Watched;
 
 /// A refused reload may have failed for a passing cause, such as a port still in use.
@@ -27,38 +28,53 @@ pub struct Checked {
     pub warnings: Vec<String>,
 }
 
-pub(crate) struct Loaded {
-    pub(crate) settings: Settings,
-    pub(crate) prepared: Prepared,
-}
-
 /// Reads and checks everything that a start would, but binds nothing and writes nothing.
 pub fn check(source: &Source, home: Option<&Path>) -> Result<Checked> {
-    let prepared = source.read(home, true, &mut Watched::default())?.prepared;
+    let prepared = source.read(home, true, Materials::default(), &Materials::default()).0?;
+    if let Some(AccessLogTarget::File(log)) = &prepared.settings.process.access_log {
+        let has_folder = log.with_file_name(".").is_dir();
+        ensure!(has_folder, "{}: the access log's folder doesn't exist; make it", log.display());
+    }
     let routes = prepared.services.iter().flat_map(|service| {
         service.routes.iter().map(|route| (service.listen.to_string(), route.describe()))
     });
     Ok(Checked { routes: routes.collect(), warnings: prepared.warnings })
 }
 
+/// Prepares the same settings from the same materials, with new certificates from the local CA.
+pub(crate) fn renew(last_good: &Prepared, home: Option<&Path>) -> Result<Prepared> {
+    let source = Source::Flags(Box::new(last_good.settings.clone()));
+    source.read(home, false, last_good.materials.clone(), &last_good.materials).0
+}
+
 impl Source {
     /// Also gives the files that were read, whether or not they would do.
-    pub(crate) fn load(&self, home: Option<&Path>) -> (Result<Loaded>, Watched) {
-        let mut watched = Watched::default();
-        (self.read(home, false, &mut watched), watched)
+    pub(crate) fn load(
+        &self,
+        home: Option<&Path>,
+        in_use: &Materials,
+    ) -> (Result<Prepared>, Watched) {
+        self.read(home, false, Materials::default(), in_use)
     }
 
-    fn read(&self, home: Option<&Path>, dry_run: bool, watched: &mut Watched) -> Result<Loaded> {
+    fn read(
+        &self,
+        home: Option<&Path>,
+        dry_run: bool,
+        read: Materials,
+        in_use: &Materials,
+    ) -> (Result<Prepared>, Watched) {
+        let mut watched = Watched::default();
         let settings = match self {
-            Self::Flags(settings) => (**settings).clone(),
+            Self::Flags(settings) => Ok((**settings).clone()),
             Self::File(path) => {
                 watched.add(path);
-                config_file::read(path)?
+                config_file::read(path).map_err(Into::into)
             }
         };
-        let preparer =
-            Preparer { home, dry_run, now: SystemTime::now(), watched, warnings: Vec::new() };
-        Ok(Loaded { prepared: preparer.prepare(&settings)?, settings })
+        let reader = Reader { read, in_use, watched, warnings: Vec::new(), now: SystemTime::now() };
+        let mut preparer = Preparer { home, dry_run, reader };
+        (settings.and_then(|settings| preparer.prepare(settings)), preparer.reader.watched)
     }
 }
 
@@ -68,22 +84,17 @@ pub(crate) struct Schedule {
     loaded: Watched,
     /// The files as they were at the last look.
     seen: Watched,
-    renew_at: Option<SystemTime>,
-    retry_at: Option<SystemTime>,
+    /// When to reload even if nothing changes.
+    due_at: Option<SystemTime>,
 }
 
 impl Schedule {
     pub(crate) fn after_success(files: Watched, renew_at: Option<SystemTime>) -> Self {
-        Self { seen: files.clone(), loaded: files, renew_at, retry_at: None }
+        Self { seen: files.clone(), loaded: files, due_at: renew_at }
     }
 
-    pub(crate) fn refused(&mut self, files: Watched, now: SystemTime) {
-        *self =
-            Self { retry_at: Some(now + RETRY_AFTER), ..Self::after_success(files, self.renew_at) };
-    }
-
-    pub(crate) fn renewed(&mut self, renew_at: Option<SystemTime>) {
-        self.renew_at = renew_at;
+    pub(crate) fn after_refusal(files: Watched, now: SystemTime) -> Self {
+        Self::after_success(files, Some(now + RETRY_AFTER))
     }
 
     pub(crate) fn files(&self) -> &Watched {
@@ -95,13 +106,7 @@ impl Schedule {
     pub(crate) fn is_due(&mut self, files: Watched, now: SystemTime) -> bool {
         let settled = files == self.seen;
         self.seen = files;
-        settled
-            && (self.seen != self.loaded
-                || self.retry_at.or(self.renew_at).is_some_and(|at| at <= now))
-    }
-
-    pub(crate) fn needs_renewal(&self, now: SystemTime) -> bool {
-        self.renew_at.is_some_and(|at| at <= now)
+        settled && (self.seen != self.loaded || self.due_at.is_some_and(|at| at <= now))
     }
 }
 
@@ -125,12 +130,29 @@ mod tests {
     }
 
     #[test]
+    fn renewal_needs_none_of_the_operators_files() {
+        let folder = tempfile::tempdir().unwrap();
+        let (home, config, policy) =
+            (Some(folder.path()), folder.path().join("q.toml"), folder.path().join("p.toml"));
+        std::fs::write(&config, "[[serve]]\nlisten = 0\npolicy = 'p.toml'").unwrap();
+        std::fs::write(&policy, "extends = 'cnsa2'").unwrap();
+        let first = Source::File(config.clone()).load(home, &Materials::default()).0.unwrap();
+        [config, policy].iter().for_each(|path| std::fs::remove_file(path).unwrap());
+
+        let renewed = renew(&first, home).unwrap();
+        let leaf =
+            |prepared: &Prepared| prepared.services[0].credentials().next().unwrap().leaf().clone();
+        assert!(leaf(&renewed) != leaf(&first) && leaf(&renewed).issuer() == leaf(&first).issuer());
+        assert!(renewed.renew_at > first.renew_at && first.renew_at.is_some());
+    }
+
+    #[test]
     fn renewals_and_retries_come_due_with_no_change() {
         let (now, day) = (SystemTime::now(), Duration::from_secs(86_400));
         let mut schedule = Schedule::after_success(Watched::default(), Some(now + day));
         assert!(!schedule.is_due(Watched::default(), now));
         assert!(schedule.is_due(Watched::default(), now + day));
-        schedule.refused(Watched::default(), now + day);
+        schedule = Schedule::after_refusal(Watched::default(), now + day);
         assert!(!schedule.is_due(Watched::default(), now + day));
         assert!(schedule.is_due(Watched::default(), now + day + RETRY_AFTER));
     }

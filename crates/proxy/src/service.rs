@@ -53,18 +53,31 @@ impl Service {
     }
 
     /// Judges a live connection as these settings would have when it was made.
-    pub(crate) fn recheck(&self, client: &Stream, upstream: &Stream) -> Result<(), Violation> {
+    pub(crate) fn recheck(
+        &self,
+        client: &Stream,
+        upstream: &Stream,
+        upstream_name: Option<&str>,
+    ) -> Result<(), Violation> {
+        let route = self.recheck_client(client)?;
+        route.upstreams.recheck(upstream)?;
+        // The client picked its SNI. If its upstream now stands behind other routes only, their
+        // rules guard it.
+        let lists_it =
+            |route: &&Route| upstream_name.is_some_and(|name| route.upstreams.lists(name));
+        let guards = self.routes.iter().filter(|_| !lists_it(&route)).filter(lists_it);
+        let verdicts = guards.map(|guard| {
+            guard.recheck_client(client).and_then(|()| guard.upstreams.recheck(upstream))
+        });
+        verdicts.reduce(Result::or).unwrap_or(Ok(()))
+    }
+
+    pub(crate) fn recheck_client(&self, client: &Stream) -> Result<&Route, Violation> {
         let server_name = client.session().and_then(|session| session.server_name.as_deref());
-        let gone = |reason: &str| Violation { reason: reason.to_owned(), drain: self.drain() };
-        let route = self.route(server_name).ok_or_else(|| gone("its route was removed"))?;
-        match (&route.server, client) {
-            (Some(server), Stream::Tls(client)) => server.recheck(client).map_err(|error| {
-                Violation { reason: error.reason, drain: server.policy().drain() }
-            })?,
-            (None, Stream::Plain(_)) => {}
-            _ => return Err(gone("its listener changed between serve and connect")),
-        }
-        route.upstreams.recheck(upstream)
+        let removed =
+            || Violation { reason: "its route was removed".to_owned(), drain: self.drain() };
+        let route = self.route(server_name).ok_or_else(removed)?;
+        route.recheck_client(client).map(|()| route)
     }
 
     /// How long connections may live once their route or listener is gone.
@@ -85,6 +98,18 @@ impl Route {
     /// The policy toward clients, or toward the upstream where clients speak cleartext.
     pub(crate) fn policy(&self) -> Option<&Arc<Policy>> {
         self.server.as_ref().map(Server::policy).or_else(|| self.upstreams.policy())
+    }
+
+    fn recheck_client(&self, client: &Stream) -> Result<(), Violation> {
+        let reason = match (&self.server, client) {
+            (Some(server), Stream::Tls(client)) => {
+                server.recheck(client).err().map(|error| error.reason)
+            }
+            (None, Stream::Plain(_)) => None,
+            _ => Some("its listener changed between serve and connect".to_owned()),
+        };
+        let drain = self.policy().map(|policy| policy.drain()).unwrap_or_default();
+        reason.map_or(Ok(()), |reason| Err(Violation { reason, drain }))
     }
 
     /// One line for the operator.

@@ -87,7 +87,7 @@ pub struct ClientTls {
     pub alpn: Vec<String>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Eq, Hash, PartialEq)]
 pub struct CertificateFiles {
     pub chain: PathBuf,
     pub key: PathBuf,
@@ -155,11 +155,15 @@ impl Limits {
 }
 
 impl Listener {
-    pub fn check(&self) -> Result<(), Conflict> {
-        let forwards: Vec<&Forward> = match &self.mode {
+    pub(crate) fn forwards(&self) -> Vec<&Forward> {
+        match &self.mode {
             Mode::Serve(routes) => routes.iter().map(|route| &route.forward).collect(),
             Mode::Connect(forward) => vec![forward],
-        };
+        }
+    }
+
+    pub fn check(&self) -> Result<(), Conflict> {
+        let forwards = self.forwards();
         if forwards.iter().flat_map(|forward| &forward.to).any(|to| to.leads_to(&self.listen)) {
             conflict("to", "this is the listener's own address; name the service behind it")
         } else if self.protocol == Protocol::Postgres

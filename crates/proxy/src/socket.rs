@@ -16,6 +16,7 @@ use tokio::net::{TcpStream, UnixStream};
 pub(crate) struct Socket {
     transport: Transport,
     shut_down: bool,
+    written: usize,
 }
 
 pub(crate) enum Transport {
@@ -32,7 +33,7 @@ pub(crate) enum Stream {
 
 impl Socket {
     pub(crate) fn new(transport: Transport) -> Self {
-        Self { transport, shut_down: false }
+        Self { transport, shut_down: false, written: 0 }
     }
 
     pub(crate) fn local_address(&self) -> Option<SocketAddr> {
@@ -47,6 +48,23 @@ impl Socket {
         if let Transport::Tcp(stream) = &self.transport {
             let _ = SockRef::from(stream).set_tcp_cork(true);
         }
+    }
+
+    /// Keeps the kernel from queueing megabytes, behind which a slow reader would seem idle.
+    pub(crate) fn queue_little(&self) {
+        if let Transport::Tcp(stream) = &self.transport {
+            let _ = SockRef::from(stream).set_tcp_notsent_lowat(64 << 10);
+        }
+    }
+
+    /// Changes with each write.
+    pub(crate) fn written(&self) -> usize {
+        self.written
+    }
+
+    fn count_written(&mut self, count: usize) -> usize {
+        self.written = self.written.wrapping_add(count);
+        count
     }
 
     /// A reset or a failed keepalive that no read or write has met yet.
@@ -125,7 +143,7 @@ impl AsyncRead for Socket {
 
 impl AsyncWrite for Socket {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Polled<usize> {
-        on_transport!(self.poll_write(cx, bytes))
+        on_transport!(self.poll_write(cx, bytes)).map_ok(|count| self.count_written(count))
     }
 
     fn poll_write_vectored(
@@ -133,7 +151,7 @@ impl AsyncWrite for Socket {
         cx: &mut Context<'_>,
         parts: &[IoSlice<'_>],
     ) -> Polled<usize> {
-        on_transport!(self.poll_write_vectored(cx, parts))
+        on_transport!(self.poll_write_vectored(cx, parts)).map_ok(|count| self.count_written(count))
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled<()> {

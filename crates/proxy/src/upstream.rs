@@ -62,6 +62,10 @@ impl Upstreams {
         self.targets.is_empty()
     }
 
+    pub(crate) fn lists(&self, name: &str) -> bool {
+        self.targets.iter().any(|target| *target.name == *name)
+    }
+
     /// Tries each in order, those that failed lately last. `header` goes first on the wire.
     pub(crate) async fn connect(
         &self,
@@ -88,7 +92,9 @@ impl Upstreams {
                         );
                     }
                     target.set_failed_at(Some(Instant::now()));
-                    last = outcome;
+                    // An upstream that hangs up has failed; only a client can abandon a connection.
+                    last =
+                        if outcome == Outcome::Abandoned { Outcome::DialFailed } else { outcome };
                     reasons.push(format!("upstream {}: {reason}", target.name));
                 }
             }
@@ -173,7 +179,7 @@ impl Target {
         let addresses = self.resolve(host, port).await?;
         // One silent address mustn't use up the time of the others.
         let share = limits.dial_timeout().div_f64(addresses.len().clamp(1, 4) as f64);
-        let mut failure = io::Error::other("the name has no address");
+        let mut failure = io::Error::other("the name's lookup is slow, or found no address");
         for address in addresses {
             match timeout(share, dial_tcp(address, limits))
                 .await

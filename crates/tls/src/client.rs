@@ -1,7 +1,6 @@
 //! The client's end of a handshake.
 
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use qshield_pki::{Credential, Trust, Usage};
 use rustls::client::{
@@ -13,12 +12,10 @@ use rustls::sign::CertifiedKey;
 use rustls::{ClientConfig, ClientConnection, Connection, SignatureScheme};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 
-use crate::provider::{group_of, protocol, provider};
+use crate::provider::{group_of, protocols_from, provider};
 use crate::resumption::Memory;
 use crate::verifier::{Notes, Verifier};
-use crate::{
-    Error, Failure, Policy, Session, SetupError, TlsStream, Version, credentials, list, stream,
-};
+use crate::{Error, Failure, Policy, Session, SetupError, TlsStream, credentials, list, stream};
 
 #[derive(Clone)]
 pub struct ClientSettings {
@@ -42,26 +39,18 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn new(
-        settings: ClientSettings,
-        now: SystemTime,
-        warnings: &mut Vec<String>,
-    ) -> Result<Self, SetupError> {
+    pub fn new(settings: ClientSettings, warnings: &mut Vec<String>) -> Result<Self, SetupError> {
         let ClientSettings { policy, trust, server_name, credentials, resumption, alpn } = settings;
         let verifier = Verifier::new(trust, policy.clone(), Vec::new())?;
         let memory = Memory::new(resumption);
-        let credentials =
-            credentials::permitted(credentials, Usage::Client, &policy, now, warnings)?;
+        let credentials = credentials::permitted(credentials, &policy, warnings)?;
         let credentials =
             credentials.into_iter().map(|one| (credentials::certified_key(&one), one));
         let credentials = Arc::new(ClientCredentials(credentials.collect(), memory.clone()));
 
-        let versions = [Version::Tls13, Version::Tls12].into_iter();
-        let versions: Vec<_> =
-            versions.filter(|one| *one >= policy.min_version()).map(protocol).collect();
         let mut config =
             ClientConfig::builder_with_provider(provider(&policy, policy.key_exchange()))
-                .with_protocol_versions(&versions)?
+                .with_protocol_versions(protocols_from(policy.min_version()))?
                 .dangerous()
                 .with_custom_certificate_verifier(verifier.clone())
                 .with_client_cert_resolver(credentials.clone());

@@ -1,10 +1,9 @@
 //! Our own certificates, as rustls uses them.
 
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use qshield_crypto::algorithm::{self, Algorithm};
-use qshield_pki::{Credential, Usage};
+use qshield_pki::Credential;
 use rustls::sign::{CertifiedKey, Signer, SigningKey};
 use rustls::{SignatureAlgorithm, SignatureScheme};
 
@@ -14,15 +13,12 @@ use crate::{Policy, SetupError, list};
 /// configured, so that tightening a policy takes no other change.
 pub(crate) fn permitted(
     credentials: Vec<Credential>,
-    usage: Usage,
     policy: &Policy,
-    now: SystemTime,
     warnings: &mut Vec<String>,
 ) -> Result<Vec<Credential>, SetupError> {
     let mut kept = Vec::new();
     let mut forbidden = Vec::new();
     for credential in credentials {
-        credential.check(usage, now).map_err(|error| SetupError(error.to_string()))?;
         match policy.forbidden_in(credential.algorithms()) {
             None => kept.push(credential),
             Some(algorithm) => forbidden.push(format!(

@@ -57,7 +57,7 @@ impl From<rustls::Error> for Error {
     fn from(error: rustls::Error) -> Self {
         use rustls::Error as E;
         use rustls::InvalidMessage::{HandshakePayloadTooLarge, InvalidContentType};
-        use rustls::PeerIncompatible::SignatureAlgorithmsExtensionRequired;
+
         let (failure, reason) = match error {
             E::AlertReceived(alert) => (
                 Failure::PeerRefused,
@@ -69,12 +69,6 @@ impl From<rustls::Error> for Error {
                     .to_owned(),
             ),
             E::InvalidCertificate(_) => (Failure::Certificate, error.to_string()),
-            E::PeerIncompatible(SignatureAlgorithmsExtensionRequired) => (
-                Failure::Policy,
-                "the client offered no signature algorithms, as with TLS 1.1 and older; no policy \
-                 admits it"
-                    .to_owned(),
-            ),
             E::PeerIncompatible(_) | E::NoApplicationProtocol => {
                 (Failure::Policy, error.to_string())
             }

@@ -9,7 +9,7 @@ use rustls::server::{Accepted, AcceptedAlert, Acceptor};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 
 use crate::stream::{Polled, pending_if_blocked};
-use crate::{Error, Offer};
+use crate::{Error, Failure, Offer, Version, list};
 
 /// A connection whose hello has been read and not yet answered.
 pub struct Hello<IO> {
@@ -38,6 +38,15 @@ impl<IO: AsyncRead + AsyncWrite + Unpin> Hello<IO> {
                 Ok(Some(accepted)) => break Box::new(accepted),
                 Err(failure) => failure,
             };
+            let versions = offered_versions(&wire).unwrap_or_default();
+            // rustls stumbles on such a hello's lack of extensions before it looks at the version.
+            if versions.iter().max().is_some_and(|best| *best < Version::Tls12.code()) {
+                send_alert(&mut io, AlertDescription::ProtocolVersion).await;
+                let offered = list(Offer { versions, ..Offer::default() }.version_names());
+                let reason =
+                    format!("the client offered {offered}; no policy admits less than TLSv1.2");
+                return Err(Error::new(Failure::Policy, reason));
+            }
             send_queued_alert(&mut io, alert).await;
             return Err(error.into());
         };
@@ -63,9 +72,13 @@ impl<IO: AsyncRead + AsyncWrite + Unpin> Hello<IO> {
     }
 
     pub(crate) async fn refuse(mut self, alert: AlertDescription) {
-        // One cleartext record: an alert, of two bytes, fatal.
-        say_and_close(&mut self.io, &[21, 3, 3, 0, 2, 2, alert.into()]).await;
+        send_alert(&mut self.io, alert).await;
     }
+}
+
+async fn send_alert(io: &mut (impl AsyncWrite + Unpin), alert: AlertDescription) {
+    // One cleartext record: an alert, of two bytes, fatal.
+    say_and_close(io, &[21, 3, 3, 0, 2, 2, alert.into()]).await;
 }
 
 pub(crate) async fn send_queued_alert(

@@ -81,10 +81,12 @@ pub(crate) fn group_of(group: rustls::NamedGroup) -> Option<&'static Algorithm> 
     algorithm::by_tls_code(Purpose::KeyExchange, group.into())
 }
 
-pub(crate) fn protocol(version: Version) -> &'static SupportedProtocolVersion {
-    match version {
-        Version::Tls12 => &rustls::version::TLS12,
-        Version::Tls13 => &rustls::version::TLS13,
+pub(crate) fn protocols_from(oldest: Version) -> &'static [&'static SupportedProtocolVersion] {
+    static NEWEST_FIRST: [&SupportedProtocolVersion; 2] =
+        [&rustls::version::TLS13, &rustls::version::TLS12];
+    match oldest {
+        Version::Tls12 => &NEWEST_FIRST,
+        Version::Tls13 => &NEWEST_FIRST[..1],
     }
 }
 

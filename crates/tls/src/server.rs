@@ -13,7 +13,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::hello::send_queued_alert;
 use crate::offer::Choice;
-use crate::provider::{protocol, provider};
+use crate::provider::{protocols_from, provider};
 use crate::resumption::Tickets;
 use crate::verifier::{Notes, Verifier};
 use crate::{
@@ -44,7 +44,7 @@ pub struct Server {
     verifier: Option<Arc<Verifier>>,
 }
 
-/// rustls ranks groups by its own lights, so each config offers one version, group and chain, and
+/// rustls ranks groups by its own lights, so each config offers one group and one chain, and
 /// the choice among them is ours.
 struct Chain {
     credential: Credential,
@@ -53,17 +53,12 @@ struct Chain {
 }
 
 impl Server {
-    pub fn new(
-        settings: ServerSettings,
-        now: SystemTime,
-        warnings: &mut Vec<String>,
-    ) -> Result<Self, SetupError> {
+    pub fn new(settings: ServerSettings, warnings: &mut Vec<String>) -> Result<Self, SetupError> {
         let ServerSettings { policy, credentials, client_auth, resumption, alpn } = settings;
         let verifier =
             client_auth.map(|auth| Verifier::new(auth.trust, policy.clone(), auth.allow));
         let verifier = verifier.transpose()?;
-        let credentials =
-            credentials::permitted(credentials, Usage::Server, &policy, now, warnings)?;
+        let credentials = credentials::permitted(credentials, &policy, warnings)?;
 
         let mut chains = Vec::new();
         for credential in credentials {
@@ -72,9 +67,10 @@ impl Server {
             let tickets = resumption.then(Tickets::new).transpose()?;
             let mut configs = Vec::new();
             for choice in choices(&policy) {
+                // With TLS 1.3 on as well, a TLS 1.2 hello gets the mark that exposes a downgrade.
                 let builder =
                     ServerConfig::builder_with_provider(provider(&policy, &[choice.group]))
-                        .with_protocol_versions(&[protocol(choice.version)])?;
+                        .with_protocol_versions(protocols_from(choice.version))?;
                 let mut config = match &verifier {
                     Some(verifier) => builder.with_client_cert_verifier(verifier.clone()),
                     None => builder.with_no_client_auth(),

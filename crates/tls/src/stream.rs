@@ -4,15 +4,20 @@ use std::future::poll_fn;
 use std::io::{self, ErrorKind, IoSlice, Read, Write};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use rustls::pki_types::CertificateDer;
 use rustls::{Connection, HandshakeKind};
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf, copy, sink};
+use tokio::time::timeout;
 
 use crate::{Error, Session};
 
 /// The most that one write encrypts, and so the most that a stalled peer can make us hold.
 const MAX_WRITE_BYTES: usize = 256 << 10;
+/// The most of a refused peer's flight that is read and thrown away.
+const LINGER_BYTES: u64 = 128 << 10;
+const LINGER_TIME: Duration = Duration::from_secs(1);
 
 /// An established connection. A read gives end-of-file only after the peer's close_notify, and
 /// shutting it down closes the sending direction alone.
@@ -69,8 +74,14 @@ pub(crate) async fn handshake<IO: AsyncRead + AsyncWrite + Unpin>(
     let mut retried = false;
     loop {
         if let Err(error) = connection.process_new_packets() {
+            let has_alert = connection.wants_write();
             let _ = poll_fn(|cx| poll_send(io, connection, cx)).await;
             let _ = io.shutdown().await;
+            if has_alert {
+                // The peer may be in mid-flight. Closing now would reset it before it read why.
+                let mut rest = io.take(LINGER_BYTES);
+                let _ = timeout(LINGER_TIME, Box::pin(copy(&mut rest, &mut sink()))).await;
+            }
             return Err(error.into());
         }
         // Resumption overwrites this, so look at every step.
