@@ -17,7 +17,7 @@ mod signing_key;
 pub use algorithm::Algorithm;
 pub use signing_key::{KeyError, SigningKey};
 
-/// Seeds the calling thread's random generator, whose first use takes tens of milliseconds.
+/// Seeds the random generator, whose first use takes tens of milliseconds.
 pub fn seed_random() -> Result<(), KeyError> {
     aws_lc_rs::rand::fill(&mut [0]).map_err(|_| KeyError::Failed)
 }

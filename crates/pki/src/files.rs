@@ -33,6 +33,9 @@ fn read(path: &Path) -> Result<Zeroizing<Vec<u8>>, Error> {
     if bytes.len() as u64 > MAX_FILE_BYTES {
         return Err(Error::file(path, "larger than 4 MiB, the limit for certificates and keys"));
     }
+    if bytes.is_empty() {
+        return Err(Error::file(path, "the file is empty"));
+    }
     Ok(bytes)
 }
 

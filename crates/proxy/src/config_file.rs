@@ -205,11 +205,10 @@ fn sni(text: &str) -> std::result::Result<String, String> {
 }
 
 fn label(text: &str) -> std::result::Result<String, &'static str> {
-    let plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
-    if plain && (1..=64).contains(&text.len()) {
+    if (1..=64).contains(&text.chars().count()) && !text.contains(char::is_control) {
         Ok(text.to_owned())
     } else {
-        Err("use up to 64 letters, digits, dots, hyphens and underscores")
+        Err("give 1 to 64 characters on one line")
     }
 }
 
