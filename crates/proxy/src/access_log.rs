@@ -3,18 +3,16 @@
 use std::collections::HashMap;
 use std::fs::OpenOptions;
 use std::io::{self, Write};
-use std::net::SocketAddr;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use qshield_tls::{Offer, Session};
-use serde::Serialize;
 use tracing_appender::non_blocking::{NonBlocking, NonBlockingBuilder, WorkerGuard};
 
+use crate::access_line::{Line, Record};
 use crate::outcome::{Ending, Outcome};
 use crate::relay::Relay;
 use crate::settings::AccessLogTarget;
@@ -32,71 +30,6 @@ pub(crate) struct AccessLog {
     warns: bool,
     sink: Arc<SinkState>,
     throttles: Mutex<HashMap<Outcome, Throttle>>,
-}
-
-/// What is known of a connection beyond its two streams.
-pub(crate) struct Record {
-    pub(crate) started: Instant,
-    /// Absent on a Unix socket.
-    pub(crate) peer: Option<SocketAddr>,
-    /// The proxy that vouched for `peer`.
-    pub(crate) via: Option<SocketAddr>,
-    pub(crate) upstream: Option<Arc<str>>,
-    pub(crate) policy: Option<Arc<qshield_tls::Policy>>,
-    /// Kept only until the handshake succeeds.
-    pub(crate) offer: Option<Arc<Offer>>,
-    /// Kept only until the relay starts.
-    pub(crate) session: Option<Box<Session>>,
-}
-
-#[derive(Serialize)]
-struct Line<'a> {
-    schema: u8,
-    time: String,
-    listener: &'a str,
-    peer: Option<SocketAddr>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    via: Option<SocketAddr>,
-    outcome: &'static str,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    reason: Option<&'a str>,
-    policy: Option<&'a str>,
-    #[serde(flatten)]
-    tls: Tls<'a>,
-    upstream: Option<&'a str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    upstream_tls: Option<Tls<'a>>,
-    bytes_in: u64,
-    bytes_out: u64,
-    duration_ms: u128,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    offered: Option<Offered>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    admitted_by: Option<Vec<String>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    suppressed: Option<u64>,
-}
-
-#[derive(Serialize)]
-struct Tls<'a> {
-    sni: Option<&'a str>,
-    identity: Option<&'a str>,
-    version: Option<&'static str>,
-    group: Option<&'static str>,
-    signature: Option<&'static str>,
-    client_signature: Option<&'static str>,
-    cipher: Option<&'static str>,
-    resumed: Option<bool>,
-    retried: Option<bool>,
-    status: &'static str,
-    authentication: &'static str,
-}
-
-#[derive(Serialize)]
-struct Offered {
-    versions: Vec<String>,
-    groups: Vec<String>,
-    signatures: Vec<String>,
 }
 
 impl AccessLog {
@@ -173,86 +106,6 @@ impl AccessLog {
         {
             bytes.push(b'\n');
             let _ = lines.write_all(&bytes);
-        }
-    }
-}
-
-impl Record {
-    pub(crate) fn new(peer: Option<SocketAddr>) -> Self {
-        Self {
-            started: Instant::now(),
-            peer,
-            via: None,
-            upstream: None,
-            policy: None,
-            offer: None,
-            session: None,
-        }
-    }
-}
-
-impl<'a> Line<'a> {
-    fn new(
-        listener: &'a str,
-        record: &'a Record,
-        relay: Option<&'a Relay>,
-        ending: Option<&'a Ending>,
-        suppressed: u64,
-    ) -> Self {
-        let front = relay.and_then(|relay| relay.client.session()).or(record.session.as_deref());
-        let back = relay.and_then(|relay| relay.upstream.session());
-        let offer = record.offer.as_deref();
-        let mut tls = Tls::of(front.or(back));
-        tls.sni = tls.sni.or(offer.and_then(Offer::server_name));
-        let (bytes_in, bytes_out) = relay.map(Relay::bytes).unwrap_or_default();
-        let outcome = ending.map_or(Outcome::Ok, |ending| ending.outcome);
-        Self {
-            schema: 1,
-            time: humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
-            listener,
-            peer: record.peer,
-            via: record.via,
-            outcome: outcome.name(),
-            reason: ending.map(|ending| ending.reason.as_str()),
-            policy: record.policy.as_ref().map(|policy| policy.name()),
-            tls,
-            upstream: record.upstream.as_deref(),
-            upstream_tls: front.and(back).map(|back| Tls::of(Some(back))),
-            bytes_in,
-            bytes_out,
-            duration_ms: record.started.elapsed().as_millis(),
-            offered: offer.map(|offer| Offered {
-                versions: offer.version_names(),
-                groups: offer.group_names(),
-                signatures: offer.signature_names(),
-            }),
-            admitted_by: offer
-                .filter(|_| outcome == Outcome::RefusedPolicy)
-                .map(Offer::admitted_by),
-            suppressed: Some(suppressed).filter(|count| *count > 0),
-        }
-    }
-}
-
-impl<'a> Tls<'a> {
-    fn of(session: Option<&'a Session>) -> Self {
-        let verdict = |is_safe: fn(&Session) -> bool| match session.map(is_safe) {
-            Some(true) => "quantum-safe",
-            Some(false) => "classical",
-            None => "unknown",
-        };
-        Self {
-            sni: session.and_then(|session| session.server_name.as_deref()),
-            identity: session.and_then(|session| Some(session.peer.as_ref()?.identity.as_str())),
-            version: session.map(|session| session.version().name()),
-            group: session.map(|session| session.group.name()),
-            signature: session.and_then(|session| Some(session.signature()?.name())),
-            client_signature: session.and_then(|session| Some(session.client_signature()?.name())),
-            cipher: session.map(|session| session.suite.name()),
-            resumed: session.map(|session| session.resumed),
-            retried: session.map(|session| session.retried),
-            status: verdict(|session| session.group.is_quantum_safe()),
-            authentication: verdict(Session::has_quantum_safe_authentication),
         }
     }
 }

@@ -9,7 +9,7 @@ use qshield_tls::Hello;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
-use crate::access_log::Record;
+use crate::access_line::Record;
 use crate::gateway::{Current, Shared};
 use crate::listener::canonical;
 use crate::metrics::{ListenerMetrics, Raised, Role};

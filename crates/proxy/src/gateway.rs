@@ -9,7 +9,8 @@ use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
 use crate::ListenAddress;
-use crate::access_log::{AccessLog, Record};
+use crate::access_line::Record;
+use crate::access_log::AccessLog;
 use crate::connection::Connection;
 use crate::listener::Bound;
 use crate::metrics::{ListenerMetrics, Metrics};
