@@ -259,7 +259,7 @@ fn a_chain_that_expires_in_use_is_warned_of_and_holds_up_no_reload() {
     let ca = Ca::new(&sandbox, "ca.crt", &ECDSA_P256);
     let soon = SystemTime::now() + Duration::from_secs(4);
     ca.issue("short.pem", "localhost", Usage::Server, soon);
-    ca.server("long.pem", "localhost");
+    let long = ca.server("long.pem", "localhost");
     sandbox.write("p.toml", policy("compatible", "0s"));
     let gateway = sandbox.serve(&format!(
         "--cert short.pem --cert long.pem --policy p.toml --to {}",
@@ -273,6 +273,7 @@ fn a_chain_that_expires_in_use_is_warned_of_and_holds_up_no_reload() {
         Abilities { ca: "ca.crt", groups: &classical, ..Abilities::default() },
     );
     let stream = client.open(gateway.address()).unwrap();
+    assert_eq!(&stream.conn.peer_certificates().unwrap()[0], long.leaf().der());
     sandbox.write("p.toml", policy("hybrid", "0s"));
     read_until_reset(stream);
 
