@@ -19,13 +19,39 @@ use crate::verifier::Notes;
 const MAX_TICKET_BYTES: usize = 32 << 10;
 const MAX_STORED_TICKETS: usize = 32;
 
-/// A server's tickets, each sealed with the expiry of the client's chain.
+/// A server's tickets, each sealed with its own expiry and that of the client's chain. rustls
+/// rotates its keys only when they are used, so on a quiet listener its tickets would never age.
 #[derive(Debug)]
 pub(crate) struct Tickets(Arc<dyn ProducesTickets>);
 
 impl Tickets {
     pub(crate) fn new() -> Result<Arc<Self>, rustls::Error> {
         Ok(Arc::new(Self(rustls::crypto::aws_lc_rs::Ticketer::new()?)))
+    }
+
+    fn seal(&self, session: &[u8], now: SystemTime) -> Option<Vec<u8>> {
+        if session.len() > MAX_TICKET_BYTES {
+            return None;
+        }
+        let seconds = |time: SystemTime| Some(time.duration_since(UNIX_EPOCH).ok()?.as_secs());
+        let ticket_end = seconds(now)? + u64::from(self.lifetime());
+        let chain_end = Notes::with(|notes| notes.peer_not_after)?.map_or(Some(0), seconds)?;
+        self.0.encrypt(&Zeroizing::new(
+            [session, &ticket_end.to_be_bytes(), &chain_end.to_be_bytes()].concat(),
+        ))
+    }
+
+    fn open(&self, ticket: &[u8], now: SystemTime) -> Option<Vec<u8>> {
+        let time = |bytes: &[u8; 8]| UNIX_EPOCH + Duration::from_secs(u64::from_be_bytes(*bytes));
+        let opened = Zeroizing::new(self.0.decrypt(ticket)?);
+        let (rest, chain_end) = opened.split_last_chunk()?;
+        let (session, ticket_end) = rest.split_last_chunk()?;
+        let chain_end = Some(time(chain_end)).filter(|end| *end != UNIX_EPOCH);
+        if time(ticket_end) < now || chain_end.is_some_and(|end| end < now) {
+            return None;
+        }
+        Notes::with(|notes| notes.peer_not_after = chain_end)?;
+        Some(session.to_vec())
     }
 }
 
@@ -39,26 +65,11 @@ impl ProducesTickets for Tickets {
     }
 
     fn encrypt(&self, session: &[u8]) -> Option<Vec<u8>> {
-        if session.len() > MAX_TICKET_BYTES {
-            return None;
-        }
-        let expiry = match Notes::with(|notes| notes.peer_not_after)? {
-            Some(time) => time.duration_since(UNIX_EPOCH).ok()?.as_secs(),
-            None => 0,
-        };
-        self.0.encrypt(&Zeroizing::new([session, &expiry.to_be_bytes()].concat()))
+        self.seal(session, SystemTime::now())
     }
 
     fn decrypt(&self, ticket: &[u8]) -> Option<Vec<u8>> {
-        let opened = Zeroizing::new(self.0.decrypt(ticket)?);
-        let (session, expiry) = opened.split_last_chunk()?;
-        let expiry = u64::from_be_bytes(*expiry);
-        let not_after = (expiry != 0).then(|| UNIX_EPOCH + Duration::from_secs(expiry));
-        if not_after.is_some_and(|not_after| not_after < SystemTime::now()) {
-            return None;
-        }
-        Notes::with(|notes| notes.peer_not_after = not_after)?;
-        Some(session.to_vec())
+        self.open(ticket, SystemTime::now())
     }
 }
 
@@ -142,6 +153,17 @@ impl ClientSessionStore for Memory {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test]
+    async fn a_ticket_ages_even_if_no_other_is_used() {
+        let (tickets, now) = (Tickets::new().unwrap(), SystemTime::now());
+        Notes::during(async {
+            let ticket = tickets.seal(b"session", now).unwrap();
+            assert!(tickets.open(&ticket, now + Duration::from_hours(11)).is_some());
+            assert!(tickets.open(&ticket, now + Duration::from_hours(13)).is_none());
+        })
+        .await;
+    }
 
     #[tokio::test]
     async fn a_ticket_opens_only_while_the_clients_chain_is_in_date() {
