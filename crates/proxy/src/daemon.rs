@@ -157,15 +157,10 @@ impl Daemon {
             warn!("{warning}");
         }
         for (address, service) in opened {
-            if let Some(home) = self.home.as_deref().filter(|_| service.uses_local_ca) {
+            if let Some((home, root)) = self.home.as_deref().zip(service.local_root) {
                 info!("{}", how_to_trust(home, &address));
-                if let Some(first) = service.credentials().next() {
-                    let root = LocalCa::root_path(home, first.key().algorithm());
-                    info!(
-                        "for Chromium, import {} at chrome://certificate-manager",
-                        root.display()
-                    );
-                }
+                let root = LocalCa::root_path(home, root);
+                info!("for Chromium, import {} at chrome://certificate-manager", root.display());
             }
             let routes: Vec<String> = service.routes.iter().map(|route| route.describe()).collect();
             info!("listening on {address} ({})", routes.join("; "));

@@ -46,22 +46,25 @@ impl Preparer<'_> {
         let (now, materials) = (self.reader.now, std::mem::take(&mut self.reader.read));
         let renewal = services
             .iter()
-            .any(|service| service.uses_local_ca)
+            .any(|service| service.local_root.is_some())
             .then(|| LocalCa::renewal_time(now));
         let renew_at = renewal.into_iter().chain(materials.next_expiry(now)).min();
         Ok(Prepared { settings, materials, services, warnings, renew_at })
     }
 
     fn service(&mut self, listener: &Listener) -> Result<Service> {
-        let mut uses_local_ca = false;
+        let mut local_root = None;
         let routes = match &listener.mode {
             Mode::Serve(routes) => routes
                 .iter()
                 .map(|route| {
-                    uses_local_ca |= route.tls.certificates.is_empty();
-                    let server = Some(self.server(route, listener)?);
+                    let server = self.server(route, listener)?;
+                    if route.tls.certificates.is_empty() {
+                        local_root = local_root
+                            .or(server.credentials().next().map(|first| first.key().algorithm()));
+                    }
                     let upstreams = self.upstreams(&route.forward, listener)?;
-                    Ok(Route { sni: route.sni.clone(), server, upstreams })
+                    Ok(Route { sni: route.sni.clone(), server: Some(server), upstreams })
                 })
                 .collect::<Result<_>>()?,
             Mode::Connect(forward) => {
@@ -70,7 +73,7 @@ impl Preparer<'_> {
             }
         };
         let Listener { label, listen, protocol, accept_proxy, limits, .. } = listener.clone();
-        Ok(Service { label, listen, protocol, accept_proxy, limits, routes, uses_local_ca })
+        Ok(Service { label, listen, protocol, accept_proxy, limits, routes, local_root })
     }
 
     fn server(&mut self, route: &settings::Route, listener: &Listener) -> Result<Server> {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use qshield_crypto::Algorithm;
 use qshield_pki::Credential;
 use qshield_tls::{Policy, Server, matches_dns};
 
@@ -18,8 +19,8 @@ pub(crate) struct Service {
     pub(crate) accept_proxy: Vec<IpNet>,
     pub(crate) limits: Limits,
     pub(crate) routes: Vec<Route>,
-    /// Whether some route's certificate comes from the local CA.
-    pub(crate) uses_local_ca: bool,
+    /// The root that a modern client needs, if some route's certificate comes from the local CA.
+    pub(crate) local_root: Option<&'static Algorithm>,
 }
 
 pub(crate) struct Route {
