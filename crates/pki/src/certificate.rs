@@ -36,7 +36,7 @@ impl Certificate {
         self.parsed.tbs_certificate().issuer()
     }
 
-    pub fn not_before(&self) -> SystemTime {
+    fn not_before(&self) -> SystemTime {
         self.parsed.tbs_certificate().validity().not_before.to_system_time()
     }
 
@@ -83,7 +83,7 @@ impl Certificate {
         known(self.parsed.signature_algorithm().oid)
     }
 
-    pub(crate) fn key_id(&self) -> Option<SubjectKeyIdentifier> {
+    fn key_id(&self) -> Option<SubjectKeyIdentifier> {
         self.extension()
     }
 

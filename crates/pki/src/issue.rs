@@ -1,6 +1,5 @@
 //! Making certificates.
 
-use std::fmt;
 use std::net::IpAddr;
 use std::ops::Range;
 use std::str::FromStr;
@@ -115,15 +114,6 @@ impl FromStr for SubjectName {
             Err(format!(
                 "{text:?} is not a DNS name (in ASCII, without a port), an IP address or a URI"
             ))
-        }
-    }
-}
-
-impl fmt::Display for SubjectName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Dns(text) | Self::Uri(text) => text.fmt(f),
-            Self::Ip(ip) => ip.fmt(f),
         }
     }
 }

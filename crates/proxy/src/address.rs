@@ -72,6 +72,11 @@ impl UpstreamAddress {
     }
 }
 
+/// Shows an IPv4 client of a dual-stack socket as IPv4.
+pub(crate) fn canonical(address: SocketAddr) -> SocketAddr {
+    SocketAddr::new(address.ip().to_canonical(), address.port())
+}
+
 pub(crate) fn is_loopback(ip: IpAddr) -> bool {
     ip.to_canonical().is_loopback()
 }

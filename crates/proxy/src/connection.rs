@@ -10,8 +10,8 @@ use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
 use crate::access_line::Record;
+use crate::address::canonical;
 use crate::gateway::{Current, Shared};
-use crate::listener::canonical;
 use crate::metrics::{ListenerMetrics, Raised, Role};
 use crate::outcome::{Ending, Outcome};
 use crate::relay::{Relay, until};
@@ -69,9 +69,9 @@ impl Connection {
         match Box::pin(self.establish(client)).await {
             Ok(mut relay) => {
                 let ending = self.relay(&mut relay).await.err();
-                self.record(Some(&relay), ending.as_ref());
+                self.shared.record(&self.metrics, &self.record, Some(&relay), ending.as_ref());
             }
-            Err(ending) => self.record(None, Some(&ending)),
+            Err(ending) => self.shared.record(&self.metrics, &self.record, None, Some(&ending)),
         }
     }
 
@@ -225,12 +225,6 @@ impl Connection {
         self.drain = violation.into_iter().chain(closing).min().map(|(deadline, reason)| {
             Box::new(Drain { deadline, reason, _counted: self.metrics.count_draining() })
         });
-    }
-
-    fn record(&self, relay: Option<&Relay>, ending: Option<&Ending>) {
-        let outcome = ending.map_or(Outcome::Ok, |ending| ending.outcome);
-        self.metrics.ended(outcome, relay.map(Relay::bytes).unwrap_or_default());
-        self.shared.access_log.write(&self.metrics.label, &self.record, relay, ending);
     }
 }
 

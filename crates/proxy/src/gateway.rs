@@ -14,7 +14,8 @@ use crate::access_log::AccessLog;
 use crate::connection::Connection;
 use crate::listener::Bound;
 use crate::metrics::{ListenerMetrics, Metrics};
-use crate::outcome::Outcome;
+use crate::outcome::{Ending, Outcome};
+use crate::relay::Relay;
 use crate::service::Service;
 
 pub(crate) struct Gateway {
@@ -59,6 +60,19 @@ impl Shared {
             stopping: AtomicBool::new(false),
             recheck_turn: Semaphore::new(1),
         })
+    }
+
+    /// Counts and logs a connection that has ended.
+    pub(crate) fn record(
+        &self,
+        metrics: &ListenerMetrics,
+        record: &Record,
+        relay: Option<&Relay>,
+        ending: Option<&Ending>,
+    ) {
+        let outcome = ending.map_or(Outcome::Ok, |ending| ending.outcome);
+        metrics.ended(outcome, relay.map(Relay::bytes).unwrap_or_default());
+        self.access_log.write(&metrics.label, record, relay, ending);
     }
 }
 
@@ -192,8 +206,8 @@ async fn accept(socket: Arc<Bound>, current: watch::Sender<Current>, shared: Arc
             Err(error) => (None, format!("{error}; raise the limit on open files")),
         };
         let metrics = current.borrow().metrics.clone();
-        metrics.ended(Outcome::OverLimit, (0, 0));
+
         let ending = Outcome::OverLimit.because(reason);
-        shared.access_log.write(&metrics.label, &Record::new(peer), None, Some(&ending));
+        shared.record(&metrics, &Record::new(peer), None, Some(&ending));
     }
 }

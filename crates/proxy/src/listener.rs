@@ -16,6 +16,7 @@ use socket2::{Domain, SockRef, Type};
 use tokio::net::{TcpListener, UnixListener};
 
 use crate::ListenAddress;
+use crate::address::canonical;
 use crate::socket::{Socket, Transport, set_keepalive};
 
 /// The kernel lowers this to its own limit.
@@ -123,11 +124,6 @@ impl Drop for Bound {
             let _ = fs::remove_file(path);
         }
     }
-}
-
-/// Shows an IPv4 client of a dual-stack socket as IPv4.
-pub(crate) fn canonical(address: SocketAddr) -> SocketAddr {
-    SocketAddr::new(address.ip().to_canonical(), address.port())
 }
 
 fn keep_spare() {

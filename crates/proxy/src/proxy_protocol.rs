@@ -7,6 +7,7 @@ use ppp::v2::{self, Addresses, Builder, Command, Header, Type, WriteToHeader};
 use qshield_tls::Session;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
+use crate::address::canonical;
 use crate::outcome::{Ending, Outcome};
 
 const SSL_GROUP: u8 = 0x26;
@@ -35,7 +36,7 @@ pub(crate) async fn read(from: &mut (impl AsyncRead + Unpin)) -> Result<Option<E
 
     let header = Header::try_from(&bytes[..])
         .map_err(|error| Outcome::Malformed.because(format_args!("bad PROXY header: {error}")))?;
-    let endpoint = |ip: IpAddr, port: u16| SocketAddr::new(ip.to_canonical(), port);
+    let endpoint = |ip: IpAddr, port: u16| canonical((ip, port).into());
     Ok(match (header.command, header.addresses) {
         (Command::Proxy, Addresses::IPv4(ends)) => Some((
             endpoint(ends.source_address.into(), ends.source_port),

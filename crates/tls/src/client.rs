@@ -17,7 +17,6 @@ use crate::resumption::Memory;
 use crate::verifier::{Notes, Verifier};
 use crate::{Error, Failure, Policy, Session, SetupError, TlsStream, credentials, list, stream};
 
-#[derive(Clone)]
 pub struct ClientSettings {
     pub policy: Arc<Policy>,
     pub trust: Arc<Trust>,

@@ -96,7 +96,7 @@ impl Server {
     }
 
     /// The credentials in use, in order of preference.
-    pub fn credentials(&self) -> impl Iterator<Item = &Credential> + Clone {
+    pub fn credentials(&self) -> impl Iterator<Item = &Credential> {
         self.chains.iter().map(|chain| &chain.credential)
     }
 

@@ -54,7 +54,7 @@ pub(crate) struct Verifier {
 }
 
 /// An [`Error`], and the form of it from which rustls picks an alert.
-pub(crate) struct Refusal(pub(crate) Error, CertificateError);
+pub(crate) struct Refusal(Error, CertificateError);
 
 impl Verifier {
     pub(crate) fn new(
