@@ -101,8 +101,8 @@ fn codes<T: Copy + Into<u16>>(items: &[T]) -> Vec<u16> {
     items.iter().map(|item| (*item).into()).collect()
 }
 
-/// rustls has checked these bytes but doesn't show the versions in them, and both the group and
-/// the certificate depend on the version.
+/// rustls doesn't show the versions in a hello, and both the group and the certificate depend on
+/// the version. The bytes may be ones that it has refused.
 fn offered_versions(mut wire: &[u8]) -> Option<Vec<u16>> {
     const HANDSHAKE: u8 = 22;
     const SUPPORTED_VERSIONS: [u8; 2] = [0, 43];
