@@ -9,6 +9,7 @@ pub struct Algorithm {
     aliases: &'static [&'static str],
     purpose: Purpose,
     family: Family,
+    category: u8,
     implemented: bool,
     tls_codes: &'static [u16],
     oids: &'static [&'static str],
@@ -56,6 +57,11 @@ impl Algorithm {
     /// Whether it is hybrid or post-quantum.
     pub fn is_quantum_safe(&self) -> bool {
         self.family != Family::Classical
+    }
+
+    /// NIST's security category against a quantum computer, from 1 to 5; 0 if it is classical.
+    pub fn category(&self) -> u8 {
+        self.category
     }
 
     /// Whether qshield can use it, rather than only name it.
@@ -131,7 +137,7 @@ const RECOGNISE: bool = false;
 
 macro_rules! table {
     ($($purpose:ident { $(
-        $id:ident = $name:literal $(| $alias:literal)*, $family:ident, $implemented:ident,
+        $id:ident = $name:literal $(| $alias:literal)*, $family:ident $(($category:literal))?, $implemented:ident,
         $codes:expr, $oids:expr, $sizes:expr;
     )* })*) => {
         $($(
@@ -141,6 +147,7 @@ macro_rules! table {
                 aliases: &[$($alias),*],
                 purpose: Purpose::$purpose,
                 family: Family::$family,
+                category: 0 $(+ $category)?,
                 implemented: $implemented,
                 tls_codes: &$codes,
                 oids: &$oids,
@@ -151,17 +158,17 @@ macro_rules! table {
     };
 }
 
-// Names, family, support, TLS code points, OIDs (the key's first), sizes (public key, output).
+// Names, family (NIST category), support, TLS code points, OIDs (the key's first), sizes (public key, output).
 table! {
     KeyExchange {
-        X25519MLKEM768 = "X25519MLKEM768", Hybrid, USE, [0x11ec], [], Some((1216, 1120));
-        SECP256R1MLKEM768 = "SecP256r1MLKEM768", Hybrid, USE, [0x11eb], [], Some((1249, 1153));
-        SECP384R1MLKEM1024 = "SecP384r1MLKEM1024", Hybrid, USE, [0x11ed], [], Some((1665, 1665));
-        MLKEM512 = "MLKEM512", PostQuantum, RECOGNISE, [0x0200], ["2.16.840.1.101.3.4.4.1"], Some((800, 768));
-        MLKEM768 = "MLKEM768", PostQuantum, USE, [0x0201], ["2.16.840.1.101.3.4.4.2"], Some((1184, 1088));
-        MLKEM1024 = "MLKEM1024", PostQuantum, USE, [0x0202], ["2.16.840.1.101.3.4.4.3"], Some((1568, 1568));
-        X25519KYBER768DRAFT00 = "X25519Kyber768Draft00", Hybrid, RECOGNISE, [0x6399], [], None;
-        SECP256R1KYBER768DRAFT00 = "SecP256r1Kyber768Draft00", Hybrid, RECOGNISE, [0x639a], [], None;
+        X25519MLKEM768 = "X25519MLKEM768", Hybrid(3), USE, [0x11ec], [], Some((1216, 1120));
+        SECP256R1MLKEM768 = "SecP256r1MLKEM768", Hybrid(3), USE, [0x11eb], [], Some((1249, 1153));
+        SECP384R1MLKEM1024 = "SecP384r1MLKEM1024", Hybrid(5), USE, [0x11ed], [], Some((1665, 1665));
+        MLKEM512 = "MLKEM512", PostQuantum(1), RECOGNISE, [0x0200], ["2.16.840.1.101.3.4.4.1"], Some((800, 768));
+        MLKEM768 = "MLKEM768", PostQuantum(3), USE, [0x0201], ["2.16.840.1.101.3.4.4.2"], Some((1184, 1088));
+        MLKEM1024 = "MLKEM1024", PostQuantum(5), USE, [0x0202], ["2.16.840.1.101.3.4.4.3"], Some((1568, 1568));
+        X25519KYBER768DRAFT00 = "X25519Kyber768Draft00", Hybrid(3), RECOGNISE, [0x6399], [], None;
+        SECP256R1KYBER768DRAFT00 = "SecP256r1Kyber768Draft00", Hybrid(3), RECOGNISE, [0x639a], [], None;
         X25519 = "X25519", Classical, USE, [0x001d], ["1.3.101.110"], Some((32, 32));
         X448 = "X448", Classical, RECOGNISE, [0x001e], ["1.3.101.111"], Some((56, 56));
         SECP256R1 = "secp256r1" | "P-256" | "prime256v1", Classical, USE, [0x0017], [], Some((65, 65));
@@ -174,25 +181,55 @@ table! {
         FFDHE8192 = "ffdhe8192", Classical, RECOGNISE, [0x0104], [], Some((1024, 1024));
     }
     Signature {
-        ML_DSA_44 = "ML-DSA-44", PostQuantum, USE, [0x0904], ["2.16.840.1.101.3.4.3.17"], Some((1312, 2420));
-        ML_DSA_65 = "ML-DSA-65", PostQuantum, USE, [0x0905], ["2.16.840.1.101.3.4.3.18"], Some((1952, 3309));
-        ML_DSA_87 = "ML-DSA-87", PostQuantum, USE, [0x0906], ["2.16.840.1.101.3.4.3.19"], Some((2592, 4627));
-        SLH_DSA_SHA2_128S = "SLH-DSA-SHA2-128s", PostQuantum, RECOGNISE, [0x0911], ["2.16.840.1.101.3.4.3.20"], Some((32, 7856));
-        SLH_DSA_SHA2_128F = "SLH-DSA-SHA2-128f", PostQuantum, RECOGNISE, [0x0912], ["2.16.840.1.101.3.4.3.21"], Some((32, 17088));
-        SLH_DSA_SHA2_192S = "SLH-DSA-SHA2-192s", PostQuantum, RECOGNISE, [0x0913], ["2.16.840.1.101.3.4.3.22"], Some((48, 16224));
-        SLH_DSA_SHA2_192F = "SLH-DSA-SHA2-192f", PostQuantum, RECOGNISE, [0x0914], ["2.16.840.1.101.3.4.3.23"], Some((48, 35664));
-        SLH_DSA_SHA2_256S = "SLH-DSA-SHA2-256s", PostQuantum, RECOGNISE, [0x0915], ["2.16.840.1.101.3.4.3.24"], Some((64, 29792));
-        SLH_DSA_SHA2_256F = "SLH-DSA-SHA2-256f", PostQuantum, RECOGNISE, [0x0916], ["2.16.840.1.101.3.4.3.25"], Some((64, 49856));
-        SLH_DSA_SHAKE_128S = "SLH-DSA-SHAKE-128s", PostQuantum, RECOGNISE, [0x0917], ["2.16.840.1.101.3.4.3.26"], Some((32, 7856));
-        SLH_DSA_SHAKE_128F = "SLH-DSA-SHAKE-128f", PostQuantum, RECOGNISE, [0x0918], ["2.16.840.1.101.3.4.3.27"], Some((32, 17088));
-        SLH_DSA_SHAKE_192S = "SLH-DSA-SHAKE-192s", PostQuantum, RECOGNISE, [0x0919], ["2.16.840.1.101.3.4.3.28"], Some((48, 16224));
-        SLH_DSA_SHAKE_192F = "SLH-DSA-SHAKE-192f", PostQuantum, RECOGNISE, [0x091a], ["2.16.840.1.101.3.4.3.29"], Some((48, 35664));
-        SLH_DSA_SHAKE_256S = "SLH-DSA-SHAKE-256s", PostQuantum, RECOGNISE, [0x091b], ["2.16.840.1.101.3.4.3.30"], Some((64, 29792));
-        SLH_DSA_SHAKE_256F = "SLH-DSA-SHAKE-256f", PostQuantum, RECOGNISE, [0x091c], ["2.16.840.1.101.3.4.3.31"], Some((64, 49856));
-        MLDSA44_ECDSA_P256 = "MLDSA44-ECDSA-P256-SHA256", Hybrid, RECOGNISE, [], ["1.3.6.1.5.5.7.6.40"], Some((1377, 2492));
-        MLDSA65_ECDSA_P256 = "MLDSA65-ECDSA-P256-SHA512", Hybrid, RECOGNISE, [], ["1.3.6.1.5.5.7.6.45"], Some((2017, 3381));
-        MLDSA65_ED25519 = "MLDSA65-Ed25519-SHA512", Hybrid, RECOGNISE, [], ["1.3.6.1.5.5.7.6.48"], Some((1984, 3373));
-        MLDSA87_ECDSA_P384 = "MLDSA87-ECDSA-P384-SHA512", Hybrid, RECOGNISE, [], ["1.3.6.1.5.5.7.6.49"], Some((2689, 4731));
+        ML_DSA_44 = "ML-DSA-44", PostQuantum(2), USE, [0x0904], ["2.16.840.1.101.3.4.3.17"], Some((1312, 2420));
+        ML_DSA_65 = "ML-DSA-65", PostQuantum(3), USE, [0x0905], ["2.16.840.1.101.3.4.3.18"], Some((1952, 3309));
+        ML_DSA_87 = "ML-DSA-87", PostQuantum(5), USE, [0x0906], ["2.16.840.1.101.3.4.3.19"], Some((2592, 4627));
+        SLH_DSA_SHA2_128S = "SLH-DSA-SHA2-128s", PostQuantum(1), USE, [0x0911], ["2.16.840.1.101.3.4.3.20"], Some((32, 7856));
+        SLH_DSA_SHA2_128F = "SLH-DSA-SHA2-128f", PostQuantum(1), USE, [0x0912], ["2.16.840.1.101.3.4.3.21"], Some((32, 17088));
+        SLH_DSA_SHA2_192S = "SLH-DSA-SHA2-192s", PostQuantum(3), USE, [0x0913], ["2.16.840.1.101.3.4.3.22"], Some((48, 16224));
+        SLH_DSA_SHA2_192F = "SLH-DSA-SHA2-192f", PostQuantum(3), USE, [0x0914], ["2.16.840.1.101.3.4.3.23"], Some((48, 35664));
+        SLH_DSA_SHA2_256S = "SLH-DSA-SHA2-256s", PostQuantum(5), USE, [0x0915], ["2.16.840.1.101.3.4.3.24"], Some((64, 29792));
+        SLH_DSA_SHA2_256F = "SLH-DSA-SHA2-256f", PostQuantum(5), USE, [0x0916], ["2.16.840.1.101.3.4.3.25"], Some((64, 49856));
+        SLH_DSA_SHAKE_128S = "SLH-DSA-SHAKE-128s", PostQuantum(1), USE, [0x0917], ["2.16.840.1.101.3.4.3.26"], Some((32, 7856));
+        SLH_DSA_SHAKE_128F = "SLH-DSA-SHAKE-128f", PostQuantum(1), USE, [0x0918], ["2.16.840.1.101.3.4.3.27"], Some((32, 17088));
+        SLH_DSA_SHAKE_192S = "SLH-DSA-SHAKE-192s", PostQuantum(3), USE, [0x0919], ["2.16.840.1.101.3.4.3.28"], Some((48, 16224));
+        SLH_DSA_SHAKE_192F = "SLH-DSA-SHAKE-192f", PostQuantum(3), USE, [0x091a], ["2.16.840.1.101.3.4.3.29"], Some((48, 35664));
+        SLH_DSA_SHAKE_256S = "SLH-DSA-SHAKE-256s", PostQuantum(5), USE, [0x091b], ["2.16.840.1.101.3.4.3.30"], Some((64, 29792));
+        SLH_DSA_SHAKE_256F = "SLH-DSA-SHAKE-256f", PostQuantum(5), USE, [0x091c], ["2.16.840.1.101.3.4.3.31"], Some((64, 49856));
+        // The draft has no TLS code points, so these are from the private range.
+        MLDSA44_ECDSA_P256 = "MLDSA44-ECDSA-P256-SHA256", Hybrid(2), USE, [0xfe40], ["1.3.6.1.5.5.7.6.40"], Some((1377, 2492));
+        MLDSA65_ECDSA_P256 = "MLDSA65-ECDSA-P256-SHA512", Hybrid(3), USE, [0xfe41], ["1.3.6.1.5.5.7.6.45"], Some((2017, 3381));
+        MLDSA65_ED25519 = "MLDSA65-Ed25519-SHA512", Hybrid(3), USE, [0xfe42], ["1.3.6.1.5.5.7.6.48"], Some((1984, 3373));
+        MLDSA87_ECDSA_P384 = "MLDSA87-ECDSA-P384-SHA512", Hybrid(5), USE, [0xfe43], ["1.3.6.1.5.5.7.6.49"], Some((2689, 4731));
+        MLDSA44_RSA2048_PSS = "MLDSA44-RSA2048-PSS-SHA256", Hybrid(2), RECOGNISE, [], ["1.3.6.1.5.5.7.6.37"], None;
+        MLDSA44_RSA2048_PKCS15 = "MLDSA44-RSA2048-PKCS15-SHA256", Hybrid(2), RECOGNISE, [], ["1.3.6.1.5.5.7.6.38"], None;
+        MLDSA44_ED25519 = "MLDSA44-Ed25519-SHA512", Hybrid(2), RECOGNISE, [], ["1.3.6.1.5.5.7.6.39"], None;
+        MLDSA65_RSA3072_PSS = "MLDSA65-RSA3072-PSS-SHA512", Hybrid(3), RECOGNISE, [], ["1.3.6.1.5.5.7.6.41"], None;
+        MLDSA65_RSA3072_PKCS15 = "MLDSA65-RSA3072-PKCS15-SHA512", Hybrid(3), RECOGNISE, [], ["1.3.6.1.5.5.7.6.42"], None;
+        MLDSA65_RSA4096_PSS = "MLDSA65-RSA4096-PSS-SHA512", Hybrid(3), RECOGNISE, [], ["1.3.6.1.5.5.7.6.43"], None;
+        MLDSA65_RSA4096_PKCS15 = "MLDSA65-RSA4096-PKCS15-SHA512", Hybrid(3), RECOGNISE, [], ["1.3.6.1.5.5.7.6.44"], None;
+        MLDSA65_ECDSA_P384 = "MLDSA65-ECDSA-P384-SHA512", Hybrid(3), RECOGNISE, [], ["1.3.6.1.5.5.7.6.46"], None;
+        MLDSA65_ECDSA_BRAINPOOLP256R1 = "MLDSA65-ECDSA-brainpoolP256r1-SHA512", Hybrid(3), RECOGNISE, [], ["1.3.6.1.5.5.7.6.47"], None;
+        MLDSA87_ECDSA_BRAINPOOLP384R1 = "MLDSA87-ECDSA-brainpoolP384r1-SHA512", Hybrid(5), RECOGNISE, [], ["1.3.6.1.5.5.7.6.50"], None;
+        MLDSA87_ED448 = "MLDSA87-Ed448-SHAKE256", Hybrid(5), RECOGNISE, [], ["1.3.6.1.5.5.7.6.51"], None;
+        MLDSA87_RSA3072_PSS = "MLDSA87-RSA3072-PSS-SHA512", Hybrid(5), RECOGNISE, [], ["1.3.6.1.5.5.7.6.52"], None;
+        MLDSA87_RSA4096_PSS = "MLDSA87-RSA4096-PSS-SHA512", Hybrid(5), RECOGNISE, [], ["1.3.6.1.5.5.7.6.53"], None;
+        MLDSA87_ECDSA_P521 = "MLDSA87-ECDSA-P521-SHA512", Hybrid(5), RECOGNISE, [], ["1.3.6.1.5.5.7.6.54"], None;
+        HASH_ML_DSA_44 = "HashML-DSA-44", PostQuantum(2), RECOGNISE, [], ["2.16.840.1.101.3.4.3.32"], None;
+        HASH_ML_DSA_65 = "HashML-DSA-65", PostQuantum(3), RECOGNISE, [], ["2.16.840.1.101.3.4.3.33"], None;
+        HASH_ML_DSA_87 = "HashML-DSA-87", PostQuantum(5), RECOGNISE, [], ["2.16.840.1.101.3.4.3.34"], None;
+        HASH_SLH_DSA_SHA2_128S = "HashSLH-DSA-SHA2-128s", PostQuantum(1), RECOGNISE, [], ["2.16.840.1.101.3.4.3.35"], None;
+        HASH_SLH_DSA_SHA2_128F = "HashSLH-DSA-SHA2-128f", PostQuantum(1), RECOGNISE, [], ["2.16.840.1.101.3.4.3.36"], None;
+        HASH_SLH_DSA_SHA2_192S = "HashSLH-DSA-SHA2-192s", PostQuantum(3), RECOGNISE, [], ["2.16.840.1.101.3.4.3.37"], None;
+        HASH_SLH_DSA_SHA2_192F = "HashSLH-DSA-SHA2-192f", PostQuantum(3), RECOGNISE, [], ["2.16.840.1.101.3.4.3.38"], None;
+        HASH_SLH_DSA_SHA2_256S = "HashSLH-DSA-SHA2-256s", PostQuantum(5), RECOGNISE, [], ["2.16.840.1.101.3.4.3.39"], None;
+        HASH_SLH_DSA_SHA2_256F = "HashSLH-DSA-SHA2-256f", PostQuantum(5), RECOGNISE, [], ["2.16.840.1.101.3.4.3.40"], None;
+        HASH_SLH_DSA_SHAKE_128S = "HashSLH-DSA-SHAKE-128s", PostQuantum(1), RECOGNISE, [], ["2.16.840.1.101.3.4.3.41"], None;
+        HASH_SLH_DSA_SHAKE_128F = "HashSLH-DSA-SHAKE-128f", PostQuantum(1), RECOGNISE, [], ["2.16.840.1.101.3.4.3.42"], None;
+        HASH_SLH_DSA_SHAKE_192S = "HashSLH-DSA-SHAKE-192s", PostQuantum(3), RECOGNISE, [], ["2.16.840.1.101.3.4.3.43"], None;
+        HASH_SLH_DSA_SHAKE_192F = "HashSLH-DSA-SHAKE-192f", PostQuantum(3), RECOGNISE, [], ["2.16.840.1.101.3.4.3.44"], None;
+        HASH_SLH_DSA_SHAKE_256S = "HashSLH-DSA-SHAKE-256s", PostQuantum(5), RECOGNISE, [], ["2.16.840.1.101.3.4.3.45"], None;
+        HASH_SLH_DSA_SHAKE_256F = "HashSLH-DSA-SHAKE-256f", PostQuantum(5), RECOGNISE, [], ["2.16.840.1.101.3.4.3.46"], None;
         ECDSA_P256 = "ECDSA-P256", Classical, USE, [0x0403], ["1.2.840.10045.3.1.7"], Some((65, 72));
         ECDSA_P384 = "ECDSA-P384", Classical, USE, [0x0503], ["1.3.132.0.34"], Some((97, 104));
         ECDSA_P521 = "ECDSA-P521", Classical, USE, [0x0603], ["1.3.132.0.35"], Some((133, 139));

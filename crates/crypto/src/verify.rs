@@ -1,0 +1,84 @@
+use std::fmt;
+
+use aws_lc_rs::signature::{self, ParsedPublicKey, PqdsaVerifier, VerificationAlgorithm};
+
+use crate::algorithm::{self, Algorithm};
+use crate::composite::Composite;
+use crate::slh_dsa;
+
+/// Why a signature isn't accepted.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+pub enum SignatureError {
+    /// The key didn't sign this message.
+    #[error("the signature doesn't verify")]
+    Invalid,
+    /// This half of a composite is wrong or missing while the other holds, as it would be if
+    /// someone had broken the other's algorithm.
+    #[error("the composite signature's {0} half is wrong or missing, though the other verifies")]
+    BadHalf(Half),
+    /// The algorithm is only recognised, or takes no context.
+    #[error("{0} is an unsupported algorithm")]
+    Unsupported(&'static Algorithm),
+}
+
+/// One of the two parts of a composite signature.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Half {
+    /// ML-DSA.
+    PostQuantum,
+    /// ECDSA or Ed25519.
+    Classical,
+}
+
+static VERIFIERS: [(&Algorithm, &dyn VerificationAlgorithm); 8] = [
+    (&algorithm::ML_DSA_44, &signature::ML_DSA_44),
+    (&algorithm::ML_DSA_65, &signature::ML_DSA_65),
+    (&algorithm::ML_DSA_87, &signature::ML_DSA_87),
+    (&algorithm::ECDSA_P256, &signature::ECDSA_P256_SHA256_ASN1),
+    (&algorithm::ECDSA_P384, &signature::ECDSA_P384_SHA384_ASN1),
+    (&algorithm::ECDSA_P521, &signature::ECDSA_P521_SHA512_ASN1),
+    (&algorithm::ED25519, &signature::ED25519),
+    (&algorithm::RSA, &signature::RSA_PSS_2048_8192_SHA256),
+];
+
+/// Verifies what a [`SigningKey`](crate::SigningKey) signs. `context` is empty unless the signer
+/// gave one.
+pub fn verify(
+    algorithm: &'static Algorithm,
+    public_key: &[u8],
+    message: &[u8],
+    context: &[u8],
+    signature: &[u8],
+) -> Result<(), SignatureError> {
+    let invalid = SignatureError::Invalid;
+    // aws-lc would also take a key in other encodings, giving one key several identities.
+    if algorithm.public_key_len().is_some_and(|length| length != public_key.len()) {
+        return Err(invalid);
+    }
+    if let Some(composite) = Composite::of(algorithm) {
+        return composite.verify(public_key, message, context, signature);
+    }
+    if let Some(set) = slh_dsa::Set::of(algorithm) {
+        return (set.verify)(public_key, message, context, signature).then_some(()).ok_or(invalid);
+    }
+    let unsupported = SignatureError::Unsupported(algorithm);
+    let (_, verifier) = VERIFIERS.iter().find(|(row, _)| *row == algorithm).ok_or(unsupported)?;
+    let key = ParsedPublicKey::new(*verifier, public_key).map_err(|_| invalid)?;
+    match context {
+        [] => key.verify_sig(message, signature),
+        _ => PqdsaVerifier::new(&key)
+            .map_err(|_| unsupported)?
+            .verify_with_context(message, context, signature),
+    }
+    .map_err(|_| invalid)
+}
+
+impl fmt::Display for Half {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::PostQuantum => "post-quantum",
+            Self::Classical => "classical",
+        })
+    }
+}
