@@ -38,6 +38,7 @@ impl Connect {
             server_name: self.server_name,
             ca: self.ca,
             system_roots: self.system_roots,
+            revocation: self.tls.crls.into(),
             alpn: self.tls.alpn,
         };
         tls.check()?;

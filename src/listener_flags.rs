@@ -7,7 +7,7 @@ use std::time::Duration;
 use clap::Args;
 use qshield_proxy::settings::{
     self, AccessLogTarget, CertificateFiles, Conflict, IpNet, Limits, Listener, Mode, Process,
-    Protocol, Settings, Switched,
+    Protocol, Revocation, Settings, Switched,
 };
 use qshield_proxy::{ListenAddress, Source};
 use qshield_tls::{PolicySource, toml_file};
@@ -26,6 +26,8 @@ pub(crate) struct TlsFlags {
     /// Application protocols to negotiate, best first, such as h2,http/1.1
     #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = settings::alpn)]
     pub(crate) alpn: Vec<String>,
+    #[command(flatten)]
+    pub(crate) crls: CrlFlags,
 }
 
 #[derive(Args)]
@@ -73,6 +75,22 @@ pub(crate) struct ListenerFlags {
     shutdown_timeout: Option<Duration>,
 }
 
+#[derive(Args)]
+pub(crate) struct CrlFlags {
+    /// Refuse peers that these CRLs list; every CA in a peer's chain must have one
+    #[arg(long, value_name = "FILE")]
+    crl: Vec<PathBuf>,
+    /// How long a stale CRL is still used before its CA's peers are refused [default: 24h]
+    #[arg(long, value_name = "TIME", value_parser = toml_file::duration)]
+    crl_grace: Option<Duration>,
+}
+
+impl From<CrlFlags> for Revocation {
+    fn from(flags: CrlFlags) -> Self {
+        Self { crl: flags.crl, grace: flags.crl_grace }
+    }
+}
+
 impl TlsFlags {
     pub(crate) fn certificates(&self) -> Result<Vec<CertificateFiles>, Conflict> {
         CertificateFiles::pair(self.cert.clone(), self.key.clone())
@@ -81,6 +99,13 @@ impl TlsFlags {
 
 impl ListenerFlags {
     pub(crate) fn source(self, listen: ListenAddress, mode: Mode) -> Result<Source, Conflict> {
+        let protocol = self.protocol.unwrap_or_default();
+        if protocol == Protocol::Http {
+            return Err(Conflict(
+                "protocol",
+                "HTTP takes rules, which live in a file for `qshield run`".to_owned(),
+            ));
+        }
         let Self {
             handshake_timeout, dial_timeout, idle_timeout, keepalive, max_connections, ..
         } = self;
@@ -88,7 +113,7 @@ impl ListenerFlags {
         let listener = Listener {
             label: None,
             listen,
-            protocol: self.protocol.unwrap_or_default(),
+            protocol,
             accept_proxy,
             resumption: !self.no_resumption,
             limits: Limits {

@@ -1,12 +1,18 @@
 //! The qshield command: each subcommand parses, calls a crate and prints.
 
+mod ca;
+mod cert;
 mod connect;
+mod describe;
+mod inspect;
 mod listener_flags;
 mod logging;
 mod output;
+mod passphrase;
 mod policy;
 mod run;
 mod serve;
+mod token;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -41,6 +47,17 @@ enum Command {
     /// List and explain policies
     #[command(subcommand)]
     Policy(policy::PolicyCommand),
+    /// Run a certificate authority
+    #[command(subcommand)]
+    Ca(ca::CaCommand),
+    /// Verify a certificate
+    #[command(subcommand)]
+    Cert(cert::CertCommand),
+    /// Explain a certificate, chain, key, request or CRL
+    Inspect(inspect::Inspect),
+    /// Fetch a bearer token, or rotate the keys that seal them
+    #[command(subcommand)]
+    Token(token::TokenCommand),
 }
 
 fn main() -> ExitCode {
@@ -55,11 +72,15 @@ fn main() -> ExitCode {
         }
         Command::Run(run) => run.execute(home),
         Command::Policy(command) => command.execute(),
+        Command::Ca(command) => command.execute(),
+        Command::Cert(command) => command.execute(),
+        Command::Inspect(inspect) => inspect.execute(),
+        Command::Token(command) => command.execute(home.as_deref()),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {error:#}");
+            eprintln!("error: {}", output::printable(&format!("{error:#}")));
             ExitCode::FAILURE
         }
     }

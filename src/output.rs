@@ -21,6 +21,11 @@ enum Format {
 }
 
 impl Output {
+    /// Prints an object, as a table with one field to a row.
+    pub(crate) fn print_fields(&self, fields: Value) -> Result<()> {
+        self.print(rows_of(&fields), fields)
+    }
+
     /// `fields` is a JSON object, and gets the schema's version put first.
     pub(crate) fn print<const N: usize>(
         &self,
@@ -28,7 +33,9 @@ impl Output {
         fields: Value,
     ) -> Result<()> {
         let text = match self.format {
-            Format::Table => table(&rows.into_iter().collect::<Vec<_>>()),
+            Format::Table => table(
+                &rows.into_iter().map(|row| row.map(|cell| printable(&cell))).collect::<Vec<_>>(),
+            ),
             Format::Json => {
                 let mut object = Map::from_iter([("schema".to_owned(), 1.into())]);
                 object.extend(serde_json::from_value::<Map<_, _>>(fields)?);
@@ -39,6 +46,43 @@ impl Output {
             Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
             _ => Ok(()),
         }
+    }
+}
+
+/// Names in a certificate come from strangers, and a terminal would obey control characters.
+pub(crate) fn printable(text: &str) -> String {
+    text.replace(char::is_control, "\u{fffd}")
+}
+
+/// A JSON object's fields as rows. Those that are null or empty are left out, and each object
+/// in a list gets a paragraph.
+fn rows_of(fields: &Value) -> Vec<[String; 2]> {
+    let mut rows = Vec::new();
+    for (key, value) in fields.as_object().into_iter().flatten() {
+        let row = |value: &Value| [key.clone(), plain(value)];
+        match value.as_array().map(Vec::as_slice) {
+            Some(items @ [Value::Object(_), ..]) => {
+                rows.extend(
+                    items
+                        .iter()
+                        .flat_map(|item| [rows_of(item), vec![Default::default()]].concat()),
+                );
+            }
+            Some(items) if ["problems", "notes"].contains(&key.as_str()) => {
+                rows.extend(items.iter().map(row))
+            }
+            _ => rows.extend(Some(row(value)).filter(|[_, text]| !text.is_empty())),
+        }
+    }
+    rows
+}
+
+pub(crate) fn plain(value: &Value) -> String {
+    match value {
+        Value::Null => String::new(),
+        Value::String(text) => text.clone(),
+        Value::Array(items) => items.iter().map(plain).collect::<Vec<_>>().join(", "),
+        other => other.to_string(),
     }
 }
 

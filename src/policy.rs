@@ -34,15 +34,7 @@ impl PolicyCommand {
                     json!({ "policies": policies.iter().map(describe).collect::<Vec<_>>() }),
                 )
             }
-            Self::Show { policy, output } => {
-                let fields = describe(&policy.load()?);
-                let rows = fields
-                    .as_object()
-                    .into_iter()
-                    .flatten()
-                    .map(|(key, value)| [key.clone(), plain(value)]);
-                output.print(rows.collect::<Vec<_>>(), fields)
-            }
+            Self::Show { policy, output } => output.print_fields(describe(&policy.load()?)),
         }
     }
 }
@@ -59,12 +51,4 @@ fn describe(policy: &Policy) -> Value {
         "enforces_quantum_safe_key_exchange": policy.enforces_quantum_safe_key_exchange(),
         "enforces_quantum_safe_authentication": policy.enforces_quantum_safe_authentication(),
     })
-}
-
-fn plain(value: &Value) -> String {
-    match value {
-        Value::String(text) => text.clone(),
-        Value::Array(items) => items.iter().map(plain).collect::<Vec<_>>().join(", "),
-        other => other.to_string(),
-    }
 }

@@ -2,7 +2,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use qshield_pki::SubjectName;
-use qshield_proxy::settings::{Conflict, Forward, Mode, Route, ServerTls};
+use qshield_proxy::settings::{Conflict, Forward, Mode, Protocol, Route, ServerTls};
 use qshield_proxy::{ListenAddress, Source, UpstreamAddress};
 use qshield_tls::AllowedName;
 
@@ -39,12 +39,13 @@ impl Serve {
             policy: self.tls.policy,
             names: self.name,
             client_ca: self.client_ca,
+            revocation: self.tls.crls.into(),
             allow: self.allow,
             alpn: self.tls.alpn,
         };
         let forward = Forward { to: self.to, tls: None, send_proxy: self.listener.send_proxy };
-        let route = Route { sni: Vec::new(), tls, forward };
-        route.check()?;
+        let route = Route { tls, forward, ..Route::default() };
+        route.check(Protocol::Tcp)?;
         self.listener.source(self.listen, Mode::Serve(vec![route]))
     }
 }

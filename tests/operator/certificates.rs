@@ -117,8 +117,8 @@ fn a_chain_that_cant_work_is_named_at_start() {
             "--cert good.pem --key client.pem",
             "client.pem: this ECDSA-P256 key doesn't match the certificate in good.pem",
         ),
-        ("--cert expired.pem", "expired.pem: CN=qshield: the certificate expired at"),
-        ("--cert client.pem", "client.pem: CN=qshield: the certificate's extended key usage"),
+        ("--cert expired.pem", "expired.pem: CN=localhost: the certificate expired at"),
+        ("--cert client.pem", "client.pem: CN=localhost: the certificate's extended key usage"),
         ("--cert ca.crt", "ca.crt: no private key in it"),
         (
             "--cert good.pem --policy post-quantum",

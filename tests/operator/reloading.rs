@@ -265,7 +265,7 @@ fn a_chain_that_expires_in_use_is_warned_of_and_holds_up_no_reload() {
         "--cert short.pem --cert long.pem --policy p.toml --to {}",
         backend::echo()
     ));
-    assert!(gateway.wait_for("short.pem: CN=qshield: the certificate expired").contains("WARN"));
+    assert!(gateway.wait_for("short.pem: CN=localhost: the certificate expired").contains("WARN"));
 
     let classical = [rustls::crypto::aws_lc_rs::kx_group::X25519];
     let client = Client::new(

@@ -1,16 +1,23 @@
+use std::path::Path;
 use std::time::SystemTime;
 
-use qshield_crypto::{Algorithm, algorithm};
+use aws_lc_rs::digest::{Context, SHA256};
+use qshield_crypto::Algorithm;
 use rustls_pki_types::{CertificateDer, ServerName};
 use x509_cert::certificate::{CertificateInner, Raw, Version};
-use x509_cert::der::asn1::ObjectIdentifier;
-use x509_cert::der::{self, Decode};
-use x509_cert::ext::pkix::name::GeneralName;
-use x509_cert::ext::pkix::{AuthorityKeyIdentifier, ExtendedKeyUsage};
-use x509_cert::ext::pkix::{BasicConstraints, KeyUsage, SubjectAltName, SubjectKeyIdentifier};
+use x509_cert::der::oid::AssociatedOid;
+use x509_cert::der::{self, Decode, Encode};
+use x509_cert::ext::Extension;
+use x509_cert::ext::pkix::{
+    AuthorityKeyIdentifier, BasicConstraints, ExtendedKeyUsage, KeyUsage, SubjectAltName,
+    SubjectDirectoryAttributes, SubjectKeyIdentifier,
+};
 use x509_cert::name::Name;
 
-use crate::{Rejection, Usage};
+use crate::public_key::{known, name_of};
+use crate::{
+    Claims, Error, IssuerId, PublicKey, Rejection, Serial, SubjectName, Usage, files, pem, signed,
+};
 
 /// A parsed certificate. Parsing says nothing about whether it is trusted.
 #[derive(Clone, Debug, PartialEq)]
@@ -20,12 +27,36 @@ pub struct Certificate {
 }
 
 impl Certificate {
-    pub(crate) fn from_der(der: CertificateDer<'static>) -> der::Result<Self> {
+    /// Every certificate in a file, in order. There is at least one.
+    pub fn load_all(path: &Path) -> Result<Vec<Self>, Error> {
+        Self::parse_all(&files::read(path, files::MAX_BYTES)?).map_err(|why| Error::file(path, why))
+    }
+
+    pub fn parse_all(bytes: &[u8]) -> Result<Vec<Self>, String> {
+        let advice = || match pem::labels(bytes)[..] {
+            [] => {
+                "; convert PKCS#12 with `openssl pkcs12 -noenc`, and PKCS#7 with `openssl pkcs7 -print_certs`"
+            }
+            _ => "",
+        };
+        pem::decode(bytes, &[pem::CERTIFICATE], "certificate", |der| Self::from_der(der.into()))
+            .map_err(|problem| problem + advice())
+    }
+
+    pub fn from_der(der: CertificateDer<'static>) -> der::Result<Self> {
         Ok(Self { parsed: CertificateInner::from_der(&der)?, der })
     }
 
     pub fn der(&self) -> &CertificateDer<'static> {
         &self.der
+    }
+
+    pub(crate) fn to_pem(&self) -> Result<String, Error> {
+        pem::encode(pem::CERTIFICATE, &self.der)
+    }
+
+    pub fn serial(&self) -> Serial {
+        Serial::new(self.parsed.tbs_certificate().serial_number().as_bytes())
     }
 
     pub fn subject(&self) -> &Name {
@@ -36,7 +67,7 @@ impl Certificate {
         self.parsed.tbs_certificate().issuer()
     }
 
-    fn not_before(&self) -> SystemTime {
+    pub fn not_before(&self) -> SystemTime {
         self.parsed.tbs_certificate().validity().not_before.to_system_time()
     }
 
@@ -48,19 +79,20 @@ impl Certificate {
         Some(self.subject().common_name().ok()??.value().into_owned())
     }
 
-    /// Its URI names, then its DNS names.
+    pub fn subject_names(&self) -> Vec<SubjectName> {
+        SubjectName::decode(&self.extension::<SubjectAltName>().unwrap_or_default().0).collect()
+    }
+
+    /// The names that can identify a client: its URI names, then its DNS names.
     pub fn names(&self) -> Vec<String> {
-        let all = self.extension::<SubjectAltName>().map(|names| names.0).unwrap_or_default();
-        let uris = all.iter().filter_map(|name| match name {
-            GeneralName::UniformResourceIdentifier(uri) if uri.as_str().contains(':') => Some(uri),
-            _ => None,
-        });
-        // A URI has a colon and a DNS name has none, so neither can pose as the other.
-        let hosts = all.iter().filter_map(|name| match name {
-            GeneralName::DnsName(host) if !host.as_str().contains(':') => Some(host),
-            _ => None,
-        });
-        uris.chain(hosts).map(ToString::to_string).collect()
+        let mut names = self.subject_names();
+        names.retain(|name| !matches!(name, SubjectName::Ip(_)));
+        names.sort_by_key(|name| matches!(name, SubjectName::Dns(_)));
+        names.iter().map(ToString::to_string).collect()
+    }
+
+    pub fn claims(&self) -> Claims {
+        Claims::decode(&self.extension::<SubjectDirectoryAttributes>().unwrap_or_default().0)
     }
 
     /// Whether a client that asked for this name would accept the certificate's names.
@@ -69,29 +101,71 @@ impl Certificate {
             .is_ok_and(|leaf| leaf.verify_is_valid_for_subject_name(name).is_ok())
     }
 
-    pub(crate) fn public_key(&self) -> &[u8] {
-        self.parsed.tbs_certificate().subject_public_key_info().subject_public_key.raw_bytes()
+    pub fn public_key(&self) -> PublicKey {
+        PublicKey(self.parsed.tbs_certificate().subject_public_key_info().clone())
     }
 
     pub(crate) fn key_algorithm(&self) -> Result<&'static Algorithm, Rejection> {
-        let identifier = &self.parsed.tbs_certificate().subject_public_key_info().algorithm;
-        let curve = identifier.parameters.as_ref().and_then(|curve| curve.decode_as().ok());
-        known(curve.unwrap_or(identifier.oid))
+        self.public_key().algorithm()
     }
 
-    pub(crate) fn signature_algorithm(&self) -> Result<&'static Algorithm, Rejection> {
+    pub fn signature_algorithm(&self) -> Result<&'static Algorithm, Rejection> {
         known(self.parsed.signature_algorithm().oid)
     }
 
-    fn key_id(&self) -> Option<SubjectKeyIdentifier> {
+    /// The name of its signature's algorithm, known or not, and the signature's length.
+    pub fn signature(&self) -> (String, usize) {
+        (name_of(self.parsed.signature_algorithm().oid), self.parsed.signature().raw_bytes().len())
+    }
+
+    pub(crate) fn check_signature(&self, issuer: &Self) -> Result<(), Rejection> {
+        signed::verify(&self.der, &issuer.public_key())?;
+        let agree = self.parsed.signature_algorithm() == self.parsed.tbs_certificate().signature();
+        agree.then_some(()).ok_or_else(|| Rejection::invalid("it names two signature algorithms"))
+    }
+
+    pub(crate) fn key_id(&self) -> Option<SubjectKeyIdentifier> {
         self.extension()
+    }
+
+    pub(crate) fn issuer_id(&self) -> IssuerId {
+        let mut hash = Context::new(&SHA256);
+        hash.update(&self.subject().to_der().unwrap_or_default());
+        hash.update(self.public_key().bytes());
+        let mut id = [0; 32];
+        id.copy_from_slice(hash.finish().as_ref());
+        IssuerId(id)
     }
 
     /// Whether names and key identifiers point at `issuer`. It checks no signature.
     pub(crate) fn names_issuer(&self, issuer: &Self) -> bool {
-        let wanted = self.extension::<AuthorityKeyIdentifier>().and_then(|id| id.key_identifier);
-        self.issuer() == issuer.subject()
-            && wanted.zip(issuer.key_id()).is_none_or(|(wanted, id)| wanted == id.0)
+        issuer.answers_to(self.issuer(), self.extension().as_ref())
+    }
+
+    pub(crate) fn answers_to(&self, name: &Name, key: Option<&AuthorityKeyIdentifier>) -> bool {
+        let wanted = key.and_then(|key| key.key_identifier.as_ref());
+        name == self.subject()
+            && wanted.zip(self.key_id()).is_none_or(|(wanted, id)| *wanted == id.0)
+    }
+
+    pub(crate) fn is_self_issued(&self) -> bool {
+        self.names_issuer(self)
+    }
+
+    pub(crate) fn is_version_3(&self) -> bool {
+        self.parsed.tbs_certificate().version() == Version::V3
+    }
+
+    pub fn is_ca(&self) -> bool {
+        self.extension::<BasicConstraints>().is_some_and(|constraints| constraints.ca)
+    }
+
+    pub(crate) fn may_sign_crls(&self) -> bool {
+        self.extension::<KeyUsage>().is_none_or(|usage| usage.crl_sign())
+    }
+
+    pub(crate) fn extensions(&self) -> &[Extension] {
+        self.parsed.tbs_certificate().extensions().map_or(&[], Vec::as_slice)
     }
 
     /// Whether it may stand above this many intermediates as their root. Version 1 can't say, and
@@ -103,9 +177,7 @@ impl Certificate {
                 ca && signs_certificates != Some(false)
                     && limit.is_none_or(|limit| intermediates <= limit.into())
             }
-            None if self.parsed.tbs_certificate().version() == Version::V1 => {
-                self.names_issuer(self)
-            }
+            None if self.parsed.tbs_certificate().version() == Version::V1 => self.is_self_issued(),
             None => signs_certificates == Some(true),
         }
     }
@@ -120,7 +192,7 @@ impl Certificate {
         }
     }
 
-    pub(crate) fn check_usage(&self, usage: Usage) -> Result<(), Rejection> {
+    pub fn check_usage(&self, usage: Usage) -> Result<(), Rejection> {
         match self.parsed.tbs_certificate().get_extension::<ExtendedKeyUsage>() {
             Ok(None) => Ok(()),
             Ok(Some((_, usages))) if usages.0.contains(&usage.oid()) => Ok(()),
@@ -128,12 +200,7 @@ impl Certificate {
         }
     }
 
-    fn extension<'a, T: Decode<'a> + der::oid::AssociatedOid>(&'a self) -> Option<T> {
+    fn extension<'a, T: Decode<'a> + AssociatedOid>(&'a self) -> Option<T> {
         Some(self.parsed.tbs_certificate().get_extension().ok()??.1)
     }
-}
-
-fn known(oid: ObjectIdentifier) -> Result<&'static Algorithm, Rejection> {
-    let oid = oid.to_string();
-    algorithm::by_oid(&oid).ok_or(Rejection::UnknownAlgorithm(oid))
 }

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use qshield_crypto::{Algorithm, SigningKey};
 use zeroize::Zeroizing;
 
-use crate::{Certificate, Error, Rejection, Usage, files};
+use crate::{Certificate, Error, Rejection, Usage, files, pem};
 
 /// A TLS handshake message stops at 64 KiB; this leaves room for its framing.
 const MAX_CHAIN_BYTES: usize = 63 << 10;
@@ -22,9 +22,23 @@ pub struct Credential {
 impl Credential {
     /// Reads a chain, in any order, and its key. The two may be one file.
     pub fn load(chain_file: &Path, key_file: &Path) -> Result<Self, Error> {
-        let mut certificates = files::read_certificates(chain_file)?;
-        let key = files::read_key(key_file)?;
-        let leaf = certificates.iter().position(|one| one.public_key() == key.public_key());
+        let certificates = Certificate::load_all(chain_file)?;
+        let key = pem::decode_key(&files::read(key_file, files::MAX_BYTES)?);
+        Self::pair(
+            certificates,
+            chain_file,
+            key.map_err(|why| Error::file(key_file, why))?,
+            key_file,
+        )
+    }
+
+    pub(crate) fn pair(
+        mut certificates: Vec<Certificate>,
+        chain_file: &Path,
+        key: SigningKey,
+        key_file: &Path,
+    ) -> Result<Self, Error> {
+        let leaf = certificates.iter().position(|one| one.public_key().bytes() == key.public_key());
         let leaf = leaf.ok_or_else(|| {
             let problem = format!(
                 "this {} key doesn't match the certificate in {}; use the key that it was issued for",
@@ -44,19 +58,19 @@ impl Credential {
             return Err(Error::file(chain_file, problem));
         }
         Self::new(chain_file.display().to_string(), chain, key)
-            .map_err(|rejection| Error::file(chain_file, rejection))
     }
 
     pub(crate) fn new(
         origin: String,
         chain: Vec<Certificate>,
         key: SigningKey,
-    ) -> Result<Self, Rejection> {
+    ) -> Result<Self, Error> {
         let algorithms = chain
             .iter()
             .map(Certificate::key_algorithm)
             .chain(chain.iter().map(Certificate::signature_algorithm))
-            .collect::<Result<_, _>>()?;
+            .collect::<Result<_, _>>()
+            .map_err(|rejection| Error::file(origin.as_ref(), rejection))?;
         Ok(Self { origin, chain, key: Arc::new(key), algorithms })
     }
 
@@ -108,20 +122,24 @@ impl Credential {
 
     /// The chain alone, as PEM.
     pub fn chain_pem(&self) -> Result<String, Error> {
-        self.chain.iter().map(|one| files::to_pem("CERTIFICATE", one.der())).collect()
+        self.chain.iter().map(Certificate::to_pem).collect()
     }
 
     /// The private key and then the chain, as PEM.
     pub fn to_pem(&self) -> Result<Zeroizing<String>, Error> {
-        let key = Zeroizing::new(files::to_pem("PRIVATE KEY", &self.key.to_pkcs8()?)?);
+        let key = key_pem(&self.key)?;
         Ok(Zeroizing::new([key.as_str(), &self.chain_pem()?].concat()))
     }
+}
+
+pub(crate) fn key_pem(key: &SigningKey) -> Result<Zeroizing<String>, Error> {
+    pem::encode(pem::PRIVATE_KEY, &key.to_pkcs8()?).map(Zeroizing::new)
 }
 
 /// Puts each issuer after what it issued. A root is dropped: a peer must hold it already, and a
 /// post-quantum one would add kilobytes to every handshake.
 fn order_chain(leaf: Certificate, mut rest: Vec<Certificate>) -> Vec<Certificate> {
-    rest.retain(|certificate| !certificate.names_issuer(certificate));
+    rest.retain(|certificate| !certificate.is_self_issued());
     let mut chain = vec![leaf];
     while let Some(last) = chain.last().filter(|_| !rest.is_empty()) {
         // What issues nothing here may be a cross-certificate that some peer needs, so it stays.

@@ -1,37 +1,27 @@
-//! Certificate and key files, PEM or DER.
+//! Reading and writing files so that a crash or a second process does no harm.
 
-use std::fs::File;
-use std::io::{Read, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
 
-use qshield_crypto::SigningKey;
-use rustls_pki_types::pem::PemObject;
-use rustls_pki_types::{CertificateDer, PrivateKeyDer};
-use x509_cert::der::pem::{self, LineEnding};
 use zeroize::Zeroizing;
 
-use crate::{Certificate, Error};
+use crate::Error;
 
 /// Twenty times a system's whole CA bundle.
-const MAX_FILE_BYTES: u64 = 4 << 20;
-const PEM_BEGIN: &str = "-----BEGIN ";
+pub(crate) const MAX_BYTES: u64 = 4 << 20;
+const FORMAT_VERSION: &str = "1";
 
-pub(crate) fn read_certificates(path: &Path) -> Result<Vec<Certificate>, Error> {
-    parse_certificates(&read(path)?).map_err(|problem| Error::file(path, problem))
-}
-
-pub(crate) fn read_key(path: &Path) -> Result<SigningKey, Error> {
-    parse_key(&read(path)?).map_err(|problem| Error::file(path, problem))
-}
-
-fn read(path: &Path) -> Result<Zeroizing<Vec<u8>>, Error> {
+/// Refuses an empty file, and one past `limit`, which is in whole MiB.
+pub fn read(path: &Path, limit: u64) -> Result<Zeroizing<Vec<u8>>, Error> {
     let mut bytes = Zeroizing::new(Vec::with_capacity(64 << 10));
     File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-        .map_err(|error| Error::file(path, format_args!("can't read it: {error}")))?;
-    if bytes.len() as u64 > MAX_FILE_BYTES {
-        return Err(Error::file(path, "larger than 4 MiB, the limit for certificates and keys"));
+        .and_then(|file| file.take(limit + 1).read_to_end(&mut bytes))
+        .map_err(|error| unreadable(path, &error))?;
+    if bytes.len() as u64 > limit {
+        let problem = format!("larger than {} MiB, the limit for such a file", limit >> 20);
+        return Err(Error::file(path, problem));
     }
     if bytes.is_empty() {
         return Err(Error::file(path, "the file is empty"));
@@ -39,82 +29,75 @@ fn read(path: &Path) -> Result<Zeroizing<Vec<u8>>, Error> {
     Ok(bytes)
 }
 
-fn parse_certificates(bytes: &[u8]) -> Result<Vec<Certificate>, String> {
-    let blocks = pem_blocks(bytes);
-    if blocks.is_empty() {
-        return Certificate::from_der(bytes.to_vec().into()).map(|only| vec![only]).map_err(|_| {
-            "not a certificate in PEM (saved as ASCII or UTF-8) or DER; convert PKCS#12 with \
-             `openssl pkcs12 -noenc`, and PKCS#7 with `openssl pkcs7 -print_certs`"
-                .to_owned()
-        });
-    }
-    let certificates = blocks
-        .iter()
-        .filter(|block| label(block) == "CERTIFICATE")
-        .zip(1..)
-        .map(|(block, number)| {
-            let der = CertificateDer::from_pem_slice(block.as_bytes()).map_err(|_| {
-                format!("certificate {number} is damaged or cut short; copy it again")
-            })?;
-            Certificate::from_der(der)
-                .map_err(|error| format!("can't parse certificate {number}: {error}"))
-        })
-        .collect::<Result<Vec<_>, _>>()?;
-    if certificates.is_empty() {
-        return Err("no `BEGIN CERTIFICATE` block in it; is it a key or a request?".to_owned());
-    }
-    Ok(certificates)
+pub(crate) fn unreadable(path: &Path, error: &io::Error) -> Error {
+    Error::file(path, format_args!("can't read it: {error}"))
 }
 
-fn parse_key(bytes: &[u8]) -> Result<SigningKey, String> {
-    let blocks = pem_blocks(bytes);
-    if blocks.is_empty() {
-        return SigningKey::from_der(bytes)
-            .map_err(|error| format!("not PEM (saved as ASCII or UTF-8), and as DER {error}"));
-    }
-    let keys: Vec<_> =
-        blocks.iter().filter(|block| label(block).ends_with("PRIVATE KEY")).collect();
-    match keys[..] {
-        [] => Err("no private key in it; name the key's file with `--key` or `key`".to_owned()),
-        [key] if label(key).starts_with("ENCRYPTED") || key.contains("Proc-Type:") => {
-            Err("the key is encrypted; decrypt it with `openssl pkey -in OLD -out NEW`".to_owned())
+/// Waits for the folder's lock, which lasts as long as what this gives.
+pub fn lock(folder: &Path) -> Result<File, Error> {
+    File::open(folder)
+        .and_then(|lock| lock.lock().map(|()| lock))
+        .map_err(|error| Error::file(folder, format_args!("can't open and lock it: {error}")))
+}
+
+pub(crate) fn make_folder(folder: &Path) -> Result<(), Error> {
+    DirBuilder::new().recursive(true).mode(0o700).create(folder).map_err(|error| {
+        Error::file(folder, format_args!("can't make this folder: {error}; choose another"))
+    })
+}
+
+pub(crate) fn make_and_lock(folder: &Path) -> Result<File, Error> {
+    make_folder(folder)?;
+    lock(folder)
+}
+
+/// Says whether the folder has a `format` file, and fails if that is from a newer version.
+pub(crate) fn check_format(folder: &Path) -> Result<bool, Error> {
+    let path = folder.join("format");
+    match fs::read_to_string(&path) {
+        Ok(version) if version.trim() == FORMAT_VERSION => Ok(true),
+        Ok(_) => {
+            Err(Error::file(&path, "a newer qshield made this folder; upgrade, or use another"))
         }
-        [key] => {
-            let der = PrivateKeyDer::from_pem_slice(key.as_bytes()).map(Zeroizing::new).map_err(
-                |_| "the private key is damaged, or isn't PKCS#8, SEC1 or PKCS#1".to_owned(),
-            )?;
-            SigningKey::from_der(der.secret_der()).map_err(|error| error.to_string())
-        }
-        _ => Err(format!("{} private keys in it; keep one to a file", keys.len())),
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
+        Err(error) => Err(unreadable(&path, &error)),
     }
 }
 
-/// Cuts text at each BEGIN line and drops indentation. The PEM parser would pass over a block
-/// that is indented or glued to the last one, and a chain would silently lose a link.
-fn pem_blocks(bytes: &[u8]) -> Vec<Zeroizing<String>> {
-    let text = Zeroizing::new(String::from_utf8_lossy(bytes).into_owned());
-    text.split(PEM_BEGIN)
-        .skip(1)
-        .map(|block| {
-            let lines = block.split(['\r', '\n']).flat_map(|line| [line.trim(), "\n"]);
-            let mut tidy = String::with_capacity(PEM_BEGIN.len() + block.len() + 1);
-            tidy.extend([PEM_BEGIN].into_iter().chain(lines));
-            Zeroizing::new(tidy)
-        })
-        .collect()
+pub(crate) fn mark_format(folder: &Path) -> Result<(), Error> {
+    if check_format(folder)? {
+        return Ok(());
+    }
+    write_public(&folder.join("format"), &format!("{FORMAT_VERSION}\n"))
 }
 
-fn label(block: &str) -> &str {
-    block[PEM_BEGIN.len()..].split(['-', '\n']).next().unwrap_or_default()
+/// Removes a file if it is there, and makes that last.
+pub(crate) fn remove(path: &Path) -> Result<(), Error> {
+    match fs::remove_file(path).and_then(|()| File::open(folder_of(path))?.sync_all()) {
+        Err(error) if error.kind() != ErrorKind::NotFound => {
+            Err(Error::file(path, format_args!("can't remove it: {error}")))
+        }
+        _ => Ok(()),
+    }
 }
 
-pub(crate) fn to_pem(label: &str, der: &[u8]) -> Result<String, Error> {
-    pem::encode_string(label, LineEnding::LF, der).map_err(|e| Error::Encoding(e.to_string()))
+pub fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."))
 }
 
 /// Writes a file that only its owner can read: whole or not at all, and never over another.
 pub(crate) fn write_secret(path: &Path, text: &str) -> Result<(), Error> {
     write(path, text, 0o600, |file| file.persist_noclobber(path))
+}
+
+/// Replaces a file that only its owner can read, whole or not at all.
+pub fn replace_secret(path: &Path, text: &str) -> Result<(), Error> {
+    write(path, text, 0o600, |file| file.persist(path))
+}
+
+/// Writes a world-readable file, whole or not at all, and never over another.
+pub(crate) fn write_new(path: &Path, text: &str) -> Result<(), Error> {
+    write(path, text, 0o644, |file| file.persist_noclobber(path))
 }
 
 /// Writes or replaces a world-readable file, whole or not at all.
@@ -128,7 +111,7 @@ fn write(
     mode: u32,
     persist: impl FnOnce(tempfile::NamedTempFile) -> Result<File, tempfile::PersistError>,
 ) -> Result<(), Error> {
-    let folder = path.parent().unwrap_or(Path::new("."));
+    let folder = folder_of(path);
     tempfile::NamedTempFile::new_in(folder)
         .and_then(|mut file| {
             file.write_all(text.as_bytes())?;
@@ -138,71 +121,4 @@ fn write(
             File::open(folder)?.sync_all()
         })
         .map_err(|error| Error::file(path, format_args!("can't write it: {error}")))
-}
-
-#[cfg(test)]
-mod tests {
-    use std::time::{Duration, SystemTime};
-
-    use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
-    use qshield_crypto::algorithm;
-
-    use super::*;
-    use crate::Authority;
-
-    fn key_and_certificate() -> String {
-        let now = SystemTime::now();
-        let root =
-            Authority::root(&algorithm::ECDSA_P256, "Test", now..now + Duration::from_secs(9));
-        root.unwrap().credential().to_pem().unwrap().to_string()
-    }
-
-    #[test]
-    fn pem_reads_as_people_save_it() {
-        let clean = key_and_certificate().repeat(2);
-        let expected = parse_certificates(clean.as_bytes()).unwrap();
-        for text in [
-            clean.replace('\n', "\r\n"),
-            clean.replace('\n', "\r"),
-            clean.replace('\n', " \n\n    "),
-            clean.replace("-----\n-----", "----------"),
-            format!("\u{feff}{clean}"),
-            format!("Bag Attributes\n    friendlyName: é\n{clean}trailer"),
-        ] {
-            let read = parse_certificates(text.as_bytes()).unwrap();
-            assert!(read.iter().map(Certificate::der).eq(expected.iter().map(Certificate::der)));
-            assert_eq!(
-                parse_key(text.as_bytes()).unwrap_err(),
-                "2 private keys in it; keep one to a file"
-            );
-        }
-    }
-
-    #[test]
-    fn unusable_files_name_the_cause() {
-        let pem = key_and_certificate();
-        let encrypted = pem.replace("PRIVATE KEY", "ENCRYPTED PRIVATE KEY");
-        assert!(parse_key(encrypted.as_bytes()).unwrap_err().contains("encrypted"));
-        let cut = &pem.as_bytes()[..pem.len() - 40];
-        assert!(parse_certificates(cut).unwrap_err().contains("certificate 1 is damaged"));
-        let endless = read_certificates(Path::new("/dev/zero")).unwrap_err();
-        assert!(endless.to_string().contains("larger than 4 MiB"));
-    }
-
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
-
-        #[test]
-        fn damage_never_panics_or_quotes_the_key(at: prop::sample::Index, junk: Vec<u8>) {
-            let pem = key_and_certificate();
-            let mut bytes = pem.clone().into_bytes();
-            let at = at.index(bytes.len());
-            bytes.splice(at..at, junk);
-            for problem in [parse_key(&bytes).err(), parse_certificates(&bytes).err()] {
-                let problem = problem.unwrap_or_default();
-                prop_assert!(pem.lines().filter(|line| line.len() == 64).all(|line| !problem.contains(line)));
-            }
-        }
-    }
 }

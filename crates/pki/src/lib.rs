@@ -1,16 +1,42 @@
-//! Certificates: reading, issuing and verifying them. Internal to qshield, with no stable API.
+//! Certificates: reading, issuing, verifying and revoking them. Internal to qshield, with no
+//! stable API.
 
+mod authority;
+pub mod ca;
 mod certificate;
+mod claims;
 mod credential;
+mod crl;
+mod crl_archive;
 mod error;
-mod files;
-mod issue;
+mod examine;
+pub mod files;
+mod inspect;
+mod lineage;
 mod local_ca;
+mod pem;
+mod public_key;
+mod rejection;
+mod request;
+mod revocation;
+mod signed;
+mod subject;
 mod trust;
 
+pub use authority::Authority;
 pub use certificate::Certificate;
+pub use claims::{Claims, Label};
 pub use credential::Credential;
+pub use crl::{Crl, Reason};
+pub use crl_archive::CrlArchive;
 pub use error::Error;
-pub use issue::{Authority, SubjectName};
+pub use examine::{Examination, Expectations};
+pub use inspect::Contents;
+pub use lineage::{IssuerId, Lineage, Link, Serial};
 pub use local_ca::LocalCa;
-pub use trust::{Permitted, Rejection, Trust, Usage, Verified};
+pub use public_key::PublicKey;
+pub use rejection::Rejection;
+pub use request::Request;
+pub use revocation::{CrlFile, SignedCrl};
+pub use subject::{Subject, SubjectName, Usage};
+pub use trust::{Permitted, Trust, Verified};

@@ -1,21 +1,19 @@
 //! The CA that a gateway makes for itself when it is given no certificate.
 
-use std::fs::{self, DirBuilder, File};
-use std::io::ErrorKind;
-use std::os::unix::fs::DirBuilderExt;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use qshield_crypto::{Algorithm, KeyError, algorithm};
 
+use crate::authority::random;
 use crate::{Authority, Credential, Error, SubjectName, Trust, Usage, files};
 
-const FORMAT_VERSION: &str = "1";
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 const ROOT_LIFETIME: Duration = DAY.saturating_mul(3650);
 const LEAF_LIFETIME: Duration = DAY.saturating_mul(30);
 /// Certificates start this early, for peers whose clocks are behind.
-const BACKDATE: Duration = Duration::from_secs(60 * 60);
+pub(crate) const BACKDATE: Duration = Duration::from_secs(60 * 60);
 
 /// In order of preference.
 static ALGORITHMS: [&Algorithm; 7] = [
@@ -65,17 +63,8 @@ impl LocalCa {
     ) -> Result<Self, Error> {
         let folder = folder(home);
         // Gateways that share a home may start together.
-        let _lock = DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(&folder)
-            .and_then(|()| File::open(&folder))
-            .and_then(|lock| lock.lock().map(|()| lock))
-            .map_err(|error| {
-                let problem = format!("can't keep a CA here: {error}; choose another `--home`");
-                Error::file(&folder, problem)
-            })?;
-        check_format(&folder.join("format"))?;
+        let _lock = files::make_and_lock(&folder)?;
+        files::mark_format(&folder)?;
 
         let mut roots = Vec::new();
         for algorithm in ALGORITHMS {
@@ -151,19 +140,6 @@ fn publish(path: &Path, pem: &str) -> Result<(), Error> {
     }
 }
 
-fn check_format(path: &Path) -> Result<(), Error> {
-    match fs::read_to_string(path) {
-        Ok(version) if version.trim() == FORMAT_VERSION => Ok(()),
-        Ok(_) => {
-            Err(Error::file(path, "a newer qshield made this CA; upgrade, or use another home"))
-        }
-        Err(error) if error.kind() == ErrorKind::NotFound => {
-            files::write_public(path, &format!("{FORMAT_VERSION}\n"))
-        }
-        Err(error) => Err(Error::file(path, format_args!("can't read it: {error}"))),
-    }
-}
-
 fn load_root(path: &Path, now: SystemTime) -> Result<Authority, Error> {
     let root = Credential::load(path, path)?;
     root.leaf().check_dates(now).map_err(|rejection| {
@@ -174,9 +150,7 @@ fn load_root(path: &Path, now: SystemTime) -> Result<Authority, Error> {
 
 fn new_root(algorithm: &'static Algorithm, now: SystemTime) -> Result<Authority, Error> {
     // Trust stores confuse roots that share a name.
-    let tag = aws_lc_rs::rand::generate(&aws_lc_rs::rand::SystemRandom::new());
-    let tag = u32::from_be_bytes(tag.map_err(|_| KeyError::Failed)?.expose());
-    let name = format!("qshield local CA {algorithm} {tag:08x}");
+    let name = format!("qshield local CA {algorithm} {}", hex::encode(random::<4>()?));
     Authority::root(algorithm, &name, now - BACKDATE..now + ROOT_LIFETIME)
 }
 
@@ -199,7 +173,7 @@ mod tests {
             let leaf = ca.issue(algorithm, &[], later).unwrap();
             assert!(LocalCa::renewal_time(later) + DAY * 14 < leaf.not_after());
             let verified = trust.verify(leaf.leaf().der(), &[], Usage::Server, &|_| true, later);
-            assert_eq!(verified.unwrap().algorithms, [algorithm, algorithm]);
+            assert_eq!(verified.unwrap().lineage.algorithms, [algorithm, algorithm]);
         }
     }
 

@@ -1,33 +1,26 @@
 //! Verifying a peer's chain.
 
 use std::cell::RefCell;
-use std::fmt;
+use std::collections::HashSet;
 use std::path::Path;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use humantime::format_rfc3339_seconds as date;
 use qshield_crypto::Algorithm;
 use rustls_pki_types::{CertificateDer, TrustAnchor, UnixTime};
-use webpki::{EndEntityCert, KeyUsage, VerifiedPath};
-use x509_cert::der::asn1::ObjectIdentifier;
-use x509_cert::der::oid::db::rfc5280;
+use webpki::{EndEntityCert, ExtendedKeyUsageValidator, KeyPurposeIdIter, KeyUsage, VerifiedPath};
 
-use crate::{Certificate, Error, files};
+use crate::revocation::Revocations;
+use crate::{Certificate, Error, IssuerId, Lineage, Link, Rejection, SignedCrl, Usage, signed};
 
-/// The certificates that are trusted without further proof.
+/// The certificates that are trusted without further proof, and the CRLs that go with them.
 #[derive(Clone, Debug)]
 pub struct Trust {
     origin: String,
     anchors: Vec<TrustAnchor<'static>>,
     /// The certificate behind each anchor, which keeps no dates of its own.
     roots: Vec<Certificate>,
-}
-
-/// Which end of a connection a certificate stands for.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Usage {
-    Server,
-    Client,
+    root_ids: HashSet<IssuerId>,
+    revocations: Option<Revocations>,
 }
 
 /// Says whether an algorithm may stand anywhere in a chain.
@@ -37,43 +30,46 @@ pub type Permitted<'a> = &'a dyn Fn(&Algorithm) -> bool;
 #[derive(Debug)]
 pub struct Verified {
     pub leaf: Certificate,
-    /// What each key on the path is, from the leaf to the root.
-    pub algorithms: Vec<&'static Algorithm>,
-    /// When the first certificate on the path expires.
-    pub not_after: SystemTime,
-}
-
-/// Why a chain isn't acceptable.
-#[derive(Clone, Debug, thiserror::Error, PartialEq)]
-pub enum Rejection {
-    #[error("the certificate expired at {}; renew it", date(*.0))]
-    Expired(SystemTime),
-    #[error("the certificate isn't valid until {}; check the clock", date(*.0))]
-    NotYetValid(SystemTime),
-    #[error(
-        "no trusted CA issued the certificate (its issuer is \"{0}\"); trust that CA, or add the missing intermediate to the chain"
-    )]
-    UnknownIssuer(String),
-    #[error("the chain uses {0}, which the policy forbids")]
-    Forbidden(&'static Algorithm),
-    #[error("the chain uses an algorithm that qshield doesn't know (OID {0})")]
-    UnknownAlgorithm(String),
-    #[error(
-        "the certificate's extended key usage doesn't include {0} authentication; reissue it with that usage"
-    )]
-    WrongUsage(Usage),
-    #[error("the certificate is invalid: {0}")]
-    Invalid(String),
+    pub lineage: Lineage,
 }
 
 impl Trust {
     pub fn load(path: &Path) -> Result<Self, Error> {
-        Ok(Self::of(&path.to_string_lossy(), files::read_certificates(path)?))
+        let roots = Certificate::load_all(path)?;
+        // Path building never looks at a root's own signature, so damage would go unseen.
+        for root in roots.iter().filter(|root| root.is_self_issued()) {
+            if let Err(why @ (Rejection::BadSignature | Rejection::BadHalf(_))) =
+                root.check_signature(root)
+            {
+                return Err(Error::file(path, format_args!("{}: {why}", root.subject())));
+            }
+        }
+        Ok(Self::of(&path.to_string_lossy(), roots))
     }
 
     pub fn union(parts: Vec<Self>) -> Self {
         let origin = parts.iter().map(Self::origin).collect::<Vec<_>>().join(", ");
         Self::of(&origin, parts.into_iter().flat_map(|part| part.roots))
+    }
+
+    /// From here on every CA in a chain needs a CRL that is at most `grace` past its next update.
+    pub fn with_crls(self, crls: Vec<SignedCrl>, grace: Duration) -> Self {
+        Self { revocations: Some(Revocations::new(crls, &self.roots, grace)), ..self }
+    }
+
+    /// The CAs under which every chain would be refused for want of a CRL.
+    pub fn roots_without_crl(&self) -> impl Iterator<Item = &Certificate> {
+        let lacks =
+            |root: &Certificate| self.revocations.as_ref().is_some_and(|held| !held.covers(root));
+        self.roots.iter().filter(move |root| root.may_issue(0) && lacks(root))
+    }
+
+    /// Whether a chain that was verified once, here or elsewhere, leads to one of these roots and
+    /// isn't revoked.
+    pub fn check_standing(&self, lineage: &Lineage, now: SystemTime) -> Result<(), Rejection> {
+        let top = lineage.links.iter().position(|link| self.root_ids.contains(&link.issuer));
+        let links = &lineage.links[..=top.ok_or(Rejection::Untrusted)?];
+        self.revocations.as_ref().map_or(Ok(()), |revocations| revocations.check(links, now))
     }
 
     /// Fails if no root is in date.
@@ -92,13 +88,14 @@ impl Trust {
     }
 
     pub(crate) fn of(origin: &str, roots: impl IntoIterator<Item = Certificate>) -> Self {
-        let (anchors, roots) = roots
+        let (anchors, roots): (_, Vec<_>) = roots
             .into_iter()
             .filter_map(|root| {
                 Some((webpki::anchor_from_trusted_cert(root.der()).ok()?.to_owned(), root))
             })
             .unzip();
-        Self { origin: origin.to_owned(), anchors, roots }
+        let root_ids = roots.iter().map(Certificate::issuer_id).collect();
+        Self { origin: origin.to_owned(), anchors, roots, root_ids, revocations: None }
     }
 
     /// Where the roots came from, for messages.
@@ -120,20 +117,21 @@ impl Trust {
     }
 
     /// Finds a path to a root on which every key, the root's too, is permitted and in date.
+    /// Revocation is left to [`Self::check_standing`], since that goes by the present time.
     pub fn verify(
         &self,
         leaf_der: &CertificateDer<'_>,
         intermediates: &[CertificateDer<'_>],
-        usage: Usage,
+        usage: impl Into<Option<Usage>>,
         permitted: Permitted<'_>,
         now: SystemTime,
     ) -> Result<Verified, Rejection> {
-        let leaf = parse(leaf_der)?;
+        let (leaf, usage) = (parse(leaf_der)?, usage.into());
         // A self-signed certificate that is itself trusted needs no path, even if marked as a CA.
-        if leaf.names_issuer(&leaf) && self.roots.iter().any(|root| root.der() == leaf.der()) {
-            leaf.check_usage(usage)?;
+        if leaf.is_self_issued() && self.roots.iter().any(|root| root.der() == leaf.der()) {
+            usage.map_or(Ok(()), |usage| leaf.check_usage(usage))?;
             leaf.check_dates(now)?;
-            return judge(&leaf, [], permitted, now);
+            return judge(&leaf, &[], permitted, now);
         }
 
         // webpki tries the next path when this refuses one, but keeps none of our reasons.
@@ -146,25 +144,27 @@ impl Trust {
         };
         let unix_now =
             UnixTime::since_unix_epoch(now.duration_since(UNIX_EPOCH).unwrap_or_default());
-        let built = EndEntityCert::try_from(leaf_der).and_then(|end_entity| {
-            let algorithms = webpki::ALL_VERIFICATION_ALGS;
-            let usage = usage.key_usage();
-            end_entity
+        let (built, bad_half) = signed::with_verifiers(|verifiers| {
+            EndEntityCert::try_from(leaf_der)?
                 .verify_for_usage(
-                    algorithms,
+                    verifiers,
                     &self.anchors,
                     intermediates,
                     unix_now,
-                    usage,
+                    Purpose(usage),
                     None,
                     Some(&judge_path),
                 )
                 .map(|_| ())
         });
-        match (built, last_verdict.into_inner()) {
-            (Ok(()), Some(Ok(verified))) => Ok(verified),
-            (_, Some(Err(rejection))) => Err(rejection),
-            (built, _) => Err(explain(built.err(), &leaf, usage)),
+        match (built, last_verdict.into_inner(), bad_half) {
+            (Ok(()), Some(Ok(verified)), _) => Ok(verified),
+            (_, _, Some(half)) => Err(Rejection::BadHalf(half)),
+            (_, Some(Err(rejection)), _) => Err(rejection),
+            (built, _, _) => {
+                let error = built.err().unwrap_or(webpki::Error::UnknownIssuer);
+                Err(Rejection::explain(error, &leaf, usage))
+            }
         }
     }
 
@@ -187,19 +187,25 @@ impl Trust {
                 format!("\"{}\" is trusted, but not as a CA for this chain", root.subject());
             return Err(Rejection::Invalid(problem));
         }
-        judge(leaf, intermediates.iter().chain([root]), permitted, now)
+        if let Some(unfit) = intermediates.iter().find(|one| !one.may_issue(0)) {
+            let problem =
+                format!("the key usage of \"{}\" doesn't include keyCertSign", unfit.subject());
+            return Err(Rejection::Invalid(problem));
+        }
+        judge(leaf, &intermediates.iter().chain([root]).collect::<Vec<_>>(), permitted, now)
     }
 }
 
-fn judge<'a>(
-    leaf: &'a Certificate,
-    issuers: impl IntoIterator<Item = &'a Certificate>,
+fn judge(
+    leaf: &Certificate,
+    issuers: &[&Certificate],
     permitted: Permitted<'_>,
     now: SystemTime,
 ) -> Result<Verified, Rejection> {
     let mut algorithms = Vec::new();
     let mut not_after = leaf.not_after();
-    for certificate in [leaf].into_iter().chain(issuers) {
+    let path = [&[leaf], issuers].concat();
+    for certificate in &path {
         // webpki has checked all dates but the root's. Its start doesn't matter: a root renewed
         // with the same key must still vouch for connections made before.
         if now > certificate.not_after() {
@@ -212,7 +218,10 @@ fn judge<'a>(
         algorithms.push(algorithm);
         not_after = not_after.min(certificate.not_after());
     }
-    Ok(Verified { leaf: leaf.clone(), algorithms, not_after })
+    Ok(Verified {
+        leaf: leaf.clone(),
+        lineage: Lineage { algorithms, links: Link::along(&path), not_after },
+    })
 }
 
 fn parse(der: &CertificateDer<'_>) -> Result<Certificate, Rejection> {
@@ -220,51 +229,16 @@ fn parse(der: &CertificateDer<'_>) -> Result<Certificate, Rejection> {
         .map_err(|error| Rejection::Invalid(error.to_string()))
 }
 
-fn explain(error: Option<webpki::Error>, leaf: &Certificate, usage: Usage) -> Rejection {
-    use webpki::Error as E;
-    let time = |time: UnixTime| UNIX_EPOCH + Duration::from_secs(time.as_secs());
-    let invalid = |why: &str| Rejection::Invalid(why.to_owned());
-    match error {
-        None | Some(E::UnknownIssuer) => Rejection::UnknownIssuer(leaf.issuer().to_string()),
-        Some(E::CertExpired { not_after, .. }) => Rejection::Expired(time(not_after)),
-        Some(E::CertNotValidYet { not_before, .. }) => Rejection::NotYetValid(time(not_before)),
-        Some(E::RequiredEkuNotFoundContext(_)) => Rejection::WrongUsage(usage),
-        Some(E::InvalidSignatureForPublicKey) => invalid("its issuer's key didn't sign it"),
-        Some(E::UnsupportedCertVersion) => {
-            invalid("it isn't X.509 v3; reissue it with a subjectAltName")
-        }
-        Some(E::CaUsedAsEndEntity) => invalid("it is marked as a CA; reissue it with CA:FALSE"),
-        Some(E::EndEntityUsedAsCa) => invalid("its issuer isn't a CA"),
-        Some(
-            E::UnsupportedSignatureAlgorithmContext(_)
-            | E::UnsupportedSignatureAlgorithmForPublicKeyContext(_),
-        ) => invalid("a signature in the chain is of a kind that qshield doesn't verify"),
-        Some(other) => Rejection::Invalid(other.to_string()),
-    }
-}
+/// The usage that a chain must allow, if any.
+struct Purpose(Option<Usage>);
 
-impl Usage {
-    pub(crate) fn oid(self) -> ObjectIdentifier {
-        match self {
-            Self::Server => rfc5280::ID_KP_SERVER_AUTH,
-            Self::Client => rfc5280::ID_KP_CLIENT_AUTH,
+impl ExtendedKeyUsageValidator for Purpose {
+    fn validate(&self, mut allowed: KeyPurposeIdIter<'_, '_>) -> Result<(), webpki::Error> {
+        match self.0 {
+            Some(Usage::Server) => KeyUsage::server_auth().validate(allowed),
+            Some(Usage::Client) => KeyUsage::client_auth().validate(allowed),
+            None => allowed.try_for_each(|purpose| purpose.map(drop)),
         }
-    }
-
-    fn key_usage(self) -> KeyUsage {
-        match self {
-            Self::Server => KeyUsage::server_auth(),
-            Self::Client => KeyUsage::client_auth(),
-        }
-    }
-}
-
-impl fmt::Display for Usage {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Server => "server",
-            Self::Client => "client",
-        })
     }
 }
 
@@ -287,7 +261,7 @@ mod tests {
             let leaf =
                 issuer.issue(&["a".parse().unwrap()], Usage::Client, now..now + HOUR * hours);
             let verified = trust.verify(leaf.unwrap().leaf().der(), &[], usage, &|_| permitted, at);
-            verified.map(|verified| verified.not_after)
+            verified.map(|verified| verified.lineage.not_after)
         };
 
         assert_eq!(verify(&root, 1, Usage::Client, true, now), Ok(now + HOUR));
@@ -314,7 +288,7 @@ mod tests {
         );
         assert!(matches!(
             verify(&impostor, 1, Usage::Client, true, now),
-            Err(Rejection::Invalid(_))
+            Err(Rejection::BadSignature)
         ));
     }
 

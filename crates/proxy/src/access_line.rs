@@ -8,7 +8,6 @@ use qshield_tls::{Offer, Session};
 use serde::Serialize;
 
 use crate::outcome::{Ending, Outcome};
-use crate::relay::Relay;
 
 /// What is known of a connection beyond its two streams.
 pub(crate) struct Record {
@@ -25,9 +24,19 @@ pub(crate) struct Record {
     pub(crate) session: Option<Box<Session>>,
 }
 
+/// What a connection that got as far as carrying data was made of, and carried.
+#[derive(Clone, Copy)]
+pub(crate) struct Traffic<'a> {
+    pub(crate) front: Option<&'a Session>,
+    pub(crate) back: Option<&'a Session>,
+    /// From the client, and to it.
+    pub(crate) bytes: (u64, u64),
+}
+
 #[derive(Serialize)]
 pub(crate) struct Line<'a> {
     schema: u8,
+    event: &'static str,
     time: String,
     listener: &'a str,
     peer: Option<SocketAddr>,
@@ -57,6 +66,7 @@ pub(crate) struct Line<'a> {
 struct Tls<'a> {
     sni: Option<&'a str>,
     identity: Option<&'a str>,
+    tenant: Option<&'a str>,
     version: Option<&'static str>,
     group: Option<&'static str>,
     signature: Option<&'static str>,
@@ -66,6 +76,7 @@ struct Tls<'a> {
     retried: Option<bool>,
     status: &'static str,
     authentication: &'static str,
+    downgrade: Option<bool>,
 }
 
 #[derive(Serialize)]
@@ -93,20 +104,21 @@ impl<'a> Line<'a> {
     pub(crate) fn new(
         listener: &'a str,
         record: &'a Record,
-        relay: Option<&'a Relay>,
+        traffic: Option<Traffic<'a>>,
         ending: Option<&'a Ending>,
         suppressed: u64,
     ) -> Self {
-        let front = relay.and_then(|relay| relay.client.session()).or(record.session.as_deref());
-        let back = relay.and_then(|relay| relay.upstream.session());
+        let front = traffic.and_then(|traffic| traffic.front).or(record.session.as_deref());
+        let back = traffic.and_then(|traffic| traffic.back);
         let offer = record.offer.as_deref();
         let mut tls = Tls::of(front.or(back));
         tls.sni = tls.sni.or(offer.and_then(Offer::server_name));
-        let (bytes_in, bytes_out) = relay.map(Relay::bytes).unwrap_or_default();
+        let (bytes_in, bytes_out) = traffic.map(|traffic| traffic.bytes).unwrap_or_default();
         let outcome = ending.map_or(Outcome::Ok, |ending| ending.outcome);
         Self {
             schema: 1,
-            time: humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
+            event: "connection",
+            time: timestamp(),
             listener,
             peer: record.peer,
             via: record.via,
@@ -134,14 +146,13 @@ impl<'a> Line<'a> {
 
 impl<'a> Tls<'a> {
     fn of(session: Option<&'a Session>) -> Self {
-        let verdict = |is_safe: fn(&Session) -> bool| match session.map(is_safe) {
-            Some(true) => "quantum-safe",
-            Some(false) => "classical",
-            None => "unknown",
-        };
+        let verdict =
+            |is_safe: fn(&Session) -> bool| session.map(is_safe).map_or("unknown", verdict);
+        let peer = session.and_then(|session| session.peer.as_deref());
         Self {
             sni: session.and_then(|session| session.server_name.as_deref()),
-            identity: session.and_then(|session| Some(session.peer.as_ref()?.identity.as_str())),
+            identity: peer.map(|peer| peer.identity.as_str()),
+            tenant: peer.and_then(|peer| Some(peer.claims.tenant.as_ref()?.as_str())),
             version: session.map(|session| session.version().name()),
             group: session.map(|session| session.group.name()),
             signature: session.and_then(|session| Some(session.signature()?.name())),
@@ -151,6 +162,15 @@ impl<'a> Tls<'a> {
             retried: session.map(|session| session.retried),
             status: verdict(|session| session.group.is_quantum_safe()),
             authentication: verdict(Session::has_quantum_safe_authentication),
+            downgrade: session.map(Session::is_downgrade),
         }
     }
+}
+
+pub(crate) fn verdict(is_quantum_safe: bool) -> &'static str {
+    if is_quantum_safe { "quantum-safe" } else { "classical" }
+}
+
+pub(crate) fn timestamp() -> String {
+    humantime::format_rfc3339_millis(SystemTime::now()).to_string()
 }

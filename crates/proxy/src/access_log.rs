@@ -1,8 +1,9 @@
-//! One JSON line for each connection, written by a thread of its own.
+//! One JSON line for each connection and request, written by a thread of its own.
 
 use std::collections::HashMap;
 use std::fs::OpenOptions;
 use std::io::{self, Write};
+use std::net::SocketAddr;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -10,16 +11,16 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use serde::Serialize;
 use tracing_appender::non_blocking::{NonBlocking, NonBlockingBuilder, WorkerGuard};
 
-use crate::access_line::{Line, Record};
 use crate::outcome::{Ending, Outcome};
-use crate::relay::Relay;
+
 use crate::settings::AccessLogTarget;
 
 /// Past this many waiting lines, new ones are dropped and counted. Traffic never waits for a disk.
 const QUEUE_LINES: usize = 16_384;
-/// Of the connections that fail before relaying, each outcome gets this many lines at once...
+/// Of the failures that anyone can cause, each outcome gets this many lines at once...
 const FAILURE_BURST: u32 = 20;
 /// ...and then one in each such interval.
 const FAILURE_INTERVAL: Duration = Duration::from_secs(1);
@@ -71,38 +72,28 @@ impl AccessLog {
         overflowed as u64 + self.sink.lost.load(Ordering::Relaxed)
     }
 
-    pub(crate) fn write(
+    /// Whether a line may be written, and if so how many like it were left out. `failure` is given
+    /// for the kinds that a stranger can cause at will.
+    pub(crate) fn admit(
         &self,
         listener: &str,
-        record: &Record,
-        relay: Option<&Relay>,
-        ending: Option<&Ending>,
-    ) {
-        let mut suppressed = 0;
-        let never_worked =
-            |ending: &&Ending| relay.is_none() || ending.outcome == Outcome::PeerRefused;
-        if let Some(ending) = ending.filter(never_worked) {
-            let mut throttles = self.throttles.lock().unwrap_or_else(PoisonError::into_inner);
-            let Some(skipped) = throttles.entry(ending.outcome).or_default().admit(Instant::now())
-            else {
-                return;
-            };
-            suppressed = skipped;
-            // Health checks and port scans connect and leave all day.
-            if self.warns && ending.outcome != Outcome::Abandoned {
-                let peer = record
-                    .peer
-                    .map_or_else(|| "a local client".to_owned(), |peer| peer.to_string());
-                tracing::warn!(
-                    "{listener}: {} for {peer}: {}",
-                    ending.outcome.name(),
-                    ending.reason
-                );
-            }
+        peer: Option<SocketAddr>,
+        failure: Option<&Ending>,
+    ) -> Option<u64> {
+        let Some(Ending { outcome, reason }) = failure else { return Some(0) };
+        let mut throttles = self.throttles.lock().unwrap_or_else(PoisonError::into_inner);
+        let skipped = throttles.entry(*outcome).or_default().admit(Instant::now())?;
+        // Health checks and port scans connect and leave all day.
+        if self.warns && *outcome != Outcome::Abandoned {
+            let peer = peer.map_or_else(|| "a local client".to_owned(), |peer| peer.to_string());
+            tracing::warn!("{listener}: {} for {peer}: {reason}", outcome.name());
         }
+        Some(skipped)
+    }
+
+    pub(crate) fn write<L: Serialize>(&self, line: impl FnOnce() -> L) {
         if let Some(mut lines) = self.lines.clone()
-            && let Ok(mut bytes) =
-                serde_json::to_vec(&Line::new(listener, record, relay, ending, suppressed))
+            && let Ok(mut bytes) = serde_json::to_vec(&line())
         {
             bytes.push(b'\n');
             let _ = lines.write_all(&bytes);

@@ -7,8 +7,8 @@ use hyper::StatusCode;
 use tokio::sync::Semaphore;
 
 use crate::gateway::Shared;
-use crate::http::{self, TEXT};
 use crate::listener::Bound;
+use crate::one_shot::{self, TEXT};
 
 const MAX_CONNECTIONS: usize = 64;
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -20,7 +20,7 @@ pub(crate) async fn serve(listener: Bound, shared: Arc<Shared>) {
         let Ok(slot) = slots.clone().try_acquire_owned() else { continue };
         let shared = shared.clone();
         tokio::spawn(async move {
-            http::answer_once(socket, |request| respond(request.uri().path(), &shared)).await;
+            one_shot::answer_once(socket, |request| respond(request.uri().path(), &shared)).await;
             drop(slot);
         });
     }

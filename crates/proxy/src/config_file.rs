@@ -9,9 +9,9 @@ use qshield_tls::toml_file::{self, FileError, Table};
 
 use crate::settings::{
     self, AccessLogTarget, CertificateFiles, ClientTls, Conflict, Forward, Limits, Listener, Mode,
-    Process, Route, ServerTls, Settings,
+    Process, Protocol, Revocation, Route, ServerTls, Settings,
 };
-use crate::{ListenAddress, UpstreamAddress};
+use crate::{ListenAddress, UpstreamAddress, http_config};
 
 type Result<T> = std::result::Result<T, FileError>;
 
@@ -64,7 +64,7 @@ fn listener(table: &mut Table<'_>, serves: bool) -> Result<Listener> {
         keepalive: table.one("keepalive", str::parse)?,
         max_connections: table.one("max_connections", str::parse)?,
     };
-    let mode = if serves { serve(table)? } else { connect(table)? };
+    let mode = if serves { serve(table, protocol)? } else { connect(table)? };
 
     let listen =
         listen.ok_or_else(|| table.error("`listen` is missing; give the address to listen on"))?;
@@ -73,7 +73,7 @@ fn listener(table: &mut Table<'_>, serves: bool) -> Result<Listener> {
     Ok(listener)
 }
 
-fn serve(table: &mut Table<'_>) -> Result<Mode> {
+fn serve(table: &mut Table<'_>, protocol: Protocol) -> Result<Mode> {
     let defaults = route(table, &Route::default())?;
     let route_tables = table.tables("route")?;
     table.finish()?;
@@ -91,12 +91,12 @@ fn serve(table: &mut Table<'_>) -> Result<Mode> {
         {
             return Err(table.error_at("sni", format_args!("another route already has {name}")));
         }
-        locate(&table, route.check())?;
+        locate(&table, route.check(protocol))?;
         routes.push(route);
     }
     // Beside routes, a listener without an upstream of its own refuses every other name.
     if routes.is_empty() || !defaults.forward.to.is_empty() {
-        locate(table, defaults.check())?;
+        locate(table, defaults.check(protocol))?;
         routes.push(defaults);
     }
     Ok(Mode::Serve(routes))
@@ -104,7 +104,7 @@ fn serve(table: &mut Table<'_>) -> Result<Mode> {
 
 /// Reads the keys that a listener and its routes share. What is left out comes from `inherited`.
 fn route(table: &mut Table<'_>, inherited: &Route) -> Result<Route> {
-    let Route { tls, forward, .. } = inherited.clone();
+    let Route { tls, forward, http, .. } = inherited.clone();
     let own_certificates = certificates(table)?;
     let names = if own_certificates.is_some() { Vec::new() } else { tls.names };
     let tls = ServerTls {
@@ -112,6 +112,7 @@ fn route(table: &mut Table<'_>, inherited: &Route) -> Result<Route> {
         certificates: own_certificates.unwrap_or(tls.certificates),
         names: table.list("name", str::parse)?.unwrap_or(names),
         client_ca: paths(table, "client_ca")?.unwrap_or(tls.client_ca),
+        revocation: revocation(table, tls.revocation)?,
         allow: table.list("allow", str::parse)?.unwrap_or(tls.allow),
         alpn: table.list("alpn", settings::alpn)?.unwrap_or(tls.alpn),
     };
@@ -124,7 +125,7 @@ fn route(table: &mut Table<'_>, inherited: &Route) -> Result<Route> {
         tls: upstream_tls.transpose()?.or(forward.tls),
         send_proxy: table.one("send_proxy", switch)?.unwrap_or(forward.send_proxy),
     };
-    Ok(Route { sni: Vec::new(), tls, forward })
+    Ok(Route { sni: Vec::new(), tls, forward, http: http_config::read(table, http)? })
 }
 
 fn connect(table: &mut Table<'_>) -> Result<Mode> {
@@ -148,11 +149,19 @@ fn client_tls(table: &mut Table<'_>, inherited: ClientTls) -> Result<ClientTls> 
         server_name: table.one("server_name", settings::server_name)?.or(inherited.server_name),
         ca,
         system_roots,
+        revocation: revocation(table, inherited.revocation)?,
         certificates: certificates(table)?.unwrap_or(inherited.certificates),
         alpn: table.list("alpn", settings::alpn)?.unwrap_or(inherited.alpn),
     };
     locate(table, tls.check())?;
     Ok(tls)
+}
+
+fn revocation(table: &mut Table<'_>, inherited: Revocation) -> Result<Revocation> {
+    Ok(Revocation {
+        crl: paths(table, "crl")?.unwrap_or(inherited.crl),
+        grace: table.one("crl_grace", toml_file::duration)?.or(inherited.grace),
+    })
 }
 
 fn certificates(table: &mut Table<'_>) -> Result<Option<Vec<CertificateFiles>>> {
@@ -193,7 +202,7 @@ fn locate<T>(table: &Table<'_>, checked: std::result::Result<T, Conflict>) -> Re
     checked.map_err(|Conflict(key, problem)| table.error_at(key, problem))
 }
 
-fn switch(text: &str) -> std::result::Result<bool, String> {
+pub(crate) fn switch(text: &str) -> std::result::Result<bool, String> {
     text.to_ascii_lowercase().parse().map_err(|_| format!("write true or false, not {text:?}"))
 }
 
@@ -204,7 +213,7 @@ fn sni(text: &str) -> std::result::Result<String, String> {
     }
 }
 
-fn label(text: &str) -> std::result::Result<String, &'static str> {
+pub(crate) fn label(text: &str) -> std::result::Result<String, &'static str> {
     if (1..=64).contains(&text.chars().count()) && !text.contains(char::is_control) {
         Ok(text.to_owned())
     } else {

@@ -12,10 +12,11 @@ use tokio::time::{Instant, timeout};
 use crate::access_line::Record;
 use crate::address::canonical;
 use crate::gateway::{Current, Shared};
+use crate::http::Conversation;
 use crate::metrics::{ListenerMetrics, Raised, Role};
 use crate::outcome::{Ending, Outcome};
 use crate::relay::{Relay, until};
-use crate::service::{Route, Service};
+use crate::service::{Route, Service, Violation};
 use crate::settings::Protocol;
 use crate::socket::{Socket, Stream};
 use crate::{page, postgres, proxy_protocol};
@@ -23,6 +24,7 @@ use crate::{page, postgres, proxy_protocol};
 pub(crate) struct Connection {
     record: Record,
     current: watch::Receiver<Current>,
+    listener: watch::Sender<Current>,
     metrics: Arc<ListenerMetrics>,
     shared: Arc<Shared>,
     idle_timeout: Option<Duration>,
@@ -32,8 +34,25 @@ pub(crate) struct Connection {
 /// When and why a connection must close.
 struct Drain {
     deadline: Instant,
-    reason: String,
+    ending: Ending,
     _counted: Raised,
+}
+
+/// What carries an established connection's traffic.
+pub(crate) trait Carrier {
+    /// Runs until the connection ends. It may be cancelled and called again.
+    async fn carry(&mut self, idle_timeout: Option<Duration>) -> Result<(), Ending>;
+
+    /// Judges it by new settings.
+    fn recheck(&self, service: &Service, upstream: Option<&str>) -> Result<(), Violation>;
+
+    /// Ends it as soon as that cuts nothing short, if the protocol shows when that is.
+    fn wind_down(&mut self) {}
+}
+
+enum Ready {
+    Relay(Box<Relay>),
+    Http(Box<Conversation>),
 }
 
 /// A client that is ready for its upstream.
@@ -49,13 +68,15 @@ struct Admitted<'a> {
 impl Connection {
     pub(crate) fn new(
         peer: Option<SocketAddr>,
-        current: watch::Receiver<Current>,
+        listener: &watch::Sender<Current>,
         shared: Arc<Shared>,
     ) -> Self {
+        let current = listener.subscribe();
         let metrics = current.borrow().metrics.clone();
         Self {
             record: Record::new(peer),
             current,
+            listener: listener.clone(),
             metrics,
             shared,
             idle_timeout: None,
@@ -67,16 +88,32 @@ impl Connection {
         let _live = self.metrics.count_live();
         // Boxed, so that the handshake's state is freed and not carried by an idle connection.
         match Box::pin(self.establish(client)).await {
-            Ok(mut relay) => {
-                let ending = self.relay(&mut relay).await.err();
-                self.shared.record(&self.metrics, &self.record, Some(&relay), ending.as_ref());
+            Ok(Ready::Relay(mut relay)) => {
+                let ending = self.supervise(&mut *relay).await.err();
+                self.shared.record(
+                    &self.metrics,
+                    &self.record,
+                    Some(relay.traffic()),
+                    ending.as_ref(),
+                );
+            }
+            Ok(Ready::Http(mut conversation)) => {
+                let ending = Box::pin(self.supervise(&mut *conversation)).await.err();
+                conversation.close(ending.as_ref());
+                self.shared.record(
+                    &self.metrics,
+                    &self.record,
+                    Some(conversation.traffic()),
+                    ending.as_ref(),
+                );
             }
             Err(ending) => self.shared.record(&self.metrics, &self.record, None, Some(&ending)),
         }
     }
 
-    async fn establish(&mut self, client: Socket) -> Result<Relay, Ending> {
-        let service = self.current.borrow_and_update().service.clone();
+    async fn establish(&mut self, client: Socket) -> Result<Ready, Ending> {
+        let first = self.current.borrow_and_update().clone();
+        let service = first.service.clone();
         let time_limit = service.limits.handshake_timeout();
         self.idle_timeout = service.limits.idle_timeout();
 
@@ -86,6 +123,19 @@ impl Connection {
             self.metrics.handshake(Role::Server, handshake);
         }
         let Admitted { client, route, dialled, startup } = admitted?;
+        let client = match client {
+            Stream::Tls(client) if route.http.is_some() => {
+                let (listener, shared) = (self.listener.clone(), self.shared.clone());
+                return Ok(Ready::Http(Box::new(Conversation::new(
+                    client,
+                    self.record.peer,
+                    first,
+                    listener,
+                    shared,
+                ))));
+            }
+            client => client,
+        };
 
         let upstream = async {
             self.refuse_if_outdated(&client)?;
@@ -101,9 +151,9 @@ impl Connection {
         let (upstream, answer) = upstream.await.inspect_err(|_: &Ending| {
             self.record.session = client.session().cloned().map(Box::new)
         })?;
-        let mut relay = Relay::new(client, upstream);
+        let mut relay = Box::new(Relay::new(client, upstream));
         relay.resume_after(startup.map_or(0, |sent| sent.len()), answer);
-        Ok(relay)
+        Ok(Ready::Relay(relay))
     }
 
     /// Reads what comes before the client's data: a PROXY header, a preamble, a handshake.
@@ -159,9 +209,9 @@ impl Connection {
         }
         let service = self.current.borrow().service.clone();
         service
-            .recheck_client(client)
+            .recheck_client(client.established(), false)
             .map(drop)
-            .map_err(|violation| Outcome::Drained.because(violation.reason))
+            .map_err(|violation| violation.ending)
     }
 
     async fn dial(
@@ -187,44 +237,63 @@ impl Connection {
         Ok(upstream)
     }
 
-    /// Relays, and answers to each change of settings on the way.
-    async fn relay(&mut self, relay: &mut Relay) -> Result<(), Ending> {
+    /// Carries the traffic, and answers to each change of settings on the way.
+    async fn supervise(&mut self, carrier: &mut impl Carrier) -> Result<(), Ending> {
         // Settings may have changed while the upstream was dialled.
         let mut changed = self.current.has_changed().unwrap_or(false);
         loop {
             if changed {
-                self.recheck(relay);
+                self.recheck(carrier);
             }
             if let Some(drain) =
                 self.drain.as_ref().filter(|drain| drain.deadline <= Instant::now())
             {
-                return Err(Outcome::Drained.because(&drain.reason));
+                return Err(drain.ending.clone());
             }
             changed = tokio::select! {
                 biased;
                 () = until(self.drain.as_ref().map(|drain| drain.deadline)) => false,
                 () = turn_after_change(&mut self.current, &self.shared) => true,
-                ended = relay.run(self.idle_timeout) => return ended,
+                ended = carrier.carry(self.idle_timeout) => return ended,
             };
         }
     }
 
     /// Starts, shortens or calls off the drain. A later reload never lengthens one.
-    fn recheck(&mut self, relay: &Relay) {
+    fn recheck(&mut self, carrier: &mut impl Carrier) {
         let Current { service, since, closing, .. } = self.current.borrow_and_update().clone();
         self.idle_timeout = service.limits.idle_timeout();
-        let violation = service
-            .recheck(&relay.client, &relay.upstream, self.record.upstream.as_deref())
-            .err()
-            .map(|violation| {
+        let violation =
+            carrier.recheck(&service, self.record.upstream.as_deref()).err().map(|violation| {
                 let earlier = self.drain.as_ref().map(|drain| drain.deadline);
                 let deadline = since + violation.drain;
-                (earlier.map_or(deadline, |earlier| earlier.min(deadline)), violation.reason)
+                (earlier.map_or(deadline, |earlier| earlier.min(deadline)), violation.ending)
             });
-        let closing = closing.map(|(deadline, why)| (deadline, why.to_owned()));
-        self.drain = violation.into_iter().chain(closing).min().map(|(deadline, reason)| {
-            Box::new(Drain { deadline, reason, _counted: self.metrics.count_draining() })
-        });
+        let closing = closing.map(|(deadline, why)| (deadline, Outcome::Drained.because(why)));
+        self.drain =
+            violation.into_iter().chain(closing).min_by_key(|(deadline, _)| *deadline).map(
+                |(deadline, ending)| {
+                    Box::new(Drain { deadline, ending, _counted: self.metrics.count_draining() })
+                },
+            );
+        if self.drain.is_some() {
+            carrier.wind_down();
+        }
+    }
+}
+
+impl Carrier for Relay {
+    fn carry(
+        &mut self,
+        idle_timeout: Option<Duration>,
+    ) -> impl Future<Output = Result<(), Ending>> {
+        self.run(idle_timeout)
+    }
+
+    fn recheck(&self, service: &Service, upstream: Option<&str>) -> Result<(), Violation> {
+        let (client, back) = (self.client.established(), self.upstream.established());
+        let (route, _) = service.recheck_client(client, false)?;
+        service.recheck_upstream(route, client, back, upstream)
     }
 }
 

@@ -131,13 +131,15 @@ impl Daemon {
         Ok(Schedule::after_refusal(files, SystemTime::now()))
     }
 
-    /// A broken file mustn't let the local CA's certificates run out.
+    /// A broken file mustn't let the local CA's certificates run out, or hold up a revocation.
     async fn renew_if_due(&mut self) -> Result<()> {
-        if self.last_good.renew_at.is_none_or(|at| at > SystemTime::now()) {
-            return Ok(());
-        }
         let (home, last_good) = (self.home.clone(), self.last_good.clone());
-        self.adopt(spawn_blocking(move || reload::renew(&last_good, home.as_deref())).await?).await
+        match spawn_blocking(move || reload::renew(&last_good, home.as_deref(), SystemTime::now()))
+            .await?
+        {
+            Some(prepared) => self.adopt(prepared).await,
+            None => Ok(()),
+        }
     }
 
     async fn adopt(&mut self, prepared: Result<Prepared>) -> Result<()> {
@@ -153,6 +155,7 @@ impl Daemon {
     }
 
     fn announce(&self, old_warnings: &[String], opened: Vec<(ListenAddress, Arc<Service>)>) {
+        self.shared.metrics.hold_crls(self.last_good.materials.crls.in_use(), SystemTime::now());
         for warning in self.last_good.warnings.iter().filter(|new| !old_warnings.contains(new)) {
             warn!("{warning}");
         }

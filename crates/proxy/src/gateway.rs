@@ -9,13 +9,13 @@ use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
 use crate::ListenAddress;
-use crate::access_line::Record;
+use crate::access_line::{Line, Record, Traffic};
 use crate::access_log::AccessLog;
 use crate::connection::Connection;
 use crate::listener::Bound;
 use crate::metrics::{ListenerMetrics, Metrics};
 use crate::outcome::{Ending, Outcome};
-use crate::relay::Relay;
+
 use crate::service::Service;
 
 pub(crate) struct Gateway {
@@ -67,12 +67,18 @@ impl Shared {
         &self,
         metrics: &ListenerMetrics,
         record: &Record,
-        relay: Option<&Relay>,
+        traffic: Option<Traffic<'_>>,
         ending: Option<&Ending>,
     ) {
         let outcome = ending.map_or(Outcome::Ok, |ending| ending.outcome);
-        metrics.ended(outcome, relay.map(Relay::bytes).unwrap_or_default());
-        self.access_log.write(&metrics.label, record, relay, ending);
+        metrics.ended(outcome, traffic.map(|traffic| traffic.bytes).unwrap_or_default());
+        let never_worked = traffic.is_none() || outcome == Outcome::PeerRefused;
+        if let Some(suppressed) =
+            self.access_log.admit(&metrics.label, record.peer, ending.filter(|_| never_worked))
+        {
+            self.access_log
+                .write(|| Line::new(&metrics.label, record, traffic, ending, suppressed));
+        }
     }
 }
 
@@ -197,9 +203,7 @@ async fn accept(socket: Arc<Bound>, current: watch::Sender<Current>, shared: Arc
         let limit = current.borrow().service.limits.max_connections();
         let (peer, reason) = match accepted {
             Ok((client, peer)) if current.receiver_count() < limit => {
-                tokio::spawn(
-                    Connection::new(peer, current.subscribe(), shared.clone()).run(client),
-                );
+                tokio::spawn(Connection::new(peer, &current, shared.clone()).run(client));
                 continue;
             }
             Ok((_, peer)) => (peer, format!("{limit} connections are open; raise max_connections")),

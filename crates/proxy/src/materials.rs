@@ -1,7 +1,7 @@
-//! The policies, certificates and CAs that settings name, each read once.
+//! The policies, certificates, CAs and keys that settings name, each read once.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -9,7 +9,10 @@ use anyhow::Result;
 use qshield_pki::{Certificate, Credential, Trust, Usage};
 use qshield_tls::{Policy, PolicySource};
 
-use crate::settings::CertificateFiles;
+use crate::crls::Crls;
+use crate::http::Meter;
+use crate::settings::{CertificateFiles, Revocation};
+use crate::token::Keys;
 use crate::watched::Watched;
 
 #[derive(Clone, Default)]
@@ -17,10 +20,17 @@ pub(crate) struct Materials {
     policies: HashMap<PathBuf, Arc<Policy>>,
     credentials: HashMap<CertificateFiles, Credential>,
     cas: HashMap<PathBuf, Trust>,
+    token_keys: HashMap<PathBuf, Arc<Keys>>,
+    pub(crate) crls: Crls,
+    /// By the route that each counts for.
+    meters: HashMap<String, Arc<Meter>>,
 }
 
 /// Reads whatever `read` doesn't hold yet.
 pub(crate) struct Reader<'a> {
+    pub(crate) home: Option<&'a Path>,
+    /// Leaves the home untouched.
+    pub(crate) dry_run: bool,
     pub(crate) read: Materials,
     pub(crate) in_use: &'a Materials,
     pub(crate) watched: Watched,
@@ -29,13 +39,45 @@ pub(crate) struct Reader<'a> {
 }
 
 impl Materials {
-    /// The next time that one of our own chains expires.
+    /// The next time that one of our own chains expires, or a CRL gets too old.
     pub(crate) fn next_expiry(&self, now: SystemTime) -> Option<SystemTime> {
-        self.credentials.values().map(Credential::not_after).filter(|end| *end >= now).min()
+        let ends =
+            self.credentials.values().map(Credential::not_after).chain(self.crls.deadlines());
+        ends.filter(|end| *end >= now).min()
+    }
+
+    /// Takes newer CRLs and nothing else from the files. Says if there were any.
+    pub(crate) fn catch_up_on_crls(&mut self) -> bool {
+        let roots: Vec<_> = self.cas.values().flat_map(Trust::roots).cloned().collect();
+        self.crls.catch_up(&roots)
     }
 }
 
-impl Reader<'_> {
+impl<'a> Reader<'a> {
+    pub(crate) fn new(
+        home: Option<&'a Path>,
+        dry_run: bool,
+        read: Materials,
+        in_use: &'a Materials,
+    ) -> Self {
+        let (watched, warnings, now) = (Watched::default(), Vec::new(), SystemTime::now());
+        Self { home, dry_run, read, in_use, watched, warnings, now }
+    }
+
+    pub(crate) fn token_keys(&mut self, path: &Path) -> Result<Arc<Keys>> {
+        self.watched.add(path);
+        if !self.read.token_keys.contains_key(path) {
+            self.read.token_keys.insert(path.to_owned(), Arc::new(Keys::load(path)?));
+        }
+        Ok(self.read.token_keys[path].clone())
+    }
+
+    /// The one in use if there is one, so that a reload refills nobody's quota.
+    pub(crate) fn meter(&mut self, route: String) -> Arc<Meter> {
+        let in_use = self.in_use.meters.get(&route).cloned();
+        self.read.meters.entry(route).or_insert(in_use.unwrap_or_default()).clone()
+    }
+
     pub(crate) fn policy(&mut self, source: Option<&PolicySource>) -> Result<Arc<Policy>> {
         let Some(source @ PolicySource::File(path)) = source else {
             return Ok(Arc::new(source.map(PolicySource::load).transpose()?.unwrap_or_default()));
@@ -55,7 +97,11 @@ impl Reader<'_> {
         files.iter().map(|files| self.credential(files, usage)).collect()
     }
 
-    pub(crate) fn trust(&mut self, files: &[PathBuf]) -> Result<Arc<Trust>> {
+    pub(crate) fn trust(
+        &mut self,
+        files: &[PathBuf],
+        revocation: &Revocation,
+    ) -> Result<Arc<Trust>> {
         let each = files.iter().map(|path| {
             self.watched.add(path);
             let ca = self.read.cas.get(path).cloned().map_or_else(|| Trust::load(path), Ok)?;
@@ -64,10 +110,15 @@ impl Reader<'_> {
             self.read.cas.insert(path.clone(), ca.clone());
             Ok(ca)
         });
-        Ok(Arc::new(Trust::union(each.collect::<Result<_>>()?)))
+        let trust = Trust::union(each.collect::<Result<_>>()?);
+        self.add_crls(trust, revocation).map(Arc::new)
     }
 
-    fn credential(&mut self, files: &CertificateFiles, usage: Usage) -> Result<Credential> {
+    pub(crate) fn credential(
+        &mut self,
+        files: &CertificateFiles,
+        usage: Usage,
+    ) -> Result<Credential> {
         self.watched.add(&files.chain);
         self.watched.add(&files.key);
         let known = self.read.credentials.get(files).cloned();

@@ -1,14 +1,15 @@
 //! Prometheus metrics. Every label comes from the settings or a fixed table, never from a peer.
 
 use std::sync::Arc;
-use std::time::UNIX_EPOCH;
+use std::time::{SystemTime, UNIX_EPOCH};
 
+use hyper::StatusCode;
 use prometheus_client::encoding::{EncodeLabelValue, LabelValueEncoder, text};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::{Metric, Registry};
-use qshield_pki::Credential;
+use qshield_pki::{Credential, SignedCrl};
 use qshield_tls::Session;
 
 use crate::outcome::{Ending, Outcome};
@@ -27,6 +28,10 @@ pub(crate) struct Metrics {
     bytes: Family<Labels<2>, Counter>,
     upstream_failures: Family<Labels<2>, Counter>,
     expiry: Family<Labels<3>, Gauge>,
+    requests: Family<Labels<3>, Counter>,
+    downgrades: Family<Labels<2>, Counter>,
+    crl_due: Family<Labels<2>, Gauge>,
+    crls_stale: Gauge,
     reloads: Family<Labels<1>, Counter>,
     settings_current: Gauge,
     log_lines_dropped: Counter,
@@ -88,6 +93,14 @@ impl Metrics {
                 "Failed attempts to reach an upstream",
             ),
             expiry: add(all, "certificate_expiry_timestamp_seconds", "When a chain in use expires"),
+            requests: add(all, "http_requests", "HTTP requests that have ended"),
+            downgrades: add(
+                all,
+                "downgrades",
+                "Uses of a classical key exchange or client certificate",
+            ),
+            crl_due: add(all, "crl_next_update_timestamp_seconds", "When a CRL in use turns stale"),
+            crls_stale: add(all, "crls_stale", "CRLs in use that are past their next update"),
             reloads: add(all, "reloads", "Attempts to reload"),
             settings_current: add(
                 all,
@@ -130,10 +143,23 @@ impl Metrics {
                 ("certificate", Value::Configured(credential.origin().into())),
                 ("signature", Value::Fixed(credential.key().algorithm().name())),
             ];
-            let seconds =
-                credential.not_after().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
-            self.expiry.get_or_create(&labels).set(seconds.cast_signed());
+            self.expiry.get_or_create(&labels).set(unix_seconds(credential.not_after()));
         }
+    }
+
+    /// Replaces the set of CRLs in use.
+    pub(crate) fn hold_crls<'a>(&self, crls: impl Iterator<Item = &'a SignedCrl>, now: SystemTime) {
+        self.crl_due.clear();
+        let mut stale = 0;
+        for SignedCrl { crl, file, .. } in crls {
+            let labels = [
+                ("file", Value::Configured(file.to_string_lossy().into())),
+                ("issuer", Value::Configured(crl.issuer().to_string().into())),
+            ];
+            self.crl_due.get_or_create(&labels).set(unix_seconds(crl.next_update));
+            stale += i64::from(crl.next_update < now);
+        }
+        self.crls_stale.set(stale);
     }
 
     pub(crate) fn render(&self, log_lines_dropped: u64) -> String {
@@ -170,6 +196,9 @@ impl ListenerMetrics {
             self.all.retries.get_or_create(&labels).inc_by(session.retried.into());
             self.all.resumptions.get_or_create(&labels).inc_by(session.resumed.into());
         }
+        if session.is_some_and(Session::is_downgrade) {
+            self.downgraded("connection");
+        }
         if outcome == Outcome::HandshakeTimeout {
             self.timed_out("handshake");
         }
@@ -192,12 +221,28 @@ impl ListenerMetrics {
         }
     }
 
+    pub(crate) fn request(&self, outcome: Outcome, status: Option<StatusCode>, is_downgrade: bool) {
+        let class = status.and_then(|status| {
+            ["1xx", "2xx", "3xx", "4xx", "5xx"].get(usize::from(status.as_u16() / 100 - 1))
+        });
+        let [listener, outcome] = self.with("outcome", outcome.name());
+        let labels = [listener, outcome, ("code", Value::Fixed(class.unwrap_or(&"none")))];
+        self.all.requests.get_or_create(&labels).inc();
+        if is_downgrade {
+            self.downgraded("request");
+        }
+    }
+
     pub(crate) fn count_live(&self) -> Raised {
         Raised::new(&self.live)
     }
 
     pub(crate) fn count_draining(&self) -> Raised {
         Raised::new(&self.draining)
+    }
+
+    fn downgraded(&self, event: &'static str) {
+        self.all.downgrades.get_or_create(&self.with("event", event)).inc();
     }
 
     fn timed_out(&self, kind: &'static str) {
@@ -211,6 +256,10 @@ impl ListenerMetrics {
     fn with(&self, name: &'static str, value: &'static str) -> Labels<2> {
         [self.listener(), (name, Value::Fixed(value))]
     }
+}
+
+fn unix_seconds(time: SystemTime) -> i64 {
+    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs().cast_signed()
 }
 
 impl Raised {

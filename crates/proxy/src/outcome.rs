@@ -1,4 +1,4 @@
-//! How a connection ended.
+//! How a connection or a request ended.
 
 use std::io;
 
@@ -22,13 +22,23 @@ pub(crate) enum Outcome {
     RefusedPolicy,
     RefusedCertificate,
     RefusedName,
+    Revoked,
+    CompositeHalf,
     PeerRefused,
     DialFailed,
     DialTimeout,
+    BadRequest,
+    Misdirected,
+    Unauthenticated,
+    RefusedToken,
+    RefusedChallenge,
+    Forbidden,
+    RateLimited,
+    ResponseTimeout,
 }
 
 /// An outcome other than [`Outcome::Ok`], explained.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Ending {
     pub(crate) outcome: Outcome,
     pub(crate) reason: String,
@@ -51,9 +61,19 @@ impl Outcome {
             Self::RefusedPolicy => "refused_policy",
             Self::RefusedCertificate => "refused_certificate",
             Self::RefusedName => "refused_name",
+            Self::Revoked => "revoked",
+            Self::CompositeHalf => "composite_half",
             Self::PeerRefused => "peer_refused",
             Self::DialFailed => "dial_failed",
             Self::DialTimeout => "dial_timeout",
+            Self::BadRequest => "bad_request",
+            Self::Misdirected => "misdirected",
+            Self::Unauthenticated => "unauthenticated",
+            Self::RefusedToken => "refused_token",
+            Self::RefusedChallenge => "refused_challenge",
+            Self::Forbidden => "forbidden",
+            Self::RateLimited => "rate_limited",
+            Self::ResponseTimeout => "response_timeout",
         }
     }
 
@@ -70,6 +90,8 @@ impl From<qshield_tls::Error> for Ending {
             Failure::Policy => Outcome::RefusedPolicy,
             Failure::Certificate => Outcome::RefusedCertificate,
             Failure::NotAllowed => Outcome::RefusedName,
+            Failure::Revoked => Outcome::Revoked,
+            Failure::CompositeHalf => Outcome::CompositeHalf,
             Failure::PeerRefused => Outcome::PeerRefused,
             Failure::Malformed => Outcome::Malformed,
             Failure::Closed => Outcome::Abandoned,

@@ -4,7 +4,7 @@ use hyper::StatusCode;
 use hyper::header::ACCEPT;
 use qshield_tls::{Policy, Session};
 
-use crate::http;
+use crate::one_shot;
 use crate::socket::{Socket, Stream, Transport};
 
 const STYLE: &str = "\
@@ -25,12 +25,12 @@ struct Page {
 pub(crate) fn open(session: &Session, policy: &Policy) -> Stream {
     let page = Page::of(session, policy);
     let (near, far) = tokio::io::duplex(16 << 10);
-    tokio::spawn(http::answer_once(far, move |request| {
+    tokio::spawn(one_shot::answer_once(far, move |request| {
         let accept = request.headers().get(ACCEPT).and_then(|value| value.to_str().ok());
         if accept.is_some_and(|types| types.contains("text/html")) {
             (StatusCode::OK, "text/html; charset=utf-8", page.html())
         } else {
-            (StatusCode::OK, http::TEXT, page.text())
+            (StatusCode::OK, one_shot::TEXT, page.text())
         }
     }));
     Stream::Plain(Socket::new(Transport::Memory(near)))

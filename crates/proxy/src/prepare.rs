@@ -9,12 +9,16 @@ use qshield_crypto::Algorithm;
 use qshield_pki::{Credential, LocalCa, SubjectName, Trust, Usage};
 use qshield_tls::{Client, ClientAuth, ClientSettings, Policy, Server, ServerSettings};
 
+use crate::http::{HTTP1, HTTP2, HttpRoute, Pool};
 use crate::materials::{Materials, Reader};
 use crate::postgres;
 use crate::service::{Route, Service};
-use crate::settings::{self, ClientTls, Forward, Listener, Mode, Protocol, Settings};
+use crate::settings::{
+    self, ClientTls, Forward, Listener, Mode, Protocol, Revocation, Settings, Tokens,
+};
+use crate::token::Mint;
 use crate::upstream::Upstreams;
-use crate::warnings;
+use crate::{UpstreamAddress, warnings};
 
 /// Everything that a gateway needs in order to switch to new settings, bar the sockets.
 pub(crate) struct Prepared {
@@ -22,14 +26,11 @@ pub(crate) struct Prepared {
     pub(crate) materials: Materials,
     pub(crate) services: Vec<Arc<Service>>,
     pub(crate) warnings: Vec<String>,
-    /// When to prepare again: to renew from the local CA, or to warn that a chain has expired.
+    /// When to prepare again: to renew from the local CA, or since a chain or a CRL has run out.
     pub(crate) renew_at: Option<SystemTime>,
 }
 
 pub(crate) struct Preparer<'a> {
-    pub(crate) home: Option<&'a Path>,
-    /// Leaves the home untouched.
-    pub(crate) dry_run: bool,
     pub(crate) reader: Reader<'a>,
 }
 
@@ -63,13 +64,16 @@ impl Preparer<'_> {
                         local_root = local_root
                             .or(server.credentials().next().map(|first| first.key().algorithm()));
                     }
-                    let upstreams = self.upstreams(&route.forward, listener)?;
-                    Ok(Route { sni: route.sni.clone(), server: Some(server), upstreams })
+                    let upstreams = self.upstreams(&route.forward, listener, HTTP1)?;
+                    let http = (listener.protocol == Protocol::Http)
+                        .then(|| self.http(route, listener))
+                        .transpose()?;
+                    Ok(Route { sni: route.sni.clone(), server: Some(server), upstreams, http })
                 })
                 .collect::<Result<_>>()?,
             Mode::Connect(forward) => {
-                let upstreams = self.upstreams(forward, listener)?;
-                vec![Route { sni: Vec::new(), server: None, upstreams }]
+                let upstreams = self.upstreams(forward, listener, HTTP1)?;
+                vec![Route { sni: Vec::new(), server: None, upstreams, http: None }]
             }
         };
         let Listener { label, listen, protocol, accept_proxy, limits, .. } = listener.clone();
@@ -87,11 +91,13 @@ impl Preparer<'_> {
         };
         let client_auth = match &tls.client_ca[..] {
             [] => None,
-            files => {
-                Some(ClientAuth { trust: self.reader.trust(files)?, allow: tls.allow.clone() })
-            }
+            files => Some(ClientAuth {
+                trust: self.reader.trust(files, &tls.revocation)?,
+                allow: tls.allow.clone(),
+                required: !route.http.admits_strangers(),
+            }),
         };
-        let alpn = alpn(&tls.alpn, listener.protocol);
+        let alpn = alpn(&tls.alpn, listener.protocol, &[HTTP2, HTTP1]);
         let settings = ServerSettings {
             policy,
             credentials,
@@ -108,38 +114,74 @@ impl Preparer<'_> {
         Ok(server)
     }
 
-    fn upstreams(&mut self, forward: &Forward, listener: &Listener) -> Result<Upstreams> {
-        let clients = forward.tls.as_ref().map(|tls| self.clients(tls, forward, listener));
+    fn http(&mut self, route: &settings::Route, listener: &Listener) -> Result<HttpRoute> {
+        let http = &route.http;
+        let mint = http.tokens.clone().map(|Tokens { keys, audience, lifetime }| {
+            self.reader.token_keys(&keys).map(|keys| Mint { keys, audience, lifetime })
+        });
+        Ok(HttpRoute {
+            rules: http.rules.clone(),
+            quotas: http.quotas.clone(),
+            meter: self.reader.meter(format!(
+                "{} {:?} {:?}",
+                listener.listen,
+                listener.label,
+                route.sni.first()
+            )),
+            mint: mint.transpose()?,
+            upstream_http: http.upstream_http.unwrap_or_default(),
+            response_timeout: http.response_timeout(),
+            http2_upstreams: self.upstreams(&route.forward, listener, HTTP2)?,
+            pool: Pool::default(),
+        })
+    }
+
+    /// `http` is the version to ask for, should the listener speak HTTP.
+    fn upstreams(
+        &mut self,
+        forward: &Forward,
+        listener: &Listener,
+        http: &str,
+    ) -> Result<Upstreams> {
+        let clients = forward.tls.as_ref().map(|tls| {
+            self.clients(
+                tls,
+                &forward.to,
+                listener.resumption,
+                &alpn(&tls.alpn, listener.protocol, &[http]),
+            )
+        });
         Ok(Upstreams::new(forward, clients.transpose()?.unwrap_or_default()))
     }
 
     /// One for each upstream, since each has its own name, group and tickets.
-    fn clients(
+    pub(crate) fn clients(
         &mut self,
         tls: &ClientTls,
-        forward: &Forward,
-        listener: &Listener,
+        upstreams: &[UpstreamAddress],
+        resumption: bool,
+        alpn: &[String],
     ) -> Result<Vec<Client>> {
         let policy = self.reader.policy(tls.policy.as_ref())?;
         let credentials = self.reader.credentials(&tls.certificates, Usage::Client)?;
         let trust = match &tls.ca[..] {
             [] if tls.system_roots => Arc::new(Trust::system()?),
             [] => self.local_trust()?,
-            files => self.reader.trust(files)?,
+            files => self.reader.trust(files, &tls.revocation)?,
         };
-        let client = |to: &crate::UpstreamAddress| {
+        let client = |to: &UpstreamAddress| {
             let server_name = tls.server_name.clone().or_else(|| to.server_name());
             let settings = ClientSettings {
                 policy: policy.clone(),
                 trust: trust.clone(),
                 server_name: server_name.with_context(|| format!("give a server name for {to}"))?,
                 credentials: credentials.clone(),
-                resumption: listener.resumption,
-                alpn: alpn(&tls.alpn, listener.protocol),
+                resumption,
+                alpn: alpn.to_vec(),
             };
             Ok(Client::new(settings, &mut self.reader.warnings)?)
         };
-        forward.to.iter().map(client).collect()
+        upstreams.iter().map(client).collect()
     }
 
     fn local_credentials(
@@ -164,7 +206,7 @@ impl Preparer<'_> {
     fn local_trust(&mut self) -> Result<Arc<Trust>> {
         let bundle = LocalCa::bundle_path(self.home()?);
         if bundle.exists() {
-            return self.reader.trust(&[bundle]);
+            return self.reader.trust(&[bundle], &Revocation::default());
         }
         // Making it lets `connect` start before a `serve` that shares its home.
         self.reader.warnings.push(format!(
@@ -175,7 +217,7 @@ impl Preparer<'_> {
     }
 
     fn local_ca(&mut self, needed: &[&'static Algorithm]) -> Result<LocalCa> {
-        if self.dry_run {
+        if self.reader.dry_run {
             return Ok(LocalCa::throwaway(self.reader.now)?);
         }
         let ca = LocalCa::open(self.home()?, needed, self.reader.now)?;
@@ -185,12 +227,13 @@ impl Preparer<'_> {
     }
 
     fn home(&self) -> Result<&Path> {
-        self.home.context("the local CA needs a home; pass --home or set QSHIELD_HOME")
+        self.reader.home.context("the local CA needs a home; pass --home or set QSHIELD_HOME")
     }
 }
 
-fn alpn(given: &[String], protocol: Protocol) -> Vec<String> {
+fn alpn(given: &[String], protocol: Protocol, http: &[&str]) -> Vec<String> {
     match (given, protocol) {
+        ([], Protocol::Http) => http.iter().map(ToString::to_string).collect(),
         ([], Protocol::Postgres) => vec![postgres::ALPN.to_owned()],
         _ => given.to_vec(),
     }

@@ -10,6 +10,7 @@ use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Instant, sleep_until};
 
+use crate::access_line::Traffic;
 use crate::outcome::{Ending, Outcome};
 use crate::socket::Stream;
 
@@ -79,6 +80,16 @@ impl Relay {
         self.from_client.bytes = sent as u64;
         self.from_upstream.bytes = answer.len() as u64;
         self.from_upstream.unsent = io::Cursor::new(answer);
+    }
+
+    /// Takes over from a reader that had gone past its own part of each stream.
+    pub(crate) fn start_with(&mut self, from_client: Vec<u8>, from_upstream: Vec<u8>) {
+        self.resume_after(from_client.len(), from_upstream);
+        self.from_client.unsent = io::Cursor::new(from_client);
+    }
+
+    pub(crate) fn traffic(&self) -> Traffic<'_> {
+        Traffic { front: self.client.session(), back: self.upstream.session(), bytes: self.bytes() }
     }
 
     /// Bytes read from the client, and from the upstream.

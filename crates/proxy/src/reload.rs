@@ -41,10 +41,17 @@ pub fn check(source: &Source, home: Option<&Path>) -> Result<Checked> {
     Ok(Checked { routes: routes.collect(), warnings: prepared.warnings })
 }
 
-/// Prepares the same settings from the same materials, with new certificates from the local CA.
-pub(crate) fn renew(last_good: &Prepared, home: Option<&Path>) -> Result<Prepared> {
+/// Prepares the same settings from the same materials, with new certificates from the local CA and
+/// any newer CRLs. Gives nothing if neither is called for.
+pub(crate) fn renew(
+    last_good: &Prepared,
+    home: Option<&Path>,
+    now: SystemTime,
+) -> Option<Result<Prepared>> {
+    let mut materials = last_good.materials.clone();
+    let is_due = materials.catch_up_on_crls() || last_good.renew_at.is_some_and(|at| at <= now);
     let source = Source::Flags(Box::new(last_good.settings.clone()));
-    source.read(home, false, last_good.materials.clone(), &last_good.materials).0
+    is_due.then(|| source.read(home, false, materials, &last_good.materials).0)
 }
 
 impl Source {
@@ -64,16 +71,15 @@ impl Source {
         read: Materials,
         in_use: &Materials,
     ) -> (Result<Prepared>, Watched) {
-        let mut watched = Watched::default();
+        let mut preparer = Preparer { reader: Reader::new(home, dry_run, read, in_use) };
         let settings = match self {
             Self::Flags(settings) => Ok((**settings).clone()),
             Self::File(path) => {
-                watched.add(path);
+                preparer.reader.watched.add(path);
                 config_file::read(path).map_err(Into::into)
             }
         };
-        let reader = Reader { read, in_use, watched, warnings: Vec::new(), now: SystemTime::now() };
-        let mut preparer = Preparer { home, dry_run, reader };
+
         (settings.and_then(|settings| preparer.prepare(settings)), preparer.reader.watched)
     }
 }
@@ -139,7 +145,8 @@ mod tests {
         let first = Source::File(config.clone()).load(home, &Materials::default()).0.unwrap();
         [config, policy].iter().for_each(|path| std::fs::remove_file(path).unwrap());
 
-        let renewed = renew(&first, home).unwrap();
+        assert!(renew(&first, home, SystemTime::now()).is_none());
+        let renewed = renew(&first, home, first.renew_at.unwrap()).unwrap().unwrap();
         let leaf =
             |prepared: &Prepared| prepared.services[0].credentials().next().unwrap().leaf().clone();
         assert!(leaf(&renewed) != leaf(&first) && leaf(&renewed).issuer() == leaf(&first).issuer());

@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use qshield_crypto::Algorithm;
 use qshield_pki::Credential;
-use qshield_tls::{Policy, Server, matches_dns};
+use qshield_tls::{Established, Peer, Policy, Server, matches_dns};
 
 use crate::ListenAddress;
+use crate::http::HttpRoute;
+use crate::outcome::{Ending, Outcome};
 use crate::settings::{IpNet, Limits, Protocol};
-use crate::socket::Stream;
 use crate::upstream::Upstreams;
 
 pub(crate) struct Service {
@@ -29,12 +30,29 @@ pub(crate) struct Route {
     /// Absent where clients speak cleartext, and then this is the only route.
     pub(crate) server: Option<Server>,
     pub(crate) upstreams: Upstreams,
+    pub(crate) http: Option<HttpRoute>,
 }
 
 /// Why a live connection would now be refused, and how long it has left.
+#[derive(Clone)]
 pub(crate) struct Violation {
-    pub(crate) reason: String,
+    pub(crate) ending: Ending,
     pub(crate) drain: Duration,
+}
+
+/// One side of a live connection; absent if that side is cleartext.
+type Side<'a> = Option<&'a dyn Established>;
+
+impl Violation {
+    /// A revoked key may be in a thief's hands, so it gets no time.
+    pub(crate) fn new(Ending { outcome, reason }: Ending, policy: &Policy) -> Self {
+        match outcome {
+            Outcome::Revoked => Self { ending: Ending { outcome, reason }, drain: Duration::ZERO },
+            _ => {
+                Self { ending: Ending { outcome: Outcome::Drained, reason }, drain: policy.drain() }
+            }
+        }
+    }
 }
 
 impl Service {
@@ -53,32 +71,59 @@ impl Service {
             .or_else(|| self.routes.iter().find(|route| route.sni.is_empty()))
     }
 
-    /// Judges a live connection as these settings would have when it was made.
-    pub(crate) fn recheck(
+    /// Judges a live connection's client as these settings would have when it was made. Gives its
+    /// route, and whom it would be admitted as.
+    pub(crate) fn recheck_client(
         &self,
-        client: &Stream,
-        upstream: &Stream,
+        client: Side<'_>,
+        speaks_http: bool,
+    ) -> Result<(&Route, Option<Peer>), Violation> {
+        let route = self.route_of(client)?;
+        let peer = self.recheck_on(route, client)?;
+        if speaks_http != route.http.is_some() {
+            return Err(self.violation("its listener's protocol changed"));
+        }
+        Ok((route, peer))
+    }
+
+    /// Judges the way from a client's route to the upstream that it reached.
+    pub(crate) fn recheck_upstream(
+        &self,
+        route: &Route,
+        client: Side<'_>,
+        upstream: Side<'_>,
         upstream_name: Option<&str>,
     ) -> Result<(), Violation> {
-        let route = self.recheck_client(client)?;
         route.upstreams.recheck(upstream)?;
         // The client picked its SNI. If its upstream now stands behind other routes only, their
         // rules guard it.
         let lists_it =
             |route: &&Route| upstream_name.is_some_and(|name| route.upstreams.lists(name));
         let guards = self.routes.iter().filter(|_| !lists_it(&route)).filter(lists_it);
-        let verdicts = guards.map(|guard| {
-            guard.recheck_client(client).and_then(|()| guard.upstreams.recheck(upstream))
+        let verdicts = guards.map(|guard| match guard.http {
+            Some(_) => Err(self.violation("its upstream moved to another route")),
+            None => self.recheck_on(guard, client).and_then(|_| guard.upstreams.recheck(upstream)),
         });
         verdicts.reduce(Result::or).unwrap_or(Ok(()))
     }
 
-    pub(crate) fn recheck_client(&self, client: &Stream) -> Result<&Route, Violation> {
-        let server_name = client.session().and_then(|session| session.server_name.as_deref());
-        let removed =
-            || Violation { reason: "its route was removed".to_owned(), drain: self.drain() };
-        let route = self.route(server_name).ok_or_else(removed)?;
-        route.recheck_client(client).map(|()| route)
+    pub(crate) fn route_of(&self, client: Side<'_>) -> Result<&Route, Violation> {
+        let server_name = client.and_then(|client| client.session().server_name.as_deref());
+        self.route(server_name).ok_or_else(|| self.violation("its route was removed"))
+    }
+
+    pub(crate) fn violation(&self, reason: &str) -> Violation {
+        Violation { ending: Outcome::Drained.because(reason), drain: self.drain() }
+    }
+
+    fn recheck_on(&self, route: &Route, client: Side<'_>) -> Result<Option<Peer>, Violation> {
+        match (&route.server, client) {
+            (Some(server), Some(client)) => server
+                .recheck(client)
+                .map_err(|error| Violation::new(error.into(), server.policy())),
+            (None, None) => Ok(None),
+            _ => Err(self.violation("its listener changed between serve and connect")),
+        }
     }
 
     /// How long connections may live once their route or listener is gone.
@@ -101,18 +146,6 @@ impl Route {
         self.server.as_ref().map(Server::policy).or_else(|| self.upstreams.policy())
     }
 
-    fn recheck_client(&self, client: &Stream) -> Result<(), Violation> {
-        let reason = match (&self.server, client) {
-            (Some(server), Stream::Tls(client)) => {
-                server.recheck(client).err().map(|error| error.reason)
-            }
-            (None, Stream::Plain(_)) => None,
-            _ => Some("its listener changed between serve and connect".to_owned()),
-        };
-        let drain = self.policy().map(|policy| policy.drain()).unwrap_or_default();
-        reason.map_or(Ok(()), |reason| Err(Violation { reason, drain }))
-    }
-
     /// One line for the operator.
     pub(crate) fn describe(&self) -> String {
         let names = match &self.sni[..] {
@@ -123,6 +156,7 @@ impl Route {
             || "cleartext".to_owned(),
             |server| format!("TLS (policy {})", server.policy().name()),
         );
-        format!("{names}{front} to {}", self.upstreams.describe())
+        let http = if self.http.is_some() { "HTTP over " } else { "" };
+        format!("{names}{http}{front} to {}", self.upstreams.describe())
     }
 }

@@ -10,6 +10,7 @@ pub use ipnet::IpNet;
 use qshield_pki::SubjectName;
 use qshield_tls::{AllowedName, PolicySource, ServerName, toml_file};
 
+use crate::http::{Admits, HTTP1, HTTP2, Quota, Rule};
 use crate::{ListenAddress, UpstreamAddress};
 
 const MAX_WORKERS: usize = 1024;
@@ -56,6 +57,40 @@ pub struct Route {
     pub sni: Vec<String>,
     pub tls: ServerTls,
     pub forward: Forward,
+    pub http: Http,
+}
+
+/// What a route adds when its listener speaks HTTP.
+#[derive(Clone, Default)]
+pub struct Http {
+    pub(crate) rules: Vec<Rule>,
+    pub(crate) quotas: Vec<Quota>,
+    pub(crate) tokens: Option<Tokens>,
+    pub(crate) upstream_http: Option<UpstreamHttp>,
+    pub(crate) response_timeout: Option<Switched>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Tokens {
+    pub(crate) keys: PathBuf,
+    pub(crate) audience: String,
+    pub(crate) lifetime: Duration,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) enum UpstreamHttp {
+    /// HTTP/2 for gRPC, and HTTP/1.1 for the rest.
+    #[default]
+    Auto,
+    Http1,
+    Http2,
+}
+
+/// The CRLs that go with a list of CAs. With none, revocation isn't checked.
+#[derive(Clone, Default)]
+pub struct Revocation {
+    pub crl: Vec<PathBuf>,
+    pub grace: Option<Duration>,
 }
 
 #[derive(Clone, Default)]
@@ -65,6 +100,7 @@ pub struct ServerTls {
     pub certificates: Vec<CertificateFiles>,
     pub names: Vec<SubjectName>,
     pub client_ca: Vec<PathBuf>,
+    pub revocation: Revocation,
     pub allow: Vec<AllowedName>,
     pub alpn: Vec<String>,
 }
@@ -83,6 +119,7 @@ pub struct ClientTls {
     pub server_name: Option<ServerName<'static>>,
     pub ca: Vec<PathBuf>,
     pub system_roots: bool,
+    pub revocation: Revocation,
     pub certificates: Vec<CertificateFiles>,
     pub alpn: Vec<String>,
 }
@@ -112,6 +149,7 @@ pub enum Protocol {
     #[default]
     Tcp,
     Postgres,
+    Http,
 }
 
 #[derive(Clone, Debug, Eq, PartialEq)]
@@ -170,6 +208,8 @@ impl Listener {
             && forwards.iter().any(|one| one.to.is_empty())
         {
             conflict("protocol", "postgres needs the database's address in `to`")
+        } else if self.protocol == Protocol::Http && matches!(self.mode, Mode::Connect(_)) {
+            conflict("protocol", "`connect` carries HTTP as it is; leave this out")
         } else if !self.accept_proxy.is_empty() && matches!(self.listen, ListenAddress::Unix(_)) {
             conflict("accept_proxy", "a Unix socket's clients have no address; listen on TCP")
         } else if self
@@ -185,8 +225,10 @@ impl Listener {
 }
 
 impl Route {
-    pub fn check(&self) -> Result<(), Conflict> {
+    pub fn check(&self, protocol: Protocol) -> Result<(), Conflict> {
         let Self { tls, forward, .. } = self;
+        tls.revocation.check(!tls.client_ca.is_empty())?;
+        self.check_http(protocol)?;
         if !tls.allow.is_empty() && tls.client_ca.is_empty() {
             conflict("allow", "names prove nothing without a CA; give the clients' CA as well")
         } else if !tls.names.is_empty() && !tls.certificates.is_empty() {
@@ -202,6 +244,71 @@ impl Route {
             Ok(())
         }
     }
+
+    fn check_http(&self, protocol: Protocol) -> Result<(), Conflict> {
+        let Self { tls, forward, http, .. } = self;
+        let first = |faults: &[(&'static str, bool)]| {
+            faults.iter().find(|fault| fault.1).map(|fault| fault.0)
+        };
+        let given = [
+            ("rule", !http.rules.is_empty()),
+            ("limit", !http.quotas.is_empty()),
+            ("tokens", http.tokens.is_some()),
+            ("upstream_http", http.upstream_http.is_some()),
+            ("response_timeout", http.response_timeout.is_some()),
+        ];
+        let need_clients = [
+            ("rule", http.rules.iter().any(|rule| rule.admits != Admits::Anyone)),
+            ("tokens", http.tokens.is_some()),
+        ];
+        if protocol != Protocol::Http {
+            first(&given).map_or(Ok(()), |key| {
+                conflict(key, "it would have no effect; give the listener protocol = \"http\"")
+            })
+        } else if let Some(key) = first(&need_clients).filter(|_| tls.client_ca.is_empty()) {
+            conflict(key, "no client could prove itself; give `client_ca` as well")
+        } else if forward.to.is_empty() {
+            conflict("to", "an HTTP route needs its service's address")
+        } else if forward.send_proxy {
+            conflict(
+                "send_proxy",
+                "clients share upstream connections; read X-Forwarded-For instead",
+            )
+        } else if tls.alpn.iter().any(|name| name != HTTP1 && name != HTTP2) {
+            conflict("alpn", "an HTTP listener speaks h2 and http/1.1")
+        } else if forward.tls.as_ref().is_some_and(|tls| !tls.alpn.is_empty()) {
+            conflict("upstream_tls", "in place of `alpn`, choose with `upstream_http`")
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl Http {
+    /// Whether a client may come with no certificate: to use a token, or a public rule.
+    pub(crate) fn admits_strangers(&self) -> bool {
+        self.tokens.is_some() || self.rules.iter().any(|rule| rule.admits == Admits::Anyone)
+    }
+
+    pub(crate) fn response_timeout(&self) -> Option<Duration> {
+        self.response_timeout.map_or(Some(Duration::from_secs(60)), |timeout| timeout.0)
+    }
+}
+
+impl Revocation {
+    pub(crate) fn grace(&self) -> Duration {
+        self.grace.unwrap_or(Duration::from_hours(24))
+    }
+
+    fn check(&self, has_ca: bool) -> Result<(), Conflict> {
+        if !self.crl.is_empty() && !has_ca {
+            conflict("crl", "it goes with a CA that you name; give that CA's file as well")
+        } else if self.crl.is_empty() && self.grace.is_some() {
+            conflict("crl_grace", "there is no CRL; give `crl` as well")
+        } else {
+            Ok(())
+        }
+    }
 }
 
 impl ClientTls {
@@ -212,7 +319,7 @@ impl ClientTls {
                 "a CA that you name is trusted alone; give one or the other",
             );
         }
-        Ok(())
+        self.revocation.check(!self.ca.is_empty())
     }
 }
 
@@ -250,7 +357,21 @@ impl FromStr for Protocol {
         match text.to_ascii_lowercase().as_str() {
             "tcp" => Ok(Self::Tcp),
             "postgres" | "postgresql" => Ok(Self::Postgres),
-            _ => Err(format!("{text:?} isn't a protocol; use tcp or postgres")),
+            "http" => Ok(Self::Http),
+            _ => Err(format!("{text:?} isn't a protocol; use tcp, postgres or http")),
+        }
+    }
+}
+
+impl FromStr for UpstreamHttp {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.to_ascii_lowercase().trim_start_matches("http/") {
+            "auto" => Ok(Self::Auto),
+            "1.1" => Ok(Self::Http1),
+            "2" => Ok(Self::Http2),
+            _ => Err(format!("{text:?} isn't a version of HTTP; use auto, 1.1 or 2")),
         }
     }
 }

@@ -6,7 +6,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use qshield_tls::{Session, TlsStream};
+use qshield_tls::{Established, Session, TlsStream};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite, DuplexStream, ReadBuf};
 use tokio::net::{TcpStream, UnixStream};
@@ -90,6 +90,13 @@ impl Stream {
         match self {
             Self::Plain(_) => None,
             Self::Tls(stream) => Some(stream.session()),
+        }
+    }
+
+    pub(crate) fn established(&self) -> Option<&dyn Established> {
+        match self {
+            Self::Plain(_) => None,
+            Self::Tls(stream) => Some(&**stream),
         }
     }
 

@@ -1,29 +1,27 @@
 //! Reaching the service behind a route, with failover.
 
 use std::io;
-use std::net::SocketAddr;
+
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use qshield_pki::Credential;
-use qshield_tls::{Client, Policy, ServerName};
-use socket2::SockRef;
+use qshield_tls::{Client, Established, Policy, ServerName};
+
 use tokio::io::AsyncWriteExt;
-use tokio::net::{TcpStream, UnixStream, lookup_host};
+
 use tokio::time::{Instant, timeout};
 
-use crate::address::is_loopback;
+use crate::dial::Dialler;
 use crate::metrics::{ListenerMetrics, Role};
 use crate::outcome::{Ending, Outcome};
 use crate::service::{Service, Violation};
-use crate::settings::{Forward, Limits, Protocol};
-use crate::socket::{Socket, Stream, Transport, set_keepalive};
+use crate::settings::{Forward, Protocol};
+use crate::socket::{Socket, Stream};
 use crate::{UpstreamAddress, postgres};
 
 /// How long an upstream that failed is tried last.
 const PENALTY: Duration = Duration::from_secs(5);
-/// The system's resolver gives no time to live, and is too slow to ask for each connection.
-const DNS_LIFETIME: Duration = Duration::from_secs(5);
 
 pub(crate) struct Upstreams {
     targets: Vec<Target>,
@@ -33,11 +31,10 @@ pub(crate) struct Upstreams {
 }
 
 struct Target {
-    address: UpstreamAddress,
+    dialler: Dialler,
     name: Arc<str>,
     client: Option<Client>,
     failed_at: Mutex<Option<Instant>>,
-    resolved: tokio::sync::Mutex<Option<(Instant, Vec<SocketAddr>)>>,
 }
 
 impl Upstreams {
@@ -45,11 +42,10 @@ impl Upstreams {
     pub(crate) fn new(forward: &Forward, clients: Vec<Client>) -> Self {
         let mut clients = clients.into_iter();
         let target = |address: &UpstreamAddress| Target {
-            address: address.clone(),
+            dialler: Dialler::new(address.clone()),
             name: address.to_string().into(),
             client: clients.next(),
             failed_at: Mutex::default(),
-            resolved: tokio::sync::Mutex::default(),
         };
         Self {
             targets: forward.to.iter().map(target).collect(),
@@ -103,13 +99,12 @@ impl Upstreams {
     }
 
     /// A connection stays with its upstream even if that is no longer listed, while it complies.
-    pub(crate) fn recheck(&self, upstream: &Stream) -> Result<(), Violation> {
+    pub(crate) fn recheck(&self, upstream: Option<&dyn Established>) -> Result<(), Violation> {
         let Some(client) = self.any_client() else { return Ok(()) };
-        let violation = |reason: String| Violation { reason, drain: client.policy().drain() };
-        let Stream::Tls(upstream) = upstream else {
-            return Err(violation("its upstream must now speak TLS".to_owned()));
-        };
-        client.recheck(upstream, self.server_name.as_ref()).map_err(|error| violation(error.reason))
+        upstream
+            .ok_or_else(|| Outcome::Drained.because("its upstream must now speak TLS"))
+            .and_then(|upstream| Ok(client.recheck(upstream, self.server_name.as_ref())?))
+            .map_err(|ending| Violation::new(ending, client.policy()))
     }
 
     pub(crate) fn policy(&self) -> Option<&Arc<Policy>> {
@@ -142,14 +137,18 @@ impl Target {
         header: &[u8],
         metrics: &ListenerMetrics,
     ) -> Result<Stream, Ending> {
-        let mut socket =
-            match timeout(service.limits.dial_timeout(), self.dial(&service.limits)).await {
-                Ok(Ok(transport)) => Socket::new(transport),
-                Ok(Err(error)) if error.kind() != io::ErrorKind::TimedOut => {
-                    return Err(Outcome::DialFailed.because(format_args!("can't connect: {error}")));
-                }
-                _ => return Err(Outcome::DialTimeout.because("no answer within the dial timeout")),
-            };
+        let mut socket = match timeout(
+            service.limits.dial_timeout(),
+            self.dialler.dial(&service.limits),
+        )
+        .await
+        {
+            Ok(Ok(transport)) => Socket::new(transport),
+            Ok(Err(error)) if error.kind() != io::ErrorKind::TimedOut => {
+                return Err(Outcome::DialFailed.because(format_args!("can't connect: {error}")));
+            }
+            _ => return Err(Outcome::DialTimeout.because("no answer within the dial timeout")),
+        };
         socket.write_all(header).await?;
         let Some(client) = &self.client else { return Ok(Stream::Plain(socket)) };
 
@@ -168,45 +167,6 @@ impl Target {
         stream.map(Stream::Tls)
     }
 
-    async fn dial(&self, limits: &Limits) -> io::Result<Transport> {
-        let (host, port) = match &self.address {
-            UpstreamAddress::Unix(path) => {
-                return Ok(Transport::Unix(UnixStream::connect(path).await?));
-            }
-            UpstreamAddress::Ip(address) => return dial_tcp(*address, limits).await,
-            UpstreamAddress::Named(host, port) => (host, *port),
-        };
-        let addresses = self.resolve(host, port).await?;
-        // One silent address mustn't use up the time of the others.
-        let share = limits.dial_timeout().div_f64(addresses.len().clamp(1, 4) as f64);
-        let mut failure = io::Error::other("the name's lookup is slow, or found no address");
-        for address in addresses {
-            match timeout(share, dial_tcp(address, limits))
-                .await
-                .unwrap_or_else(|late| Err(late.into()))
-            {
-                Ok(transport) => return Ok(transport),
-                Err(error) => failure = error,
-            }
-        }
-        Err(failure)
-    }
-
-    /// The lock is held through the lookup, so that a burst of connections makes only one.
-    async fn resolve(&self, host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
-        let mut resolved = self.resolved.lock().await;
-        if let Some((_, addresses)) =
-            resolved.as_ref().filter(|(at, _)| at.elapsed() < DNS_LIFETIME)
-        {
-            return Ok(addresses.clone());
-        }
-        // If this lookup is given up on, the next waits its turn instead of taking another thread.
-        let previous = resolved.take().map(|(_, addresses)| addresses).unwrap_or_default();
-        *resolved = Some((Instant::now(), previous));
-        let found = lookup_host((host, port)).await.inspect_err(|_| *resolved = None)?;
-        Ok(resolved.insert((Instant::now(), found.collect())).1.clone())
-    }
-
     fn is_healthy(&self) -> bool {
         let failed_at = *self.failed_at.lock().unwrap_or_else(PoisonError::into_inner);
         failed_at.is_none_or(|time| time.elapsed() > PENALTY)
@@ -215,14 +175,4 @@ impl Target {
     fn set_failed_at(&self, time: Option<Instant>) {
         *self.failed_at.lock().unwrap_or_else(PoisonError::into_inner) = time;
     }
-}
-
-async fn dial_tcp(address: SocketAddr, limits: &Limits) -> io::Result<Transport> {
-    let stream = TcpStream::connect(address).await?;
-    stream.set_nodelay(true)?;
-    // A peer on this host can't vanish without the kernel saying so.
-    if !is_loopback(address.ip()) {
-        set_keepalive(&SockRef::from(&stream), limits.keepalive())?;
-    }
-    Ok(Transport::Tcp(stream))
 }

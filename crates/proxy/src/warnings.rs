@@ -3,7 +3,7 @@
 use qshield_pki::Credential;
 use qshield_tls::matches_dns;
 
-use crate::settings::{Forward, Mode, Settings};
+use crate::settings::{Forward, Mode, Protocol, Settings};
 use crate::{ListenAddress, UpstreamAddress};
 
 pub(crate) fn about_settings(settings: &Settings) -> Vec<String> {
@@ -18,6 +18,12 @@ pub(crate) fn about_settings(settings: &Settings) -> Vec<String> {
                 "{listen} takes cleartext from other hosts, and lends them its identity; listen on \
                  loopback unless that network is trusted"
             )),
+            (Mode::Serve(routes), listen)
+                if listener.protocol == Protocol::Http
+                    && routes.iter().any(|route| route.http.rules.is_empty()) =>
+            {
+                warnings.push(format!("{listen} has a route with no rule, which denies every request; add a `rule` table"));
+            }
             _ => {}
         }
         for forward in listener.forwards() {

@@ -15,7 +15,9 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use crate::provider::{group_of, protocols_from, provider};
 use crate::resumption::Memory;
 use crate::verifier::{Notes, Verifier};
-use crate::{Error, Failure, Policy, Session, SetupError, TlsStream, credentials, list, stream};
+use crate::{
+    Error, Established, Failure, Policy, Session, SetupError, TlsStream, credentials, list, stream,
+};
 
 pub struct ClientSettings {
     pub policy: Arc<Policy>,
@@ -40,7 +42,7 @@ pub struct Client {
 impl Client {
     pub fn new(settings: ClientSettings, warnings: &mut Vec<String>) -> Result<Self, SetupError> {
         let ClientSettings { policy, trust, server_name, credentials, resumption, alpn } = settings;
-        let verifier = Verifier::new(trust, policy.clone(), Vec::new())?;
+        let verifier = Verifier::new(trust, policy.clone(), Vec::new(), true)?;
         let memory = Memory::new(resumption);
         let credentials = credentials::permitted(credentials, &policy, warnings)?;
         let credentials =
@@ -86,7 +88,7 @@ impl Client {
         let shown = connection.peer_certificates().and_then(<[_]>::split_first);
         let verify = || self.verifier.verify(shown, Some(&self.server_name), session.established);
         let peer = verified.map_or_else(verify, Ok)?;
-        self.memory.expire_tickets_by(peer.not_after);
+        self.memory.expire_tickets_by(peer.lineage.not_after);
         if !session.resumed {
             self.memory.set_presented(notes.presented.clone());
         }
@@ -102,9 +104,9 @@ impl Client {
 
     /// Whether these settings would have accepted a server at the time that the connection was
     /// made: under `name` if one is given, else under the name that it was dialled by.
-    pub fn recheck<IO>(
+    pub fn recheck(
         &self,
-        stream: &TlsStream<IO>,
+        stream: &dyn Established,
         name: Option<&ServerName<'_>>,
     ) -> Result<(), Error> {
         let session = stream.session();
@@ -112,7 +114,7 @@ impl Client {
         let dialled =
             session.server_name.as_deref().and_then(|name| ServerName::try_from(name).ok());
         let name = name.or(dialled.as_ref()).unwrap_or(&self.server_name);
-        self.verifier.verify(stream.peer_chain(), Some(name), session.established)?;
+        self.verifier.verify(stream.peer_chain().split_first(), Some(name), session.established)?;
         Ok(())
     }
 

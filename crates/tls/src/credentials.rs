@@ -7,7 +7,7 @@ use qshield_pki::Credential;
 use rustls::sign::{CertifiedKey, Signer, SigningKey};
 use rustls::{SignatureAlgorithm, SignatureScheme};
 
-use crate::{Policy, SetupError, list};
+use crate::{Policy, SetupError};
 
 /// Keeps the credentials that the policy permits, and warns of each that it doesn't. They may stay
 /// configured, so that tightening a policy takes no other change.
@@ -32,8 +32,16 @@ pub(crate) fn permitted(
         return Err(SetupError(format!(
             "{}; give a chain made only of {}, or choose another policy",
             forbidden.join("; "),
-            list(policy.signatures())
+            policy.signature_names()
         )));
+    }
+    for credential in kept.iter().filter(|one| one.key().algorithm().name().starts_with("SLH-DSA"))
+    {
+        warnings.push(format!(
+            "{}: signing with {} is slow, and holds up other connections at each handshake; keep SLH-DSA for CAs",
+            credential.origin(),
+            credential.key().algorithm()
+        ));
     }
     warnings.extend(forbidden.into_iter().map(|problem| format!("{problem}; it won't be used")));
     Ok(kept)

@@ -17,6 +17,10 @@ pub enum Failure {
     Policy,
     /// The peer's certificate is missing or not trusted.
     Certificate,
+    /// A CRL lists a certificate of the peer's.
+    Revoked,
+    /// One half of a composite signature failed while the other held.
+    CompositeHalf,
     /// The peer is trusted, but not on the allow list.
     NotAllowed,
     /// The peer sent an alert.
@@ -99,6 +103,7 @@ fn meaning(alert: Alert) -> &'static str {
         Alert::BadCertificate | Alert::CertificateUnknown | Alert::UnsupportedCertificate => {
             ": it doesn't accept our certificate"
         }
+        Alert::CertificateRevoked => ": our certificate is revoked",
         Alert::CertificateRequired => ": it wants a client certificate; give one that it accepts",
         Alert::AccessDenied => ": our certificate isn't among those that it allows",
         Alert::UnrecognisedName => ": it doesn't serve that server name",

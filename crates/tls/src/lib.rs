@@ -25,8 +25,9 @@ pub use policy::{Policy, PolicySource, Version};
 pub use provider::Suite;
 pub use rustls::pki_types::ServerName;
 pub use server::{ClientAuth, Server, ServerSettings};
-pub use session::{Peer, Session};
+pub use session::{Established, Peer, Session, Transcript};
 pub use stream::TlsStream;
+pub use verifier::Verifier;
 
 /// Joins names for a message.
 fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {

@@ -5,7 +5,7 @@ use qshield_crypto::algorithm::{self, Algorithm, Purpose};
 use crate::{Policy, Suite, Version, credentials, list};
 
 /// Real clients list a few dozen at most; a hostile one could list thousands.
-const MAX_NAMES: usize = 40;
+const MAX_NAMES: usize = 64;
 
 /// The contents of a client's hello, as code points.
 #[derive(Debug, Default)]
@@ -81,7 +81,7 @@ impl Offer {
             ));
         }
         if !policy.signatures.iter().any(|key| self.can_verify(key, policy, version)) {
-            let (needed, offered) = (list(&policy.signatures), list(self.signature_names()));
+            let (needed, offered) = (policy.signature_names(), list(self.signature_names()));
             return Err(format!(
                 "needs a signature among {needed}, and the client offered {offered}"
             ));

@@ -12,6 +12,31 @@ use crate::provider::{AES_256_GCM, Suite, TLS12_SUITES, TLS13_SUITES};
 use crate::toml_file::{FileError, suggestion};
 use crate::{list, policy_file};
 
+/// Spelt out, so that a new row in the algorithm table changes no built-in policy.
+static QUANTUM_SAFE_SIGNATURES: [&Algorithm; 19] = [
+    &alg::ML_DSA_65,
+    &alg::ML_DSA_87,
+    &alg::ML_DSA_44,
+    &alg::MLDSA65_ECDSA_P256,
+    &alg::MLDSA65_ED25519,
+    &alg::MLDSA87_ECDSA_P384,
+    &alg::MLDSA44_ECDSA_P256,
+    &alg::SLH_DSA_SHA2_128S,
+    &alg::SLH_DSA_SHA2_128F,
+    &alg::SLH_DSA_SHA2_192S,
+    &alg::SLH_DSA_SHA2_192F,
+    &alg::SLH_DSA_SHA2_256S,
+    &alg::SLH_DSA_SHA2_256F,
+    &alg::SLH_DSA_SHAKE_128S,
+    &alg::SLH_DSA_SHAKE_128F,
+    &alg::SLH_DSA_SHAKE_192S,
+    &alg::SLH_DSA_SHAKE_192F,
+    &alg::SLH_DSA_SHAKE_256S,
+    &alg::SLH_DSA_SHAKE_256F,
+];
+static CLASSICAL_SIGNATURES: [&Algorithm; 5] =
+    [&alg::ECDSA_P256, &alg::ECDSA_P384, &alg::ECDSA_P521, &alg::ED25519, &alg::RSA];
+
 /// The key exchanges, signatures and ciphers that a connection may use.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Policy {
@@ -42,7 +67,7 @@ impl Policy {
     /// Once released these never change: a new opinion gets a new name.
     pub fn built_in() -> [Self; 4] {
         let hybrid = Self::default();
-        let post_quantum_signatures = vec![&alg::ML_DSA_65, &alg::ML_DSA_87, &alg::ML_DSA_44];
+
         let hybrids_and = |more: &[&'static Algorithm]| [&hybrid.key_exchange, more].concat();
         [
             Self {
@@ -57,7 +82,7 @@ impl Policy {
                 name: "post-quantum".to_owned(),
                 summary: "quantum-safe key exchange, and post-quantum certificates only".to_owned(),
                 key_exchange: hybrids_and(&[&alg::MLKEM768, &alg::MLKEM1024]),
-                signatures: post_quantum_signatures,
+                signatures: QUANTUM_SAFE_SIGNATURES.to_vec(),
                 ..Self::default()
             },
             Self {
@@ -131,8 +156,21 @@ impl Policy {
         })
     }
 
+    /// Its signatures for a message, with each large family as one entry.
+    pub(crate) fn signature_names(&self) -> String {
+        let names = self.signatures.iter().map(|one| one.name());
+        match self.signatures.strip_prefix(&QUANTUM_SAFE_SIGNATURES) {
+            Some(rest) => list(
+                ["ML-DSA", "a composite", "SLH-DSA"]
+                    .into_iter()
+                    .chain(rest.iter().map(|one| one.name())),
+            ),
+            None => list(names),
+        }
+    }
+
     /// The first algorithm of a chain that this policy forbids.
-    pub(crate) fn forbidden_in(&self, chain: &[&'static Algorithm]) -> Option<&'static Algorithm> {
+    pub fn forbidden_in(&self, chain: &[&'static Algorithm]) -> Option<&'static Algorithm> {
         chain.iter().copied().find(|algorithm| !self.permits_signature(algorithm))
     }
 }
@@ -148,16 +186,7 @@ impl Default for Policy {
                 &alg::SECP256R1MLKEM768,
                 &alg::SECP384R1MLKEM1024,
             ],
-            signatures: vec![
-                &alg::ML_DSA_65,
-                &alg::ML_DSA_87,
-                &alg::ML_DSA_44,
-                &alg::ECDSA_P256,
-                &alg::ECDSA_P384,
-                &alg::ECDSA_P521,
-                &alg::ED25519,
-                &alg::RSA,
-            ],
+            signatures: [&QUANTUM_SAFE_SIGNATURES[..], &CLASSICAL_SIGNATURES].concat(),
             cipher_suites: TLS13_SUITES.to_vec(),
             min_version: Version::Tls13,
             drain: Duration::from_secs(30),

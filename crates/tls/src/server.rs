@@ -17,8 +17,8 @@ use crate::provider::{protocols_from, provider};
 use crate::resumption::Tickets;
 use crate::verifier::{Notes, Verifier};
 use crate::{
-    AllowedName, Error, Failure, Hello, Offer, Policy, Session, SetupError, TlsStream, Version,
-    credentials, list, stream,
+    AllowedName, Error, Established, Failure, Hello, Offer, Peer, Policy, Session, SetupError,
+    TlsStream, Version, credentials, list, stream,
 };
 
 pub struct ServerSettings {
@@ -35,6 +35,8 @@ pub struct ClientAuth {
     pub trust: Arc<Trust>,
     /// Empty admits every client that `trust` does.
     pub allow: Vec<AllowedName>,
+    /// If not, a client may show none. One that it does show must still be good.
+    pub required: bool,
 }
 
 /// Accepts connections under one policy, set of certificates and trust.
@@ -55,8 +57,8 @@ struct Chain {
 impl Server {
     pub fn new(settings: ServerSettings, warnings: &mut Vec<String>) -> Result<Self, SetupError> {
         let ServerSettings { policy, credentials, client_auth, resumption, alpn } = settings;
-        let verifier =
-            client_auth.map(|auth| Verifier::new(auth.trust, policy.clone(), auth.allow));
+        let verifier = client_auth
+            .map(|auth| Verifier::new(auth.trust, policy.clone(), auth.allow, auth.required));
         let verifier = verifier.transpose()?;
         let credentials = credentials::permitted(credentials, &policy, warnings)?;
 
@@ -93,6 +95,11 @@ impl Server {
 
     pub fn policy(&self) -> &Arc<Policy> {
         &self.policy
+    }
+
+    /// Absent where clients aren't asked for a certificate.
+    pub fn verifier(&self) -> Option<&Verifier> {
+        self.verifier.as_deref()
     }
 
     /// The credentials in use, in order of preference.
@@ -143,21 +150,24 @@ impl Server {
         if let Some(verifier) = &self.verifier {
             // A resumed handshake verifies nothing, so the ticket's chain is judged here.
             let shown = connection.peer_certificates().and_then(<[_]>::split_first);
-            let peer =
-                verified.map_or_else(|| verifier.verify(shown, None, session.established), Ok)?;
-            session.peer = Some(Box::new(peer));
+            let peer = match verified {
+                Some(peer) => Some(peer),
+                None => verifier.verify_client(shown, session.established)?,
+            };
+            session.peer = peer.map(Box::new);
         }
         Ok(TlsStream::new(io, connection, session))
     }
 
-    /// Whether these settings would have admitted a connection at the time that it was made.
-    pub fn recheck<IO>(&self, stream: &TlsStream<IO>) -> Result<(), Error> {
+    /// Whom these settings would have admitted the connection as, at the time that it was made.
+    /// Revocation goes by the present.
+    pub fn recheck(&self, stream: &dyn Established) -> Result<Option<Peer>, Error> {
         let session = stream.session();
-        session.check_against(&self.policy)?;
-        if let Some(verifier) = &self.verifier {
-            verifier.verify(stream.peer_chain(), None, session.established)?;
-        }
-        Ok(())
+        let shown = stream.peer_chain().split_first();
+        let peer =
+            self.verifier().map(|verifier| verifier.verify_client(shown, session.established));
+        let peer = peer.transpose()?.flatten();
+        session.check_against(&self.policy).map(|()| peer)
     }
 
     fn choose(

@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use qshield_crypto::Algorithm;
-use qshield_pki::Usage;
+use qshield_pki::{Claims, Lineage, Usage};
+use rustls::pki_types::CertificateDer;
 use rustls::{CommonState, HandshakeKind};
 
 use crate::{Error, Failure, Policy, Suite, Version, provider};
@@ -31,8 +32,38 @@ pub struct Peer {
     /// The name that it was admitted under.
     pub identity: String,
     pub common_name: Option<String>,
-    pub(crate) chain: Vec<&'static Algorithm>,
-    pub(crate) not_after: SystemTime,
+    pub claims: Claims,
+    pub lineage: Lineage,
+}
+
+/// What it takes to judge a connection again.
+pub trait Established: Send + Sync {
+    fn session(&self) -> &Session;
+
+    /// Leaf first; empty if the peer showed none.
+    fn peer_chain(&self) -> &[CertificateDer<'static>];
+}
+
+/// A copy of that, for when the stream itself is in other hands.
+pub struct Transcript {
+    session: Session,
+    peer_chain: Vec<CertificateDer<'static>>,
+}
+
+impl Transcript {
+    pub fn of(connection: &dyn Established) -> Self {
+        Self { session: connection.session().clone(), peer_chain: connection.peer_chain().to_vec() }
+    }
+}
+
+impl Established for Transcript {
+    fn session(&self) -> &Session {
+        &self.session
+    }
+
+    fn peer_chain(&self) -> &[CertificateDer<'static>] {
+        &self.peer_chain
+    }
 }
 
 impl Session {
@@ -78,11 +109,16 @@ impl Session {
         !server.is_empty() && server.iter().chain(client).all(|link| link.is_quantum_safe())
     }
 
+    /// Whether the policy had to admit a classical key exchange, or a client's classical chain.
+    pub fn is_downgrade(&self) -> bool {
+        self.chain_of(Usage::Client).iter().chain([&self.group]).any(|one| !one.is_quantum_safe())
+    }
+
     fn chain_of(&self, end: Usage) -> &[&'static Algorithm] {
         if end == self.our_end {
             self.our_chain.as_deref().unwrap_or_default()
         } else {
-            self.peer.as_ref().map_or(&[], |peer| &peer.chain)
+            self.peer.as_ref().map_or(&[], |peer| &peer.lineage.algorithms)
         }
     }
 

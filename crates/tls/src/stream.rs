@@ -11,7 +11,7 @@ use rustls::{Connection, HandshakeKind};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf, copy, sink};
 use tokio::time::timeout;
 
-use crate::{Error, Session};
+use crate::{Error, Established, Session, Version};
 
 /// The most that one write encrypts, and so the most that a stalled peer can make us hold.
 const MAX_WRITE_BYTES: usize = 256 << 10;
@@ -42,8 +42,15 @@ impl<IO> TlsStream<IO> {
         &self.io
     }
 
-    pub(crate) fn peer_chain(&self) -> Option<(&CertificateDer<'_>, &[CertificateDer<'_>])> {
-        self.connection.peer_certificates()?.split_first()
+    pub fn alpn(&self) -> Option<&[u8]> {
+        self.connection.alpn_protocol()
+    }
+
+    /// A value that only this connection's two ends can compute. TLS 1.2 gets none, since a party
+    /// in the middle could give two of its connections the same one.
+    pub fn exporter(&self, label: &[u8]) -> Option<[u8; 32]> {
+        let exported = self.connection.export_keying_material([0; 32], label, None).ok();
+        exported.filter(|_| self.session.version() == Version::Tls13)
     }
 
     /// Replaces the first `received` bytes of `buffer` with their plaintext, and gives its length.
@@ -62,6 +69,16 @@ impl<IO> TlsStream<IO> {
             produced += self.connection.reader().read(&mut buffer[produced..consumed]).unwrap_or(0);
         }
         Ok(produced + self.connection.reader().read(&mut buffer[produced..]).unwrap_or(0))
+    }
+}
+
+impl<IO: Send + Sync> Established for TlsStream<IO> {
+    fn session(&self) -> &Session {
+        &self.session
+    }
+
+    fn peer_chain(&self) -> &[CertificateDer<'static>] {
+        self.connection.peer_certificates().unwrap_or_default()
     }
 }
 

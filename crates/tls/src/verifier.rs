@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use qshield_crypto::Algorithm;
+use qshield_crypto::algorithm::{self, Algorithm, Family, Purpose};
 use qshield_pki::{Certificate, Rejection, Trust, Usage};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{self, WebPkiSupportedAlgorithms};
@@ -43,12 +43,14 @@ impl Notes {
     }
 }
 
+/// Judges the peers of one route or upstream.
 #[derive(Debug)]
-pub(crate) struct Verifier {
+pub struct Verifier {
     trust: Arc<Trust>,
     policy: Arc<Policy>,
     /// Empty admits every client of the CA.
     allow: Vec<AllowedName>,
+    required: bool,
     hints: Vec<DistinguishedName>,
     algorithms: WebPkiSupportedAlgorithms,
 }
@@ -61,13 +63,14 @@ impl Verifier {
         trust: Arc<Trust>,
         policy: Arc<Policy>,
         allow: Vec<AllowedName>,
+        required: bool,
     ) -> Result<Arc<Self>, SetupError> {
         if !trust.has_permitted_root(&|algorithm| policy.permits_signature(algorithm)) {
             return Err(SetupError(format!(
                 "{}: policy {} forbids every CA in it, so no peer could connect; trust a CA that uses {}",
                 trust.origin(),
                 policy.name(),
-                list(policy.signatures())
+                policy.signature_names()
             )));
         }
         let subjects = trust.anchors().iter().map(|anchor| anchor.subject.as_ref());
@@ -77,7 +80,7 @@ impl Verifier {
             Vec::new()
         };
         let algorithms = crypto::aws_lc_rs::default_provider().signature_verification_algorithms;
-        Ok(Arc::new(Self { trust, policy, allow, hints, algorithms }))
+        Ok(Arc::new(Self { trust, policy, allow, required, hints, algorithms }))
     }
 
     /// Verifies a server's chain for `server_name`, or a client's if there is none.
@@ -98,6 +101,9 @@ impl Verifier {
         let verified = self
             .trust
             .verify(leaf, intermediates, usage, &permitted, now)
+            .and_then(|verified| {
+                self.trust.check_standing(&verified.lineage, SystemTime::now()).map(|()| verified)
+            })
             .map_err(|rejection| self.refusal(usage, &rejection))?;
         Ok(Peer {
             identity: match server_name {
@@ -105,9 +111,55 @@ impl Verifier {
                 None => self.client_identity(&verified.leaf)?,
             },
             common_name: verified.leaf.common_name(),
-            chain: verified.algorithms,
-            not_after: verified.not_after,
+            claims: verified.leaf.claims(),
+            lineage: verified.lineage,
         })
+    }
+
+    pub(crate) fn verify_client(
+        &self,
+        chain: Option<(&CertificateDer<'_>, &[CertificateDer<'_>])>,
+        now: SystemTime,
+    ) -> Result<Option<Peer>, Refusal> {
+        (self.required || chain.is_some()).then(|| self.verify(chain, None, now)).transpose()
+    }
+
+    /// Admits a client that shows its chain outside the handshake, and signs `message` with it.
+    pub fn verify_proof(
+        &self,
+        chain: &[Certificate],
+        message: &[u8],
+        signature: &[u8],
+        now: SystemTime,
+    ) -> Result<Peer, Error> {
+        let encoded: Vec<_> = chain.iter().map(|one| one.der().clone()).collect();
+        let peer = self.verify(encoded.split_first(), None, now)?;
+        let signed = chain.first().map(|leaf| leaf.public_key().verify(message, signature));
+        let signed = signed.unwrap_or(Err(Rejection::BadSignature));
+        signed.map(|()| peer).map_err(|why| self.refusal(Usage::Client, &why).0)
+    }
+
+    /// Whether a client that was verified earlier, perhaps by another gateway, is admitted here.
+    /// Its chain must be in date `at` that time, and not revoked `now`.
+    pub fn readmit(&self, peer: &Peer, at: SystemTime, now: SystemTime) -> Result<(), Error> {
+        let lineage = &peer.lineage;
+        self.trust
+            .check_standing(lineage, now)
+            .and_then(|()| match self.policy.forbidden_in(&lineage.algorithms) {
+                Some(link) => Err(Rejection::Forbidden(link)),
+                None if at > lineage.not_after => Err(Rejection::Expired(lineage.not_after)),
+                None => Ok(()),
+            })
+            .map_err(|why| self.refusal(Usage::Client, &why).0)?;
+        // A common name has a prefix, and matches no pattern but the one for anyone.
+        let matches = |allowed: &AllowedName| {
+            allowed.admits_anyone()
+                || (!peer.identity.starts_with("CN=") && allowed.matches(&peer.identity))
+        };
+        if self.allow.is_empty() || self.allow.iter().any(matches) {
+            return Ok(());
+        }
+        Err(Error::new(Failure::NotAllowed, format!("{} isn't on the allow list", peer.identity)))
     }
 
     fn client_identity(&self, leaf: &Certificate) -> Result<String, Refusal> {
@@ -135,6 +187,11 @@ impl Verifier {
         let alert = match rejection {
             Rejection::Expired(_) | Rejection::NotYetValid(_) => CertificateError::Expired,
             Rejection::UnknownIssuer(_) => CertificateError::UnknownIssuer,
+            Rejection::Revoked(..) => CertificateError::Revoked,
+            Rejection::NoCrl(_) | Rejection::StaleCrl(..) => {
+                CertificateError::UnknownRevocationStatus
+            }
+            Rejection::BadSignature | Rejection::BadHalf(_) => CertificateError::BadSignature,
             Rejection::WrongUsage(_) => CertificateError::InvalidPurpose,
             _ => CertificateError::BadEncoding,
         };
@@ -147,7 +204,48 @@ impl Verifier {
             }
             _ => format!("refused the {usage}: {rejection}"),
         };
-        Refusal(Error::new(Failure::Certificate, reason), alert)
+        let failure = match rejection {
+            Rejection::Revoked(..) => Failure::Revoked,
+            Rejection::BadHalf(_) => Failure::CompositeHalf,
+            _ => Failure::Certificate,
+        };
+        Refusal(Error::new(failure, reason), alert)
+    }
+
+    /// rustls goes first. It knows neither SLH-DSA nor composites, and says little of a failure.
+    fn verify_transcript(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        crypto::verify_tls13_signature(message, certificate, signed, &self.algorithms).or_else(
+            |error| {
+                let leaf = Certificate::from_der(certificate.clone().into_owned());
+                let key = leaf.map_err(|_| error.clone())?.public_key();
+                let scheme = algorithm::by_tls_code(Purpose::Signature, signed.scheme.into());
+                let (failure, reason) = match key.algorithm() {
+                    Ok(own) if own.is_quantum_safe() && scheme == Some(own) => {
+                        match key.verify(message, signed.signature()) {
+                            Ok(()) => return Ok(HandshakeSignatureValid::assertion()),
+                            Err(why @ Rejection::BadHalf(_)) => {
+                                (Failure::CompositeHalf, why.to_string())
+                            }
+                            Err(why) => (Failure::Certificate, why.to_string()),
+                        }
+                    }
+                    Ok(own) if own.family() == Family::Hybrid => (
+                        Failure::CompositeHalf,
+                        format!("its key is {own}, which never passes on one half"),
+                    ),
+                    _ => return Err(error),
+                };
+                let refusal =
+                    Error::new(failure, format!("refused the peer's handshake: {reason}"));
+                Notes::with(|notes| notes.verdict = Some(Err(refusal)));
+                Err(CertificateError::BadSignature.into())
+            },
+        )
     }
 
     fn verify_in_handshake(
@@ -160,7 +258,7 @@ impl Verifier {
             Err(Refusal(error, alert)) => (Err(error), Err(alert.into())),
         };
         Notes::with(|notes| {
-            notes.peer_not_after = verdict.as_ref().ok().map(|peer| peer.not_after);
+            notes.peer_not_after = verdict.as_ref().ok().map(|peer| peer.lineage.not_after);
             notes.verdict = Some(verdict);
         });
         outcome
@@ -197,7 +295,7 @@ macro_rules! verify_handshake_signatures {
             certificate: &CertificateDer<'_>,
             signature: &DigitallySignedStruct,
         ) -> Result<HandshakeSignatureValid, rustls::Error> {
-            crypto::verify_tls13_signature(message, certificate, signature, &self.algorithms)
+            self.verify_transcript(message, certificate, signature)
         }
 
         fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
@@ -224,6 +322,10 @@ impl ServerCertVerifier for Verifier {
 }
 
 impl ClientCertVerifier for Verifier {
+    fn client_auth_mandatory(&self) -> bool {
+        self.required
+    }
+
     fn root_hint_subjects(&self) -> &[DistinguishedName] {
         &self.hints
     }

@@ -1,0 +1,108 @@
+//! Signing certificates for servers and clients.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use humantime::format_rfc3339_seconds as date;
+use qshield_crypto::{Algorithm, SigningKey};
+
+use super::Ca;
+use crate::credential::key_pem;
+use crate::local_ca::BACKDATE;
+use crate::{Certificate, Error, PublicKey, Request, Subject, files, pem};
+
+/// With more, a certificate's tokens and headers would outgrow a request's head.
+const MAX_ROLES: usize = 64;
+const MAX_NAMES: usize = 100;
+
+pub enum KeySource<'a> {
+    /// A new key, of the issuing CA's algorithm unless given another.
+    Generate(Option<&'static Algorithm>),
+    Request(&'a Request),
+}
+
+pub struct Issued {
+    pub certificate: Certificate,
+    pub chain_path: PathBuf,
+    pub key_path: Option<PathBuf>,
+    pub warnings: Vec<String>,
+}
+
+impl Ca {
+    /// Writes the chain to `out` with `.crt` added, and a new key with `.key` added.
+    pub fn issue(
+        &self,
+        key: &KeySource<'_>,
+        subject: &Subject,
+        lifetime: Duration,
+        out: &Path,
+    ) -> Result<Issued, Error> {
+        let (chain_path, key_path) =
+            (out.with_added_extension("crt"), out.with_added_extension("key"));
+        if subject.claims.roles.len() > MAX_ROLES || subject.names.len() > MAX_NAMES {
+            let problem =
+                format!("a certificate takes at most {MAX_NAMES} names and {MAX_ROLES} roles");
+            return Err(Error::file(&chain_path, problem));
+        }
+        if matches!(key, KeySource::Generate(_)) && key_path.exists() {
+            let problem = "it exists, and a key is never overwritten; move it away, or choose another `--out`";
+            return Err(Error::file(&key_path, problem));
+        }
+        check_replaceable(&chain_path)?;
+
+        let issuer = self.current_issuer()?;
+        let end = issuer.certificate.not_after();
+        if self.now > end || self.root_crl()?.revoked.contains_key(&issuer.certificate.serial()) {
+            let problem =
+                "this issuing CA has expired or is revoked; make the next with `qshield ca roll`";
+            return Err(Error::file(&issuer.path, problem));
+        }
+        let warning = (self.now + lifetime > end).then(|| {
+            format!(
+                "the certificate ends with its issuing CA, at {}; run `qshield ca roll`",
+                date(end)
+            )
+        });
+
+        let authority = issuer.unlock()?;
+        let (public_key, private_key) = match key {
+            KeySource::Request(request) => (request.key.clone(), None),
+            KeySource::Generate(algorithm) => {
+                let key = SigningKey::generate(algorithm.unwrap_or(authority.0.key().algorithm()))?;
+                (PublicKey::of(&key)?, Some(key))
+            }
+        };
+        let validity = self.now - BACKDATE..end.min(self.now + lifetime);
+        let certificate = authority.certify(&public_key, subject, validity)?;
+
+        if let Some(key) = &private_key {
+            files::write_secret(&key_path, &key_pem(key)?)?;
+        }
+        files::write_new(&self.issued_path(&certificate.serial()), &certificate.to_pem()?)?;
+        files::write_public(&chain_path, &(certificate.to_pem()? + &issuer.certificate.to_pem()?))?;
+        let key_path = private_key.map(|_| key_path);
+        Ok(Issued { certificate, chain_path, key_path, warnings: Vec::from_iter(warning) })
+    }
+}
+
+/// A renewal replaces a leaf's chain. Anything else under that name would be lost.
+fn check_replaceable(path: &Path) -> Result<(), Error> {
+    if !files::folder_of(path).is_dir() {
+        return Err(Error::file(
+            path,
+            "its folder doesn't exist; make it, or choose another `--out`",
+        ));
+    }
+    let is_leafs_chain = || {
+        let bytes = files::read(path, files::MAX_BYTES).ok()?;
+        let first = Certificate::parse_all(&bytes).ok()?.swap_remove(0);
+        Some(!first.is_ca() && pem::labels(&bytes).iter().all(|label| label == pem::CERTIFICATE))
+    };
+    if path.exists() && is_leafs_chain() != Some(true) {
+        return Err(Error::file(
+            path,
+            "it exists and holds more than a leaf's chain; choose another `--out`",
+        ));
+    }
+    Ok(())
+}

@@ -1,0 +1,81 @@
+//! The CA that `qshield ca` keeps in a folder: a root, issuing CAs under it, and what they signed.
+//!
+//! Every fact is a file of its own, written whole or not at all under the folder's lock. A
+//! certificate is on record before anyone can hold it.
+
+mod hierarchy;
+mod issuing;
+mod records;
+mod revoking;
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+pub use hierarchy::{Passphrase, Plan, RootKey};
+pub use issuing::{Issued, KeySource};
+pub use records::{Record, Status};
+
+use crate::{Certificate, Error, files};
+
+const ROOT_CERTIFICATE: &str = "root.crt";
+const ROOT_KEY: &str = "root.key";
+const ROOT_CRL: &str = "root.crl";
+const CRLS: &str = "crl.pem";
+const ISSUING: &str = "issuing";
+const ISSUED: &str = "issued";
+const REVOKED: &str = "revoked";
+/// There from before `init` writes anything until it has written everything.
+const UNFINISHED: &str = "init-unfinished";
+/// There from before a change that the CRLs must show until they do.
+const CRLS_DUE: &str = "crl-due";
+
+/// An open CA. No other process can open it meanwhile.
+pub struct Ca {
+    folder: PathBuf,
+    root: Certificate,
+    now: SystemTime,
+    _lock: File,
+}
+
+impl Ca {
+    pub fn open(folder: &Path, clock: impl Fn() -> SystemTime) -> Result<Self, Error> {
+        let absent = |why: &str| {
+            Error::file(folder, format_args!("{why}; run `qshield ca init` for this folder"))
+        };
+        if !folder.is_dir() {
+            return Err(absent("no CA is here"));
+        }
+        let _lock = files::lock(folder)?;
+        if folder.join(UNFINISHED).exists() {
+            return Err(absent("making this CA was cut short"));
+        } else if !files::check_format(folder)? {
+            return Err(absent("no CA is here"));
+        }
+        let root = first_certificate(&folder.join(ROOT_CERTIFICATE))?;
+        // The time is read under the lock, so that each CRL is dated after the last.
+        Ok(Self { folder: folder.to_owned(), root, now: clock(), _lock })
+    }
+
+    pub fn root(&self) -> &Certificate {
+        &self.root
+    }
+
+    /// The file that peers trust.
+    pub fn root_path(&self) -> PathBuf {
+        self.path(ROOT_CERTIFICATE)
+    }
+
+    /// The file that gateways take as `crl`.
+    pub fn crl_path(&self) -> PathBuf {
+        self.path(CRLS)
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.folder.join(name)
+    }
+}
+
+fn first_certificate(path: &Path) -> Result<Certificate, Error> {
+    Ok(Certificate::load_all(path)?.swap_remove(0))
+}

@@ -1,0 +1,78 @@
+//! Opening a socket to an address, by name if need be.
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use socket2::SockRef;
+use tokio::net::{TcpStream, UnixStream, lookup_host};
+use tokio::sync::Mutex;
+use tokio::time::{Instant, timeout};
+
+use crate::UpstreamAddress;
+use crate::address::is_loopback;
+use crate::settings::Limits;
+use crate::socket::{Transport, set_keepalive};
+
+/// The system's resolver gives no time to live, and is too slow to ask for each connection.
+const DNS_LIFETIME: Duration = Duration::from_secs(5);
+
+pub(crate) struct Dialler {
+    address: UpstreamAddress,
+    resolved: Mutex<Option<(Instant, Vec<SocketAddr>)>>,
+}
+
+impl Dialler {
+    pub(crate) fn new(address: UpstreamAddress) -> Self {
+        Self { address, resolved: Mutex::default() }
+    }
+
+    pub(crate) async fn dial(&self, limits: &Limits) -> io::Result<Transport> {
+        let (host, port) = match &self.address {
+            UpstreamAddress::Unix(path) => {
+                return Ok(Transport::Unix(UnixStream::connect(path).await?));
+            }
+            UpstreamAddress::Ip(address) => return dial_tcp(*address, limits).await,
+            UpstreamAddress::Named(host, port) => (host, *port),
+        };
+        let addresses = self.resolve(host, port).await?;
+        // One silent address mustn't use up the time of the others.
+        let share = limits.dial_timeout().div_f64(addresses.len().clamp(1, 4) as f64);
+        let mut failure = io::Error::other("the name's lookup is slow, or found no address");
+        for address in addresses {
+            match timeout(share, dial_tcp(address, limits))
+                .await
+                .unwrap_or_else(|late| Err(late.into()))
+            {
+                Ok(transport) => return Ok(transport),
+                Err(error) => failure = error,
+            }
+        }
+        Err(failure)
+    }
+
+    /// The lock is held through the lookup, so that a burst of connections makes only one.
+    async fn resolve(&self, host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
+        let mut resolved = self.resolved.lock().await;
+        if let Some((_, addresses)) =
+            resolved.as_ref().filter(|(at, _)| at.elapsed() < DNS_LIFETIME)
+        {
+            return Ok(addresses.clone());
+        }
+        // If this lookup is given up on, the next waits its turn instead of taking another thread.
+        let previous = resolved.take().map(|(_, addresses)| addresses).unwrap_or_default();
+        *resolved = Some((Instant::now(), previous));
+        let found = lookup_host((host, port)).await.inspect_err(|_| *resolved = None)?;
+        Ok(resolved.insert((Instant::now(), found.collect())).1.clone())
+    }
+}
+
+async fn dial_tcp(address: SocketAddr, limits: &Limits) -> io::Result<Transport> {
+    let stream = TcpStream::connect(address).await?;
+    stream.set_nodelay(true)?;
+    // A peer on this host can't vanish without the kernel saying so.
+    if !is_loopback(address.ip()) {
+        set_keepalive(&SockRef::from(&stream), limits.keepalive())?;
+    }
+    Ok(Transport::Tcp(stream))
+}

@@ -1,0 +1,105 @@
+//! Bodies on their way through, a frame at a time.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use http_body_util::{Either, Full};
+use hyper::body::{Body, Frame, Incoming, SizeHint};
+
+use super::exchange::Exchange;
+use super::headers;
+use crate::outcome::Outcome;
+
+type Error = Box<dyn std::error::Error + Send + Sync>;
+
+/// A request's body. It is absent if there is none, and then the request can be sent again.
+pub(super) struct Upload(pub(super) Option<(Incoming, Arc<Exchange>)>);
+
+/// The upstream's answer, or our own.
+pub(super) struct Download {
+    pub(super) source: Either<Incoming, Full<Bytes>>,
+    pub(super) exchange: Arc<Exchange>,
+}
+
+impl Body for Upload {
+    type Data = Bytes;
+    type Error = Error;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
+        let Some((source, exchange)) = &mut self.get_mut().0 else { return Poll::Ready(None) };
+        let mut frame =
+            ready!(Pin::new(&mut *source).poll_frame(cx)).map(|frame| frame.map_err(Error::from));
+        match &mut frame {
+            Some(Ok(frame)) => match frame.trailers_mut() {
+                // Some backends merge trailers into the headers.
+                Some(trailers) => headers::remove_reserved(trailers),
+                None => exchange.count_in(length(frame)),
+            },
+            Some(Err(error)) => exchange.fail(Outcome::ClientAborted.because(cause(&**error))),
+            None => {}
+        }
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.0.as_ref().is_none_or(|(source, _)| source.is_end_stream())
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.0.as_ref().map_or(SizeHint::with_exact(0), |(source, _)| source.size_hint())
+    }
+}
+
+impl Body for Download {
+    type Data = Bytes;
+    type Error = Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
+        let frame = ready!(Pin::new(&mut self.source).poll_frame(cx));
+        match &frame {
+            Some(Ok(frame)) if frame.is_data() => self.exchange.count_out(length(frame)),
+            Some(Err(error)) => {
+                self.exchange.fail(Outcome::UpstreamAborted.because(cause(&**error)))
+            }
+            _ => self.exchange.finish(),
+        }
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.source.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.source.size_hint()
+    }
+}
+
+impl Drop for Download {
+    /// hyper doesn't ask for the end of a body whose length it knows.
+    fn drop(&mut self) {
+        if self.is_end_stream() {
+            self.exchange.finish();
+        }
+    }
+}
+
+fn length(frame: &Frame<Bytes>) -> u64 {
+    frame.data_ref().map_or(0, |data| data.len() as u64)
+}
+
+/// hyper's own message leaves out its cause.
+pub(super) fn cause(error: &dyn std::error::Error) -> String {
+    match error.source() {
+        Some(source) => format!("{error}: {}", cause(source)),
+        None => error.to_string(),
+    }
+}

@@ -1,0 +1,122 @@
+//! A client that has proved itself, and whether it may make a request.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use hyper::header::{HeaderName, HeaderValue};
+use hyper::{Method, StatusCode};
+use qshield_crypto::Algorithm;
+use qshield_tls::{Peer, Server};
+
+use super::headers;
+use super::refusal::{Refusal, header_text};
+use super::rule::{self, Rule, Verdict};
+use crate::outcome::{Ending, Outcome};
+use crate::token::{Mint, Token};
+
+pub(super) struct Caller {
+    pub(super) peer: Peer,
+    /// For a token, the key exchange that it was handed out over.
+    login_group: Option<&'static Algorithm>,
+    /// Whose quota it uses: its tenant's, or else its own.
+    pub(super) account: Arc<str>,
+    /// What the backend is told.
+    pub(super) headers: Vec<(&'static HeaderName, HeaderValue)>,
+}
+
+impl Caller {
+    pub(super) fn new(peer: Peer, login_group: Option<&'static Algorithm>) -> Arc<Self> {
+        let tenant = peer.claims.tenant.as_ref().map(|tenant| tenant.as_str());
+        let roles: Vec<&str> = peer.claims.roles.iter().map(|role| role.as_str()).collect();
+        let headers = [
+            (&headers::IDENTITY, peer.identity.as_str()),
+            (&headers::TENANT, tenant.unwrap_or_default()),
+            (&headers::ROLES, &roles.join(",")),
+        ];
+        let headers = headers.iter().filter(|(_, text)| !text.is_empty());
+        let headers = headers.map(|(name, text)| (*name, header_text(text))).collect();
+        // No tenant's name has a space.
+        let account = tenant.map_or_else(|| format!("client {}", peer.identity).into(), Arc::from);
+        Arc::new(Self { peer, login_group, account, headers })
+    }
+
+    pub(super) fn from_token(
+        header: &HeaderValue,
+        mint: Option<&Mint>,
+    ) -> Result<Arc<Self>, Refusal> {
+        let text = headers::bearer(header).and_then(|bytes| str::from_utf8(bytes).ok());
+        let opened = mint
+            .ok_or("this route takes no tokens; use a client certificate")
+            .and_then(|mint| mint.open(text.unwrap_or_default()));
+        let Token { peer, group } = opened.map_err(refused_token)?;
+        Ok(Self::new(peer, Some(group)))
+    }
+
+    pub(super) fn has_token(&self) -> bool {
+        self.login_group.is_some()
+    }
+
+    pub(super) fn is_legacy(&self) -> bool {
+        !self.peer.lineage.is_quantum_safe()
+            || self.login_group.is_some_and(|group| !group.is_quantum_safe())
+    }
+
+    /// Whether a route takes its proof: in date `at` the request's start, and not revoked `now`.
+    pub(super) fn check(
+        &self,
+        server: &Server,
+        at: SystemTime,
+        now: SystemTime,
+    ) -> Result<(), Refusal> {
+        let verifier =
+            server.verifier().ok_or_else(|| refused_token("this route verifies no clients"))?;
+        let admitted = verifier.readmit(&self.peer, at, now).map_err(Ending::from);
+        let Some(group) = self.login_group else {
+            return admitted.map_err(|ending| Refusal::new(StatusCode::FORBIDDEN, ending));
+        };
+        let policy = server.policy();
+        if at > self.peer.lineage.not_after {
+            Err(refused_token("the token has expired; fetch a new one"))
+        } else if !group.is_quantum_safe() && policy.enforces_quantum_safe_key_exchange() {
+            Err(refused_token(format_args!(
+                "the token was fetched over {group}, which policy {} forbids",
+                policy.name()
+            )))
+        } else {
+            admitted.map_err(|ending| match ending.outcome {
+                Outcome::Revoked => Refusal::new(StatusCode::UNAUTHORIZED, ending),
+                _ => refused_token(ending.reason),
+            })
+        }
+    }
+}
+
+/// Says whether the backend may be told who called.
+pub(super) fn authorize(
+    rules: &[Rule],
+    caller: Option<&Caller>,
+    is_legacy: bool,
+    method: &Method,
+    path: &[Cow<'_, str>],
+) -> Result<bool, Refusal> {
+    match rule::decide(rules, caller.map(|caller| &caller.peer.claims), is_legacy, method, path) {
+        Verdict::Identified => Ok(true),
+        Verdict::Anonymous => Ok(false),
+        Verdict::OnlyQuantumSafe => Err(Refusal::forbidden(
+            "this takes a quantum-safe certificate and key exchange, and one of them was classical",
+        )),
+        Verdict::Denied if caller.is_some() => Err(Refusal::forbidden(
+            "no rule allows this method and path for the caller's roles and tenant",
+        )),
+        Verdict::Denied => Err(Refusal::new(
+            StatusCode::UNAUTHORIZED,
+            Outcome::Unauthenticated
+                .because("no public rule allows this; show a client certificate or a token"),
+        )),
+    }
+}
+
+fn refused_token(reason: impl ToString) -> Refusal {
+    Refusal::new(StatusCode::UNAUTHORIZED, Outcome::RefusedToken.because(reason))
+}

@@ -1,0 +1,279 @@
+//! A request, top to bottom: check it, admit it, pass it on, and pass the answer back.
+
+use std::convert::Infallible;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use http_body_util::{Either, Full};
+use hyper::body::{Body, Incoming};
+use hyper::header::{self, HeaderValue};
+use hyper::http::request::Parts;
+use hyper::http::uri::Scheme;
+use hyper::upgrade::{self, OnUpgrade};
+use hyper::{Method, Request, Response, StatusCode, Uri, Version};
+
+use super::body::{Download, Upload, cause};
+use super::exchange::{Asked, Exchange};
+use super::refusal::Refusal;
+use super::visit::{Site, Visit};
+use super::{headers, lock, login, target};
+use crate::outcome::{Ending, Outcome};
+use crate::service::Violation;
+use crate::settings::UpstreamHttp;
+use crate::token::challenge::RESERVED;
+
+/// The two ends of a WebSocket that the backend has accepted, for the connection to relay.
+pub(super) struct Upgrade {
+    pub(super) client: OnUpgrade,
+    pub(super) upstream: OnUpgrade,
+    pub(super) exchange: Arc<Exchange>,
+}
+
+pub(super) type UpgradeSlot = Arc<Mutex<Option<Upgrade>>>;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Plain,
+    Grpc,
+    WebSocket,
+}
+
+type Answer = Response<Either<Incoming, Full<bytes::Bytes>>>;
+
+pub(super) async fn handle(
+    visit: Arc<Visit>,
+    slot: UpgradeSlot,
+    request: Request<Incoming>,
+) -> Result<Response<Download>, Infallible> {
+    let (mut head, body) = request.into_parts();
+    let kind = match head.version {
+        Version::HTTP_2 if headers::is_grpc(&head.headers) => Kind::Grpc,
+        Version::HTTP_11 if head.method == Method::GET && headers::is_websocket(&head.headers) => {
+            Kind::WebSocket
+        }
+        _ => Kind::Plain,
+    };
+    let token = headers::take_token(&mut head.headers);
+    let exchange = Exchange::new(
+        visit,
+        Asked {
+            method: head.method.clone(),
+            uri: head.uri.clone(),
+            version: head.version,
+            authority: target::authority(&head.uri, &head.headers),
+            token: token.clone().unwrap_or_default(),
+        },
+    );
+
+    let answer = async {
+        let site = exchange.view.site().map_err(|violation| outdated(&exchange, violation))?;
+        let host = site.check_host(&exchange.asked)?;
+        token
+            .and_then(|_| headers::settle_framing(&mut head.headers))
+            .map_err(Refusal::bad_request)?;
+        if head.method == Method::CONNECT || (kind == Kind::WebSocket && !body.is_end_stream()) {
+            return Err(Refusal::bad_request(
+                "the only tunnel that passes is a WebSocket, opened by a GET with no body",
+            ));
+        }
+        if head.uri.path().starts_with(RESERVED) {
+            let answer = Box::pin(login::answer(&exchange, site, host, body)).await?;
+            return Ok(answer.map(|body| Either::Right(body.into())));
+        }
+        exchange.visit.admit(&exchange, site)?;
+        forward(&exchange, site, kind, head, body, &slot).await
+    };
+    let response: Answer = answer.await.unwrap_or_else(|refusal| {
+        let response = refusal.response(kind == Kind::Grpc);
+        exchange.fail(refusal.ending);
+        response.map(|body| Either::Right(body.into()))
+    });
+    exchange.answer(response.status());
+    Ok(response.map(|source| Download { source, exchange }))
+}
+
+/// 421 has a client try again on a new connection, which the new settings will judge.
+fn outdated(exchange: &Exchange, Violation { ending, .. }: Violation) -> Refusal {
+    exchange.visit.is_spent.store(true, Ordering::Relaxed);
+    let is_final = ending.outcome == Outcome::Revoked;
+    Refusal::new(
+        if is_final { StatusCode::FORBIDDEN } else { StatusCode::MISDIRECTED_REQUEST },
+        ending,
+    )
+}
+
+async fn forward(
+    exchange: &Arc<Exchange>,
+    site: Site<'_>,
+    kind: Kind,
+    mut head: Parts,
+    body: Incoming,
+    slot: &UpgradeSlot,
+) -> Result<Answer, Refusal> {
+    let is_http2 = match site.http.upstream_http {
+        UpstreamHttp::Auto => kind == Kind::Grpc,
+        UpstreamHttp::Http1 => false,
+        UpstreamHttp::Http2 => kind != Kind::WebSocket,
+    };
+    let client = head.extensions.remove::<OnUpgrade>().filter(|_| kind == Kind::WebSocket);
+    let body = Upload((!body.is_end_stream()).then(|| (body, exchange.clone())));
+    rewrite(&mut head, &body, exchange, site, kind, is_http2)?;
+
+    // A gRPC call has a deadline of its own, and a stream may say nothing for hours.
+    let patience = site.http.response_timeout.filter(|_| kind != Kind::Grpc);
+    let mut response = tokio::select! {
+        biased;
+        sent = send(exchange, site, is_http2, Request::from_parts(head, body)) => sent?,
+        waited = silence(exchange, patience) => {
+            let reason = format!("the upstream didn't answer within {}", humantime::format_duration(waited));
+            return Err(Refusal::new(StatusCode::GATEWAY_TIMEOUT, Outcome::ResponseTimeout.because(reason)));
+        }
+    };
+
+    let (switches, to_websocket) = (
+        response.status() == StatusCode::SWITCHING_PROTOCOLS,
+        headers::is_websocket(response.headers()),
+    );
+    headers::settle_framing(response.headers_mut())
+        .map_err(|why| bad_gateway(Outcome::UpstreamAborted.because(why)))?;
+    headers::remove_hop_by_hop(response.headers_mut());
+    if switches {
+        let unasked = || {
+            bad_gateway(
+                Outcome::UpstreamAborted
+                    .because("the upstream switched to a protocol that wasn't asked for"),
+            )
+        };
+        let client = client.filter(|_| to_websocket).ok_or_else(unasked)?;
+        headers::ask_for_websocket(response.headers_mut());
+        *lock(slot) = Some(Upgrade {
+            client,
+            upstream: upgrade::on(&mut response),
+            exchange: exchange.clone(),
+        });
+    }
+    *response.version_mut() = Version::HTTP_11;
+    Ok(response.map(Either::Left))
+}
+
+/// Makes the client's request into ours. What we add goes in last, where no `Connection` header
+/// can name it for removal.
+fn rewrite(
+    head: &mut Parts,
+    body: &Upload,
+    exchange: &Exchange,
+    site: Site<'_>,
+    kind: Kind,
+    is_http2: bool,
+) -> Result<(), Refusal> {
+    let fields = &mut head.headers;
+    let takes_trailers = headers::lists(fields, &header::TE, "trailers");
+    headers::remove_hop_by_hop(fields);
+    headers::remove_reserved(fields);
+    // hyper answers it on the first read of the body.
+    fields.remove(header::EXPECT);
+
+    exchange.introduce(fields);
+    fields.insert(&headers::FORWARDED_PROTO, HeaderValue::from_static("https"));
+    if let Some(address) = &exchange.visit.forwarded_for {
+        fields.insert(&headers::FORWARDED_FOR, address.clone());
+    }
+    if takes_trailers {
+        fields.insert(header::TE, HeaderValue::from_static("trailers"));
+    }
+
+    let authority = exchange.asked.authority.clone().map_err(Refusal::bad_request)?;
+    let mut target = std::mem::take(&mut head.uri).into_parts();
+    if is_http2 {
+        fields.remove(header::HOST);
+        let is_tls = site.route.upstreams.policy().is_some();
+        target.scheme = Some(if is_tls { Scheme::HTTPS } else { Scheme::HTTP });
+        target.authority = authority.as_bytes().try_into().ok();
+        head.version = Version::HTTP_2;
+    } else {
+        fields.insert(header::HOST, authority);
+        headers::join_cookies(fields);
+        if kind == Kind::WebSocket {
+            headers::ask_for_websocket(fields);
+        } else if body.size_hint().exact().is_none() {
+            // Without this, hyper would take a GET to have no body.
+            fields.insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+        }
+        (target.scheme, target.authority, head.version) = (None, None, Version::HTTP_11);
+    }
+    head.uri = Uri::from_parts(target).map_err(Refusal::bad_request)?;
+    Ok(())
+}
+
+/// A kept connection may close just as it is used. A request gets one more try on a new one, if it
+/// never left or can do no harm twice.
+async fn send(
+    exchange: &Exchange,
+    site: Site<'_>,
+    is_http2: bool,
+    mut request: Request<Upload>,
+) -> Result<Response<Incoming>, Refusal> {
+    let (mut is_retry, mut now) = (false, exchange.started);
+    loop {
+        let lease = site.http.pool.lease(site, &exchange.view.metrics, is_http2, is_retry, now);
+        let mut lease = lease.await.map_err(bad_gateway)?;
+        exchange.use_link(lease.link.clone());
+        // A reload since the request was admitted may have found it not yet open, or with no link.
+        let view = exchange.visit.view();
+        if !Arc::ptr_eq(&view, &exchange.view) {
+            exchange
+                .visit
+                .recheck_request(exchange, &view)
+                .map_err(|why| outdated(exchange, why))?;
+        }
+
+        let may_retry = lease.is_reused && !is_retry;
+        let is_repeatable =
+            may_retry && request.body().0.is_none() && request.method().is_idempotent();
+        let spare = is_repeatable.then(|| copy_of(&request));
+        let mut failure = match lease.send(request).await {
+            Ok(response) => {
+                exchange.hold(lease);
+                return Ok(response);
+            }
+            Err(failure) => failure,
+        };
+        let again = failure.take_message().or(spare.filter(|_| !failure.error().is_parse()));
+        request = again.filter(|_| may_retry).ok_or_else(|| {
+            let reason = format!("upstream {}: {}", lease.link.name, cause(failure.error()));
+            bad_gateway(Outcome::UpstreamAborted.because(reason))
+        })?;
+        (is_retry, now) = (true, Instant::now());
+    }
+}
+
+fn copy_of(request: &Request<Upload>) -> Request<Upload> {
+    let mut copy = Request::new(Upload(None));
+    *copy.method_mut() = request.method().clone();
+    *copy.uri_mut() = request.uri().clone();
+    *copy.version_mut() = request.version();
+    *copy.headers_mut() = request.headers().clone();
+    copy
+}
+
+/// Ends when no part of the request has left for this long. A slow upload isn't cut short.
+async fn silence(exchange: &Exchange, patience: Option<Duration>) -> Duration {
+    let Some(patience) = patience else { return std::future::pending().await };
+    let mut since = exchange.started;
+    loop {
+        tokio::time::sleep_until((since + patience).into()).await;
+        match exchange.last_upload() {
+            Some(later) if later > since => since = later,
+            _ => return patience,
+        }
+    }
+}
+
+fn bad_gateway(ending: Ending) -> Refusal {
+    let is_late = matches!(ending.outcome, Outcome::DialTimeout | Outcome::HandshakeTimeout);
+    Refusal::new(
+        if is_late { StatusCode::GATEWAY_TIMEOUT } else { StatusCode::BAD_GATEWAY },
+        ending,
+    )
+}

@@ -1,0 +1,133 @@
+//! Which headers cross the gateway, and which it adds.
+
+use hyper::HeaderMap;
+use hyper::header::{self, HeaderName, HeaderValue};
+
+use crate::token;
+
+pub(super) static IDENTITY: HeaderName = HeaderName::from_static("x-qshield-identity");
+pub(super) static TENANT: HeaderName = HeaderName::from_static("x-qshield-tenant");
+pub(super) static ROLES: HeaderName = HeaderName::from_static("x-qshield-roles");
+pub(super) static AUTHENTICATION: HeaderName = HeaderName::from_static("x-qshield-authentication");
+pub(super) static FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
+pub(super) static FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
+
+const HOP_BY_HOP: [&str; 9] = [
+    "connection",
+    "keep-alive",
+    "proxy-connection",
+    "proxy-authenticate",
+    "proxy-authorization",
+    "te",
+    "transfer-encoding",
+    "upgrade",
+    "http2-settings",
+];
+
+/// Backends take these for a proxy's word: on who called, or on the method and path that they
+/// should use in place of those that the rules saw.
+const RESERVED_PREFIXES: [&str; 3] = ["x-qshield-", "x-forwarded-", "x-http-method"];
+const RESERVED: [&str; 8] = [
+    "forwarded",
+    "x-real-ip",
+    "client-cert",
+    "client-cert-chain",
+    "x-method-override",
+    "x-original-url",
+    "x-rewrite-url",
+    "proxy",
+];
+
+/// Removes what concerns only one connection.
+pub(super) fn remove_hop_by_hop(headers: &mut HeaderMap) {
+    let listed: Vec<HeaderName> =
+        items(headers, &header::CONNECTION).filter_map(|name| name.parse().ok()).collect();
+    remove(headers, |name| HOP_BY_HOP.contains(&name.as_str()) || listed.contains(name));
+}
+
+/// Removes what only the gateway may tell a backend. CGI and its heirs read any punctuation in a
+/// name as an underscore, so `X_Qshield_Roles` goes too.
+pub(super) fn remove_reserved(headers: &mut HeaderMap) {
+    remove(headers, |name| {
+        let name = name.as_str().as_bytes();
+        let starts_with = |known: &&str| {
+            let same = |(ours, theirs): (u8, &u8)| {
+                ours == *theirs || (ours == b'-' && !theirs.is_ascii_alphanumeric())
+            };
+            name.len() >= known.len() && known.bytes().zip(name).all(same)
+        };
+        RESERVED_PREFIXES.iter().any(starts_with)
+            || RESERVED.iter().filter(|known| known.len() == name.len()).any(starts_with)
+    });
+}
+
+/// Takes out an `Authorization` header with one of our tokens. Any other is the backend's.
+pub(super) fn take_token(headers: &mut HeaderMap) -> Result<Option<HeaderValue>, &'static str> {
+    let all = headers.get_all(header::AUTHORIZATION);
+    match (all.iter().any(|value| bearer(value).is_some()), all.iter().count()) {
+        (false, _) => Ok(None),
+        (true, 1) => Ok(headers.remove(header::AUTHORIZATION)),
+        (true, _) => Err("a request with a token must have one Authorization header"),
+    }
+}
+
+pub(super) fn bearer(value: &HeaderValue) -> Option<&[u8]> {
+    let (scheme, rest) = value.as_bytes().split_at_checked("Bearer ".len())?;
+    let token = rest.trim_ascii();
+    (scheme.eq_ignore_ascii_case(b"Bearer ") && token.starts_with(token::PREFIX.as_bytes()))
+        .then_some(token)
+}
+
+/// Whether a header that is a list has this item.
+pub(super) fn lists(headers: &HeaderMap, name: &HeaderName, item: &str) -> bool {
+    items(headers, name).any(|one| one.eq_ignore_ascii_case(item))
+}
+
+pub(super) fn is_websocket(headers: &HeaderMap) -> bool {
+    lists(headers, &header::UPGRADE, "websocket") && lists(headers, &header::CONNECTION, "upgrade")
+}
+
+pub(super) fn ask_for_websocket(headers: &mut HeaderMap) {
+    headers.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
+    headers.insert(header::UPGRADE, HeaderValue::from_static("websocket"));
+}
+
+pub(super) fn is_grpc(headers: &HeaderMap) -> bool {
+    let kind = headers.get(header::CONTENT_TYPE).map(HeaderValue::as_bytes).unwrap_or_default();
+    matches!(kind.strip_prefix(b"application/grpc"), Some([] | [b'+' | b';', ..]))
+}
+
+/// The body is framed anew, so only a coding that hyper has undone can be dropped.
+pub(super) fn settle_framing(headers: &mut HeaderMap) -> Result<(), &'static str> {
+    let mut codings = headers.get_all(header::TRANSFER_ENCODING).iter();
+    match (codings.next(), codings.next()) {
+        (None, _) => Ok(()),
+        (Some(only), None) if only.as_bytes().eq_ignore_ascii_case(b"chunked") => {
+            headers.remove(header::CONTENT_LENGTH);
+            Ok(())
+        }
+        _ => Err("the only transfer coding that passes is chunked"),
+    }
+}
+
+/// HTTP/2 sends each cookie apart, and HTTP/1.1 allows one such header.
+pub(super) fn join_cookies(headers: &mut HeaderMap) {
+    let crumbs: Vec<&[u8]> =
+        headers.get_all(header::COOKIE).iter().map(HeaderValue::as_bytes).collect();
+    if crumbs.len() > 1
+        && let Ok(joined) = HeaderValue::from_bytes(&crumbs.join(&b"; "[..]))
+    {
+        headers.insert(header::COOKIE, joined);
+    }
+}
+
+fn items<'a>(headers: &'a HeaderMap, name: &HeaderName) -> impl Iterator<Item = &'a str> {
+    let values = headers.get_all(name).iter().filter_map(|value| value.to_str().ok());
+    values.flat_map(|value| value.split(',')).map(str::trim)
+}
+
+fn remove(headers: &mut HeaderMap, unwanted: impl Fn(&HeaderName) -> bool) {
+    for name in headers.keys().filter(|name| unwanted(name)).cloned().collect::<Vec<_>>() {
+        headers.remove(name);
+    }
+}

@@ -1,0 +1,176 @@
+//! The gateway's own paths, where a client trades proof of a certificate for a token.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant, SystemTime};
+
+use bytes::Bytes;
+use http_body_util::{BodyExt, Limited};
+use hyper::body::Incoming;
+use hyper::header::{ALLOW, HeaderValue};
+use hyper::{Method, Response, StatusCode};
+use qshield_pki::Certificate;
+use qshield_tls::{Peer, ServerName};
+
+use super::caller::Caller;
+use super::exchange::Exchange;
+use super::lock;
+use super::refusal::{Refusal, json};
+use super::visit::Site;
+use crate::outcome::Outcome;
+use crate::token::challenge::{self, CHALLENGE_PATH, Challenge, PROOF_PATH, Proof, TOKEN_PATH};
+use crate::token::{decode, encode};
+
+const NONCE_LIFETIME: Duration = Duration::from_secs(60);
+/// The longest chain that TLS carries and the longest signature, in base64.
+const MAX_PROOF_BYTES: usize = 192 << 10;
+const MAX_CERTIFICATES: usize = 8;
+/// Checking a proof costs about as much as a handshake, and a stranger shouldn't get many for one.
+const MAX_FAILURES: u8 = 3;
+
+/// A nonce lives on the connection that asked for it, so there is no table of them to fill.
+pub(super) struct Logins {
+    exporter: Option<[u8; 32]>,
+    nonce: Option<([u8; 32], Instant)>,
+    /// Nonces handed out since the last proof that was good.
+    attempts: u8,
+}
+
+pub(super) async fn answer(
+    exchange: &Exchange,
+    site: Site<'_>,
+    host: &str,
+    body: Incoming,
+) -> Result<Response<Bytes>, Refusal> {
+    let (path, visit) = (exchange.asked.uri.path(), &exchange.visit);
+    let mint = site
+        .http
+        .mint
+        .as_ref()
+        .filter(|_| [TOKEN_PATH, CHALLENGE_PATH, PROOF_PATH].contains(&path));
+    let mint = mint.ok_or_else(|| {
+        let reason = "this path is the gateway's, and hands out no tokens on this route";
+        Refusal::new(StatusCode::NOT_FOUND, Outcome::BadRequest.because(reason))
+    })?;
+    if exchange.asked.method != Method::POST {
+        let refusal =
+            Refusal::new(StatusCode::METHOD_NOT_ALLOWED, Outcome::BadRequest.because("use POST"));
+        return Err(refusal.with(ALLOW, HeaderValue::from_static("POST")));
+    }
+
+    let caller: Arc<Caller> = match path {
+        CHALLENGE_PATH => {
+            let nonce = lock(&visit.logins).challenge(exchange.started);
+            visit.is_spent.fetch_or(nonce.is_err(), Ordering::Relaxed);
+            return Ok(json(&Challenge { nonce: encode(&nonce?) }));
+        }
+        PROOF_PATH => Caller::new(prove(exchange, site, host, body).await?, None),
+        // A token never buys another, or it would never end.
+        _ => site.certified.cloned().ok_or_else(|| {
+            let reason = format!("show a client certificate, or start at {CHALLENGE_PATH}");
+            Refusal::new(StatusCode::UNAUTHORIZED, Outcome::Unauthenticated.because(reason))
+        })?,
+    };
+    let now = SystemTime::now();
+    exchange.identify(Some(caller.clone()));
+    visit.check(&caller, site, now, now)?;
+    exchange.admit(site.take_quota(Some(&caller), Instant::now())?, true);
+    lock(&visit.logins).attempts = 0;
+    Ok(json(&mint.seal(&caller.peer, visit.session().group, now)))
+}
+
+async fn prove(
+    exchange: &Exchange,
+    site: Site<'_>,
+    host: &str,
+    body: Incoming,
+) -> Result<Peer, Refusal> {
+    let reading = Limited::new(body, MAX_PROOF_BYTES).collect();
+    let read = tokio::time::timeout(site.service.limits.handshake_timeout(), reading).await;
+    let bytes = read.ok().and_then(Result::ok).map(|all| all.to_bytes()).ok_or_else(|| {
+        Refusal::bad_request(format_args!(
+            "the proof came too slowly, or is over {} KiB",
+            MAX_PROOF_BYTES >> 10
+        ))
+    })?;
+    exchange.count_in(bytes.len() as u64);
+    let proof: Proof = serde_json::from_slice(&bytes).map_err(|_| {
+        Refusal::bad_request("send JSON with the strings `chain`, `nonce` and `signature`")
+    })?;
+
+    let (nonce, exporter) = lock(&exchange.visit.logins).redeem(&proof.nonce, Instant::now())?;
+    let is_ours =
+        |name: ServerName<'_>| site.server.credentials().any(|own| own.leaf().is_valid_for(&name));
+    if !ServerName::try_from(host).is_ok_and(is_ours) {
+        return Err(refused(format_args!("{host} isn't a name in this gateway's certificate")));
+    }
+    let chain = Certificate::parse_all(proof.chain.as_bytes())
+        .map_err(|why| Refusal::bad_request(format_args!("`chain`: {why}")))?;
+    let signature = decode(&proof.signature)
+        .ok_or_else(|| Refusal::bad_request("`signature` isn't unpadded base64url"))?;
+    let verifier = site.server.verifier().filter(|_| chain.len() <= MAX_CERTIFICATES);
+    let verifier = verifier.ok_or_else(|| {
+        refused(format_args!("a chain has at most {MAX_CERTIFICATES} certificates"))
+    })?;
+    verifier
+        .verify_proof(
+            &chain,
+            &challenge::message(host, &nonce, &exporter),
+            &signature,
+            SystemTime::now(),
+        )
+        .map_err(|error| Refusal::new(StatusCode::FORBIDDEN, error.into()))
+}
+
+impl Logins {
+    pub(super) fn new(exporter: Option<[u8; 32]>) -> Self {
+        Self { exporter, nonce: None, attempts: 0 }
+    }
+
+    /// Replaces any earlier nonce.
+    fn challenge(&mut self, now: Instant) -> Result<[u8; 32], Refusal> {
+        if self.exporter.is_none() {
+            return Err(refused("a challenge needs TLS 1.3; use a client certificate"));
+        } else if self.attempts >= MAX_FAILURES {
+            return Err(refused("too many challenges went unmet; open a new connection"));
+        }
+        let mut nonce = [0; 32];
+        aws_lc_rs::rand::fill(&mut nonce).map_err(|_| refused("the random generator failed"))?;
+        self.attempts += 1;
+        Ok(self.nonce.insert((nonce, now + NONCE_LIFETIME)).0)
+    }
+
+    /// Uses the nonce up, whatever comes of it. Gives it with the exporter.
+    fn redeem(&mut self, offered: &str, now: Instant) -> Result<([u8; 32], [u8; 32]), Refusal> {
+        let nonce =
+            self.nonce.take().filter(|(nonce, end)| now <= *end && encode(nonce) == offered);
+        nonce.map(|(nonce, _)| nonce).zip(self.exporter).ok_or_else(|| {
+            refused(
+                "the nonce is used, too old, or from another connection; ask for a new challenge",
+            )
+        })
+    }
+}
+
+fn refused(reason: impl ToString) -> Refusal {
+    Refusal::new(StatusCode::FORBIDDEN, Outcome::RefusedChallenge.because(reason))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_nonce_is_good_once_and_for_a_minute() {
+        let (mut logins, now) = (Logins::new(Some([1; 32])), Instant::now());
+        let nonce = encode(&logins.challenge(now).unwrap());
+        assert!(
+            logins.redeem(&nonce, now + NONCE_LIFETIME).is_ok()
+                && logins.redeem(&nonce, now).is_err()
+        );
+        let nonce = encode(&logins.challenge(now).unwrap());
+        assert!(logins.redeem(&nonce, now + NONCE_LIFETIME * 2).is_err());
+        assert!(logins.challenge(now).is_ok() && logins.challenge(now).is_err());
+        assert!(Logins::new(None).challenge(now).is_err());
+    }
+}

@@ -1,0 +1,200 @@
+//! Connections to a route's upstreams, kept between requests.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use hyper::body::Incoming;
+use hyper::client::conn::{TrySendError, http1, http2};
+use hyper::{Request, Response};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use qshield_tls::Transcript;
+
+use super::body::{Upload, cause};
+use super::visit::Site;
+use super::{HTTP2, lock};
+use crate::metrics::ListenerMetrics;
+use crate::outcome::{Ending, Outcome};
+use crate::socket::Stream;
+use crate::upstream::Upstreams;
+
+const MAX_IDLE: usize = 1024;
+/// An older connection takes no more requests, so traffic follows DNS and returns after a failover.
+const MAX_AGE: Duration = Duration::from_secs(60);
+const MAX_HEAD_BYTES: u32 = 64 << 10;
+pub(super) const MAX_BUFFER_BYTES: usize = 128 << 10;
+pub(super) const MAX_STREAMS: u32 = 100;
+pub(super) const STREAM_WINDOW: u32 = 256 << 10;
+
+#[derive(Default)]
+pub(crate) struct Pool {
+    /// The one used last is at the back.
+    idle: Mutex<VecDeque<Lease>>,
+    /// Locked through a dial, so that a burst of requests makes only one.
+    multiplexed: tokio::sync::Mutex<Vec<(http2::SendRequest<Upload>, Arc<Link>)>>,
+}
+
+/// One connection to an upstream.
+pub(super) struct Link {
+    pub(super) name: Arc<str>,
+    pub(super) transcript: Option<Transcript>,
+    opened: Instant,
+    /// How many requests the upstream takes at once over HTTP/2.
+    streams: Arc<AtomicUsize>,
+}
+
+/// The right to send one request on a connection.
+pub(super) struct Lease {
+    sender: Sender,
+    pub(super) link: Arc<Link>,
+    pub(super) is_reused: bool,
+}
+
+enum Sender {
+    Http1(http1::SendRequest<Upload>),
+    Http2(http2::SendRequest<Upload>),
+}
+
+impl Pool {
+    /// `fresh` passes over what is kept.
+    pub(super) async fn lease(
+        &self,
+        site: Site<'_>,
+        metrics: &ListenerMetrics,
+        is_http2: bool,
+        fresh: bool,
+        now: Instant,
+    ) -> Result<Lease, Ending> {
+        // Boxed, so that a request on a kept connection doesn't pay for their size.
+        if is_http2 {
+            return Box::pin(self.share(site, metrics, fresh, now)).await;
+        }
+        match (!fresh).then(|| self.take_idle(now)).flatten() {
+            Some(lease) => Ok(lease),
+            None => Box::pin(dial_http1(site, metrics)).await,
+        }
+    }
+
+    pub(super) fn give_back(&self, lease: Lease, now: Instant) {
+        let mut idle = lock(&self.idle);
+        while idle.len() >= MAX_IDLE || idle.front().is_some_and(|oldest| !oldest.is_usable(now)) {
+            idle.pop_front();
+        }
+        if lease.is_usable(now) {
+            idle.push_back(Lease { is_reused: true, ..lease });
+        }
+    }
+
+    /// One that isn't ready is still finishing its last request, or closing.
+    fn take_idle(&self, now: Instant) -> Option<Lease> {
+        let mut idle = lock(&self.idle);
+        while idle.back().is_some_and(|last| !last.is_usable(now)) {
+            idle.pop_back();
+        }
+        let is_ready =
+            |lease: &Lease| matches!(&lease.sender, Sender::Http1(sender) if sender.is_ready());
+        let index = idle.iter().rposition(|lease| is_ready(lease) && lease.is_usable(now))?;
+        idle.remove(index)
+    }
+
+    async fn share(
+        &self,
+        site: Site<'_>,
+        metrics: &ListenerMetrics,
+        fresh: bool,
+        now: Instant,
+    ) -> Result<Lease, Ending> {
+        let waited =
+            tokio::time::timeout(site.service.limits.dial_timeout(), self.multiplexed.lock()).await;
+        let mut open = waited
+            .map_err(|_| Outcome::DialTimeout.because("no answer within the dial timeout"))?;
+        open.retain(|(sender, link)| !sender.is_closed() && link.is_young(now));
+        let has_room = |(_, link): &&(_, Arc<Link>)| {
+            // The pool holds a link once, and each request on it twice.
+            Arc::strong_count(link) / 2
+                < link.streams.load(Ordering::Relaxed).clamp(1, MAX_STREAMS as usize)
+        };
+        let is_wanted = |(_, link): &&(_, Arc<Link>)| !fresh || link.opened > now;
+        if let Some((sender, link)) = open.iter().filter(is_wanted).find(has_room).cloned() {
+            return Ok(Lease { sender: Sender::Http2(sender), link, is_reused: true });
+        }
+
+        let (stream, link) = dial(&site.http.http2_upstreams, site, metrics).await?;
+        if matches!(&stream, Stream::Tls(tls) if tls.alpn() != Some(HTTP2.as_bytes())) {
+            return Err(Outcome::DialFailed
+                .because(format_args!("upstream {} doesn't offer HTTP/2", link.name)));
+        }
+        let (sender, mut connection) = http2::Builder::new(TokioExecutor::new())
+            .max_header_list_size(MAX_HEAD_BYTES)
+            .max_send_buf_size(MAX_BUFFER_BYTES)
+            .initial_stream_window_size(STREAM_WINDOW)
+            // Room for every stream's window, so that one slow client stalls no other.
+            .initial_connection_window_size(STREAM_WINDOW * MAX_STREAMS)
+            .handshake(TokioIo::new(stream))
+            .await
+            .map_err(|error| Outcome::DialFailed.because(cause(&error)))?;
+        let streams = link.streams.clone();
+        tokio::spawn(poll_fn(move |cx| {
+            streams.store(connection.current_max_send_streams(), Ordering::Relaxed);
+            Pin::new(&mut connection).poll(cx)
+        }));
+        open.push((sender.clone(), link.clone()));
+        Ok(Lease { sender: Sender::Http2(sender), link, is_reused: false })
+    }
+}
+
+impl Lease {
+    pub(super) async fn send(
+        &mut self,
+        request: Request<Upload>,
+    ) -> Result<Response<Incoming>, TrySendError<Request<Upload>>> {
+        match &mut self.sender {
+            Sender::Http1(sender) => sender.try_send_request(request).await,
+            Sender::Http2(sender) => sender.try_send_request(request).await,
+        }
+    }
+
+    fn is_usable(&self, now: Instant) -> bool {
+        matches!(&self.sender, Sender::Http1(sender) if !sender.is_closed())
+            && self.link.is_young(now)
+    }
+}
+
+impl Link {
+    fn is_young(&self, now: Instant) -> bool {
+        now < self.opened + MAX_AGE
+    }
+}
+
+async fn dial_http1(site: Site<'_>, metrics: &ListenerMetrics) -> Result<Lease, Ending> {
+    let (stream, link) = dial(&site.route.upstreams, site, metrics).await?;
+    let (sender, connection) = http1::Builder::new()
+        .max_header_size(MAX_HEAD_BYTES as usize)
+        .max_buf_size(MAX_BUFFER_BYTES)
+        .handshake(TokioIo::new(stream))
+        .await
+        .map_err(|error| Outcome::DialFailed.because(cause(&error)))?;
+    tokio::spawn(connection.with_upgrades());
+    Ok(Lease { sender: Sender::Http1(sender), link, is_reused: false })
+}
+
+async fn dial(
+    upstreams: &Upstreams,
+    site: Site<'_>,
+    metrics: &ListenerMetrics,
+) -> Result<(Stream, Arc<Link>), Ending> {
+    let (stream, name) = upstreams.connect(site.service, &[], metrics).await?;
+    let transcript = stream.established().map(Transcript::of);
+    Ok((
+        stream,
+        Arc::new(Link {
+            name,
+            transcript,
+            opened: Instant::now(),
+            streams: Arc::new(AtomicUsize::new(MAX_STREAMS as usize)),
+        }),
+    ))
+}

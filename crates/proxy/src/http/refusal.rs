@@ -1,0 +1,104 @@
+//! The answers that the gateway gives itself.
+
+use bytes::Bytes;
+use hyper::header::{self, HeaderName, HeaderValue};
+use hyper::{Response, StatusCode};
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+use serde::Serialize;
+
+use crate::outcome::{Ending, Outcome};
+
+#[derive(Clone, Debug)]
+pub(super) struct Refusal {
+    pub(super) status: StatusCode,
+    pub(super) ending: Ending,
+    pub(super) header: Option<(HeaderName, HeaderValue)>,
+}
+
+impl Refusal {
+    pub(super) fn new(status: StatusCode, ending: Ending) -> Self {
+        let challenge = match ending.outcome {
+            Outcome::Unauthenticated => "Bearer",
+            _ => "Bearer error=\"invalid_token\"",
+        };
+        let header = (status == StatusCode::UNAUTHORIZED)
+            .then(|| (header::WWW_AUTHENTICATE, HeaderValue::from_static(challenge)));
+        Self { status, ending, header }
+    }
+
+    pub(super) fn bad_request(reason: impl ToString) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, Outcome::BadRequest.because(reason))
+    }
+
+    pub(super) fn forbidden(reason: impl ToString) -> Self {
+        Self::new(StatusCode::FORBIDDEN, Outcome::Forbidden.because(reason))
+    }
+
+    pub(super) fn with(self, name: HeaderName, value: HeaderValue) -> Self {
+        Self { header: Some((name, value)), ..self }
+    }
+
+    pub(super) fn response(&self, is_grpc: bool) -> Response<Bytes> {
+        // The reason for an upstream's failure has its address in it.
+        let message = match self.status {
+            StatusCode::BAD_GATEWAY | StatusCode::GATEWAY_TIMEOUT => {
+                "the service gave no answer; the gateway's log says why"
+            }
+            _ => &self.ending.reason,
+        };
+        let mut response = if is_grpc {
+            let mut response = Response::new(Bytes::new());
+            response.headers_mut().extend([
+                (header::CONTENT_TYPE, HeaderValue::from_static("application/grpc")),
+                (HeaderName::from_static("grpc-status"), grpc_status(self.status).into()),
+                (HeaderName::from_static("grpc-message"), header_text(message)),
+            ]);
+            response
+        } else {
+            json(&serde_json::json!({ "error": self.ending.outcome.name(), "message": message }))
+        };
+        *response.status_mut() = self.status;
+        response.headers_mut().extend(self.header.clone());
+        response
+    }
+}
+
+pub(super) fn json(fields: &impl Serialize) -> Response<Bytes> {
+    #[derive(Serialize)]
+    struct Versioned<T> {
+        schema: u8,
+        #[serde(flatten)]
+        fields: T,
+    }
+    let text = serde_json::to_string(&Versioned { schema: 1, fields }).unwrap_or_default() + "\n";
+    let mut response = Response::new(text.into());
+    for (name, value) in [
+        (header::CONTENT_TYPE, "application/json"),
+        (header::CACHE_CONTROL, "no-store"),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+    ] {
+        response.headers_mut().insert(name, HeaderValue::from_static(value));
+    }
+    response
+}
+
+/// Any text as a header's value: `%`, control characters and all beyond ASCII are percent-encoded.
+pub(super) fn header_text(text: &str) -> HeaderValue {
+    const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
+    let mut encoded = utf8_percent_encode(text, ESCAPED).to_string();
+    // Parsers trim a value, and two names would become one.
+    if encoded.starts_with(' ') || encoded.ends_with(' ') {
+        encoded = encoded.replace(' ', "%20");
+    }
+    HeaderValue::try_from(encoded).unwrap_or(HeaderValue::from_static(""))
+}
+
+fn grpc_status(status: StatusCode) -> u16 {
+    match status {
+        StatusCode::BAD_REQUEST => 3,
+        StatusCode::FORBIDDEN => 7,
+        StatusCode::TOO_MANY_REQUESTS => 8,
+        StatusCode::UNAUTHORIZED => 16,
+        _ => 14,
+    }
+}

@@ -1,0 +1,315 @@
+//! What the requests on one connection share, and how each is admitted.
+
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, LazyLock, Mutex, Weak};
+use std::time::{Duration, Instant, SystemTime};
+
+use aws_lc_rs::constant_time::verify_slices_are_equal;
+use hyper::StatusCode;
+use hyper::header::{HeaderValue, RETRY_AFTER};
+use qshield_tls::{Established, Server, Session, Transcript};
+use tokio::sync::watch;
+
+use super::caller::{self, Caller};
+use super::exchange::{Asked, Exchange};
+use super::login::Logins;
+use super::quota::{Excess, Permit, Quota};
+use super::refusal::{Refusal, header_text};
+use super::{HttpRoute, lock, target};
+use crate::gateway::{Current, Shared};
+use crate::metrics::ListenerMetrics;
+use crate::outcome::Outcome;
+use crate::service::{Route, Service, Violation};
+
+static ANONYMOUS: LazyLock<Arc<str>> = LazyLock::new(|| "anonymous clients".into());
+
+pub(super) struct Visit {
+    /// A sender can look without being counted as a connection.
+    current: watch::Sender<Current>,
+    pub(super) shared: Arc<Shared>,
+    pub(super) peer: Option<SocketAddr>,
+    pub(super) forwarded_for: Option<HeaderValue>,
+    transcript: Transcript,
+    pub(super) logins: Mutex<Logins>,
+    /// The connection is no more use, and should close once its requests are answered.
+    pub(super) is_spent: AtomicBool,
+    state: Mutex<State>,
+}
+
+struct State {
+    view: Arc<View>,
+    /// The last token that opened under `view`. A client sends the same one again and again.
+    token: Option<(HeaderValue, Arc<Caller>)>,
+    /// The requests that are with the backend.
+    open: Vec<Weak<Exchange>>,
+    last_ended: Instant,
+}
+
+/// A connection as one set of settings sees it.
+pub(super) struct View {
+    pub(super) service: Arc<Service>,
+    pub(super) metrics: Arc<ListenerMetrics>,
+    standing: Result<Standing, Violation>,
+}
+
+struct Standing {
+    route: usize,
+    certified: Option<Arc<Caller>>,
+}
+
+/// A route that is known to speak HTTP.
+#[derive(Clone, Copy)]
+pub(super) struct Site<'a> {
+    pub(super) service: &'a Service,
+    pub(super) route: &'a Route,
+    pub(super) server: &'a Server,
+    pub(super) http: &'a HttpRoute,
+    /// Whoever showed a certificate in the handshake.
+    pub(super) certified: Option<&'a Arc<Caller>>,
+}
+
+impl Visit {
+    /// `first` is the settings that the handshake ran under.
+    pub(super) fn new(
+        client: &dyn Established,
+        peer: Option<SocketAddr>,
+        logins: Logins,
+        first: Current,
+        current: watch::Sender<Current>,
+        shared: Arc<Shared>,
+    ) -> Arc<Self> {
+        let admitted = client.session().peer.as_deref().cloned();
+        let standing = first.service.route_of(Some(client)).map(|route| (route, admitted));
+        let view = View::new(standing, &first);
+        Arc::new(Self {
+            current,
+            shared,
+            peer,
+            forwarded_for: peer.map(|peer| header_text(&peer.ip().to_string())),
+            transcript: Transcript::of(client),
+            logins: Mutex::new(logins),
+            is_spent: AtomicBool::new(false),
+            state: Mutex::new(State {
+                view,
+                token: None,
+                open: Vec::new(),
+                last_ended: Instant::now(),
+            }),
+        })
+    }
+
+    pub(super) fn session(&self) -> &Session {
+        self.transcript.session()
+    }
+
+    /// The connection under the settings of this moment, so that no request slips in after a reload.
+    pub(super) fn view(&self) -> Arc<View> {
+        let mut state = lock(&self.state);
+        if !Arc::ptr_eq(&state.view.service, &self.current.borrow().service) {
+            let current = self.current.borrow().clone();
+            state.view =
+                View::new(current.service.recheck_client(Some(&self.transcript), true), &current);
+            state.token = None;
+        }
+        state.view.clone()
+    }
+
+    /// Decides on a request, and counts it as open if it may go to the backend.
+    pub(super) fn admit(&self, exchange: &Arc<Exchange>, site: Site<'_>) -> Result<(), Refusal> {
+        let (asked, at) = (&exchange.asked, exchange.time);
+        let path = target::segments(asked.uri.path()).map_err(Refusal::bad_request)?;
+        let caller = self.identify(asked, &exchange.view, site)?;
+        let is_legacy = exchange.identify(caller.clone());
+        if let Some(caller) = &caller {
+            self.check(caller, site, at, at)?;
+        }
+        let is_named = caller::authorize(
+            &site.http.rules,
+            caller.as_deref(),
+            is_legacy,
+            &asked.method,
+            &path,
+        )?;
+        exchange.admit(site.take_quota(caller.as_deref(), exchange.started)?, is_named);
+        lock(&self.state).open.push(Arc::downgrade(exchange));
+        Ok(())
+    }
+
+    /// A client whose own certificate has run out may have a new one for its next connection.
+    pub(super) fn check(
+        &self,
+        caller: &Caller,
+        site: Site<'_>,
+        at: SystemTime,
+        now: SystemTime,
+    ) -> Result<(), Refusal> {
+        caller.check(site.server, at, now).inspect_err(|_| {
+            self.is_spent.fetch_or(!caller.has_token(), Ordering::Relaxed);
+        })
+    }
+
+    /// Judges the connection and each open request again. Gives the most urgent violation.
+    pub(super) fn recheck(&self) -> Result<(), Violation> {
+        let view = self.view();
+        let open = self.open_requests();
+        let of_requests =
+            open.iter().filter_map(|exchange| self.recheck_request(exchange, &view).err());
+        let all = view.standing.as_ref().err().cloned().into_iter().chain(of_requests);
+        all.min_by_key(|violation| violation.drain).map_or(Ok(()), Err)
+    }
+
+    /// Whether new settings would have admitted a request at its start.
+    pub(super) fn recheck_request(
+        &self,
+        exchange: &Exchange,
+        view: &Arc<View>,
+    ) -> Result<(), Violation> {
+        let site = view.site()?;
+        let asked = &exchange.asked;
+        let admitted = || {
+            let caller = self.identify(asked, view, site)?;
+            if let Some(caller) = &caller {
+                caller.check(site.server, exchange.time, SystemTime::now())?;
+            }
+            site.check_host(asked)?;
+            let path = target::segments(asked.uri.path()).map_err(Refusal::bad_request)?;
+            let is_named = caller::authorize(
+                &site.http.rules,
+                caller.as_deref(),
+                exchange.is_downgrade(),
+                &asked.method,
+                &path,
+            )?;
+            let lost_its_name = exchange.is_named() && !is_named;
+            if lost_its_name {
+                Err(Refusal::forbidden("it would now be anonymous"))
+            } else {
+                Ok(())
+            }
+        };
+        admitted().map_err(|refusal| Violation::new(refusal.ending, site.server.policy()))?;
+        let Some(link) = exchange.link() else { return Ok(()) };
+        let upstream = link.transcript.as_ref().map(|transcript| transcript as &dyn Established);
+        site.service.recheck_upstream(
+            site.route,
+            Some(&self.transcript),
+            upstream,
+            Some(&link.name),
+        )
+    }
+
+    pub(super) fn open_requests(&self) -> Vec<Arc<Exchange>> {
+        lock(&self.state).open.iter().filter_map(Weak::upgrade).collect()
+    }
+
+    /// When the last request ended, unless one is open.
+    pub(super) fn idle_since(&self) -> Option<Instant> {
+        let state = lock(&self.state);
+        state.open.is_empty().then_some(state.last_ended)
+    }
+
+    pub(super) fn request_ended(&self, now: Instant) {
+        let mut state = lock(&self.state);
+        state.open.retain(|exchange| exchange.strong_count() > 0);
+        state.last_ended = now;
+    }
+
+    /// A token speaks for the request, whatever certificate the connection has.
+    fn identify(
+        &self,
+        asked: &Asked,
+        view: &Arc<View>,
+        site: Site<'_>,
+    ) -> Result<Option<Arc<Caller>>, Refusal> {
+        let Some(token) = &asked.token else { return Ok(site.certified.cloned()) };
+        let mut state = lock(&self.state);
+        let is_current = Arc::ptr_eq(&state.view, view);
+        if let Some((known, caller)) = state.token.as_ref().filter(|_| is_current)
+            && verify_slices_are_equal(known.as_bytes(), token.as_bytes()).is_ok()
+        {
+            return Ok(Some(caller.clone()));
+        }
+        let caller = Caller::from_token(token, site.http.mint.as_ref())?;
+        if is_current {
+            // A copy, since the original would pin the whole buffer that it was read into.
+            state.token =
+                HeaderValue::from_bytes(token.as_bytes()).ok().map(|copy| (copy, caller.clone()));
+        }
+        Ok(Some(caller))
+    }
+}
+
+impl View {
+    fn new(
+        admitted: Result<(&Route, Option<qshield_tls::Peer>), Violation>,
+        current: &Current,
+    ) -> Arc<Self> {
+        let standing = admitted.map(|(route, peer)| Standing {
+            route: current.service.routes.element_offset(route).unwrap_or(usize::MAX),
+            certified: peer.map(|peer| Caller::new(peer, None)),
+        });
+        Arc::new(Self {
+            service: current.service.clone(),
+            metrics: current.metrics.clone(),
+            standing,
+        })
+    }
+
+    pub(super) fn site(&self) -> Result<Site<'_>, Violation> {
+        let (service, standing) =
+            (&*self.service, self.standing.as_ref().map_err(Violation::clone)?);
+        match service.routes.get(standing.route) {
+            Some(route @ Route { server: Some(server), http: Some(http), .. }) => {
+                Ok(Site { service, route, server, http, certified: standing.certified.as_ref() })
+            }
+            _ => Err(service.violation("its listener no longer speaks HTTP")),
+        }
+    }
+}
+
+impl Site<'_> {
+    /// The handshake met this route's policy and no other's, so the request must stay on it.
+    pub(super) fn check_host<'a>(&self, asked: &'a Asked) -> Result<&'a str, Refusal> {
+        let host = asked.authority.as_ref().map_err(|why| *why).and_then(target::host);
+        let host = host.map_err(Refusal::bad_request)?;
+        if self.service.route(Some(host)).is_some_and(|route| std::ptr::eq(route, self.route)) {
+            return Ok(host);
+        }
+        let reason =
+            format!("this connection wasn't made for {host}; open one with that server name");
+        Err(Refusal::new(StatusCode::MISDIRECTED_REQUEST, Outcome::Misdirected.because(reason)))
+    }
+
+    pub(super) fn take_quota(
+        &self,
+        caller: Option<&Caller>,
+        now: Instant,
+    ) -> Result<Permit, Refusal> {
+        let account = caller.map_or(&*ANONYMOUS, |caller| &caller.account);
+        let quota = Quota::find(
+            &self.http.quotas,
+            caller.and_then(|caller| caller.peer.claims.tenant.as_ref()),
+        );
+        let limited = |reason: String, wait: Duration| {
+            let seconds = (wait.as_millis() as u64).div_ceil(1000).max(1);
+            Refusal::new(StatusCode::TOO_MANY_REQUESTS, Outcome::RateLimited.because(reason))
+                .with(RETRY_AFTER, seconds.into())
+        };
+        let permit =
+            self.http.meter.take(account, quota, self.service.limits.max_connections(), now);
+        permit.map_err(|excess| match excess {
+            Excess::Rate(wait) => {
+                limited(format!("over the rate limit for {account}; slow down"), wait)
+            }
+            Excess::Concurrent(limit) => limited(
+                format!("{limit} requests are open for {account}; wait for one to end"),
+                Duration::ZERO,
+            ),
+            Excess::Route => Refusal::new(
+                StatusCode::SERVICE_UNAVAILABLE,
+                Outcome::OverLimit.because("the route has as many requests or callers as it takes"),
+            ),
+        })
+    }
+}

@@ -1,0 +1,88 @@
+//! The client's stream, as it is lent to hyper.
+
+use std::io;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::time::{Sleep, sleep};
+
+use super::lock;
+use crate::socket::Stream;
+
+/// A refused client may be in mid-upload. Closing at once would reset it before it read why.
+const LINGER_TIME: Duration = Duration::from_secs(1);
+
+pub(super) struct Wire {
+    pub(super) stream: Stream,
+    flow: Arc<Mutex<Flow>>,
+    linger: Option<Pin<Box<Sleep>>>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Flow {
+    /// Read from the client, and written to it.
+    pub(super) bytes: (u64, u64),
+    pub(super) last_moved: Instant,
+}
+
+impl Wire {
+    pub(super) fn new(stream: Stream) -> (Self, Arc<Mutex<Flow>>) {
+        let flow = Arc::new(Mutex::new(Flow { bytes: (0, 0), last_moved: Instant::now() }));
+        (Self { stream, flow: flow.clone(), linger: None }, flow)
+    }
+
+    fn count(&self, read: usize, written: usize) {
+        let mut flow = lock(&self.flow);
+        let bytes = (flow.bytes.0 + read as u64, flow.bytes.1 + written as u64);
+        *flow = Flow { bytes, last_moved: Instant::now() };
+    }
+}
+
+impl AsyncRead for Wire {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let before = buffer.filled().len();
+        let read = Pin::new(&mut self.stream).poll_read(cx, buffer);
+        read.map_ok(|()| self.count(buffer.filled().len() - before, 0))
+    }
+}
+
+impl AsyncWrite for Wire {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        let written = ready!(Pin::new(&mut self.stream).poll_write(cx, bytes))?;
+        self.count(0, written);
+        Poll::Ready(Ok(written))
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(cx)
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let Self { stream, linger, .. } = self.get_mut();
+        if linger.is_none() {
+            ready!(Pin::new(&mut *stream).poll_shutdown(cx))?;
+        }
+        let timer = linger.get_or_insert_with(|| Box::pin(sleep(LINGER_TIME)));
+        let mut scrap = [0; 16 << 10];
+        while timer.as_mut().poll(cx).is_pending() {
+            let mut scrap = ReadBuf::new(&mut scrap);
+            if ready!(Pin::new(&mut *stream).poll_read(cx, &mut scrap)).is_err()
+                || scrap.filled().is_empty()
+            {
+                break;
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+}

@@ -1,0 +1,41 @@
+//! Getting the passphrase of a root's key. It is never a flag's value, which `ps` would show.
+
+use std::io::{self, IsTerminal};
+use std::path::Path;
+
+use qshield_pki::ca::Passphrase;
+use qshield_pki::files;
+
+/// From the first line of the file if there is one, as OpenSSL reads it; else from the terminal.
+pub(crate) fn read(file: Option<&Path>) -> Result<Passphrase, String> {
+    let Some(path) = file else { return ask("Passphrase of the root's key: ") };
+    let bytes = files::read(path, 1 << 20).map_err(|error| error.to_string())?;
+    let text =
+        str::from_utf8(&bytes).map_err(|_| format!("{}: save it as UTF-8", path.display()))?;
+    let line = text.trim_start_matches('\u{feff}').split(['\r', '\n']).next().unwrap_or_default();
+    if line.trim().is_empty() {
+        return Err(format!(
+            "{}: the first line is empty; put the passphrase there",
+            path.display()
+        ));
+    }
+    Ok(line.to_owned().into())
+}
+
+pub(crate) fn choose() -> Result<Passphrase, String> {
+    let first = ask("New passphrase for the root's key: ")?;
+    if first.is_empty() || first != ask("The same again: ")? {
+        return Err("the passphrases are empty or differ; nothing was made".to_owned());
+    }
+    Ok(first)
+}
+
+fn ask(prompt: &str) -> Result<Passphrase, String> {
+    if !io::stdin().is_terminal() {
+        return Err(
+            "it takes a passphrase, and there is no terminal; use `--passphrase-file`".to_owned()
+        );
+    }
+    let typed = rpassword::prompt_password(prompt);
+    typed.map(Passphrase::from).map_err(|error| format!("can't read the passphrase: {error}"))
+}
