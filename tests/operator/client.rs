@@ -6,12 +6,13 @@ use std::sync::Arc;
 
 use rustls::crypto::aws_lc_rs::{self, kx_group};
 use rustls::crypto::{CryptoProvider, SupportedKxGroup, WebPkiSupportedAlgorithms};
+use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{
     ClientConfig, ClientConnection, RootCertStore, StreamOwned, SupportedProtocolVersion,
 };
 
+use crate::signer::{Forgery, Identity};
 use crate::support::{PATIENCE, Sandbox};
 
 pub type Tls = StreamOwned<ClientConnection, TcpStream>;
@@ -26,6 +27,8 @@ pub struct Abilities<'a> {
     pub ca: &'a str,
     pub identity: Option<&'a str>,
     pub alpn: &'a [&'a str],
+    /// What it does to its signature in the handshake.
+    pub forgery: Forgery,
 }
 
 /// Remembers its tickets from one connection to the next.
@@ -40,6 +43,7 @@ impl Default for Abilities<'_> {
             ca: LOCAL_CA,
             identity: None,
             alpn: &[],
+            forgery: Forgery::None,
         }
     }
 }
@@ -83,8 +87,8 @@ impl Client {
         let mut config = match abilities.identity {
             None => builder.with_no_client_auth(),
             Some(file) => {
-                let key = PrivateKeyDer::from_pem_file(sandbox.path(file)).unwrap();
-                builder.with_client_auth_cert(certificates(file).collect(), key).unwrap()
+                let identity = Identity::load(sandbox, file, abilities.forgery).for_rustls();
+                builder.with_client_cert_resolver(identity)
             }
         };
         config.alpn_protocols =

@@ -4,13 +4,23 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod access;
+mod api;
+mod authority;
 mod bad_input;
 mod certificates;
 mod client;
 mod commands;
+mod explaining;
+mod http2;
+mod http_proxying;
+mod http_reloading;
 mod identity;
 mod observing;
 mod pki;
 mod relaying;
 mod reloading;
+mod revocation;
 mod routing;
+mod signer;
+mod tokens;

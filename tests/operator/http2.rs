@@ -1,0 +1,169 @@
+//! HTTP/2 on either side. `connect` carries the client's bytes, and presents its certificate.
+
+use std::convert::Infallible;
+use std::io::Write;
+use std::net::SocketAddr;
+use std::sync::LazyLock;
+
+use bytes::Bytes;
+use http_body_util::channel::Channel;
+use http_body_util::combinators::BoxBody;
+use http_body_util::{BodyExt, Empty};
+use hyper::body::Incoming;
+use hyper::client::conn::http2::{SendRequest, handshake};
+use hyper::service::service_fn;
+use hyper::{HeaderMap, Request, Response};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use tokio::runtime::Runtime;
+
+use crate::api::{ANY_CLIENT, Mirror, TRUST, ask, read_head, read_through};
+use crate::client::read_until_reset;
+use crate::http_proxying::PUBLIC;
+use crate::support::backend::{self, Manual};
+use crate::support::{Gateway, PATIENCE, Sandbox};
+
+type Body = BoxBody<Bytes, std::io::Error>;
+
+static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
+
+struct Client {
+    sender: SendRequest<Body>,
+    _carrier: Gateway,
+}
+
+impl Client {
+    fn new(sandbox: &Sandbox, gateway: &Gateway, flags: &str) -> Self {
+        let carrier = sandbox.connect(&format!("--to {} --alpn h2 {flags}", gateway.address()));
+        let sender = wait(async {
+            let socket = tokio::net::TcpStream::connect(carrier.address()).await.unwrap();
+            let (sender, connection) =
+                handshake(TokioExecutor::new(), TokioIo::new(socket)).await.unwrap();
+            tokio::spawn(connection);
+            sender
+        });
+        Self { sender, _carrier: carrier }
+    }
+
+    fn start(
+        &mut self,
+        headers: &[(&str, &str)],
+        body: Body,
+    ) -> tokio::task::JoinHandle<hyper::Result<Response<Incoming>>> {
+        let request = headers
+            .iter()
+            .fold(Request::post("https://localhost/call"), |request, (name, value)| {
+                request.header(*name, *value)
+            });
+        RUNTIME.spawn(self.sender.send_request(request.body(body.boxed()).unwrap()))
+    }
+
+    fn ask(&mut self, headers: &[(&str, &str)]) -> Response<String> {
+        let empty = Empty::new().map_err(|never| match never {}).boxed();
+        let (head, body) = wait(self.start(headers, empty)).unwrap().unwrap().into_parts();
+        Response::from_parts(
+            head,
+            String::from_utf8_lossy(&wait(body.collect()).unwrap().to_bytes()).into_owned(),
+        )
+    }
+}
+
+fn wait<T>(future: impl Future<Output = T>) -> T {
+    RUNTIME.block_on(async { tokio::time::timeout(PATIENCE, future).await.unwrap() })
+}
+
+/// Speaks only HTTP/2, takes two streams on a connection, and answers with the request's own body.
+fn echo() -> SocketAddr {
+    backend::with(|stream| {
+        stream.set_nonblocking(true).unwrap();
+        let answer = service_fn(|request: Request<Incoming>| async {
+            let port = Response::builder()
+                .header("x-asked", format!("{} {:?}", request.uri(), request.headers().get("te")));
+            Ok::<_, Infallible>(port.body(request.into_body()).unwrap())
+        });
+        let _ = RUNTIME.block_on(async {
+            let io = TokioIo::new(tokio::net::TcpStream::from_std(stream).unwrap());
+            hyper::server::conn::http2::Builder::new(TokioExecutor::new())
+                .max_concurrent_streams(2)
+                .serve_connection(io, answer)
+                .await
+        });
+    })
+}
+
+const GRPC: [(&str, &str); 2] = [("content-type", "application/grpc"), ("te", "trailers")];
+
+#[test]
+fn a_request_over_http2_reaches_an_http1_service_in_its_terms() {
+    let (sandbox, service) = (Sandbox::with_ca(), Mirror::new());
+    sandbox.issue("a", "--algorithm MLDSA87-ECDSA-P384-SHA512");
+    let gateway = sandbox.serve_http(service.address, &format!("{TRUST}{ANY_CLIENT}"));
+    let mut client = Client::new(&sandbox, &gateway, "--cert a.crt --key a.key");
+    let seen = client
+        .ask(&[("cookie", "a=1"), ("cookie", "b=2"), ("x-qshield-identity", "evil")])
+        .into_body();
+    for line in
+        ["POST /call HTTP/1.1", "host: localhost", "cookie: a=1; b=2", "x-qshield-identity: a.test"]
+    {
+        assert!(seen.lines().any(|found| found == line) && !seen.contains("evil"), "{seen}");
+    }
+    assert_eq!(client.ask(&[("host", "other.test")]).status(), 400);
+    assert_eq!(client.ask(&[("a", &"a".repeat(33_000))]).status(), 431);
+
+    let refused = Client::new(&sandbox, &gateway, "").ask(&GRPC);
+    assert!(refused.headers()["grpc-status"] == "16" && refused.body().is_empty(), "{refused:?}");
+}
+
+#[test]
+fn grpc_streams_keep_their_trailers_and_outnumber_one_upstream_connection() {
+    let sandbox = Sandbox::new();
+    let gateway = sandbox.serve_http(echo(), PUBLIC);
+    let mut client = Client::new(&sandbox, &gateway, "");
+    let mut open_call = || {
+        let (mut sender, body) = Channel::new(1);
+        let mut answer = wait(client.start(&GRPC, body.boxed())).unwrap().unwrap();
+        assert_eq!(answer.headers()["x-asked"], "http://localhost/call Some(\"trailers\")");
+        wait(sender.send_data("ping".into())).unwrap();
+        assert_eq!(wait(answer.frame()).unwrap().unwrap().into_data().unwrap(), "ping");
+        (sender, answer)
+    };
+    for (mut sender, answer) in [(); 5].map(|()| open_call()) {
+        let trailers = HeaderMap::from_iter([("grpc-status".parse().unwrap(), 5.into())]);
+        wait(sender.send_trailers(trailers.clone())).unwrap();
+        assert_eq!(wait(answer.collect()).unwrap().trailers(), Some(&trailers));
+    }
+    gateway.wait_for_metric("qshield_http_requests_total", "\"ok\"", 5);
+}
+
+#[test]
+fn an_upload_that_is_reset_never_looks_whole() {
+    let (sandbox, service) = (Sandbox::new(), Manual::new());
+    let gateway = sandbox.serve_http(service.address, PUBLIC);
+    let mut client = Client::new(&sandbox, &gateway, "");
+    let (mut sender, body) = Channel::new(1);
+    let answer = client.start(&[], body.boxed());
+    wait(sender.send_data("half".into())).unwrap();
+    let mut upstream = service.accept();
+    read_through(&mut upstream, "half\r\n").unwrap();
+    upstream.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n").unwrap();
+    wait(answer).unwrap().unwrap();
+    sender.abort(std::io::Error::other("given up"));
+    assert!(read_until_reset(upstream).is_empty());
+}
+
+#[test]
+fn upstream_tls_asks_for_the_version_that_the_request_needs() {
+    let sandbox = Sandbox::new();
+    let old = sandbox.serve(&format!("--alpn http/1.1 --to {}", Mirror::new().address));
+    let new = sandbox.serve(&format!("--alpn h2 --to {}", echo()));
+    let silent = sandbox
+        .serve(&format!("--to {}", backend::with(|mut stream| drop(read_head(&mut stream)))));
+    for (upstream, version, verdict) in
+        [(&old, "auto", "200"), (&new, "2", "200"), (&silent, "2", "502 dial_failed")]
+    {
+        let gateway = sandbox.serve_http(
+            upstream.address(),
+            &format!("upstream_tls = {{}}\nupstream_http = '{version}'\n{PUBLIC}"),
+        );
+        assert_eq!(ask(&mut sandbox.open(&gateway, None), "GET /", "").unwrap().verdict(), verdict);
+    }
+}
