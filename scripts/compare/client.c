@@ -16,18 +16,23 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "http_exchange.h"
 #include "protocol.h"
 
 static const char USAGE[] =
     "usage: client --port PORT --ca FILE --group NAME --signature NAME --suite NAME\n"
     "              [--connections N] [--concurrency N] [--upload BYTES] [--download BYTES] [--hold]\n"
+    "              [--request TEXT... --body TEXT [--repeat N]]\n"
     "Each connection to 127.0.0.1:PORT uploads, downloads and closes. With --hold, all are opened\n"
     "with a small exchange, then all transfer, then all close; between those steps the client\n"
-    "prints \"idle\" and waits for a line on standard input.";
+    "prints \"idle\" and waits for a line on standard input.\n"
+    "With --request, the steps are those of --hold in HTTP/1.1: each connection warms up, then sends\n"
+    "--repeat requests, taking those given in turn. Every answer must be 200 with --body.";
 
 static const char SERVER_NAME[] = "localhost";
 
 enum { SMALL_BYTES = 128, STALL_SECONDS = 30, MAX_CONCURRENCY = 1024, MAX_CONNECTIONS = 10000000 };
+enum { MAX_REQUEST_TEXTS = 8, WARM_UP_REQUESTS = 50 };
 
 struct connection {
     SSL *tls;
@@ -39,7 +44,10 @@ static struct {
     uint64_t port, connections, concurrency, upload, download;
     const char *ca, *group, *signature, *suite;
     bool hold;
-} options = {.connections = 1, .concurrency = 1, .upload = SMALL_BYTES, .download = SMALL_BYTES};
+    const char *requests[MAX_REQUEST_TEXTS], *body;
+    uint64_t request_count, repeat;
+} options = {
+    .connections = 1, .concurrency = 1, .upload = SMALL_BYTES, .download = SMALL_BYTES, .repeat = 1};
 
 static SSL_CTX *context;
 static struct connection *connections;
@@ -197,6 +205,24 @@ static void close_held(struct connection *connection) {
     close_connection(connection);
 }
 
+static void send_requests(struct connection *connection, uint64_t count) {
+    for (uint64_t i = 0; i < count; i++) {
+        const char *request = options.requests[i % options.request_count];
+        const char *problem = http_exchange(connection->tls, request, options.body);
+        if (problem)
+            fail("%s", problem);
+    }
+}
+
+static void open_and_warm_up(struct connection *connection) {
+    open_connection(connection);
+    send_requests(connection, WARM_UP_REQUESTS);
+}
+
+static void request_and_hold(struct connection *connection) {
+    send_requests(connection, options.repeat);
+}
+
 struct sweep {
     void (*step)(struct connection *);
     atomic_size_t next;
@@ -265,6 +291,9 @@ static void parse_options(int argc, char **argv) {
         {"upload", required_argument, NULL, 'u'},
         {"download", required_argument, NULL, 'd'},
         {"hold", no_argument, NULL, 'h'},
+        {"request", required_argument, NULL, 'q'},
+        {"body", required_argument, NULL, 'b'},
+        {"repeat", required_argument, NULL, 'r'},
         {0},
     };
     for (int option; (option = getopt_long(argc, argv, "", known, NULL)) != -1;) {
@@ -279,11 +308,18 @@ static void parse_options(int argc, char **argv) {
         case 'u': options.upload = number("upload", 0, INT64_MAX); break;
         case 'd': options.download = number("download", 1, INT64_MAX); break;
         case 'h': options.hold = true; break;
+        case 'q':
+            if (options.request_count == MAX_REQUEST_TEXTS)
+                errx(2, "give --request at most %d times", MAX_REQUEST_TEXTS);
+            options.requests[options.request_count++] = optarg;
+            break;
+        case 'b': options.body = optarg; break;
+        case 'r': options.repeat = number("repeat", 1, INT64_MAX); break;
         default: errx(2, "%s", USAGE);
         }
     }
     if (optind < argc || !options.port || !options.ca || !options.group || !options.signature ||
-        !options.suite)
+        !options.suite || !options.request_count != !options.body)
         errx(2, "%s", USAGE);
 }
 
@@ -294,6 +330,13 @@ int main(int argc, char **argv) {
     if (!(connections = calloc(options.connections, sizeof *connections)))
         fail("out of memory");
 
+    if (options.request_count > 0) {
+        for_each_connection(open_and_warm_up);
+        idle_until_told();
+        for_each_connection(request_and_hold);
+        idle_until_told();
+        return 0;
+    }
     if (!options.hold) {
         for_each_connection(open_transfer_and_close);
         return 0;

@@ -4,9 +4,11 @@ import signal
 import sys
 import tempfile
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from compare import BenchmarkError, report
+from compare.http_proxies import HTTP_PROXIES
 from compare.measurements import MEASUREMENTS
 from compare.options import Options, parse_options
 from compare.proxies import QSHIELD
@@ -32,6 +34,10 @@ def main() -> None:
 
 
 def _compare(options: Options, scratch: Path) -> None:
+    if options.only == "requests":
+        if QSHIELD not in options.proxies:
+            raise BenchmarkError("the requests' tokens come from qshield. Add it to --proxies.")
+        options = replace(options, proxies=tuple(p for p in options.proxies if p in HTTP_PROXIES))
     scratch.mkdir(parents=True, exist_ok=True)
     allow_connections(max_connections(options))
     qshield = (options.binary or build_qshield()) if QSHIELD in options.proxies else None

@@ -1,17 +1,22 @@
 """What is measured. Each function in MEASUREMENTS fills one table."""
 
+import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+from compare import api, http1_load, http2_load
+from compare.credentials import create_credentials, fetch_tokens
 from compare.handshakes import CLASSICAL, HYBRID, POST_QUANTUM, Handshake
+from compare.http_proxies import HTTP_PROXIES
 from compare.options import Options
+from compare.processes import Command
 from compare.proxies import LARGE_BUFFER_PROXIES, QSHIELD
 from compare.results import Metric, Table
-from compare.rig import SMALL_BYTES, Load, warmed_up_rig
-from compare.toolkit import Toolkit
+from compare.rig import SMALL_BYTES, Load, Rig, fresh_rig, warmed_up_rig
+from compare.toolkit import Toolkit, install_peers
 
 KIB = 1 << 10
 MIB = 1 << 20
@@ -22,6 +27,9 @@ IDLE_TRANSFERS_AT_ONCE = 32
 
 DOWNLOAD = Metric("Download", "s", 2)
 UPLOAD = Metric("Upload", "s", 2)
+HTTP1 = Metric("HTTP/1.1", "µs", 1)
+HTTP2 = Metric("HTTP/2", "µs", 1)
+HTTP1_TWO_TOKENS = Metric("HTTP/1.1, two tokens in turn", "µs", 1)
 
 Subject = TypeVar("Subject")
 
@@ -95,13 +103,48 @@ def measure_memory(toolkit: Toolkit, options: Options) -> Table:
     for proxy, handshake in _interleaved(table, subjects):
         with warmed_up_rig(toolkit, options, proxy, handshake) as rig:
             baseline = rig.proxy.resident_kib()
-            with rig.client(load, hold=True) as client:
+            with rig.client(load, "--hold") as client:
                 for metric in (idle_after_exchange(handshake), idle_after_transfer(handshake)):
                     client.wait_until_idle()
                     time.sleep(options.idle_seconds)
                     growth = rig.proxy.resident_kib() - baseline
                     table.record(metric, proxy, growth / load.connections)
                     client.resume()
+    return table
+
+
+def measure_requests(toolkit: Toolkit, options: Options) -> Table:
+    title = "CPU per request, µs"
+    if QSHIELD not in options.proxies:
+        return Table(title, "Not measured: the tokens come from qshield. Add it to --proxies.", 0)
+    install_peers("curl", *([] if shutil.which(http2_load.H2LOAD) else ["h2load"]))
+    table = Table(
+        title,
+        f"Each request is a GET with a bearer token, which only qshield checks, for "
+        f"{len(api.BODY)} bytes of JSON. {api.IN_FLIGHT} are in flight, on warm connections with "
+        f"{HYBRID}. An HTTP/1.1 sample is {options.requests:,} on each of {api.IN_FLIGHT} "
+        f"connections. An HTTP/2 sample is {options.http2_ms:,} ms of {http2_load.version()} on "
+        f"{http2_load.CONNECTIONS} connections.",
+        options.rounds,
+    )
+    backend: Command = [toolkit.http_backend, api.BODY]
+    create_credentials(toolkit)
+    with fresh_rig(toolkit, options, HTTP_PROXIES[QSHIELD], HYBRID, backend) as rig:
+        tokens = fetch_tokens(toolkit, rig.service)
+    token = tokens[0]
+    samplers: dict[Metric, Callable[[Rig], float]] = {
+        HTTP1: lambda rig: http1_load.seconds_per_request(rig, [token], options.requests),
+        HTTP2: lambda rig: http2_load.seconds_per_request(rig, token, options.http2_ms / 1000),
+        HTTP1_TWO_TOKENS: lambda rig: http1_load.seconds_per_request(rig, tokens, options.requests),
+    }
+    for proxy in _interleaved(table, [p for p in options.proxies if p in HTTP_PROXIES]):
+        for metric, sample in samplers.items():
+            with fresh_rig(toolkit, options, HTTP_PROXIES[proxy], HYBRID, backend) as rig:
+                version = "2" if metric == HTTP2 else "1.1"
+                if proxy == QSHIELD:
+                    api.expect_refusals(rig, version, token)
+                api.expect_answer(rig, version, token)
+                table.record(metric, proxy, sample(rig) * 1e6)
     return table
 
 
@@ -117,4 +160,5 @@ MEASUREMENTS: dict[str, Callable[[Toolkit, Options], Table]] = {
     "connections": measure_connections,
     "throughput": measure_throughput,
     "memory": measure_memory,
+    "requests": measure_requests,
 }

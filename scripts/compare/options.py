@@ -27,6 +27,8 @@ class Options:
     idle_connections: int
     idle_transfer_kib: int
     idle_seconds: int
+    requests: int
+    http2_ms: int
 
 
 def parse_options(measurements: Sequence[str]) -> Options:
@@ -68,6 +70,8 @@ def parse_options(measurements: Sequence[str]) -> Options:
         ("--idle-connections", 5000, "memory: connections held"),
         ("--idle-transfer-kib", 1024, "memory: KiB that each one then carries each way"),
         ("--idle-seconds", 2, "memory: how long they are idle before each reading"),
+        ("--requests", 250, "requests: how many on each HTTP/1.1 connection in each sample"),
+        ("--http2-ms", 600, "requests: milliseconds of each HTTP/2 sample"),
     ):
         parser.add_argument(
             flag, type=_count, default=default, metavar="N", help=f"{meaning} (default: {default})"

@@ -6,6 +6,7 @@ import shlex
 import signal
 import socket
 import subprocess
+import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -38,6 +39,15 @@ class Process:
         # /proc/PID/status is approximate; smaps_rollup walks the page tables.
         rollups = "".join(Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in self._pids())
         return sum(map(int, re.findall(r"^Rss:\s+(\d+) kB", rollups, re.MULTILINE)))
+
+    def sockets(self) -> set[str]:
+        """A name for each open socket, which a later socket does not get again."""
+        targets = set()
+        for pid in self._pids():
+            for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+                with suppress(FileNotFoundError):
+                    targets.add(str(descriptor.readlink()))
+        return {target for target in targets if target.startswith("socket:")}
 
     def wait_until_listening(self, port: int) -> None:
         deadline = time.monotonic() + START_SECONDS
@@ -104,11 +114,16 @@ def _stop(popen: subprocess.Popen[bytes]) -> None:
             os.killpg(popen.pid, signal.SIGKILL)
 
 
-def output_of(command: Command, *, timeout: float = 60, cwd: Path | None = None) -> str:
-    """Runs a command to its end. Its standard error goes to ours."""
+def output_of(
+    command: Command, *, timeout: float = 60, cwd: Path | None = None, quiet: bool = False
+) -> str:
+    """Runs a command to its end. Its standard error goes to ours; if quiet, only on failure."""
     words = list(map(str, command))
+    stderr = subprocess.PIPE if quiet else None
     try:
-        return subprocess.check_output(words, text=True, timeout=timeout, cwd=cwd).strip()
+        return subprocess.check_output(
+            words, text=True, timeout=timeout, cwd=cwd, stderr=stderr
+        ).strip()
     except OSError as error:
         raise BenchmarkError(
             f"cannot run {words[0]}: {error.strerror}. Install it and run this again."
@@ -116,6 +131,7 @@ def output_of(command: Command, *, timeout: float = 60, cwd: Path | None = None)
     except subprocess.TimeoutExpired as error:
         raise BenchmarkError(f"`{shlex.join(words)}` took over {timeout} s.") from error
     except subprocess.CalledProcessError as error:
+        sys.stderr.write(error.stderr or "")
         raise BenchmarkError(f"`{shlex.join(words)}` failed; its message is above.") from error
 
 

@@ -82,10 +82,7 @@ class OpensslProxy(Proxy):
         return f"{self.title}, {self.buffer_kib} KiB buffers" if self.buffer_kib else self.title
 
     def environment(self, toolkit: Toolkit) -> dict[str, str]:
-        return {
-            "LD_LIBRARY_PATH": str(toolkit.openssl_libraries),
-            "OPENSSL_CONF": str(toolkit.openssl_config),
-        }
+        return toolkit.openssl_environment
 
     def version(self, toolkit: Toolkit) -> str:
         banner = subprocess.check_output(
@@ -105,12 +102,12 @@ class Nginx(OpensslProxy):
     title = "nginx"
     program = "/usr/sbin/nginx"
     version_option = "-V"
+    modules: ClassVar[str] = "load_module /usr/lib/nginx/modules/ngx_stream_module.so;"
 
     def configure(self, toolkit: Toolkit, service: Service) -> Command:
-        buffers = f"proxy_buffer_size {self.buffer_kib}k;" if self.buffer_kib else ""
         config = service.folder / "nginx.conf"
         config.write_text(f"""\
-load_module /usr/lib/nginx/modules/ngx_stream_module.so;
+{self.modules}
 daemon off;
 worker_processes 1;
 pid nginx.pid;
@@ -118,22 +115,32 @@ error_log stderr error;
 events {{
     worker_connections {2 * service.max_connections};
 }}
+{self._proxy_block(service)}
+""")
+        return [self.program, "-p", service.folder, "-c", config, "-e", "stderr"]
+
+    def _proxy_block(self, service: Service) -> str:
+        buffers = f"proxy_buffer_size {self.buffer_kib}k;" if self.buffer_kib else ""
+        return f"""\
 stream {{
     server {{
         listen {LOOPBACK}:{service.port} ssl backlog=4096;
+{self._tls_settings(service)}
+        proxy_pass {LOOPBACK}:{service.backend_port};
+        proxy_timeout 1h;
+        {buffers}
+    }}
+}}"""
+
+    @staticmethod
+    def _tls_settings(service: Service) -> str:
+        return f"""\
         ssl_protocols TLSv1.3;
         ssl_ecdh_curve {service.handshake.group};
         ssl_certificate "{service.leaf}";
         ssl_certificate_key "{service.key}";
         ssl_session_cache off;
-        ssl_session_tickets off;
-        proxy_pass {LOOPBACK}:{service.backend_port};
-        proxy_timeout 1h;
-        {buffers}
-    }}
-}}
-""")
-        return [self.program, "-p", service.folder, "-c", config, "-e", "stderr"]
+        ssl_session_tickets off;"""
 
 
 class Haproxy(OpensslProxy):

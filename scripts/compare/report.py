@@ -27,6 +27,8 @@ def setup_section(toolkit: Toolkit, options: Options) -> str:
 
 
 def table_section(table: Table) -> str:
+    if not table.samples:
+        return f"## {table.title}\n\n{table.method}\n"
     proxies = dict.fromkeys(proxy for column in table.samples.values() for proxy in column)
     rows = [
         [
@@ -56,7 +58,7 @@ def _verdict_row(verdict: Verdict) -> Sequence[str]:
         f"{target.reference_name}: {target.metric.quantity(verdict.reference)}",
         # A resident set need not grow at all under a handful of connections.
         f"{verdict.reference / verdict.measured:.2f}" if verdict.measured > 0 else "",
-        f"{target.advantage:g} or more",
+        f"{target.advantage:.3g} or more",
         "met" if verdict.excess <= 0 else f"**missed**, {verdict.excess:.1%} over",
     )
 

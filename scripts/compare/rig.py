@@ -70,7 +70,7 @@ class Rig:
         time.sleep(CLOSING_SECONDS)
 
     @contextmanager
-    def client(self, load: Load, *, hold: bool = False) -> Iterator[Client]:
+    def client(self, load: Load, *flags: str) -> Iterator[Client]:
         """Starts the load, and at the end of the block waits for it to succeed."""
         handshake = self.service.handshake
         command: Command = (
@@ -84,7 +84,7 @@ class Rig:
             f"--concurrency={load.concurrency}",
             f"--upload={load.upload}",
             f"--download={load.download}",
-            *(["--hold"] if hold else []),
+            *flags,
         )
         log = self.service.folder / "client.log"
         with started(command, log, core=self.toolkit.load_core, interactive=True) as process:
@@ -102,6 +102,15 @@ def max_connections(options: Options) -> int:
 def warmed_up_rig(
     toolkit: Toolkit, options: Options, proxy: Proxy, handshake: Handshake
 ) -> Iterator[Rig]:
+    with fresh_rig(toolkit, options, proxy, handshake, [toolkit.backend]) as rig:
+        rig.run(Load(WARM_UP_CONNECTIONS, options.concurrency))
+        yield rig
+
+
+@contextmanager
+def fresh_rig(
+    toolkit: Toolkit, options: Options, proxy: Proxy, handshake: Handshake, backend_command: Command
+) -> Iterator[Rig]:
     """Fresh processes on fresh ports, so that no sample meets another's heap or TIME_WAIT."""
     folder = toolkit.scratch / proxy.name
     folder.mkdir(exist_ok=True)
@@ -117,7 +126,7 @@ def warmed_up_rig(
     )
     with (
         started(
-            [toolkit.backend, backend_port], folder / "backend.log", core=toolkit.load_core
+            [*backend_command, backend_port], folder / "backend.log", core=toolkit.load_core
         ) as backend,
         started(
             proxy.configure(toolkit, service),
@@ -129,9 +138,7 @@ def warmed_up_rig(
         try:
             backend.wait_until_listening(backend_port)
             process.wait_until_listening(port)
-            rig = Rig(toolkit, service, options.suite, process)
-            rig.run(Load(WARM_UP_CONNECTIONS, options.concurrency))
-            yield rig
+            yield Rig(toolkit, service, options.suite, process)
         except BenchmarkError as error:
             raise BenchmarkError(
                 f"{proxy} with {handshake}: {error}\n{process.describe()}\n{backend.describe()}\n"

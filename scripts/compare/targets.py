@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from compare.handshakes import CLASSICAL, HYBRID, POST_QUANTUM
 from compare.measurements import (
     DOWNLOAD,
+    HTTP1,
+    HTTP2,
     UPLOAD,
     idle_after_exchange,
     idle_after_transfer,
@@ -17,6 +19,7 @@ from compare.results import Metric
 Medians = Mapping[Metric, Mapping[Proxy, float]]
 
 IDLE_LIMIT_KIB = 12
+REQUEST_COST_LIMIT = 1.2
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,11 @@ def _targets(medians: Medians) -> Iterator[Target]:
         reference = medians.get(metric, {}).get(LARGE_BUFFER_HAPROXY)
         subject = f"CPU per GiB, {metric.heading.lower()}"
         yield Target(subject, metric, str(LARGE_BUFFER_HAPROXY), reference)
+
+    for metric in (HTTP1, HTTP2):
+        subject = f"CPU per request, {metric.heading}, at most {REQUEST_COST_LIMIT} times {NGINX}'s"
+        reference = medians.get(metric, {}).get(NGINX)
+        yield Target(subject, metric, str(NGINX), reference, 1 / REQUEST_COST_LIMIT)
 
     for handshake in (HYBRID, POST_QUANTUM):
         for metric in (idle_after_exchange(handshake), idle_after_transfer(handshake)):

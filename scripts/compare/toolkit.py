@@ -40,12 +40,20 @@ class Toolkit:
         return self.peers / "bin/openssl"
 
     @property
+    def curl(self) -> Path:
+        return self.peers / "bin/curl"
+
+    @property
     def client(self) -> Path:
         return self.scratch / "client"
 
     @property
     def backend(self) -> Path:
         return self.scratch / "backend"
+
+    @property
+    def http_backend(self) -> Path:
+        return self.scratch / "http_backend"
 
     @property
     def openssl_libraries(self) -> Path:
@@ -56,10 +64,21 @@ class Toolkit:
     def openssl_config(self) -> Path:
         return self.scratch / "openssl.cnf"
 
+    @property
+    def openssl_environment(self) -> dict[str, str]:
+        """Has a Debian build load the newer OpenSSL."""
+        return {
+            "LD_LIBRARY_PATH": str(self.openssl_libraries),
+            "OPENSSL_CONF": str(self.openssl_config),
+        }
+
+
+def install_peers(*names: str) -> Path:
+    return Path(output_of([REPOSITORY / "scripts/install-peers", *names], timeout=BUILD_SECONDS))
+
 
 def prepare(scratch: Path, packages: Iterable[str], qshield: Path | None) -> Toolkit:
-    installer = REPOSITORY / "scripts/install-peers"
-    peers = Path(output_of([installer, "openssl", *packages], timeout=BUILD_SECONDS))
+    peers = install_peers("openssl", *packages)
     cores = os.sched_getaffinity(0)
     toolkit = Toolkit(peers, scratch, qshield, proxy_core=max(cores), load_core=min(cores))
 
@@ -71,9 +90,11 @@ def prepare(scratch: Path, packages: Iterable[str], qshield: Path | None) -> Too
         link.symlink_to(peers / "lib" / link.name)
 
     compiler = ["cc", "-O2", "-g", "-Wall", "-Wextra", "-Werror"]
-    output_of([*compiler, SOURCES / "backend.c", "-o", toolkit.backend])
+    for backend in (toolkit.backend, toolkit.http_backend):
+        output_of([*compiler, SOURCES / f"{backend.name}.c", SOURCES / "server.c", "-o", backend])
     output_of([
-        *compiler, SOURCES / "client.c", "-o", toolkit.client, "-pthread",
+        *compiler, SOURCES / "client.c", SOURCES / "http_exchange.c",
+        "-o", toolkit.client, "-pthread",
         "-isystem", peers / "include", *libraries, f"-Wl,-rpath,{toolkit.openssl_libraries}",
     ])  # fmt: skip
 
