@@ -76,9 +76,9 @@ fn echo() -> SocketAddr {
     backend::with(|stream| {
         stream.set_nonblocking(true).unwrap();
         let answer = service_fn(|request: Request<Incoming>| async {
-            let port = Response::builder()
+            let answer = Response::builder()
                 .header("x-asked", format!("{} {:?}", request.uri(), request.headers().get("te")));
-            Ok::<_, Infallible>(port.body(request.into_body()).unwrap())
+            Ok::<_, Infallible>(answer.body(request.into_body()).unwrap())
         });
         let _ = RUNTIME.block_on(async {
             let io = TokioIo::new(tokio::net::TcpStream::from_std(stream).unwrap());
@@ -148,6 +148,18 @@ fn an_upload_that_is_reset_never_looks_whole() {
     wait(answer).unwrap().unwrap();
     sender.abort(std::io::Error::other("given up"));
     assert!(read_until_reset(upstream).is_empty());
+}
+
+#[test]
+fn two_stated_lengths_never_reach_the_service() {
+    let (sandbox, service) = (Sandbox::new(), Mirror::new());
+    let gateway = sandbox.serve_http(service.address, PUBLIC);
+    let mut client = Client::new(&sandbox, &gateway, "");
+    let (_open, body) = Channel::new(1);
+    let answer =
+        wait(client.start(&[("content-length", "4"), ("content-length", "0")], body.boxed()))
+            .unwrap();
+    assert!(answer.is_err() && service.requests() == 0);
 }
 
 #[test]

@@ -186,6 +186,22 @@ fn clients_share_a_connection_and_only_a_harmless_request_is_sent_twice() {
 }
 
 #[test]
+fn a_body_that_the_service_may_leave_unread_ends_its_connection() {
+    for (keys, asked, status, says_close) in [
+        ("", "GET /", 200, true),
+        ("", "POST /", 404, false),
+        ("upstream_reuse = false", "POST /", 200, true),
+    ] {
+        let open = Open::new(keys);
+        let (mut client, mut service, head) = open.start(asked, "Content-Length: 2\r\n\r\n");
+        assert_eq!(head.contains("connection: close"), says_close, "{head}");
+        write!(service, "HTTP/1.1 {status} X\r\ncontent-length: 0\r\n\r\n").unwrap();
+        assert_eq!(read_answer(&mut client).unwrap().code, status);
+        assert_eq!(std::io::read_to_string(service).unwrap(), "\r\n");
+    }
+}
+
+#[test]
 fn a_failing_service_gets_a_status_that_doesnt_give_its_address() {
     let (sandbox, (_socket, dead)) = (Sandbox::new(), backend::dead());
     let gateway = sandbox.serve_http(dead, PUBLIC);

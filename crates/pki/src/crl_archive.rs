@@ -19,7 +19,10 @@ impl CrlArchive {
             return Ok(None);
         }
         files::check_format(&self.0)?;
-        Ok(CrlFile::load(&path)?.verify(std::slice::from_ref(&crl.signer))?.pop())
+        let held =
+            CrlFile::load(&path).and_then(|file| file.verify(std::slice::from_ref(&crl.signer)));
+        let damaged = "this copy of the newest CRL is damaged; make sure that the CRL in use is the newest, and delete it";
+        held.map(|mut all| all.pop()).map_err(|_| Error::file(&path, damaged))
     }
 
     /// Records `crl`, unless another gateway with this home has meanwhile recorded a newer.

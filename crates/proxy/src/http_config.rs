@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use qshield_tls::toml_file::{self, FileError, Table};
 
-use crate::config_file::switch;
+use crate::config_file::{label, switch};
 use crate::http::{self, Admits, PathPattern, Quota, Rule};
-use crate::settings::{Http, Tokens};
+use crate::http_settings::{Http, Tokens};
 
 const TOKEN_LIFETIME: Duration = Duration::from_mins(10);
 const MAX_TOKEN_LIFETIME: Duration = Duration::from_hours(12);
@@ -25,6 +25,7 @@ pub(crate) fn read(table: &mut Table<'_>, inherited: Http) -> Result<Http, FileE
         quotas: if quotas.is_empty() { inherited.quotas } else { quotas },
         tokens: tokens.transpose()?.or(inherited.tokens),
         upstream_http: table.one("upstream_http", str::parse)?.or(inherited.upstream_http),
+        upstream_reuse: table.one("upstream_reuse", switch)?.or(inherited.upstream_reuse),
         response_timeout: table.one("response_timeout", str::parse)?.or(inherited.response_timeout),
     })
 }
@@ -84,7 +85,7 @@ fn quota(mut table: Table<'_>, earlier: &[Quota]) -> Result<Quota, FileError> {
 
 fn tokens(mut table: Table<'_>, inherited: Option<Tokens>) -> Result<Tokens, FileError> {
     let keys = table.one("keys", str::parse::<PathBuf>)?.map(|path| table.resolve(&path));
-    let audience = table.one("audience", crate::config_file::label)?;
+    let audience = table.one("audience", label)?;
     let lifetime = table.one("lifetime", |text| {
         let fits = |time: &Duration| (Duration::from_secs(1)..=MAX_TOKEN_LIFETIME).contains(time);
         Some(toml_file::duration(text)?)

@@ -12,6 +12,7 @@ mod dial;
 mod gateway;
 mod http;
 mod http_config;
+mod http_settings;
 mod listener;
 mod materials;
 mod metrics;

@@ -10,12 +10,11 @@ use qshield_pki::{Credential, LocalCa, SubjectName, Trust, Usage};
 use qshield_tls::{Client, ClientAuth, ClientSettings, Policy, Server, ServerSettings};
 
 use crate::http::{HTTP1, HTTP2, HttpRoute, Pool};
+use crate::http_settings::Tokens;
 use crate::materials::{Materials, Reader};
 use crate::postgres;
 use crate::service::{Route, Service};
-use crate::settings::{
-    self, ClientTls, Forward, Listener, Mode, Protocol, Revocation, Settings, Tokens,
-};
+use crate::settings::{self, ClientTls, Forward, Listener, Mode, Protocol, Revocation, Settings};
 use crate::token::Mint;
 use crate::upstream::Upstreams;
 use crate::{UpstreamAddress, warnings};
@@ -130,6 +129,7 @@ impl Preparer<'_> {
             )),
             mint: mint.transpose()?,
             upstream_http: http.upstream_http.unwrap_or_default(),
+            reuses_upstreams: http.upstream_reuse.unwrap_or(true),
             response_timeout: http.response_timeout(),
             http2_upstreams: self.upstreams(&route.forward, listener, HTTP2)?,
             pool: Pool::default(),

@@ -10,7 +10,7 @@ pub use ipnet::IpNet;
 use qshield_pki::SubjectName;
 use qshield_tls::{AllowedName, PolicySource, ServerName, toml_file};
 
-use crate::http::{Admits, HTTP1, HTTP2, Quota, Rule};
+use crate::http_settings::Http;
 use crate::{ListenAddress, UpstreamAddress};
 
 const MAX_WORKERS: usize = 1024;
@@ -58,32 +58,6 @@ pub struct Route {
     pub tls: ServerTls,
     pub forward: Forward,
     pub http: Http,
-}
-
-/// What a route adds when its listener speaks HTTP.
-#[derive(Clone, Default)]
-pub struct Http {
-    pub(crate) rules: Vec<Rule>,
-    pub(crate) quotas: Vec<Quota>,
-    pub(crate) tokens: Option<Tokens>,
-    pub(crate) upstream_http: Option<UpstreamHttp>,
-    pub(crate) response_timeout: Option<Switched>,
-}
-
-#[derive(Clone)]
-pub(crate) struct Tokens {
-    pub(crate) keys: PathBuf,
-    pub(crate) audience: String,
-    pub(crate) lifetime: Duration,
-}
-
-#[derive(Clone, Copy, Default)]
-pub(crate) enum UpstreamHttp {
-    /// HTTP/2 for gRPC, and HTTP/1.1 for the rest.
-    #[default]
-    Auto,
-    Http1,
-    Http2,
 }
 
 /// The CRLs that go with a list of CAs. With none, revocation isn't checked.
@@ -142,7 +116,7 @@ pub struct Limits {
 
 /// A duration, or `off`.
 #[derive(Clone, Copy, Debug)]
-pub struct Switched(Option<Duration>);
+pub struct Switched(pub(crate) Option<Duration>);
 
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
 pub enum Protocol {
@@ -244,55 +218,6 @@ impl Route {
             Ok(())
         }
     }
-
-    fn check_http(&self, protocol: Protocol) -> Result<(), Conflict> {
-        let Self { tls, forward, http, .. } = self;
-        let first = |faults: &[(&'static str, bool)]| {
-            faults.iter().find(|fault| fault.1).map(|fault| fault.0)
-        };
-        let given = [
-            ("rule", !http.rules.is_empty()),
-            ("limit", !http.quotas.is_empty()),
-            ("tokens", http.tokens.is_some()),
-            ("upstream_http", http.upstream_http.is_some()),
-            ("response_timeout", http.response_timeout.is_some()),
-        ];
-        let need_clients = [
-            ("rule", http.rules.iter().any(|rule| rule.admits != Admits::Anyone)),
-            ("tokens", http.tokens.is_some()),
-        ];
-        if protocol != Protocol::Http {
-            first(&given).map_or(Ok(()), |key| {
-                conflict(key, "it would have no effect; give the listener protocol = \"http\"")
-            })
-        } else if let Some(key) = first(&need_clients).filter(|_| tls.client_ca.is_empty()) {
-            conflict(key, "no client could prove itself; give `client_ca` as well")
-        } else if forward.to.is_empty() {
-            conflict("to", "an HTTP route needs its service's address")
-        } else if forward.send_proxy {
-            conflict(
-                "send_proxy",
-                "clients share upstream connections; read X-Forwarded-For instead",
-            )
-        } else if tls.alpn.iter().any(|name| name != HTTP1 && name != HTTP2) {
-            conflict("alpn", "an HTTP listener speaks h2 and http/1.1")
-        } else if forward.tls.as_ref().is_some_and(|tls| !tls.alpn.is_empty()) {
-            conflict("upstream_tls", "in place of `alpn`, choose with `upstream_http`")
-        } else {
-            Ok(())
-        }
-    }
-}
-
-impl Http {
-    /// Whether a client may come with no certificate: to use a token, or a public rule.
-    pub(crate) fn admits_strangers(&self) -> bool {
-        self.tokens.is_some() || self.rules.iter().any(|rule| rule.admits == Admits::Anyone)
-    }
-
-    pub(crate) fn response_timeout(&self) -> Option<Duration> {
-        self.response_timeout.map_or(Some(Duration::from_secs(60)), |timeout| timeout.0)
-    }
 }
 
 impl Revocation {
@@ -338,7 +263,7 @@ impl CertificateFiles {
     }
 }
 
-fn conflict(key: &'static str, problem: &str) -> Result<(), Conflict> {
+pub(crate) fn conflict(key: &'static str, problem: &str) -> Result<(), Conflict> {
     Err(Conflict(key, problem.to_owned()))
 }
 
@@ -359,19 +284,6 @@ impl FromStr for Protocol {
             "postgres" | "postgresql" => Ok(Self::Postgres),
             "http" => Ok(Self::Http),
             _ => Err(format!("{text:?} isn't a protocol; use tcp, postgres or http")),
-        }
-    }
-}
-
-impl FromStr for UpstreamHttp {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        match text.to_ascii_lowercase().trim_start_matches("http/") {
-            "auto" => Ok(Self::Auto),
-            "1.1" => Ok(Self::Http1),
-            "2" => Ok(Self::Http2),
-            _ => Err(format!("{text:?} isn't a version of HTTP; use auto, 1.1 or 2")),
         }
     }
 }

@@ -36,6 +36,7 @@ use crate::socket::{Socket, Stream};
 use crate::token::challenge::EXPORTER_LABEL;
 
 const MAX_HEAD_BYTES: u32 = 32 << 10;
+/// hyper's own limit. Naming one would move every request's headers to the heap.
 const MAX_HEADERS: usize = 100;
 /// What a client can make us hold of its uploads, on all its streams together.
 const CONNECTION_WINDOW: u32 = 4 * STREAM_WINDOW;

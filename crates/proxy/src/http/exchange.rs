@@ -1,23 +1,20 @@
 //! One request and its answer, from the first byte to its line in the log.
 
-use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Instant, SystemTime};
 
 use hyper::header::HeaderValue;
 use hyper::{HeaderMap, Method, StatusCode, Uri, Version};
-use serde::Serialize;
 
 use super::caller::Caller;
 use super::pool::{Lease, Link};
 use super::quota::Permit;
-use super::visit::{View, Visit};
+use super::request_line::RequestLine;
+use super::view::View;
+use super::visit::Visit;
 use super::{headers, lock};
 use crate::access_line::verdict;
 use crate::outcome::{Ending, Outcome};
-
-/// The client chooses its path, and a line in the log should stay short.
-const MAX_LOGGED_BYTES: usize = 1000;
 
 /// Both bodies hold this, so it is dropped, and logged, when the last of them ends.
 pub(super) struct Exchange {
@@ -39,52 +36,18 @@ pub(super) struct Asked {
 }
 
 #[derive(Default)]
-struct Progress {
-    caller: Option<Arc<Caller>>,
-    is_downgrade: bool,
+pub(super) struct Progress {
+    pub(super) caller: Option<Arc<Caller>>,
+    pub(super) is_downgrade: bool,
     is_named: bool,
     permit: Option<Permit>,
-    link: Option<Arc<Link>>,
+    pub(super) link: Option<Arc<Link>>,
     lease: Option<Lease>,
-    status: Option<StatusCode>,
+    pub(super) status: Option<StatusCode>,
     is_answered: bool,
-    ending: Option<Ending>,
-    bytes: (u64, u64),
+    pub(super) ending: Option<Ending>,
+    pub(super) bytes: (u64, u64),
     last_upload: Option<Instant>,
-}
-
-/// What the access log says of a request. Its fields are a promise to whoever parses them.
-#[derive(Serialize)]
-struct RequestLine<'a> {
-    schema: u8,
-    event: &'static str,
-    time: String,
-    listener: &'a str,
-    peer: Option<SocketAddr>,
-    outcome: &'static str,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    reason: Option<&'a str>,
-    http: &'static str,
-    method: &'a str,
-    host: Option<&'a str>,
-    path: &'a str,
-    code: Option<u16>,
-    identity: Option<&'a str>,
-    tenant: Option<&'a str>,
-    roles: Vec<&'a str>,
-    serial: Option<String>,
-    credential: Option<&'static str>,
-    client_signature: Option<&'static str>,
-    group: &'static str,
-    status: &'static str,
-    authentication: &'static str,
-    downgrade: bool,
-    upstream: Option<&'a str>,
-    bytes_in: u64,
-    bytes_out: u64,
-    duration_ms: u128,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    suppressed: Option<u64>,
 }
 
 impl Exchange {
@@ -169,60 +132,10 @@ impl Exchange {
     pub(super) fn fail(&self, ending: Ending) {
         lock(&self.progress).ending.get_or_insert(ending);
     }
-
-    fn line<'a>(
-        &'a self,
-        progress: &'a Progress,
-        now: Instant,
-        suppressed: u64,
-    ) -> RequestLine<'a> {
-        let short = |text: &'a str| &text[..text.floor_char_boundary(MAX_LOGGED_BYTES)];
-        let (asked, group) = (&self.asked, self.visit.session().group);
-        let caller = progress.caller.as_deref();
-        let peer = caller.map(|caller| &caller.peer);
-        RequestLine {
-            schema: 1,
-            event: "request",
-            time: crate::access_line::timestamp(),
-            listener: &self.view.metrics.label,
-            peer: self.visit.peer,
-            outcome: progress.outcome().name(),
-            reason: progress.ending.as_ref().map(|ending| ending.reason.as_str()),
-            http: match asked.version {
-                Version::HTTP_2 => "2",
-                Version::HTTP_11 => "1.1",
-                _ => "1.0",
-            },
-            method: short(asked.method.as_str()),
-            host: asked.authority.as_ref().ok().and_then(|host| super::target::host(host).ok()),
-            path: short(asked.uri.path()),
-            code: progress.status.map(|status| status.as_u16()),
-            identity: peer.map(|peer| peer.identity.as_str()),
-            tenant: peer.and_then(|peer| Some(peer.claims.tenant.as_ref()?.as_str())),
-            roles: peer
-                .iter()
-                .flat_map(|peer| &peer.claims.roles)
-                .map(|role| role.as_str())
-                .collect(),
-            serial: peer.and_then(|peer| Some(peer.lineage.serial()?.to_string())),
-            credential: caller
-                .map(|caller| if caller.has_token() { "token" } else { "certificate" }),
-            client_signature: peer.and_then(|peer| Some(peer.lineage.algorithms.first()?.name())),
-            group: group.name(),
-            status: verdict(group.is_quantum_safe()),
-            authentication: caller.map_or("unknown", |_| verdict(!progress.is_downgrade)),
-            downgrade: progress.is_downgrade,
-            upstream: progress.link.as_ref().map(|link| &*link.name),
-            bytes_in: progress.bytes.0,
-            bytes_out: progress.bytes.1,
-            duration_ms: (now - self.started).as_millis(),
-            suppressed: Some(suppressed).filter(|count| *count > 0),
-        }
-    }
 }
 
 impl Progress {
-    fn outcome(&self) -> Outcome {
+    pub(super) fn outcome(&self) -> Outcome {
         self.ending.as_ref().map_or(Outcome::Ok, |ending| ending.outcome)
     }
 }
@@ -250,7 +163,7 @@ impl Drop for Exchange {
         let failure = progress.ending.as_ref().filter(|_| may_flood);
         let log = &self.visit.shared.access_log;
         if let Some(suppressed) = log.admit(&metrics.label, self.visit.peer, failure) {
-            log.write(|| self.line(&progress, now, suppressed));
+            log.write(|| RequestLine::new(self, &progress, now, suppressed));
         }
     }
 }

@@ -16,11 +16,12 @@ use hyper::{Method, Request, Response, StatusCode, Uri, Version};
 use super::body::{Download, Upload, cause};
 use super::exchange::{Asked, Exchange};
 use super::refusal::Refusal;
-use super::visit::{Site, Visit};
+use super::view::Site;
+use super::visit::Visit;
 use super::{headers, lock, login, target};
+use crate::http_settings::UpstreamHttp;
 use crate::outcome::{Ending, Outcome};
 use crate::service::Violation;
-use crate::settings::UpstreamHttp;
 use crate::token::challenge::RESERVED;
 
 /// The two ends of a WebSocket that the backend has accepted, for the connection to relay.
@@ -196,7 +197,10 @@ fn rewrite(
         headers::join_cookies(fields);
         if kind == Kind::WebSocket {
             headers::ask_for_websocket(fields);
-        } else if body.size_hint().exact().is_none() {
+        } else if is_last_on_its_connection(&head.method, body, site) {
+            fields.insert(header::CONNECTION, HeaderValue::from_static("close"));
+        }
+        if body.size_hint().exact().is_none() {
             // Without this, hyper would take a GET to have no body.
             fields.insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
         }
@@ -204,6 +208,13 @@ fn rewrite(
     }
     head.uri = Uri::from_parts(target).map_err(Refusal::bad_request)?;
     Ok(())
+}
+
+/// A service that ignores a body would read it as the next request, with whatever identity headers
+/// the client put there. Simple servers do so for methods that rarely have one.
+fn is_last_on_its_connection(method: &Method, body: &Upload, site: Site<'_>) -> bool {
+    !site.http.reuses_upstreams
+        || (body.0.is_some() && ![Method::POST, Method::PUT, Method::PATCH].contains(method))
 }
 
 /// A kept connection may close just as it is used. A request gets one more try on a new one, if it
@@ -232,9 +243,16 @@ async fn send(
         let is_repeatable =
             may_retry && request.body().0.is_none() && request.method().is_idempotent();
         let spare = is_repeatable.then(|| copy_of(&request));
+        let (has_body, is_last) = (
+            request.body().0.is_some(),
+            is_last_on_its_connection(request.method(), request.body(), site),
+        );
         let mut failure = match lease.send(request).await {
             Ok(response) => {
-                exchange.hold(lease);
+                // A service may turn a request down without reading its body.
+                if is_http2 || !(is_last || has_body && !response.status().is_success()) {
+                    exchange.hold(lease);
+                }
                 return Ok(response);
             }
             Err(failure) => failure,

@@ -16,7 +16,7 @@ use super::caller::Caller;
 use super::exchange::Exchange;
 use super::lock;
 use super::refusal::{Refusal, json};
-use super::visit::Site;
+use super::view::Site;
 use crate::outcome::Outcome;
 use crate::token::challenge::{self, CHALLENGE_PATH, Challenge, PROOF_PATH, Proof, TOKEN_PATH};
 use crate::token::{decode, encode};

@@ -10,8 +10,10 @@ mod login;
 mod pool;
 mod quota;
 mod refusal;
+mod request_line;
 mod rule;
 mod target;
+mod view;
 mod visit;
 mod wire;
 
@@ -24,7 +26,7 @@ pub(crate) use pool::Pool;
 pub(crate) use quota::{Meter, Quota};
 pub(crate) use rule::{Admits, PathPattern, Rule, method, role};
 
-use crate::settings::UpstreamHttp;
+use crate::http_settings::UpstreamHttp;
 use crate::token::Mint;
 use crate::upstream::Upstreams;
 
@@ -38,6 +40,7 @@ pub(crate) struct HttpRoute {
     pub(crate) meter: Arc<Meter>,
     pub(crate) mint: Option<Mint>,
     pub(crate) upstream_http: UpstreamHttp,
+    pub(crate) reuses_upstreams: bool,
     pub(crate) response_timeout: Option<Duration>,
     /// The route's upstreams again, asked for HTTP/2.
     pub(crate) http2_upstreams: Upstreams,

@@ -14,7 +14,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use qshield_tls::Transcript;
 
 use super::body::{Upload, cause};
-use super::visit::Site;
+use super::view::Site;
 use super::{HTTP2, lock};
 use crate::metrics::ListenerMetrics;
 use crate::outcome::{Ending, Outcome};

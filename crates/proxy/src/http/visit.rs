@@ -2,27 +2,22 @@
 
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, LazyLock, Mutex, Weak};
-use std::time::{Duration, Instant, SystemTime};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Instant, SystemTime};
 
 use aws_lc_rs::constant_time::verify_slices_are_equal;
-use hyper::StatusCode;
-use hyper::header::{HeaderValue, RETRY_AFTER};
-use qshield_tls::{Established, Server, Session, Transcript};
+use hyper::header::HeaderValue;
+use qshield_tls::{Established, Session, Transcript};
 use tokio::sync::watch;
 
 use super::caller::{self, Caller};
 use super::exchange::{Asked, Exchange};
 use super::login::Logins;
-use super::quota::{Excess, Permit, Quota};
 use super::refusal::{Refusal, header_text};
-use super::{HttpRoute, lock, target};
+use super::view::{Site, View};
+use super::{lock, target};
 use crate::gateway::{Current, Shared};
-use crate::metrics::ListenerMetrics;
-use crate::outcome::Outcome;
-use crate::service::{Route, Service, Violation};
-
-static ANONYMOUS: LazyLock<Arc<str>> = LazyLock::new(|| "anonymous clients".into());
+use crate::service::Violation;
 
 pub(super) struct Visit {
     /// A sender can look without being counted as a connection.
@@ -44,29 +39,6 @@ struct State {
     /// The requests that are with the backend.
     open: Vec<Weak<Exchange>>,
     last_ended: Instant,
-}
-
-/// A connection as one set of settings sees it.
-pub(super) struct View {
-    pub(super) service: Arc<Service>,
-    pub(super) metrics: Arc<ListenerMetrics>,
-    standing: Result<Standing, Violation>,
-}
-
-struct Standing {
-    route: usize,
-    certified: Option<Arc<Caller>>,
-}
-
-/// A route that is known to speak HTTP.
-#[derive(Clone, Copy)]
-pub(super) struct Site<'a> {
-    pub(super) service: &'a Service,
-    pub(super) route: &'a Route,
-    pub(super) server: &'a Server,
-    pub(super) http: &'a HttpRoute,
-    /// Whoever showed a certificate in the handshake.
-    pub(super) certified: Option<&'a Arc<Caller>>,
 }
 
 impl Visit {
@@ -155,7 +127,7 @@ impl Visit {
         let open = self.open_requests();
         let of_requests =
             open.iter().filter_map(|exchange| self.recheck_request(exchange, &view).err());
-        let all = view.standing.as_ref().err().cloned().into_iter().chain(of_requests);
+        let all = view.site().err().into_iter().chain(of_requests);
         all.min_by_key(|violation| violation.drain).map_or(Ok(()), Err)
     }
 
@@ -237,79 +209,5 @@ impl Visit {
                 HeaderValue::from_bytes(token.as_bytes()).ok().map(|copy| (copy, caller.clone()));
         }
         Ok(Some(caller))
-    }
-}
-
-impl View {
-    fn new(
-        admitted: Result<(&Route, Option<qshield_tls::Peer>), Violation>,
-        current: &Current,
-    ) -> Arc<Self> {
-        let standing = admitted.map(|(route, peer)| Standing {
-            route: current.service.routes.element_offset(route).unwrap_or(usize::MAX),
-            certified: peer.map(|peer| Caller::new(peer, None)),
-        });
-        Arc::new(Self {
-            service: current.service.clone(),
-            metrics: current.metrics.clone(),
-            standing,
-        })
-    }
-
-    pub(super) fn site(&self) -> Result<Site<'_>, Violation> {
-        let (service, standing) =
-            (&*self.service, self.standing.as_ref().map_err(Violation::clone)?);
-        match service.routes.get(standing.route) {
-            Some(route @ Route { server: Some(server), http: Some(http), .. }) => {
-                Ok(Site { service, route, server, http, certified: standing.certified.as_ref() })
-            }
-            _ => Err(service.violation("its listener no longer speaks HTTP")),
-        }
-    }
-}
-
-impl Site<'_> {
-    /// The handshake met this route's policy and no other's, so the request must stay on it.
-    pub(super) fn check_host<'a>(&self, asked: &'a Asked) -> Result<&'a str, Refusal> {
-        let host = asked.authority.as_ref().map_err(|why| *why).and_then(target::host);
-        let host = host.map_err(Refusal::bad_request)?;
-        if self.service.route(Some(host)).is_some_and(|route| std::ptr::eq(route, self.route)) {
-            return Ok(host);
-        }
-        let reason =
-            format!("this connection wasn't made for {host}; open one with that server name");
-        Err(Refusal::new(StatusCode::MISDIRECTED_REQUEST, Outcome::Misdirected.because(reason)))
-    }
-
-    pub(super) fn take_quota(
-        &self,
-        caller: Option<&Caller>,
-        now: Instant,
-    ) -> Result<Permit, Refusal> {
-        let account = caller.map_or(&*ANONYMOUS, |caller| &caller.account);
-        let quota = Quota::find(
-            &self.http.quotas,
-            caller.and_then(|caller| caller.peer.claims.tenant.as_ref()),
-        );
-        let limited = |reason: String, wait: Duration| {
-            let seconds = (wait.as_millis() as u64).div_ceil(1000).max(1);
-            Refusal::new(StatusCode::TOO_MANY_REQUESTS, Outcome::RateLimited.because(reason))
-                .with(RETRY_AFTER, seconds.into())
-        };
-        let permit =
-            self.http.meter.take(account, quota, self.service.limits.max_connections(), now);
-        permit.map_err(|excess| match excess {
-            Excess::Rate(wait) => {
-                limited(format!("over the rate limit for {account}; slow down"), wait)
-            }
-            Excess::Concurrent(limit) => limited(
-                format!("{limit} requests are open for {account}; wait for one to end"),
-                Duration::ZERO,
-            ),
-            Excess::Route => Refusal::new(
-                StatusCode::SERVICE_UNAVAILABLE,
-                Outcome::OverLimit.because("the route has as many requests or callers as it takes"),
-            ),
-        })
     }
 }

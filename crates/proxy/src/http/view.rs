@@ -1,0 +1,116 @@
+//! A connection as one set of settings sees it: its route, and who showed a certificate.
+
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+use hyper::StatusCode;
+use hyper::header::RETRY_AFTER;
+use qshield_tls::{Peer, Server};
+
+use super::caller::Caller;
+use super::exchange::Asked;
+use super::quota::{Excess, Permit, Quota};
+use super::refusal::Refusal;
+use super::{HttpRoute, target};
+use crate::gateway::Current;
+use crate::metrics::ListenerMetrics;
+use crate::outcome::Outcome;
+use crate::service::{Route, Service, Violation};
+
+static ANONYMOUS: LazyLock<Arc<str>> = LazyLock::new(|| "anonymous clients".into());
+
+pub(super) struct View {
+    pub(super) service: Arc<Service>,
+    pub(super) metrics: Arc<ListenerMetrics>,
+    standing: Result<Standing, Violation>,
+}
+
+struct Standing {
+    route: usize,
+    certified: Option<Arc<Caller>>,
+}
+
+/// A route that is known to speak HTTP.
+#[derive(Clone, Copy)]
+pub(super) struct Site<'a> {
+    pub(super) service: &'a Service,
+    pub(super) route: &'a Route,
+    pub(super) server: &'a Server,
+    pub(super) http: &'a HttpRoute,
+    /// Whoever showed a certificate in the handshake.
+    pub(super) certified: Option<&'a Arc<Caller>>,
+}
+
+impl View {
+    pub(super) fn new(
+        admitted: Result<(&Route, Option<Peer>), Violation>,
+        current: &Current,
+    ) -> Arc<Self> {
+        let standing = admitted.map(|(route, peer)| Standing {
+            route: current.service.routes.element_offset(route).unwrap_or(usize::MAX),
+            certified: peer.map(|peer| Caller::new(peer, None)),
+        });
+        Arc::new(Self {
+            service: current.service.clone(),
+            metrics: current.metrics.clone(),
+            standing,
+        })
+    }
+
+    pub(super) fn site(&self) -> Result<Site<'_>, Violation> {
+        let (service, standing) =
+            (&*self.service, self.standing.as_ref().map_err(Violation::clone)?);
+        match service.routes.get(standing.route) {
+            Some(route @ Route { server: Some(server), http: Some(http), .. }) => {
+                Ok(Site { service, route, server, http, certified: standing.certified.as_ref() })
+            }
+            _ => Err(service.violation("its listener no longer speaks HTTP")),
+        }
+    }
+}
+
+impl Site<'_> {
+    /// The handshake met this route's policy and no other's, so the request must stay on it.
+    pub(super) fn check_host<'a>(&self, asked: &'a Asked) -> Result<&'a str, Refusal> {
+        let host = asked.authority.as_ref().map_err(|why| *why).and_then(target::host);
+        let host = host.map_err(Refusal::bad_request)?;
+        if self.service.route(Some(host)).is_some_and(|route| std::ptr::eq(route, self.route)) {
+            return Ok(host);
+        }
+        let reason =
+            format!("this connection wasn't made for {host}; open one with that server name");
+        Err(Refusal::new(StatusCode::MISDIRECTED_REQUEST, Outcome::Misdirected.because(reason)))
+    }
+
+    pub(super) fn take_quota(
+        &self,
+        caller: Option<&Caller>,
+        now: Instant,
+    ) -> Result<Permit, Refusal> {
+        let account = caller.map_or(&*ANONYMOUS, |caller| &caller.account);
+        let quota = Quota::find(
+            &self.http.quotas,
+            caller.and_then(|caller| caller.peer.claims.tenant.as_ref()),
+        );
+        let limited = |reason: String, wait: Duration| {
+            let seconds = (wait.as_millis() as u64).div_ceil(1000).max(1);
+            Refusal::new(StatusCode::TOO_MANY_REQUESTS, Outcome::RateLimited.because(reason))
+                .with(RETRY_AFTER, seconds.into())
+        };
+        let permit =
+            self.http.meter.take(account, quota, self.service.limits.max_connections(), now);
+        permit.map_err(|excess| match excess {
+            Excess::Rate(wait) => {
+                limited(format!("over the rate limit for {account}; slow down"), wait)
+            }
+            Excess::Concurrent(limit) => limited(
+                format!("{limit} requests are open for {account}; wait for one to end"),
+                Duration::ZERO,
+            ),
+            Excess::Route => Refusal::new(
+                StatusCode::SERVICE_UNAVAILABLE,
+                Outcome::OverLimit.because("the route has as many requests or callers as it takes"),
+            ),
+        })
+    }
+}
