@@ -40,7 +40,7 @@ pub enum KeyError {
     )]
     Unreadable,
     /// An encrypted key didn't open.
-    #[error("the passphrase is wrong, or the key is damaged")]
+    #[error("the passphrase is wrong (spaces at its ends count), or the key is damaged")]
     WrongPassphrase,
     /// The algorithm can't do what was asked.
     #[error("this operation isn't available for {0} keys")]
