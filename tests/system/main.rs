@@ -4,18 +4,29 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod authority;
 mod expect;
+mod http_listener;
 mod peers;
 
+mod ca_keys;
+mod challenge;
 mod chromium;
 mod curl;
+mod grpc;
 mod haproxy;
+mod http_curl;
 mod key_exchange;
 mod key_files;
 mod local_ca;
 mod mutual_tls;
+mod our_chains;
 mod postgres;
 mod public_vectors;
+mod quantum_api;
 mod sessions;
 mod signatures;
+mod signing_requests;
+mod their_chains;
 mod versions_and_suites;
+mod websocket;

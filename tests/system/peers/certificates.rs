@@ -16,6 +16,8 @@ pub struct KeyKind {
 pub const ML_DSA_44: KeyKind = kind("ML-DSA-44", "mldsa44", "ML-DSA-44");
 pub const ML_DSA_65: KeyKind = kind("ML-DSA-65", "mldsa65", "ML-DSA-65");
 pub const ML_DSA_87: KeyKind = kind("ML-DSA-87", "mldsa87", "ML-DSA-87");
+/// A set that signs quickly.
+pub const SLH_DSA: KeyKind = kind("SLH-DSA-SHA2-128f", "slhdsa_sha2_128f", "SLH-DSA-SHA2-128f");
 pub const P256: KeyKind = kind("ECDSA-P256", "ecdsa_secp256r1_sha256", "EC -pkeyopt group:P-256");
 pub const P384: KeyKind = kind("ECDSA-P384", "ecdsa_secp384r1_sha384", "EC -pkeyopt group:P-384");
 pub const P521: KeyKind = kind("ECDSA-P521", "ecdsa_secp521r1_sha512", "EC -pkeyopt group:P-521");
@@ -23,7 +25,7 @@ pub const ED25519: KeyKind = kind("Ed25519", "ed25519", "ED25519");
 pub const RSA: KeyKind = kind("RSA", "rsa_pss_rsae_sha256", "RSA -pkeyopt bits:2048");
 
 pub const FOR_LOCALHOST: &str = "-addext subjectAltName=DNS:localhost";
-const CA_EXTENSIONS: &str =
+pub const CA_EXTENSIONS: &str =
     "-addext basicConstraints=critical,CA:TRUE -addext keyUsage=critical,keyCertSign";
 
 impl KeyKind {

@@ -4,6 +4,7 @@ pub mod certificates;
 pub mod openssl;
 pub mod postgres;
 mod process;
+pub mod python;
 
 use std::path::PathBuf;
 
