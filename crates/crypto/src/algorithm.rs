@@ -233,6 +233,10 @@ table! {
         ECDSA_P256 = "ECDSA-P256", Classical, USE, [0x0403], ["1.2.840.10045.3.1.7"], Some((65, 72));
         ECDSA_P384 = "ECDSA-P384", Classical, USE, [0x0503], ["1.3.132.0.34"], Some((97, 104));
         ECDSA_P521 = "ECDSA-P521", Classical, USE, [0x0603], ["1.3.132.0.35"], Some((133, 139));
+        ECDSA_SECP256K1 = "ECDSA-secp256k1", Classical, RECOGNISE, [], ["1.3.132.0.10"], None;
+        ECDSA_BRAINPOOLP256R1 = "ECDSA-brainpoolP256r1", Classical, RECOGNISE, [], ["1.3.36.3.3.2.8.1.1.7"], None;
+        ECDSA_BRAINPOOLP384R1 = "ECDSA-brainpoolP384r1", Classical, RECOGNISE, [], ["1.3.36.3.3.2.8.1.1.11"], None;
+        ECDSA_BRAINPOOLP512R1 = "ECDSA-brainpoolP512r1", Classical, RECOGNISE, [], ["1.3.36.3.3.2.8.1.1.13"], None;
         // A signature in a certificate doesn't name the issuer's curve.
         ECDSA = "ECDSA", Classical, RECOGNISE, [],
             ["1.2.840.10045.2.1", "1.2.840.10045.4.1", "1.2.840.10045.4.3.2", "1.2.840.10045.4.3.3", "1.2.840.10045.4.3.4"], None;

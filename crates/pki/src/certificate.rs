@@ -5,6 +5,7 @@ use aws_lc_rs::digest::{Context, SHA256};
 use qshield_crypto::Algorithm;
 use rustls_pki_types::{CertificateDer, ServerName};
 use x509_cert::certificate::{CertificateInner, Raw, Version};
+use x509_cert::der::asn1::{AnyRef, ObjectIdentifier};
 use x509_cert::der::oid::AssociatedOid;
 use x509_cert::der::{self, Decode, Encode};
 use x509_cert::ext::Extension;
@@ -44,7 +45,9 @@ impl Certificate {
     }
 
     pub fn from_der(der: CertificateDer<'static>) -> der::Result<Self> {
-        Ok(Self { parsed: CertificateInner::from_der(&der)?, der })
+        let parsed = CertificateInner::from_der(&der)
+            .or_else(|error| CertificateInner::from_der(&with_small_arcs(&der).ok_or(error)?))?;
+        Ok(Self { parsed, der })
     }
 
     pub fn der(&self) -> &CertificateDer<'static> {
@@ -203,4 +206,20 @@ impl Certificate {
     fn extension<'a, T: Decode<'a> + AssociatedOid>(&'a self) -> Option<T> {
         Some(self.parsed.tbs_certificate().get_extension().ok()??.1)
     }
+}
+
+/// x509-cert refuses an OID with an arc past 32 bits, as those made from a UUID have. This copy
+/// has each such extension under another unknown OID. Signatures are checked on the original.
+fn with_small_arcs(der: &[u8]) -> Option<Vec<u8>> {
+    let parts = |sequence| Vec::<AnyRef<'_>>::from_der(sequence).ok();
+    let fields: Vec<AnyRef<'_>> = parts(der)?.first()?.decode_as().ok()?;
+    let mut copy = der.to_vec();
+    for extension in parts(fields.last()?.value())? {
+        let oid = extension.decode_as::<Vec<AnyRef<'_>>>().ok()?.first()?.value();
+        if ObjectIdentifier::from_bytes(oid).is_err() {
+            let start = der.element_offset(oid.first()?)?;
+            copy[start..][..oid.len()].iter_mut().for_each(|byte| *byte &= 0x7f);
+        }
+    }
+    Some(copy)
 }

@@ -7,6 +7,7 @@ use qshield_crypto::SigningKey;
 use qshield_crypto::algorithm::Purpose;
 use x509_cert::der::Decode;
 use x509_cert::der::asn1::Any;
+use x509_cert::der::oid::db::rfc5912::ID_RSASSA_PSS;
 
 use crate::public_key::{identifying_oid, known, name_of};
 use crate::{Certificate, Crl, Error, PublicKey, Request, files, pem, request, revocation};
@@ -84,7 +85,9 @@ impl Contents {
             identifying_oid(info.algorithm.oid, info.algorithm.parameters.map(Any::from).as_ref())
         });
         let signs = |oid| {
-            known(oid).is_ok_and(|one| one.is_implemented() && one.purpose() == Purpose::Signature)
+            oid != ID_RSASSA_PSS
+                && known(oid)
+                    .is_ok_and(|one| one.is_implemented() && one.purpose() == Purpose::Signature)
         };
         if is_encrypted || oid.is_some_and(|oid| !signs(oid)) {
             self.unread_key = Some(oid.map(name_of));

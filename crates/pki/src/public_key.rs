@@ -4,6 +4,7 @@ use aws_lc_rs::digest::{SHA256, digest};
 use qshield_crypto::algorithm::{self, Algorithm, Purpose};
 use qshield_crypto::{SignatureError, SigningKey};
 use x509_cert::der::asn1::{Any, BitString, ObjectIdentifier, UintRef};
+use x509_cert::der::oid::db::rfc5912::ID_RSASSA_PSS;
 use x509_cert::der::oid::db::{DB, rfc5912};
 use x509_cert::der::{Decode, Encode};
 use x509_cert::{AlgorithmIdentifier, SubjectPublicKeyInfo};
@@ -48,7 +49,8 @@ impl PublicKey {
     pub fn signing_algorithm(&self) -> Result<&'static Algorithm, Rejection> {
         let signs = |one: &&Algorithm| one.is_implemented() && one.purpose() == Purpose::Signature;
         let sized = self.rsa_bits().is_none_or(|bits| (2048..=8192).contains(&bits));
-        let usable = self.algorithm().ok().filter(signs).filter(|_| sized);
+        let usable =
+            self.algorithm().ok().filter(signs).filter(|_| sized && self.oid() != ID_RSASSA_PSS);
         usable.ok_or_else(|| Rejection::Unsupported(self.to_string()))
     }
 
@@ -75,6 +77,7 @@ impl PublicKey {
 impl fmt::Display for PublicKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.rsa_bits() {
+            Some(bits) if self.oid() == ID_RSASSA_PSS => write!(f, "RSA-PSS-{bits}"),
             Some(bits) => write!(f, "RSA-{bits}"),
             None => f.write_str(&name_of(self.oid())),
         }
@@ -92,7 +95,8 @@ pub(crate) fn known(oid: ObjectIdentifier) -> Result<&'static Algorithm, Rejecti
 }
 
 pub(crate) fn name_of(oid: ObjectIdentifier) -> String {
-    let name = algorithm::by_oid(&oid.to_string()).map(Algorithm::name).or(DB.by_oid(&oid));
+    let in_table = algorithm::by_oid(&oid.to_string()).map(Algorithm::name);
+    let name = (oid == ID_RSASSA_PSS).then_some("RSA-PSS").or(in_table).or(DB.by_oid(&oid));
     name.map_or_else(|| format!("OID {oid}"), str::to_owned)
 }
 
