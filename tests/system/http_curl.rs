@@ -167,6 +167,20 @@ fn a_refusal_during_a_large_upload_is_still_read() {
     }
 }
 
+/// The service's close fails the gateway's next write, with the answer already there to be read.
+#[test]
+#[ignore = "needs real peers; run scripts/system-tests"]
+fn a_services_own_refusal_during_a_large_upload_is_passed_on() {
+    let listener = strict_listener(QUICK_ROOT);
+    make_large_file(&listener);
+    for (version, flag) in VERSIONS.repeat(25) {
+        let upload =
+            format!("{flag} {} --header Expect: --upload-file large", presenting("client"));
+        curl(&listener, "/v1/acme/too-large", &upload)
+            .assert_says(&format!("< HTTP/{version} 413"));
+    }
+}
+
 fn debian_curl(listener: &HttpListener, path: &str, flags: &str) -> Report {
     let version = Process::run(listener.sandbox.command(DEBIAN_CURL, "--version"));
     let is_old = version.output.contains("OpenSSL/3.0.");

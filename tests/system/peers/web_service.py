@@ -1,4 +1,7 @@
-"""A web service. GET .../download sends the file `large`; all else is answered with what came."""
+"""A web service that answers with the headers and the hash of the body that it got.
+
+.../download sends the file `large`, and .../too-large answers 413 and closes, with the body unread.
+"""
 
 import hashlib
 import json
@@ -29,6 +32,9 @@ class Handler(BaseHTTPRequestHandler):
             self.start_answer(Path("large").stat().st_size)
             with open("large", "rb") as file:
                 shutil.copyfileobj(file, self.wfile)
+            return
+        if self.path.endswith("/too-large"):
+            self.send_error(413)
             return
         digest = hashlib.sha256()
         for part in self.body_parts():
