@@ -34,7 +34,7 @@ pub(crate) struct Verify {
     /// Require that it may be used at this end of a connection
     #[arg(long, value_name = "server|client")]
     usage: Option<Usage>,
-    /// Require that it is for this DNS name or IP address
+    /// Require that it is for this DNS name or IP address, and unless told otherwise for a server
     #[arg(long, value_name = "NAME", value_parser = settings::server_name)]
     name: Option<ServerName<'static>>,
     /// Require that this policy permits every algorithm in the chain
@@ -60,6 +60,8 @@ impl CertCommand {
             .collect::<Result<Vec<_>, _>>()?;
         let at = at.unwrap_or_else(SystemTime::now);
 
+        // A name is asked for in order to serve it.
+        let usage = usage.or(name.as_ref().map(|_| Usage::Server));
         let expected = Expectations { roots: Some(roots), crls: crls.concat(), usage, at };
         let mut examined = Examination::of(given, &expected);
         if let Some(name) = name.filter(|name| !examined.path[0].is_valid_for(name)) {

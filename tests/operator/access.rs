@@ -336,6 +336,7 @@ fn challenges(world: &World) {
     assert_eq!(verdict, "200");
     assert_eq!(api::submit(&mut stream, "localhost", &proof).verdict(), stale);
     assert_eq!(api::submit(&mut open(), "localhost", &proof).verdict(), stale);
+    let (_, mut stream, proof) = prove("composite", Forgery::None, "localhost", "localhost");
     api::nonce(&mut stream);
     assert_eq!(api::submit(&mut stream, "localhost", &proof).verdict(), stale);
 

@@ -58,7 +58,7 @@ fn the_defaults_make_a_chain_that_says_what_was_asked() {
         "{made}"
     );
     sandbox.ok("ca issue --dir ca --name API.example --name ::1 --name spiffe://example/a+b --tenant acme --role b --role a --usage client --out api.example");
-    let verified = sandbox.json("cert verify api.example.crt --ca ca/root.crt --crl ca/crl.pem --policy post-quantum --name ::1");
+    let verified = sandbox.json("cert verify api.example.crt --ca ca/root.crt --crl ca/crl.pem --policy post-quantum --name ::1 --usage client");
     let leaf = &verified["chain"][0];
     assert_eq!(leaf["names"], json!(["api.example", "::1", "spiffe://example/a+b"]));
     assert_eq!(

@@ -17,6 +17,11 @@ fn verify_gives_each_reason_that_a_chain_fails() {
     let mut damaged = der("ca/root.crt");
     *damaged.iter_mut().nth_back(100).unwrap() ^= 1;
     sandbox.write("damaged.der", damaged);
+    sandbox.issue("foreign", "--dir other");
+    sandbox.write(
+        "masked.crt",
+        sandbox.read("other/root.crt") + &sandbox.read("a.crt") + &sandbox.read("foreign.crt"),
+    );
     sandbox.write("backwards.crt", sandbox.read("ca/root.crt") + &sandbox.read("a.crt"));
 
     for arguments in [
@@ -41,6 +46,8 @@ fn verify_gives_each_reason_that_a_chain_fails() {
         ("a.crt --ca ca/root.crt --policy cnsa2", "policy cnsa2 forbids ML-DSA-65"),
         ("a.crt --ca ca/root.crt --crl ca/root.crl", "there is no CRL from the issuer"),
         ("revoked.crt --ca ca/root.crt --crl ca/crl.pem", "was revoked at"),
+        ("ca/issuing/1.crt --ca ca/root.crt --usage client", "digitalSignature"),
+        ("masked.crt --ca ca/root.crt", "it comes first in the file"),
         ("a.key --ca ca/root.crt", "a.key: no `BEGIN CERTIFICATE` block"),
     ] {
         sandbox.fails(&format!("cert verify {arguments}"), 1, message);

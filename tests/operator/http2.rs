@@ -1,7 +1,7 @@
 //! HTTP/2 on either side. `connect` carries the client's bytes, and presents its certificate.
 
 use std::convert::Infallible;
-use std::io::Write;
+
 use std::net::SocketAddr;
 use std::sync::LazyLock;
 
@@ -140,14 +140,40 @@ fn an_upload_that_is_reset_never_looks_whole() {
     let gateway = sandbox.serve_http(service.address, PUBLIC);
     let mut client = Client::new(&sandbox, &gateway, "");
     let (mut sender, body) = Channel::new(1);
-    let answer = client.start(&[], body.boxed());
+    let _answer = client.start(&[], body.boxed());
     wait(sender.send_data("half".into())).unwrap();
     let mut upstream = service.accept();
     read_through(&mut upstream, "half\r\n").unwrap();
-    upstream.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n").unwrap();
-    wait(answer).unwrap().unwrap();
+
     sender.abort(std::io::Error::other("given up"));
     assert!(read_until_reset(upstream).is_empty());
+}
+
+#[test]
+fn tenants_share_no_http2_connection() {
+    let sandbox = Sandbox::with_ca();
+    for (name, tenant) in [("a1", "acme"), ("a2", "acme"), ("g", "globex")] {
+        sandbox.issue(name, &format!("--tenant {tenant}"));
+    }
+    let service = sandbox.serve(&format!("--alpn h2 --to {}", echo()));
+    let gateway = sandbox.serve_http(
+        service.address(),
+        &format!("{TRUST}upstream_tls = {{}}\nupstream_http = 2\n{ANY_CLIENT}"),
+    );
+    for (name, connections) in [("a1", 1), ("a2", 1), ("g", 2)] {
+        assert_eq!(ask(&mut sandbox.open(&gateway, Some(name)), "GET /", "").unwrap().code, 200);
+        assert_eq!(service.metric("qshield_connections_live", ""), connections);
+    }
+}
+
+#[test]
+fn a_proof_is_not_read_without_a_challenge() {
+    let (sandbox, service) = (Sandbox::with_ca(), Mirror::new());
+    let gateway = sandbox.serve_http(service.address, &format!("{TRUST}{ANY_CLIENT}"));
+    let (_never_ended, body) = Channel::new(1);
+    let request = Request::post("https://localhost/.qshield/proof").body(body.boxed()).unwrap();
+    let mut client = Client::new(&sandbox, &gateway, "");
+    assert_eq!(wait(client.sender.send_request(request)).unwrap().status(), 403);
 }
 
 #[test]

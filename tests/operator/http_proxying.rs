@@ -2,6 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::time::Duration;
 
 use serde_json::Value;
 
@@ -10,7 +11,7 @@ use crate::api::{
 };
 use crate::client::{Tls, ping, read_until_reset};
 use crate::support::backend::{self, Manual};
-use crate::support::{Gateway, Sandbox};
+use crate::support::{Gateway, Sandbox, eventually};
 
 pub const PUBLIC: &str = "[[serve.rule]]\npublic = true\nmethods = '*'\npaths = '/**'\n";
 pub const WEBSOCKET: &str = "Connection: keep-alive, Upgrade\r\nUpgrade: websocket\r\n";
@@ -186,18 +187,61 @@ fn clients_share_a_connection_and_only_a_harmless_request_is_sent_twice() {
 }
 
 #[test]
-fn a_body_that_the_service_may_leave_unread_ends_its_connection() {
-    for (keys, asked, status, says_close) in [
-        ("", "GET /", 200, true),
-        ("", "POST /", 404, false),
-        ("upstream_reuse = false", "POST /", 200, true),
-    ] {
+fn a_body_is_the_last_on_its_connection_unless_the_service_is_known_to_read_it() {
+    for (keys, is_kept) in [("", false), ("reuse_after_body = true", true)] {
         let open = Open::new(keys);
-        let (mut client, mut service, head) = open.start(asked, "Content-Length: 2\r\n\r\n");
-        assert_eq!(head.contains("connection: close"), says_close, "{head}");
-        write!(service, "HTTP/1.1 {status} X\r\ncontent-length: 0\r\n\r\n").unwrap();
-        assert_eq!(read_answer(&mut client).unwrap().code, status);
-        assert_eq!(std::io::read_to_string(service).unwrap(), "\r\n");
+        let (mut client, mut service, head) = open.start("PUT /1", "Content-Length: 2\r\n\r\n");
+        assert_eq!(head.contains("connection: close"), !is_kept, "{head}");
+        read_through(&mut service, "\r\n").unwrap();
+        service.write_all(EMPTY_OK).unwrap();
+        read_answer(&mut client).unwrap();
+        send(&mut client, "GET /2", "").unwrap();
+        assert_eq!(read_head(&mut service).is_ok(), is_kept);
+    }
+}
+
+/// Sends a body until the gateway takes no more, then gives the answer's code.
+fn upload_until_stalled(client: &mut Tls) -> u16 {
+    client.sock.set_write_timeout(Some(Duration::from_millis(200))).unwrap();
+    while client.conn.writer().write(&[0; 16 << 10]).is_ok() && client.flush().is_ok() {}
+    read_answer(&mut Reader(client)).unwrap().code
+}
+
+/// Reads without first trying to send what is queued.
+struct Reader<'a>(&'a mut Tls);
+
+impl Read for Reader<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
+        while self.0.conn.wants_read() && self.0.conn.read_tls(&mut self.0.sock)? > 0 {
+            self.0.conn.process_new_packets().unwrap();
+        }
+        self.0.conn.reader().read(buffer)
+    }
+}
+
+const ENDLESS: &str = "Content-Length: 9000000000\r\n";
+
+#[test]
+fn a_service_that_stops_reading_holds_no_request_past_its_timeout() {
+    let open = Open::new("response_timeout = '1s'");
+    let (mut client, stalled, _) = open.start("PUT /", ENDLESS);
+    assert_eq!(upload_until_stalled(&mut client), 504);
+    assert_eq!(request_line(&open.gateway, 0)["outcome"], "response_timeout");
+    eventually("it is reset", || (&stalled).write_all(b"x").is_err());
+}
+
+#[test]
+fn an_answer_in_mid_upload_reaches_the_client() {
+    let sandbox = Sandbox::new();
+    let service = backend::with(|mut stream| {
+        std::io::copy(&mut (&stream).take(1 << 20), &mut std::io::sink()).unwrap();
+        stream.write_all(b"HTTP/1.1 413 Too Large\r\ncontent-length: 0\r\n\r\n").unwrap();
+    });
+    let gateway = sandbox.serve_http(service, PUBLIC);
+    for _ in 0..4 {
+        let mut client = sandbox.open(&gateway, None);
+        send(&mut client, "PUT /", ENDLESS).unwrap();
+        assert_eq!(upload_until_stalled(&mut client), 413);
     }
 }
 

@@ -93,6 +93,24 @@ fn an_older_crl_never_replaces_a_newer_even_across_a_restart() {
 }
 
 #[test]
+fn the_newest_crl_holds_on_every_listener() {
+    let sandbox = Sandbox::with_ca();
+    sandbox.issue("stolen", "");
+    sandbox.write("old.pem", sandbox.read("ca/crl.pem"));
+    sandbox.ok("ca revoke --dir ca --name stolen.test");
+    let listener = |crl| {
+        format!(
+            "[[serve]]\nlisten = 0\nclient_ca = 'ca/root.crt'\ncrl = '{crl}'\nto = '{}'\n",
+            backend::echo()
+        )
+    };
+    sandbox.write("q.toml", listener("old.pem") + &listener("ca/crl.pem"));
+    let gateway = sandbox.start("run q.toml");
+    assert!(Client::with_identity(&sandbox, "stolen").visit(gateway.address()).is_err());
+    gateway.wait_for("old.pem: the CRL from");
+}
+
+#[test]
 fn a_broken_file_elsewhere_holds_up_no_revocation() {
     let sandbox = Sandbox::with_ca();
     sandbox.issue("stolen", "");

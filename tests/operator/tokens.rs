@@ -4,7 +4,7 @@ use std::os::unix::fs::PermissionsExt;
 
 use crate::api::{ANY_CLIENT, Mirror, TRUST, ask, bearer};
 use crate::client::{Abilities, Client};
-use crate::support::{Gateway, Sandbox};
+use crate::support::{Gateway, Sandbox, eventually};
 
 fn opens(sandbox: &Sandbox, gateway: &Gateway, token: &str) -> bool {
     ask(&mut sandbox.open(gateway, None), "GET /", &bearer(token)).unwrap().code == 200
@@ -25,24 +25,26 @@ fn gateways_agree_on_tokens_while_their_keys_rotate() {
     sandbox.write("ahead.toml", settings("'keys'"));
     sandbox.write("behind.toml", settings("'copy'"));
     let (ahead, behind) = (sandbox.start("run ahead.toml"), sandbox.start("run behind.toml"));
-    let rotate = |count, flags| {
-        sandbox.ok(&format!("token rotate keys {flags}"));
+    let rotate = |count| {
+        sandbox.ok("token rotate keys");
         ahead.wait_for_nth(count, "reloaded");
     };
 
     let first = sandbox.token(&behind, "a", "");
     // The connection remembers the token, and must forget it with the key.
     let mut kept = sandbox.open(&ahead, None);
-    rotate(0, "");
+    rotate(0);
     let second = sandbox.token(&ahead, "a", "");
     assert!(opens(&sandbox, &behind, &second));
     assert_eq!(ask(&mut kept, "GET /", &bearer(&first)).unwrap().code, 200);
-    rotate(1, "");
+    rotate(1);
     assert_eq!(ask(&mut kept, "GET /", &bearer(&first)).unwrap().code, 401);
     assert!(opens(&sandbox, &ahead, &second));
     let third = sandbox.token(&ahead, "a", "");
-    rotate(2, "--drop-old");
-    assert!(!opens(&sandbox, &ahead, &third));
+    // A broken file doesn't hold this up.
+    sandbox.write("ahead.toml", "broken");
+    sandbox.ok("token rotate keys --drop-old");
+    eventually("the token ends", || !opens(&sandbox, &ahead, &third));
     assert_eq!(sandbox.path("keys").metadata().unwrap().permissions().mode() & 0o777, 0o600);
 }
 

@@ -163,6 +163,10 @@ impl Certificate {
         self.extension::<BasicConstraints>().is_some_and(|constraints| constraints.ca)
     }
 
+    pub fn may_sign_handshakes(&self) -> bool {
+        self.extension::<KeyUsage>().is_none_or(|usage| usage.digital_signature())
+    }
+
     pub(crate) fn may_sign_crls(&self) -> bool {
         self.extension::<KeyUsage>().is_none_or(|usage| usage.crl_sign())
     }

@@ -9,9 +9,9 @@ use qshield_crypto::algorithm::same_name;
 use x509_cert::Version;
 use x509_cert::certificate::{Raw, Rfc5280};
 use x509_cert::crl::{CertificateList, RevokedCert, TbsCertList};
-use x509_cert::der::asn1::{BitString, Uint};
+use x509_cert::der::asn1::{Any, BitString, Uint};
 use x509_cert::der::oid::AssociatedOid;
-use x509_cert::der::{Decode, DecodeOwned, Encode};
+use x509_cert::der::{self, Decode, DecodeOwned, Encode, Tag};
 use x509_cert::ext::pkix::{AuthorityKeyIdentifier, CrlNumber, CrlReason};
 use x509_cert::ext::{Extension, ToExtension};
 use x509_cert::name::Name;
@@ -49,7 +49,12 @@ static REASONS: [Reason; 6] = [
 
 impl Crl {
     pub(crate) fn from_der(der: Vec<u8>) -> Result<Self, String> {
-        let parsed = CertificateList::<Raw>::from_der(&der).map_err(|error| error.to_string())?;
+        let parsed = CertificateList::<Raw>::from_der(&der)
+            .or_else(|error| {
+                CertificateList::from_der(&with_version(&der).map_err(|_| error)?)
+                    .map_err(|_| error)
+            })
+            .map_err(|error| error.to_string())?;
         let list = parsed.tbs_cert_list;
         let extensions = list.crl_extensions.unwrap_or_default();
         let entries = list.revoked_certificates.unwrap_or_default();
@@ -155,6 +160,15 @@ impl Crl {
     pub(crate) fn to_pem(&self) -> Result<String, Error> {
         pem::encode(pem::CRL, &self.der)
     }
+}
+
+/// Version 1 leaves out the field, which x509-cert requires. Signatures are checked on the original.
+fn with_version(der: &[u8]) -> der::Result<Vec<u8>> {
+    let mut parts = Vec::<Any>::from_der(der)?;
+    if let Some(list) = parts.first_mut() {
+        *list = Any::new(Tag::Sequence, [&Version::V1.to_der()?, list.value()].concat())?;
+    }
+    parts.to_der()
 }
 
 fn find<T: AssociatedOid + DecodeOwned>(extensions: &[Extension]) -> Option<T> {

@@ -53,10 +53,18 @@ impl Examination {
         else {
             return Self::default();
         };
+        let first = given[0].clone();
         let mut found = Self { path: vec![given.remove(leaf)], others: given, ..Self::default() };
         let is_anchored = found.climb(expected);
         for index in 0..found.path.len() {
             found.check_link(index, expected, is_anchored);
+        }
+        // TLS and other tools would take it for the leaf.
+        if expected.roots.is_some() && !found.path.contains(&first) {
+            found.fault(
+                &first,
+                &Rejection::invalid("it comes first in the file, and isn't part of the chain"),
+            );
         }
         if let Some(roots) = expected.roots.clone().filter(|_| is_anchored) {
             found.check_as_a_gateway(Trust::of("", roots), expected);
@@ -135,6 +143,12 @@ impl Examination {
         {
             self.fault(&certificate, &why);
         }
+        if index == 0 && expected.usage.is_some() && !certificate.may_sign_handshakes() {
+            self.fault(
+                &certificate,
+                &Rejection::invalid("its key usage doesn't include digitalSignature"),
+            );
+        }
         if index > 0 && !(certificate.may_issue(index - 1) && (is_anchor || certificate.is_ca())) {
             self.fault(
                 &certificate,
@@ -157,13 +171,14 @@ impl Examination {
         if leaf.is_ca() || !leaf.is_version_3() {
             let mut above = self.path[1..].iter().flat_map(Certificate::extensions);
             if above.any(|one| one.extn_id == rfc5280::ID_CE_NAME_CONSTRAINTS) {
-                self.notes
-                    .push("name constraints are checked only for a version 3 leaf".to_owned());
+                let why = "its CA has name constraints, which are checked only for a version 3 leaf; verify one under it";
+                self.fault(&leaf, &Rejection::invalid(why));
             }
-            if self.path.len() > 1 {
-                self.notes.push(
-                    "TLS takes neither a CA's certificate nor version 1 as a leaf".to_owned(),
-                );
+            let unfit = "TLS takes neither a CA's certificate nor version 1 as a leaf";
+            match expected.usage {
+                _ if self.path.len() == 1 => {}
+                Some(_) => self.fault(&leaf, &Rejection::invalid(unfit)),
+                None => self.notes.push(unfit.to_owned()),
             }
         } else if self.problems.is_empty() {
             let above: Vec<_> = self.path[1..].iter().map(|one| one.der().clone()).collect();

@@ -25,6 +25,13 @@ impl Crls {
         self.by_file.values().flatten()
     }
 
+    /// Whether one file has an older CRL from a CA than a file that was read after it.
+    pub(crate) fn disagree(&self) -> bool {
+        self.in_use().any(|crl| {
+            self.newest.get(&crl.issuer_id()).is_some_and(|newest| crl.is_older_than(newest))
+        })
+    }
+
     pub(crate) fn deadlines(&self) -> impl Iterator<Item = SystemTime> {
         self.deadlines.iter().copied()
     }

@@ -25,7 +25,7 @@ pub(crate) fn read(table: &mut Table<'_>, inherited: Http) -> Result<Http, FileE
         quotas: if quotas.is_empty() { inherited.quotas } else { quotas },
         tokens: tokens.transpose()?.or(inherited.tokens),
         upstream_http: table.one("upstream_http", str::parse)?.or(inherited.upstream_http),
-        upstream_reuse: table.one("upstream_reuse", switch)?.or(inherited.upstream_reuse),
+        reuse_after_body: table.one("reuse_after_body", switch)?.or(inherited.reuse_after_body),
         response_timeout: table.one("response_timeout", str::parse)?.or(inherited.response_timeout),
     })
 }

@@ -14,7 +14,7 @@ pub struct Http {
     pub(crate) quotas: Vec<Quota>,
     pub(crate) tokens: Option<Tokens>,
     pub(crate) upstream_http: Option<UpstreamHttp>,
-    pub(crate) upstream_reuse: Option<bool>,
+    pub(crate) reuse_after_body: Option<bool>,
     pub(crate) response_timeout: Option<Switched>,
 }
 
@@ -56,7 +56,7 @@ impl Route {
             ("limit", !http.quotas.is_empty()),
             ("tokens", http.tokens.is_some()),
             ("upstream_http", http.upstream_http.is_some()),
-            ("upstream_reuse", http.upstream_reuse.is_some()),
+            ("reuse_after_body", http.reuse_after_body.is_some()),
             ("response_timeout", http.response_timeout.is_some()),
         ];
         let need_clients = [

@@ -46,10 +46,16 @@ impl Materials {
         ends.filter(|end| *end >= now).min()
     }
 
-    /// Takes newer CRLs and nothing else from the files. Says if there were any.
-    pub(crate) fn catch_up_on_crls(&mut self) -> bool {
+    /// Takes newer CRLs and token keys, and nothing else, from the files. Says if there were any.
+    pub(crate) fn catch_up_on_revocations(&mut self) -> bool {
         let roots: Vec<_> = self.cas.values().flat_map(Trust::roots).cloned().collect();
-        self.crls.catch_up(&roots)
+        let mut found = self.crls.catch_up(&roots);
+        for (path, held) in &mut self.token_keys {
+            if let Some(keys) = Keys::load(path).ok().filter(|keys| !keys.is_same_as(held)) {
+                (*held, found) = (Arc::new(keys), true);
+            }
+        }
+        found
     }
 }
 

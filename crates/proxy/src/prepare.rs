@@ -35,9 +35,10 @@ pub(crate) struct Preparer<'a> {
 
 impl Preparer<'_> {
     pub(crate) fn prepare(&mut self, settings: Settings) -> Result<Prepared> {
-        let services =
-            settings.listeners.iter().map(|listener| self.service(listener).map(Arc::new));
-        let services: Vec<_> = services.collect::<Result<_>>()?;
+        let mut services = self.services(&settings)?;
+        if self.reader.read.crls.disagree() {
+            services = self.services(&settings)?;
+        }
         let mut warnings = std::mem::take(&mut self.reader.warnings);
         warnings.extend(warnings::about_settings(&settings));
         warnings.sort();
@@ -50,6 +51,10 @@ impl Preparer<'_> {
             .then(|| LocalCa::renewal_time(now));
         let renew_at = renewal.into_iter().chain(materials.next_expiry(now)).min();
         Ok(Prepared { settings, materials, services, warnings, renew_at })
+    }
+
+    fn services(&mut self, settings: &Settings) -> Result<Vec<Arc<Service>>> {
+        settings.listeners.iter().map(|listener| self.service(listener).map(Arc::new)).collect()
     }
 
     fn service(&mut self, listener: &Listener) -> Result<Service> {
@@ -129,7 +134,7 @@ impl Preparer<'_> {
             )),
             mint: mint.transpose()?,
             upstream_http: http.upstream_http.unwrap_or_default(),
-            reuses_upstreams: http.upstream_reuse.unwrap_or(true),
+            reuses_after_body: http.reuse_after_body.unwrap_or(false),
             response_timeout: http.response_timeout(),
             http2_upstreams: self.upstreams(&route.forward, listener, HTTP2)?,
             pool: Pool::default(),

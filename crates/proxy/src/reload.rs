@@ -42,14 +42,15 @@ pub fn check(source: &Source, home: Option<&Path>) -> Result<Checked> {
 }
 
 /// Prepares the same settings from the same materials, with new certificates from the local CA and
-/// any newer CRLs. Gives nothing if neither is called for.
+/// any newer CRLs or token keys. Gives nothing if none is called for.
 pub(crate) fn renew(
     last_good: &Prepared,
     home: Option<&Path>,
     now: SystemTime,
 ) -> Option<Result<Prepared>> {
     let mut materials = last_good.materials.clone();
-    let is_due = materials.catch_up_on_crls() || last_good.renew_at.is_some_and(|at| at <= now);
+    let is_due =
+        materials.catch_up_on_revocations() || last_good.renew_at.is_some_and(|at| at <= now);
     let source = Source::Flags(Box::new(last_good.settings.clone()));
     is_due.then(|| source.read(home, false, materials, &last_good.materials).0)
 }

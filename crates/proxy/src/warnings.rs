@@ -3,6 +3,7 @@
 use qshield_pki::Credential;
 use qshield_tls::matches_dns;
 
+use crate::http_settings::Http;
 use crate::settings::{Forward, Mode, Protocol, Settings};
 use crate::{ListenAddress, UpstreamAddress};
 
@@ -18,11 +19,9 @@ pub(crate) fn about_settings(settings: &Settings) -> Vec<String> {
                 "{listen} takes cleartext from other hosts, and lends them its identity; listen on \
                  loopback unless that network is trusted"
             )),
-            (Mode::Serve(routes), listen)
-                if listener.protocol == Protocol::Http
-                    && routes.iter().any(|route| route.http.rules.is_empty()) =>
-            {
-                warnings.push(format!("{listen} has a route with no rule, which denies every request; add a `rule` table"));
+            (Mode::Serve(routes), listen) if listener.protocol == Protocol::Http => {
+                let found = routes.iter().filter_map(|route| about_http(&route.http));
+                warnings.extend(found.map(|problem| format!("{listen} has {problem}")));
             }
             _ => {}
         }
@@ -31,6 +30,18 @@ pub(crate) fn about_settings(settings: &Settings) -> Vec<String> {
         }
     }
     warnings
+}
+
+fn about_http(http: &Http) -> Option<&'static str> {
+    if http.rules.is_empty() {
+        Some("a route with no rule, which denies every request; add a `rule` table")
+    } else if http.quotas.iter().any(|quota| quota.rate.is_none()) {
+        Some(
+            "a limit with no `rate`; a client that cancels its requests can start work past `concurrent`",
+        )
+    } else {
+        None
+    }
 }
 
 fn about_upstream(forward: &Forward, to: &UpstreamAddress) -> Option<String> {

@@ -1,7 +1,7 @@
 //! Bodies on their way through, a frame at a time.
 
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
@@ -14,8 +14,9 @@ use crate::outcome::Outcome;
 
 type Error = Box<dyn std::error::Error + Send + Sync>;
 
-/// A request's body. It is absent if there is none, and then the request can be sent again.
-pub(super) struct Upload(pub(super) Option<(Incoming, Arc<Exchange>)>);
+/// A request's body. It is absent if there is none, and then the request can be sent again. It ends
+/// with the answer, or a service that stopped reading would keep the request open for ever.
+pub(super) struct Upload(pub(super) Option<(Incoming, Weak<Exchange>)>);
 
 /// The upstream's answer, or our own.
 pub(super) struct Download {
@@ -32,6 +33,9 @@ impl Body for Upload {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
         let Some((source, exchange)) = &mut self.get_mut().0 else { return Poll::Ready(None) };
+        let Some(exchange) = exchange.upgrade() else {
+            return Poll::Ready(Some(Err("the answer ended before the request did".into())));
+        };
         let mut frame =
             ready!(Pin::new(&mut *source).poll_frame(cx)).map(|frame| frame.map_err(Error::from));
         match &mut frame {
@@ -42,6 +46,11 @@ impl Body for Upload {
             },
             Some(Err(error)) => exchange.fail(Outcome::ClientAborted.because(cause(&**error))),
             None => {}
+        }
+        let is_last =
+            frame.as_ref().is_none_or(|frame| frame.as_ref().is_ok_and(Frame::is_trailers));
+        if is_last || source.is_end_stream() {
+            exchange.set_uploading(false);
         }
         Poll::Ready(frame)
     }

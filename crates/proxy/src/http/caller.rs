@@ -78,7 +78,7 @@ impl Caller {
         let policy = server.policy();
         if at > self.peer.lineage.not_after {
             Err(refused_token("the token has expired; fetch a new one"))
-        } else if !group.is_quantum_safe() && policy.enforces_quantum_safe_key_exchange() {
+        } else if !policy.key_exchange().contains(&group) {
             Err(refused_token(format_args!(
                 "the token was fetched over {group}, which policy {} forbids",
                 policy.name()

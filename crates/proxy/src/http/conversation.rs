@@ -24,7 +24,7 @@ use super::forward::{self, Upgrade, UpgradeSlot};
 use super::login::Logins;
 use super::pool::{MAX_BUFFER_BYTES, MAX_STREAMS, STREAM_WINDOW};
 use super::visit::Visit;
-use super::wire::{Flow, Wire};
+use super::wire::{Flow, UpstreamWire, Wire};
 use super::{HTTP2, lock};
 use crate::access_line::Traffic;
 use crate::connection::Carrier;
@@ -72,6 +72,9 @@ impl Conversation {
         current: watch::Sender<Current>,
         shared: Arc<Shared>,
     ) -> Self {
+        if first.service.limits.idle_timeout().is_some() {
+            client.get_ref().queue_little();
+        }
         let is_http2 = client.alpn() == Some(HTTP2.as_bytes());
         let logins = Logins::new(client.exporter(EXPORTER_LABEL));
         let (visit, slot) =
@@ -174,10 +177,10 @@ impl Conversation {
         }
         let client = (&mut upgrade.client).await.map_err(failed)?;
         let ends = take_apart::<Wire>(client)
-            .zip(upstream.take().and_then(|end| take_apart::<Stream>(*end)));
+            .zip(upstream.take().and_then(|end| take_apart::<UpstreamWire>(*end)));
         let ((client, from_client), (upstream, from_upstream)) =
             ends.ok_or_else(|| Outcome::UpstreamAborted.because("the upgrade gave no stream"))?;
-        let mut relay = Box::new(Relay::new(client.stream, upstream));
+        let mut relay = Box::new(Relay::new(client.stream, upstream.stream));
         relay.start_with(from_client, from_upstream);
         self.stage = Stage::Tunnel(relay, upgrade.exchange.clone());
         Ok(())

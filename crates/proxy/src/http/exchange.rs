@@ -16,7 +16,7 @@ use super::{headers, lock};
 use crate::access_line::verdict;
 use crate::outcome::{Ending, Outcome};
 
-/// Both bodies hold this, so it is dropped, and logged, when the last of them ends.
+/// The answer's body holds this, so it is dropped, and logged, when that ends.
 pub(super) struct Exchange {
     pub(super) visit: Arc<Visit>,
     pub(super) view: Arc<View>,
@@ -44,6 +44,7 @@ pub(super) struct Progress {
     pub(super) link: Option<Arc<Link>>,
     lease: Option<Lease>,
     pub(super) status: Option<StatusCode>,
+    is_uploading: bool,
     is_answered: bool,
     pub(super) ending: Option<Ending>,
     pub(super) bytes: (u64, u64),
@@ -101,13 +102,21 @@ impl Exchange {
         lock(&self.progress).link = Some(link);
     }
 
-    /// Keeps the upstream's connection until both bodies have ended.
+    /// Keeps the upstream's connection until the answer has ended.
     pub(super) fn hold(&self, lease: Lease) {
         lock(&self.progress).lease = Some(lease);
     }
 
     pub(super) fn answer(&self, status: StatusCode) {
         lock(&self.progress).status = Some(status);
+    }
+
+    pub(super) fn set_uploading(&self, is_uploading: bool) {
+        lock(&self.progress).is_uploading = is_uploading;
+    }
+
+    pub(super) fn account(&self) -> Option<Arc<str>> {
+        Some(lock(&self.progress).caller.as_ref()?.account.clone())
     }
 
     pub(super) fn count_in(&self, bytes: u64) {
@@ -146,13 +155,17 @@ impl Drop for Exchange {
             std::mem::take(self.progress.get_mut().unwrap_or_else(PoisonError::into_inner));
         let now = Instant::now();
         self.visit.request_ended(now);
-        if let (Some(lease), Ok(site)) = (progress.lease.take(), self.view.site()) {
-            site.http.pool.give_back(lease, now);
-        }
+
         if !progress.is_answered {
             progress.ending.get_or_insert_with(|| {
                 Outcome::ClientAborted.because("the connection ended before the answer did")
             });
+        }
+
+        if progress.ending.is_some() || progress.is_uploading {
+            progress.link.iter().for_each(|link| link.break_off());
+        } else if let (Some(lease), Ok(site)) = (progress.lease.take(), self.view.site()) {
+            site.http.pool.give_back(lease, now);
         }
 
         let (metrics, outcome) = (&self.view.metrics, progress.outcome());

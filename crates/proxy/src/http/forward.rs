@@ -88,7 +88,9 @@ pub(super) async fn handle(
     let response: Answer = answer.await.unwrap_or_else(|refusal| {
         let response = refusal.response(kind == Kind::Grpc);
         exchange.fail(refusal.ending);
-        response.map(|body| Either::Right(body.into()))
+        // hyper leaves out a HEAD's body only in HTTP/1.
+        let is_head = exchange.asked.method == Method::HEAD;
+        response.map(|body| Either::Right(if is_head { Full::default() } else { body.into() }))
     });
     exchange.answer(response.status());
     Ok(response.map(|source| Download { source, exchange }))
@@ -118,11 +120,12 @@ async fn forward(
         UpstreamHttp::Http2 => kind != Kind::WebSocket,
     };
     let client = head.extensions.remove::<OnUpgrade>().filter(|_| kind == Kind::WebSocket);
-    let body = Upload((!body.is_end_stream()).then(|| (body, exchange.clone())));
+    let body = Upload((!body.is_end_stream()).then(|| (body, Arc::downgrade(exchange))));
+    exchange.set_uploading(body.0.is_some());
     rewrite(&mut head, &body, exchange, site, kind, is_http2)?;
 
     // A gRPC call has a deadline of its own, and a stream may say nothing for hours.
-    let patience = site.http.response_timeout.filter(|_| kind != Kind::Grpc);
+    let patience = site.http.response_timeout.filter(|_| !(kind == Kind::Grpc && is_http2));
     let mut response = tokio::select! {
         biased;
         sent = send(exchange, site, is_http2, Request::from_parts(head, body)) => sent?,
@@ -197,7 +200,9 @@ fn rewrite(
         headers::join_cookies(fields);
         if kind == Kind::WebSocket {
             headers::ask_for_websocket(fields);
-        } else if is_last_on_its_connection(&head.method, body, site) {
+        } else if body.0.is_some() && !site.http.reuses_after_body {
+            // A service that left the body unread would take it for the next request, with whatever
+            // identity headers the client put in it.
             fields.insert(header::CONNECTION, HeaderValue::from_static("close"));
         }
         if body.size_hint().exact().is_none() {
@@ -210,13 +215,6 @@ fn rewrite(
     Ok(())
 }
 
-/// A service that ignores a body would read it as the next request, with whatever identity headers
-/// the client put there. Simple servers do so for methods that rarely have one.
-fn is_last_on_its_connection(method: &Method, body: &Upload, site: Site<'_>) -> bool {
-    !site.http.reuses_upstreams
-        || (body.0.is_some() && ![Method::POST, Method::PUT, Method::PATCH].contains(method))
-}
-
 /// A kept connection may close just as it is used. A request gets one more try on a new one, if it
 /// never left or can do no harm twice.
 async fn send(
@@ -227,7 +225,7 @@ async fn send(
 ) -> Result<Response<Incoming>, Refusal> {
     let (mut is_retry, mut now) = (false, exchange.started);
     loop {
-        let lease = site.http.pool.lease(site, &exchange.view.metrics, is_http2, is_retry, now);
+        let lease = site.http.pool.lease(site, exchange, is_http2, is_retry, now);
         let mut lease = lease.await.map_err(bad_gateway)?;
         exchange.use_link(lease.link.clone());
         // A reload since the request was admitted may have found it not yet open, or with no link.
@@ -243,14 +241,10 @@ async fn send(
         let is_repeatable =
             may_retry && request.body().0.is_none() && request.method().is_idempotent();
         let spare = is_repeatable.then(|| copy_of(&request));
-        let (has_body, is_last) = (
-            request.body().0.is_some(),
-            is_last_on_its_connection(request.method(), request.body(), site),
-        );
+        let is_last = !is_http2 && request.body().0.is_some() && !site.http.reuses_after_body;
         let mut failure = match lease.send(request).await {
             Ok(response) => {
-                // A service may turn a request down without reading its body.
-                if is_http2 || !(is_last || has_body && !response.status().is_success()) {
+                if !is_last {
                     exchange.hold(lease);
                 }
                 return Ok(response);

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant, SystemTime};
 
 use bytes::Bytes;
-use http_body_util::{BodyExt, Limited};
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::header::{ALLOW, HeaderValue};
 use hyper::{Method, Response, StatusCode};
@@ -27,6 +27,9 @@ const MAX_PROOF_BYTES: usize = 192 << 10;
 const MAX_CERTIFICATES: usize = 8;
 /// Checking a proof costs about as much as a handshake, and a stranger shouldn't get many for one.
 const MAX_FAILURES: u8 = 3;
+
+const STALE: &str =
+    "the nonce is used, too old, or from another connection; ask for a new challenge";
 
 /// A nonce lives on the connection that asked for it, so there is no table of them to fill.
 pub(super) struct Logins {
@@ -85,9 +88,11 @@ async fn prove(
     host: &str,
     body: Incoming,
 ) -> Result<Peer, Refusal> {
-    let reading = Limited::new(body, MAX_PROOF_BYTES).collect();
-    let read = tokio::time::timeout(site.service.limits.handshake_timeout(), reading).await;
-    let bytes = read.ok().and_then(Result::ok).map(|all| all.to_bytes()).ok_or_else(|| {
+    // Taken first, so that a connection can have only one proof on its way in.
+    let (nonce, exporter) = lock(&exchange.visit.logins).redeem(exchange.started)?;
+    let read =
+        tokio::time::timeout(site.service.limits.handshake_timeout(), read_proof(body)).await;
+    let bytes = read.ok().flatten().ok_or_else(|| {
         Refusal::bad_request(format_args!(
             "the proof came too slowly, or is over {} KiB",
             MAX_PROOF_BYTES >> 10
@@ -98,7 +103,9 @@ async fn prove(
         Refusal::bad_request("send JSON with the strings `chain`, `nonce` and `signature`")
     })?;
 
-    let (nonce, exporter) = lock(&exchange.visit.logins).redeem(&proof.nonce, Instant::now())?;
+    if proof.nonce != encode(&nonce) {
+        return Err(refused(STALE));
+    }
     let is_ours =
         |name: ServerName<'_>| site.server.credentials().any(|own| own.leaf().is_valid_for(&name));
     if !ServerName::try_from(host).is_ok_and(is_ours) {
@@ -122,6 +129,19 @@ async fn prove(
         .map_err(|error| Refusal::new(StatusCode::FORBIDDEN, error.into()))
 }
 
+/// Copies each frame, since even a tiny one pins the whole buffer that it was read into.
+async fn read_proof(mut body: Incoming) -> Option<Vec<u8>> {
+    let mut bytes = Vec::new();
+    while let Some(frame) = body.frame().await {
+        let data = frame.ok()?.into_data().unwrap_or_default();
+        if bytes.len() + data.len() > MAX_PROOF_BYTES {
+            return None;
+        }
+        bytes.extend_from_slice(&data);
+    }
+    Some(bytes)
+}
+
 impl Logins {
     pub(super) fn new(exporter: Option<[u8; 32]>) -> Self {
         Self { exporter, nonce: None, attempts: 0 }
@@ -141,14 +161,9 @@ impl Logins {
     }
 
     /// Uses the nonce up, whatever comes of it. Gives it with the exporter.
-    fn redeem(&mut self, offered: &str, now: Instant) -> Result<([u8; 32], [u8; 32]), Refusal> {
-        let nonce =
-            self.nonce.take().filter(|(nonce, end)| now <= *end && encode(nonce) == offered);
-        nonce.map(|(nonce, _)| nonce).zip(self.exporter).ok_or_else(|| {
-            refused(
-                "the nonce is used, too old, or from another connection; ask for a new challenge",
-            )
-        })
+    fn redeem(&mut self, now: Instant) -> Result<([u8; 32], [u8; 32]), Refusal> {
+        let nonce = self.nonce.take().filter(|(_, end)| now <= *end);
+        nonce.map(|(nonce, _)| nonce).zip(self.exporter).ok_or_else(|| refused(STALE))
     }
 }
 
@@ -163,13 +178,10 @@ mod tests {
     #[test]
     fn a_nonce_is_good_once_and_for_a_minute() {
         let (mut logins, now) = (Logins::new(Some([1; 32])), Instant::now());
-        let nonce = encode(&logins.challenge(now).unwrap());
-        assert!(
-            logins.redeem(&nonce, now + NONCE_LIFETIME).is_ok()
-                && logins.redeem(&nonce, now).is_err()
-        );
-        let nonce = encode(&logins.challenge(now).unwrap());
-        assert!(logins.redeem(&nonce, now + NONCE_LIFETIME * 2).is_err());
+        logins.challenge(now).unwrap();
+        assert!(logins.redeem(now + NONCE_LIFETIME).is_ok() && logins.redeem(now).is_err());
+        logins.challenge(now).unwrap();
+        assert!(logins.redeem(now + NONCE_LIFETIME * 2).is_err());
         assert!(logins.challenge(now).is_ok() && logins.challenge(now).is_err());
         assert!(Logins::new(None).challenge(now).is_err());
     }

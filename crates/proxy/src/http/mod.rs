@@ -40,7 +40,7 @@ pub(crate) struct HttpRoute {
     pub(crate) meter: Arc<Meter>,
     pub(crate) mint: Option<Mint>,
     pub(crate) upstream_http: UpstreamHttp,
-    pub(crate) reuses_upstreams: bool,
+    pub(crate) reuses_after_body: bool,
     pub(crate) response_timeout: Option<Duration>,
     /// The route's upstreams again, asked for HTTP/2.
     pub(crate) http2_upstreams: Upstreams,

@@ -12,14 +12,16 @@ use hyper::client::conn::{TrySendError, http1, http2};
 use hyper::{Request, Response};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use qshield_tls::Transcript;
+use tokio::task::AbortHandle;
 
 use super::body::{Upload, cause};
+use super::exchange::Exchange;
 use super::view::Site;
+use super::wire::UpstreamWire;
 use super::{HTTP2, lock};
 use crate::metrics::ListenerMetrics;
 use crate::outcome::{Ending, Outcome};
 use crate::socket::Stream;
-use crate::upstream::Upstreams;
 
 const MAX_IDLE: usize = 1024;
 /// An older connection takes no more requests, so traffic follows DNS and returns after a failover.
@@ -34,7 +36,16 @@ pub(crate) struct Pool {
     /// The one used last is at the back.
     idle: Mutex<VecDeque<Lease>>,
     /// Locked through a dial, so that a burst of requests makes only one.
-    multiplexed: tokio::sync::Mutex<Vec<(http2::SendRequest<Upload>, Arc<Link>)>>,
+    multiplexed: tokio::sync::Mutex<VecDeque<Multiplexed>>,
+}
+
+struct Multiplexed {
+    /// Tenants share none: uploads that the service doesn't read would use up its window for all.
+    account: Option<Arc<str>>,
+    sender: http2::SendRequest<Upload>,
+    link: Arc<Link>,
+    /// How many requests the service takes at once.
+    streams: Arc<AtomicUsize>,
 }
 
 /// One connection to an upstream.
@@ -42,8 +53,8 @@ pub(super) struct Link {
     pub(super) name: Arc<str>,
     pub(super) transcript: Option<Transcript>,
     opened: Instant,
-    /// How many requests the upstream takes at once over HTTP/2.
-    streams: Arc<AtomicUsize>,
+    /// What drives it, if it carries one request at a time.
+    task: Option<AbortHandle>,
 }
 
 /// The right to send one request on a connection.
@@ -63,18 +74,18 @@ impl Pool {
     pub(super) async fn lease(
         &self,
         site: Site<'_>,
-        metrics: &ListenerMetrics,
+        exchange: &Exchange,
         is_http2: bool,
         fresh: bool,
         now: Instant,
     ) -> Result<Lease, Ending> {
         // Boxed, so that a request on a kept connection doesn't pay for their size.
         if is_http2 {
-            return Box::pin(self.share(site, metrics, fresh, now)).await;
+            return Box::pin(self.share(site, exchange, fresh, now)).await;
         }
         match (!fresh).then(|| self.take_idle(now)).flatten() {
             Some(lease) => Ok(lease),
-            None => Box::pin(dial_http1(site, metrics)).await,
+            None => Box::pin(dial_http1(site, &exchange.view.metrics)).await,
         }
     }
 
@@ -103,7 +114,7 @@ impl Pool {
     async fn share(
         &self,
         site: Site<'_>,
-        metrics: &ListenerMetrics,
+        exchange: &Exchange,
         fresh: bool,
         now: Instant,
     ) -> Result<Lease, Ending> {
@@ -111,38 +122,31 @@ impl Pool {
             tokio::time::timeout(site.service.limits.dial_timeout(), self.multiplexed.lock()).await;
         let mut open = waited
             .map_err(|_| Outcome::DialTimeout.because("no answer within the dial timeout"))?;
-        open.retain(|(sender, link)| !sender.is_closed() && link.is_young(now));
-        let has_room = |(_, link): &&(_, Arc<Link>)| {
-            // The pool holds a link once, and each request on it twice.
-            Arc::strong_count(link) / 2
-                < link.streams.load(Ordering::Relaxed).clamp(1, MAX_STREAMS as usize)
+        open.retain(|one| !one.sender.is_closed() && one.link.is_young(now));
+        let account = exchange.account();
+        let fits = |one: &&Multiplexed| {
+            one.account == account && one.has_room() && (!fresh || one.link.opened > now)
         };
-        let is_wanted = |(_, link): &&(_, Arc<Link>)| !fresh || link.opened > now;
-        if let Some((sender, link)) = open.iter().filter(is_wanted).find(has_room).cloned() {
-            return Ok(Lease { sender: Sender::Http2(sender), link, is_reused: true });
+        if let Some(found) = open.iter().find(fits) {
+            return Ok(found.lease(true));
         }
+        let new = dial_http2(site, &exchange.view.metrics, account).await?;
+        if open.len() >= MAX_IDLE {
+            open.pop_front();
+        }
+        Ok(open.push_back_mut(new).lease(false))
+    }
+}
 
-        let (stream, link) = dial(&site.http.http2_upstreams, site, metrics).await?;
-        if matches!(&stream, Stream::Tls(tls) if tls.alpn() != Some(HTTP2.as_bytes())) {
-            return Err(Outcome::DialFailed
-                .because(format_args!("upstream {} doesn't offer HTTP/2", link.name)));
-        }
-        let (sender, mut connection) = http2::Builder::new(TokioExecutor::new())
-            .max_header_list_size(MAX_HEAD_BYTES)
-            .max_send_buf_size(MAX_BUFFER_BYTES)
-            .initial_stream_window_size(STREAM_WINDOW)
-            // Room for every stream's window, so that one slow client stalls no other.
-            .initial_connection_window_size(STREAM_WINDOW * MAX_STREAMS)
-            .handshake(TokioIo::new(stream))
-            .await
-            .map_err(|error| Outcome::DialFailed.because(cause(&error)))?;
-        let streams = link.streams.clone();
-        tokio::spawn(poll_fn(move |cx| {
-            streams.store(connection.current_max_send_streams(), Ordering::Relaxed);
-            Pin::new(&mut connection).poll(cx)
-        }));
-        open.push((sender.clone(), link.clone()));
-        Ok(Lease { sender: Sender::Http2(sender), link, is_reused: false })
+impl Multiplexed {
+    fn has_room(&self) -> bool {
+        // The pool holds a link once, and each request on it twice.
+        Arc::strong_count(&self.link) / 2
+            < self.streams.load(Ordering::Relaxed).clamp(1, MAX_STREAMS as usize)
+    }
+
+    fn lease(&self, is_reused: bool) -> Lease {
+        Lease { sender: Sender::Http2(self.sender.clone()), link: self.link.clone(), is_reused }
     }
 }
 
@@ -164,37 +168,57 @@ impl Lease {
 }
 
 impl Link {
+    /// Resets it in mid-request. hyper alone would first wait to send what it holds.
+    pub(super) fn break_off(&self) {
+        self.task.iter().for_each(AbortHandle::abort);
+    }
+
     fn is_young(&self, now: Instant) -> bool {
         now < self.opened + MAX_AGE
     }
 }
 
 async fn dial_http1(site: Site<'_>, metrics: &ListenerMetrics) -> Result<Lease, Ending> {
-    let (stream, link) = dial(&site.route.upstreams, site, metrics).await?;
+    let (stream, name) = site.route.upstreams.connect(site.service, &[], metrics).await?;
+    let transcript = stream.established().map(Transcript::of);
     let (sender, connection) = http1::Builder::new()
         .max_header_size(MAX_HEAD_BYTES as usize)
         .max_buf_size(MAX_BUFFER_BYTES)
-        .handshake(TokioIo::new(stream))
+        .handshake(TokioIo::new(UpstreamWire::new(stream)))
         .await
         .map_err(|error| Outcome::DialFailed.because(cause(&error)))?;
-    tokio::spawn(connection.with_upgrades());
+    let task = Some(tokio::spawn(connection.with_upgrades()).abort_handle());
+    let link = Arc::new(Link { name, transcript, opened: Instant::now(), task });
     Ok(Lease { sender: Sender::Http1(sender), link, is_reused: false })
 }
 
-async fn dial(
-    upstreams: &Upstreams,
+async fn dial_http2(
     site: Site<'_>,
     metrics: &ListenerMetrics,
-) -> Result<(Stream, Arc<Link>), Ending> {
-    let (stream, name) = upstreams.connect(site.service, &[], metrics).await?;
+    account: Option<Arc<str>>,
+) -> Result<Multiplexed, Ending> {
+    let (stream, name) = site.http.http2_upstreams.connect(site.service, &[], metrics).await?;
+    if matches!(&stream, Stream::Tls(tls) if tls.alpn() != Some(HTTP2.as_bytes())) {
+        return Err(
+            Outcome::DialFailed.because(format_args!("upstream {name} doesn't offer HTTP/2"))
+        );
+    }
     let transcript = stream.established().map(Transcript::of);
-    Ok((
-        stream,
-        Arc::new(Link {
-            name,
-            transcript,
-            opened: Instant::now(),
-            streams: Arc::new(AtomicUsize::new(MAX_STREAMS as usize)),
-        }),
-    ))
+    let (sender, mut connection) = http2::Builder::new(TokioExecutor::new())
+        .max_header_list_size(MAX_HEAD_BYTES)
+        .max_send_buf_size(MAX_BUFFER_BYTES)
+        .initial_stream_window_size(STREAM_WINDOW)
+        // Room for every stream's window, so that one slow client stalls no other.
+        .initial_connection_window_size(STREAM_WINDOW * MAX_STREAMS)
+        .handshake(TokioIo::new(stream))
+        .await
+        .map_err(|error| Outcome::DialFailed.because(cause(&error)))?;
+    let streams = Arc::new(AtomicUsize::new(MAX_STREAMS as usize));
+    let announced = streams.clone();
+    tokio::spawn(poll_fn(move |cx| {
+        announced.store(connection.current_max_send_streams(), Ordering::Relaxed);
+        Pin::new(&mut connection).poll(cx)
+    }));
+    let link = Arc::new(Link { name, transcript, opened: Instant::now(), task: None });
+    Ok(Multiplexed { account, sender, link, streams })
 }

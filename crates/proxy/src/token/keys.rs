@@ -56,6 +56,13 @@ impl Keys {
         Ok(existed)
     }
 
+    pub(crate) fn is_same_as(&self, other: &Self) -> bool {
+        let marks = |keys: &Self| {
+            keys.0.iter().map(|key| hmac::sign(key, b"").as_ref().to_vec()).collect::<Vec<_>>()
+        };
+        marks(self) == marks(other)
+    }
+
     pub(super) fn sign(&self, message: &[u8]) -> hmac::Tag {
         hmac::sign(&self.0[0], message)
     }
