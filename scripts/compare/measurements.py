@@ -1,6 +1,5 @@
 """What is measured. Each function in MEASUREMENTS fills one table."""
 
-import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -117,7 +116,7 @@ def measure_requests(toolkit: Toolkit, options: Options) -> Table:
     title = "CPU per request, µs"
     if QSHIELD not in options.proxies:
         return Table(title, "Not measured: the tokens come from qshield. Add it to --proxies.", 0)
-    install_peers("curl", *([] if shutil.which(http2_load.H2LOAD) else ["h2load"]))
+    install_peers("curl", "h2load")
     table = Table(
         title,
         f"Each request is a GET with a bearer token, which only qshield checks, for "

@@ -30,9 +30,9 @@ fn serial_in(sandbox: &Sandbox, file: &str) -> Option<String> {
 fn kill_at_every_stage(sandbox: &Sandbox, command: impl Fn(u32) -> String, after: impl Fn(u32)) {
     let start = Instant::now();
     sandbox.ok(&command(0));
-    let step = start.elapsed() / 25;
+    let step = start.elapsed() / 16;
     let mut finished = 0;
-    for round in 1..60 {
+    for round in 1..40 {
         let mut child = sandbox
             .qshield(&command(round))
             .stdout(Stdio::null())

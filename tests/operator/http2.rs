@@ -58,13 +58,16 @@ impl Client {
     }
 
     fn ask(&mut self, headers: &[(&str, &str)]) -> Response<String> {
-        let empty = Empty::new().map_err(|never| match never {}).boxed();
-        let (head, body) = wait(self.start(headers, empty)).unwrap().unwrap().into_parts();
+        let (head, body) = wait(self.start(headers, no_body())).unwrap().unwrap().into_parts();
         Response::from_parts(
             head,
             String::from_utf8_lossy(&wait(body.collect()).unwrap().to_bytes()).into_owned(),
         )
     }
+}
+
+fn no_body() -> Body {
+    Empty::new().map_err(|never| match never {}).boxed()
 }
 
 fn wait<T>(future: impl Future<Output = T>) -> T {
@@ -109,7 +112,11 @@ fn a_request_over_http2_reaches_an_http1_service_in_its_terms() {
     assert_eq!(client.ask(&[("host", "other.test")]).status(), 400);
     assert_eq!(client.ask(&[("a", &"a".repeat(33_000))]).status(), 431);
 
-    let refused = Client::new(&sandbox, &gateway, "").ask(&GRPC);
+    let mut stranger = Client::new(&sandbox, &gateway, "");
+    let head = Request::head("https://localhost/").body(no_body()).unwrap();
+    let answer = wait(stranger.sender.send_request(head)).unwrap();
+    assert!(answer.status() == 401 && wait(answer.collect()).unwrap().to_bytes().is_empty());
+    let refused = stranger.ask(&GRPC);
     assert!(refused.headers()["grpc-status"] == "16" && refused.body().is_empty(), "{refused:?}");
 }
 

@@ -23,6 +23,21 @@ default_md = default
 default_crl_days = 7
 ";
 
+fn sandbox_for_openssl_ca(settings: &str) -> Sandbox {
+    let sandbox = Sandbox::new();
+    certificates::key(&sandbox, "root", ML_DSA_65.recipe);
+    let signs_crls =
+        "-addext basicConstraints=critical,CA:TRUE -addext keyUsage=keyCertSign,cRLSign";
+    openssl::run(
+        &sandbox,
+        &format!("req -x509 -key root.key -subj /CN=root {signs_crls} -out root.crt"),
+    );
+    sandbox.write("ca.cnf", settings);
+    sandbox.write("index.txt", "");
+    sandbox.write("crlnumber", "01\n");
+    sandbox
+}
+
 /// Writes an ML-DSA `NAME.key` and its `NAME.crt`.
 fn issue(sandbox: &Sandbox, name: &str, issuer: &str, flags: &str) {
     certificates::key(sandbox, name, ML_DSA_65.recipe);
@@ -80,17 +95,7 @@ fn a_chain_under_slh_dsa_authorities_passes_serve_and_connect() {
 #[test]
 #[ignore = "needs real peers; run scripts/system-tests"]
 fn a_gateway_enforces_a_crl_from_openssl_ca_on_live_and_new_connections() {
-    let sandbox = Sandbox::new();
-    certificates::key(&sandbox, "root", ML_DSA_65.recipe);
-    let signs_crls =
-        "-addext basicConstraints=critical,CA:TRUE -addext keyUsage=keyCertSign,cRLSign";
-    openssl::run(
-        &sandbox,
-        &format!("req -x509 -key root.key -subj /CN=root {signs_crls} -out root.crt"),
-    );
-    sandbox.write("ca.cnf", OPENSSL_CA);
-    sandbox.write("index.txt", "");
-    sandbox.write("crlnumber", "01\n");
+    let sandbox = sandbox_for_openssl_ca(OPENSSL_CA);
     let publish = |form: &str| {
         openssl::run(&sandbox, "ca -config ca.cnf -gencrl -out made.crl");
         openssl::run(&sandbox, &format!("crl -in made.crl -outform {form} -out next.crl"));
@@ -180,4 +185,46 @@ fn a_leaf_that_another_leaf_signed_is_refused() {
         concatenate(&sandbox, "minted.chain", &["minted.crt", "worker.crt"]);
         fails(&sandbox, "cert verify minted.chain --ca root.crt", &["CN=worker", "isn't a CA"]);
     }
+}
+
+#[test]
+#[ignore = "needs real peers; run scripts/system-tests"]
+fn a_ca_certificate_doesnt_slip_past_name_constraints() {
+    let sandbox = sandbox_with_root();
+    let constraints = "nameConstraints=critical,permitted;DNS:acme.example";
+    issue(&sandbox, "issuer", "root", &format!("{CA_EXTENSIONS} -addext {constraints}"));
+    issue(
+        &sandbox,
+        "bank",
+        "issuer",
+        &format!("{CA_EXTENSIONS} -addext subjectAltName=DNS:bank.example"),
+    );
+    concatenate(&sandbox, "bank.chain", &["bank.crt", "issuer.crt"]);
+    fails(&sandbox, "cert verify bank.chain --ca root.crt", &["name constraints"]);
+}
+
+#[test]
+#[ignore = "needs real peers; run scripts/system-tests"]
+fn an_extension_named_by_a_uuid_is_passed_over_unless_it_is_critical() {
+    let sandbox = sandbox_with_root();
+    let extension = format!("{FOR_LOCALHOST} -addext 2.25.329800735698586629295641978511506172918");
+    issue(&sandbox, "plain", "root", &format!("{extension}=ASN1:NULL"));
+    issue(&sandbox, "critical", "root", &format!("{extension}=critical,ASN1:NULL"));
+    result_of(&sandbox, "cert verify plain.crt --ca root.crt");
+    fails(&sandbox, "cert verify critical.crt --ca root.crt", &["critical extension"]);
+}
+
+#[test]
+#[ignore = "needs real peers; run scripts/system-tests"]
+fn a_version_1_crl_revokes_too() {
+    let sandbox = sandbox_for_openssl_ca(&OPENSSL_CA.replace("crlnumber = crlnumber", ""));
+    issue(&sandbox, "stolen", "root", FOR_LOCALHOST);
+    openssl::run(&sandbox, "ca -config ca.cnf -revoke stolen.crt");
+    openssl::run(&sandbox, "ca -config ca.cnf -gencrl -out root.crl");
+    assert!(
+        Process::run(openssl::command(&sandbox, "crl -in root.crl -noout -text"))
+            .output
+            .contains("Version 1")
+    );
+    fails(&sandbox, "cert verify stolen.crt --ca root.crt --crl root.crl", &["was revoked"]);
 }
