@@ -95,7 +95,7 @@ pub(super) struct Grant {
     #[command(flatten)]
     pub(super) common: Common,
     /// Writes the chain to PREFIX.crt, and a new key to PREFIX.key
-    #[arg(long, value_name = "PREFIX")]
+    #[arg(long, value_name = "PREFIX", value_parser = prefix)]
     pub(super) out: PathBuf,
     /// The tenant that its holder belongs to
     #[arg(long, value_name = "NAME")]
@@ -191,6 +191,15 @@ fn usages(text: &str) -> Result<&'static [Usage], String> {
         Some(Usage::Client) => &[Usage::Client],
         None => &Usage::BOTH,
     })
+}
+
+fn prefix(text: &str) -> Result<PathBuf, &'static str> {
+    match text.rsplit('/').next() {
+        Some("" | "." | "..") => {
+            Err("that is a folder; add the start of the files' name, as in certs/api")
+        }
+        _ => Ok(text.into()),
+    }
 }
 
 fn lifetime(text: &str) -> Result<Duration, &'static str> {

@@ -108,6 +108,7 @@ fn mistakes_name_the_cause_and_lose_nothing() {
         ("ca list --dir absent".to_owned(), 1, "absent: no CA is here"),
         (format!("{issue} --out a"), 1, "a.key: it exists"),
         (format!("{issue} --out combined"), 1, "combined.crt: it exists"),
+        (format!("{issue} --out ca/"), 2, "that is a folder"),
         (format!("{issue} --out absent/b"), 1, "its folder doesn't exist"),
         (format!("{issue} --out b --algorithm MLKEM768"), 2, "choose from ML-DSA-44"),
         (format!("{issue} --out b --tenant a/b"), 2, "isn't a tenant's"),
