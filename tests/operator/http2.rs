@@ -16,9 +16,9 @@ use hyper::{HeaderMap, Request, Response};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::runtime::Runtime;
 
-use crate::api::{ANY_CLIENT, Mirror, TRUST, ask, read_head, read_through};
+use crate::api::{ANY_CLIENT, Mirror, TRUST, ask, read_head, read_through, send};
 use crate::client::read_until_reset;
-use crate::http_proxying::PUBLIC;
+use crate::http_proxying::{ENDLESS, PUBLIC, request_line, upload_until_stalled};
 use crate::support::backend::{self, Manual};
 use crate::support::{Gateway, PATIENCE, Sandbox};
 
@@ -74,6 +74,18 @@ fn wait<T>(future: impl Future<Output = T>) -> T {
     RUNTIME.block_on(async { tokio::time::timeout(PATIENCE, future).await.unwrap() })
 }
 
+/// Gives an answer's body that ends once the upload has had time to fill every window.
+fn hold_unread(request: Body) -> Body {
+    let (sender, answer) = Channel::new(1);
+    RUNTIME.spawn(async move {
+        tokio::time::sleep(std::time::Duration::from_millis(500)).await;
+        drop(sender);
+        std::future::pending::<()>().await;
+        drop(request);
+    });
+    answer.boxed()
+}
+
 /// Speaks only HTTP/2, takes two streams on a connection, and answers with the request's own body.
 fn echo() -> SocketAddr {
     backend::with(|stream| {
@@ -81,7 +93,9 @@ fn echo() -> SocketAddr {
         let answer = service_fn(|request: Request<Incoming>| async {
             let answer = Response::builder()
                 .header("x-asked", format!("{} {:?}", request.uri(), request.headers().get("te")));
-            Ok::<_, Infallible>(answer.body(request.into_body()).unwrap())
+            let stalls = request.headers().contains_key("x-stall");
+            let body = request.into_body().map_err(std::io::Error::other).boxed();
+            Ok::<_, Infallible>(answer.body(if stalls { hold_unread(body) } else { body }).unwrap())
         });
         let _ = RUNTIME.block_on(async {
             let io = TokioIo::new(tokio::net::TcpStream::from_std(stream).unwrap());
@@ -170,6 +184,18 @@ fn tenants_share_no_http2_connection() {
     for (name, connections) in [("a1", 1), ("a2", 1), ("g", 2)] {
         assert_eq!(ask(&mut sandbox.open(&gateway, Some(name)), "GET /", "").unwrap().code, 200);
         assert_eq!(service.metric("qshield_connections_live", ""), connections);
+    }
+}
+
+#[test]
+fn uploads_that_the_service_never_read_dont_use_up_its_streams() {
+    let sandbox = Sandbox::new();
+    let gateway = sandbox.serve_http(echo(), &format!("upstream_http = 2\n{PUBLIC}"));
+    for round in 0..3 {
+        let mut client = sandbox.open(&gateway, None);
+        send(&mut client, "PUT /", &format!("{ENDLESS}X-Stall: 1\r\n")).unwrap();
+        assert_eq!(upload_until_stalled(&mut client), 200);
+        request_line(&gateway, round);
     }
 }
 

@@ -201,7 +201,7 @@ fn a_body_is_the_last_on_its_connection_unless_the_service_is_known_to_read_it()
 }
 
 /// Sends a body until the gateway takes no more, then gives the answer's code.
-fn upload_until_stalled(client: &mut Tls) -> u16 {
+pub fn upload_until_stalled(client: &mut Tls) -> u16 {
     client.sock.set_write_timeout(Some(Duration::from_millis(200))).unwrap();
     while client.conn.writer().write(&[0; 16 << 10]).is_ok() && client.flush().is_ok() {}
     read_answer(&mut Reader(client)).unwrap().code
@@ -219,7 +219,7 @@ impl Read for Reader<'_> {
     }
 }
 
-const ENDLESS: &str = "Content-Length: 9000000000\r\n";
+pub const ENDLESS: &str = "Content-Length: 9000000000\r\n";
 
 #[test]
 fn a_service_that_stops_reading_holds_no_request_past_its_timeout() {
@@ -228,6 +228,15 @@ fn a_service_that_stops_reading_holds_no_request_past_its_timeout() {
     assert_eq!(upload_until_stalled(&mut client), 504);
     assert_eq!(request_line(&open.gateway, 0)["outcome"], "response_timeout");
     eventually("it is reset", || (&stalled).write_all(b"x").is_err());
+}
+
+#[test]
+fn a_success_that_cut_its_upload_short_isnt_logged_as_ok() {
+    let open = Open::new("");
+    let (mut client, mut service, _) = open.start("PUT /", ENDLESS);
+    service.write_all(EMPTY_OK).unwrap();
+    assert_eq!(read_answer(&mut client).unwrap().code, 200);
+    assert_eq!(request_line(&open.gateway, 0)["outcome"], "upstream_aborted");
 }
 
 #[test]

@@ -222,8 +222,34 @@ fn with_small_arcs(der: &[u8]) -> Option<Vec<u8>> {
         let oid = extension.decode_as::<Vec<AnyRef<'_>>>().ok()?.first()?.value();
         if ObjectIdentifier::from_bytes(oid).is_err() {
             let start = der.element_offset(oid.first()?)?;
-            copy[start..][..oid.len()].iter_mut().for_each(|byte| *byte &= 0x7f);
+            // 2.25.105.105 and so on. One that kept any of the original could become a known OID.
+            copy[start..][..oid.len()].fill(0x69);
         }
     }
     Some(copy)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use qshield_crypto::algorithm::ED25519;
+
+    use super::*;
+    use crate::Authority;
+
+    #[test]
+    fn an_extension_that_webpki_would_pass_over_gives_no_names() {
+        let validity = || SystemTime::now()..SystemTime::now() + Duration::from_secs(60);
+        let root = Authority::root(&ED25519, "Root", validity()).unwrap();
+        let leaf = root.issue(&["a".parse().unwrap()], Usage::Client, validity()).unwrap();
+        let der = leaf.leaf().der().to_vec();
+        let oid = der.windows(5).position(|bytes| bytes == b"\x06\x03\x55\x1d\x11").unwrap() + 2;
+        for high_bits in 0..8 {
+            let mut changed = der.clone();
+            (0..3).for_each(|index| changed[oid + index] |= (high_bits >> index & 1) << 7);
+            let names = Certificate::from_der(changed.into()).map(|parsed| parsed.names());
+            assert_eq!(names.unwrap_or_default().is_empty(), high_bits != 0);
+        }
+    }
 }

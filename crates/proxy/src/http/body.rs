@@ -8,7 +8,7 @@ use bytes::Bytes;
 use http_body_util::{Either, Full};
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 
-use super::exchange::Exchange;
+use super::exchange::{Exchange, Sending};
 use super::headers;
 use crate::outcome::Outcome;
 
@@ -36,8 +36,11 @@ impl Body for Upload {
         let Some(exchange) = exchange.upgrade() else {
             return Poll::Ready(Some(Err("the answer ended before the request did".into())));
         };
-        let mut frame =
-            ready!(Pin::new(&mut *source).poll_frame(cx)).map(|frame| frame.map_err(Error::from));
+        let Poll::Ready(frame) = Pin::new(&mut *source).poll_frame(cx) else {
+            exchange.set_sending(Sending::AwaitsClient);
+            return Poll::Pending;
+        };
+        let mut frame = frame.map(|frame| frame.map_err(Error::from));
         match &mut frame {
             Some(Ok(frame)) => match frame.trailers_mut() {
                 // Some backends merge trailers into the headers.
@@ -49,9 +52,12 @@ impl Body for Upload {
         }
         let is_last =
             frame.as_ref().is_none_or(|frame| frame.as_ref().is_ok_and(Frame::is_trailers));
-        if is_last || source.is_end_stream() {
-            exchange.set_uploading(false);
-        }
+        let is_done = is_last || source.is_end_stream() || source.size_hint().exact() == Some(0);
+        exchange.set_sending(match frame {
+            Some(Err(_)) => Sending::AwaitsClient,
+            _ if is_done => Sending::Done,
+            _ => Sending::AwaitsService,
+        });
         Poll::Ready(frame)
     }
 

@@ -31,8 +31,18 @@ pub(super) struct Asked {
     pub(super) method: Method,
     pub(super) uri: Uri,
     pub(super) version: Version,
+    pub(super) is_grpc: bool,
     pub(super) authority: Result<HeaderValue, &'static str>,
     pub(super) token: Option<HeaderValue>,
+}
+
+/// How far the request's body has got.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Sending {
+    #[default]
+    Done,
+    AwaitsClient,
+    AwaitsService,
 }
 
 #[derive(Default)]
@@ -44,7 +54,7 @@ pub(super) struct Progress {
     pub(super) link: Option<Arc<Link>>,
     lease: Option<Lease>,
     pub(super) status: Option<StatusCode>,
-    is_uploading: bool,
+    sending: Sending,
     is_answered: bool,
     pub(super) ending: Option<Ending>,
     pub(super) bytes: (u64, u64),
@@ -111,8 +121,8 @@ impl Exchange {
         lock(&self.progress).status = Some(status);
     }
 
-    pub(super) fn set_uploading(&self, is_uploading: bool) {
-        lock(&self.progress).is_uploading = is_uploading;
+    pub(super) fn set_sending(&self, sending: Sending) {
+        lock(&self.progress).sending = sending;
     }
 
     pub(super) fn account(&self) -> Option<Arc<str>> {
@@ -162,8 +172,18 @@ impl Drop for Exchange {
             });
         }
 
-        if progress.ending.is_some() || progress.is_uploading {
-            progress.link.iter().for_each(|link| link.break_off());
+        let is_cut = progress.sending != Sending::Done;
+        // A gRPC server may end a call whenever it likes.
+        if is_cut
+            && !self.asked.is_grpc
+            && progress.status.is_some_and(|status| status.is_success())
+        {
+            let reason =
+                "the service answered before it had the whole request, and the rest was dropped";
+            progress.ending.get_or_insert_with(|| Outcome::UpstreamAborted.because(reason));
+        }
+        if progress.ending.is_some() || is_cut {
+            progress.link.iter().for_each(|link| link.break_off(progress.sending));
         } else if let (Some(lease), Ok(site)) = (progress.lease.take(), self.view.site()) {
             site.http.pool.give_back(lease, now);
         }

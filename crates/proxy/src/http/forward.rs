@@ -14,7 +14,7 @@ use hyper::upgrade::{self, OnUpgrade};
 use hyper::{Method, Request, Response, StatusCode, Uri, Version};
 
 use super::body::{Download, Upload, cause};
-use super::exchange::{Asked, Exchange};
+use super::exchange::{Asked, Exchange, Sending};
 use super::refusal::Refusal;
 use super::view::Site;
 use super::visit::Visit;
@@ -62,6 +62,7 @@ pub(super) async fn handle(
             method: head.method.clone(),
             uri: head.uri.clone(),
             version: head.version,
+            is_grpc: kind == Kind::Grpc,
             authority: target::authority(&head.uri, &head.headers),
             token: token.clone().unwrap_or_default(),
         },
@@ -121,7 +122,9 @@ async fn forward(
     };
     let client = head.extensions.remove::<OnUpgrade>().filter(|_| kind == Kind::WebSocket);
     let body = Upload((!body.is_end_stream()).then(|| (body, Arc::downgrade(exchange))));
-    exchange.set_uploading(body.0.is_some());
+    if body.0.is_some() {
+        exchange.set_sending(Sending::AwaitsClient);
+    }
     rewrite(&mut head, &body, exchange, site, kind, is_http2)?;
 
     // A gRPC call has a deadline of its own, and a stream may say nothing for hours.

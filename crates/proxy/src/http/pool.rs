@@ -3,19 +3,20 @@
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::pin::Pin;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use hyper::body::Incoming;
 use hyper::client::conn::{TrySendError, http1, http2};
+use hyper::rt::Executor;
 use hyper::{Request, Response};
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::rt::TokioIo;
 use qshield_tls::Transcript;
 use tokio::task::AbortHandle;
 
 use super::body::{Upload, cause};
-use super::exchange::Exchange;
+use super::exchange::{Exchange, Sending};
 use super::view::Site;
 use super::wire::UpstreamWire;
 use super::{HTTP2, lock};
@@ -53,9 +54,15 @@ pub(super) struct Link {
     pub(super) name: Arc<str>,
     pub(super) transcript: Option<Transcript>,
     opened: Instant,
-    /// What drives it, if it carries one request at a time.
-    task: Option<AbortHandle>,
+    is_shared: bool,
+    /// It has a stream that will never end, so it takes no more and closes after its last request.
+    is_spoilt: AtomicBool,
+    task: FirstTask,
 }
+
+/// Spawns for hyper, and remembers the first task, which is the one that owns the socket.
+#[derive(Clone, Default)]
+struct FirstTask(Arc<OnceLock<AbortHandle>>);
 
 /// The right to send one request on a connection.
 pub(super) struct Lease {
@@ -122,7 +129,7 @@ impl Pool {
             tokio::time::timeout(site.service.limits.dial_timeout(), self.multiplexed.lock()).await;
         let mut open = waited
             .map_err(|_| Outcome::DialTimeout.because("no answer within the dial timeout"))?;
-        open.retain(|one| !one.sender.is_closed() && one.link.is_young(now));
+        open.retain(|one| !one.sender.is_closed() && one.link.takes_requests(now));
         let account = exchange.account();
         let fits = |one: &&Multiplexed| {
             one.account == account && one.has_room() && (!fresh || one.link.opened > now)
@@ -163,32 +170,68 @@ impl Lease {
 
     fn is_usable(&self, now: Instant) -> bool {
         matches!(&self.sender, Sender::Http1(sender) if !sender.is_closed())
-            && self.link.is_young(now)
+            && self.link.takes_requests(now)
     }
 }
 
 impl Link {
-    /// Resets it in mid-request. hyper alone would first wait to send what it holds.
-    pub(super) fn break_off(&self) {
-        self.task.iter().for_each(AbortHandle::abort);
+    fn new(name: Arc<str>, stream: &Stream, is_shared: bool) -> Arc<Self> {
+        let (transcript, is_spoilt) =
+            (stream.established().map(Transcript::of), AtomicBool::new(false));
+        Arc::new(Self {
+            name,
+            transcript,
+            opened: Instant::now(),
+            is_shared,
+            is_spoilt,
+            task: FirstTask::default(),
+        })
     }
 
-    fn is_young(&self, now: Instant) -> bool {
-        now < self.opened + MAX_AGE
+    /// Gives up a request in the middle. hyper alone would first wait to send what it holds.
+    pub(super) fn break_off(&self, sending: Sending) {
+        if !self.is_shared {
+            self.task.abort();
+        } else if sending == Sending::AwaitsService {
+            self.is_spoilt.store(true, Ordering::Relaxed);
+        }
+    }
+
+    fn takes_requests(&self, now: Instant) -> bool {
+        now < self.opened + MAX_AGE && !self.is_spoilt.load(Ordering::Relaxed)
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        if *self.is_spoilt.get_mut() {
+            self.task.abort();
+        }
+    }
+}
+
+impl FirstTask {
+    fn abort(&self) {
+        self.0.get().into_iter().for_each(AbortHandle::abort);
+    }
+}
+
+impl<F: Future<Output: Send> + Send + 'static> Executor<F> for FirstTask {
+    fn execute(&self, task: F) {
+        let _ = self.0.set(tokio::spawn(task).abort_handle());
     }
 }
 
 async fn dial_http1(site: Site<'_>, metrics: &ListenerMetrics) -> Result<Lease, Ending> {
     let (stream, name) = site.route.upstreams.connect(site.service, &[], metrics).await?;
-    let transcript = stream.established().map(Transcript::of);
+    let link = Link::new(name, &stream, false);
     let (sender, connection) = http1::Builder::new()
         .max_header_size(MAX_HEAD_BYTES as usize)
         .max_buf_size(MAX_BUFFER_BYTES)
         .handshake(TokioIo::new(UpstreamWire::new(stream)))
         .await
         .map_err(|error| Outcome::DialFailed.because(cause(&error)))?;
-    let task = Some(tokio::spawn(connection.with_upgrades()).abort_handle());
-    let link = Arc::new(Link { name, transcript, opened: Instant::now(), task });
+    link.task.execute(connection.with_upgrades());
     Ok(Lease { sender: Sender::Http1(sender), link, is_reused: false })
 }
 
@@ -203,8 +246,8 @@ async fn dial_http2(
             Outcome::DialFailed.because(format_args!("upstream {name} doesn't offer HTTP/2"))
         );
     }
-    let transcript = stream.established().map(Transcript::of);
-    let (sender, mut connection) = http2::Builder::new(TokioExecutor::new())
+    let link = Link::new(name, &stream, true);
+    let (sender, mut connection) = http2::Builder::new(link.task.clone())
         .max_header_list_size(MAX_HEAD_BYTES)
         .max_send_buf_size(MAX_BUFFER_BYTES)
         .initial_stream_window_size(STREAM_WINDOW)
@@ -219,6 +262,6 @@ async fn dial_http2(
         announced.store(connection.current_max_send_streams(), Ordering::Relaxed);
         Pin::new(&mut connection).poll(cx)
     }));
-    let link = Arc::new(Link { name, transcript, opened: Instant::now(), task: None });
+
     Ok(Multiplexed { account, sender, link, streams })
 }
