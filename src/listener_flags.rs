@@ -14,7 +14,7 @@ use qshield_tls::{PolicySource, toml_file};
 
 #[derive(Args)]
 pub(crate) struct TlsFlags {
-    /// compatible, hybrid, post-quantum, cnsa2, or a policy file [default: hybrid]
+    /// One from `qshield policy list`, or a policy file [default: hybrid]
     #[arg(long, value_name = "NAME|FILE")]
     pub(crate) policy: Option<PolicySource>,
     /// A certificate chain to present, PEM or DER; repeat it, best first, to offer several

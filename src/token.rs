@@ -52,7 +52,7 @@ pub(crate) struct FetchFlags {
     /// The name to ask for and to expect in the gateway's certificate [default: the URL's host]
     #[arg(long, value_name = "NAME", value_parser = settings::server_name)]
     server_name: Option<ServerName<'static>>,
-    /// compatible, hybrid, post-quantum, cnsa2, or a policy file [default: hybrid]
+    /// One from `qshield policy list`, or a policy file [default: hybrid]
     #[arg(long, value_name = "NAME|FILE")]
     policy: Option<PolicySource>,
     #[command(flatten)]

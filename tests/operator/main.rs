@@ -12,6 +12,7 @@ mod certificates;
 mod client;
 mod commands;
 mod explaining;
+mod fallbacks;
 mod http2;
 mod http_proxying;
 mod http_reloading;

@@ -1,4 +1,4 @@
-//! Every built-in policy against every group, with OpenSSL at the other end.
+//! The built-in policies against every group that OpenSSL has.
 
 use serde_json::json;
 
@@ -113,5 +113,17 @@ fn connect_needs_a_retry_only_on_its_first_connection() {
         }
         server.process.wait_for_times(3, "CONNECTION CLOSED");
         assert_eq!(server.process.output().matches("ClientHello").count(), 4);
+    }
+}
+
+#[test]
+#[ignore = "needs real peers; run scripts/system-tests"]
+fn a_client_with_ml_kem_is_refused_by_the_policies_for_a_break_of_lattices() {
+    for policy in ["hqc", "lattice-free"] {
+        let sandbox = Sandbox::new();
+        let serve = sandbox.serve(&format!("--to {} --policy {policy}", backend::echo()));
+        let flags = format!("{TRUST_LOCAL_CA} -groups X25519MLKEM768");
+        Visit::to(&sandbox, &serve, &flags).assert_refused("handshake failure");
+        refused(&serve.access(0), "refused_policy", "X25519HQC3");
     }
 }

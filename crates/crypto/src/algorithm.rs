@@ -164,6 +164,8 @@ table! {
         X25519MLKEM768 = "X25519MLKEM768", Hybrid(3), USE, [0x11ec], [], Some((1216, 1120));
         SECP256R1MLKEM768 = "SecP256r1MLKEM768", Hybrid(3), USE, [0x11eb], [], Some((1249, 1153));
         SECP384R1MLKEM1024 = "SecP384r1MLKEM1024", Hybrid(5), USE, [0x11ed], [], Some((1665, 1665));
+        // HQC has no code point, so this one is from the private range.
+        X25519HQC3 = "X25519HQC3", Hybrid(3), USE, [0xfe50], [], Some((4546, 9010));
         MLKEM512 = "MLKEM512", PostQuantum(1), RECOGNISE, [0x0200], ["2.16.840.1.101.3.4.4.1"], Some((800, 768));
         MLKEM768 = "MLKEM768", PostQuantum(3), USE, [0x0201], ["2.16.840.1.101.3.4.4.2"], Some((1184, 1088));
         MLKEM1024 = "MLKEM1024", PostQuantum(5), USE, [0x0202], ["2.16.840.1.101.3.4.4.3"], Some((1568, 1568));

@@ -14,6 +14,8 @@
 
 pub mod algorithm;
 mod composite;
+#[doc(hidden)]
+pub mod hqc;
 mod passphrase;
 mod signing_key;
 mod slh_dsa;

@@ -16,10 +16,11 @@ const LEAF_LIFETIME: Duration = DAY.saturating_mul(30);
 pub(crate) const BACKDATE: Duration = Duration::from_secs(60 * 60);
 
 /// In order of preference.
-static ALGORITHMS: [&Algorithm; 7] = [
+static ALGORITHMS: [&Algorithm; 8] = [
     &algorithm::ML_DSA_65,
     &algorithm::ML_DSA_87,
     &algorithm::ML_DSA_44,
+    &algorithm::SLH_DSA_SHA2_128F,
     &algorithm::ECDSA_P256,
     &algorithm::ECDSA_P384,
     &algorithm::ECDSA_P521,
@@ -27,6 +28,7 @@ static ALGORITHMS: [&Algorithm; 7] = [
 ];
 
 /// Made at once, so that moving between built-in policies never asks clients to trust a new root.
+/// SLH-DSA is left until it is needed, since some clients refuse a bundle that has it.
 static USUAL: [&Algorithm; 3] =
     [&algorithm::ML_DSA_65, &algorithm::ML_DSA_87, &algorithm::ECDSA_P256];
 

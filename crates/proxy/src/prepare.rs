@@ -171,7 +171,7 @@ impl Preparer<'_> {
         let credentials = self.reader.credentials(&tls.certificates, Usage::Client)?;
         let trust = match &tls.ca[..] {
             [] if tls.system_roots => Arc::new(Trust::system()?),
-            [] => self.local_trust()?,
+            [] => self.local_trust(&policy)?,
             files => self.reader.trust(files, &tls.revocation)?,
         };
         let client = |to: &UpstreamAddress| {
@@ -208,7 +208,7 @@ impl Preparer<'_> {
             .collect()
     }
 
-    fn local_trust(&mut self) -> Result<Arc<Trust>> {
+    fn local_trust(&mut self, policy: &Policy) -> Result<Arc<Trust>> {
         let bundle = LocalCa::bundle_path(self.home()?);
         if bundle.exists() {
             return self.reader.trust(&[bundle], &Revocation::default());
@@ -218,7 +218,8 @@ impl Preparer<'_> {
             "trusting only a new local CA, {}; for a server with another home, name its CA's file",
             bundle.display()
         ));
-        Ok(Arc::new(self.local_ca(&[])?.trust()))
+        let needed = LocalCa::choose_algorithms(|algorithm| policy.permits_signature(algorithm));
+        Ok(Arc::new(self.local_ca(&needed)?.trust()))
     }
 
     fn local_ca(&mut self, needed: &[&'static Algorithm]) -> Result<LocalCa> {

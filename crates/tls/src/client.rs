@@ -75,14 +75,15 @@ impl Client {
         &self,
         mut io: IO,
     ) -> Result<TlsStream<IO>, Error> {
-        let mut connection = Box::new(Connection::from(ClientConnection::new(
+        let connection = Box::new(Connection::from(ClientConnection::new(
             self.config.clone(),
             self.server_name.clone(),
         )?));
-        let (retried, notes) = Notes::during(stream::handshake(&mut io, &mut connection)).await;
+        let is_slow = self.credentials().any(credentials::signs_slowly);
+        let (outcome, notes) = Notes::during(stream::handshake(&mut io, connection, is_slow)).await;
         let verified = notes.verdict.transpose()?;
-        let mut session =
-            Session::of(&connection, Usage::Client, retried.map_err(|error| self.explain(error))?)?;
+        let (connection, retried) = outcome.map_err(|error| self.explain(error))?;
+        let mut session = Session::of(&connection, Usage::Client, retried)?;
 
         // A resumed handshake verifies nothing, so the ticket's chain is judged here.
         let shown = connection.peer_certificates().and_then(<[_]>::split_first);

@@ -7,6 +7,7 @@ use qshield_pki::Credential;
 use rustls::sign::{CertifiedKey, Signer, SigningKey};
 use rustls::{SignatureAlgorithm, SignatureScheme};
 
+use crate::policy::SLH_DSA;
 use crate::{Policy, SetupError};
 
 /// Keeps the credentials that the policy permits, and warns of each that it doesn't. They may stay
@@ -35,16 +36,22 @@ pub(crate) fn permitted(
             policy.signature_names()
         )));
     }
-    for credential in kept.iter().filter(|one| one.key().algorithm().name().starts_with("SLH-DSA"))
-    {
-        warnings.push(format!(
-            "{}: signing with {} is slow, and holds up other connections at each handshake; keep SLH-DSA for CAs",
-            credential.origin(),
-            credential.key().algorithm()
-        ));
+    for credential in kept.iter().filter(|one| signs_slowly(one)) {
+        let name = credential.key().algorithm().name();
+        warnings.extend(name.strip_suffix('s').map(|set| {
+            format!(
+                "{}: {name} takes a core for long at each handshake; use {set}f for a leaf",
+                credential.origin()
+            )
+        }));
     }
     warnings.extend(forbidden.into_iter().map(|problem| format!("{problem}; it won't be used")));
     Ok(kept)
+}
+
+/// SLH-DSA takes from milliseconds to seconds.
+pub(crate) fn signs_slowly(credential: &Credential) -> bool {
+    SLH_DSA.contains(&credential.key().algorithm())
 }
 
 pub(crate) fn certified_key(credential: &Credential) -> Arc<CertifiedKey> {

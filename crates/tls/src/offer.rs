@@ -173,7 +173,7 @@ mod tests {
                         prop_assert!(versions.contains(&version.code()) && version >= policy.min_version);
                         prop_assert_eq!(group.is_quantum_safe(), can_hybrid || policy.name != "compatible");
                     }
-                    Err(_) => prop_assert!(!can_hybrid || policy.name == "cnsa2"),
+                    Err(_) => prop_assert!(!can_hybrid || ["cnsa2", "hqc", "lattice-free"].contains(&policy.name())),
                 }
             }
         }

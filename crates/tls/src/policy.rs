@@ -13,7 +13,7 @@ use crate::toml_file::{FileError, suggestion};
 use crate::{list, policy_file};
 
 /// Spelt out, so that a new row in the algorithm table changes no built-in policy.
-static QUANTUM_SAFE_SIGNATURES: [&Algorithm; 19] = [
+static LATTICE_SIGNATURES: [&Algorithm; 7] = [
     &alg::ML_DSA_65,
     &alg::ML_DSA_87,
     &alg::ML_DSA_44,
@@ -21,6 +21,8 @@ static QUANTUM_SAFE_SIGNATURES: [&Algorithm; 19] = [
     &alg::MLDSA65_ED25519,
     &alg::MLDSA87_ECDSA_P384,
     &alg::MLDSA44_ECDSA_P256,
+];
+pub(crate) static SLH_DSA: [&Algorithm; 12] = [
     &alg::SLH_DSA_SHA2_128S,
     &alg::SLH_DSA_SHA2_128F,
     &alg::SLH_DSA_SHA2_192S,
@@ -65,7 +67,8 @@ pub enum PolicySource {
 
 impl Policy {
     /// Once released these never change: a new opinion gets a new name.
-    pub fn built_in() -> [Self; 4] {
+    pub fn built_in() -> [Self; 6] {
+        let quantum_safe_signatures = [&LATTICE_SIGNATURES[..], &SLH_DSA].concat();
         let hybrid = Self::default();
 
         let hybrids_and = |more: &[&'static Algorithm]| [&hybrid.key_exchange, more].concat();
@@ -82,7 +85,7 @@ impl Policy {
                 name: "post-quantum".to_owned(),
                 summary: "quantum-safe key exchange, and post-quantum certificates only".to_owned(),
                 key_exchange: hybrids_and(&[&alg::MLKEM768, &alg::MLKEM1024]),
-                signatures: QUANTUM_SAFE_SIGNATURES.to_vec(),
+                signatures: quantum_safe_signatures.clone(),
                 ..Self::default()
             },
             Self {
@@ -91,6 +94,22 @@ impl Policy {
                 key_exchange: vec![&alg::MLKEM1024],
                 signatures: vec![&alg::ML_DSA_87],
                 cipher_suites: vec![&AES_256_GCM],
+                ..Self::default()
+            },
+            Self {
+                name: "hqc".to_owned(),
+                summary: "experimental, between qshield nodes: X25519HQC3 in place of ML-KEM"
+                    .to_owned(),
+                key_exchange: vec![&alg::X25519HQC3],
+                signatures: quantum_safe_signatures,
+                ..Self::default()
+            },
+            Self {
+                name: "lattice-free".to_owned(),
+                summary: "experimental, between qshield nodes: X25519HQC3 and SLH-DSA only"
+                    .to_owned(),
+                key_exchange: vec![&alg::X25519HQC3],
+                signatures: SLH_DSA.to_vec(),
                 ..Self::default()
             },
         ]
@@ -158,15 +177,16 @@ impl Policy {
 
     /// Its signatures for a message, with each large family as one entry.
     pub(crate) fn signature_names(&self) -> String {
-        let names = self.signatures.iter().map(|one| one.name());
-        match self.signatures.strip_prefix(&QUANTUM_SAFE_SIGNATURES) {
-            Some(rest) => list(
-                ["ML-DSA", "a composite", "SLH-DSA"]
-                    .into_iter()
-                    .chain(rest.iter().map(|one| one.name())),
-            ),
-            None => list(names),
+        let (mut rest, mut names) = (&self.signatures[..], Vec::new());
+        for (family, name) in
+            [(&LATTICE_SIGNATURES[..], "ML-DSA, a composite"), (&SLH_DSA, "SLH-DSA")]
+        {
+            if let Some(after) = rest.strip_prefix(family) {
+                rest = after;
+                names.push(name);
+            }
         }
+        list(names.into_iter().chain(rest.iter().map(|one| one.name())))
     }
 
     /// The first algorithm of a chain that this policy forbids.
@@ -186,7 +206,7 @@ impl Default for Policy {
                 &alg::SECP256R1MLKEM768,
                 &alg::SECP384R1MLKEM1024,
             ],
-            signatures: [&QUANTUM_SAFE_SIGNATURES[..], &CLASSICAL_SIGNATURES].concat(),
+            signatures: [&LATTICE_SIGNATURES[..], &SLH_DSA, &CLASSICAL_SIGNATURES].concat(),
             cipher_suites: TLS13_SUITES.to_vec(),
             min_version: Version::Tls13,
             drain: Duration::from_secs(30),

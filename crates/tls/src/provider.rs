@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use qshield_crypto::algorithm::{self, Algorithm, Purpose};
-use rustls::crypto::CryptoProvider;
 use rustls::crypto::aws_lc_rs::{self, cipher_suite as suites};
+use rustls::crypto::{CryptoProvider, SupportedKxGroup};
 use rustls::{SupportedCipherSuite, SupportedProtocolVersion};
 
+use crate::hqc_group::X25519Hqc3;
 use crate::{Policy, Version};
 
 /// A cipher suite.
@@ -68,7 +69,9 @@ impl Suite {
 /// A provider with the policy's cipher suites and exactly these groups, in order.
 pub(crate) fn provider(policy: &Policy, groups: &[&'static Algorithm]) -> Arc<CryptoProvider> {
     let implementation = |group: &&'static Algorithm| {
-        aws_lc_rs::ALL_KX_GROUPS.iter().copied().find(|one| group_of(one.name()) == Some(group))
+        let mut all =
+            aws_lc_rs::ALL_KX_GROUPS.iter().copied().chain([&X25519Hqc3 as &dyn SupportedKxGroup]);
+        all.find(|one| group_of(one.name()) == Some(group))
     };
     Arc::new(CryptoProvider {
         cipher_suites: policy.cipher_suites().map(|suite| *suite.implementation).collect(),

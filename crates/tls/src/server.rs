@@ -13,6 +13,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::hello::send_queued_alert;
 use crate::offer::Choice;
+use crate::offload::run_step;
 use crate::provider::{protocols_from, provider};
 use crate::resumption::Tickets;
 use crate::verifier::{Notes, Verifier};
@@ -126,15 +127,12 @@ impl Server {
         };
 
         let Hello { mut io, accepted, offer } = hello;
+        let (config, is_slow) = (config.clone(), credentials::signs_slowly(&chain.credential));
         let handshake = async {
-            let (error, alert) = match accepted
-                .into_connection(config.clone())
-                .map(|one| Box::new(Connection::from(one)))
-            {
-                Ok(mut connection) => {
-                    let retried = stream::handshake(&mut io, &mut connection).await?;
-                    return Ok((connection, retried));
-                }
+            let begin =
+                || accepted.into_connection(config).map(|one| Box::new(Connection::from(one)));
+            let (error, alert) = match run_step(is_slow, begin).await? {
+                Ok(connection) => return stream::handshake(&mut io, connection, is_slow).await,
                 Err(failure) => failure,
             };
             send_queued_alert(&mut io, alert).await;

@@ -11,6 +11,7 @@ use rustls::{Connection, HandshakeKind};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf, copy, sink};
 use tokio::time::timeout;
 
+use crate::offload::run_step;
 use crate::{Error, Established, Session, Version};
 
 /// The most that one write encrypts, and so the most that a stalled peer can make us hold.
@@ -86,13 +87,22 @@ impl<IO: Send + Sync> Established for TlsStream<IO> {
 /// left unsent, so that a peer that is refused after all gets no ticket.
 pub(crate) async fn handshake<IO: AsyncRead + AsyncWrite + Unpin>(
     io: &mut IO,
-    connection: &mut Connection,
-) -> Result<bool, Error> {
+    mut connection: Box<Connection>,
+    signs_slowly: bool,
+) -> Result<(Box<Connection>, bool), Error> {
     let mut retried = false;
     loop {
-        if let Err(error) = connection.process_new_packets() {
+        // A server has signed by the time that the group is settled. A client signs last.
+        let may_sign = matches!(*connection, Connection::Client(_))
+            || connection.negotiated_key_exchange_group().is_none();
+        let processed;
+        (processed, connection) = run_step(signs_slowly && may_sign, move || {
+            (connection.process_new_packets(), connection)
+        })
+        .await?;
+        if let Err(error) = processed {
             let has_alert = connection.wants_write();
-            let _ = poll_fn(|cx| poll_send(io, connection, cx)).await;
+            let _ = poll_fn(|cx| poll_send(io, &mut connection, cx)).await;
             let _ = io.shutdown().await;
             if has_alert {
                 // The peer may be in mid-flight. Closing now would reset it before it read why.
@@ -104,9 +114,9 @@ pub(crate) async fn handshake<IO: AsyncRead + AsyncWrite + Unpin>(
         // Resumption overwrites this, so look at every step.
         retried |= connection.handshake_kind() == Some(HandshakeKind::FullWithHelloRetryRequest);
         if !connection.is_handshaking() {
-            return Ok(retried);
+            return Ok((connection, retried));
         }
-        poll_fn(|cx| poll_send(io, connection, cx)).await?;
+        poll_fn(|cx| poll_send(io, &mut connection, cx)).await?;
         if poll_fn(|cx| pending_if_blocked(connection.read_tls(&mut Polled { io, cx }))).await? == 0
         {
             return Err(io::Error::from(ErrorKind::UnexpectedEof).into());

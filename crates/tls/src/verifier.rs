@@ -38,6 +38,11 @@ impl Notes {
             .await
     }
 
+    /// For a step that runs on another thread.
+    pub(crate) fn lend_to<T>(self, step: impl FnOnce() -> T) -> (T, Self) {
+        NOTES.sync_scope(RefCell::new(self), || (step(), NOTES.with(RefCell::take)))
+    }
+
     pub(crate) fn with<T>(use_notes: impl FnOnce(&mut Self) -> T) -> Option<T> {
         NOTES.try_with(|notes| use_notes(&mut notes.borrow_mut())).ok()
     }
