@@ -7,13 +7,14 @@ use std::net::SocketAddr;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use serde::Serialize;
 use tracing_appender::non_blocking::{NonBlocking, NonBlockingBuilder, WorkerGuard};
 
+use crate::lock;
 use crate::outcome::{Ending, Outcome};
 
 use crate::settings::AccessLogTarget;
@@ -81,7 +82,7 @@ impl AccessLog {
         failure: Option<&Ending>,
     ) -> Option<u64> {
         let Some(Ending { outcome, reason }) = failure else { return Some(0) };
-        let mut throttles = self.throttles.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut throttles = lock(&self.throttles);
         let skipped = throttles.entry(*outcome).or_default().admit(Instant::now())?;
         // Health checks and port scans connect and leave all day.
         if self.warns && *outcome != Outcome::Abandoned {

@@ -32,6 +32,13 @@ mod upstream;
 mod warnings;
 mod watched;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 pub use address::{ListenAddress, UpstreamAddress};
 pub use daemon::run;
 pub use reload::{Checked, Source, check};
+
+/// One task's panic mustn't take every other connection with it.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

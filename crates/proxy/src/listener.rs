@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -15,9 +15,9 @@ use rustix::io::Errno;
 use socket2::{Domain, SockRef, Type};
 use tokio::net::{TcpListener, UnixListener};
 
-use crate::ListenAddress;
 use crate::address::canonical;
 use crate::socket::{Socket, Transport, set_keepalive};
+use crate::{ListenAddress, lock};
 
 /// The kernel lowers this to its own limit.
 const BACKLOG: i32 = 65_535;
@@ -100,7 +100,7 @@ impl Bound {
     }
 
     fn turn_away(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        SPARE.lock().unwrap_or_else(PoisonError::into_inner).take();
+        lock(&SPARE).take();
         let dropped = self.poll_accept(cx).map_ok(drop);
         keep_spare();
         dropped
@@ -127,7 +127,7 @@ impl Drop for Bound {
 }
 
 fn keep_spare() {
-    let mut spare = SPARE.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut spare = lock(&SPARE);
     *spare = spare.take().or_else(|| File::open("/dev/null").ok());
 }
 

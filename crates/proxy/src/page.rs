@@ -4,6 +4,7 @@ use hyper::StatusCode;
 use hyper::header::ACCEPT;
 use qshield_tls::{Policy, Session};
 
+use crate::access_line::verdict;
 use crate::one_shot;
 use crate::socket::{Socket, Stream, Transport};
 
@@ -38,7 +39,6 @@ pub(crate) fn open(session: &Session, policy: &Policy) -> Stream {
 
 impl Page {
     fn of(session: &Session, policy: &Policy) -> Self {
-        let verdict = |safe: bool| if safe { "quantum-safe" } else { "classical" };
         let (group, authenticated) = (session.group, session.has_quantum_safe_authentication());
         let signature = session.signature().map_or("unknown", |key| key.name());
         let rows = [

@@ -29,22 +29,18 @@ pub(crate) struct Prepared {
     pub(crate) renew_at: Option<SystemTime>,
 }
 
-pub(crate) struct Preparer<'a> {
-    pub(crate) reader: Reader<'a>,
-}
-
-impl Preparer<'_> {
+impl Reader<'_> {
     pub(crate) fn prepare(&mut self, settings: Settings) -> Result<Prepared> {
         let mut services = self.services(&settings)?;
-        if self.reader.read.crls.disagree() {
+        if self.read.crls.disagree() {
             services = self.services(&settings)?;
         }
-        let mut warnings = std::mem::take(&mut self.reader.warnings);
+        let mut warnings = std::mem::take(&mut self.warnings);
         warnings.extend(warnings::about_settings(&settings));
         warnings.sort();
         warnings.dedup();
 
-        let (now, materials) = (self.reader.now, std::mem::take(&mut self.reader.read));
+        let (now, materials) = (self.now, std::mem::take(&mut self.read));
         let renewal = services
             .iter()
             .any(|service| service.local_root.is_some())
@@ -86,17 +82,17 @@ impl Preparer<'_> {
 
     fn server(&mut self, route: &settings::Route, listener: &Listener) -> Result<Server> {
         let tls = &route.tls;
-        let policy = self.reader.policy(tls.policy.as_ref())?;
+        let policy = self.policy(tls.policy.as_ref())?;
         let credentials = if tls.certificates.is_empty() {
             let routed = route.sni.iter().cloned().map(SubjectName::Dns);
             self.local_credentials(&policy, &routed.chain(tls.names.clone()).collect::<Vec<_>>())?
         } else {
-            self.reader.credentials(&tls.certificates, Usage::Server)?
+            self.credentials(&tls.certificates, Usage::Server)?
         };
         let client_auth = match &tls.client_ca[..] {
             [] => None,
             files => Some(ClientAuth {
-                trust: self.reader.trust(files, &tls.revocation)?,
+                trust: self.trust(files, &tls.revocation)?,
                 allow: tls.allow.clone(),
                 required: !route.http.admits_strangers(),
             }),
@@ -109,10 +105,9 @@ impl Preparer<'_> {
             resumption: listener.resumption,
             alpn,
         };
-        let server = Server::new(settings, &mut self.reader.warnings)?;
+        let server = Server::new(settings, &mut self.warnings)?;
         if !tls.certificates.is_empty() {
-            self.reader
-                .warnings
+            self.warnings
                 .extend(warnings::about_rival_chains(&server.credentials().collect::<Vec<_>>()));
         }
         Ok(server)
@@ -121,12 +116,12 @@ impl Preparer<'_> {
     fn http(&mut self, route: &settings::Route, listener: &Listener) -> Result<HttpRoute> {
         let http = &route.http;
         let mint = http.tokens.clone().map(|Tokens { keys, audience, lifetime }| {
-            self.reader.token_keys(&keys).map(|keys| Mint { keys, audience, lifetime })
+            self.token_keys(&keys).map(|keys| Mint { keys, audience, lifetime })
         });
         Ok(HttpRoute {
             rules: http.rules.clone(),
             quotas: http.quotas.clone(),
-            meter: self.reader.meter(format!(
+            meter: self.meter(format!(
                 "{} {:?} {:?}",
                 listener.listen,
                 listener.label,
@@ -167,12 +162,12 @@ impl Preparer<'_> {
         resumption: bool,
         alpn: &[String],
     ) -> Result<Vec<Client>> {
-        let policy = self.reader.policy(tls.policy.as_ref())?;
-        let credentials = self.reader.credentials(&tls.certificates, Usage::Client)?;
+        let policy = self.policy(tls.policy.as_ref())?;
+        let credentials = self.credentials(&tls.certificates, Usage::Client)?;
         let trust = match &tls.ca[..] {
             [] if tls.system_roots => Arc::new(Trust::system()?),
             [] => self.local_trust(&policy)?,
-            files => self.reader.trust(files, &tls.revocation)?,
+            files => self.trust(files, &tls.revocation)?,
         };
         let client = |to: &UpstreamAddress| {
             let server_name = tls.server_name.clone().or_else(|| to.server_name());
@@ -184,7 +179,7 @@ impl Preparer<'_> {
                 resumption,
                 alpn: alpn.to_vec(),
             };
-            Ok(Client::new(settings, &mut self.reader.warnings)?)
+            Ok(Client::new(settings, &mut self.warnings)?)
         };
         upstreams.iter().map(client).collect()
     }
@@ -202,19 +197,16 @@ impl Preparer<'_> {
             policy.name()
         );
         let ca = self.local_ca(&algorithms)?;
-        algorithms
-            .into_iter()
-            .map(|algorithm| Ok(ca.issue(algorithm, names, self.reader.now)?))
-            .collect()
+        algorithms.into_iter().map(|algorithm| Ok(ca.issue(algorithm, names, self.now)?)).collect()
     }
 
     fn local_trust(&mut self, policy: &Policy) -> Result<Arc<Trust>> {
         let bundle = LocalCa::bundle_path(self.home()?);
         if bundle.exists() {
-            return self.reader.trust(&[bundle], &Revocation::default());
+            return self.trust(&[bundle], &Revocation::default());
         }
         // Making it lets `connect` start before a `serve` that shares its home.
-        self.reader.warnings.push(format!(
+        self.warnings.push(format!(
             "trusting only a new local CA, {}; for a server with another home, name its CA's file",
             bundle.display()
         ));
@@ -223,17 +215,17 @@ impl Preparer<'_> {
     }
 
     fn local_ca(&mut self, needed: &[&'static Algorithm]) -> Result<LocalCa> {
-        if self.reader.dry_run {
-            return Ok(LocalCa::throwaway(self.reader.now)?);
+        if self.dry_run {
+            return Ok(LocalCa::throwaway(self.now)?);
         }
-        let ca = LocalCa::open(self.home()?, needed, self.reader.now)?;
+        let ca = LocalCa::open(self.home()?, needed, self.now)?;
         let bundle = LocalCa::bundle_path(self.home()?);
-        self.reader.watched.add(&bundle);
+        self.watched.add(&bundle);
         Ok(ca)
     }
 
     fn home(&self) -> Result<&Path> {
-        self.reader.home.context("the local CA needs a home; pass --home or set QSHIELD_HOME")
+        self.home.context("the local CA needs a home; pass --home or set QSHIELD_HOME")
     }
 }
 

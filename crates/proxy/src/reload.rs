@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 
 use crate::config_file;
 use crate::materials::{Materials, Reader};
-use crate::prepare::{Prepared, Preparer};
+use crate::prepare::Prepared;
 use crate::settings::{AccessLogTarget, Settings};
 use crate::watched::Watched;
 
@@ -72,16 +72,16 @@ impl Source {
         read: Materials,
         in_use: &Materials,
     ) -> (Result<Prepared>, Watched) {
-        let mut preparer = Preparer { reader: Reader::new(home, dry_run, read, in_use) };
+        let mut reader = Reader::new(home, dry_run, read, in_use);
         let settings = match self {
             Self::Flags(settings) => Ok((**settings).clone()),
             Self::File(path) => {
-                preparer.reader.watched.add(path);
+                reader.watched.add(path);
                 config_file::read(path).map_err(Into::into)
             }
         };
 
-        (settings.and_then(|settings| preparer.prepare(settings)), preparer.reader.watched)
+        (settings.and_then(|settings| reader.prepare(settings)), reader.watched)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use qshield_pki::Credential;
@@ -18,7 +18,7 @@ use crate::outcome::{Ending, Outcome};
 use crate::service::{Service, Violation};
 use crate::settings::{Forward, Protocol};
 use crate::socket::{Socket, Stream};
-use crate::{UpstreamAddress, postgres};
+use crate::{UpstreamAddress, lock, postgres};
 
 /// How long an upstream that failed is tried last.
 const PENALTY: Duration = Duration::from_secs(5);
@@ -168,11 +168,11 @@ impl Target {
     }
 
     fn is_healthy(&self) -> bool {
-        let failed_at = *self.failed_at.lock().unwrap_or_else(PoisonError::into_inner);
+        let failed_at = *lock(&self.failed_at);
         failed_at.is_none_or(|time| time.elapsed() > PENALTY)
     }
 
     fn set_failed_at(&self, time: Option<Instant>) {
-        *self.failed_at.lock().unwrap_or_else(PoisonError::into_inner) = time;
+        *lock(&self.failed_at) = time;
     }
 }

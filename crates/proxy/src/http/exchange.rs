@@ -7,13 +7,14 @@ use hyper::header::HeaderValue;
 use hyper::{HeaderMap, Method, StatusCode, Uri, Version};
 
 use super::caller::Caller;
+use super::headers;
 use super::pool::{Lease, Link};
 use super::quota::Permit;
 use super::request_line::RequestLine;
 use super::view::View;
 use super::visit::Visit;
-use super::{headers, lock};
 use crate::access_line::verdict;
+use crate::lock;
 use crate::outcome::{Ending, Outcome};
 
 /// The answer's body holds this, so it is dropped, and logged, when that ends.

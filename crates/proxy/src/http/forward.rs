@@ -18,8 +18,9 @@ use super::exchange::{Asked, Exchange, Sending};
 use super::refusal::Refusal;
 use super::view::Site;
 use super::visit::Visit;
-use super::{headers, lock, login, target};
+use super::{headers, login, target};
 use crate::http_settings::UpstreamHttp;
+use crate::lock;
 use crate::outcome::{Ending, Outcome};
 use crate::service::Violation;
 use crate::token::challenge::RESERVED;
@@ -244,7 +245,7 @@ async fn send(
         let is_repeatable =
             may_retry && request.body().0.is_none() && request.method().is_idempotent();
         let spare = is_repeatable.then(|| copy_of(&request));
-        let is_last = !is_http2 && request.body().0.is_some() && !site.http.reuses_after_body;
+        let is_last = headers::lists(request.headers(), &header::CONNECTION, "close");
         let mut failure = match lease.send(request).await {
             Ok(response) => {
                 if !is_last {

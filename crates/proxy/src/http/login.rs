@@ -14,9 +14,9 @@ use qshield_tls::{Peer, ServerName};
 
 use super::caller::Caller;
 use super::exchange::Exchange;
-use super::lock;
 use super::refusal::{Refusal, json};
 use super::view::Site;
+use crate::lock;
 use crate::outcome::Outcome;
 use crate::token::challenge::{self, CHALLENGE_PATH, Challenge, PROOF_PATH, Proof, TOKEN_PATH};
 use crate::token::{decode, encode};

@@ -17,7 +17,7 @@ mod view;
 mod visit;
 mod wire;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use conversation::Conversation;
@@ -45,8 +45,4 @@ pub(crate) struct HttpRoute {
     /// The route's upstreams again, asked for HTTP/2.
     pub(crate) http2_upstreams: Upstreams,
     pub(crate) pool: Pool,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

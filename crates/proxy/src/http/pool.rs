@@ -15,11 +15,12 @@ use hyper_util::rt::TokioIo;
 use qshield_tls::Transcript;
 use tokio::task::AbortHandle;
 
+use super::HTTP2;
 use super::body::{Upload, cause};
 use super::exchange::{Exchange, Sending};
 use super::view::Site;
 use super::wire::UpstreamWire;
-use super::{HTTP2, lock};
+use crate::lock;
 use crate::metrics::ListenerMetrics;
 use crate::outcome::{Ending, Outcome};
 use crate::socket::Stream;

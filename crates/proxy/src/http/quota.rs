@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use qshield_pki::Label;
 
-use super::lock;
+use crate::lock;
 
 /// Only a CA can add an account, by issuing for a new tenant or name.
 const MAX_ACCOUNTS: usize = 65_536;

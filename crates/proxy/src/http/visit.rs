@@ -14,9 +14,10 @@ use super::caller::{self, Caller};
 use super::exchange::{Asked, Exchange};
 use super::login::Logins;
 use super::refusal::{Refusal, header_text};
+use super::target;
 use super::view::{Site, View};
-use super::{lock, target};
 use crate::gateway::{Current, Shared};
+use crate::lock;
 use crate::service::Violation;
 
 pub(super) struct Visit {

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Sleep, sleep};
 
-use super::lock;
+use crate::lock;
 use crate::socket::Stream;
 
 /// A refused client may be in mid-upload. Closing at once would reset it before it read why.

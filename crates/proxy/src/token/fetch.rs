@@ -11,7 +11,7 @@ use hyper::client::conn::http1::{self, SendRequest};
 use hyper::header::{CONTENT_TYPE, HOST};
 use hyper_util::rt::TokioIo;
 use qshield_pki::{Credential, Usage};
-use qshield_tls::{Client, ServerName};
+use qshield_tls::Client;
 use serde::de::DeserializeOwned;
 
 use super::challenge::{
@@ -21,7 +21,7 @@ use super::{Granted, PREFIX, decode, encode};
 use crate::UpstreamAddress;
 use crate::dial::Dialler;
 use crate::materials::{Materials, Reader};
-use crate::prepare::Preparer;
+
 use crate::settings::{CertificateFiles, ClientTls, Limits};
 use crate::socket::Socket;
 
@@ -52,14 +52,13 @@ impl Fetch {
     /// Also gives what is worth a warning.
     pub fn run(mut self, home: Option<&Path>) -> Result<(Granted, Vec<String>)> {
         let nothing = Materials::default();
-        let mut preparer =
-            Preparer { reader: Reader::new(home, true, Materials::default(), &nothing) };
-        let credential = preparer.reader.credential(&self.identity, Usage::Client)?;
+        let mut reader = Reader::new(home, true, Materials::default(), &nothing);
+        let credential = reader.credential(&self.identity, Usage::Client)?;
         self.tls.certificates =
             Vec::from_iter((self.login == Login::MutualTls).then(|| self.identity.clone()));
         let gateways = std::slice::from_ref(&self.gateway);
         let client =
-            preparer.clients(&self.tls, gateways, false, &["http/1.1".to_owned()])?.swap_remove(0);
+            reader.clients(&self.tls, gateways, false, &["http/1.1".to_owned()])?.swap_remove(0);
 
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let granted = runtime
@@ -68,7 +67,7 @@ impl Fetch {
             })
             .unwrap_or_else(|_| Err(anyhow!("no token within {} seconds", TIME_LIMIT.as_secs())))
             .with_context(|| self.gateway.to_string())?;
-        Ok((granted, preparer.reader.warnings))
+        Ok((granted, reader.warnings))
     }
 
     async fn log_in(&self, client: &Client, credential: &Credential) -> Result<Granted> {
@@ -78,8 +77,7 @@ impl Fetch {
         let exporter = stream.exporter(EXPORTER_LABEL);
         let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
         tokio::spawn(connection);
-        let is_ipv6 = matches!(ServerName::try_from(&*name), Ok(ServerName::IpAddress(_)))
-            && name.contains(':');
+        let is_ipv6 = name.contains(':');
         let mut channel =
             Channel { sender, host: if is_ipv6 { format!("[{name}]") } else { name.to_string() } };
 
