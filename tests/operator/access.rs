@@ -1,5 +1,6 @@
 //! Who may do what: one gateway, and a table of attempts on it.
 
+use std::net::TcpStream;
 use std::time::{Duration, SystemTime};
 
 use base64ct::{Base64, Base64UrlUnpadded, Encoding};
@@ -108,12 +109,13 @@ impl World {
         Self { sandbox, service, gateway }
     }
 
-    fn connect(&self, host: &str, abilities: Abilities<'_>) -> (String, std::io::Result<Tls>) {
-        let socket = tcp(self.gateway.address());
-        (
-            socket.local_addr().unwrap().to_string(),
-            Client::new(&self.sandbox, abilities).handshake(socket, host),
-        )
+    fn connect(
+        &self,
+        socket: TcpStream,
+        host: &str,
+        abilities: Abilities<'_>,
+    ) -> std::io::Result<Tls> {
+        Client::new(&self.sandbox, abilities).handshake(socket, host)
     }
 
     /// The gateway's verdict, or for a failed handshake the log's.
@@ -133,14 +135,16 @@ impl World {
         if !headers.contains("Host:") {
             headers += &format!("Host: {host}\r\n");
         }
-        let (peer, stream) = self.connect(host, abilities);
-        stream
+        let socket = tcp(self.gateway.address());
+        let peer = format!("\"peer\":\"{}\"", socket.local_addr().unwrap());
+        // An earlier attempt may have had the same port.
+        let earlier = self.gateway.log().matches(&peer).count();
+        self.connect(socket, host, abilities)
             .and_then(|mut stream| ask(&mut stream, asked, &headers))
             .map(|answer| answer.verdict())
             .unwrap_or_else(|_| {
                 let line: Value =
-                    serde_json::from_str(&self.gateway.wait_for(&format!("\"peer\":\"{peer}\"")))
-                        .unwrap();
+                    serde_json::from_str(&self.gateway.wait_for_nth(earlier, &peer)).unwrap();
                 format!("handshake {}", line["outcome"].as_str().unwrap())
             })
     }
@@ -299,7 +303,8 @@ fn each_caller_gets_what_the_rules_allow_and_no_more() {
 }
 
 fn challenges(world: &World) {
-    let open = || world.connect("localhost", Abilities::default()).1.unwrap();
+    let open =
+        || world.connect(tcp(world.gateway.address()), "localhost", Abilities::default()).unwrap();
     let prove = |name: &str, forgery, signed_name: &str, host: &str| {
         let (mut stream, identity) = (open(), Identity::load(&world.sandbox, name, forgery));
         let nonce = api::nonce(&mut stream);

@@ -110,7 +110,8 @@ fn a_truncated_or_altered_tls_stream_resets_the_service() {
         let far = service.accept();
         stream.write_all(b"DELETE /records").unwrap();
         stream.sock.write_all(tail).unwrap();
-        stream.sock.shutdown(Shutdown::Write).unwrap();
+        // A whole forged record may have had the gateway reset us already.
+        assert!(stream.sock.shutdown(Shutdown::Write).is_ok() || tail == forged);
         assert_eq!(read_until_reset(far), b"DELETE /records");
         assert_eq!(gateway.access(index)["outcome"], "client_aborted");
     }
