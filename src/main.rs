@@ -5,8 +5,11 @@ mod cert;
 mod connect;
 mod control;
 mod describe;
+mod encrypt;
 mod inspect;
 mod join;
+mod key;
+mod key_file;
 mod link_flags;
 mod listener_flags;
 mod logging;
@@ -14,9 +17,12 @@ mod output;
 mod passphrase;
 mod policy;
 mod qkd;
+mod rewrap;
 mod run;
 mod scan;
 mod serve;
+mod sign;
+mod streams;
 mod token;
 
 use std::path::PathBuf;
@@ -67,7 +73,20 @@ enum Command {
     Cert(cert::CertCommand),
     /// Explain a certificate, chain, key, request or CRL
     Inspect(inspect::Inspect),
-    /// Fetch a bearer token, or rotate the keys that seal them
+    /// Make, convert and rotate keys for encrypting and signing
+    #[command(subcommand)]
+    Key(key::KeyCommand),
+    /// Encrypt a file or a stream, in age's format
+    Encrypt(encrypt::Encrypt),
+    /// Decrypt an age file or stream
+    Decrypt(encrypt::Decrypt),
+    /// Move age files from classical to post-quantum recipients, in place
+    Rewrap(rewrap::Rewrap),
+    /// Sign a file
+    Sign(sign::Sign),
+    /// Verify a file's signature
+    Verify(sign::Verify),
+    /// Sign and verify JSON Web Tokens, or fetch a gateway's bearer token
     #[command(subcommand)]
     Token(token::TokenCommand),
     /// Diagnose a QKD key manager, or simulate a pair
@@ -76,6 +95,9 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    if let Err(error) = key_file::check_none_is_a_key(std::env::args_os()) {
+        bad_usage("", &error.to_string());
+    }
     let cli = Cli::parse();
     let home = cli.home.or_else(default_home);
     let result = match cli.command {
@@ -97,6 +119,12 @@ fn main() -> ExitCode {
         Command::Ca(command) => command.execute(),
         Command::Cert(command) => command.execute(),
         Command::Inspect(inspect) => inspect.execute(),
+        Command::Key(command) => command.execute(),
+        Command::Encrypt(encrypt) => encrypt.execute(),
+        Command::Decrypt(decrypt) => decrypt.execute(),
+        Command::Rewrap(rewrap) => rewrap.execute(),
+        Command::Sign(sign) => sign.execute(),
+        Command::Verify(verify) => verify.execute(),
         Command::Token(command) => command.execute(home.as_deref()),
         Command::Qkd(command) => command.execute(home.as_deref()),
     };

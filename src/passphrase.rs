@@ -1,4 +1,4 @@
-//! Getting the passphrase of a root's key. It is never a flag's value, which `ps` would show.
+//! Getting the passphrase of a key. It is never a flag's value, which `ps` would show.
 
 use std::io::{self, IsTerminal};
 use std::path::Path;
@@ -7,8 +7,8 @@ use qshield_pki::ca::Passphrase;
 use qshield_pki::files;
 
 /// From the first line of the file if there is one, as OpenSSL reads it; else from the terminal.
-pub(crate) fn read(file: Option<&Path>) -> Result<Passphrase, String> {
-    let Some(path) = file else { return ask("Passphrase of the root's key: ") };
+pub(crate) fn read(file: Option<&Path>, whose: &str) -> Result<Passphrase, String> {
+    let Some(path) = file else { return ask(&format!("Passphrase of {whose}: ")) };
     let bytes = files::read(path, 1 << 20).map_err(|error| error.to_string())?;
     let text =
         str::from_utf8(&bytes).map_err(|_| format!("{}: save it as UTF-8", path.display()))?;
@@ -22,8 +22,20 @@ pub(crate) fn read(file: Option<&Path>) -> Result<Passphrase, String> {
     Ok(line.to_owned().into())
 }
 
-pub(crate) fn choose() -> Result<Passphrase, String> {
-    let first = ask("New passphrase for the root's key: ")?;
+/// Nothing, unless there is a file or the user wants to be asked.
+pub(crate) fn for_new(
+    whose: &str,
+    file: Option<&Path>,
+    ask: bool,
+) -> Result<Option<Passphrase>, String> {
+    match file {
+        Some(_) => read(file, whose).map(Some),
+        None => ask.then(|| choose(whose)).transpose(),
+    }
+}
+
+fn choose(whose: &str) -> Result<Passphrase, String> {
+    let first = ask(&format!("Passphrase for {whose}: "))?;
     if first.is_empty() || first != ask("The same again: ")? {
         return Err("the passphrases are empty or differ; nothing was made".to_owned());
     }
@@ -31,7 +43,8 @@ pub(crate) fn choose() -> Result<Passphrase, String> {
 }
 
 fn ask(prompt: &str) -> Result<Passphrase, String> {
-    if !io::stdin().is_terminal() {
+    // In a pipe the terminal is still there, for messages.
+    if !io::stdin().is_terminal() && !io::stderr().is_terminal() {
         return Err(
             "it takes a passphrase, and there is no terminal; use `--passphrase-file`".to_owned()
         );

@@ -4,13 +4,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Subcommand};
-use qshield_crypto::algorithm::{self, Algorithm, Purpose};
+use qshield_crypto::SigningKey;
+use qshield_crypto::algorithm::{self, Algorithm};
 use qshield_pki::{Label, Reason, Serial, SubjectName, Usage};
 
 use crate::describe;
 use crate::output::Output;
-
-const YEAR: Duration = Duration::from_hours(8766);
 
 #[derive(Subcommand)]
 pub(crate) enum CaCommand {
@@ -172,9 +171,7 @@ pub(super) struct RootKeyFlags {
 }
 
 fn signature(name: &str) -> Result<&'static Algorithm, String> {
-    let choices = algorithm::all().filter(|one| {
-        one.purpose() == Purpose::Signature && one.is_implemented() && **one != algorithm::RSA
-    });
+    let choices = SigningKey::algorithms();
     // The curve's own name belongs to the key exchange.
     let found = algorithm::by_name(&format!("ECDSA-{name}")).or_else(|| algorithm::by_name(name));
     found.filter(|found| choices.clone().any(|one| one == *found)).ok_or_else(|| {
@@ -204,8 +201,9 @@ fn prefix(text: &str) -> Result<PathBuf, &'static str> {
 
 fn lifetime(text: &str) -> Result<Duration, &'static str> {
     let parsed = humantime::parse_duration(text).ok();
-    let fits = |time: &Duration| (Duration::from_secs(1)..=YEAR * 100).contains(time);
-    parsed.filter(fits).ok_or("write a time from 1s to 100y with its unit, such as 12h, 90d or 3y")
+    parsed
+        .filter(|time| qshield_pki::ca::LIFETIMES.contains(time))
+        .ok_or("write a time from 1s to 100y with its unit, such as 12h, 90d or 3y")
 }
 
 fn ca_name(text: &str) -> Result<String, &'static str> {

@@ -13,6 +13,8 @@ use serde_json::{Value, json};
 use crate::output::{plain, printable};
 use crate::{describe, passphrase};
 
+const ROOT_KEY: &str = "the root's key";
+
 impl CaCommand {
     pub(crate) fn execute(self) -> Result<()> {
         match self {
@@ -47,11 +49,9 @@ impl CaCommand {
 impl Init {
     fn execute(self) -> Result<()> {
         let Self { common, root_algorithm, algorithm, name, root_valid, valid, .. } = self;
-        let passphrase = match (self.passphrase_file, self.ask_passphrase) {
-            (Some(file), _) => Some(passphrase::read(Some(&file))),
-            (None, ask) => ask.then(passphrase::choose),
-        };
-        let passphrase = passphrase.transpose().map_err(|problem| anyhow!(problem))?;
+        let passphrase =
+            passphrase::for_new(ROOT_KEY, self.passphrase_file.as_deref(), self.ask_passphrase);
+        let passphrase = passphrase.map_err(|problem| anyhow!(problem))?;
         let plan = Plan {
             name,
             root_algorithm,
@@ -172,7 +172,7 @@ impl Common {
 
 impl RootKeyFlags {
     fn with<T>(&self, use_key: impl FnOnce(&RootKey<'_>) -> T) -> T {
-        let passphrase = || passphrase::read(self.passphrase_file.as_deref());
+        let passphrase = || passphrase::read(self.passphrase_file.as_deref(), ROOT_KEY);
         use_key(&RootKey { path: self.root_key.as_deref(), passphrase: &passphrase })
     }
 }

@@ -27,7 +27,11 @@ fn serial_in(sandbox: &Sandbox, file: &str) -> Option<String> {
 }
 
 /// Runs `command(n)` for rising n, each killed a little later, until several have finished.
-fn kill_at_every_stage(sandbox: &Sandbox, command: impl Fn(u32) -> String, after: impl Fn(u32)) {
+pub fn kill_at_every_stage(
+    sandbox: &Sandbox,
+    command: impl Fn(u32) -> String,
+    after: impl Fn(u32),
+) {
     let start = Instant::now();
     sandbox.ok(&command(0));
     let step = start.elapsed() / 16;

@@ -18,6 +18,7 @@ mod http2;
 mod http_proxying;
 mod http_reloading;
 mod identity;
+mod library;
 mod links;
 mod observing;
 mod pki;

@@ -10,6 +10,7 @@ mod fleet_replicas;
 mod http_listener;
 mod peers;
 
+mod age_files;
 mod ca_keys;
 mod challenge;
 mod chromium;
@@ -25,6 +26,7 @@ mod haproxy;
 mod http_curl;
 mod key_exchange;
 mod key_files;
+mod library_keys;
 mod local_ca;
 mod mutual_tls;
 mod our_chains;

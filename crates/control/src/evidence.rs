@@ -56,7 +56,7 @@ pub(crate) fn sign(report: Value, key: &SigningKey) -> Result<Value> {
     Ok(serde_json::to_value(Document {
         schema: FORMAT,
         report,
-        key: hex::encode(key.public_key()),
+        key: hex::encode(key.public_key().as_bytes()),
         signature,
     })?)
 }

@@ -69,7 +69,7 @@ impl Algorithm {
         self.implemented
     }
 
-    /// Its TLS named group, or its TLS signature schemes with the preferred one first.
+    /// Its TLS named group, or its TLS signature schemes with the preferred one first. X-Wing has none.
     pub fn tls_codes(&self) -> &'static [u16] {
         self.tls_codes
     }
@@ -84,7 +84,7 @@ impl Algorithm {
         self.sizes.map(|(public_key, _)| public_key)
     }
 
-    /// Bytes in a server's key share or the longest signature, where that is fixed.
+    /// Bytes in a ciphertext, a server's key share or the longest signature, where that is fixed.
     pub fn output_len(&self) -> Option<usize> {
         self.sizes.map(|(_, output)| output)
     }
@@ -164,9 +164,11 @@ table! {
         X25519MLKEM768 = "X25519MLKEM768", Hybrid(3), USE, [0x11ec], [], Some((1216, 1120));
         SECP256R1MLKEM768 = "SecP256r1MLKEM768", Hybrid(3), USE, [0x11eb], [], Some((1249, 1153));
         SECP384R1MLKEM1024 = "SecP384r1MLKEM1024", Hybrid(5), USE, [0x11ed], [], Some((1665, 1665));
-        // HQC has no code point, so this one is from the private range.
-        X25519HQC3 = "X25519HQC3", Hybrid(3), USE, [0xfe50], [], Some((4546, 9010));
-        MLKEM512 = "MLKEM512", PostQuantum(1), RECOGNISE, [0x0200], ["2.16.840.1.101.3.4.4.1"], Some((800, 768));
+        X_WING = "X-Wing" | "MLKEM768-X25519", Hybrid(3), USE, [], ["1.3.6.1.4.1.62253.25722"], Some((1216, 1120));
+        // HQC has no code point or OID, so one is from the private range and the other is made from a UUID.
+        X25519HQC3 = "X25519HQC3", Hybrid(3), USE, [0xfe50],
+            ["1.2.840.113556.1.8000.2554.51596.62014.8999.18067.43569.9648417.12492664"], Some((4546, 9010));
+        MLKEM512 = "MLKEM512", PostQuantum(1), USE, [0x0200], ["2.16.840.1.101.3.4.4.1"], Some((800, 768));
         MLKEM768 = "MLKEM768", PostQuantum(3), USE, [0x0201], ["2.16.840.1.101.3.4.4.2"], Some((1184, 1088));
         MLKEM1024 = "MLKEM1024", PostQuantum(5), USE, [0x0202], ["2.16.840.1.101.3.4.4.3"], Some((1568, 1568));
         X25519KYBER768DRAFT00 = "X25519Kyber768Draft00", Hybrid(3), RECOGNISE, [0x6399], [], None;

@@ -1,38 +1,47 @@
-//! qshield's cryptography: the table of algorithms, and signatures.
-//!
-//! ```
-//! use qshield_crypto::{SigningKey, algorithm, verify};
-//!
-//! let composite = algorithm::by_name("mldsa65-ed25519-sha512").unwrap();
-//! assert!(composite.is_quantum_safe());
-//! let key = SigningKey::generate(composite)?;
-//! let signature = key.sign(b"message")?;
-//! verify(composite, key.public_key(), b"message", b"", &signature)?;
-//! # Ok::<(), Box<dyn std::error::Error>>(())
-//! ```
+#![cfg_attr(all(feature = "age", feature = "jwt", feature = "keyring"), doc = include_str!("../README.md"))]
+#![cfg_attr(
+    not(all(feature = "age", feature = "jwt", feature = "keyring")),
+    doc = "Post-quantum encryption and signatures, hybrid by default. Start at [`KemKey`] or [`SigningKey`]."
+)]
 #![warn(missing_docs)]
 
+#[cfg(feature = "age")]
+pub mod age;
 pub mod algorithm;
-mod composite;
-#[doc(hidden)]
-pub mod hqc;
-mod passphrase;
-mod signing_key;
-mod slh_dsa;
-mod verify;
+#[cfg(any(feature = "age", feature = "keyring"))]
+mod draft;
+mod encoding;
+mod error;
+#[cfg(feature = "jwt")]
+pub mod jwt;
+mod kem;
+mod key;
+#[cfg(feature = "keyring")]
+pub mod keyring;
+mod signature;
 
 pub use algorithm::Algorithm;
-pub use signing_key::{KeyError, SigningKey};
-pub use verify::{Half, SignatureError, verify};
-use zeroize::Zeroizing;
+pub use encoding::Encoding;
+#[doc(hidden)]
+pub use encoding::pem;
+pub use error::Error;
+#[cfg(feature = "hqc")]
+#[doc(hidden)]
+pub use kem::hqc;
+pub use kem::{Ciphertext, KemKey, KemPublicKey, SharedSecret};
+pub use key::{Key, KeyId};
+#[doc(hidden)]
+pub use signature::verify;
+pub use signature::{Half, SignatureError, SigningKey, VerifyingKey};
+pub use zeroize::Zeroizing;
 
 /// Seeds the random generator, whose first use takes tens of milliseconds.
-pub fn seed_random() -> Result<(), KeyError> {
+pub fn seed_random() -> Result<(), Error> {
     random(1).map(drop)
 }
 
-fn random(length: usize) -> Result<Zeroizing<Vec<u8>>, KeyError> {
+fn random(length: usize) -> Result<Zeroizing<Vec<u8>>, Error> {
     let mut bytes = Zeroizing::new(vec![0; length]);
-    aws_lc_rs::rand::fill(&mut bytes).map_err(|_| KeyError::Failed)?;
+    aws_lc_rs::rand::fill(&mut bytes).map_err(|_| Error::Failed)?;
     Ok(bytes)
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-use qshield_crypto::{Algorithm, KeyError, SigningKey};
+use qshield_crypto::{Algorithm, SigningKey};
 use x509_cert::attr::AttributeTypeAndValue;
 use x509_cert::builder::profile::BuilderProfile;
 use x509_cert::builder::{self, Builder, CertificateBuilder};
@@ -52,7 +52,7 @@ impl Authority {
         depth: u8,
         validity: Range<SystemTime>,
     ) -> Result<Self, Error> {
-        let (key, subject) = (SigningKey::generate(algorithm)?, name(common_name)?);
+        let (key, subject) = (SigningKey::generate_for(algorithm)?, name(common_name)?);
 
         let issuer = parent.map_or(&subject, |parent| parent.certificate().subject()).clone();
         let signer = parent.map_or(&key, |parent| parent.0.key());
@@ -70,7 +70,7 @@ impl Authority {
     /// signature is never looked at, so a throwaway key makes it.
     pub(crate) fn stand_in(common_name: &str, key: &PublicKey) -> Result<Certificate, Error> {
         let (subject, now) = (name(common_name)?, SystemTime::now());
-        let signer = SigningKey::generate(&qshield_crypto::algorithm::ED25519)?;
+        let signer = SigningKey::generate_for(&qshield_crypto::algorithm::ED25519)?;
         let profile = Profile::of_ca(subject.clone(), subject, 0)?;
         sign(profile, None, now..now + Duration::from_hours(24), key, &signer)
     }
@@ -90,7 +90,7 @@ impl Authority {
         usage: Usage,
         validity: Range<SystemTime>,
     ) -> Result<Credential, Error> {
-        let key = SigningKey::generate(self.0.key().algorithm())?;
+        let key = SigningKey::generate_for(self.0.key().algorithm())?;
         let subject =
             Subject { names: names.to_vec(), usages: vec![usage], claims: Claims::default() };
         let certificate = self.certify(&PublicKey::of(&key)?, &subject, validity)?;
@@ -139,7 +139,7 @@ impl Authority {
 
 pub fn random<const N: usize>() -> Result<[u8; N], Error> {
     let mut bytes = [0; N];
-    aws_lc_rs::rand::fill(&mut bytes).map_err(|_| KeyError::Failed)?;
+    aws_lc_rs::rand::fill(&mut bytes).map_err(|_| qshield_crypto::Error::Failed)?;
     Ok(bytes)
 }
 

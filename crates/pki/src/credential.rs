@@ -2,7 +2,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use qshield_crypto::{Algorithm, SigningKey};
+use qshield_crypto::{Algorithm, Encoding, SigningKey};
 use zeroize::Zeroizing;
 
 use crate::{Certificate, Error, Rejection, Usage, files, pem};
@@ -33,7 +33,9 @@ impl Credential {
         key: SigningKey,
         key_file: &Path,
     ) -> Result<Self, Error> {
-        let leaf = certificates.iter().position(|one| one.public_key().bytes() == key.public_key());
+        let leaf = certificates
+            .iter()
+            .position(|one| one.public_key().bytes() == key.public_key().as_bytes());
         let leaf = leaf.ok_or_else(|| {
             let problem = format!(
                 "this {} key doesn't match the certificate in {}; use the key that it was issued for",
@@ -132,7 +134,7 @@ pub fn load_key(path: &Path) -> Result<SigningKey, Error> {
 }
 
 pub fn key_pem(key: &SigningKey) -> Result<Zeroizing<String>, Error> {
-    pem::encode(pem::PRIVATE_KEY, &key.to_pkcs8()?).map(Zeroizing::new)
+    pem::encode(pem::PRIVATE_KEY, &key.export(Encoding::Der)?).map(Zeroizing::new)
 }
 
 /// Puts each issuer after what it issued. A root is dropped: a peer must hold it already, and a
@@ -166,7 +168,7 @@ mod tests {
             let root = Authority::root(algorithm, "Root", validity()).unwrap();
             root.issue(&["a".parse().unwrap()], Usage::Server, validity()).unwrap().leaf().clone()
         });
-        let key = SigningKey::generate(&ECDSA_P256).unwrap();
+        let key = SigningKey::generate_for(&ECDSA_P256).unwrap();
         let credential = Credential::new(String::new(), vec![classical, stray], key).unwrap();
         assert!(credential.algorithms().contains(&&ECDSA));
     }

@@ -7,7 +7,7 @@ pub enum Error {
     #[error("{}: {problem}", path.display())]
     File { path: PathBuf, problem: String },
     #[error("{0}")]
-    Key(#[from] qshield_crypto::KeyError),
+    Key(#[from] qshield_crypto::Error),
     #[error("can't encode the certificate: {0}")]
     Encoding(String),
     #[error(

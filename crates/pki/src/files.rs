@@ -85,8 +85,8 @@ pub fn folder_of(path: &Path) -> &Path {
 }
 
 /// Writes a file that only its owner can read: whole or not at all, and never over another.
-pub fn write_secret(path: &Path, text: &str) -> Result<(), Error> {
-    write(path, text, 0o600, |file| file.persist_noclobber(path))
+pub fn write_secret(path: &Path, contents: &(impl AsRef<[u8]> + ?Sized)) -> Result<(), Error> {
+    write(path, contents, 0o600, |file| file.persist_noclobber(path))
 }
 
 /// Replaces a file that only its owner can read, whole or not at all.
@@ -106,14 +106,14 @@ pub fn write_public(path: &Path, text: &str) -> Result<(), Error> {
 
 fn write(
     path: &Path,
-    text: &str,
+    contents: impl AsRef<[u8]>,
     mode: u32,
     persist: impl FnOnce(tempfile::NamedTempFile) -> Result<File, tempfile::PersistError>,
 ) -> Result<(), Error> {
     let folder = folder_of(path);
     tempfile::NamedTempFile::new_in(folder)
         .and_then(|mut file| {
-            file.write_all(text.as_bytes())?;
+            file.write_all(contents.as_ref())?;
             file.as_file().set_permissions(PermissionsExt::from_mode(mode))?;
             file.as_file().sync_all()?;
             persist(file)?;

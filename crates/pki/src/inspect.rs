@@ -28,7 +28,6 @@ pub struct Contents {
 type Fits = fn(label: &str) -> bool;
 type Read = fn(&mut Contents, &[u8]) -> Result<(), String>;
 
-const PUBLIC_KEY: &str = "PUBLIC KEY";
 const KINDS: [(Fits, Read); 5] = [
     (
         |label| label == pem::CERTIFICATE,
@@ -45,10 +44,10 @@ const KINDS: [(Fits, Read); 5] = [
         },
     ),
     (
-        |label| label == PUBLIC_KEY,
+        |label| label == pem::PUBLIC_KEY,
         |found, bytes| {
             let parse = |der: Vec<u8>| Decode::from_der(&der).map(PublicKey);
-            pem::decode(bytes, &[PUBLIC_KEY], "public key", parse)
+            pem::decode(bytes, &[pem::PUBLIC_KEY], "public key", parse)
                 .map(|all| found.public_keys = all)
         },
     ),
@@ -120,7 +119,7 @@ mod tests {
         let revoked =
             BTreeMap::from([(Serial::new(&[1]), (validity.start, "superseded".parse().ok()))]);
         let crl = Crl::sign(&root, &revoked, validity, None).unwrap();
-        let key = leaf.key().to_pkcs8().unwrap().to_vec();
+        let key = leaf.key().export(qshield_crypto::Encoding::Der).unwrap().to_vec();
         (root.certificate().clone(), [leaf.leaf().der().to_vec(), crl.der, key])
     });
 

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use qshield_crypto::{Algorithm, KeyError, algorithm};
+use qshield_crypto::{Algorithm, algorithm};
 
 use crate::authority::random;
 use crate::{Authority, Credential, Error, SubjectName, Trust, Usage, files};
@@ -109,7 +109,7 @@ impl LocalCa {
         now: SystemTime,
     ) -> Result<Credential, Error> {
         let root = self.roots.iter().find(|root| root.0.key().algorithm() == algorithm);
-        let root = root.ok_or(KeyError::Unsupported(algorithm))?;
+        let root = root.ok_or(qshield_crypto::Error::Unsupported(algorithm))?;
         let mut all_names = vec![
             SubjectName::Dns("localhost".to_owned()),
             SubjectName::Ip(std::net::Ipv4Addr::LOCALHOST.into()),

@@ -2,8 +2,9 @@
 
 use std::fmt::Display;
 
-use base64ct::{Base64, Encoding};
 use qshield_crypto::SigningKey;
+use qshield_crypto::pem::blocks;
+pub(crate) use qshield_crypto::pem::{ENCRYPTED_KEY, PRIVATE_KEY, PUBLIC_KEY};
 use x509_cert::der::pem::{self, LineEnding};
 use zeroize::Zeroizing;
 
@@ -11,13 +12,10 @@ use crate::Error;
 
 pub(crate) const CERTIFICATE: &str = "CERTIFICATE";
 pub(crate) const CRL: &str = "X509 CRL";
-pub(crate) const PRIVATE_KEY: &str = "PRIVATE KEY";
-pub(crate) const ENCRYPTED_KEY: &str = "ENCRYPTED PRIVATE KEY";
-const BEGIN: &str = "-----BEGIN ";
 
 /// Empty unless it is PEM.
 pub(crate) fn labels(bytes: &[u8]) -> Vec<String> {
-    blocks(bytes).iter().map(|block| label(block).to_owned()).collect()
+    blocks(bytes).iter().map(|block| block.label().to_owned()).collect()
 }
 
 /// Parses each block with one of these labels, or all of a DER file. There must be at least one.
@@ -33,17 +31,17 @@ pub(crate) fn decode<T, E: Display>(
             format!("not a {what} in PEM (saved as ASCII or UTF-8), and as DER: {error}")
         });
     }
-    let wanted = blocks.iter().filter(|block| labels.contains(&label(block)));
+    let wanted = blocks.iter().filter(|block| labels.contains(&block.label()));
     let parsed = wanted.zip(1..).map(|(block, number)| {
         let damaged = || format!("{what} {number} is damaged or cut short; copy it again");
-        parse(contents(block).ok_or_else(damaged)?)
+        parse(block.contents().ok_or_else(damaged)?)
             .map_err(|error| format!("can't use {what} {number}: {error}"))
     });
     match parsed.collect::<Result<Vec<_>, _>>()? {
         none if none.is_empty() => Err(format!(
             "no `BEGIN {}` block in it; it starts with `BEGIN {:.40}`",
             labels[0],
-            label(&blocks[0]).escape_debug().to_string()
+            blocks[0].label().escape_debug().to_string()
         )),
         all => Ok(all),
     }
@@ -52,7 +50,7 @@ pub(crate) fn decode<T, E: Display>(
 /// The one private key in a file as DER, and whether it is encrypted PKCS#8.
 pub(crate) fn find_key(bytes: &[u8]) -> Result<(Zeroizing<Vec<u8>>, bool), String> {
     let blocks = blocks(bytes);
-    let keys: Vec<_> = blocks.iter().filter(|block| label(block).ends_with(PRIVATE_KEY)).collect();
+    let keys: Vec<_> = blocks.iter().filter(|block| block.label().ends_with(PRIVATE_KEY)).collect();
     let der = Zeroizing::new(match keys[..] {
         [] if blocks.is_empty() => bytes.to_vec(),
         [] => {
@@ -60,11 +58,11 @@ pub(crate) fn find_key(bytes: &[u8]) -> Result<(Zeroizing<Vec<u8>>, bool), Strin
                 "no private key in it; name the key's file with `--key` or `key`".to_owned()
             );
         }
-        [key] if key.contains("Proc-Type:") => return Err(ENCRYPTED.to_owned()),
-        [key] => contents(key).ok_or("the private key is damaged or cut short; copy it again")?,
+        [key] if key.has_old_encryption() => return Err(ENCRYPTED.to_owned()),
+        [key] => key.contents().ok_or("the private key is damaged or cut short; copy it again")?,
         _ => return Err(format!("{} private keys in it; keep one to a file", keys.len())),
     });
-    let is_encrypted = keys.iter().any(|key| label(key) == ENCRYPTED_KEY)
+    let is_encrypted = keys.iter().any(|key| key.label() == ENCRYPTED_KEY)
         || pkcs8::EncryptedPrivateKeyInfoRef::try_from(&der[..]).is_ok();
     Ok((der, is_encrypted))
 }
@@ -83,24 +81,6 @@ pub(crate) fn decode_key(bytes: &[u8]) -> Result<SigningKey, String> {
 
 pub(crate) fn encode(label: &str, der: &[u8]) -> Result<String, Error> {
     pem::encode_string(label, LineEnding::LF, der).map_err(|e| Error::Encoding(e.to_string()))
-}
-
-/// Cuts text at each BEGIN line. A PEM parser would pass over a block that is indented or glued
-/// to the last one, and a chain would silently lose a link.
-fn blocks(bytes: &[u8]) -> Vec<Zeroizing<String>> {
-    let text = Zeroizing::new(String::from_utf8_lossy(bytes).into_owned());
-    text.split(BEGIN).skip(1).map(|block| Zeroizing::new(block.to_owned())).collect()
-}
-
-fn label(block: &str) -> &str {
-    block.split(['-', '\r', '\n']).next().unwrap_or_default()
-}
-
-fn contents(block: &str) -> Option<Vec<u8>> {
-    let (body, _) = block.split_once("-----")?.1.split_once("-----END ")?;
-    let mut digits = Zeroizing::new(String::with_capacity(body.len()));
-    digits.extend(body.split_whitespace());
-    Base64::decode_vec(&digits).ok()
 }
 
 #[cfg(test)]

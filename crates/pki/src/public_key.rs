@@ -2,8 +2,8 @@ use std::fmt;
 
 use aws_lc_rs::digest::{SHA256, digest};
 use qshield_crypto::algorithm::{self, Algorithm, Purpose};
-use qshield_crypto::{SignatureError, SigningKey};
-use x509_cert::der::asn1::{Any, BitString, ObjectIdentifier, UintRef};
+use qshield_crypto::{Encoding, SignatureError, SigningKey, VerifyingKey};
+use x509_cert::der::asn1::{Any, ObjectIdentifier, UintRef};
 use x509_cert::der::oid::db::rfc5912::ID_RSASSA_PSS;
 use x509_cert::der::oid::db::{DB, rfc5912};
 use x509_cert::der::{Decode, Encode};
@@ -17,24 +17,16 @@ pub struct PublicKey(pub(crate) SubjectPublicKeyInfo);
 
 impl PublicKey {
     pub fn of(key: &SigningKey) -> Result<Self, Error> {
-        Self::new(key.algorithm(), key.public_key())
+        Self::from_key(key.public_key())
     }
 
     /// `bytes` is the key as it stands in the bit string of a SubjectPublicKeyInfo.
     pub fn new(kind: &'static Algorithm, bytes: &[u8]) -> Result<Self, Error> {
-        let oid = key_oid(kind)?;
-        let algorithm = match ecdsa_signature_oid(kind) {
-            Some(_) => AlgorithmIdentifier {
-                oid: rfc5912::ID_EC_PUBLIC_KEY,
-                parameters: Some(Any::encode_from(&oid)?),
-            },
-            None => {
-                let parameters = (*kind == algorithm::RSA).then(Any::null);
-                AlgorithmIdentifier { oid, parameters }
-            }
-        };
-        let subject_public_key = BitString::from_bytes(bytes)?;
-        Ok(Self(SubjectPublicKeyInfo { algorithm, subject_public_key }))
+        Self::from_key(&VerifyingKey::from_bytes(kind, bytes)?)
+    }
+
+    fn from_key(key: &VerifyingKey) -> Result<Self, Error> {
+        Ok(Self(SubjectPublicKeyInfo::from_der(&key.export(Encoding::Der)?)?))
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -108,7 +100,7 @@ pub(crate) fn name_of(oid: ObjectIdentifier) -> String {
 /// What `key` writes as the algorithm of its signatures.
 pub(crate) fn signature_identifier(key: &SigningKey) -> Result<AlgorithmIdentifier, Error> {
     if *key.algorithm() == algorithm::RSA {
-        return Err(qshield_crypto::KeyError::Unsupported(key.algorithm()).into());
+        return Err(qshield_crypto::Error::Unsupported(key.algorithm()).into());
     }
     let oid = ecdsa_signature_oid(key.algorithm()).map_or_else(|| key_oid(key.algorithm()), Ok)?;
     Ok(AlgorithmIdentifier { oid, parameters: None })
@@ -116,7 +108,7 @@ pub(crate) fn signature_identifier(key: &SigningKey) -> Result<AlgorithmIdentifi
 
 fn key_oid(algorithm: &'static Algorithm) -> Result<ObjectIdentifier, Error> {
     let oid = algorithm.oid().and_then(|oid| oid.parse().ok());
-    Ok(oid.ok_or(qshield_crypto::KeyError::Unsupported(algorithm))?)
+    Ok(oid.ok_or(qshield_crypto::Error::Unsupported(algorithm))?)
 }
 
 fn ecdsa_signature_oid(algorithm: &Algorithm) -> Option<ObjectIdentifier> {

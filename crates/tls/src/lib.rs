@@ -8,6 +8,7 @@ mod hello;
 mod hqc_group;
 mod link;
 mod mixing;
+mod ml_kem_512;
 mod offer;
 mod offload;
 mod peek;

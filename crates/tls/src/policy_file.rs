@@ -50,13 +50,15 @@ fn parse(mut table: Table<'_>, path: &Path) -> Result<Policy, FileError> {
 }
 
 pub(crate) fn usable(name: &str, purpose: Purpose) -> Result<&'static Algorithm, String> {
-    let choices = algorithm::all().filter(|one| one.purpose() == purpose && one.is_implemented());
+    let speaks = |one: &Algorithm| one.is_implemented() && !one.tls_codes().is_empty();
+    let choices = algorithm::all().filter(|one| one.purpose() == purpose && speaks(one));
     let names = choices.map(Algorithm::name);
     let problem = match algorithm::by_name(name) {
         Some(found) if found.purpose() != purpose => format!("{found} doesn't belong in this list"),
         Some(found) if !found.is_implemented() => {
             format!("qshield recognises {found} but can't use it")
         }
+        Some(found) if !speaks(found) => format!("TLS doesn't have {found}"),
         Some(found) => return Ok(found),
         None => format!("unknown algorithm {name:?}{}", suggestion(name, names.clone())),
     };
@@ -125,7 +127,8 @@ mod tests {
                 "p.toml:3: `key_exchange`: unknown algorithm \"X25519MLKEM786\" (did you mean `X25519MLKEM768`?)",
             ),
             ("key_exchange = []", "p.toml:2: `key_exchange` is empty"),
-            ("key_exchange = 'MLKEM512'", "recognises MLKEM512 but can't use it"),
+            ("key_exchange = 'kyber768'", "recognises kyber768 but can't use it"),
+            ("key_exchange = 'X-Wing'", "TLS doesn't have X-Wing"),
             ("signatures = 'X25519'", "X25519 doesn't belong in this list"),
             (
                 "min_version = 1.2",

@@ -9,6 +9,7 @@ use rustls::{SupportedCipherSuite, SupportedProtocolVersion};
 
 use crate::hqc_group::X25519Hqc3;
 use crate::mixing::Mixing;
+use crate::ml_kem_512::MlKem512;
 use crate::{Policy, Version};
 
 /// A cipher suite.
@@ -74,8 +75,8 @@ pub(crate) fn provider(
     for_links: bool,
 ) -> Arc<CryptoProvider> {
     static ALL: LazyLock<Vec<Mixing>> = LazyLock::new(|| {
-        let hqc: &dyn SupportedKxGroup = &X25519Hqc3;
-        aws_lc_rs::ALL_KX_GROUPS.iter().copied().chain([hqc]).map(Mixing).collect()
+        let ours: [&dyn SupportedKxGroup; 2] = [&X25519Hqc3, &MlKem512];
+        aws_lc_rs::ALL_KX_GROUPS.iter().copied().chain(ours).map(Mixing).collect()
     });
     let implementation = |group: &&'static Algorithm| {
         let mixing = ALL.iter().find(|one| group_of(one.name()) == Some(group))?;
@@ -107,7 +108,8 @@ mod tests {
 
     #[test]
     fn each_usable_group_has_an_implementation_with_the_tables_sizes() {
-        let usable = algorithm::all().filter(|one| one.is_implemented());
+        let usable =
+            algorithm::all().filter(|one| one.is_implemented() && !one.tls_codes().is_empty());
         for group in usable.filter(|one| one.purpose() == Purpose::KeyExchange) {
             let implementation = provider(&Policy::default(), &[group], false).kx_groups[0];
             let client = implementation.start().unwrap();

@@ -48,8 +48,8 @@ fn attach(fleet: &Fleet, node: &str, held: &Value) -> Value {
 }
 
 fn certify(proof: Value) -> Value {
-    let key = SigningKey::generate(&ML_DSA_65).unwrap();
-    json!({ "certify": { "keys": [{ "algorithm": "ML-DSA-65", "public": Base64::encode_string(key.public_key()) }], "proof": proof } })
+    let key = SigningKey::generate_for(&ML_DSA_65).unwrap();
+    json!({ "certify": { "keys": [{ "algorithm": "ML-DSA-65", "public": Base64::encode_string(key.public_key().as_bytes()) }], "proof": proof } })
 }
 
 fn proof(credential: &Credential, bound_to: &Channel) -> Value {
@@ -79,7 +79,7 @@ fn whoever_takes_over_the_channel_can_neither_forge_a_revision_nor_replay_one() 
         let signature = key.sign_with_context(body.as_bytes(), b"qshield revision").unwrap();
         json!({ "body": body, "signature": Base64::encode_string(&signature) })
     };
-    let own_key = SigningKey::generate(&SLH_DSA_SHA2_128F).unwrap();
+    let own_key = SigningKey::generate_for(&SLH_DSA_SHA2_128F).unwrap();
     let fleets_key = load_key(&fleet.sandbox.path("home/control/keys/revision.key")).unwrap();
     let at = |revision: u32, signed: Value| json!({ "position": { "revision": revision, "step": "require" }, "signed": signed });
     for (directive, why) in [
@@ -253,9 +253,9 @@ fn an_algorithm_that_some_nodes_ban_carries_no_command() {
 fn a_lattice_certificate_gets_no_standby_one() {
     let fleet = Fleet::new();
     drop(fleet.serve("a", ""));
-    let key = SigningKey::generate(&SLH_DSA_SHA2_128F).unwrap();
+    let key = SigningKey::generate_for(&SLH_DSA_SHA2_128F).unwrap();
     let mut request = certify(Value::Null);
-    request["certify"]["keys"][0] = json!({ "algorithm": "SLH-DSA-SHA2-128f", "public": Base64::encode_string(key.public_key()) });
+    request["certify"]["keys"][0] = json!({ "algorithm": "SLH-DSA-SHA2-128f", "public": Base64::encode_string(key.public_key().as_bytes()) });
     let refusal = Channel::to(&fleet, Some("a/node/ml-dsa-65.key")).refusal_of(&request);
     assert_says(&refusal, "only a node's SLH-DSA-SHA2-128f certificate can renew itself");
 

@@ -1,6 +1,6 @@
 //! The composite draft's vectors, for our four composites and pure ML-DSA.
 
-use qshield_crypto::{SigningKey, algorithm, verify};
+use qshield_crypto::{Encoding, SigningKey, VerifyingKey, algorithm};
 use serde_json::Value;
 
 use super::data::{CompositeVectors, decoded, is_supported_signature};
@@ -18,9 +18,11 @@ fn signatures_verify_only_whole_and_with_their_own_context() {
     let vectors = CompositeVectors::load();
     let (message, context) = (decoded(&vectors.0["m"]), decoded(&vectors.0["ctx"]));
     for (name, case) in supported(&vectors) {
-        let (algorithm, public_key) = (algorithm::by_name(name).unwrap(), decoded(&case["pk"]));
+        let key =
+            VerifyingKey::from_bytes(algorithm::by_name(name).unwrap(), &decoded(&case["pk"]))
+                .unwrap();
         let holds = |context: &[u8], signature: &[u8]| {
-            verify(algorithm, &public_key, &message, context, signature).is_ok()
+            key.verify_with_context(&message, context, signature).is_ok()
         };
         for (field, own, other) in [("s", &[][..], &context[..]), ("sWithContext", &context, &[])] {
             let signature = decoded(&case[field]);
@@ -44,14 +46,14 @@ fn private_keys_give_their_public_keys_sign_and_encode_as_they_came() {
     let (message, context) = (decoded(&vectors.0["m"]), decoded(&vectors.0["ctx"]));
     for (name, case) in supported(&vectors) {
         let (pkcs8, public_key) = (decoded(&case["sk_pkcs8"]), decoded(&case["pk"]));
-        let key = SigningKey::from_der(&pkcs8).unwrap();
+        let key = SigningKey::import(&pkcs8).unwrap();
         assert_eq!(key.algorithm().name(), name);
-        assert_eq!(key.public_key(), public_key, "{name}");
-        assert_eq!(*key.to_pkcs8().unwrap(), pkcs8, "{name}");
+        assert_eq!(key.public_key().as_bytes(), public_key, "{name}");
+        assert_eq!(*key.export(Encoding::Der).unwrap(), pkcs8, "{name}");
         for (context, signature) in
             [(&[][..], key.sign(&message)), (&context, key.sign_with_context(&message, &context))]
         {
-            verify(key.algorithm(), &public_key, &message, context, &signature.unwrap()).unwrap();
+            key.public_key().verify_with_context(&message, context, &signature.unwrap()).unwrap();
         }
     }
 }

@@ -7,6 +7,10 @@
 use std::path::{Path, PathBuf};
 
 use base64ct::{Base64, Encoding};
+use pkcs8::der::Encode;
+use pkcs8::der::asn1::OctetStringRef;
+use pkcs8::{AlgorithmIdentifierRef, PrivateKeyInfoRef};
+use qshield_crypto::{Algorithm, Key};
 use serde_json::Value;
 
 /// Stated here, so that an algorithm that the product loses can't pass as unsupported.
@@ -69,8 +73,7 @@ pub struct CompositeVectors(pub Value);
 
 impl CompositeVectors {
     pub fn load() -> Self {
-        let text = std::fs::read(path("composite-sigs/testvectors.json")).unwrap();
-        Self(serde_json::from_slice(&text).unwrap())
+        Self(json("composite-sigs/testvectors.json"))
     }
 
     /// Each case, with its algorithm's name.
@@ -82,4 +85,31 @@ impl CompositeVectors {
 
 pub fn decoded(field: &Value) -> Vec<u8> {
     Base64::decode_vec(field.as_str().unwrap()).unwrap()
+}
+
+pub fn unhex(field: &Value) -> Vec<u8> {
+    hex::decode(field.as_str().unwrap()).unwrap()
+}
+
+pub fn json(name: &str) -> Value {
+    serde_json::from_slice(&std::fs::read(path(name)).unwrap()).unwrap()
+}
+
+/// Reads a private key from the `privateKey` field that PKCS#8 would have for it.
+pub fn private_key(algorithm: &Algorithm, field: &[u8]) -> Key {
+    let identifier =
+        AlgorithmIdentifierRef { oid: algorithm.oid().unwrap().parse().unwrap(), parameters: None };
+    Key::import(
+        &PrivateKeyInfoRef::new(identifier, OctetStringRef::new(field).unwrap()).to_der().unwrap(),
+    )
+    .unwrap()
+}
+
+pub fn octet_string(bytes: &[u8]) -> Vec<u8> {
+    OctetStringRef::new(bytes).unwrap().to_der().unwrap()
+}
+
+/// The field that holds a seed of ML-KEM or ML-DSA.
+pub fn seed_field(seed: &[u8]) -> Vec<u8> {
+    [&[0x80, seed.len() as u8], seed].concat()
 }

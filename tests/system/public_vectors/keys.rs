@@ -35,7 +35,7 @@ fn providers_keys(ending: &str) -> Vec<(String, Vec<u8>)> {
 
 fn assert_matches(certificate: &Path, key: &Path) {
     let credential = Credential::load(certificate, key).unwrap();
-    assert_eq!(credential.key().public_key(), credential.leaf().public_key().bytes());
+    assert_eq!(credential.key().public_key().as_bytes(), credential.leaf().public_key().bytes());
 }
 
 #[test]
@@ -47,7 +47,7 @@ fn rfc9881_keys_match_their_certificates_in_every_form() {
             let credential = Credential::load(&example(&format!("{set}.crt")), &key_file).unwrap();
             assert_eq!(credential.key().algorithm().name(), set);
             let (certificate, public_key) =
-                (credential.leaf().der(), credential.key().public_key());
+                (credential.leaf().der(), credential.key().public_key().as_bytes());
             assert!(certificate.windows(public_key.len()).any(|bytes| bytes == public_key));
         }
     }

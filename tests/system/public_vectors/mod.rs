@@ -3,7 +3,11 @@
 
 mod data;
 
+mod acvp;
+mod age_files;
 mod captures;
 mod certificates;
 mod composite_signatures;
+mod kems;
 mod keys;
+mod tokens;

@@ -256,7 +256,7 @@ impl<'a> Node<'a> {
 
     async fn certify(&mut self, algorithms: Algorithms, is_renewal: bool) -> Result<()> {
         let keys =
-            algorithms.into_iter().map(SigningKey::generate).collect::<Result<Vec<_>, _>>()?;
+            algorithms.into_iter().map(SigningKey::generate_for).collect::<Result<Vec<_>, _>>()?;
         let expired = self.wallet.get(STANDBY).filter(|_| self.has_expired()).cloned();
         let shown = match self.wallet.get(STANDBY) {
             _ if expired.is_some() => Vec::new(),

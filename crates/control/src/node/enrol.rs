@@ -32,7 +32,7 @@ pub(super) async fn enrol(token: &Token, folder: &Folder) -> Result<()> {
     // Stored first: the same key may use the token again, if a crash loses the answer.
     let pending = draft.path("enrolling.key");
     if !pending.exists() {
-        files::write_secret(&pending, &key_pem(&SigningKey::generate(STANDBY)?)?)?;
+        files::write_secret(&pending, &key_pem(&SigningKey::generate_for(STANDBY)?)?)?;
     }
     let key = load_key(&pending)?;
     let request = Request::Enrol {

@@ -135,7 +135,10 @@ impl Wallet {
 }
 
 pub(super) fn public(key: &SigningKey) -> Key {
-    Key { algorithm: key.algorithm().name().to_owned(), public: key.public_key().to_vec() }
+    Key {
+        algorithm: key.algorithm().name().to_owned(),
+        public: key.public_key().as_bytes().to_vec(),
+    }
 }
 
 fn parse(pem: &str) -> Result<Vec<Certificate>> {
@@ -177,12 +180,12 @@ mod tests {
             nonce: nonce.to_owned(),
         };
         let offer = |ca: &Authority, nonce, from: SystemTime| {
-            let key = SigningKey::generate(&ML_DSA_65)?;
+            let key = SigningKey::generate_for(&ML_DSA_65)?;
             let names = vec![SubjectName::Dns("db".to_owned())];
             let subject =
                 Subject { names, usages: Usage::BOTH.to_vec(), claims: Default::default() };
             let (holder, public) =
-                (member(nonce).holder(), PublicKey::new(&ML_DSA_65, key.public_key())?);
+                (member(nonce).holder(), PublicKey::new(&ML_DSA_65, key.public_key().as_bytes())?);
             let issued = ca.certify_holder(Some(holder), &public, &subject, from..from + hour)?;
             wallet.clone().add(&folder, &member("own"), vec![key], &[issued.to_pem()?], true)
         };

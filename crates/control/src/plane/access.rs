@@ -46,7 +46,7 @@ impl Plane {
             name: name.to_owned(),
             addresses: self.addresses(),
             control_key: self.keys.pinned_key(),
-            revision_key: self.keys.revision.public_key().to_vec(),
+            revision_key: self.keys.revision.public_key().as_bytes().to_vec(),
             secret: hex::encode(qshield_pki::random::<32>()?).into(),
         })
     }

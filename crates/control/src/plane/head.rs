@@ -102,7 +102,7 @@ pub(super) async fn stored(
         i64::from(number)
     );
     let verify = |(body, signature)| {
-        let verified = Signed { body, signature }.verify(keys.revision.public_key())?;
+        let verified = Signed { body, signature }.verify(keys.revision.public_key().as_bytes())?;
         anyhow::ensure!(verified.revision.number == number, "it is signed under another number");
         Ok(verified)
     };

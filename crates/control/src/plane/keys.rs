@@ -44,11 +44,11 @@ impl Keys {
         }
         files::make_folder(&draft)?;
         files::mark_format(&draft, FORMAT)?;
-        let revision = SigningKey::generate(STANDBY)?;
+        let revision = SigningKey::generate_for(STANDBY)?;
         files::write_secret(&draft.join("revision.key"), &key_pem(&revision)?)?;
         files::write_public(
             &draft.join(PUBLIC_KEY),
-            &format!("{}\n", hex::encode(revision.public_key())),
+            &format!("{}\n", hex::encode(revision.public_key().as_bytes())),
         )?;
         files::write_secret(
             &draft.join("seal.key"),
@@ -61,7 +61,7 @@ impl Keys {
             for algorithm in ALGORITHMS {
                 let ca = Authority::root(
                     algorithm,
-                    &ca_name(kind, algorithm, revision.public_key()),
+                    &ca_name(kind, algorithm, revision.public_key().as_bytes()),
                     validity(),
                 )?;
                 let (path, certificate) =
@@ -114,7 +114,7 @@ impl Keys {
     pub(super) fn fingerprint(&self) -> String {
         let cas =
             self.node_cas.iter().chain(&self.control_cas).map(|ca| sha256(ca.certificate().der()));
-        self.seal(&cas.chain([hex::encode(self.revision.public_key())]).collect())
+        self.seal(&cas.chain([hex::encode(self.revision.public_key().as_bytes())]).collect())
     }
 
     pub(super) fn seal(&self, facts: &Value) -> String {
@@ -141,7 +141,7 @@ impl Keys {
 
     pub(super) fn pinned_key(&self) -> Vec<u8> {
         let standby = self.control_cas.iter().filter(|ca| algorithm_of(ca) == STANDBY);
-        standby.flat_map(|ca| ca.credential().key().public_key()).copied().collect()
+        standby.flat_map(|ca| ca.credential().key().public_key().as_bytes()).copied().collect()
     }
 }
 

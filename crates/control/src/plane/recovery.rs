@@ -47,7 +47,7 @@ impl Plane {
         let held = if sha256(&signed.body) == head.verified.digest {
             head.verified.clone()
         } else {
-            let verified = signed.verify(self.keys.revision.public_key());
+            let verified = signed.verify(self.keys.revision.public_key().as_bytes());
             Arc::new(verified.map_err(|why| {
                 refusal(format!("refused the revision that {witness} holds: {why:#}"))
             })?)

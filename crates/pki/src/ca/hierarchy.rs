@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use qshield_crypto::{Algorithm, SigningKey};
+use qshield_crypto::{Algorithm, Encoding, SigningKey};
 use zeroize::Zeroizing;
 
 use super::records::files_in;
@@ -71,7 +71,7 @@ impl Ca {
         let key = match &plan.passphrase {
             None => key_pem(root.0.key())?,
             Some(passphrase) => {
-                let der = root.0.key().to_encrypted_pkcs8(passphrase.as_bytes())?;
+                let der = root.0.key().export_with_passphrase(Encoding::Der, passphrase)?;
                 pem::encode(pem::ENCRYPTED_KEY, &der)?.into()
             }
         };
@@ -139,9 +139,7 @@ impl Ca {
         let bytes = files::read(&path, files::MAX_BYTES)?;
         let read = || -> Result<SigningKey, String> {
             match pem::find_key(&bytes)? {
-                (der, true) => {
-                    SigningKey::from_encrypted_pkcs8(&der, (source.passphrase)()?.as_bytes())
-                }
+                (der, true) => SigningKey::import_with_passphrase(&der, &(source.passphrase)()?),
                 (der, false) => SigningKey::from_der(&der),
             }
             .map_err(|error| error.to_string())

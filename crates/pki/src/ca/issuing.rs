@@ -68,7 +68,8 @@ impl Ca {
         let (public_key, private_key) = match key {
             KeySource::Request(request) => (request.key.clone(), None),
             KeySource::Generate(algorithm) => {
-                let key = SigningKey::generate(algorithm.unwrap_or(authority.0.key().algorithm()))?;
+                let key =
+                    SigningKey::generate_for(algorithm.unwrap_or(authority.0.key().algorithm()))?;
                 (PublicKey::of(&key)?, Some(key))
             }
         };

@@ -9,14 +9,19 @@ mod records;
 mod revoking;
 
 use std::fs::File;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 pub use hierarchy::{Passphrase, Plan, RootKey};
 pub use issuing::{Issued, KeySource};
 pub use records::{Record, Status};
 
 use crate::{Certificate, Error, files};
+
+pub const YEAR: Duration = Duration::from_hours(8766);
+/// What a CA or a certificate may be given.
+pub const LIFETIMES: RangeInclusive<Duration> = Duration::from_secs(1)..=YEAR.saturating_mul(100);
 
 const FORMAT: u32 = 1;
 const ROOT_CERTIFICATE: &str = "root.crt";

@@ -1,25 +1,24 @@
-//! HQC-3 alone, for qshield's TLS group to pair with X25519. It is not part of the stable API:
+//! HQC-3 alone, for qshield's hybrids to pair with X25519. It is not part of the stable API:
 //! the code is unaudited and the specification still moves, so it must never be used by itself.
 
 use hqc_kem::{Ciphertext, DecapsulationKey, EncapsulationKey, Hqc192, Hqc192Params};
 use zeroize::Zeroizing;
 
-use crate::KeyError;
+use crate::Error;
 
 const MESSAGE_LEN: usize = 24;
 
 type Secret = Zeroizing<Vec<u8>>;
 
-/// For one exchange.
 pub struct PrivateKey(DecapsulationKey<Hqc192Params>);
 
 impl PrivateKey {
-    pub fn generate() -> Result<Self, KeyError> {
+    pub fn generate() -> Result<Self, Error> {
         let seed = crate::random(32)?;
-        Ok(Self::from_seed(seed[..].try_into().map_err(|_| KeyError::Failed)?))
+        Ok(Self::from_seed(seed[..].try_into().map_err(|_| Error::Failed)?))
     }
 
-    fn from_seed(seed: &[u8; 32]) -> Self {
+    pub(super) fn from_seed(seed: &[u8; 32]) -> Self {
         Self(Hqc192::generate_key_deterministic(seed).1)
     }
 
@@ -28,15 +27,16 @@ impl PrivateKey {
     }
 
     /// Fails only on a wrong length. An altered ciphertext gives another secret.
-    pub fn decapsulate(self, ciphertext: &[u8]) -> Option<Secret> {
+    pub fn decapsulate(&self, ciphertext: &[u8]) -> Option<Secret> {
         let secret = self.0.decapsulate(&Ciphertext::try_from(ciphertext).ok()?);
         Some(secret.as_ref().to_vec().into())
     }
 }
 
 /// Gives a ciphertext and its secret.
-pub fn encapsulate(public_key: &[u8]) -> Result<(Vec<u8>, Secret), KeyError> {
-    encapsulate_with(public_key, &crate::random(MESSAGE_LEN + 16)?).ok_or(KeyError::Unreadable)
+pub fn encapsulate(public_key: &[u8]) -> Result<(Vec<u8>, Secret), Error> {
+    encapsulate_with(public_key, &crate::random(MESSAGE_LEN + 16)?)
+        .ok_or(Error::BadPublicKey(&crate::algorithm::X25519HQC3))
 }
 
 fn encapsulate_with(public_key: &[u8], randomness: &[u8]) -> Option<(Vec<u8>, Secret)> {

@@ -1,3 +1,5 @@
+mod jwt;
+
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -12,6 +14,10 @@ use crate::output::Output;
 
 #[derive(Subcommand)]
 pub(crate) enum TokenCommand {
+    /// Make a JSON Web Token, signed with ML-DSA
+    Sign(jwt::Sign),
+    /// Check a JSON Web Token's signature, expiry, issuer and audience, and print its claims
+    Verify(jwt::Verify),
     /// Prove a certificate to a gateway, and print the bearer token that it gives
     Fetch(Box<FetchFlags>),
     /// Make a gateway's file of token keys, or move it on by one key
@@ -71,6 +77,8 @@ enum LoginFlag {
 impl TokenCommand {
     pub(crate) fn execute(self, home: Option<&Path>) -> Result<()> {
         match self {
+            Self::Sign(sign) => sign.execute(),
+            Self::Verify(verify) => verify.execute(),
             Self::Fetch(flags) => flags.execute(home),
             Self::Rotate { file, drop_old, output } => {
                 let done = match (Keys::rotate(&file, drop_old)?, drop_old) {

@@ -1,28 +1,35 @@
 //! The twelve parameter sets of SLH-DSA (FIPS 205), behind one type.
 
+#[cfg(feature = "slh-dsa")]
 use slh_dsa::{ParameterSet, Signature, SigningKey, VerifyingKey};
 use zeroize::Zeroizing;
 
-use crate::KeyError;
-use crate::algorithm::{self, Algorithm};
+use crate::Algorithm;
+use crate::Error;
+#[cfg(feature = "slh-dsa")]
+use crate::algorithm;
 
 /// One parameter set, with its types erased.
-pub(crate) struct Set {
+pub(super) struct Set {
     algorithm: &'static Algorithm,
     expand: fn(seeds: &[u8]) -> Zeroizing<Vec<u8>>,
     sign: Sign,
-    pub(crate) verify: Verify,
+    pub(super) verify: Verify,
 }
 
 type Sign = fn(private_key: &[u8], message: &[u8], context: &[u8], salt: &[u8]) -> Option<Vec<u8>>;
 type Verify = fn(public_key: &[u8], message: &[u8], context: &[u8], signature: &[u8]) -> bool;
 
 /// Four parts of one length: two secret seeds, the public seed and the public root.
-pub(crate) struct Key {
+pub(super) struct Key {
     set: &'static Set,
     bytes: Zeroizing<Vec<u8>>,
 }
 
+#[cfg(not(feature = "slh-dsa"))]
+static SETS: [Set; 0] = [];
+
+#[cfg(feature = "slh-dsa")]
 static SETS: [Set; 12] = [
     Set::new::<slh_dsa::Sha2_128s>(&algorithm::SLH_DSA_SHA2_128S),
     Set::new::<slh_dsa::Sha2_128f>(&algorithm::SLH_DSA_SHA2_128F),
@@ -39,10 +46,11 @@ static SETS: [Set; 12] = [
 ];
 
 impl Set {
-    pub(crate) fn of(algorithm: &Algorithm) -> Option<&'static Self> {
+    pub(super) fn of(algorithm: &Algorithm) -> Option<&'static Self> {
         SETS.iter().find(|set| set.algorithm == algorithm)
     }
 
+    #[cfg(feature = "slh-dsa")]
     const fn new<P: ParameterSet>(algorithm: &'static Algorithm) -> Self {
         Self {
             algorithm,
@@ -70,26 +78,26 @@ impl Set {
 }
 
 impl Key {
-    pub(crate) fn generate(set: &'static Set) -> Result<Self, KeyError> {
+    pub(super) fn generate(set: &'static Set) -> Result<Self, Error> {
         Ok(Self { set, bytes: (set.expand)(&crate::random(3 * set.part_len())?) })
     }
 
     /// A key whose root doesn't follow from its seeds would make signatures that never verify.
-    pub(crate) fn from_bytes(set: &'static Set, bytes: &[u8]) -> Option<Self> {
+    pub(super) fn from_bytes(set: &'static Set, bytes: &[u8]) -> Option<Self> {
         let expanded = (set.expand)(bytes.get(..3 * set.part_len())?);
         (*expanded == bytes).then_some(Self { set, bytes: expanded })
     }
 
-    pub(crate) fn private_key(&self) -> &[u8] {
+    pub(super) fn private_key(&self) -> &[u8] {
         &self.bytes
     }
 
-    pub(crate) fn public_key(&self) -> &[u8] {
+    pub(super) fn public_key(&self) -> &[u8] {
         &self.bytes[2 * self.set.part_len()..]
     }
 
-    pub(crate) fn sign(&self, message: &[u8], context: &[u8]) -> Result<Vec<u8>, KeyError> {
+    pub(super) fn sign(&self, message: &[u8], context: &[u8]) -> Result<Vec<u8>, Error> {
         let salt = crate::random(self.set.part_len())?;
-        (self.set.sign)(&self.bytes, message, context, &salt).ok_or(KeyError::Failed)
+        (self.set.sign)(&self.bytes, message, context, &salt).ok_or(Error::Failed)
     }
 }

@@ -2,17 +2,17 @@
 
 use aws_lc_rs::digest::{self, SHA256, SHA512};
 use aws_lc_rs::encoding::AsBigEndian;
-use aws_lc_rs::signature::{EcdsaKeyPair, Ed25519KeyPair, PqdsaKeyPair};
+use aws_lc_rs::signature::{EcdsaKeyPair, Ed25519KeyPair};
 use zeroize::Zeroizing;
 
+use super::signing_key::{Pair, ecdsa_curve};
 use crate::algorithm::{self, Algorithm};
-use crate::signing_key::{Pair, ecdsa_curve, ml_dsa_set};
-use crate::{Half, KeyError, SignatureError, SigningKey, verify};
+use crate::{Error, Half, SignatureError, SigningKey, verify};
 
 const PREFIX: &[u8] = b"CompositeAlgorithmSignatures2025";
 const SEED_LEN: usize = 32;
 
-pub(crate) struct Composite {
+pub(super) struct Composite {
     algorithm: &'static Algorithm,
     ml_dsa: &'static Algorithm,
     classical: &'static Algorithm,
@@ -22,12 +22,12 @@ pub(crate) struct Composite {
 }
 
 /// Its halves are never handed out, since the draft forbids using either alone.
-pub(crate) struct Key {
+pub(super) struct Key {
     composite: &'static Composite,
     ml_dsa: SigningKey,
     classical: SigningKey,
-    pub(crate) private_key: Zeroizing<Vec<u8>>,
-    pub(crate) public_key: Vec<u8>,
+    pub(super) private_key: Zeroizing<Vec<u8>>,
+    pub(super) public_key: Vec<u8>,
 }
 
 const P256_FRAMING: [&[u8]; 2] =
@@ -67,11 +67,11 @@ static COMPOSITES: [Composite; 4] = [
 ];
 
 impl Composite {
-    pub(crate) fn of(algorithm: &Algorithm) -> Option<&'static Self> {
+    pub(super) fn of(algorithm: &Algorithm) -> Option<&'static Self> {
         COMPOSITES.iter().find(|composite| composite.algorithm == algorithm)
     }
 
-    pub(crate) fn verify(
+    pub(super) fn verify(
         &self,
         public_key: &[u8],
         message: &[u8],
@@ -110,36 +110,34 @@ impl Composite {
 }
 
 impl Key {
-    pub(crate) fn generate(composite: &'static Composite) -> Result<Self, KeyError> {
+    pub(super) fn generate(composite: &'static Composite) -> Result<Self, Error> {
         let secret = match ecdsa_curve(composite.classical) {
             Some(curve) => EcdsaKeyPair::generate(curve)
                 .and_then(|pair| pair.private_key().as_be_bytes())
                 .map(|scalar| Zeroizing::new(scalar.as_ref().to_vec()))
-                .map_err(|_| KeyError::Failed)?,
+                .map_err(|_| Error::Failed)?,
             None => crate::random(SEED_LEN)?,
         };
         let ([before, after], seed) = (composite.framing, crate::random(SEED_LEN)?);
         let bytes = Zeroizing::new([&seed, before, &secret, after].concat());
-        Self::from_bytes(composite, &bytes).ok_or(KeyError::Failed)
+        Self::from_bytes(composite, &bytes).ok_or(Error::Failed)
     }
 
-    pub(crate) fn from_bytes(composite: &'static Composite, bytes: &[u8]) -> Option<Self> {
+    pub(super) fn from_bytes(composite: &'static Composite, bytes: &[u8]) -> Option<Self> {
         let (seed, rest) = bytes.split_at_checked(SEED_LEN)?;
-        let ml_dsa =
-            Pair::MlDsa(PqdsaKeyPair::from_seed(ml_dsa_set(composite.ml_dsa)?, seed).ok()?);
+        let ml_dsa = SigningKey::from_seed(composite.ml_dsa, seed).ok()?;
         let classical = match ecdsa_curve(composite.classical) {
             Some(curve) => Pair::Ecdsa(EcdsaKeyPair::from_private_key_der(curve, rest).ok()?),
             None if rest.len() != SEED_LEN => return None,
             None => Pair::Ed25519(Ed25519KeyPair::from_seed_unchecked(rest).ok()?),
         };
-        let ml_dsa = SigningKey { algorithm: composite.ml_dsa, pair: ml_dsa };
-        let classical = SigningKey { algorithm: composite.classical, pair: classical };
-        let public_key = [ml_dsa.public_key(), classical.public_key()].concat();
+        let classical = SigningKey::new(composite.classical, classical);
+        let public_key = [&ml_dsa, &classical].map(|half| half.public_key().as_bytes()).concat();
         Some(Self { composite, ml_dsa, classical, private_key: bytes.to_vec().into(), public_key })
     }
 
-    pub(crate) fn sign(&self, message: &[u8], context: &[u8]) -> Result<Vec<u8>, KeyError> {
-        let signed = self.composite.representative(message, context).ok_or(KeyError::Failed)?;
+    pub(super) fn sign(&self, message: &[u8], context: &[u8]) -> Result<Vec<u8>, Error> {
+        let signed = self.composite.representative(message, context).ok_or(Error::Failed)?;
         let first = self.ml_dsa.sign_with_context(&signed, &self.composite.label())?;
         Ok([first, self.classical.sign(&signed)?].concat())
     }
@@ -152,7 +150,7 @@ mod tests {
     #[test]
     fn one_half_never_passes_and_is_named() {
         for composite in &COMPOSITES {
-            let key = SigningKey::generate(composite.algorithm).unwrap();
+            let key = SigningKey::generate_for(composite.algorithm).unwrap();
             let (good, other) = (key.sign(b"message").unwrap(), key.sign(b"other").unwrap());
             let at = composite.ml_dsa.output_len().unwrap();
             let bad = |half| Err(SignatureError::BadHalf(half));
@@ -166,8 +164,7 @@ mod tests {
                 (other.clone(), Err(SignatureError::Invalid)),
                 (Vec::new(), Err(SignatureError::Invalid)),
             ] {
-                let verdict =
-                    verify(key.algorithm(), key.public_key(), b"message", b"", &signature);
+                let verdict = key.public_key().verify(b"message", &signature);
                 assert_eq!(verdict, expected, "{}", composite.algorithm);
             }
         }

@@ -1,10 +1,19 @@
 use std::fmt;
+use std::sync::Arc;
 
 use aws_lc_rs::signature::{self, ParsedPublicKey, PqdsaVerifier, VerificationAlgorithm};
 
+use super::composite::Composite;
+use super::slh_dsa;
+use crate::Error;
 use crate::algorithm::{self, Algorithm};
-use crate::composite::Composite;
-use crate::slh_dsa;
+
+/// A public key that verifies signatures.
+#[derive(Clone, Eq, PartialEq)]
+pub struct VerifyingKey {
+    pub(super) algorithm: &'static Algorithm,
+    pub(super) bytes: Arc<[u8]>,
+}
 
 /// Why a signature isn't accepted.
 #[derive(Clone, Copy, Debug, Eq, PartialEq, thiserror::Error)]
@@ -42,8 +51,50 @@ static VERIFIERS: [(&Algorithm, &dyn VerificationAlgorithm); 8] = [
     (&algorithm::RSA, &signature::RSA_PSS_2048_8192_SHA256),
 ];
 
-/// Verifies what a [`SigningKey`](crate::SigningKey) signs. `context` is empty unless the signer
-/// gave one.
+impl VerifyingKey {
+    /// Reads a bare key, as [`as_bytes`](Self::as_bytes) gives it.
+    pub fn from_bytes(algorithm: &'static Algorithm, bytes: &[u8]) -> Result<Self, Error> {
+        if !Self::offers(algorithm) {
+            return Err(Error::Unsupported(algorithm));
+        } else if algorithm.public_key_len().is_some_and(|length| length != bytes.len()) {
+            return Err(Error::BadPublicKey(algorithm));
+        }
+        Ok(Self { algorithm, bytes: bytes.into() })
+    }
+
+    /// The bare key, as it stands in the bit string of a SubjectPublicKeyInfo.
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    /// The key's algorithm.
+    pub fn algorithm(&self) -> &'static Algorithm {
+        self.algorithm
+    }
+
+    /// Verifies what [`SigningKey::sign`](crate::SigningKey::sign) made.
+    pub fn verify(&self, message: &[u8], signature: &[u8]) -> Result<(), SignatureError> {
+        self.verify_with_context(message, b"", signature)
+    }
+
+    /// Verifies a signature that was made under this context string.
+    pub fn verify_with_context(
+        &self,
+        message: &[u8],
+        context: &[u8],
+        signature: &[u8],
+    ) -> Result<(), SignatureError> {
+        verify(self.algorithm, &self.bytes, message, context, signature)
+    }
+
+    pub(super) fn offers(algorithm: &Algorithm) -> bool {
+        VERIFIERS.iter().any(|(row, _)| *row == algorithm)
+            || Composite::of(algorithm).is_some()
+            || slh_dsa::Set::of(algorithm).is_some()
+    }
+}
+
+/// For a key that is used once, straight from a certificate or a message.
 pub fn verify(
     algorithm: &'static Algorithm,
     public_key: &[u8],
@@ -72,6 +123,12 @@ pub fn verify(
             .verify_with_context(message, context, signature),
     }
     .map_err(|_| invalid)
+}
+
+impl fmt::Debug for VerifyingKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "VerifyingKey({}, {})", self.algorithm, self.id())
+    }
 }
 
 impl fmt::Display for Half {

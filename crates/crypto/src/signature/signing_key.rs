@@ -1,53 +1,44 @@
 use std::fmt;
+use std::sync::Arc;
 
+use aws_lc_rs::encoding::{AsDer, AsRawBytes, Pkcs8V1Der};
 use aws_lc_rs::rand::SystemRandom;
 use aws_lc_rs::signature::{
     self, EcdsaKeyPair, EcdsaSigningAlgorithm, Ed25519KeyPair, KeyPair, PqdsaKeyPair,
     PqdsaSigningAlgorithm, RsaEncoding, RsaKeyPair,
 };
-use pkcs8::der::Encode;
-use pkcs8::der::asn1::OctetStringRef;
-use pkcs8::{AlgorithmIdentifierRef, PrivateKeyInfoRef};
+use pkcs8::PrivateKeyInfoRef;
 use zeroize::Zeroizing;
 
+use super::composite::{self, Composite};
+use super::{VerifyingKey, slh_dsa};
+use crate::Error;
 use crate::algorithm::{self, Algorithm};
-use crate::composite::{self, Composite};
-use crate::slh_dsa;
+use crate::encoding::der;
 
-/// A private key that signs. It never prints its secret.
+/// A private key that signs. It never prints its secret, and wipes it when its last clone is
+/// dropped.
+///
+/// ```
+/// let key = qshield_crypto::SigningKey::generate()?;
+/// let signature = key.sign_with_context(b"version 2.1", b"releases")?;
+/// key.public_key().verify_with_context(b"version 2.1", b"releases", &signature)?;
+/// assert!(key.public_key().verify(b"version 2.1", &signature).is_err());
+/// # Ok::<(), qshield_crypto::Error>(())
+/// ```
+#[derive(Clone)]
 pub struct SigningKey {
-    pub(crate) algorithm: &'static Algorithm,
-    pub(crate) pair: Pair,
+    public_key: VerifyingKey,
+    pair: Arc<Pair>,
 }
 
-pub(crate) enum Pair {
+pub(super) enum Pair {
     MlDsa(PqdsaKeyPair),
     SlhDsa(slh_dsa::Key),
-    Composite(Box<composite::Key>),
+    Composite(composite::Key),
     Ecdsa(EcdsaKeyPair),
     Ed25519(Ed25519KeyPair),
     Rsa(RsaKeyPair),
-}
-
-/// Why a key couldn't be made, read or used.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum KeyError {
-    /// The bytes are not a sound key of a supported kind.
-    #[error(
-        "the private key is damaged or of an unsupported kind; use ML-DSA, SLH-DSA, a composite, \
-         ECDSA (P-256, P-384, P-521), Ed25519, or RSA of 2048 to 8192 bits"
-    )]
-    Unreadable,
-    /// An encrypted key didn't open.
-    #[error("the passphrase is wrong (spaces at its ends count), or the key is damaged")]
-    WrongPassphrase,
-    /// The algorithm can't do what was asked.
-    #[error("this operation isn't available for {0} keys")]
-    Unsupported(&'static Algorithm),
-    /// The cryptographic library reported a failure.
-    #[error("the cryptographic library failed")]
-    Failed,
 }
 
 static ML_DSA: [(&Algorithm, &PqdsaSigningAlgorithm); 3] = [
@@ -63,12 +54,17 @@ static ECDSA: [(&Algorithm, &EcdsaSigningAlgorithm); 3] = [
 ];
 
 impl SigningKey {
-    /// Makes a new key of any implemented signature algorithm but RSA.
-    pub fn generate(algorithm: &'static Algorithm) -> Result<Self, KeyError> {
+    /// Makes a key of the default algorithm: a composite of ML-DSA-65 and Ed25519.
+    pub fn generate() -> Result<Self, Error> {
+        Self::generate_for(&algorithm::MLDSA65_ED25519)
+    }
+
+    /// Makes a key of one of the [algorithms](Self::algorithms).
+    pub fn generate_for(algorithm: &'static Algorithm) -> Result<Self, Error> {
         let pair = if let Some(set) = slh_dsa::Set::of(algorithm) {
             Ok(Pair::SlhDsa(slh_dsa::Key::generate(set)?))
         } else if let Some(kind) = Composite::of(algorithm) {
-            Ok(Pair::Composite(composite::Key::generate(kind)?.into()))
+            Ok(Pair::Composite(composite::Key::generate(kind)?))
         } else if let Some(set) = ml_dsa_set(algorithm) {
             PqdsaKeyPair::generate(set).map(Pair::MlDsa)
         } else if let Some(curve) = ecdsa_curve(algorithm) {
@@ -76,28 +72,26 @@ impl SigningKey {
         } else if *algorithm == algorithm::ED25519 {
             Ed25519KeyPair::generate().map(Pair::Ed25519)
         } else {
-            return Err(KeyError::Unsupported(algorithm));
+            return Err(Error::Unsupported(algorithm));
         };
-        Ok(Self { algorithm, pair: pair.map_err(|_| KeyError::Failed)? })
+        Ok(Self::new(algorithm, pair.map_err(|_| Error::Failed)?))
+    }
+
+    /// The algorithms that keys can be made for, the classical ones last. RSA keys are only read.
+    pub fn algorithms() -> impl Iterator<Item = &'static Algorithm> + Clone {
+        algorithm::all().filter(|one| VerifyingKey::offers(one) && **one != algorithm::RSA)
     }
 
     /// Reads an unencrypted key: PKCS#8 (for ML-DSA the seed, the expanded key or both), SEC1 or
     /// PKCS#1.
-    pub fn from_der(der: &[u8]) -> Result<Self, KeyError> {
+    #[doc(hidden)]
+    pub fn from_der(der: &[u8]) -> Result<Self, Error> {
         if let Ok(info) = PrivateKeyInfoRef::try_from(der)
             && let Some(algorithm) = algorithm::by_oid(&info.algorithm.oid.to_string())
+            && algorithm.is_quantum_safe()
+            && ml_dsa_set(algorithm).is_none()
         {
-            let bytes = info.private_key.as_bytes();
-            let read = |pair: Option<Pair>| {
-                Ok(Self { algorithm, pair: pair.ok_or(KeyError::Unreadable)? })
-            };
-            if let Some(set) = slh_dsa::Set::of(algorithm) {
-                return read(slh_dsa::Key::from_bytes(set, bytes).map(Pair::SlhDsa));
-            } else if let Some(kind) = Composite::of(algorithm) {
-                return read(
-                    composite::Key::from_bytes(kind, bytes).map(|key| Pair::Composite(key.into())),
-                );
-            }
+            return Self::from_seed(algorithm, info.private_key.as_bytes());
         }
         let ml_dsa = ML_DSA.iter().filter_map(|(row, set)| {
             Some((*row, Pair::MlDsa(PqdsaKeyPair::from_pkcs8(set, der).ok()?)))
@@ -115,73 +109,104 @@ impl SigningKey {
                 let pair = RsaKeyPair::from_pkcs8(der).or_else(|_| RsaKeyPair::from_der(der));
                 Some((&algorithm::RSA, Pair::Rsa(pair.ok()?)))
             })
-            .ok_or(KeyError::Unreadable)?;
-        Ok(Self { algorithm, pair })
+            .ok_or(Error::BadPrivateKey)?;
+        Ok(Self::new(algorithm, pair))
     }
 
-    /// The key as unencrypted PKCS#8; an ML-DSA key as its seed.
-    pub fn to_pkcs8(&self) -> Result<Zeroizing<Vec<u8>>, KeyError> {
-        let document = match &self.pair {
-            Pair::SlhDsa(key) => return self.wrap(key.private_key()),
-            Pair::Composite(key) => return self.wrap(&key.private_key),
-            Pair::MlDsa(pair) => pair.to_pkcs8v1(),
-            Pair::Ecdsa(pair) => pair.to_pkcs8v1(),
-            Pair::Ed25519(pair) => pair.to_pkcs8v1(),
-            Pair::Rsa(_) => return Err(KeyError::Unsupported(self.algorithm)),
+    /// Reads what [`Self::seed`] gives.
+    pub(crate) fn from_seed(algorithm: &'static Algorithm, seed: &[u8]) -> Result<Self, Error> {
+        let pair = if let Some(set) = slh_dsa::Set::of(algorithm) {
+            slh_dsa::Key::from_bytes(set, seed).map(Pair::SlhDsa)
+        } else if let Some(kind) = Composite::of(algorithm) {
+            composite::Key::from_bytes(kind, seed).map(Pair::Composite)
+        } else {
+            let pair =
+                ml_dsa_set(algorithm).and_then(|set| PqdsaKeyPair::from_seed(set, seed).ok());
+            pair.map(Pair::MlDsa)
         };
-        Ok(Zeroizing::new(document.map_err(|_| KeyError::Failed)?.as_ref().to_vec()))
+        Ok(Self::new(algorithm, pair.ok_or(Error::BadPrivateKey)?))
     }
 
-    fn wrap(&self, private_key: &[u8]) -> Result<Zeroizing<Vec<u8>>, KeyError> {
-        let encode = || {
-            let oid = self.algorithm.oid()?.parse().ok()?;
-            let identifier = AlgorithmIdentifierRef { oid, parameters: None };
-            PrivateKeyInfoRef::new(identifier, OctetStringRef::new(private_key).ok()?).to_der().ok()
-        };
-        encode().map(Zeroizing::new).ok_or(KeyError::Failed)
-    }
-
-    /// The key's algorithm.
-    pub fn algorithm(&self) -> &'static Algorithm {
-        self.algorithm
-    }
-
-    /// The public key, as it stands in the bit string of a SubjectPublicKeyInfo.
-    pub fn public_key(&self) -> &[u8] {
-        match &self.pair {
+    pub(super) fn new(algorithm: &'static Algorithm, pair: Pair) -> Self {
+        let bytes = match &pair {
             Pair::MlDsa(pair) => pair.public_key().as_ref(),
             Pair::SlhDsa(key) => key.public_key(),
             Pair::Composite(key) => &key.public_key,
             Pair::Ecdsa(pair) => pair.public_key().as_ref(),
             Pair::Ed25519(pair) => pair.public_key().as_ref(),
             Pair::Rsa(pair) => pair.public_key().as_ref(),
-        }
+        };
+        Self { public_key: VerifyingKey { algorithm, bytes: bytes.into() }, pair: Arc::new(pair) }
+    }
+
+    /// A quantum-safe key's shortest form, unless it came without its seed.
+    pub(crate) fn seed(&self) -> Option<Zeroizing<Vec<u8>>> {
+        Some(Zeroizing::new(match &*self.pair {
+            Pair::MlDsa(pair) => pair.seed().ok()?.as_ref().to_vec(),
+            Pair::SlhDsa(key) => key.private_key().to_vec(),
+            Pair::Composite(key) => key.private_key.to_vec(),
+            _ => return None,
+        }))
+    }
+
+    pub(crate) fn to_pkcs8(&self) -> Result<Zeroizing<Vec<u8>>, Error> {
+        let copy = |document: aws_lc_rs::pkcs8::Document| document.as_ref().to_vec();
+        let bytes = match &*self.pair {
+            Pair::SlhDsa(key) => return der::write_private(self.algorithm(), key.private_key()),
+            Pair::Composite(key) => return der::write_private(self.algorithm(), &key.private_key),
+            Pair::MlDsa(pair) if pair.seed().is_err() => return self.seedless_pkcs8(pair),
+            Pair::MlDsa(pair) => pair.to_pkcs8v1().map(copy),
+            Pair::Ecdsa(pair) => pair.to_pkcs8v1().map(copy),
+            Pair::Ed25519(pair) => pair.to_pkcs8v1().map(copy),
+            Pair::Rsa(pair) => pair.as_der().map(|der: Pkcs8V1Der<'_>| der.as_ref().to_vec()),
+        };
+        bytes.map(Zeroizing::new).map_err(|_| Error::Failed)
+    }
+
+    /// aws-lc writes only seeds.
+    fn seedless_pkcs8(&self, pair: &PqdsaKeyPair) -> Result<Zeroizing<Vec<u8>>, Error> {
+        let expanded = pair.private_key().as_raw_bytes().map_err(|_| Error::Failed)?;
+        der::write_private(self.algorithm(), &der::octet_string(expanded.as_ref())?)
+    }
+
+    /// The key's algorithm.
+    pub fn algorithm(&self) -> &'static Algorithm {
+        self.public_key.algorithm
+    }
+
+    /// The half to hand out.
+    pub fn public_key(&self) -> &VerifyingKey {
+        &self.public_key
     }
 
     /// Signs a message. ECDSA uses the hash that matches its curve, and RSA uses PSS with SHA-256.
-    pub fn sign(&self, message: &[u8]) -> Result<Vec<u8>, KeyError> {
+    pub fn sign(&self, message: &[u8]) -> Result<Vec<u8>, Error> {
         self.sign_padded(&signature::RSA_PSS_SHA256, message)
     }
 
     /// Signs under a context string of up to 255 bytes. Classical algorithms take only an empty one.
-    pub fn sign_with_context(&self, message: &[u8], context: &[u8]) -> Result<Vec<u8>, KeyError> {
-        match &self.pair {
+    pub fn sign_with_context(&self, message: &[u8], context: &[u8]) -> Result<Vec<u8>, Error> {
+        if context.len() > 255 {
+            return Err(Error::Refused("a signature's context is at most 255 bytes".to_owned()));
+        }
+        match &*self.pair {
             Pair::MlDsa(pair) => {
                 let mut signature = vec![0; pair.algorithm().signature_len()];
                 let signed = pair.sign_with_context(message, context, &mut signature);
-                signed.map(|_| signature).map_err(|_| KeyError::Failed)
+                signed.map(|_| signature).map_err(|_| Error::Failed)
             }
             Pair::SlhDsa(key) => key.sign(message, context),
             Pair::Composite(key) => key.sign(message, context),
             _ if context.is_empty() => self.sign(message),
-            _ => Err(KeyError::Unsupported(self.algorithm)),
+            _ => Err(Error::Refused(format!("{} takes no context", self.algorithm()))),
         }
     }
 
     /// Signs a message under one of the algorithm's [TLS schemes](Algorithm::tls_codes).
-    pub fn sign_tls(&self, scheme: u16, message: &[u8]) -> Result<Vec<u8>, KeyError> {
-        if !self.algorithm.tls_codes().contains(&scheme) {
-            return Err(KeyError::Unsupported(self.algorithm));
+    #[doc(hidden)]
+    pub fn sign_tls(&self, scheme: u16, message: &[u8]) -> Result<Vec<u8>, Error> {
+        if !self.algorithm().tls_codes().contains(&scheme) {
+            return Err(Error::Unsupported(self.algorithm()));
         }
         match scheme {
             0x0805 => self.sign_padded(&signature::RSA_PSS_SHA384, message),
@@ -197,9 +222,9 @@ impl SigningKey {
         &self,
         rsa_padding: &'static dyn RsaEncoding,
         message: &[u8],
-    ) -> Result<Vec<u8>, KeyError> {
+    ) -> Result<Vec<u8>, Error> {
         let random = SystemRandom::new();
-        match &self.pair {
+        match &*self.pair {
             Pair::MlDsa(_) | Pair::SlhDsa(_) | Pair::Composite(_) => {
                 return self.sign_with_context(message, b"");
             }
@@ -210,35 +235,32 @@ impl SigningKey {
                 pair.sign(rsa_padding, &random, message, &mut signature).map(|()| signature)
             }
         }
-        .map_err(|_| KeyError::Failed)
+        .map_err(|_| Error::Failed)
     }
 }
 
-pub(crate) fn ml_dsa_set(algorithm: &Algorithm) -> Option<&'static PqdsaSigningAlgorithm> {
+pub(super) fn ml_dsa_set(algorithm: &Algorithm) -> Option<&'static PqdsaSigningAlgorithm> {
     ML_DSA.iter().find_map(|(row, set)| (*row == algorithm).then_some(*set))
 }
 
-pub(crate) fn ecdsa_curve(algorithm: &Algorithm) -> Option<&'static EcdsaSigningAlgorithm> {
+pub(super) fn ecdsa_curve(algorithm: &Algorithm) -> Option<&'static EcdsaSigningAlgorithm> {
     ECDSA.iter().find_map(|(row, curve)| (*row == algorithm).then_some(*curve))
 }
 
 impl fmt::Debug for SigningKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "SigningKey({})", self.algorithm)
+        write!(f, "SigningKey({})", self.algorithm())
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::algorithm::Purpose;
-    use crate::verify;
 
     #[test]
     fn every_algorithm_signs_verifies_and_survives_pkcs8() {
-        let signs = |one: &&Algorithm| one.purpose() == Purpose::Signature && one.is_implemented();
-        for algorithm in algorithm::all().filter(signs).filter(|one| **one != algorithm::RSA) {
-            let key = SigningKey::generate(algorithm).unwrap();
+        for algorithm in SigningKey::algorithms() {
+            let key = SigningKey::generate_for(algorithm).unwrap();
             let again = SigningKey::from_der(&key.to_pkcs8().unwrap()).unwrap();
             assert_eq!((again.algorithm(), again.public_key()), (algorithm, key.public_key()));
             assert_eq!(format!("{key:?}"), format!("SigningKey({algorithm})"));
@@ -247,7 +269,7 @@ mod tests {
             let signature = again.sign_with_context(b"message", context).unwrap();
             assert!(Some(signature.len()) <= algorithm.output_len());
             let holds = |message: &[u8], context: &[u8]| {
-                verify(algorithm, key.public_key(), message, context, &signature).is_ok()
+                key.public_key().verify_with_context(message, context, &signature).is_ok()
             };
             assert!(holds(b"message", context), "{algorithm}");
             assert!(!holds(b"massage", context) && !holds(b"message", b"other"), "{algorithm}");
@@ -257,15 +279,15 @@ mod tests {
     #[test]
     fn a_damaged_slh_dsa_key_is_refused() {
         let mut der =
-            SigningKey::generate(&algorithm::SLH_DSA_SHA2_128F).unwrap().to_pkcs8().unwrap();
+            SigningKey::generate_for(&algorithm::SLH_DSA_SHA2_128F).unwrap().to_pkcs8().unwrap();
         let first_seed = der.len() - 64;
         der[first_seed] ^= 1;
-        assert!(matches!(SigningKey::from_der(&der), Err(KeyError::Unreadable)));
+        assert!(matches!(SigningKey::from_der(&der), Err(Error::BadPrivateKey)));
     }
 
     #[test]
     fn a_key_refuses_another_algorithms_scheme() {
-        let key = SigningKey::generate(&algorithm::ECDSA_P256).unwrap();
-        assert!(matches!(key.sign_tls(0x0905, b"message"), Err(KeyError::Unsupported(_))));
+        let key = SigningKey::generate_for(&algorithm::ECDSA_P256).unwrap();
+        assert!(matches!(key.sign_tls(0x0905, b"message"), Err(Error::Unsupported(_))));
     }
 }

@@ -1,0 +1,156 @@
+//! Moving a stored file from classical to post-quantum recipients.
+
+use std::fs::{self, File, Metadata};
+use std::io::{self, Read, Seek, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use aws_lc_rs::digest::{Context, SHA512};
+
+use super::file_key::{FileKey, POST_QUANTUM};
+use super::header::Header;
+use super::payload::Reader;
+use crate::{Error, KemKey, KemPublicKey};
+
+/// The other stanzas that a quantum computer can't open: a hardware key's, and a passphrase.
+const ALSO_SAFE: [&[u8]; 2] = [b"mlkem768p256tag", b"scrypt"];
+
+/// Moves age files from classical to post-quantum recipients.
+#[derive(Clone, Copy, Debug)]
+pub struct Rewrap<'a> {
+    keys: &'a [KemKey],
+    recipients: &'a [KemPublicKey],
+    allows_fewer: bool,
+}
+
+/// What [`Rewrap`] found.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[non_exhaustive]
+pub enum Rewrapped {
+    /// It is now encrypted to the new recipients alone.
+    Moved,
+    /// It had no classical recipient, and was left as it is.
+    AlreadySafe,
+    /// It isn't an age file, and was left as it is.
+    NotAge,
+}
+
+struct Hashing<R>(R, Context);
+
+impl<'a> Rewrap<'a> {
+    /// `keys` open the files, and only `recipients` can read them afterwards.
+    pub fn new(keys: &'a [KemKey], recipients: &'a [KemPublicKey]) -> Self {
+        Self { keys, recipients, allows_fewer: false }
+    }
+
+    /// By default a file that would end with fewer recipients is refused, as someone would lose it.
+    #[must_use]
+    pub fn allow_fewer_recipients(self, allows_fewer: bool) -> Self {
+        Self { allows_fewer, ..self }
+    }
+
+    /// Encrypts a file afresh, in place, if any of its present recipients is classical.
+    ///
+    /// The new file is read back and compared before it replaces the old one, so a crash leaves one
+    /// or the other. It keeps the old one's armor, owner, permissions and time of change. If the
+    /// keys include a recipient's, the check uses it.
+    pub fn file(&self, path: impl AsRef<Path>) -> Result<Rewrapped, Error> {
+        let (path, old) = (path.as_ref(), File::open(&path)?);
+        let before = old.metadata()?;
+        let Some((header, rest)) = Header::find(&old)? else { return Ok(Rewrapped::NotAge) };
+        if is_safe(&header) {
+            return Ok(Rewrapped::AlreadySafe);
+        } else if before.nlink() > 1 {
+            let why = "it has other hard links, which would stay classical; copy it or remove them";
+            return Err(Error::Refused(why.to_owned()));
+        }
+        let mut plain = Hashing::new(Reader::new(&self.unwrap(&header)?, &header, rest)?);
+        let mut draft = crate::draft::open(path)?;
+        // A new file key too: the old one is open to whoever has kept the old header.
+        let key = super::write(
+            FileKey::wrap_for(self.recipients)?,
+            &mut plain,
+            &mut draft,
+            header.format(),
+        )?;
+
+        draft.rewind()?;
+        let ours = self.keys.iter().find(|key| self.recipients.contains(key.public_key()));
+        if !hash_of_written(draft.as_file(), &key, ours).is_ok_and(|hash| hash == plain.finish()) {
+            return Err(Error::Damaged(
+                "the new copy didn't read back as written; check the disk".to_owned(),
+            ));
+        }
+        draft.set_modified(before.modified()?)?;
+        draft.sync_all()?;
+        if version(&fs::metadata(path)?) != version(&before) {
+            return Err(Error::Refused("it changed while it was read; run this again".to_owned()));
+        }
+        draft.commit()?;
+        Ok(Rewrapped::Moved)
+    }
+
+    /// What [`file`](Self::file) would do, as far as the header shows.
+    pub fn preview(&self, input: impl Read) -> Result<Rewrapped, Error> {
+        match Header::find(input)? {
+            None => Ok(Rewrapped::NotAge),
+            Some((header, _)) if is_safe(&header) => Ok(Rewrapped::AlreadySafe),
+            Some((header, _)) => self.unwrap(&header).map(|_| Rewrapped::Moved),
+        }
+    }
+
+    /// Encrypts a stream afresh, whatever its present recipients are. If it fails part of the way,
+    /// what it has written doesn't decrypt to the end.
+    pub fn stream(&self, input: impl Read, output: impl Write) -> Result<(), Error> {
+        let (header, rest) = Header::read(input)?;
+        let plain = Reader::new(&self.unwrap(&header)?, &header, rest)?;
+        super::write(FileKey::wrap_for(self.recipients)?, plain, output, header.format()).map(drop)
+    }
+
+    fn unwrap(&self, header: &Header) -> Result<FileKey, Error> {
+        let key = FileKey::unwrap(header, self.keys)?;
+        let (old, new) = (header.recipient_kinds().count(), self.recipients.len());
+        if old > new && !self.allows_fewer {
+            return Err(Error::FewerRecipients(old));
+        }
+        Ok(key)
+    }
+}
+
+fn is_safe(header: &Header) -> bool {
+    let mut kinds = header.recipient_kinds().peekable();
+    kinds.peek().is_some() && kinds.all(|kind| kind == POST_QUANTUM || ALSO_SAFE.contains(&kind))
+}
+
+fn hash_of_written(file: &File, key: &FileKey, ours: Option<&KemKey>) -> Result<Vec<u8>, Error> {
+    let (header, rest) = Header::read(file)?;
+    match ours {
+        Some(ours) => FileKey::unwrap(&header, [ours]).map(drop)?,
+        None => key.check(&header)?,
+    }
+    let mut plain = Hashing::new(Reader::new(key, &header, rest)?);
+    io::copy(&mut plain, &mut io::sink())?;
+    Ok(plain.finish())
+}
+
+fn version(file: &Metadata) -> (u64, u64, i64, i64) {
+    (file.ino(), file.len(), file.ctime(), file.ctime_nsec())
+}
+
+impl<R> Hashing<R> {
+    fn new(input: R) -> Self {
+        Self(input, Context::new(&SHA512))
+    }
+
+    fn finish(self) -> Vec<u8> {
+        self.1.finish().as_ref().to_vec()
+    }
+}
+
+impl<R: Read> Read for Hashing<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.0.read(buffer)?;
+        self.1.update(&buffer[..length]);
+        Ok(length)
+    }
+}

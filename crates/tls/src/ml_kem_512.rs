@@ -1,0 +1,53 @@
+//! MLKEM512, which rustls lacks. It is for measuring: no built-in policy allows it.
+
+use qshield_crypto::algorithm::MLKEM512;
+use qshield_crypto::{KemKey, KemPublicKey};
+use rustls::crypto::{ActiveKeyExchange, CompletedKeyExchange, SharedSecret, SupportedKxGroup};
+use rustls::{Error, NamedGroup, PeerMisbehaved, ProtocolVersion};
+
+const BAD_SHARE: Error = Error::PeerMisbehaved(PeerMisbehaved::InvalidKeyShare);
+
+#[derive(Debug)]
+pub(crate) struct MlKem512;
+
+struct Started(KemKey);
+
+impl SupportedKxGroup for MlKem512 {
+    fn start(&self) -> Result<Box<dyn ActiveKeyExchange>, Error> {
+        let key = KemKey::generate_for(&MLKEM512).map_err(|_| Error::FailedToGetRandomBytes)?;
+        Ok(Box::new(Started(key)))
+    }
+
+    fn start_and_complete(&self, client_share: &[u8]) -> Result<CompletedKeyExchange, Error> {
+        let key = KemPublicKey::from_bytes(&MLKEM512, client_share);
+        let (ciphertext, secret) = key.and_then(|key| key.encapsulate()).map_err(|_| BAD_SHARE)?;
+        Ok(CompletedKeyExchange {
+            group: self.name(),
+            pub_key: ciphertext.as_bytes().to_vec(),
+            secret: secret.expose()[..].into(),
+        })
+    }
+
+    fn name(&self) -> NamedGroup {
+        MLKEM512.tls_codes()[0].into()
+    }
+
+    fn usable_for_version(&self, version: ProtocolVersion) -> bool {
+        version == ProtocolVersion::TLSv1_3
+    }
+}
+
+impl ActiveKeyExchange for Started {
+    fn complete(self: Box<Self>, server_share: &[u8]) -> Result<SharedSecret, Error> {
+        let secret = self.0.decapsulate(&server_share.to_vec().into()).map_err(|_| BAD_SHARE)?;
+        Ok(secret.expose()[..].into())
+    }
+
+    fn pub_key(&self) -> &[u8] {
+        self.0.public_key().as_bytes()
+    }
+
+    fn group(&self) -> NamedGroup {
+        MlKem512.name()
+    }
+}

@@ -1,0 +1,134 @@
+use std::process::Stdio;
+
+use serde_json::{Value, json};
+
+use crate::authority::kill_at_every_stage;
+use crate::support::Sandbox;
+
+fn column(listing: &Value, name: &str) -> Vec<Value> {
+    listing["keys"].as_array().unwrap().iter().map(|key| key[name].clone()).collect()
+}
+
+#[test]
+fn a_key_is_hybrid_private_and_never_overwritten() {
+    let sandbox = Sandbox::new();
+    assert_eq!(sandbox.json("key generate --out a")["algorithm"], "X-Wing");
+    assert_eq!(
+        sandbox.json("key generate --algorithm signing -o b")["algorithm"],
+        "MLDSA65-Ed25519-SHA512"
+    );
+    let before = sandbox.read("a");
+    sandbox.fails("key generate --out a", 1, "never overwritten");
+    sandbox.fails("key convert b --out a", 1, "never overwritten");
+    assert_eq!((sandbox.read("a"), sandbox.mode("a")), (before, 0o600));
+    assert!(
+        sandbox.run("key generate --algorithm ed25519 --out c").stderr.contains("is classical")
+    );
+    sandbox.fails("key generate --algorithm X25519MLKEM768", 2, "X-Wing is the same pair");
+    sandbox.fails(
+        "key generate --algorithm RSA",
+        2,
+        "choose from age, encryption, signing, X-Wing",
+    );
+}
+
+#[test]
+fn an_age_identity_gives_its_recipient_and_survives_every_conversion() {
+    let sandbox = Sandbox::new();
+    sandbox.key_pair("a", "age");
+    sandbox.write("phrase", "a long walk\n");
+    assert!(sandbox.read("a.key").starts_with("AGE-SECRET-KEY-PQ-1"));
+    assert!(
+        sandbox.read("a.pub").starts_with("age1pq1") && sandbox.read("a.pub").lines().count() == 1
+    );
+    let steps = [
+        "key convert --to der",
+        "key convert --to JWK",
+        "key convert --new-passphrase-file phrase",
+        "key convert --passphrase-file phrase --to age",
+    ];
+    assert_eq!(sandbox.pipeline("a.key", &steps), sandbox.bytes("a.key"));
+    assert_eq!(
+        sandbox.pipeline("a.key", &["key public --to der", "key public --to age"]),
+        sandbox.bytes("a.pub")
+    );
+}
+
+#[test]
+fn a_private_key_on_the_command_line_is_refused_unquoted() {
+    let sandbox = Sandbox::new();
+    for (algorithm, command) in
+        [("age", "decrypt -i"), ("age", "encrypt -r"), ("signing", "sign -k")]
+    {
+        let key = sandbox.ok(&format!("key generate --algorithm {algorithm}"));
+        let done = sandbox.qshield(command).arg(&key).output().unwrap();
+        let message = String::from_utf8(done.stderr).unwrap();
+        assert!(
+            message.contains("name its file") && key.lines().all(|line| !message.contains(line)),
+            "{message}"
+        );
+    }
+}
+
+#[test]
+fn a_ring_migrates_from_a_classical_key_and_old_signatures_hold_until_it_is_retired() {
+    let sandbox = Sandbox::new();
+    sandbox.key_pair("old", "Ed25519");
+    sandbox.ok("sign -k old.key -o old.sig old.pub");
+    sandbox.fails("key rotate ring", 1, "add `--algorithm encryption`");
+    sandbox.fails("key rotate old.key", 1, "it isn't a keyring");
+    let old = sandbox.json("key add ring old.key")["keys"][0]["id"].as_str().unwrap().to_owned();
+    sandbox.ok("key rotate ring");
+    let listing = sandbox.json("key rotate ring --algorithm ML-DSA-87");
+    assert_eq!(column(&listing, "state"), ["classical", "hybrid", "post-quantum"]);
+    assert_eq!(
+        (column(&listing, "primary"), sandbox.mode("ring")),
+        ([false, false, true].map(Value::from).into(), 0o600)
+    );
+    sandbox.fails(&format!("key promote ring {old}"), 1, "is classical, and can't take over");
+
+    sandbox.write("public", sandbox.ok("key public ring"));
+    assert_eq!(column(&sandbox.json("key list public"), "private"), [false; 3]);
+    assert!(
+        sandbox
+            .run("verify -k public -s old.sig old.pub")
+            .stderr
+            .contains("warning: Ed25519 is classical")
+    );
+    sandbox.fails(&format!("key remove ring {old}"), 1, "retire it first");
+    sandbox.ok(&format!("key retire ring {old}"));
+    sandbox.fails("verify -k ring -s old.sig old.pub", 1, "doesn't verify");
+    sandbox.ok(&format!("key reinstate ring {old}"));
+    assert_eq!(sandbox.json("verify -k ring -s old.sig old.pub")["key"], json!(old));
+    sandbox.ok(&format!("key retire ring {old}"));
+    assert_eq!(
+        column(&sandbox.json(&format!("key remove ring {old}")), "state"),
+        ["hybrid", "post-quantum"]
+    );
+}
+
+#[test]
+fn a_kill_during_a_rotation_loses_no_key() {
+    let sandbox = Sandbox::new();
+    let known = std::cell::RefCell::new(Vec::new());
+    kill_at_every_stage(
+        &sandbox,
+        |_| "key rotate ring --algorithm age".to_owned(),
+        |_| {
+            let ids = column(&sandbox.json("key list ring"), "id");
+            assert!(ids.starts_with(&known.borrow()) && !ids.is_empty());
+            known.replace(ids);
+        },
+    );
+    assert!(known.borrow().len() > 1);
+}
+
+#[test]
+fn rotations_at_once_each_add_their_key() {
+    let sandbox = Sandbox::new();
+    let rotate = |_| {
+        sandbox.qshield("key rotate ring --algorithm age").stdout(Stdio::null()).spawn().unwrap()
+    };
+    assert!([(); 8].map(rotate).iter_mut().all(|child| child.wait().unwrap().success()));
+    assert_eq!(column(&sandbox.json("key list ring"), "id").len(), 8);
+}

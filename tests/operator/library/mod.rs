@@ -1,0 +1,51 @@
+//! The commands over the library: keys, files, signatures and tokens.
+#![expect(deprecated, reason = "classical files are what there is to refuse and to rewrap")]
+
+mod files;
+mod keys;
+mod rewrap;
+mod signing;
+
+use std::fs::File;
+use std::os::unix::fs::PermissionsExt;
+
+use crate::support::Sandbox;
+
+impl Sandbox {
+    /// Makes NAME.key and NAME.pub.
+    fn key_pair(&self, name: &str, algorithm: &str) {
+        self.ok(&format!("key generate --algorithm {algorithm} --out {name}.key"));
+        self.write(&format!("{name}.pub"), self.ok(&format!("key public {name}.key")));
+    }
+
+    fn bytes(&self, name: &str) -> Vec<u8> {
+        std::fs::read(self.path(name)).unwrap()
+    }
+
+    fn mode(&self, name: &str) -> u32 {
+        self.path(name).metadata().unwrap().permissions().mode() & 0o777
+    }
+
+    fn names_in(&self, folder: &str) -> Vec<String> {
+        let entries = self.path(folder).read_dir().unwrap();
+        let mut names: Vec<_> =
+            entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+        names.sort();
+        names
+    }
+
+    /// Runs commands joined by real pipes, the first reading `input`, and gives the last one's output.
+    #[track_caller]
+    fn pipeline(&self, input: &str, commands: &[&str]) -> Vec<u8> {
+        let script: Vec<_> = commands.iter().map(|command| format!("\"$0\" {command}")).collect();
+        let mut shell = self.command("bash", "-o pipefail -c");
+        shell.arg(script.join(" | ")).arg(env!("CARGO_BIN_EXE_qshield"));
+        let done = shell.stdin(File::open(self.path(input)).unwrap()).output().unwrap();
+        assert!(done.status.success(), "{}", String::from_utf8_lossy(&done.stderr));
+        done.stdout
+    }
+}
+
+fn pattern(length: usize) -> Vec<u8> {
+    (0..length).map(|index| (index % 251) as u8).collect()
+}
