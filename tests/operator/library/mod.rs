@@ -49,3 +49,20 @@ impl Sandbox {
 fn pattern(length: usize) -> Vec<u8> {
     (0..length).map(|index| (index % 251) as u8).collect()
 }
+
+#[test]
+fn the_manuals_commands_run() {
+    let (sandbox, manual) = (Sandbox::new(), include_str!("../../../docs/files.md"));
+    sandbox.write("data/file", "contents");
+    let blocks = manual.split("```sh\n").skip(1).map(|block| block.split("```").next().unwrap());
+    let script = blocks.collect::<String>().replace("/srv/backups", ".");
+    let start = "qshield() { \"$0\" \"$@\"; }; qshield key generate --algorithm X25519 -o old.key";
+    let mut shell = sandbox.command("bash", "-e -o pipefail -c");
+    let done = shell
+        .arg(format!("{start}\n{script}"))
+        .arg(env!("CARGO_BIN_EXE_qshield"))
+        .output()
+        .unwrap();
+    assert!(done.status.success(), "{}", String::from_utf8_lossy(&done.stderr));
+    assert!(String::from_utf8(done.stdout).unwrap().contains("user-42"));
+}
