@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use clap::Args;
 use qshield_proxy::settings::{
-    self, AccessLogTarget, CertificateFiles, Conflict, IpNet, Limits, Listener, Mode, Process,
-    Protocol, Revocation, Settings, Switched,
+    self, AccessLogTarget, CertificateFiles, Conflict, InitialWindow, IpNet, Limits, Listener,
+    Mode, Mss, Process, Protocol, Revocation, Settings, Switched,
 };
 use qshield_proxy::{ListenAddress, Source};
 use qshield_tls::{PolicySource, toml_file};
@@ -60,10 +60,16 @@ pub(crate) struct ListenerFlags {
     /// Turn away connections past this many [default: 65536]
     #[arg(long, value_name = "N")]
     max_connections: Option<NonZeroUsize>,
+    /// Keep TCP segments to this size both ways, for a path that silently drops large packets
+    #[arg(long, value_name = "BYTES")]
+    mss: Option<Mss>,
 
     /// Worker threads [default: one for each core]
     #[arg(long, value_name = "N", value_parser = settings::workers, help_heading = "Process")]
     workers: Option<usize>,
+    /// With auto, size TCP's first window to each handshake, so that a large chain costs no round trip [default: off]
+    #[arg(long, value_name = "auto|off", help_heading = "Process")]
+    initial_window: Option<InitialWindow>,
     /// Where the JSON access log goes; - is standard output [default: standard error]
     #[arg(long, value_name = "FILE|off", help_heading = "Process")]
     access_log: Option<AccessLogTarget>,
@@ -122,11 +128,13 @@ impl ListenerFlags {
                 idle_timeout,
                 keepalive,
                 max_connections,
+                mss: self.mss,
             },
             mode,
         };
         listener.check()?;
-        let process = Process { workers, admin, access_log, shutdown_timeout };
+        let initial_window = self.initial_window.unwrap_or_default();
+        let process = Process { workers, admin, access_log, shutdown_timeout, initial_window };
         Ok(Source::Flags(Box::new(Settings { process, listeners: vec![listener] })))
     }
 }

@@ -1,5 +1,6 @@
 //! The qshield command: each subcommand parses, calls a crate and prints.
 
+mod bench;
 mod ca;
 mod cert;
 mod connect;
@@ -62,6 +63,9 @@ enum Command {
     Scan(scan::ScanCommand),
     /// Merge scans, and show what has changed
     Report(scan::Report),
+    /// Measure what post-quantum costs on this machine and on emulated paths
+    #[command(subcommand)]
+    Bench(bench::BenchCommand),
     /// List and explain policies
     #[command(subcommand)]
     Policy(policy::PolicyCommand),
@@ -115,6 +119,7 @@ fn main() -> ExitCode {
         }
         Command::Control(control) => control.execute(home),
         Command::Run(run) => run.execute(home),
+        Command::Bench(command) => command.execute(),
         Command::Policy(command) => command.execute(),
         Command::Ca(command) => command.execute(),
         Command::Cert(command) => command.execute(),

@@ -44,6 +44,7 @@ fn describe(policy: &Policy) -> Value {
         "name": policy.name(),
         "summary": policy.summary(),
         "key_exchange": policy.key_exchange().iter().map(|group| group.name()).collect::<Vec<_>>(),
+        "secondary_key_exchange": policy.secondary_key_exchange().map(|group| group.name()),
         "signatures": policy.signatures().iter().map(|key| key.name()).collect::<Vec<_>>(),
         "cipher_suites": policy.cipher_suites().map(Suite::name).collect::<Vec<_>>(),
         "min_version": policy.min_version().name(),

@@ -9,7 +9,8 @@ use qshield_crypto::keyring::{self as library, Entry};
 use qshield_crypto::{Error, KemKey, KeyId, SigningKey};
 
 use crate::keys::{self, Encoded};
-use crate::signature::VerifyingKey;
+use crate::signature::{VerifyingKey, signing};
+use crate::turns::in_turn;
 use crate::{detached, errors};
 
 /// Keys that take over from one another. The primary one seals or signs, and the others only open
@@ -156,7 +157,7 @@ impl Keyring {
         message: PyBackedBytes,
         context: Option<&[u8]>,
     ) -> PyResult<Vec<u8>> {
-        detached(py, || self.ring().seal(&message, context.unwrap_or_default()))
+        in_turn(py, message.len(), || self.ring().seal(&message, context.unwrap_or_default()))
     }
 
     /// Decrypts what the ring sealed, or what one of its keys sealed before it joined.
@@ -167,7 +168,7 @@ impl Keyring {
         sealed: PyBackedBytes,
         context: Option<&[u8]>,
     ) -> PyResult<Vec<u8>> {
-        detached(py, || self.ring().open(&sealed, context.unwrap_or_default()))
+        in_turn(py, sealed.len(), || self.ring().open(&sealed, context.unwrap_or_default()))
     }
 
     /// Signs with the primary key, and labels the signature with that key and its algorithm.
@@ -178,7 +179,10 @@ impl Keyring {
         message: PyBackedBytes,
         context: Option<&[u8]>,
     ) -> PyResult<Vec<u8>> {
-        detached(py, || self.ring().sign(&message, context.unwrap_or_default()))
+        let ring = self.ring();
+        signing(py, ring.primary().key().algorithm(), message.len(), || {
+            ring.sign(&message, context.unwrap_or_default())
+        })
     }
 
     /// Gives the key that signed, or raises InvalidSignature.
@@ -190,8 +194,9 @@ impl Keyring {
         signature: PyBackedBytes,
         context: Option<&[u8]>,
     ) -> PyResult<VerifyingKey> {
-        let verified =
-            py.detach(|| self.ring().verify(&message, context.unwrap_or_default(), &signature));
+        let verified = in_turn(py, message.len(), || {
+            Ok(self.ring().verify(&message, context.unwrap_or_default(), &signature))
+        })?;
         verified.map(VerifyingKey).map_err(errors::raise_unverified)
     }
 

@@ -9,6 +9,7 @@ mod kem;
 mod keyring;
 mod keys;
 mod signature;
+mod turns;
 
 use pyo3::prelude::*;
 

@@ -13,7 +13,7 @@ from scanners.main import verdict
 ROUNDS = 9
 CYCLES = 2000
 CALLERS = 5000
-SHARED_CYCLES = 8 * CALLERS
+SECONDS = 3
 PEER = HybridKEM(backend="liboqs")
 
 
@@ -36,25 +36,29 @@ def cpu_microseconds(cycle: Callable[[], None]) -> float:
     return (time.process_time() - start) / CYCLES * 1e6
 
 
-def rate(cycle: Callable[[], None], threads: int, cycles: int) -> float:
-    """Cycles a second, from when every thread exists and is let go until the last is done."""
-    gate, ends = threading.Event(), []
+def rate(cycle: Callable[[], None], threads: int) -> float:
+    """Cycles a second, once every thread has made one, and before any stops."""
+    gate, stop, counts = threading.Event(), threading.Event(), [0] * threads
 
-    def work() -> None:
+    def work(index: int) -> None:
         gate.wait()
-        for _ in range(cycles // threads):
+        while not stop.is_set():
             cycle()
-        ends.append(time.perf_counter())
+            counts[index] += 1
 
-    workers = [threading.Thread(target=work) for _ in range(threads)]
+    workers = [threading.Thread(target=work, args=[index]) for index in range(threads)]
     for worker in workers:
         worker.start()
-    start = time.perf_counter()
     gate.set()
+    while not all(counts):
+        time.sleep(0.1)
+    before, start = sum(counts), time.perf_counter()
+    time.sleep(SECONDS)
+    done, elapsed = sum(counts) - before, time.perf_counter() - start
+    stop.set()
     for worker in workers:
         worker.join()
-    assert len(ends) == threads
-    return cycles / (max(ends) - start)
+    return done / elapsed
 
 
 def main() -> None:
@@ -67,7 +71,7 @@ def main() -> None:
     verdict("a third of its time", share <= 1 / 3)
 
     for name, cycle, rounds in [("qshield", ours, 5), ("quantum-safe-py", theirs, 1)]:
-        rates = [[rate(cycle, n, SHARED_CYCLES) for n in (1, 2, CALLERS)] for _ in range(rounds)]
+        rates = [[rate(cycle, n) for n in (1, 2, CALLERS)] for _ in range(rounds)]
         pair = median(two / one for one, two, _ in rates)
         crowd = median(many / two for _, two, many in rates)
         one, two, many = (median(column) for column in zip(*rates, strict=True))

@@ -9,6 +9,8 @@ from pathlib import Path
 from .streams import compare_streams
 
 ROOT = Path(__file__).resolve().parents[2]
+# Its wheel for Python 3.11 carries liboqs. Under another version it would try to download that.
+PEER = "quantum-safe-py[liboqs]==1.0.0"
 
 
 def main() -> None:
@@ -29,6 +31,6 @@ def main() -> None:
 
 def compare_python(venv: Path) -> None:
     subprocess.run([sys.executable, "-m", "venv", venv], check=True)
-    install = ["install", "--quiet", "--disable-pip-version-check", "quantum-safe-py==1.0.0"]
+    install = ["install", "--quiet", "--disable-pip-version-check", PEER]
     subprocess.run([venv / "bin/pip", *install, ROOT / "python"], check=True)
     subprocess.run([venv / "bin/python", "-m", "library.kem"], cwd=ROOT / "scripts", check=True)

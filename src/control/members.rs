@@ -80,6 +80,8 @@ pub(super) fn list(client: &mut Client, output: &Output) -> Result<()> {
             ("CURRENT", "current"),
             ("POLICY", "policy"),
             ("CERTIFICATE UNTIL", "certificate_expires"),
+            ("RESENT", "retransmissions"),
+            ("STALLS", "handshake_stalls"),
             ("LABELS", "labels"),
         ],
     );

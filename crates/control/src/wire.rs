@@ -139,6 +139,7 @@ pub(crate) struct Report {
     pub(crate) uses: Vec<(Use, u32)>,
     pub(crate) sightings: Vec<(Sighting, u32)>,
     pub(crate) unlisted: u32,
+    pub(crate) trouble: qshield_proxy::tally::PathTrouble,
 }
 
 pub(crate) struct Wire<S = TlsStream<TcpStream>> {

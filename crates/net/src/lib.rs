@@ -1,5 +1,14 @@
 //! Linux plumbing that no safe wrapper offers. Internal to qshield, with no stable API.
 
+mod bpf;
+mod call;
+mod cgroup;
+mod child;
 mod tap;
+mod tcp;
+mod tun;
 
+pub use child::end_with_this_thread;
 pub use tap::{Tap, Tapped};
+pub use tcp::{TcpState, WindowHook, segments_for, set_initial_window};
+pub use tun::{enter_new_network, open_tun};

@@ -5,8 +5,10 @@ use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
-use libc::{c_int, sockaddr_ll, socklen_t};
+use libc::{c_int, sockaddr_ll};
 use socket2::{Domain, Socket, Type};
+
+use crate::call::{check, set_option, size};
 
 const BUFFER_BYTES: usize = 32 << 20;
 
@@ -31,13 +33,13 @@ impl Tap {
         let tap = Self(Socket::new(Domain::PACKET, Type::DGRAM, None)?);
         tap.0.set_read_timeout(Some(patience))?;
         // The first passes the system's limit, and needs CAP_NET_ADMIN.
-        tap.set(libc::SOL_SOCKET, libc::SO_RCVBUFFORCE, &(BUFFER_BYTES as c_int))
+        set_option(&tap.0, libc::SOL_SOCKET, libc::SO_RCVBUFFORCE, &(BUFFER_BYTES as c_int))
             .or_else(|_| tap.0.set_recv_buffer_size(BUFFER_BYTES))?;
         if promiscuous {
             let mr_type = libc::PACKET_MR_PROMISC as u16;
             let request =
                 libc::packet_mreq { mr_ifindex: index, mr_type, mr_alen: 0, mr_address: [0; 8] };
-            tap.set(libc::SOL_PACKET, libc::PACKET_ADD_MEMBERSHIP, &request)?;
+            set_option(&tap.0, libc::SOL_PACKET, libc::PACKET_ADD_MEMBERSHIP, &request)?;
         }
         let address = link_address(index);
         // SAFETY: the pointer is to a whole address of the given size.
@@ -84,12 +86,6 @@ impl Tap {
         })?;
         Ok(counts.tp_drops)
     }
-
-    fn set<T>(&self, level: c_int, name: c_int, value: &T) -> io::Result<()> {
-        let (socket, start) = (self.0.as_raw_fd(), std::ptr::from_ref(value).cast());
-        // SAFETY: the kernel only reads, and no more than the value's size.
-        check(unsafe { libc::setsockopt(socket, level, name, start, size(value)) })
-    }
 }
 
 fn index_of(interface: &str) -> io::Result<c_int> {
@@ -111,12 +107,4 @@ fn link_address(index: c_int) -> sockaddr_ll {
         sll_halen: 0,
         sll_addr: [0; 8],
     }
-}
-
-fn size<T>(_: &T) -> socklen_t {
-    size_of::<T>() as socklen_t
-}
-
-fn check(status: c_int) -> io::Result<()> {
-    if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }

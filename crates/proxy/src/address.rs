@@ -46,7 +46,7 @@ impl UpstreamAddress {
     }
 
     /// The name to expect in its certificate, unless the operator gives another.
-    pub(crate) fn server_name(&self) -> Option<ServerName<'static>> {
+    pub fn server_name(&self) -> Option<ServerName<'static>> {
         match self {
             Self::Ip(address) => Some(address.ip().into()),
             Self::Named(host, _) => ServerName::try_from(host.clone()).ok(),

@@ -29,6 +29,7 @@ fn parse(mut root: Table<'_>, joined: bool) -> Result<Settings> {
             other => other,
         }),
         shutdown_timeout: root.one("shutdown_timeout", toml_file::duration)?,
+        initial_window: root.one("initial_window", str::parse)?.unwrap_or_default(),
     };
     let servers = root.tables("serve")?.into_iter().map(|table| (table, true));
     let connectors = root.tables("connect")?.into_iter().map(|table| (table, false));
@@ -64,6 +65,7 @@ fn listener(table: &mut Table<'_>, serves: bool, joined: bool) -> Result<Listene
         idle_timeout: table.one("idle_timeout", str::parse)?,
         keepalive: table.one("keepalive", str::parse)?,
         max_connections: table.one("max_connections", str::parse)?,
+        mss: table.one("mss", str::parse)?,
     };
     let mode = if serves { serve(table, protocol, joined)? } else { connect(table, joined)? };
 

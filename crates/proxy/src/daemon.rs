@@ -21,7 +21,7 @@ use crate::service::Service;
 use crate::settings::Process;
 use crate::steering::{Agent, Helm, Order};
 use crate::watched::Watched;
-use crate::{ListenAddress, admin, prepare_process};
+use crate::{ListenAddress, admin, prepare_process, window};
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(250);
 /// The time that connections get to write their log lines once they are told to close.
@@ -78,6 +78,7 @@ pub async fn run_in_place(
         Daemon { source, home, process, shared, gateway, helm, last_good, refusal: None };
     let hangup = signal(SignalKind::hangup())?;
     let stop = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
+    let _hook = window::hook(daemon.process.initial_window, &daemon.last_good.services);
     daemon.open().await?;
     if let Some(reply) = first_order {
         let _ = reply.send(Ok(Vec::new()));
@@ -201,7 +202,7 @@ impl Daemon {
     async fn adopt(&mut self, prepared: Result<Prepared>) -> Result<()> {
         let mut prepared = prepared?;
         if prepared.settings.process != self.process {
-            let note = "workers, admin, access_log and shutdown_timeout change only with a restart";
+            let note = "workers, admin, access_log, initial_window and shutdown_timeout change only with a restart";
             prepared.warnings.push(note.to_owned());
         }
         let opened = self.gateway.apply(&prepared.services).await?;

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use socket2::SockRef;
-use tokio::net::{TcpStream, UnixStream, lookup_host};
+use tokio::net::{TcpSocket, UnixStream, lookup_host};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 
@@ -68,7 +68,11 @@ impl Dialler {
 }
 
 async fn dial_tcp(address: SocketAddr, limits: &Limits) -> io::Result<Transport> {
-    let stream = TcpStream::connect(address).await?;
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    if let Some(clamp) = limits.mss {
+        SockRef::from(&socket).set_tcp_mss(clamp.0)?;
+    }
+    let stream = socket.connect(address).await?;
     stream.set_nodelay(true)?;
     // A peer on this host can't vanish without the kernel saying so.
     if !is_loopback(address.ip()) {

@@ -118,11 +118,12 @@ impl Gateway {
         let mut previous = std::mem::take(&mut self.listeners);
         let mut opened = Vec::new();
         for (socket, service) in sockets.into_iter().zip(services) {
-            if let Err(error) = socket.set_keepalive(service.limits.keepalive()) {
-                tracing::warn!("can't set keepalive on {}: {error}", socket.address);
+            if let Err(error) = socket.set_options(&service.limits) {
+                tracing::warn!("can't set keepalive or mss on {}: {error}", socket.address);
             }
             let label = service.label.clone().unwrap_or_else(|| socket.address.to_string());
-            let metrics = Arc::new(self.shared.metrics.listener(label.into()));
+            let tally = service.fleet.as_ref().map(|fleet| fleet.tally.all.clone());
+            let metrics = Arc::new(self.shared.metrics.listener(label.into(), tally));
             let old = previous.iter().position(|old| Arc::ptr_eq(&old.socket, &socket));
             let old = old.map(|index| previous.swap_remove(index));
             let old_lanes = old.as_ref().map(|old| old.current.borrow().lanes.clone());

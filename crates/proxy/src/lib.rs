@@ -24,6 +24,7 @@ mod one_shot;
 mod outcome;
 mod pace;
 mod page;
+mod path_watch;
 mod postgres;
 mod prepare;
 mod process;
@@ -35,10 +36,12 @@ pub mod settings;
 mod socket;
 pub mod steering;
 pub mod tally;
+mod target;
 pub mod token;
 mod upstream;
 mod warnings;
 mod watched;
+mod window;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

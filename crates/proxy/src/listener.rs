@@ -16,6 +16,7 @@ use socket2::{Domain, SockRef, Type};
 use tokio::net::{TcpListener, UnixListener};
 
 use crate::address::canonical;
+use crate::settings::Limits;
 use crate::socket::{Socket, Transport, set_keepalive};
 use crate::{ListenAddress, lock};
 
@@ -69,12 +70,12 @@ impl Bound {
         })
     }
 
-    /// Accepted sockets inherit this, which saves four system calls on each.
-    pub(crate) fn set_keepalive(&self, time: Option<Duration>) -> io::Result<()> {
-        match &self.listener {
-            Listener::Tcp(listener) => set_keepalive(&SockRef::from(listener), time),
-            Listener::Unix(_) => Ok(()),
-        }
+    /// Accepted sockets inherit these, which saves system calls on each.
+    pub(crate) fn set_options(&self, limits: &Limits) -> io::Result<()> {
+        let Listener::Tcp(listener) = &self.listener else { return Ok(()) };
+        let socket = SockRef::from(listener);
+        set_keepalive(&socket, limits.keepalive())?;
+        socket.set_tcp_mss(limits.mss.map_or(0, |clamp| clamp.0))
     }
 
     /// Waits for a client. An error stands for one that was turned away for want of descriptors.

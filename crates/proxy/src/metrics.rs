@@ -14,6 +14,7 @@ use qshield_tls::Session;
 
 use crate::outcome::{Ending, Outcome};
 use crate::steering::Standing;
+use crate::tally::{PathTrouble, Tally};
 
 type Labels<const N: usize> = [(&'static str, Value); N];
 
@@ -23,6 +24,9 @@ pub(crate) struct Metrics {
     retries: Family<Labels<2>, Counter>,
     resumptions: Family<Labels<2>, Counter>,
     timeouts: Family<Labels<2>, Counter>,
+    retransmissions: Family<Labels<2>, Counter>,
+    stalls: Family<Labels<3>, Counter>,
+    secondaries: Family<Labels<1>, Counter>,
     connections: Family<Labels<2>, Counter>,
     live: Family<Labels<1>, Gauge>,
     draining: Family<Labels<1>, Gauge>,
@@ -51,6 +55,8 @@ pub(crate) struct ListenerMetrics {
     pub(crate) label: Arc<str>,
     live: Gauge,
     draining: Gauge,
+    /// On a node of a fleet.
+    tally: Option<Arc<Tally>>,
 }
 
 /// Our end of a handshake.
@@ -91,6 +97,17 @@ impl Metrics {
             ),
             resumptions: add(all, "resumptions", "Handshakes that resumed a session"),
             timeouts: add(all, "timeouts", "Handshakes, dials and idle connections that timed out"),
+            retransmissions: add(
+                all,
+                "retransmissions",
+                "TCP segments that TLS connections sent again",
+            ),
+            stalls: add(all, "handshake_stalls", "Handshakes that ran out of time"),
+            secondaries: add(
+                all,
+                "secondary_handshakes",
+                "Handshakes that took the secondary group after a stall",
+            ),
             connections: add(all, "connections", "Connections that have ended"),
             live: add(all, "connections_live", "Connections that are open"),
             draining: add(
@@ -145,11 +162,15 @@ impl Metrics {
         metrics
     }
 
-    pub(crate) fn listener(self: &Arc<Self>, label: Arc<str>) -> ListenerMetrics {
+    pub(crate) fn listener(
+        self: &Arc<Self>,
+        label: Arc<str>,
+        tally: Option<Arc<Tally>>,
+    ) -> ListenerMetrics {
         let labels = [("listener", Value::Configured(label.clone()))];
         let (live, draining) =
             (self.live.get_or_create_owned(&labels), self.draining.get_or_create_owned(&labels));
-        ListenerMetrics { all: self.clone(), label, live, draining }
+        ListenerMetrics { all: self.clone(), label, live, draining, tally }
     }
 
     pub(crate) fn reloaded(&self, applied: bool) {
@@ -230,6 +251,32 @@ impl ListenerMetrics {
         }
         if outcome == Outcome::HandshakeTimeout {
             self.timed_out("handshake");
+        }
+    }
+
+    pub(crate) fn retransmitted(&self, role: Role, segments: u32) {
+        self.all
+            .retransmissions
+            .get_or_create(&self.with("role", role.name()))
+            .inc_by(segments.into());
+        self.tell_fleet(PathTrouble { retransmissions: segments, stalls: 0 });
+    }
+
+    /// `is_stuck` is whether our own segments weren't getting through.
+    pub(crate) fn stalled(&self, role: Role, is_stuck: bool) {
+        let [listener, role] = self.with("role", role.name());
+        let cause = ("cause", Value::Fixed(if is_stuck { "unacknowledged" } else { "silence" }));
+        self.all.stalls.get_or_create(&[listener, role, cause]).inc();
+        self.tell_fleet(PathTrouble { retransmissions: 0, stalls: 1 });
+    }
+
+    pub(crate) fn took_secondary(&self) {
+        self.all.secondaries.get_or_create(&[self.listener()]).inc();
+    }
+
+    fn tell_fleet(&self, trouble: PathTrouble) {
+        if let Some(tally) = &self.tally {
+            tally.add_trouble(trouble);
         }
     }
 

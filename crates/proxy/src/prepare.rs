@@ -24,7 +24,7 @@ use crate::settings::{
 use crate::steering::{Endpoint, Provision};
 use crate::token::Mint;
 use crate::upstream::Upstreams;
-use crate::{UpstreamAddress, warnings};
+use crate::{UpstreamAddress, warnings, window};
 
 /// Everything that a gateway needs in order to switch to new settings, bar the sockets.
 pub(crate) struct Prepared {
@@ -48,6 +48,7 @@ impl Reader<'_> {
         let fleet = self.fleet.take().map(|fleet| Provision { at_once: false, ..fleet });
         let mut warnings = std::mem::take(&mut self.warnings);
         warnings.extend(warnings::about_settings(&settings));
+        warnings.extend(window::warnings(settings.process.initial_window, &services));
         warnings.sort();
         warnings.dedup();
 

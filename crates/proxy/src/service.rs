@@ -103,6 +103,12 @@ impl Service {
             .because(format_args!("{limit} connections are open; raise max_connections")))
     }
 
+    /// The most bytes that it answers a usual hello with.
+    pub(crate) fn largest_answer(&self) -> usize {
+        let servers = self.routes.iter().filter_map(|route| route.server.as_ref());
+        servers.map(Server::largest_flight_len).max().unwrap_or(0)
+    }
+
     pub(crate) fn takes_tls(&self) -> bool {
         self.routes.iter().all(|route| route.server.is_some())
     }

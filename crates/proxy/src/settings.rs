@@ -30,6 +30,15 @@ pub struct Process {
     pub admin: Option<ListenAddress>,
     pub access_log: Option<AccessLogTarget>,
     pub shutdown_timeout: Option<Duration>,
+    pub initial_window: InitialWindow,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum InitialWindow {
+    #[default]
+    Off,
+    /// Large enough for each connection's handshake.
+    Auto,
 }
 
 #[derive(Clone)]
@@ -118,7 +127,12 @@ pub struct Limits {
     pub idle_timeout: Option<Switched>,
     pub keepalive: Option<Switched>,
     pub max_connections: Option<NonZeroUsize>,
+    pub mss: Option<Mss>,
 }
+
+/// The most bytes in a TCP segment, in both directions.
+#[derive(Clone, Copy, Debug)]
+pub struct Mss(pub u32);
 
 /// A duration, or `off`.
 #[derive(Clone, Copy, Debug)]
@@ -351,6 +365,27 @@ pub fn timeout(text: &str) -> Result<Duration, String> {
     Some(toml_file::duration(text)?)
         .filter(|time| !time.is_zero())
         .ok_or_else(|| "zero would end every connection at once; give a longer time".to_owned())
+}
+
+impl FromStr for InitialWindow {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.to_ascii_lowercase().as_str() {
+            "auto" => Ok(Self::Auto),
+            "off" => Ok(Self::Off),
+            _ => Err("give auto or off"),
+        }
+    }
+}
+
+impl FromStr for Mss {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let bytes = text.parse().ok().filter(|bytes| (536..=8960).contains(bytes));
+        bytes.map(Self).ok_or("give a number of bytes from 536 to 8960, such as 1200")
+    }
 }
 
 pub fn workers(text: &str) -> Result<usize, String> {

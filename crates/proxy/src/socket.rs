@@ -13,6 +13,8 @@ use tokio::io::{AsyncRead, AsyncWrite, DuplexStream, ReadBuf};
 use tokio::net::{TcpStream, UnixStream};
 
 use crate::link::{Link, Linked, Tunnel};
+use crate::path_watch::PathWatch;
+use crate::window;
 
 /// A socket that resets its peer when dropped, unless it was shut down first. So every way of
 /// giving up on a connection, a cancelled task included, shows as an error and never as a clean end.
@@ -20,6 +22,7 @@ pub(crate) struct Socket {
     transport: Transport,
     shut_down: bool,
     written: usize,
+    watch: Option<Box<PathWatch>>,
 }
 
 pub(crate) enum Transport {
@@ -38,7 +41,25 @@ pub(crate) enum Stream {
 
 impl Socket {
     pub(crate) fn new(transport: Transport) -> Self {
-        Self { transport, shut_down: false, written: 0 }
+        Self { transport, shut_down: false, written: 0, watch: None }
+    }
+
+    /// For a socket that is about to carry a handshake.
+    pub(crate) fn watch(&mut self, watch: PathWatch) {
+        self.watch = Some(Box::new(watch));
+    }
+
+    pub(crate) fn handshake_done(&mut self) {
+        if let (Transport::Tcp(stream), Some(watch)) = (&self.transport, &mut self.watch) {
+            watch.handshake_done(stream);
+        }
+    }
+
+    /// Makes room to send this many bytes at once, if nothing has been sent yet.
+    pub(crate) fn fit_window(&self, flight: impl FnOnce() -> usize) {
+        if let (Transport::Tcp(stream), 0) = (&self.transport, self.written) {
+            window::fit(stream, flight);
+        }
     }
 
     pub(crate) fn local_address(&self) -> Option<SocketAddr> {
@@ -85,6 +106,9 @@ impl Socket {
 
 impl Drop for Socket {
     fn drop(&mut self) {
+        if let (Transport::Tcp(stream), Some(watch)) = (&self.transport, &mut self.watch) {
+            watch.count(stream);
+        }
         if let (Transport::Tcp(stream), false) = (&self.transport, self.shut_down) {
             let _ = stream.set_zero_linger();
         }

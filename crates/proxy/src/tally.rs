@@ -32,7 +32,14 @@ pub struct Counts {
     pub sightings: HashMap<Sighting, u32>,
     /// Handshakes of admitted peers that there was no room for in `sightings`.
     pub unlisted: u32,
+    pub trouble: PathTrouble,
     refused: usize,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+pub struct PathTrouble {
+    pub retransmissions: u32,
+    pub stalls: u32,
 }
 
 /// A handshake, a connection on a link, or a request that came with a token.
@@ -73,7 +80,7 @@ pub struct Sighting {
 
 /// The tally, seen from one listener.
 pub(crate) struct ListenerTally {
-    all: Arc<Tally>,
+    pub(crate) all: Arc<Tally>,
     label: Option<Arc<str>>,
     name: Arc<str>,
 }
@@ -81,6 +88,12 @@ pub(crate) struct ListenerTally {
 impl Tally {
     pub fn is_empty(&self) -> bool {
         lock(&self.0).uses.is_empty()
+    }
+
+    pub(crate) fn add_trouble(&self, more: PathTrouble) {
+        let trouble = &mut lock(&self.0).trouble;
+        trouble.retransmissions = trouble.retransmissions.saturating_add(more.retransmissions);
+        trouble.stalls = trouble.stalls.saturating_add(more.stalls);
     }
 
     pub fn take(&self) -> Counts {

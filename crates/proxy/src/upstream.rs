@@ -1,30 +1,19 @@
 //! Reaching the service behind a route, with failover.
 
-use std::io;
-
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::sync::Arc;
 
 use qshield_pki::Credential;
 use qshield_tls::{Client, Established, Policy, ServerName, TlsStream};
 
-use tokio::io::AsyncWriteExt;
-
-use tokio::time::{Instant, timeout};
-
-use crate::dial::Dialler;
 use crate::gateway::Current;
 use crate::link::{LinkClient, Qkd};
-use crate::metrics::{ListenerMetrics, Role};
+use crate::metrics::ListenerMetrics;
 use crate::outcome::{Ending, Outcome};
 use crate::proxy_protocol::{self, Endpoints};
 use crate::service::{Service, Violation};
-use crate::settings::{ClientTls, Forward, Limits, Protocol};
+use crate::settings::{ClientTls, Forward, Protocol};
 use crate::socket::{Socket, Stream};
-use crate::{UpstreamAddress, lock, postgres};
-
-/// How long an upstream that failed is tried last.
-const PENALTY: Duration = Duration::from_secs(5);
+use crate::target::{Errand, Target};
 
 pub(crate) struct Upstreams {
     targets: Vec<Target>,
@@ -44,23 +33,11 @@ enum Way<'a> {
     Linked(&'a Current, Option<Endpoints>),
 }
 
-struct Target {
-    dialler: Dialler,
-    name: Arc<str>,
-    client: Option<Client>,
-    failed_at: Mutex<Option<Instant>>,
-}
-
 impl Upstreams {
     /// `clients` has one for each address, or is empty for cleartext.
     pub(crate) fn new(forward: &Forward, clients: Vec<Client>, qkd: Option<Arc<Qkd>>) -> Self {
         let mut clients = clients.into_iter();
-        let target = |address: &UpstreamAddress| Target {
-            dialler: Dialler::new(address.clone()),
-            name: address.to_string().into(),
-            client: clients.next(),
-            failed_at: Mutex::default(),
-        };
+        let target = |address| Target::new(address, clients.next());
         Self {
             targets: forward.to.iter().map(target).collect(),
             server_name: forward.tls.as_ref().and_then(|tls| tls.server_name.clone()),
@@ -103,8 +80,9 @@ impl Upstreams {
         // Each stream brings its own addresses.
         let header = if self.send_proxy { proxy_protocol::header(None, None)? } else { Vec::new() };
         let limits = &settings.service.limits;
-        let socket = target.dial(limits, &header).await?;
-        let first = handshake(client, socket, Protocol::Tcp, limits, &settings.metrics).await?;
+        let errand =
+            Errand { limits, header: &header, protocol: Protocol::Tcp, metrics: &settings.metrics };
+        let first = target.connect_tls(client, &errand).await?;
         Ok((*first, client.server_name().clone()))
     }
 
@@ -123,7 +101,7 @@ impl Upstreams {
         &self,
         service: &Service,
         header: &[u8],
-        metrics: &ListenerMetrics,
+        metrics: &Arc<ListenerMetrics>,
     ) -> Result<(Stream, Arc<str>), Ending> {
         self.reach(service, Way::Direct(header), metrics).await
     }
@@ -133,7 +111,7 @@ impl Upstreams {
         &self,
         service: &Service,
         way: Way<'_>,
-        metrics: &ListenerMetrics,
+        metrics: &Arc<ListenerMetrics>,
     ) -> Result<(Stream, Arc<str>), Ending> {
         let fleet = service.fleet.as_ref().filter(|_| self.any_client().is_some());
         let _dialling = fleet.map(|fleet| fleet.dials.subscribe());
@@ -143,7 +121,10 @@ impl Upstreams {
         let mut reasons = Vec::new();
         for target in healthy.into_iter().chain(suspect) {
             let reached = match way {
-                Way::Direct(header) => target.connect(service, header, metrics).await,
+                Way::Direct(header) => {
+                    let Service { limits, protocol, .. } = service;
+                    target.connect(&Errand { limits, header, protocol: *protocol, metrics }).await
+                }
                 Way::Linked(settings, endpoints) => {
                     settings.lanes.open(&target.name, settings, endpoints).await
                 }
@@ -157,7 +138,7 @@ impl Upstreams {
             }
             match reached {
                 Ok(stream) => {
-                    target.set_failed_at(None);
+                    target.set_failed(false);
                     return Ok((stream, target.name.clone()));
                 }
                 Err(Ending { outcome, reason }) => {
@@ -168,7 +149,7 @@ impl Upstreams {
                             target.name
                         );
                     }
-                    target.set_failed_at(Some(Instant::now()));
+                    target.set_failed(true);
                     // An upstream that hangs up has failed; only a client can abandon a connection.
                     last =
                         if outcome == Outcome::Abandoned { Outcome::DialFailed } else { outcome };
@@ -196,6 +177,10 @@ impl Upstreams {
         self.any_client().into_iter().flat_map(Client::credentials)
     }
 
+    pub(crate) fn flight_len(&self) -> usize {
+        self.any_client().map_or(0, Client::flight_len)
+    }
+
     pub(crate) fn describe(&self) -> String {
         let names: Vec<&str> = self.targets.iter().map(|target| &*target.name).collect();
         match self.policy() {
@@ -212,59 +197,4 @@ impl Upstreams {
     fn any_client(&self) -> Option<&Client> {
         self.targets.first()?.client.as_ref()
     }
-}
-
-impl Target {
-    async fn connect(
-        &self,
-        service: &Service,
-        header: &[u8],
-        metrics: &ListenerMetrics,
-    ) -> Result<Stream, Ending> {
-        let socket = self.dial(&service.limits, header).await?;
-        let Some(client) = &self.client else { return Ok(Stream::Plain(socket)) };
-        handshake(client, socket, service.protocol, &service.limits, metrics).await.map(Stream::Tls)
-    }
-
-    async fn dial(&self, limits: &Limits, header: &[u8]) -> Result<Socket, Ending> {
-        let mut socket = match timeout(limits.dial_timeout(), self.dialler.dial(limits)).await {
-            Ok(Ok(transport)) => Socket::new(transport),
-            Ok(Err(error)) if error.kind() != io::ErrorKind::TimedOut => {
-                return Err(Outcome::DialFailed.because(format_args!("can't connect: {error}")));
-            }
-            _ => return Err(Outcome::DialTimeout.because("no answer within the dial timeout")),
-        };
-        socket.write_all(header).await?;
-        Ok(socket)
-    }
-
-    fn is_healthy(&self) -> bool {
-        let failed_at = *lock(&self.failed_at);
-        failed_at.is_none_or(|time| time.elapsed() > PENALTY)
-    }
-
-    fn set_failed_at(&self, time: Option<Instant>) {
-        *lock(&self.failed_at) = time;
-    }
-}
-
-async fn handshake(
-    client: &Client,
-    mut socket: Socket,
-    protocol: Protocol,
-    limits: &Limits,
-    metrics: &ListenerMetrics,
-) -> Result<Box<TlsStream<Socket>>, Ending> {
-    // Boxed, so that a cleartext upstream doesn't pay for its size.
-    let handshake = Box::pin(async {
-        if protocol == Protocol::Postgres {
-            postgres::request_tls(&mut socket).await?;
-        }
-        Ok(Box::new(client.connect(socket).await?))
-    });
-    let stream = timeout(limits.handshake_timeout(), handshake).await.unwrap_or_else(|_| {
-        Err(Outcome::HandshakeTimeout.because("it didn't finish the handshake in time"))
-    });
-    metrics.handshake(Role::Client, stream.as_ref().map(|stream| stream.session()));
-    stream
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use qshield_crypto::Algorithm;
 use qshield_pki::{Credential, Trust, Usage};
 use rustls::client::{
     KeyShareSelection, KeyShareSelector, ResolvesClientCert, Resumption, Tls12Resumption,
@@ -17,7 +18,7 @@ use crate::resumption::Memory;
 use crate::verifier::{Notes, Verifier};
 use crate::{
     Error, Established, Failure, Policy, QkdKey, Session, SetupError, TlsStream, Version,
-    credentials, link, list, stream,
+    credentials, flight, link, list, stream,
 };
 
 pub struct ClientSettings {
@@ -37,6 +38,8 @@ pub struct Client {
     policy: Arc<Policy>,
     server_name: ServerName<'static>,
     config: Arc<ClientConfig>,
+    /// Offers the policy's secondary group alone.
+    secondary: Option<Arc<ClientConfig>>,
     verifier: Arc<Verifier>,
     memory: Arc<Memory>,
     credentials: Arc<ClientCredentials>,
@@ -80,23 +83,29 @@ impl Client {
         let credentials = Arc::new(ClientCredentials(credentials.collect(), memory.clone()));
 
         let oldest = if for_links { Version::Tls13 } else { policy.min_version() };
-        let mut config = ClientConfig::builder_with_provider(provider(
-            &policy,
-            policy.key_exchange(),
-            for_links,
-        ))
-        .with_protocol_versions(protocols_from(oldest))?
-        .dangerous()
-        .with_custom_certificate_verifier(verifier.clone())
-        .with_client_cert_resolver(credentials.clone());
-        config.alpn_protocols = alpn.into_iter().map(String::into_bytes).collect();
-        config.kx_selector = &RememberedShare;
-        config.resumption =
+        let offering = |groups: &[&'static Algorithm], oldest, resumption| {
+            let mut config =
+                ClientConfig::builder_with_provider(provider(&policy, groups, for_links))
+                    .with_protocol_versions(protocols_from(oldest))?
+                    .dangerous()
+                    .with_custom_certificate_verifier(verifier.clone())
+                    .with_client_cert_resolver(credentials.clone());
+            config.alpn_protocols = alpn.iter().map(|name| name.clone().into_bytes()).collect();
+            config.kx_selector = &RememberedShare;
+            config.resumption = resumption;
+            Ok::<_, SetupError>(Arc::new(config))
+        };
+        let remembering =
             Resumption::store(memory.clone()).tls12_resumption(Tls12Resumption::Disabled);
+        let config = offering(policy.key_exchange(), oldest, remembering)?;
+        // With no ticket, which would make its hello large again.
+        let alone = |group| offering(&[group], Version::Tls13, Resumption::disabled());
+        let secondary = policy.secondary_key_exchange().map(alone).transpose()?;
         Ok(Self {
             policy,
             server_name,
-            config: Arc::new(config),
+            config,
+            secondary,
             verifier,
             memory,
             credentials,
@@ -113,6 +122,12 @@ impl Client {
         self.credentials.0.iter().map(|(_, credential)| credential)
     }
 
+    /// The most bytes that it sends at once: its hello, or its certificates.
+    pub fn flight_len(&self) -> usize {
+        let share = self.policy.key_exchange().first().and_then(|group| group.public_key_len());
+        self.credentials().map(flight::of_client).fold(share.unwrap_or(0), Ord::max)
+    }
+
     pub fn server_name(&self) -> &ServerName<'static> {
         &self.server_name
     }
@@ -121,18 +136,37 @@ impl Client {
         &self,
         io: IO,
     ) -> Result<TlsStream<IO>, Error> {
-        self.connect_to(&self.server_name, io, None).await
+        self.handshake(&self.config, &self.server_name, io, None).await
+    }
+
+    /// For after a stall. It offers only the policy's secondary group, if there is one.
+    pub async fn connect_secondary<IO: AsyncRead + AsyncWrite + Unpin>(
+        &self,
+        io: IO,
+    ) -> Result<TlsStream<IO>, Error> {
+        self.handshake(self.secondary.as_ref().unwrap_or(&self.config), &self.server_name, io, None)
+            .await
     }
 
     /// For a link's later sessions, which keep the name that it was dialled by.
     pub async fn connect_to<IO: AsyncRead + AsyncWrite + Unpin>(
         &self,
         name: &ServerName<'static>,
+        io: IO,
+        qkd_key: Option<QkdKey>,
+    ) -> Result<TlsStream<IO>, Error> {
+        self.handshake(&self.config, name, io, qkd_key).await
+    }
+
+    async fn handshake<IO: AsyncRead + AsyncWrite + Unpin>(
+        &self,
+        config: &Arc<ClientConfig>,
+        name: &ServerName<'static>,
         mut io: IO,
         qkd_key: Option<QkdKey>,
     ) -> Result<TlsStream<IO>, Error> {
         let connection =
-            Box::new(Connection::from(ClientConnection::new(self.config.clone(), name.clone())?));
+            Box::new(Connection::from(ClientConnection::new(config.clone(), name.clone())?));
         let is_slow = self.credentials().any(credentials::signs_slowly);
         let (outcome, notes) =
             Notes::mixing(qkd_key, stream::handshake(&mut io, connection, is_slow)).await;

@@ -62,6 +62,10 @@ impl<IO: AsyncRead + AsyncWrite + Unpin> Hello<IO> {
         Ok(Self { io, accepted, offer: Arc::new(offer) })
     }
 
+    pub fn get_ref(&self) -> &IO {
+        &self.io
+    }
+
     pub fn offer(&self) -> &Arc<Offer> {
         &self.offer
     }

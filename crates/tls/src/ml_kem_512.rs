@@ -1,4 +1,4 @@
-//! MLKEM512, which rustls lacks. It is for measuring: no built-in policy allows it.
+//! MLKEM512, which rustls lacks. No built-in policy allows it.
 
 use qshield_crypto::algorithm::MLKEM512;
 use qshield_crypto::{KemKey, KemPublicKey};

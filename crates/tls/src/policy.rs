@@ -45,6 +45,8 @@ pub struct Policy {
     pub(crate) name: String,
     pub(crate) summary: String,
     pub(crate) key_exchange: Vec<&'static Algorithm>,
+    /// One of `key_exchange`, and quantum-safe.
+    pub(crate) secondary_key_exchange: Option<&'static Algorithm>,
     pub(crate) signatures: Vec<&'static Algorithm>,
     /// Those of TLS 1.3. TLS 1.2, where allowed, gets the same ciphers.
     pub(crate) cipher_suites: Vec<&'static Suite>,
@@ -138,6 +140,16 @@ impl Policy {
         &self.key_exchange
     }
 
+    /// What a client offers alone, after a handshake has stalled.
+    pub fn secondary_key_exchange(&self) -> Option<&'static Algorithm> {
+        self.secondary_key_exchange
+    }
+
+    /// Takes these groups alone, and takes any certificate. For measuring.
+    pub fn of_groups(key_exchange: Vec<&'static Algorithm>) -> Self {
+        Self { name: "bench".to_owned(), key_exchange, ..Self::default() }
+    }
+
     /// What any key in a chain may be.
     pub fn signatures(&self) -> &[&'static Algorithm] {
         &self.signatures
@@ -212,6 +224,7 @@ impl Default for Policy {
                 &alg::SECP256R1MLKEM768,
                 &alg::SECP384R1MLKEM1024,
             ],
+            secondary_key_exchange: None,
             signatures: [&LATTICE_SIGNATURES[..], &SLH_DSA, &CLASSICAL_SIGNATURES].concat(),
             cipher_suites: TLS13_SUITES.to_vec(),
             min_version: Version::Tls13,

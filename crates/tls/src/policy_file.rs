@@ -16,7 +16,8 @@ pub(crate) fn read(path: &Path) -> Result<Policy, FileError> {
 
 fn parse(mut table: Table<'_>, path: &Path) -> Result<Policy, FileError> {
     let base = table.one("extends", Policy::named)?;
-    let key_exchange = table.list("key_exchange", |name| usable(name, Purpose::KeyExchange))?;
+    let key_exchange = table.list("key_exchange", group_named)?;
+    let secondary_key_exchange = table.one("secondary_key_exchange", secondary)?;
     let signatures = table.list("signatures", |name| usable(name, Purpose::Signature))?;
     let cipher_suites = table.list("cipher_suites", suite)?;
     let min_version = table.one("min_version", str::parse)?;
@@ -30,7 +31,14 @@ fn parse(mut table: Table<'_>, path: &Path) -> Result<Policy, FileError> {
     let mut policy = Policy {
         name: path.file_name().unwrap_or_default().to_string_lossy().into_owned(),
         summary: format!("extends {}", base.name),
-        key_exchange: distinct(key_exchange.unwrap_or(base.key_exchange)),
+        key_exchange: distinct(
+            key_exchange
+                .unwrap_or(base.key_exchange)
+                .into_iter()
+                .chain(secondary_key_exchange)
+                .collect(),
+        ),
+        secondary_key_exchange,
         signatures: distinct(signatures.unwrap_or(base.signatures)),
         cipher_suites: distinct(cipher_suites.unwrap_or(base.cipher_suites)),
         min_version: min_version.unwrap_or(base.min_version),
@@ -63,6 +71,20 @@ pub(crate) fn usable(name: &str, purpose: Purpose) -> Result<&'static Algorithm,
         None => format!("unknown algorithm {name:?}{}", suggestion(name, names.clone())),
     };
     Err(format!("{problem}; choose from {}", list(names)))
+}
+
+pub fn group_named(name: &str) -> Result<&'static Algorithm, String> {
+    usable(name, Purpose::KeyExchange)
+}
+
+/// Whoever can drop packets can force it, so it mustn't be classical.
+pub(crate) fn secondary(name: &str) -> Result<&'static Algorithm, String> {
+    let group = group_named(name)?;
+    group.is_quantum_safe().then_some(group).ok_or_else(|| {
+        format!(
+            "{group} is classical, and anyone on the path could force it; name a quantum-safe group"
+        )
+    })
 }
 
 pub(crate) fn suite(name: &str) -> Result<&'static Suite, String> {
@@ -128,6 +150,7 @@ mod tests {
             ),
             ("key_exchange = []", "p.toml:2: `key_exchange` is empty"),
             ("key_exchange = 'kyber768'", "recognises kyber768 but can't use it"),
+            ("secondary_key_exchange = 'X25519'", "X25519 is classical, and anyone"),
             ("key_exchange = 'X-Wing'", "TLS doesn't have X-Wing"),
             ("signatures = 'X25519'", "X25519 doesn't belong in this list"),
             (

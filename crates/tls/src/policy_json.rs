@@ -4,7 +4,7 @@ use qshield_crypto::Algorithm;
 use qshield_crypto::algorithm::Purpose;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use crate::policy_file::{distinct, session_age, suite, usable};
+use crate::policy_file::{distinct, secondary, session_age, suite, usable};
 use crate::{Policy, Version, toml_file};
 
 const MAX_NAME_BYTES: usize = 255;
@@ -14,6 +14,8 @@ const MAX_NAME_BYTES: usize = 255;
 struct Fields {
     name: String,
     key_exchange: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    secondary_key_exchange: Option<String>,
     signatures: Vec<String>,
     cipher_suites: Vec<String>,
     min_version: String,
@@ -27,6 +29,7 @@ impl Serialize for Policy {
         let fields = Fields {
             name: self.name.clone(),
             key_exchange: names(&self.key_exchange),
+            secondary_key_exchange: self.secondary_key_exchange.map(ToString::to_string),
             signatures: names(&self.signatures),
             cipher_suites: self.cipher_suites.iter().map(|one| one.name().to_owned()).collect(),
             min_version: self.min_version.to_string(),
@@ -52,6 +55,11 @@ impl Fields {
             key_exchange: some("key_exchange", &self.key_exchange, |name| {
                 usable(name, Purpose::KeyExchange)
             })?,
+            secondary_key_exchange: self
+                .secondary_key_exchange
+                .as_deref()
+                .map(secondary)
+                .transpose()?,
             signatures: some("signatures", &self.signatures, |name| {
                 usable(name, Purpose::Signature)
             })?,
@@ -68,6 +76,11 @@ impl Fields {
             || policy.name.contains(char::is_control)
         {
             Err(format!("a policy's name is 1 to {MAX_NAME_BYTES} bytes on one line"))
+        } else if policy
+            .secondary_key_exchange
+            .is_some_and(|one| !policy.key_exchange.contains(&one))
+        {
+            Err("`secondary_key_exchange` must be in `key_exchange` too".to_owned())
         } else if is_quantum_safe && policy.min_version == Version::Tls12 {
             Err("TLS 1.2 needs a classical key exchange and signature".to_owned())
         } else if let Some(built_in) = built_in {

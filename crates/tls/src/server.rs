@@ -19,7 +19,7 @@ use crate::resumption::Tickets;
 use crate::verifier::{Notes, Verifier};
 use crate::{
     AllowedName, Error, Established, Failure, Hello, Offer, Peer, Policy, QkdKey, Session,
-    SetupError, TlsStream, Version, credentials, link, list, stream,
+    SetupError, TlsStream, Version, credentials, flight, link, list, stream,
 };
 
 pub struct ServerSettings {
@@ -131,6 +131,19 @@ impl Server {
     /// The credentials in use, in order of preference.
     pub fn credentials(&self) -> impl Iterator<Item = &Credential> {
         self.chains.iter().map(|chain| &chain.credential)
+    }
+
+    /// The bytes that a full handshake would answer this hello with.
+    pub fn flight_len(&self, offer: &Offer) -> usize {
+        let chosen =
+            self.choose(offer, SystemTime::now()).ok().zip(offer.choose(&self.policy).ok());
+        chosen.map_or(0, |((chain, _), choice)| flight::of_server(&chain.credential, choice.group))
+    }
+
+    /// The most, over its chains, for a client that takes the preferred group.
+    pub fn largest_flight_len(&self) -> usize {
+        let group = self.policy.key_exchange().first();
+        self.credentials().filter_map(|one| Some(flight::of_server(one, group?))).max().unwrap_or(0)
     }
 
     pub async fn accept<IO: AsyncRead + AsyncWrite + Unpin>(

@@ -51,6 +51,10 @@ impl<IO> TlsStream<IO> {
         &self.io
     }
 
+    pub fn io_mut(&mut self) -> &mut IO {
+        &mut self.io
+    }
+
     pub fn alpn(&self) -> Option<&[u8]> {
         self.connection.alpn_protocol()
     }

@@ -72,6 +72,7 @@ impl Outbox {
             uses: counts.uses.into_iter().collect(),
             sightings: counts.sightings.into_iter().collect(),
             unlisted: counts.unlisted,
+            trouble: counts.trouble,
         };
         if self.waiting.len() == MAX_REPORTS {
             // The first may be on its way.

@@ -38,6 +38,9 @@ pub(super) struct Listed {
     pub(super) certificate_expires: String,
     pub(super) last_seen: Option<String>,
     pub(super) version: String,
+    /// Both since it joined.
+    pub(super) retransmissions: i64,
+    pub(super) handshake_stalls: i64,
 }
 
 /// A replica that wasn't heard of after this has stopped, and its nodes with it.
@@ -92,13 +95,14 @@ pub(super) async fn facts(db: &mut Connection) -> Result<Vec<Facts>> {
 
 impl Plane {
     pub(super) async fn nodes(&self) -> Result<Vec<Listed>> {
-        type Row = (String, String, Millis, i64, i64, String, Millis, Option<Millis>, String);
+        type Row =
+            (String, String, Millis, i64, i64, String, Millis, Option<Millis>, String, i64, i64);
         let mut db = self.store.read().await?;
         let head = self.read_head(&mut db).await?;
         let rows: Vec<Row> = fetch_all!(
             db,
-            "SELECT name, labels, COALESCE(replicas.seen_at, 0), position, refused_revision, refusal, expires_at, nodes.seen_at, version \
-             FROM nodes LEFT JOIN replicas ON id = replica ORDER BY name"
+            "SELECT name, labels, COALESCE(replicas.seen_at, 0), position, refused_revision, refusal, expires_at, nodes.seen_at, version, \
+             retransmissions, handshake_stalls FROM nodes LEFT JOIN replicas ON id = replica ORDER BY name"
         );
         let listed = |(
             name,
@@ -110,6 +114,8 @@ impl Plane {
             expires_at,
             seen_at,
             version,
+            retransmissions,
+            handshake_stalls,
         ): Row| {
             let (labels, position, online) = (
                 serde_json::from_str(&labels)?,
@@ -128,6 +134,8 @@ impl Plane {
                 labels,
                 online,
                 version,
+                retransmissions,
+                handshake_stalls,
             })
         };
         rows.into_iter().map(listed).collect()

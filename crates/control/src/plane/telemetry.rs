@@ -105,12 +105,15 @@ async fn store(
     execute!(
         db,
         "UPDATE nodes SET report_run = $1, report_sequence = $2, reported_until = $3, seen_at = $4, \
-         collected = COALESCE($5, collected) WHERE holder = $6",
+         collected = COALESCE($5, collected), retransmissions = retransmissions + $6, \
+         handshake_stalls = handshake_stalls + $7 WHERE holder = $8",
         i64::from(report.run),
         sequence,
         reported_until.max(*ended_at),
         clock::now(),
         report.answers.map(i64::from),
+        i64::from(report.trouble.retransmissions),
+        i64::from(report.trouble.stalls),
         &holder
     );
     let revision = report.revision.min(latest);

@@ -18,6 +18,7 @@ use crate::http::Conversation;
 use crate::link::{self, Host, Link, Tunnel};
 use crate::metrics::{ListenerMetrics, Role};
 use crate::outcome::{Ending, Outcome};
+use crate::path_watch::PathWatch;
 use crate::relay::Relay;
 use crate::service::{Route, Service};
 use crate::settings::Protocol;
@@ -131,7 +132,10 @@ impl Connection {
         let time_limit = service.limits.handshake_timeout();
 
         let admitted = match client {
-            Arrival::Socket(socket) => {
+            Arrival::Socket(mut socket) => {
+                if service.takes_tls() {
+                    socket.watch(PathWatch::new(&self.metrics, Role::Server, time_limit));
+                }
                 let admitted = in_time(time_limit, pin!(self.admit(socket, &service))).await;
                 self.count_handshake(&service, admitted.as_ref().map(|one| &one.client));
                 admitted?
@@ -246,6 +250,10 @@ impl Connection {
             });
         }
 
+        if is_postgres {
+            // The answer to the preamble is the first write, and comes before the hello.
+            socket.fit_window(|| service.largest_answer());
+        }
         let start = if is_postgres { postgres::accept_tls(&mut socket).await? } else { Vec::new() };
         let hello = Hello::read(socket, &start).await?;
         let offer = self.record.offer.insert(hello.offer().clone());
@@ -274,7 +282,10 @@ impl Connection {
                         .because("the client asks for a link; give `link` here too"));
                 }
             };
-        let client = Stream::Tls(Box::new(server.accept(hello).await?));
+        hello.get_ref().fit_window(|| server.flight_len(hello.offer()));
+        let mut client = Box::new(server.accept(hello).await?);
+        client.io_mut().handshake_done();
+        let client = Stream::Tls(client);
         Ok(Admitted { client, route, dialled, startup: None, opens_link })
     }
 

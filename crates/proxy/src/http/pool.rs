@@ -223,7 +223,7 @@ impl<F: Future<Output: Send> + Send + 'static> Executor<F> for FirstTask {
     }
 }
 
-async fn dial_http1(site: Site<'_>, metrics: &ListenerMetrics) -> Result<Lease, Ending> {
+async fn dial_http1(site: Site<'_>, metrics: &Arc<ListenerMetrics>) -> Result<Lease, Ending> {
     let (stream, name) = site.route.upstreams.connect(site.service, &[], metrics).await?;
     let link = Link::new(name, &stream, false);
     let (sender, connection) = http1::Builder::new()
@@ -238,7 +238,7 @@ async fn dial_http1(site: Site<'_>, metrics: &ListenerMetrics) -> Result<Lease, 
 
 async fn dial_http2(
     site: Site<'_>,
-    metrics: &ListenerMetrics,
+    metrics: &Arc<ListenerMetrics>,
     account: Option<Arc<str>>,
 ) -> Result<Multiplexed, Ending> {
     let (stream, name) = site.http.http2_upstreams.connect(site.service, &[], metrics).await?;

@@ -51,6 +51,7 @@ pub(super) fn nodes(facts: &Facts) -> Markup {
         Text("Assigned policy"),
         Text("Labels"),
         Text("Version"),
+        Text("Path"),
         Text("Last seen"),
     ];
     let list = table(&columns, &Excerpt::of_all(rows), "No node has joined.", |node| {
@@ -65,6 +66,7 @@ pub(super) fn nodes(facts: &Facts) -> Markup {
             td { (name(&node.policy)) }
             td { small { (name(&describe(&node.labels).replace(',', ", "))) } }
             td { (name(&node.version)) }
+            td { small { (node.retransmissions) " resent, " (node.handshake_stalls) " stalled" } }
             td { @if let Some(seen) = &node.last_seen { (time(seen)) } @else { span.faint { "never" } } }
         }
     });

@@ -52,7 +52,9 @@ CREATE TABLE nodes (
     report_run BIGINT NOT NULL DEFAULT -1,
     report_sequence BIGINT NOT NULL DEFAULT 0,
     reported_until BIGINT NOT NULL,
-    overflowed_at BIGINT NOT NULL DEFAULT 0
+    overflowed_at BIGINT NOT NULL DEFAULT 0,
+    retransmissions BIGINT NOT NULL DEFAULT 0,
+    handshake_stalls BIGINT NOT NULL DEFAULT 0
 );
 
 CREATE TABLE invites (

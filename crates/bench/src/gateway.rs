@@ -1,0 +1,173 @@
+//! Real gateways, as child processes that can't outlive the benchmark, and a service behind them.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Write};
+use std::net::{Ipv4Addr, SocketAddr};
+use std::os::fd::AsRawFd;
+use std::process::{Child, Command, Stdio};
+
+use anyhow::{Context, Result, bail};
+use qshield_crypto::Algorithm;
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::process::{Pid, Signal, kill_process};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpSocket};
+
+use crate::chain::{Issued, NAME};
+use crate::machine::starting_on;
+
+const REQUEST: [u8; 100] = [b'?'; 100];
+const RESPONSE: [u8; 100] = [b'!'; 100];
+
+/// A file in memory, so that an interrupted run leaves no key behind.
+pub(crate) struct Unnamed(File);
+
+pub(crate) struct Gateway {
+    child: Child,
+    pub(crate) address: SocketAddr,
+    _policy: Unnamed,
+}
+
+/// What both ends of a measured connection are given.
+#[derive(Clone, Copy)]
+pub(crate) struct Setup<'a> {
+    pub(crate) group: &'static Algorithm,
+    pub(crate) issued: &'a Issued,
+    pub(crate) is_mutual: bool,
+    pub(crate) flags: &'a str,
+}
+
+impl Unnamed {
+    pub(crate) fn new(text: &str) -> Result<Self> {
+        let mut file = File::from(memfd_create("qshield-bench", MemfdFlags::CLOEXEC)?);
+        file.write_all(text.as_bytes())?;
+        Ok(Self(file))
+    }
+
+    pub(crate) fn path(&self) -> String {
+        format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
+    }
+}
+
+impl Setup<'_> {
+    pub(crate) fn serve(
+        self,
+        on: Ipv4Addr,
+        backend: SocketAddr,
+        cpu: Option<usize>,
+    ) -> Result<Gateway> {
+        let clients = if self.is_mutual {
+            format!("--client-ca {}", self.issued.root.path())
+        } else {
+            String::new()
+        };
+        self.start(
+            &format!(
+                "serve --listen {on}:0 --to {backend} --cert {} {clients}",
+                self.issued.key_and_chain.path()
+            ),
+            cpu,
+        )
+    }
+
+    pub(crate) fn connect(self, server: SocketAddr) -> Result<Gateway> {
+        let identity = if self.is_mutual {
+            format!("--cert {}", self.issued.key_and_chain.path())
+        } else {
+            String::new()
+        };
+        self.start(
+            &format!(
+                "connect --listen 0 --to {server} --server-name {NAME} --ca {} {identity}",
+                self.issued.root.path()
+            ),
+            None,
+        )
+    }
+
+    /// No argument comes from the user as text, so none holds a space.
+    fn start(self, arguments: &str, cpu: Option<usize>) -> Result<Gateway> {
+        let policy = Unnamed::new(&format!("extends = 'hybrid'\nkey_exchange = '{}'", self.group))?;
+        let common = "--no-resumption --access-log off --shutdown-timeout 0s";
+        let mut command = Command::new(std::env::current_exe()?);
+        command.args(
+            format!("{arguments} {} {common} --policy {}", self.flags, policy.path())
+                .split_whitespace(),
+        );
+        // Its home is one that can't exist, so it isn't taken for a node of the user's fleet.
+        command
+            .env_clear()
+            .env("QSHIELD_HOME", "/dev/null/none")
+            .stdin(Stdio::null())
+            .stdout(Stdio::null());
+        let child = starting_on(cpu, || {
+            qshield_net::end_with_this_thread(command.stderr(Stdio::piped())).spawn()
+        })??;
+        let mut gateway =
+            Gateway { child, address: (Ipv4Addr::UNSPECIFIED, 0).into(), _policy: policy };
+
+        let (mut log, mut line) =
+            (BufReader::new(gateway.child.stderr.take().context("no log")?), String::new());
+        let mut last = String::new();
+        while log.read_line(&mut line)? > 0 {
+            if let Some((_, why)) = line.split_once("the initial window stays as it is: ") {
+                let why = why.split(". As root").next().unwrap_or_default();
+                bail!(
+                    "the larger window can't be measured: {why}. To go on without it, give `--window off`"
+                );
+            } else if let Some((_, rest)) = line.split_once("listening on ") {
+                gateway.address = rest.split(' ').next().unwrap_or_default().parse()?;
+                std::thread::spawn(move || io::copy(&mut log, &mut io::sink()));
+                return Ok(gateway);
+            }
+            last = std::mem::take(&mut line);
+        }
+        bail!("the gateway didn't start: {}", last.trim())
+    }
+}
+
+impl Gateway {
+    pub(crate) fn pid(&self) -> u32 {
+        self.child.id()
+    }
+}
+
+/// It is asked and not killed, so that it removes its cgroup.
+impl Drop for Gateway {
+    fn drop(&mut self) {
+        let _ = kill_process(Pid::from_child(&self.child), Signal::TERM);
+        let _ = self.child.wait();
+    }
+}
+
+/// Starts a service on the present runtime, which answers one small request and closes.
+pub(crate) fn start_backend() -> Result<SocketAddr> {
+    let socket = TcpSocket::new_v4()?;
+    socket.bind((Ipv4Addr::LOCALHOST, 0).into())?;
+    let listener = socket.listen(65_535)?;
+    let address = listener.local_addr()?;
+    tokio::spawn(answer_all(listener));
+    Ok(address)
+}
+
+async fn answer_all(listener: TcpListener) {
+    loop {
+        let Ok((mut stream, _)) = listener.accept().await else {
+            tokio::task::yield_now().await;
+            continue;
+        };
+        tokio::spawn(async move {
+            stream.read_exact(&mut REQUEST.clone()).await?;
+            stream.write_all(&RESPONSE).await
+        });
+    }
+}
+
+/// Returns when the backend's answer has come.
+pub(crate) async fn ask(stream: &mut (impl AsyncRead + AsyncWrite + Unpin)) -> io::Result<()> {
+    stream.write_all(&REQUEST).await?;
+    stream.flush().await?;
+    let mut answer = [0; RESPONSE.len()];
+    stream.read_exact(&mut answer).await?;
+    if answer == RESPONSE { Ok(()) } else { Err(io::Error::other("the answer was changed")) }
+}

@@ -1,0 +1,221 @@
+//! A real `connect` and `serve`, each in a network of its own, with an emulated path between them.
+
+mod emulator;
+mod flows;
+mod path;
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::PoisonError;
+use std::sync::atomic::Ordering;
+use std::thread;
+
+use anyhow::{Context, Result, anyhow};
+use emulator::Emulator;
+use flows::Flow;
+pub use path::Path;
+use qshield_crypto::algorithm::{Algorithm, X25519};
+use serde_json::{Value, json};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::Instant;
+
+use crate::chain::{Chain, Issued};
+use crate::gateway::{Setup, ask, start_backend};
+use crate::handshake::distinct;
+use crate::load::{self, Pace, Run, joined};
+use crate::report::{Plot, Report};
+use crate::stats::Samples;
+
+/// From the range that is set aside for benchmarks.
+const CLIENT: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
+const SERVER: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 2);
+
+pub struct Plan {
+    pub paths: Vec<Path>,
+    pub groups: Vec<&'static Algorithm>,
+    pub chains: Vec<Chain>,
+    /// Whether to raise the first window, for each run of a case.
+    pub windows: Vec<bool>,
+    pub is_mutual: bool,
+    pub mss: Option<u32>,
+    pub pace: Pace,
+    pub seed: u64,
+}
+
+struct Case<'a> {
+    path: &'a Path,
+    group: &'static Algorithm,
+    chain: &'a (Chain, Issued),
+    raises_window: bool,
+}
+
+pub fn run(plan: &Plan) -> Result<Report> {
+    // Before the slow work, so that a lack of privilege is said at once.
+    on_own_thread(|| Ok(qshield_net::enter_new_network()?))?;
+    let chains = distinct([Chain::classical()].into_iter().chain(plan.chains.iter().cloned()));
+    let chains = chains
+        .into_iter()
+        .map(|chain| Ok((chain.clone(), chain.issue()?)))
+        .collect::<Result<Vec<_>>>()?;
+    let mut cases = Vec::new();
+    for path in &plan.paths {
+        cases.push(Case { path, group: &X25519, chain: &chains[0], raises_window: false });
+        for chain in chains.iter().filter(|(chain, _)| plan.chains.contains(chain)) {
+            for &group in &plan.groups {
+                let is_baseline =
+                    |raises: bool| !raises && *group == X25519 && chain.0 == chains[0].0;
+                let windows = plan.windows.iter().filter(|raises| !is_baseline(**raises));
+                cases.extend(windows.map(|&raises_window| Case {
+                    path,
+                    group,
+                    chain,
+                    raises_window,
+                }));
+            }
+        }
+    }
+    let (progress, mut report) = (crate::machine::progress(cases.len()), empty_report(plan));
+    for case in cases {
+        progress.set_message(case.name());
+        let (run, flows) = on_own_thread(|| case.measure(plan))?;
+        report.rows.push(case.describe(&run, &flows));
+        report.notes.extend(run.failure_notes(&case.name()));
+        progress.inc(1);
+    }
+    for field in ["p50_ms", "p99_ms"] {
+        report
+            .add_ratio(field, &format!("{field}_ratio"), |other, row| other["path"] == row["path"]);
+    }
+    Ok(report)
+}
+
+/// The networks that it enters, and the gateways that it starts, end with the thread.
+fn on_own_thread<T: Send>(work: impl Send + FnOnce() -> Result<T>) -> Result<T> {
+    thread::scope(|scope| scope.spawn(work).join())
+        .map_err(|_| anyhow!("the measurement failed"))?
+}
+
+impl Case<'_> {
+    fn measure(&self, plan: &Plan) -> Result<(Run<()>, Vec<Flow>)> {
+        let enter = |own, peer| {
+            qshield_net::enter_new_network()?;
+            // Otherwise one connection's loss would slow the next one's start.
+            let forgetful = std::fs::write("/proc/sys/net/ipv4/tcp_no_metrics_save", "1");
+            forgetful
+                .context("can't set the new network's TCP options; /proc/sys must be writable")?;
+            anyhow::Ok(qshield_net::open_tun(own, peer, self.path.mtu)?)
+        };
+        let flags = format!(
+            "--workers 1 --handshake-timeout {}ms --dial-timeout {0}ms --initial-window {} {}",
+            plan.pace.timeout.as_millis(),
+            self.window(),
+            plan.mss.map(|mss| format!("--mss {mss}")).unwrap_or_default()
+        );
+        let setup = Setup {
+            group: self.group,
+            issued: &self.chain.1,
+            is_mutual: plan.is_mutual,
+            flags: &flags,
+        };
+        let runtime = load::runtime(1)?;
+        let _in_runtime = runtime.enter();
+        let server_end = enter(SERVER, CLIENT)?;
+        let server = setup.serve(SERVER, start_backend()?, None)?;
+        let client_end = enter(CLIENT, SERVER)?;
+        let client = setup.connect(server.address)?;
+
+        let emulator = Emulator {
+            path: self.path,
+            ends: [client_end, server_end],
+            flows: Default::default(),
+            is_over: false.into(),
+        };
+        let take_flows = || emulator.flows.lock().unwrap_or_else(PoisonError::into_inner).take();
+        thread::scope(|scope| {
+            let carrying = scope.spawn(|| emulator.run(plan.seed));
+            let drive = |pace: Pace| runtime.block_on(pace.drive(|| first_byte(client.address)));
+            drive(Pace { count: 2, ..plan.pace });
+            take_flows();
+            let run = drive(plan.pace);
+            emulator.is_over.store(true, Ordering::Relaxed);
+            carrying.join().map_err(|_| anyhow!("it stopped"))?.context("the emulator failed")?;
+            Ok((run, take_flows()))
+        })
+    }
+
+    fn window(&self) -> &'static str {
+        if self.raises_window { "auto" } else { "off" }
+    }
+
+    fn name(&self) -> String {
+        format!("{}, {} with {}, window {}", self.path, self.group, self.chain.0, self.window())
+    }
+
+    fn describe(&self, run: &Run<()>, flows: &[Flow]) -> Value {
+        let median = |of: fn(&Flow) -> f64| {
+            let middle = flows.iter().map(of).collect::<Samples>().percentile(50);
+            (!run.done.is_empty()).then_some(middle as u64)
+        };
+        let case = json!({
+            "path": self.path.to_string(),
+            "round_trip_ms": self.path.round_trip.as_secs_f64() * 1e3,
+            "loss": self.path.loss,
+            "bits_per_second": self.path.bits_per_second,
+            "mtu": self.path.mtu,
+            "group": self.group.name(),
+            "chain": self.chain.0.to_string(),
+            "window": self.window(),
+            "round_trips": median(|flow| flow.round_trips().into()),
+            "bytes_up": median(|flow| flow.bytes[0] as f64),
+            "bytes_down": median(|flow| flow.bytes[1] as f64),
+            "retransmissions": flows.iter().map(|flow| flow.retransmissions).sum::<u32>(),
+        });
+        joined([case, run.describe()])
+    }
+}
+
+async fn first_byte(gateway: SocketAddr) -> Result<(Instant, ()), String> {
+    let exchange = async {
+        let mut stream = TcpStream::connect(gateway).await?;
+        ask(&mut stream).await?;
+        let answered = Instant::now();
+        // The server closes first, so that its last data isn't an answer to our closing.
+        let _ = stream.read(&mut [0]).await;
+        let _ = stream.shutdown().await;
+        Ok((answered, ()))
+    };
+    exchange.await.map_err(|error: std::io::Error| error.to_string())
+}
+
+fn empty_report(plan: &Plan) -> Report {
+    let certificates =
+        if plan.is_mutual { "Both ends show the chain" } else { "Only the server shows a chain" };
+    Report {
+        columns: &[
+            ("PATH", "path"),
+            ("GROUP", "group"),
+            ("CHAIN", "chain"),
+            ("WINDOW", "window"),
+            ("ROUND TRIPS", "round_trips"),
+            ("P50 MS", "p50_ms"),
+            ("×", "p50_ms_ratio"),
+            ("P99 MS", "p99_ms"),
+            ("×", "p99_ms_ratio"),
+            ("DONE", "completed"),
+            ("FAILED", "failed"),
+            ("BYTES UP", "bytes_up"),
+            ("DOWN", "bytes_down"),
+            ("RESENT", "retransmissions"),
+        ],
+        label: &["path", "group", "chain", "window"],
+        plots: &[
+            Plot { title: "Milliseconds to the first byte", series: &[("p50", "p50_ms"), ("p99", "p99_ms")], is_logarithmic: false },
+            Plot { title: "Round trips to the first byte", series: &[("", "round_trips")], is_logarithmic: false },
+        ],
+        notes: vec![
+            format!("Times run from connecting to the first byte of an answer. {certificates}, and nothing is resumed."),
+            "× is the ratio to the path's first row, which is classical. Round trips are counted from packets; 3 is the least.".to_owned(),
+        ],
+        ..Report::new("paths")
+    }
+}

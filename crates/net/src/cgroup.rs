@@ -1,0 +1,90 @@
+//! A cgroup of this process's own, so that a BPF program attached to it touches no other.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::thread::sleep;
+use std::time::Duration;
+
+const PREFIX: &str = "qshield-window-";
+
+/// Made inside the present one, whose limits go on applying. Dropping it moves the process back.
+pub(crate) struct Cgroup {
+    parent: PathBuf,
+    own: PathBuf,
+}
+
+impl Cgroup {
+    pub(crate) fn join_new() -> io::Result<Self> {
+        let parent = present(
+            &fs::read_to_string("/proc/self/mountinfo")?,
+            &fs::read_to_string("/proc/self/cgroup")?,
+        );
+        let parent = parent
+            .ok_or_else(|| io::Error::new(ErrorKind::Unsupported, "cgroup v2 isn't mounted"))?;
+        // Without it, another gateway could clear ours away before we had joined it. Any user can
+        // hold this lock, so it isn't waited for long.
+        let turn = File::open(&parent)?;
+        if (0..100)
+            .any(|_| turn.try_lock().inspect_err(|_| sleep(Duration::from_millis(10))).is_ok())
+        {
+            clear_abandoned(&parent)?;
+        }
+        let cgroup = Self { own: parent.join(format!("{PREFIX}{}", std::process::id())), parent };
+        fs::create_dir(&cgroup.own)?;
+        join(&cgroup.own).map(|()| cgroup)
+    }
+
+    pub(crate) fn open(&self) -> io::Result<File> {
+        File::open(&self.own)
+    }
+}
+
+impl Drop for Cgroup {
+    fn drop(&mut self) {
+        let _ = join(&self.parent).and_then(|()| fs::remove_dir(&self.own));
+    }
+}
+
+/// Those that a killed process left. One that is in use can't be removed.
+fn clear_abandoned(parent: &Path) -> io::Result<()> {
+    for entry in fs::read_dir(parent)?.flatten() {
+        if entry.file_name().to_string_lossy().starts_with(PREFIX) {
+            let _ = fs::remove_dir(entry.path());
+        }
+    }
+    Ok(())
+}
+
+fn join(cgroup: &Path) -> io::Result<()> {
+    fs::write(cgroup.join("cgroup.procs"), "0")
+}
+
+/// Version 2 isn't always mounted at the top, and a container may see only a part of it.
+fn present(mounts: &str, cgroups: &str) -> Option<PathBuf> {
+    let own = Path::new(cgroups.lines().find_map(|line| line.strip_prefix("0::"))?);
+    mounts.lines().filter(|line| line.contains(" - cgroup2 ")).find_map(|line| {
+        let mut fields = line.split(' ').skip(3);
+        let (root, mount_point) = (fields.next()?, fields.next()?);
+        Some(Path::new(mount_point).join(own.strip_prefix(root).ok()?))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_present_cgroup_is_found_wherever_it_is_mounted() {
+        let mount = |root, at| {
+            format!("1 0 0:1 / /sys rw - sysfs sysfs rw\n2 1 0:2 {root} {at} rw - cgroup2 none rw")
+        };
+        let found = |mounts: String| present(&mounts, "1:cpu:/other\n0::/system/api\n");
+        assert_eq!(
+            found(mount("/", "/sys/fs/cgroup/unified")),
+            Some("/sys/fs/cgroup/unified/system/api".into())
+        );
+        assert_eq!(found(mount("/system", "/sys/fs/cgroup")), Some("/sys/fs/cgroup/api".into()));
+        assert_eq!((found(mount("/user", "/sys/fs/cgroup")), found(String::new())), (None, None));
+    }
+}

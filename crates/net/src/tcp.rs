@@ -1,0 +1,75 @@
+//! A TCP connection's first window, and how its segments have fared.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+
+use crate::bpf::{self, MAX_WINDOW, TCP_BPF_IW};
+use crate::call::{check, doing, set_option, size};
+use crate::cgroup::Cgroup;
+
+/// While it lasts, [`set_initial_window`] works on the sockets that this process goes on to make.
+pub struct WindowHook {
+    _link: OwnedFd,
+    _cgroup: Cgroup,
+}
+
+pub struct TcpState {
+    /// The payload of a full segment.
+    pub mss: u32,
+    /// In segments.
+    pub window: u32,
+    pub retransmissions: u32,
+    /// Whether something that was sent again is still unanswered.
+    pub is_stuck: bool,
+}
+
+impl WindowHook {
+    pub fn install() -> io::Result<Self> {
+        let privileges = "CAP_BPF and CAP_NET_ADMIN";
+        let program = bpf::load().map_err(|error| {
+            doing("load a BPF program (Linux 5.15 or later)", privileges, error)
+        })?;
+        let cgroup = Cgroup::join_new().map_err(|error| {
+            doing("make a cgroup", "leave to write in this process's cgroup", error)
+        })?;
+        let link = cgroup.open().and_then(|folder| bpf::attach(program, folder));
+        Ok(Self {
+            _link: link.map_err(|error| doing("attach a BPF program", privileges, error))?,
+            _cgroup: cgroup,
+        })
+    }
+}
+
+/// Works only before the socket has sent any data.
+pub fn set_initial_window(socket: impl AsFd, segments: u32) -> io::Result<()> {
+    set_option(socket, libc::IPPROTO_TCP, TCP_BPF_IW, &segments)
+}
+
+/// A window for this many bytes, with two segments to spare for a ticket or the first request.
+pub fn segments_for(bytes: usize, mss: u32) -> u32 {
+    (bytes.div_ceil(mss.max(1) as usize) + 2).min(MAX_WINDOW as usize) as u32
+}
+
+impl TcpState {
+    pub fn of(socket: impl AsFd) -> io::Result<Self> {
+        // SAFETY: it is all integers, so zeroes are valid.
+        let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
+        let (socket, mut length) = (socket.as_fd().as_raw_fd(), size(&info));
+        // SAFETY: the kernel writes at most `length` bytes of `info`, where any bytes are valid.
+        check(unsafe {
+            libc::getsockopt(
+                socket,
+                libc::IPPROTO_TCP,
+                libc::TCP_INFO,
+                (&raw mut info).cast(),
+                &mut length,
+            )
+        })?;
+        Ok(Self {
+            mss: info.tcpi_snd_mss,
+            window: info.tcpi_snd_cwnd,
+            retransmissions: info.tcpi_total_retrans,
+            is_stuck: info.tcpi_unacked > 0 && info.tcpi_total_retrans > 0,
+        })
+    }
+}

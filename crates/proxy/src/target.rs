@@ -1,0 +1,140 @@
+//! One upstream: dialling it, its handshake, and what has gone wrong with it lately.
+
+use std::io;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use qshield_tls::{Client, TlsStream};
+use tokio::io::AsyncWriteExt;
+use tokio::time::{Instant, timeout};
+
+use crate::dial::Dialler;
+use crate::metrics::{ListenerMetrics, Role};
+use crate::outcome::{Ending, Outcome};
+use crate::path_watch::PathWatch;
+use crate::settings::{Limits, Protocol};
+use crate::socket::{Socket, Stream};
+use crate::{UpstreamAddress, lock, postgres};
+
+/// How long an upstream that failed is tried last.
+const PENALTY: Duration = Duration::from_secs(5);
+/// How long the secondary group goes first once it has got through, so that not all must stall.
+const SECONDARY_TIME: Duration = Duration::from_mins(1);
+
+pub(crate) struct Target {
+    dialler: Dialler,
+    pub(crate) name: Arc<str>,
+    pub(crate) client: Option<Client>,
+    failed_at: Mutex<Option<Instant>>,
+    stalled_at: Mutex<Option<Instant>>,
+}
+
+/// What one connection to it needs.
+pub(crate) struct Errand<'a> {
+    pub(crate) limits: &'a Limits,
+    /// Goes first on the wire.
+    pub(crate) header: &'a [u8],
+    pub(crate) protocol: Protocol,
+    pub(crate) metrics: &'a Arc<ListenerMetrics>,
+}
+
+type Secured = Result<Box<TlsStream<Socket>>, Ending>;
+
+impl Target {
+    pub(crate) fn new(address: &UpstreamAddress, client: Option<Client>) -> Self {
+        let (dialler, name) = (Dialler::new(address.clone()), address.to_string().into());
+        Self { dialler, name, client, failed_at: Mutex::default(), stalled_at: Mutex::default() }
+    }
+
+    pub(crate) async fn connect(&self, errand: &Errand<'_>) -> Result<Stream, Ending> {
+        match &self.client {
+            // Boxed, so that a cleartext upstream doesn't pay for its size.
+            Some(client) => Box::pin(self.connect_tls(client, errand)).await.map(Stream::Tls),
+            None => self.dial(errand).await.map(Stream::Plain),
+        }
+    }
+
+    /// Only silence leads to the secondary group. A refusal never does.
+    pub(crate) async fn connect_tls(&self, client: &Client, errand: &Errand<'_>) -> Secured {
+        let has_stalled =
+            lock(&self.stalled_at).is_some_and(|time| time.elapsed() < SECONDARY_TIME);
+        let first = self.handshake(client, errand, has_stalled).await;
+        match (first, client.policy().secondary_key_exchange()) {
+            (Err(_), _) if has_stalled => {
+                *lock(&self.stalled_at) = None;
+                self.handshake(client, errand, false).await
+            }
+            (Err(stall), Some(group)) if stall.outcome == Outcome::HandshakeTimeout => {
+                let second = self.handshake(client, errand, true).await.map_err(|then| {
+                    stall.outcome.because(format_args!(
+                        "{}; and with {group}, {}",
+                        stall.reason, then.reason
+                    ))
+                })?;
+                let before = lock(&self.stalled_at).replace(Instant::now());
+                if before.is_none_or(|time| time.elapsed() >= SECONDARY_TIME) {
+                    tracing::warn!(
+                        "upstream {} stalled, so new handshakes offer the secondary group {group} for a minute",
+                        self.name
+                    );
+                }
+                Ok(second)
+            }
+            (first, _) => first,
+        }
+    }
+
+    pub(crate) fn is_healthy(&self) -> bool {
+        lock(&self.failed_at).is_none_or(|time| time.elapsed() > PENALTY)
+    }
+
+    pub(crate) fn set_failed(&self, has_failed: bool) {
+        *lock(&self.failed_at) = has_failed.then(Instant::now);
+    }
+
+    async fn dial(&self, &Errand { limits, header, .. }: &Errand<'_>) -> Result<Socket, Ending> {
+        let mut socket = match timeout(limits.dial_timeout(), self.dialler.dial(limits)).await {
+            Ok(Ok(transport)) => Socket::new(transport),
+            Ok(Err(error)) if error.kind() != io::ErrorKind::TimedOut => {
+                return Err(Outcome::DialFailed.because(format_args!("can't connect: {error}")));
+            }
+            _ => return Err(Outcome::DialTimeout.because("no answer within the dial timeout")),
+        };
+        if let Some(client) = &self.client {
+            socket.fit_window(|| client.flight_len());
+        }
+        socket.write_all(header).await?;
+        Ok(socket)
+    }
+
+    async fn handshake(&self, client: &Client, errand: &Errand<'_>, is_secondary: bool) -> Secured {
+        let (mut socket, time_limit) =
+            (self.dial(errand).await?, errand.limits.handshake_timeout());
+        socket.watch(PathWatch::new(errand.metrics, Role::Client, time_limit));
+        let handshake = Box::pin(async {
+            if errand.protocol == Protocol::Postgres {
+                postgres::request_tls(&mut socket).await?;
+            }
+            let mut stream = Box::new(match is_secondary {
+                true => client.connect_secondary(socket).await?,
+                false => client.connect(socket).await?,
+            });
+            stream.io_mut().handshake_done();
+            Ok(stream)
+        });
+        let stream: Secured = timeout(time_limit, handshake).await.unwrap_or_else(|_| {
+            let advice = if errand.limits.mss.is_none() {
+                " (if the path drops large packets, set `mss`)"
+            } else {
+                ""
+            };
+            Err(Outcome::HandshakeTimeout
+                .because(format_args!("it didn't finish the handshake in time{advice}")))
+        });
+        errand.metrics.handshake(Role::Client, stream.as_ref().map(|stream| stream.session()));
+        if is_secondary && stream.is_ok() {
+            errand.metrics.took_secondary();
+        }
+        stream
+    }
+}

@@ -1,0 +1,135 @@
+mod flags;
+
+use std::net::ToSocketAddrs;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+pub(crate) use flags::BenchCommand;
+use flags::{Common, Handshake, Named, Own, Paths, Window};
+use qshield_bench::handshake::{self, Server};
+use qshield_bench::{MAX_CONCURRENCY, Pace, Report, Subject, paths, primitives, timing};
+use qshield_pki::{Credential, Trust, files};
+use qshield_proxy::UpstreamAddress;
+
+use crate::output::{print_text, printable, table};
+
+impl BenchCommand {
+    pub(crate) fn execute(self) -> Result<()> {
+        match self {
+            Self::Primitives(flags) => {
+                let usual: Vec<_> =
+                    if flags.all { Subject::all().collect() } else { Subject::usual().collect() };
+                let subjects = if flags.algorithm.is_empty() { usual } else { flags.algorithm };
+                flags.common.run(|| primitives::run(&subjects, flags.duration))
+            }
+            Self::Timing(flags) => {
+                let subjects = if flags.algorithm.is_empty() {
+                    timing::usual().collect()
+                } else {
+                    flags.algorithm
+                };
+                flags.common.run(|| timing::run(&subjects, flags.samples as usize))
+            }
+            Self::Handshake(flags) => flags.execute(),
+            Self::Paths(flags) => flags.execute(),
+        }
+    }
+}
+
+impl Handshake {
+    fn execute(self) -> Result<()> {
+        let Self {
+            group: groups,
+            count,
+            duration,
+            rate,
+            concurrency,
+            timeout,
+            threads,
+            own,
+            named,
+            common,
+        } = self;
+        let Own { chain: chains, mutual: is_mutual, workers, pin_server: cpu } = own;
+        let server = match &named.to {
+            Some(to) => Server::Named(Box::new(named.load(to)?)),
+            None => Server::Own { chains, is_mutual, workers, cpu },
+        };
+        let concurrency = concurrency.unwrap_or(if rate.is_some() { 1000 } else { 8 });
+        let pace = Pace { count, duration, rate, concurrency, timeout };
+        common.run(|| handshake::run(&handshake::Plan { server, groups, pace, threads }))
+    }
+}
+
+impl Named {
+    fn load(&self, to: &UpstreamAddress) -> Result<handshake::Named> {
+        let unknown = || format!("can't find {to}; give a host and a TCP port");
+        let credential = |cert| Credential::load(cert, self.key.as_deref().unwrap_or(cert));
+        Ok(handshake::Named {
+            address: to
+                .to_string()
+                .to_socket_addrs()
+                .with_context(unknown)?
+                .next()
+                .with_context(unknown)?,
+            name: self
+                .server_name
+                .clone()
+                .or_else(|| to.server_name())
+                .context("give `--server-name`")?,
+            trust: Arc::new(self.ca.as_deref().map_or_else(Trust::system, Trust::load)?),
+            identity: self.cert.as_deref().map(credential).transpose()?,
+            pid: self.pid,
+        })
+    }
+}
+
+impl Paths {
+    fn execute(self) -> Result<()> {
+        let Self { path, group, chain, mutual, window, mss, count, rate, timeout, seed, common } =
+            self;
+        let plan = paths::Plan {
+            paths: path,
+            groups: group,
+            chains: chain,
+            windows: match window {
+                Window::Off => vec![false],
+                Window::Auto => vec![true],
+                Window::Both => vec![false, true],
+            },
+            is_mutual: mutual,
+            mss: mss.map(|clamp| clamp.0),
+            pace: Pace {
+                count,
+                duration: flags::MAX_TIME,
+                rate: Some(rate),
+                concurrency: MAX_CONCURRENCY,
+                timeout,
+            },
+            seed,
+        };
+        common.run(|| paths::run(&plan))
+    }
+}
+
+impl Common {
+    fn run(&self, measure: impl FnOnce() -> Result<Report>) -> Result<()> {
+        self.pin.map(qshield_bench::pin).transpose()?;
+        if let Some(page) = &self.html {
+            let is_usable = files::folder_of(page).is_dir() && !page.is_dir();
+            ensure!(is_usable, "{}: name a file in a folder that exists", page.display());
+        }
+        let report = measure()?;
+        if self.output.is_json() {
+            self.output.print_fields(report.to_json())?;
+        } else {
+            let notes: String = report.notes().iter().map(|note| printable(note) + "\n").collect();
+            print_text(&format!("{}\n{notes}", table(&report.cells())))?;
+        }
+        if let Some(page) = &self.html {
+            files::write_public(page, &report.to_html())?;
+        }
+        ensure!(!report.is_all_failures(), "no connection completed; the notes say why");
+        Ok(())
+    }
+}
