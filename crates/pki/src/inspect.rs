@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use pkcs8::PrivateKeyInfoRef;
-use qshield_crypto::SigningKey;
 use qshield_crypto::algorithm::Purpose;
+use qshield_crypto::{KemKey, Key, SigningKey};
 use x509_cert::der::Decode;
 use x509_cert::der::asn1::Any;
 use x509_cert::der::oid::db::rfc5912::ID_RSASSA_PSS;
@@ -88,11 +88,16 @@ impl Contents {
                 && known(oid)
                     .is_ok_and(|one| one.is_implemented() && one.purpose() == Purpose::Signature)
         };
-        if is_encrypted || oid.is_some_and(|oid| !signs(oid)) {
+        let is_kem = oid
+            .and_then(|oid| known(oid).ok())
+            .is_some_and(|one| KemKey::algorithms().any(|kem| kem == one));
+        if is_encrypted || (!is_kem && oid.is_some_and(|oid| !signs(oid))) {
             self.unread_key = Some(oid.map(name_of));
         } else {
-            let key = SigningKey::from_der(&der).map_err(|error| error.to_string())?;
-            self.private_key = Some(PublicKey::of(&key).map_err(|error| error.to_string())?);
+            let key =
+                if is_kem { Key::import(&der) } else { SigningKey::from_der(&der).map(Key::from) };
+            let key = key.map_err(|error| error.to_string())?;
+            self.private_key = Some(PublicKey::from_key(&key).map_err(|error| error.to_string())?);
         }
         Ok(())
     }

@@ -2,7 +2,7 @@ use std::fmt;
 
 use aws_lc_rs::digest::{SHA256, digest};
 use qshield_crypto::algorithm::{self, Algorithm, Purpose};
-use qshield_crypto::{Encoding, SignatureError, SigningKey, VerifyingKey};
+use qshield_crypto::{Encoding, Key, SignatureError, SigningKey, VerifyingKey};
 use x509_cert::der::asn1::{Any, ObjectIdentifier, UintRef};
 use x509_cert::der::oid::db::rfc5912::ID_RSASSA_PSS;
 use x509_cert::der::oid::db::{DB, rfc5912};
@@ -17,16 +17,16 @@ pub struct PublicKey(pub(crate) SubjectPublicKeyInfo);
 
 impl PublicKey {
     pub fn of(key: &SigningKey) -> Result<Self, Error> {
-        Self::from_key(key.public_key())
+        Self::from_key(&key.clone().into())
     }
 
     /// `bytes` is the key as it stands in the bit string of a SubjectPublicKeyInfo.
     pub fn new(kind: &'static Algorithm, bytes: &[u8]) -> Result<Self, Error> {
-        Self::from_key(&VerifyingKey::from_bytes(kind, bytes)?)
+        Self::from_key(&VerifyingKey::from_bytes(kind, bytes)?.into())
     }
 
-    fn from_key(key: &VerifyingKey) -> Result<Self, Error> {
-        Ok(Self(SubjectPublicKeyInfo::from_der(&key.export(Encoding::Der)?)?))
+    pub(crate) fn from_key(key: &Key) -> Result<Self, Error> {
+        Ok(Self(SubjectPublicKeyInfo::from_der(&key.to_public().export(Encoding::Der)?)?))
     }
 
     pub fn bytes(&self) -> &[u8] {

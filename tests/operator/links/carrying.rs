@@ -69,6 +69,9 @@ fn a_reset_carries_over_after_the_bytes_before_it() {
         let (mut quitter, mut other) = (tcp(ends.client.address()), service.accept());
         if !client_resets {
             std::mem::swap(&mut quitter, &mut other);
+            // A reset that comes before the gateway has seen its dial succeed is a failed dial.
+            other.write_all(b"?").unwrap();
+            io::Read::read_exact(&mut quitter, &mut [0]).unwrap();
         }
         quitter.write_all(b"last words").unwrap();
         reset(quitter);

@@ -100,7 +100,8 @@ fn inspect_names_every_key_and_says_which_it_did_not_check() {
             let found = &result["items"][0];
             logged(found, json!({"kind": kind}));
             assert!(same_name(found["algorithm"].as_str().unwrap(), &algorithm), "{result}");
-            let readable = kind == "public key" || is_supported_signature(&algorithm);
+            let is_kem = algorithm.to_uppercase().starts_with("ML-KEM");
+            let readable = kind == "public key" || is_kem || is_supported_signature(&algorithm);
             assert_eq!(found["public_key_sha256"].is_string(), readable, "{result}");
             assert_eq!(
                 result["notes"].to_string().contains("wasn't checked"),
