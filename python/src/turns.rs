@@ -7,24 +7,28 @@
 use std::collections::VecDeque;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
 use qshield_crypto::Error;
 
 /// After this a call goes ahead anyway, in case those before it aren't short after all.
-const PATIENCE: Duration = Duration::from_secs(5);
+const PATIENCE: Duration = Duration::from_secs(30);
+/// Waking another thread costs about as much as a call, so a busy one is interrupted only this often.
+const SLICE: Duration = Duration::from_millis(2);
 
 const MAX_SHORT_BYTES: usize = 64 << 10;
 
 /// Locked only with the GIL held, so a fork never finds it locked.
-static QUEUE: Mutex<Queue> = Mutex::new(Queue { process: 0, free: 0, waiting: VecDeque::new() });
+static QUEUE: Mutex<Queue> =
+    Mutex::new(Queue { process: 0, free: 0, waiting: VecDeque::new(), handed_on_at: None });
 
 struct Queue {
     process: u32,
     free: usize,
     /// One for each thread at most.
     waiting: VecDeque<SyncSender<()>>,
+    handed_on_at: Option<Instant>,
 }
 
 /// Holds the call that it waits for, until that has come.
@@ -54,7 +58,12 @@ impl Turn {
         if queue.free == 0 && queue.process != std::process::id() {
             // Twice the cores, so that none idles while the next thread wakes.
             let free = 2 * std::thread::available_parallelism().map_or(1, usize::from);
-            let fresh = Queue { process: std::process::id(), free, waiting: VecDeque::new() };
+            let fresh = Queue {
+                process: std::process::id(),
+                free,
+                waiting: VecDeque::new(),
+                handed_on_at: None,
+            };
             // The fork may have caught one of its channels locked.
             std::mem::forget(std::mem::replace(&mut *queue, fresh));
         }
@@ -75,12 +84,18 @@ impl Drop for Turn {
         if self.0.take().is_some_and(|call| call.try_recv().is_err()) {
             return;
         }
-        while let Some(next) = queue.waiting.pop_front() {
-            if next.try_send(()).is_ok() {
-                return;
-            }
-        }
         queue.free += 1;
+        // This thread may be back at once. If it isn't, the next turn to end hands on both.
+        let is_recent = queue.handed_on_at.is_some_and(|time| time.elapsed() < SLICE);
+        if queue.free == 1 && is_recent {
+            return;
+        }
+        while queue.free > 0
+            && let Some(next) = queue.waiting.pop_front()
+        {
+            queue.free -= usize::from(next.try_send(()).is_ok());
+            queue.handed_on_at = Some(Instant::now());
+        }
     }
 }
 

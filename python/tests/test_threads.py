@@ -58,7 +58,7 @@ def test_many_callers_all_get_their_turn_and_so_does_a_forked_child():
         served.wait(timeout=60)
         child = os.fork()
         if not child:
-            # With the turns of its parent's threads still counted, each call would wait 5 s.
+            # With the turns of its parent's threads still counted, each call would wait 30 s.
             signal.alarm(60)
             secrets = {bytes(KEM.decapsulate(CIPHERTEXT)) for _ in range(100)}
             os._exit(len(secrets))

@@ -13,6 +13,7 @@ from scanners.main import verdict
 ROUNDS = 9
 CYCLES = 2000
 CALLERS = 5000
+THREAD_ROUNDS = 3
 SECONDS = 3
 PEER = HybridKEM(backend="liboqs")
 
@@ -70,16 +71,14 @@ def main() -> None:
     print(f"CPU for a cycle: {our:.0f} µs, and {their:.0f} for quantum-safe-py: {share:.2f} times")
     verdict("a third of its time", share <= 1 / 3)
 
-    for name, cycle, rounds in [("qshield", ours, 5), ("quantum-safe-py", theirs, 1)]:
-        rates = [[rate(cycle, n) for n in (1, 2, CALLERS)] for _ in range(rounds)]
-        pair = median(two / one for one, two, _ in rates)
-        crowd = median(many / two for _, two, many in rates)
-        one, two, many = (median(column) for column in zip(*rates, strict=True))
-        print(f"{name}, cycles a second: {one:.0f} on one thread, {two:.0f} on two ({pair:.2f}),")
-        print(f"  and {many:.0f} on {CALLERS} ({crowd:.2f} times two)", flush=True)
-        if cycle is ours:
-            verdict("two threads 1.7 times one", pair >= 1.7)
-            verdict(f"within 5% with {CALLERS} callers", crowd >= 0.95)
+    rates = [[rate(ours, threads) for threads in (1, 2, CALLERS)] for _ in range(THREAD_ROUNDS)]
+    pair = median(two / one for one, two, _ in rates)
+    crowd = median(many / two for _, two, many in rates)
+    one, two, many = (median(column) for column in zip(*rates, strict=True))
+    print(f"Cycles a second: {one:.0f} on one thread, {two:.0f} on two ({pair:.2f} times),")
+    print(f"  and {many:.0f} on {CALLERS} ({crowd:.2f} times two)")
+    verdict("two threads 1.7 times one", pair >= 1.7)
+    verdict(f"within 5% with {CALLERS} callers", crowd >= 0.95)
 
 
 if __name__ == "__main__":
