@@ -3,10 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::{Value, json};
-use tokio::runtime::{Builder, Runtime};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 
@@ -36,18 +33,6 @@ pub(crate) struct Run<T> {
     pub(crate) done: Vec<(f64, T)>,
     failures: BTreeMap<String, usize>,
     pub(crate) elapsed: Duration,
-}
-
-pub(crate) fn runtime(threads: usize) -> Result<Runtime> {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    // If it can't be raised, the connections that fail say why.
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-    qshield_crypto::seed_random()?;
-    match threads {
-        1 => Builder::new_current_thread().enable_all().build(),
-        _ => Builder::new_multi_thread().worker_threads(threads).enable_all().build(),
-    }
-    .context("can't start the threads")
 }
 
 impl Pace {

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use qshield_crypto::SigningKey;
-use qshield_tls::{Policy, Session};
+use qshield_tls::{Policy, Session, distinct};
 use serde::{Deserialize, Serialize};
 
 use crate::clock::Millis;
 use crate::names::Labels;
-use crate::rules::{Algorithms, Rules, STANDBY, distinct};
+use crate::rules::{Algorithms, Rules, STANDBY};
 use crate::sha256;
 
 pub(crate) const FORMAT: u32 = 1;

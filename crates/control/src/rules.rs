@@ -1,7 +1,7 @@
 //! Which policy each node of a fleet has, and which certificates follow from that.
 
 use qshield_crypto::algorithm::{self, Algorithm};
-use qshield_tls::Policy;
+use qshield_tls::{Policy, distinct};
 use serde::{Deserialize, Serialize};
 
 use crate::names::{Labels, describe};
@@ -90,14 +90,4 @@ pub(crate) fn best_for(policy: &Policy) -> impl Iterator<Item = &'static Algorit
 
 pub(crate) fn picks(selector: &Labels, labels: &Labels) -> bool {
     selector.iter().all(|(key, value)| labels.get(key) == Some(value))
-}
-
-pub(crate) fn distinct<T: PartialEq>(items: impl IntoIterator<Item = T>) -> Vec<T> {
-    let mut kept = Vec::new();
-    for item in items {
-        if !kept.contains(&item) {
-            kept.push(item);
-        }
-    }
-    kept
 }

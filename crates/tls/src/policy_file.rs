@@ -8,7 +8,7 @@ use qshield_crypto::algorithm::{self, Purpose, same_name};
 
 use crate::provider::{Suite, TLS13_SUITES};
 use crate::toml_file::{self, FileError, Table, suggestion};
-use crate::{Policy, Version, list};
+use crate::{Policy, Version, distinct, list};
 
 pub(crate) fn read(path: &Path) -> Result<Policy, FileError> {
     toml_file::read(path, |table| parse(table, path))
@@ -32,11 +32,7 @@ fn parse(mut table: Table<'_>, path: &Path) -> Result<Policy, FileError> {
         name: path.file_name().unwrap_or_default().to_string_lossy().into_owned(),
         summary: format!("extends {}", base.name),
         key_exchange: distinct(
-            key_exchange
-                .unwrap_or(base.key_exchange)
-                .into_iter()
-                .chain(secondary_key_exchange)
-                .collect(),
+            key_exchange.unwrap_or(base.key_exchange).into_iter().chain(secondary_key_exchange),
         ),
         secondary_key_exchange,
         signatures: distinct(signatures.unwrap_or(base.signatures)),
@@ -99,15 +95,6 @@ pub(crate) fn suite(name: &str) -> Result<&'static Suite, String> {
 pub(crate) fn session_age(text: &str) -> Result<Duration, String> {
     let age = Some(toml_file::duration(text)?).filter(|age| *age >= Duration::from_secs(1));
     age.ok_or_else(|| "a link would do nothing but re-key; give 1s or more".to_owned())
-}
-
-pub(crate) fn distinct<T: PartialEq>(items: Vec<T>) -> Vec<T> {
-    items.into_iter().fold(Vec::new(), |mut kept, item| {
-        if !kept.contains(&item) {
-            kept.push(item);
-        }
-        kept
-    })
 }
 
 #[cfg(test)]

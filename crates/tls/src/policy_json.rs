@@ -4,8 +4,8 @@ use qshield_crypto::Algorithm;
 use qshield_crypto::algorithm::Purpose;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use crate::policy_file::{distinct, secondary, session_age, suite, usable};
-use crate::{Policy, Version, toml_file};
+use crate::policy_file::{secondary, session_age, suite, usable};
+use crate::{Policy, Version, distinct, toml_file};
 
 const MAX_NAME_BYTES: usize = 255;
 

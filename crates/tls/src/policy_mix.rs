@@ -5,7 +5,7 @@ use std::time::Duration;
 use qshield_crypto::Algorithm;
 use qshield_crypto::algorithm::{SLH_DSA_SHA2_128F, X25519HQC3};
 
-use crate::policy_file::distinct;
+use crate::distinct;
 use crate::provider::AES_256_GCM;
 use crate::{Policy, Version};
 
@@ -42,7 +42,7 @@ impl Policy {
         let safe = |of: fn(&Self) -> &[&'static Algorithm], fallback: &'static Algorithm| {
             let all = policies.clone().into_iter().flat_map(of).copied();
             let usual = all.filter(|one| one.is_quantum_safe() && *one != fallback);
-            distinct(usual.chain([fallback]).collect())
+            distinct(usual.chain([fallback]))
         };
         Self {
             name: "control-channel".to_owned(),

@@ -11,13 +11,13 @@ use anyhow::{Result, ensure};
 use client::{Bytes, Dialler};
 use qshield_crypto::algorithm::{Algorithm, X25519};
 use qshield_pki::{Credential, Trust};
-use qshield_tls::ServerName;
+use qshield_tls::{ServerName, distinct};
 use serde_json::{Value, json};
 
 use crate::chain::{Chain, Issued, NAME};
 use crate::energy::{self, Reading};
 use crate::gateway::{Gateway, Setup, start_backend};
-use crate::load::{self, Pace, Run, joined};
+use crate::load::{Pace, Run, joined};
 use crate::machine::{self, cpu_time};
 use crate::report::{Plot, Report};
 
@@ -69,7 +69,7 @@ pub fn run(plan: &Plan) -> Result<Report> {
         plan.pace.rate.is_none_or(|rate| rate * plan.pace.duration.as_secs_f64() >= rounds.into()),
         "each case needs {rounds} connections or more; raise `--rate` or `--duration`"
     );
-    load::runtime(plan.threads)?.block_on(async {
+    qshield_proxy::prepare_process(Some(plan.threads))?.block_on(async {
         let mut issued = Vec::new();
         let mut cases = plan.cases(&mut issued)?;
         let progress = machine::progress(cases.len() * (rounds as usize + 1));
@@ -278,14 +278,4 @@ impl Case {
             costs,
         ])
     }
-}
-
-pub(crate) fn distinct<T: PartialEq>(items: impl IntoIterator<Item = T>) -> Vec<T> {
-    let mut kept = Vec::new();
-    for item in items {
-        if !kept.contains(&item) {
-            kept.push(item);
-        }
-    }
-    kept
 }

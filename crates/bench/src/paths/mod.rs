@@ -14,6 +14,7 @@ use emulator::Emulator;
 use flows::Flow;
 pub use path::Path;
 use qshield_crypto::algorithm::{Algorithm, X25519};
+use qshield_tls::distinct;
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -21,8 +22,7 @@ use tokio::time::Instant;
 
 use crate::chain::{Chain, Issued};
 use crate::gateway::{Setup, ask, start_backend};
-use crate::handshake::distinct;
-use crate::load::{self, Pace, Run, joined};
+use crate::load::{Pace, Run, joined};
 use crate::report::{Plot, Report};
 use crate::stats::Samples;
 
@@ -117,7 +117,7 @@ impl Case<'_> {
             is_mutual: plan.is_mutual,
             flags: &flags,
         };
-        let runtime = load::runtime(1)?;
+        let runtime = qshield_proxy::prepare_process(Some(1))?;
         let _in_runtime = runtime.enter();
         let server_end = enter(SERVER, CLIENT)?;
         let server = setup.serve(SERVER, start_backend()?, None)?;

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use qshield_pki::files;
+use qshield_tls::distinct;
 use serde::{Deserialize, Serialize};
 
 use crate::names::Member;
-use crate::rules::distinct;
 use crate::{Address, Token, sha256};
 
 const FORMAT: u32 = 1;

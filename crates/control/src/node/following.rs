@@ -3,6 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail};
+use qshield_tls::distinct;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, interval_at, sleep, sleep_until, timeout};
 use tracing::{info, warn};
@@ -13,7 +14,6 @@ use super::slots::Held;
 use super::{Gone, outbox};
 use crate::channel::HANDSHAKE_PATIENCE;
 use crate::names::MAX_ADDRESSES;
-use crate::rules::distinct;
 use crate::wire::{self, Description, Directive, FromNode, FromPlane, Request, Wire};
 use crate::{Address, clock, plain};
 

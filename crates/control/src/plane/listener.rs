@@ -60,7 +60,7 @@ impl Servers {
                 SubjectName::Ip(Ipv6Addr::LOCALHOST.into()),
             ];
             let hosts = plane.settings.advertise.iter().filter_map(crate::Address::host);
-            for_browsers = issue(&crate::rules::distinct(hosts.chain(loopback)), |ca| {
+            for_browsers = issue(&qshield_tls::distinct(hosts.chain(loopback)), |ca| {
                 keys::algorithm_of(ca) != STANDBY
             })?;
         }

@@ -227,7 +227,7 @@ impl Plane {
         let mut tx = self.store.write().await?;
         let head = self.head_to_build_on(&mut tx).await?;
         let (mut removed, mut holders, mut withdrawn) = (Vec::new(), Vec::new(), Vec::new());
-        for name in crate::rules::distinct(names.iter().map(|name| node_name(name))) {
+        for name in qshield_tls::distinct(names.iter().map(|name| node_name(name))) {
             let name = name.map_err(refusal)?;
             let row: Option<(String, String)> =
                 fetch_optional!(tx, "SELECT holder, seal FROM nodes WHERE name = $1", &name);

@@ -1,8 +1,9 @@
 //! What the next revision says. Nothing here reads or writes.
+use qshield_tls::distinct;
 
 use crate::clock::{DAY, Millis};
 use crate::revision::{self, Revision, Step};
-use crate::rules::{Rules, distinct};
+use crate::rules::Rules;
 
 /// By then a removed node can neither renew nor use its invite, whatever a restored database says.
 const REMOVAL_LASTS: Millis = 38 * DAY;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use qshield_tls::distinct;
 use tokio::time::{Instant, sleep};
 use tracing::{error, info};
 
@@ -11,7 +12,6 @@ use super::store::{execute, fetch_all};
 use super::{Plane, findings, serve, sightings, traffic};
 use crate::clock::{self, DAY, MINUTE, Millis};
 use crate::names::MAX_ADDRESSES;
-use crate::rules::distinct;
 use crate::{Address, lock};
 
 pub(super) const INTERVAL: Duration = Duration::from_secs(2);

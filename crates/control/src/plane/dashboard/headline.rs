@@ -1,7 +1,7 @@
 //! The figures that a reader should see first.
 
 use maud::{Markup, html};
-use qshield_tls::Policy;
+use qshield_tls::{Policy, distinct};
 
 use super::chart::{self, MEASURES};
 use super::facts::Facts;
@@ -10,7 +10,7 @@ use super::usage;
 use super::view::View;
 use crate::clock;
 use crate::names::describe;
-use crate::rules::{Rules, distinct};
+use crate::rules::Rules;
 
 const MAX_LABEL_RULES: usize = 3;
 /// In the order of [`MEASURES`].
