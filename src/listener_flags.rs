@@ -10,7 +10,8 @@ use qshield_proxy::settings::{
     Mode, Mss, Process, Protocol, Revocation, Settings, Switched,
 };
 use qshield_proxy::{ListenAddress, Source};
-use qshield_tls::{PolicySource, toml_file};
+use qshield_text::toml_file;
+use qshield_tls::PolicySource;
 
 #[derive(Args)]
 pub(crate) struct TlsFlags {

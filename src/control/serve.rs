@@ -10,7 +10,7 @@ use qshield_control::Address;
 use qshield_control::plane::{self, MAX_CERTIFICATE_LIFETIME, MAX_EXPIRED_GRACE, Settings};
 use qshield_proxy::ListenAddress;
 use qshield_proxy::settings::{CertificateFiles, Conflict};
-use qshield_tls::toml_file;
+use qshield_text::toml_file;
 use serde_json::json;
 
 use crate::output::Output;

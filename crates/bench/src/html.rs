@@ -1,6 +1,7 @@
 //! A report as one page, that runs no script and loads nothing.
 
-use maud::{DOCTYPE, Markup, PreEscaped, html};
+use maud::{Markup, html};
+use qshield_text::page;
 use serde_json::Value;
 
 use crate::report::{Plot, Report, text};
@@ -25,29 +26,16 @@ impl Report {
             .into_iter()
             .flatten()
             .map(|(name, value)| format!("{name}: {}", text(value)));
-        let page = html! {
-            (DOCTYPE)
-            html lang="en" {
-                head {
-                    meta charset="utf-8";
-                    meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
-                    meta name="viewport" content="width=device-width, initial-scale=1";
-                    title { (title) }
-                    style { (PreEscaped(STYLE)) }
-                }
-                body {
-                    h1 { (title) }
-                    p.machine { (facts.collect::<Vec<_>>().join(" · ")) }
-                    ul { @for note in self.notes() { li { (note) } } }
-                    @for plot in self.plots { (self.plot(plot)) }
-                    div.wide { table {
-                        tr { @for heading in &cells[0] { th scope="col" { (heading) } } }
-                        @for row in &cells[1..] { tr { @for cell in row { td { (cell) } } } }
-                    } }
-                }
-            }
+        let body = html! {
+            p.machine { (facts.collect::<Vec<_>>().join(" · ")) }
+            ul { @for note in self.notes() { li { (note) } } }
+            @for plot in self.plots { (self.plot(plot)) }
+            div.wide { table {
+                tr { @for heading in &cells[0] { th scope="col" { (heading) } } }
+                @for row in &cells[1..] { tr { @for cell in row { td { (cell) } } } }
+            } }
         };
-        page.into_string()
+        page::standalone(&title, STYLE, body)
     }
 
     fn plot(&self, plot: &Plot) -> Markup {

@@ -1,5 +1,6 @@
 //! A benchmark's result, from which its table, its JSON and its page all come.
 
+use qshield_text::page::figure;
 use serde_json::{Value, json};
 
 use crate::machine;
@@ -79,16 +80,11 @@ impl Report {
     }
 }
 
-/// A measured figure gets three digits that matter.
 pub(crate) fn text(value: &Value) -> String {
     match value {
         Value::Null => "-".to_owned(),
         Value::String(text) => text.clone(),
-        Value::Number(number) if number.is_f64() => {
-            let figure = number.as_f64().unwrap_or_default();
-            let decimals = [100.0, 10.0].iter().filter(|limit| figure.abs() < **limit).count();
-            format!("{figure:.*}", if figure != 0.0 && figure.abs() < 0.1 { 4 } else { decimals })
-        }
+        Value::Number(number) if number.is_f64() => figure(number.as_f64().unwrap_or_default()),
         other => other.to_string(),
     }
 }

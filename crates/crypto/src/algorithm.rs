@@ -171,6 +171,8 @@ table! {
         MLKEM512 = "MLKEM512", PostQuantum(1), USE, [0x0200], ["2.16.840.1.101.3.4.4.1"], Some((800, 768));
         MLKEM768 = "MLKEM768", PostQuantum(3), USE, [0x0201], ["2.16.840.1.101.3.4.4.2"], Some((1184, 1088));
         MLKEM1024 = "MLKEM1024", PostQuantum(5), USE, [0x0202], ["2.16.840.1.101.3.4.4.3"], Some((1568, 1568));
+        // OpenSSH's, which TLS doesn't have.
+        SNTRUP761X25519 = "sntrup761x25519-sha512", Hybrid(2), RECOGNISE, [], [], Some((1190, 1071));
         X25519KYBER768DRAFT00 = "X25519Kyber768Draft00", Hybrid(3), RECOGNISE, [0x6399], [], None;
         SECP256R1KYBER768DRAFT00 = "SecP256r1Kyber768Draft00", Hybrid(3), RECOGNISE, [0x639a], [], None;
         CURVESM2MLKEM768 = "curveSM2MLKEM768", Hybrid(3), RECOGNISE, [0x11ee], [], None;

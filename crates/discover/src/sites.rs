@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use ipnet::IpNet;
 use qshield_pki::Label;
-use qshield_tls::toml_file::{self, FileError, Table};
+use qshield_text::toml_file::{self, FileError, Table};
 use regex::bytes::RegexBuilder;
 
 use crate::finding::Finding;

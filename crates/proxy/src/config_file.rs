@@ -4,8 +4,8 @@ use std::convert::Infallible;
 use std::path::{Path, PathBuf};
 
 use qshield_pki::SubjectName;
+use qshield_text::toml_file::{self, FileError, Table};
 use qshield_tls::PolicySource;
-use qshield_tls::toml_file::{self, FileError, Table};
 
 use crate::settings::{
     self, AccessLogTarget, CertificateFiles, ClientTls, Conflict, Forward, Limits, Links, Listener,

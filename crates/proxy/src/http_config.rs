@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use qshield_tls::toml_file::{self, FileError, Table};
+use qshield_text::toml_file::{self, FileError, Table};
 
 use crate::config_file::{label, switch};
 use crate::http::{self, Admits, PathPattern, Quota, Rule};

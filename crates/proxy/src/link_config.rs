@@ -1,6 +1,6 @@
 //! The keys about links in the file that `qshield run` takes.
 
-use qshield_tls::toml_file::{FileError, Table};
+use qshield_text::toml_file::{FileError, Table};
 
 use crate::config_file::{certificates, paths, policy, switch};
 use crate::settings::{self, Links, Qkd};

@@ -8,7 +8,8 @@ use std::time::Duration;
 
 pub use ipnet::IpNet;
 use qshield_pki::SubjectName;
-use qshield_tls::{AllowedName, PolicySource, ServerName, toml_file};
+use qshield_text::toml_file;
+use qshield_tls::{AllowedName, PolicySource, ServerName};
 
 use crate::http_settings::Http;
 pub use crate::link_settings::{Links, ManagerUrl, Qkd, QkdMode, QkdPeer};

@@ -22,7 +22,6 @@ mod resumption;
 mod server;
 mod session;
 mod stream;
-pub mod toml_file;
 mod verifier;
 
 pub use allow::{AllowedName, matches_dns};

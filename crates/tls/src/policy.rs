@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use qshield_crypto::Algorithm;
 use qshield_crypto::algorithm::{self as alg, same_name};
+use qshield_text::toml_file::{FileError, suggestion};
 
 use crate::provider::{AES_256_GCM, Suite, TLS12_SUITES, TLS13_SUITES};
-use crate::toml_file::{FileError, suggestion};
 use crate::{list, policy_file};
 
 /// Spelt out, so that a new row in the algorithm table changes no built-in policy.

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use qshield_crypto::Algorithm;
 use qshield_crypto::algorithm::{self, Purpose, same_name};
+use qshield_text::toml_file::{self, FileError, Table, suggestion};
 
 use crate::provider::{Suite, TLS13_SUITES};
-use crate::toml_file::{self, FileError, Table, suggestion};
 use crate::{Policy, Version, distinct, list};
 
 pub(crate) fn read(path: &Path) -> Result<Policy, FileError> {

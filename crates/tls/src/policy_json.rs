@@ -2,10 +2,11 @@
 
 use qshield_crypto::Algorithm;
 use qshield_crypto::algorithm::Purpose;
+use qshield_text::toml_file;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use crate::policy_file::{secondary, session_age, suite, usable};
-use crate::{Policy, Version, distinct, toml_file};
+use crate::{Policy, Version, distinct};
 
 const MAX_NAME_BYTES: usize = 255;
 

@@ -4,6 +4,8 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
+use qshield_text::units;
+
 const MAX_ROUND_TRIP: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, PartialEq)]
@@ -77,21 +79,9 @@ fn loss(text: &str) -> Result<f64, &'static str> {
         .ok_or("the loss is from 0% to 50%, with the sign, such as 0.1%")
 }
 
-fn bits_per_second(text: &str) -> Result<f64, &'static str> {
-    let wrong = "the bandwidth is from 10kbit/s to 100Gbit/s with its unit, such as 10Mbit/s or 10Mbps; bytes aren't taken";
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).ok_or(wrong)?);
-    let (prefix, unit) = unit.split_at_checked(1).ok_or(wrong)?;
-    let scale = ["k", "m", "g"]
-        .into_iter()
-        .zip([1e3, 1e6, 1e9])
-        .find(|(known, _)| prefix.eq_ignore_ascii_case(known));
-    let is_bits = ["", "bps", "b/s"].contains(&unit)
-        || ["bit", "bit/s", "bits/s"].contains(&&*unit.to_ascii_lowercase());
-    let rate = scale
-        .filter(|_| is_bits)
-        .zip(number.trim().parse::<f64>().ok())
-        .map(|((_, scale), number)| scale * number);
-    rate.filter(|rate| (1e4..=1e11).contains(rate)).ok_or(wrong)
+fn bits_per_second(text: &str) -> Result<f64, String> {
+    let rate = Some(units::bits_per_second(text)?).filter(|rate| (1e4..=1e11).contains(rate));
+    Ok(rate.ok_or("the bandwidth is from 10kbit/s to 100Gbit/s")?)
 }
 
 fn packet_size(text: &str) -> Result<u16, &'static str> {
@@ -132,8 +122,8 @@ mod tests {
             ("loss=51%", "to 50%"),
             ("delay=75", "with its unit"),
             ("delay=6s", "up to 5s"),
-            ("bandwidth=10MB/s", "bytes aren't taken"),
-            ("bandwidth=10MBps", "bytes aren't taken"),
+            ("bandwidth=10MB/s", "in bytes"),
+            ("bandwidth=1kbit/s", "from 10kbit/s"),
             ("mtu=575", "from 576"),
             ("loss=1%,wan", "\"wan\" is unknown"),
         ] {

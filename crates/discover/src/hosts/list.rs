@@ -3,13 +3,11 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use qshield_text::csv_file::{MAX_TITLE_ROWS, SEPARATORS, heading, normalised, rows};
 
 use super::target::{Ports, Target, without_password};
 
 const MAX_BYTES: u64 = 64 << 20;
-const SEPARATORS: [u8; 4] = *b"\t;,|";
-/// How far down a header may be, under titles.
-const MAX_TITLE_ROWS: usize = 20;
 
 /// Each column's headings, in lower case and letters alone. Of several for the host, a row's first
 /// filled one is used.
@@ -23,9 +21,6 @@ const PORT: [&str; 9] = [
     "port", "ports", "tcpport", "portnumber", "portno", "serviceport", "serverport", "destinationport", "dstport",
 ];
 const PROTOCOL: [&str; 3] = ["protocol", "scheme", "starttls"];
-
-/// A line's number, and its cells.
-type Row = (u64, Vec<String>);
 
 pub fn read_targets(path: &Path) -> Result<Vec<Target>> {
     let name = path.display();
@@ -48,7 +43,7 @@ pub fn read_targets(path: &Path) -> Result<Vec<Target>> {
 }
 
 fn parse(text: &str) -> Result<Vec<Target>, (u64, String)> {
-    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+    let text = normalised(text);
     let tables =
         SEPARATORS.into_iter().filter_map(|separator| Some((separator, header(&text, separator)?)));
     let widest = tables.max_by_key(|(separator, (_, cells))| (cells.len(), *separator == b','));
@@ -84,37 +79,6 @@ fn parse(text: &str) -> Result<Vec<Target>, (u64, String)> {
     entries.map(|(line, cells)| target(&cells).map_err(|problem| (line, problem))).collect()
 }
 
-/// Those that are neither empty nor comments.
-fn rows(text: &str, separator: u8) -> impl Iterator<Item = Row> {
-    let mut builder = csv::ReaderBuilder::new();
-    let reader =
-        builder.has_headers(false).flexible(true).delimiter(separator).from_reader(text.as_bytes());
-    let rows = reader.into_records().flatten().map(move |record| {
-        // A record's position is before the empty lines above it.
-        let line = record.position().map_or(0, |at| {
-            at.line()
-                + text.as_bytes()[at.byte() as usize..]
-                    .iter()
-                    .take_while(|byte| **byte == b'\n')
-                    .count() as u64
-        });
-        (
-            line,
-            record.iter().map(|cell| cell.trim().trim_matches('"').to_owned()).collect::<Vec<_>>(),
-        )
-    });
-    rows.filter(|(_, cells)| {
-        cells.iter().find(|cell| !cell.is_empty()).is_some_and(|first| !is_comment(first))
-    })
-}
-
-/// A spreadsheet's `#N/A` and `#REF!` are values, as are `#12` and `#`.
-fn is_comment(cell: &str) -> bool {
-    cell.strip_prefix('#').is_some_and(|rest| {
-        !["", "N/A"].contains(&rest) && !rest.ends_with('!') && rest.parse::<u64>().is_err()
-    })
-}
-
 /// Its place among the rows, and its cells. A title above it may look like one too.
 fn header(text: &str, separator: u8) -> Option<(usize, Vec<String>)> {
     let top = rows(text, separator).take(MAX_TITLE_ROWS).map(|(_, cells)| cells);
@@ -130,10 +94,6 @@ fn header(text: &str, separator: u8) -> Option<(usize, Vec<String>)> {
 
 fn is_surely_a_target(cell: &str) -> bool {
     cell.trim_end_matches('.').contains(['.', ':']) && cell.parse::<Target>().is_ok()
-}
-
-fn heading(cell: &str) -> String {
-    cell.to_ascii_lowercase().replace(|letter: char| !letter.is_alphanumeric(), "")
 }
 
 /// A host could be called `server`, but not beside another target or a number.

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use maud::{DOCTYPE, Markup, PreEscaped, html};
+use maud::{Markup, html};
+use qshield_text::page;
 
 use super::roadmap::PHASES;
 use crate::changes::Change;
@@ -20,34 +21,21 @@ type Bar<'a> = (&'a str, Vec<(&'static str, usize)>);
 
 pub fn html(scan: &Scan, changes: Option<&[Change]>) -> String {
     let all = &scan.findings;
-    let page = html! {
-        (DOCTYPE)
-        html lang="en" {
-            head {
-                meta charset="utf-8";
-                meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
-                meta name="viewport" content="width=device-width, initial-scale=1";
-                title { "Quantum exposure" }
-                style { (PreEscaped(include_str!("style.css"))) }
-            }
-            body {
-                h1 { "Quantum exposure" }
-                p.note {
-                    "Made by qshield" @if let Some(time) = scan.time { " on " (time.strftime("%Y-%m-%d at %H:%M UTC")) } ". "
-                    "A finding is one way in which one endpoint was spoken to. Only what was scanned is here."
-                    @if scan.closed_ports > 0 { " Closed ports: " (scan.closed_ports) "." }
-                }
-                @for warning in &scan.warnings { p.warning { bdi { (warning) } } }
-                (headline(all))
-                @if !all.is_empty() { (charts(all)) }
-                (roadmap(all))
-                @if let Some(changes) = changes { (changed(changes)) }
-                (findings(all))
-                (profiles(all))
-            }
+    let body = html! {
+        p.note {
+            "Made by qshield" @if let Some(time) = scan.time { " on " (time.strftime("%Y-%m-%d at %H:%M UTC")) } ". "
+            "A finding is one way in which one endpoint was spoken to. Only what was scanned is here."
+            @if scan.closed_ports > 0 { " Closed ports: " (scan.closed_ports) "." }
         }
+        @for warning in &scan.warnings { p.warning { bdi { (warning) } } }
+        (headline(all))
+        @if !all.is_empty() { (charts(all)) }
+        (roadmap(all))
+        @if let Some(changes) = changes { (changed(changes)) }
+        (findings(all))
+        (profiles(all))
     };
-    page.into_string()
+    page::standalone("Quantum exposure", include_str!("style.css"), body)
 }
 
 fn count(all: &[Finding], counts: impl Fn(&Finding) -> bool) -> usize {

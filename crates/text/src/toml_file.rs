@@ -184,7 +184,7 @@ pub fn duration(text: &str) -> Result<Duration, String> {
 }
 
 /// ` (did you mean …?)`, or nothing if no choice is close.
-pub(crate) fn suggestion<'a>(typed: &str, choices: impl Iterator<Item = &'a str>) -> String {
+pub fn suggestion<'a>(typed: &str, choices: impl Iterator<Item = &'a str>) -> String {
     let typed = typed.to_lowercase();
     choices
         .map(|choice| (strsim::jaro_winkler(&typed, &choice.to_lowercase()), choice))
