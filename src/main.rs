@@ -16,6 +16,7 @@ mod listener_flags;
 mod logging;
 mod output;
 mod passphrase;
+mod plan;
 mod policy;
 mod qkd;
 mod rewrap;
@@ -66,6 +67,8 @@ enum Command {
     /// Measure what post-quantum costs on this machine and on emulated paths
     #[command(subcommand)]
     Bench(bench::BenchCommand),
+    /// Predict the cores, bandwidth and latency that post-quantum needs, and what runs out first
+    Plan(plan::PlanCommand),
     /// List and explain policies
     #[command(subcommand)]
     Policy(policy::PolicyCommand),
@@ -120,6 +123,7 @@ fn main() -> ExitCode {
         Command::Control(control) => control.execute(home),
         Command::Run(run) => run.execute(home),
         Command::Bench(command) => command.execute(),
+        Command::Plan(command) => command.execute(),
         Command::Policy(command) => command.execute(),
         Command::Ca(command) => command.execute(),
         Command::Cert(command) => command.execute(),

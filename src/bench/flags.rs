@@ -7,6 +7,7 @@ use clap::{Args, Subcommand, ValueEnum, value_parser};
 use qshield_bench::paths::Path;
 use qshield_bench::{Chain, MAX_CONCURRENCY, MAX_COUNT, Subject};
 use qshield_crypto::Algorithm;
+use qshield_plan::Primitive;
 use qshield_proxy::UpstreamAddress;
 use qshield_proxy::settings::{self, Mss};
 use qshield_tls::ServerName;
@@ -23,6 +24,8 @@ pub(crate) enum BenchCommand {
     Paths(Paths),
     /// Screen operations for a time that depends on their input
     Timing(Timing),
+    /// Measure this machine, and write a file for `qshield plan`
+    Calibrate(Calibrate),
 }
 
 #[derive(Args)]
@@ -48,6 +51,24 @@ pub(crate) struct Primitives {
     pub(super) all: bool,
     /// For each operation
     #[arg(long, value_name = "TIME", default_value = "200ms", value_parser = time)]
+    pub(super) duration: Duration,
+    #[command(flatten)]
+    pub(super) common: Common,
+}
+
+#[derive(Args)]
+pub(crate) struct Calibrate {
+    /// The file to write
+    #[arg(long, short, value_name = "FILE", default_value = "calibration.toml")]
+    pub(super) out: PathBuf,
+    /// Only these, beside those that connections are measured with [default: all but ten of SLH-DSA's sets]
+    #[arg(long, value_name = "A", value_delimiter = ',', value_parser = measurable)]
+    pub(super) algorithm: Vec<Primitive>,
+    /// Every algorithm, which takes a minute or more
+    #[arg(long, conflicts_with = "algorithm")]
+    pub(super) all: bool,
+    /// For each kind of connection
+    #[arg(long, value_name = "TIME", default_value = "2s", value_parser = time)]
     pub(super) duration: Duration,
     #[command(flatten)]
     pub(super) common: Common,
@@ -198,4 +219,11 @@ fn time(text: &str) -> Result<Duration, &'static str> {
 fn rate(text: &str) -> Result<f64, &'static str> {
     let parsed = text.trim_end_matches("/s").parse().ok().filter(|rate| (0.1..=1e6).contains(rate));
     parsed.ok_or("give a number from 0.1 to 1000000")
+}
+
+fn measurable(text: &str) -> Result<Primitive, String> {
+    let found = Primitive::named(text)?;
+    found.is_measurable().then_some(found).ok_or_else(|| {
+        format!("qshield's TLS doesn't have {found}; give its `cycles` in the scenario")
+    })
 }

@@ -1,13 +1,14 @@
 mod flags;
 
 use std::net::ToSocketAddrs;
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 pub(crate) use flags::BenchCommand;
-use flags::{Common, Handshake, Named, Own, Paths, Window};
+use flags::{Calibrate, Common, Handshake, Named, Own, Paths, Window};
 use qshield_bench::handshake::{self, Server};
-use qshield_bench::{MAX_CONCURRENCY, Pace, Report, Subject, paths, primitives, timing};
+use qshield_bench::{MAX_CONCURRENCY, Pace, Report, Subject, calibrate, paths, primitives, timing};
 use qshield_pki::{Credential, Trust, files};
 use qshield_proxy::UpstreamAddress;
 
@@ -32,7 +33,26 @@ impl BenchCommand {
             }
             Self::Handshake(flags) => flags.execute(),
             Self::Paths(flags) => flags.execute(),
+            Self::Calibrate(flags) => flags.execute(),
         }
+    }
+}
+
+impl Calibrate {
+    fn execute(self) -> Result<()> {
+        check_place(&self.out)?;
+        let algorithms = if self.algorithm.is_empty() {
+            calibrate::algorithms(self.all)
+        } else {
+            self.algorithm
+        };
+        self.common.run(|| {
+            let (calibration, report) = calibrate::run(&algorithms, self.duration)?;
+            files::write_public(&self.out, &calibration.to_string())?;
+            let file = printable(&self.out.display().to_string());
+            eprintln!("Wrote {file}. Give it to `qshield plan` with `--calibration`.");
+            Ok(report)
+        })
     }
 }
 
@@ -115,10 +135,7 @@ impl Paths {
 impl Common {
     fn run(&self, measure: impl FnOnce() -> Result<Report>) -> Result<()> {
         self.pin.map(qshield_bench::pin).transpose()?;
-        if let Some(page) = &self.html {
-            let is_usable = files::folder_of(page).is_dir() && !page.is_dir();
-            ensure!(is_usable, "{}: name a file in a folder that exists", page.display());
-        }
+        self.html.as_deref().map(check_place).transpose()?;
         let report = measure()?;
         if self.output.is_json() {
             self.output.print_fields(report.to_json())?;
@@ -132,4 +149,11 @@ impl Common {
         ensure!(!report.is_all_failures(), "no connection completed; the notes say why");
         Ok(())
     }
+}
+
+/// Before the slow work, so that none is lost.
+fn check_place(file: &Path) -> Result<()> {
+    let is_usable = files::folder_of(file).is_dir() && !file.is_dir();
+    ensure!(is_usable, "{}: name a file in a folder that exists", file.display());
+    Ok(())
 }

@@ -11,7 +11,8 @@ use qshield_crypto::Algorithm;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpSocket};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::time::Instant;
 
 use crate::chain::{Issued, NAME};
 use crate::machine::starting_on;
@@ -170,4 +171,18 @@ pub(crate) async fn ask(stream: &mut (impl AsyncRead + AsyncWrite + Unpin)) -> i
     let mut answer = [0; RESPONSE.len()];
     stream.read_exact(&mut answer).await?;
     if answer == RESPONSE { Ok(()) } else { Err(io::Error::other("the answer was changed")) }
+}
+
+/// One connection through `connect`, and the moment of its answer.
+pub(crate) async fn first_byte(gateway: SocketAddr) -> Result<(Instant, ()), String> {
+    let exchange = async {
+        let mut stream = TcpStream::connect(gateway).await?;
+        ask(&mut stream).await?;
+        let answered = Instant::now();
+        // The server closes first, so that its last data isn't an answer to our closing.
+        let _ = stream.read(&mut [0]).await;
+        let _ = stream.shutdown().await;
+        Ok((answered, ()))
+    };
+    exchange.await.map_err(|error: io::Error| error.to_string())
 }

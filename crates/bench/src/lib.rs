@@ -1,6 +1,7 @@
 //! Measuring what post-quantum algorithms cost on this machine. Internal to qshield, with no
 //! stable API.
 
+pub mod calibrate;
 mod chain;
 mod energy;
 mod gateway;

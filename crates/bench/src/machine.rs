@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use rustix::time::{ClockId, clock_gettime};
 use serde_json::{Value, json};
 
 pub(crate) fn describe() -> Value {
@@ -47,9 +48,29 @@ pub(crate) fn cpu_time(pid: u32) -> Option<Duration> {
     Some(Duration::from_secs_f64(total as f64 / rustix::param::clock_ticks_per_second() as f64))
 }
 
+pub(crate) fn thread_time() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+}
+
+/// The first CPU's cycles a second, at this moment.
+pub(crate) fn clock() -> Option<f64> {
+    let megahertz: f64 = field(&read_to_string("/proc/cpuinfo").ok()?, "cpu MHz")?.parse().ok()?;
+    (megahertz >= 1.0).then_some(megahertz.round() * 1e6)
+}
+
 pub(crate) fn peak_memory_mib(pid: u32) -> Option<f64> {
-    let status = read_to_string(format!("/proc/{pid}/status")).ok()?;
-    Some(field(&status, "VmHWM")?.strip_suffix(" kB")?.parse::<f64>().ok()? / 1024.0)
+    Some(memory_kib(pid, "VmHWM")? / 1024.0)
+}
+
+pub(crate) fn resident_bytes(pid: u32) -> Option<f64> {
+    Some(memory_kib(pid, "VmRSS")? * 1024.0)
+}
+
+fn memory_kib(pid: u32, name: &str) -> Option<f64> {
+    field(&read_to_string(format!("/proc/{pid}/status")).ok()?, name)?
+        .strip_suffix(" kB")?
+        .parse()
+        .ok()
 }
 
 /// Shows only on a terminal, and is drawn only between measurements.

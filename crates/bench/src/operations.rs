@@ -4,7 +4,7 @@ use std::fmt;
 use std::hint::black_box;
 use std::str::FromStr;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use aws_lc_rs::encoding::AsDer;
 use aws_lc_rs::rsa::{KeyPair, KeySize};
 use qshield_crypto::algorithm::{self, Algorithm, Purpose, same_name};
@@ -106,9 +106,15 @@ fn signing(algorithm: &'static Algorithm) -> Result<Operations> {
 /// The library makes no RSA key, which is here to compare with.
 pub(crate) fn signing_key(algorithm: &'static Algorithm) -> Result<SigningKey> {
     Ok(match *algorithm == algorithm::RSA {
-        true => SigningKey::import(KeyPair::generate(KeySize::Rsa2048)?.as_der()?.as_ref())?,
+        true => rsa_key(2048)?,
         false => SigningKey::generate_for(algorithm)?,
     })
+}
+
+pub(crate) fn rsa_key(bits: usize) -> Result<SigningKey> {
+    let sizes = [KeySize::Rsa2048, KeySize::Rsa3072, KeySize::Rsa4096];
+    let size = sizes.into_iter().find(|size| 8 * size.len() == bits).context("no such RSA key")?;
+    Ok(SigningKey::import(KeyPair::generate(size)?.as_der()?.as_ref())?)
 }
 
 pub(crate) fn keep<T>(result: T) -> Result<()> {

@@ -34,7 +34,7 @@ pub use offer::Offer;
 pub use peek::peek_at_chain;
 pub use policy::{Policy, PolicySource, Version};
 pub use policy_file::group_named;
-pub use provider::Suite;
+pub use provider::{Suite, exchange_keys};
 pub use rustls::pki_types::ServerName;
 pub use server::{ClientAuth, Server, ServerSettings};
 pub use session::{Established, Peer, Session, Transcript};

@@ -74,19 +74,36 @@ pub(crate) fn provider(
     groups: &[&'static Algorithm],
     for_links: bool,
 ) -> Arc<CryptoProvider> {
-    static ALL: LazyLock<Vec<Mixing>> = LazyLock::new(|| {
-        let ours: [&dyn SupportedKxGroup; 2] = [&X25519Hqc3, &MlKem512];
-        aws_lc_rs::ALL_KX_GROUPS.iter().copied().chain(ours).map(Mixing).collect()
-    });
-    let implementation = |group: &&'static Algorithm| {
-        let mixing = ALL.iter().find(|one| group_of(one.name()) == Some(group))?;
+    let chosen = |group: &&'static Algorithm| {
+        let mixing = implementation(group)?;
         Some(if for_links { mixing as &dyn SupportedKxGroup } else { mixing.0 })
     };
     Arc::new(CryptoProvider {
         cipher_suites: policy.cipher_suites().map(|suite| *suite.implementation).collect(),
-        kx_groups: groups.iter().filter_map(implementation).collect(),
+        kx_groups: groups.iter().filter_map(chosen).collect(),
         ..aws_lc_rs::default_provider()
     })
+}
+
+/// Both ends of one key exchange, for timing it. `step_done` is called after the client's first
+/// step, the server's, and the client's last.
+pub fn exchange_keys(group: &'static Algorithm, mut step_done: impl FnMut()) -> Option<()> {
+    let implementation = implementation(group)?.0;
+    let client = implementation.start().ok()?;
+    step_done();
+    let server = implementation.start_and_complete(client.pub_key()).ok()?;
+    step_done();
+    let secret = client.complete(&server.pub_key).ok()?;
+    step_done();
+    (secret.secret_bytes() == server.secret.secret_bytes()).then_some(())
+}
+
+fn implementation(group: &Algorithm) -> Option<&'static Mixing> {
+    static ALL: LazyLock<Vec<Mixing>> = LazyLock::new(|| {
+        let ours: [&dyn SupportedKxGroup; 2] = [&X25519Hqc3, &MlKem512];
+        aws_lc_rs::ALL_KX_GROUPS.iter().copied().chain(ours).map(Mixing).collect()
+    });
+    ALL.iter().find(|one| group_of(one.name()) == Some(group))
 }
 
 pub(crate) fn group_of(group: rustls::NamedGroup) -> Option<&'static Algorithm> {

@@ -9,26 +9,26 @@ use std::time::Duration;
 
 use anyhow::Result;
 use qshield_crypto::Algorithm;
-use qshield_tls::{Client, ClientSettings, Policy};
+use qshield_tls::{Client, ClientSettings, Policy, TlsStream};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf, copy, sink};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout};
 
 use super::Named;
-use crate::gateway::ask;
+use crate::gateway::{Gateway, Setup, ask};
 
 /// How long, and for how much, a server is heard out after we have closed.
 pub(super) const LINGER_TIME: Duration = Duration::from_secs(1);
 const LINGER_BYTES: u64 = 1 << 20;
 
-pub(super) struct Dialler {
+pub(crate) struct Dialler {
     client: Client,
     address: SocketAddr,
     /// Only our own backend is sent a request.
     has_backend: bool,
 }
 
-pub(super) struct Bytes {
+pub(crate) struct Bytes {
     /// Until the client's Finished, so without tickets.
     pub(super) handshake: Count,
     pub(super) whole: Count,
@@ -68,7 +68,16 @@ impl Dialler {
         })
     }
 
-    pub(super) async fn attempt(self: Arc<Self>) -> Result<(Instant, Bytes), String> {
+    pub(crate) fn of_own(setup: Setup<'_>, gateway: &Gateway) -> Result<Self> {
+        Self::new(setup.group, &Named::own(setup, gateway)?, true)
+    }
+
+    /// A connection that says nothing after its handshake.
+    pub(crate) async fn hold(&self) -> Result<TlsStream<TcpStream>> {
+        Ok(self.client.connect(TcpStream::connect(self.address).await?).await?)
+    }
+
+    pub(crate) async fn attempt(self: Arc<Self>) -> Result<(Instant, Bytes), String> {
         let text = |error: io::Error| error.to_string();
         let socket = TcpStream::connect(self.address).await.map_err(text)?;
         socket.set_nodelay(true).map_err(text)?;

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use client::{Bytes, Dialler};
+use client::Bytes;
+pub(crate) use client::Dialler;
 use qshield_crypto::algorithm::{Algorithm, X25519};
 use qshield_pki::{Credential, Trust};
 use qshield_tls::{ServerName, distinct};
@@ -123,21 +124,9 @@ impl Plan {
             (start_backend()?, format!("--workers {workers}"), Vec::new());
         for (group, chain) in distinct([(&X25519, Chain::classical())].into_iter().chain(asked)) {
             for (_, issued) in issued.iter().filter(|(of, _)| *of == chain) {
-                let gateway = Setup { group, issued, is_mutual, flags: &flags }.serve(
-                    Ipv4Addr::LOCALHOST,
-                    backend,
-                    cpu,
-                )?;
-                let own = issued.key_and_chain.path();
-                let named = Named {
-                    address: gateway.address,
-                    name: NAME.try_into()?,
-                    trust: Arc::new(Trust::load(Path::new(&issued.root.path()))?),
-                    identity: is_mutual
-                        .then(|| Credential::load(Path::new(&own), Path::new(&own)))
-                        .transpose()?,
-                    pid: Some(gateway.pid()),
-                };
+                let setup = Setup { group, issued, is_mutual, flags: &flags };
+                let gateway = setup.serve(Ipv4Addr::LOCALHOST, backend, cpu)?;
+                let named = Named::own(setup, &gateway)?;
                 cases.push(Case::new(group, Some(chain.to_string()), &named, Some(gateway))?);
             }
         }
@@ -202,6 +191,22 @@ impl Plan {
             cases.iter().flat_map(|case| case.run.failure_notes(&case.name()).collect::<Vec<_>>()),
         );
         report
+    }
+}
+
+impl Named {
+    fn own(setup: Setup<'_>, gateway: &Gateway) -> Result<Self> {
+        let own = setup.issued.key_and_chain.path();
+        Ok(Self {
+            address: gateway.address,
+            name: NAME.try_into()?,
+            trust: Arc::new(Trust::load(Path::new(&setup.issued.root.path()))?),
+            identity: setup
+                .is_mutual
+                .then(|| Credential::load(Path::new(&own), Path::new(&own)))
+                .transpose()?,
+            pid: Some(gateway.pid()),
+        })
     }
 }
 

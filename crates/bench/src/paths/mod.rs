@@ -4,7 +4,7 @@ mod emulator;
 mod flows;
 mod path;
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::Ipv4Addr;
 use std::sync::PoisonError;
 use std::sync::atomic::Ordering;
 use std::thread;
@@ -16,12 +16,9 @@ pub use path::Path;
 use qshield_crypto::algorithm::{Algorithm, X25519};
 use qshield_tls::distinct;
 use serde_json::{Value, json};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
-use tokio::time::Instant;
 
 use crate::chain::{Chain, Issued};
-use crate::gateway::{Setup, ask, start_backend};
+use crate::gateway::{Setup, first_byte, start_backend};
 use crate::load::{Pace, Run, joined};
 use crate::report::{Plot, Report};
 use crate::stats::Samples;
@@ -172,19 +169,6 @@ impl Case<'_> {
         });
         joined([case, run.describe()])
     }
-}
-
-async fn first_byte(gateway: SocketAddr) -> Result<(Instant, ()), String> {
-    let exchange = async {
-        let mut stream = TcpStream::connect(gateway).await?;
-        ask(&mut stream).await?;
-        let answered = Instant::now();
-        // The server closes first, so that its last data isn't an answer to our closing.
-        let _ = stream.read(&mut [0]).await;
-        let _ = stream.shutdown().await;
-        Ok((answered, ()))
-    };
-    exchange.await.map_err(|error: std::io::Error| error.to_string())
 }
 
 fn empty_report(plan: &Plan) -> Report {
