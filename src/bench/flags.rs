@@ -184,6 +184,9 @@ pub(crate) struct Paths {
     /// The gateways' --mss
     #[arg(long, value_name = "BYTES")]
     pub(super) mss: Option<Mss>,
+    /// TCP's, such as cubic or bbr [default: this machine's]
+    #[arg(long, value_name = "NAME")]
+    pub(super) congestion_control: Option<String>,
     /// Connections for each case
     #[arg(long, value_name = "N", default_value_t = 200, value_parser = value_parser!(u32).range(1..=100_000))]
     pub(super) count: u32,

@@ -106,8 +106,7 @@ impl Named {
 
 impl Paths {
     fn execute(self) -> Result<()> {
-        let Self { path, group, chain, mutual, window, mss, count, rate, timeout, seed, common } =
-            self;
+        let Self { path, group, chain, mutual, window, mss, count, rate, timeout, seed, .. } = self;
         let plan = paths::Plan {
             paths: path,
             groups: group,
@@ -119,6 +118,7 @@ impl Paths {
             },
             is_mutual: mutual,
             mss: mss.map(|clamp| clamp.0),
+            congestion_control: self.congestion_control,
             pace: Pace {
                 count,
                 duration: flags::MAX_TIME,
@@ -128,7 +128,7 @@ impl Paths {
             },
             seed,
         };
-        common.run(|| paths::run(&plan))
+        self.common.run(|| paths::run(&plan))
     }
 }
 

@@ -7,7 +7,7 @@ mod path;
 use std::net::Ipv4Addr;
 use std::sync::PoisonError;
 use std::sync::atomic::Ordering;
-use std::thread;
+use std::{fs, thread};
 
 use anyhow::{Context, Result, anyhow};
 use emulator::Emulator;
@@ -35,6 +35,7 @@ pub struct Plan {
     pub windows: Vec<bool>,
     pub is_mutual: bool,
     pub mss: Option<u32>,
+    pub congestion_control: Option<String>,
     pub pace: Pace,
     pub seed: u64,
 }
@@ -48,7 +49,7 @@ struct Case<'a> {
 
 pub fn run(plan: &Plan) -> Result<Report> {
     // Before the slow work, so that a lack of privilege is said at once.
-    on_own_thread(|| Ok(qshield_net::enter_new_network()?))?;
+    let congestion_control = on_own_thread(|| plan.enter_new_network())?;
     let chains = distinct([Chain::classical()].into_iter().chain(plan.chains.iter().cloned()));
     let chains = chains
         .into_iter()
@@ -71,11 +72,12 @@ pub fn run(plan: &Plan) -> Result<Report> {
             }
         }
     }
-    let (progress, mut report) = (crate::machine::progress(cases.len()), empty_report(plan));
+    let (progress, mut report) =
+        (crate::machine::progress(cases.len()), empty_report(plan, &congestion_control));
     for case in cases {
         progress.set_message(case.name());
         let (run, flows) = on_own_thread(|| case.measure(plan))?;
-        report.rows.push(case.describe(&run, &flows));
+        report.rows.push(case.describe(&run, &flows, &congestion_control));
         report.notes.extend(run.failure_notes(&case.name()));
         progress.inc(1);
     }
@@ -84,6 +86,23 @@ pub fn run(plan: &Plan) -> Result<Report> {
             .add_ratio(field, &format!("{field}_ratio"), |other, row| other["path"] == row["path"]);
     }
     Ok(report)
+}
+
+impl Plan {
+    /// Gives the name of its congestion control.
+    fn enter_new_network(&self) -> Result<String> {
+        const CONGESTION_CONTROL: &str = "/proc/sys/net/ipv4/tcp_congestion_control";
+        qshield_net::enter_new_network()?;
+        // Otherwise one connection's loss would slow the next one's start.
+        fs::write("/proc/sys/net/ipv4/tcp_no_metrics_save", "1")
+            .context("can't set the new network's TCP options; /proc/sys must be writable")?;
+        if let Some(name) = &self.congestion_control {
+            fs::write(CONGESTION_CONTROL, name).with_context(|| {
+                format!("can't use {name:?}; give one from `sysctl net.ipv4.tcp_allowed_congestion_control`")
+            })?;
+        }
+        Ok(fs::read_to_string(CONGESTION_CONTROL)?.trim().to_owned())
+    }
 }
 
 /// The networks that it enters, and the gateways that it starts, end with the thread.
@@ -95,11 +114,7 @@ fn on_own_thread<T: Send>(work: impl Send + FnOnce() -> Result<T>) -> Result<T> 
 impl Case<'_> {
     fn measure(&self, plan: &Plan) -> Result<(Run<()>, Vec<Flow>)> {
         let enter = |own, peer| {
-            qshield_net::enter_new_network()?;
-            // Otherwise one connection's loss would slow the next one's start.
-            let forgetful = std::fs::write("/proc/sys/net/ipv4/tcp_no_metrics_save", "1");
-            forgetful
-                .context("can't set the new network's TCP options; /proc/sys must be writable")?;
+            plan.enter_new_network()?;
             anyhow::Ok(qshield_net::open_tun(own, peer, self.path.mtu)?)
         };
         let flags = format!(
@@ -148,7 +163,7 @@ impl Case<'_> {
         format!("{}, {} with {}, window {}", self.path, self.group, self.chain.0, self.window())
     }
 
-    fn describe(&self, run: &Run<()>, flows: &[Flow]) -> Value {
+    fn describe(&self, run: &Run<()>, flows: &[Flow], congestion_control: &str) -> Value {
         let median = |of: fn(&Flow) -> f64| {
             let middle = flows.iter().map(of).collect::<Samples>().percentile(50);
             (!run.done.is_empty()).then_some(middle as u64)
@@ -159,6 +174,7 @@ impl Case<'_> {
             "loss": self.path.loss,
             "bits_per_second": self.path.bits_per_second,
             "mtu": self.path.mtu,
+            "congestion_control": congestion_control,
             "group": self.group.name(),
             "chain": self.chain.0.to_string(),
             "window": self.window(),
@@ -171,7 +187,7 @@ impl Case<'_> {
     }
 }
 
-fn empty_report(plan: &Plan) -> Report {
+fn empty_report(plan: &Plan, congestion_control: &str) -> Report {
     let certificates =
         if plan.is_mutual { "Both ends show the chain" } else { "Only the server shows a chain" };
     Report {
@@ -197,7 +213,7 @@ fn empty_report(plan: &Plan) -> Report {
             Plot { title: "Round trips to the first byte", series: &[("", "round_trips")], is_logarithmic: false },
         ],
         notes: vec![
-            format!("Times run from connecting to the first byte of an answer. {certificates}, and nothing is resumed."),
+            format!("Times run from connecting to the first byte of an answer. {certificates}, and nothing is resumed. TCP uses {congestion_control}."),
             "× is the ratio to the path's first row, which is classical. Round trips are counted from packets; 3 is the least.".to_owned(),
         ],
         ..Report::new("paths")
