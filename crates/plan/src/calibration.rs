@@ -10,7 +10,7 @@ use serde_json::json;
 use crate::primitive::{Operation, Primitive};
 use crate::value;
 
-pub type Cycles = BTreeMap<(&'static str, Operation), f64>;
+pub(crate) type Cycles = BTreeMap<(&'static str, Operation), f64>;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Calibration {

@@ -95,7 +95,7 @@ impl Journey {
                 if tcp.is_window_auto && !is_answer {
                     windows[side] = windows[side].max(segments.min(MAX_AUTO_WINDOW));
                 }
-                let waits = slow_start(segments, &mut windows[side]);
+                let waits = slow_start(segments, &mut windows[side], tcp);
                 if is_answer {
                     journey.remainder = waits * path.round_trip + sending(segments, turn[side]);
                     journey.lone_segments += 1.0;
@@ -119,7 +119,8 @@ impl Journey {
     /// Times to the first byte, each with its chance.
     fn outcomes(&self, share: f64, Path { round_trip, loss, .. }: Path) -> Vec<(f64, f64)> {
         let burst_loss = 1.0 - (1.0 - loss).powf(self.inner_segments / self.bursts.max(1.0));
-        let kinds: [(f64, f64, &dyn Fn(f64) -> f64); 4] = [
+        type Delay<'a> = &'a dyn Fn(f64) -> f64;
+        let kinds: [(f64, f64, Delay<'_>); 4] = [
             (self.syns, loss, &|losses| FIRST_TIMEOUT * (losses.exp2() - 1.0)),
             (self.lone_segments, loss, &|losses| losses * (2.0 * round_trip + PROBE_ALLOWANCE)),
             (self.last_segments, loss, &|losses| losses * 2.0 * round_trip),
@@ -141,15 +142,15 @@ impl Journey {
     }
 }
 
-/// How often a flight waits for acknowledgements. Linux grows only a window that is over half full.
-fn slow_start(mut segments: f64, window: &mut f64) -> f64 {
+/// How often a flight waits for acknowledgements. CUBIC grows only a window that is over half full.
+fn slow_start(mut segments: f64, window: &mut f64, tcp: &Tcp) -> f64 {
     let mut waits = 0.0;
     while segments > *window {
         segments -= *window;
         *window *= 2.0;
         waits += 1.0;
     }
-    *window = window.max(2.0 * segments);
+    *window = if tcp.is_bbr { *window + segments } else { window.max(2.0 * segments) };
     waits
 }
 

@@ -24,7 +24,7 @@ pub mod value;
 mod wire;
 
 pub use allocation::Method;
-pub use calibration::{Calibration, Cycles, Role};
+pub use calibration::{Calibration, Role};
 pub use plan::Plan;
 pub use planning::Options;
 pub use primitive::{Operation, Primitive};

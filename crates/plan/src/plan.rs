@@ -1,4 +1,4 @@
-//! The answer. Its fields are the JSON's, in which a figure with no limit is null.
+//! The answer. Its fields are the JSON's, in which a figure with no limit or no meaning is null.
 
 use serde::Serialize;
 

@@ -45,7 +45,8 @@ impl Question {
                 .map(|cpus| Host::new(cpus, profile.clone()));
             self.add(&mut scenario, suite, hosts, options.headroom).map_err(Error::msg)?;
         }
-        Ok(Plan { is_comparison: true, ..scenario.plan(options) })
+        let [requested, served, lowest_qos] = [f64::NAN; 3];
+        Ok(Plan { is_comparison: true, requested, served, lowest_qos, ..scenario.plan(options) })
     }
 
     fn add(

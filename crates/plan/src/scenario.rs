@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use qshield_text::toml_file::suggestion;
+use unicode_normalization::UnicodeNormalization;
 
 use crate::connection::Connection;
 use crate::host::Host;
@@ -46,7 +47,7 @@ pub(crate) struct Demand {
 impl Scenario {
     pub(crate) fn add_node(&mut self, node: Node) -> Result<usize, String> {
         has_room(self.network.nodes.len(), MAX_NODES, "hosts and routers")?;
-        if self.node_names.insert(node.name.to_lowercase(), self.network.nodes.len()).is_some() {
+        if self.node_names.insert(key(&node.name), self.network.nodes.len()).is_some() {
             return Err(format!(
                 "there is already a host or router called {:?}; rename one",
                 node.name
@@ -63,7 +64,7 @@ impl Scenario {
 
     pub(crate) fn add_suite(&mut self, suite: Suite) -> Result<usize, String> {
         has_room(self.suites.len(), MAX_SUITES, "suites")?;
-        if self.suite_names.insert(suite.name.to_lowercase(), self.suites.len()).is_some() {
+        if self.suite_names.insert(key(&suite.name), self.suites.len()).is_some() {
             return Err(format!("there is already a suite called {:?}; rename one", suite.name));
         }
         self.suites.push(suite);
@@ -79,7 +80,7 @@ impl Scenario {
     }
 
     pub(crate) fn find_node(&self, name: &str) -> Option<usize> {
-        self.node_names.get(&name.to_lowercase()).copied()
+        self.node_names.get(&key(name)).copied()
     }
 
     pub(crate) fn node_named(&self, name: &str) -> Result<usize, String> {
@@ -91,8 +92,7 @@ impl Scenario {
 
     /// One of the scenario's own, or else one that is built in or spelt out.
     pub(crate) fn suite_named(&mut self, name: &str) -> Result<usize, String> {
-        let known =
-            |scenario: &Self, name: &str| scenario.suite_names.get(&name.to_lowercase()).copied();
+        let known = |scenario: &Self, name: &str| scenario.suite_names.get(&key(name)).copied();
         if let Some(index) = known(self, name) {
             return Ok(index);
         }
@@ -111,6 +111,11 @@ impl Scenario {
             format!("{name:?} is a router, which makes no handshakes; make it a [[host]]")
         })
     }
+}
+
+/// Names that look the same are the same, whatever their case.
+pub(crate) fn key(name: &str) -> String {
+    name.nfkc().flat_map(char::to_lowercase).collect()
 }
 
 fn has_room(count: usize, most: usize, what: &str) -> Result<(), String> {

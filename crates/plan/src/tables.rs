@@ -23,7 +23,7 @@ impl Plan {
         }
         let short = self.demands.iter().filter(|demand| demand.reason.is_some());
         let needed =
-            format!("What is needed serves everything with {} left free.", percent(self.headroom));
+            format!("NEEDED would serve everything with {} left free.", percent(self.headroom));
         match short.clone().min_by(|one, other| one.qos.total_cmp(&other.qos)) {
             None => {
                 format!("All {} connections a second are served. {needed}", figure(self.requested))
@@ -64,7 +64,7 @@ impl Plan {
             };
             let served = table(
                 "What each is served",
-                "SUITE|SERVED|QOS|BOTTLENECK|SERVER FILLS",
+                "SUITE|SERVED|QOS|BOTTLENECK|CROSSOVER",
                 &self.demands,
                 most,
                 |demand| -demand.qos,

@@ -166,6 +166,10 @@ fn a_flight_past_the_window_and_a_retry_each_cost_a_round_trip() {
         ("bytes = { certificates = 14500 }", 4),
         ("bytes = { certificates = 44000 }", 5),
         ("bytes = { certificates = 14500 }; client_auth = true", 5),
+        (
+            "bytes = { certificates = 14500 }; client_auth = true; [tcp]; congestion_control = 'BBR'",
+            4,
+        ),
         ("bytes = { certificates = 14500 }; resumption = 0.6", 3),
         ("bytes = { certificates = 44000 }; [tcp]; initial_window = 'auto'", 3),
         ("bytes = { certificates = 14000 }; [tcp]; mss = 1200", 4),
@@ -237,7 +241,7 @@ fn a_demand_takes_a_second_route_only_when_it_must_and_none_gives_qos_zero() {
     };
     assert_eq!(routes(90.0), (90.0, 1, ["client", "north", "server"].map(str::to_owned).into()));
     assert_eq!(
-        [150.0, 900.0].map(|rate| routes(rate)).map(|(served, count, _)| (served, count)),
+        [150.0, 900.0].map(routes).map(|(served, count, _)| (served, count)),
         [(150.0, 2), (200.0, 2)]
     );
 

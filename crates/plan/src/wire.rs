@@ -31,6 +31,8 @@ pub(crate) struct Tcp {
     pub(crate) initial_window: f64,
     /// Whether the window is raised to fit the flight, as by `--initial-window auto`.
     pub(crate) is_window_auto: bool,
+    /// BBR widens the window for every segment that is acknowledged, even when it wasn't full.
+    pub(crate) is_bbr: bool,
     /// Of each packet.
     pub(crate) header: f64,
 }
@@ -49,7 +51,13 @@ pub(crate) struct Flights {
 impl Default for Tcp {
     /// Linux on Ethernet, with IPv4 and timestamps.
     fn default() -> Self {
-        Self { mss: 1448.0, initial_window: 10.0, is_window_auto: false, header: 66.0 }
+        Self {
+            mss: 1448.0,
+            initial_window: 10.0,
+            is_window_auto: false,
+            is_bbr: false,
+            header: 66.0,
+        }
     }
 }
 

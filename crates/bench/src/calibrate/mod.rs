@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Error, Result};
 use gateway::Lab;
 use operations::Timer;
-use qshield_plan::{Calibration, Cycles, Primitive, Role, Suite};
+use qshield_plan::{Calibration, Primitive, Role, Suite};
 use qshield_tls::distinct;
 use serde_json::json;
 
@@ -67,7 +67,7 @@ pub fn run(algorithms: &[Primitive], duration: Duration) -> Result<(Calibration,
             .iter()
             .flat_map(Timer::seconds)
             .map(|(key, seconds)| (key, seconds * clock))
-            .collect::<Cycles>(),
+            .collect(),
     };
     let cycles = suites
         .iter()

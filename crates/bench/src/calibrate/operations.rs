@@ -32,14 +32,16 @@ impl Timer {
 
     /// Runs at least once, unless earlier turns have already taken far longer.
     pub(super) fn measure(&mut self, each: Duration) -> Result<()> {
-        let (start, is_slow) = (Instant::now(), self.runs == 1 && self.spent[0] > 25 * each);
-        while !is_slow {
+        if self.runs == 1 && self.spent[0] > 25 * each {
+            return Ok(());
+        }
+        let end = Instant::now() + each * self.primitive.operations().len() as u32;
+        loop {
             self.run()?;
-            if start.elapsed() >= each * self.primitive.operations().len() as u32 {
-                break;
+            if Instant::now() >= end {
+                return Ok(());
             }
         }
-        Ok(())
     }
 
     pub(super) fn seconds(&self) -> impl Iterator<Item = ((&'static str, Operation), f64)> {

@@ -78,6 +78,11 @@ fn read_tcp(mut table: Table<'_>) -> Result<Tcp, FileError> {
                 .map(Some)
         }
     };
+    let is_bbr = table.one("congestion_control", |text| match text.to_lowercase().as_str() {
+        "cubic" | "reno" => Ok(false),
+        "bbr" => Ok(true),
+        _ => Err(format!("{text:?} isn't modelled; give cubic, reno or bbr")),
+    })?;
     let mss = table
         .one("mss", |text| within(value::bytes(text)?, 88.0..=65_495.0, "from 88 to 65495"))?;
     let header =
@@ -88,6 +93,7 @@ fn read_tcp(mut table: Table<'_>) -> Result<Tcp, FileError> {
         mss: mss.unwrap_or(usual.mss),
         header: header.unwrap_or(usual.header),
         initial_window: initial_window.flatten().unwrap_or(usual.initial_window),
+        is_bbr: is_bbr.unwrap_or(usual.is_bbr),
         is_window_auto: initial_window == Some(None),
     })
 }

@@ -10,7 +10,7 @@ use super::topology::Topology;
 use super::{needed, text};
 use crate::host::{Host, Profile};
 use crate::network::{Link, Node};
-use crate::scenario::Scenario;
+use crate::scenario::{Scenario, key};
 use crate::value;
 
 /// A topology's demands, between nodes of the scenario.
@@ -108,7 +108,7 @@ impl<'a> Builder<'a> {
     ) -> Result<Matrix, String> {
         let (mut nodes, mut taken) = (Vec::new(), HashSet::new());
         for site in sites {
-            let is_first = taken.insert(site.name.to_lowercase());
+            let is_first = taken.insert(key(&site.name));
             let name = if is_first { site.name } else { format!("{} #{}", site.name, site.id) };
             let node = match self.scenario.find_node(&name) {
                 Some(node) => node,

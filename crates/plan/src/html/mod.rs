@@ -41,7 +41,7 @@ impl Plan {
             .filter(|ratio| ratio.is_finite())
             .fold(1.0, f64::max);
         html! {
-            @if let Some(first) = suites.first() {
+            @if let [first, _, ..] = suites {
                 h2 { "The suites compared" }
                 p.quiet { "What one connection needs, as a ratio to " (first.name) "." }
                 table.bars {
