@@ -24,6 +24,7 @@ mod links;
 mod observing;
 mod paths;
 mod pki;
+mod planning;
 mod qkd;
 mod relaying;
 mod reloading;

@@ -7,6 +7,7 @@ mod fleet;
 mod gateway;
 mod namespace;
 pub mod qkd;
+pub mod relay;
 mod sandbox;
 
 use std::time::{Duration, Instant};

@@ -32,6 +32,7 @@ mod local_ca;
 mod mutual_tls;
 mod network_paths;
 mod our_chains;
+mod planning;
 mod postgres;
 mod public_vectors;
 mod qkd;

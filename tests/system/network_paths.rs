@@ -9,7 +9,7 @@ use crate::authority::result_of;
 use crate::peers::Process;
 use crate::support::{Gateway, Sandbox, eventually};
 
-fn columns<const N: usize>(arguments: &str, fields: [&str; N]) -> Value {
+pub fn columns<const N: usize>(arguments: &str, fields: [&str; N]) -> Value {
     // It bounds its own time, which may be more than the sandbox would wait.
     let done =
         Sandbox::new().qshield(&format!("bench paths {arguments} --format json")).output().unwrap();

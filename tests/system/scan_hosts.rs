@@ -6,7 +6,7 @@ use crate::expect::{logged, scanned};
 use crate::peers::certificates::{Chain, FOR_LOCALHOST, ML_DSA_65, ML_DSA_87, P256, RSA};
 use crate::peers::openssl::Server;
 use crate::peers::postgres::Postgres;
-use crate::peers::{Process, chromium, running_as_root};
+use crate::peers::{chromium, openssh};
 use crate::support::{Sandbox, backend};
 
 fn probe(sandbox: &Sandbox, target: impl std::fmt::Display) -> Value {
@@ -82,13 +82,6 @@ fn openssl_servers_are_judged_by_what_they_negotiate_and_all_that_they_support()
 #[test]
 #[ignore = "needs real peers; run scripts/system-tests"]
 fn openssh_is_found_on_any_port_and_judged_by_its_key_exchanges() {
-    let sandbox = Sandbox::new();
-    let mut keygen = sandbox.command("ssh-keygen", "-q -t ed25519 -f host -N");
-    keygen.arg("");
-    Process::run(keygen).assert_success();
-    if running_as_root() {
-        std::fs::create_dir_all("/run/sshd").unwrap();
-    }
     for (exchanges, chosen, status, accepts_classical) in [
         (
             "curve25519-sha256,sntrup761x25519-sha512@openssh.com",
@@ -104,14 +97,8 @@ fn openssh_is_found_on_any_port_and_judged_by_its_key_exchanges() {
         ),
         ("diffie-hellman-group14-sha256", "diffie-hellman-group14-sha256", "classical", true),
     ] {
-        let (address, key) = (backend::lasting_address(), sandbox.path("host"));
-        let options =
-            format!("-o ListenAddress={address} -o KexAlgorithms={exchanges} -o PidFile=none");
-        let mut sshd = Process::spawn(sandbox.command(
-            "/usr/sbin/sshd",
-            &format!("-D -e -f /dev/null -h {} {options}", key.display()),
-        ));
-        sshd.wait_for("Server listening");
+        let sandbox = Sandbox::new();
+        let (_sshd, address) = openssh::serve(&sandbox, &format!("-o KexAlgorithms={exchanges}"));
         let finding = probe(&sandbox, address);
         logged(
             &finding,

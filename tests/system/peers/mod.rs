@@ -2,6 +2,7 @@
 
 pub mod certificates;
 pub mod chromium;
+pub mod openssh;
 pub mod openssl;
 pub mod postgres;
 mod process;

@@ -11,3 +11,4 @@ mod composite_signatures;
 mod kems;
 mod keys;
 mod tokens;
+mod topologies;
