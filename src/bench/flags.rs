@@ -64,7 +64,7 @@ pub(crate) struct Calibrate {
     /// Only these, beside those that connections are measured with [default: all but ten of SLH-DSA's sets]
     #[arg(long, value_name = "A", value_delimiter = ',', value_parser = measurable)]
     pub(super) algorithm: Vec<Primitive>,
-    /// Every algorithm, which takes a minute or more
+    /// Every algorithm, with the slow sets of SLH-DSA
     #[arg(long, conflicts_with = "algorithm")]
     pub(super) all: bool,
     /// For each kind of connection
