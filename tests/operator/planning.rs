@@ -170,6 +170,22 @@ fn a_calibration_of_the_first_version_still_opens() {
     assert_eq!(times, [1.5 * (10.0 + 30.0 + 50.0) + 100.0, 1.1 * (20.0 + 40.0) + 200.0]);
 }
 
+#[test]
+fn the_flags_calibration_comes_before_the_default_one_and_after_a_hosts_own() {
+    let sandbox = Sandbox::new();
+    for file in ["flag", "default", "own"] {
+        sandbox.write(file, include_str!("calibration-1.toml"));
+    }
+    let demand = "[[demand]]\nfrom = 'a'\nto = 'b'\nrate = 1\nsuite = 'classical'";
+    let hosts = format!("[defaults]\ncalibration = 'default'\n{TWO_HOSTS}calibration = 'own'");
+    sandbox.write("plan.toml", format!("{hosts}\n{demand}"));
+    let used = |flag: &str| {
+        column(&sandbox.json(&format!("plan plan.toml {flag}")), "hosts", "calibration")
+    };
+    assert_eq!(used(""), json!(["default", "own"]));
+    assert_eq!(used("--calibration flag"), json!(["flag", "own"]));
+}
+
 /// Of the last of so many connections.
 fn bytes_between(connect: &Gateway, counter: &Counter, connections: usize) -> [f64; 2] {
     for number in 0..connections {

@@ -185,6 +185,29 @@ fn a_flight_past_the_window_and_a_retry_each_cost_a_round_trip() {
 }
 
 #[test]
+fn each_packet_has_a_header_and_every_second_segment_an_acknowledgement() {
+    let packets = |keys: &str| {
+        let found = plain(&format!("{keys}; [tcp]; header = 50"), "capacity = '1G'");
+        [found.bytes_up - found.payload_bytes_up, found.bytes_down - found.payload_bytes_down]
+            .map(|headers| headers / 50.0)
+    };
+    assert_eq!(packets("response = 0"), [7.0, 5.0]);
+    assert_eq!(packets("response = 14000"), [7.0 + 5.0, 5.0 + 10.0]);
+}
+
+#[test]
+fn a_host_needs_memory_for_each_open_connection_and_its_peers_chain() {
+    let hosts = "host = [{name = 'a'}, {name = 'b'}]\n[defaults]\nmemory_per_connection = 7000";
+    let suite = "[[suite]]\nname = 's'\nkey_exchange = 'X25519'\nsignature = 'Ed25519'";
+    let keys = "lifetime = '1000s'\nbytes = { certificates = 3000 }";
+    let demand = "[[demand]]\nfrom = 'a'\nto = 'b'\nsuite = 's'\nrate = 100";
+    let scenario = Scenario::parse(&[hosts, suite, keys, demand].join("\n")).unwrap();
+    let plan = scenario.plan(Options { headroom: 0.5, ..Options::default() });
+    let megabytes = [0, 1].map(|host| (plan.hosts[host].memory_bytes_needed / 1e6).round());
+    assert_eq!(megabytes, [2000.0, 1400.0]);
+}
+
+#[test]
 fn loss_shows_in_the_tail_once_it_meets_one_connection_in_a_hundred() {
     let times = |loss: &str| {
         let found = plain("", &format!("capacity = '1000T'; delay = '50ms'; loss = '{loss}'"));
