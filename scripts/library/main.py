@@ -6,6 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from compare.toolkit import build_qshield
+
 from .streams import compare_streams
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -22,10 +24,8 @@ def main() -> None:
         if options.only != "streams":
             compare_python(Path(name) / "venv")
         if options.only != "python":
-            if not options.binary:
-                subprocess.run(["cargo", "build", "--release", "--locked"], cwd=ROOT, check=True)
             peers = subprocess.check_output([ROOT / "scripts/install-peers", "age"], text=True)
-            binary = options.binary or ROOT / "target/release/qshield"
+            binary = options.binary or build_qshield()
             compare_streams(binary, Path(peers.strip()) / "bin/age", Path(name))
 
 

@@ -1,15 +1,14 @@
 """The command line, and the table of predictions beside measurements."""
 
 import argparse
-import subprocess
 import tempfile
 from pathlib import Path
 from statistics import median
 
+from compare.toolkit import build_qshield
+
 from . import accuracy, speed
 from .model import Qshield
-
-ROOT = Path(__file__).resolve().parents[2]
 
 
 def main() -> None:
@@ -18,9 +17,7 @@ def main() -> None:
     parser.add_argument("--only", choices=["accuracy", "speed"], help="accuracy needs root")
     parser.add_argument("--germany50", type=Path, help="TopoHub's data/sndlib/germany50.json")
     arguments = parser.parse_args()
-    if not arguments.binary:
-        subprocess.run(["cargo", "build", "--release", "--locked"], cwd=ROOT, check=True)
-    binary: Path = arguments.binary or ROOT / "target/release/qshield"
+    binary: Path = arguments.binary or build_qshield()
     with tempfile.TemporaryDirectory() as folder:
         qshield = Qshield(binary.resolve(), Path(folder))
         if arguments.only != "speed":

@@ -11,6 +11,8 @@ from itertools import cycle, islice
 from pathlib import Path
 from statistics import median
 
+from compare.toolkit import build_qshield
+
 from .programs import Command, Cost, gateway, measure
 from .traffic import Turn, encrypted_body, record_handshake, web_page, write_capture
 
@@ -35,14 +37,12 @@ TSHARK_FIELDS = [
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time `qshield scan` beside tshark and OpenSSL.")
     parser.add_argument("--binary", type=Path, help="the qshield to measure [default: build it]")
-    binary: Path | None = parser.parse_args().binary
-    if not binary:
-        subprocess.run(["cargo", "build", "--release", "--locked"], cwd=ROOT, check=True)
+    binary: Path = parser.parse_args().binary or build_qshield()
     installer: Command = [ROOT / "scripts/install-peers", "openssl", "tshark"]
     peers = Path(subprocess.check_output(installer, text=True).strip())
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        qshield: Command = [binary or ROOT / "target/release/qshield", "--home", folder]
+        qshield: Command = [binary, "--home", folder]
         compare_probes(qshield, folder, peers / "bin/openssl")
         compare_captures(qshield, folder)
 

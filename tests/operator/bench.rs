@@ -2,11 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Sandbox, backend};
-
-fn column(report: &Value, field: &str) -> Value {
-    report["results"].as_array().unwrap().iter().map(|row| row[field].clone()).collect()
-}
+use crate::support::{Sandbox, backend, column};
 
 #[test]
 fn primitives_come_beside_the_classical_ones_with_their_sizes() {
@@ -39,10 +35,10 @@ fn primitives_come_beside_the_classical_ones_with_their_sizes() {
 fn timing_catches_the_leaky_comparison_and_passes_the_constant_time_one() {
     let report = Sandbox::new().json("bench timing --algorithm ML-DSA-44 --samples 1000");
     assert_eq!(
-        column(&report, "operation"),
+        column(&report["results"], "operation"),
         json!(["noise floor", "constant-time comparison", "leaky comparison", "sign"])
     );
-    assert_eq!(column(&report, "differs").as_array().unwrap()[1..3], [false, true]);
+    assert_eq!(column(&report["results"], "differs").as_array().unwrap()[1..3], [false, true]);
     assert!(
         ["a screen, not a proof", "ML-DSA signing varies by design"]
             .iter()
@@ -53,20 +49,24 @@ fn timing_catches_the_leaky_comparison_and_passes_the_constant_time_one() {
 #[test]
 fn our_gateway_gets_exactly_the_count_and_each_group_its_own_bytes() {
     let report = Sandbox::new().json("bench handshake --group MLKEM512,X25519MLKEM768 --chain ML-DSA-44 --mutual --count 12 --duration 1m");
-    assert_eq!(column(&report, "group"), json!(["X25519", "MLKEM512", "X25519MLKEM768"]));
     assert_eq!(
-        (column(&report, "completed"), column(&report, "failed")),
+        column(&report["results"], "group"),
+        json!(["X25519", "MLKEM512", "X25519MLKEM768"])
+    );
+    assert_eq!(
+        (column(&report["results"], "completed"), column(&report["results"], "failed")),
         (json!([12, 12, 12]), json!([0, 0, 0]))
     );
     let more = |field| {
-        column(&report, field)[2].as_f64().unwrap() - column(&report, field)[1].as_f64().unwrap()
+        column(&report["results"], field)[2].as_f64().unwrap()
+            - column(&report["results"], field)[1].as_f64().unwrap()
     };
     assert_eq!(
         (more("handshake_bytes_up"), more("handshake_bytes_down")),
         (1216.0 - 800.0, 1120.0 - 768.0)
     );
-    assert!(column(&report, "handshake_bytes_ratio")[1].as_f64().unwrap() > 3.0);
-    assert!(column(&report, "server_memory_mib")[0].as_f64().unwrap() > 1.0);
+    assert!(column(&report["results"], "handshake_bytes_ratio")[1].as_f64().unwrap() > 3.0);
+    assert!(column(&report["results"], "server_memory_mib")[0].as_f64().unwrap() > 1.0);
 }
 
 #[test]
@@ -84,7 +84,7 @@ fn a_named_server_gets_no_more_than_the_bounds_and_its_refusals_are_explained() 
     let report = sandbox
         .json(&format!("{bench} --cert own.crt --key own.key --count 5 --rate 1000 --duration 1m"));
     assert_eq!(
-        (column(&report, "completed"), column(&report, "p50_ms_ratio")),
+        (column(&report["results"], "completed"), column(&report["results"], "p50_ms_ratio")),
         (json!([0, 5]), json!([null, null]))
     );
     assert!(report["notes"].to_string().contains("X25519: 5 failed"));
@@ -95,7 +95,8 @@ fn a_named_server_gets_no_more_than_the_bounds_and_its_refusals_are_explained() 
         "{bench} --cert own.crt --key own.key --count 1000000 --rate 10 --duration 500ms"
     ));
     assert!(
-        column(&slow, "completed")[1] == 5 && column(&slow, "per_second")[1].as_f64() <= Some(10.0)
+        column(&slow["results"], "completed")[1] == 5
+            && column(&slow["results"], "per_second")[1].as_f64() <= Some(10.0)
     );
     sandbox.fails(&format!("{bench} --count 5"), 1, "no connection completed");
 }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::client::{ping, tcp};
 use crate::support::relay::Counter;
-use crate::support::{Gateway, Sandbox, backend};
+use crate::support::{Gateway, Sandbox, backend, column};
 
 const SCENARIO: &str = include_str!("../../examples/plan/offices.toml");
 const DEMANDS: &str = include_str!("../../examples/plan/demands.csv");
@@ -19,10 +19,6 @@ fn example() -> Sandbox {
     sandbox
 }
 
-fn column(plan: &Value, list: &str, field: &str) -> Value {
-    plan[list].as_array().unwrap().iter().map(|row| row[field].clone()).collect()
-}
-
 fn number(value: &Value) -> f64 {
     value.as_f64().unwrap()
 }
@@ -31,7 +27,7 @@ fn number(value: &Value) -> f64 {
 fn the_example_names_what_breaks_first_in_json_in_tables_and_on_a_page() {
     let sandbox = example();
     let plan = sandbox.json("plan plans/offices.toml --html page");
-    assert_eq!(column(&plan, "demands", "bottleneck"), json!([null, null, "link branch line"]));
+    assert_eq!(column(&plan["demands"], "bottleneck"), json!([null, null, "link branch line"]));
     let short = &plan["demands"][2];
     assert_eq!(short["route"], json!(["branch", "edge", "api"]));
     let carried = 20e6 * 0.999 / (8.0 * number(&short["bytes_down"]));
@@ -66,9 +62,9 @@ fn names_stay_text_on_the_page() {
 fn one_line_compares_three_suites_and_gives_each_the_whole_link() {
     let sandbox = Sandbox::new();
     let plan = sandbox.json("plan --rate 1000 --link 100Mbps --rtt 40ms");
-    assert_eq!(column(&plan, "suites", "name"), json!(["classical", "hybrid", "post-quantum"]));
-    assert_eq!(column(&plan, "demands", "bottleneck_kind"), json!([null, null, "link"]));
-    assert_eq!(column(&plan, "suites", "round_trips"), json!([3, 3, 4]));
+    assert_eq!(column(&plan["suites"], "name"), json!(["classical", "hybrid", "post-quantum"]));
+    assert_eq!(column(&plan["demands"], "bottleneck_kind"), json!([null, null, "link"]));
+    assert_eq!(column(&plan["suites"], "round_trips"), json!([3, 3, 4]));
     assert_eq!([&plan["requested"], &plan["served"]], [&Value::Null; 2]);
     for need in ["server_cpus", "server_memory", "bandwidth"] {
         let ratios = [0, 1, 2].map(|suite| number(&plan["suites"][suite]["ratios"][need]));
@@ -76,7 +72,7 @@ fn one_line_compares_three_suites_and_gives_each_the_whole_link() {
     }
     let own = sandbox.json("plan --rate 1k --suite mlkem1024+ml-dsa-87/ml-dsa-87 --cpus 0.01");
     assert_eq!(own["suites"][1]["algorithms"], "MLKEM1024+ML-DSA-87/ML-DSA-87");
-    assert_eq!(column(&own, "demands", "bottleneck_kind"), json!(["host", "host"]));
+    assert_eq!(column(&own["demands"], "bottleneck_kind"), json!(["host", "host"]));
     for (arguments, cause) in [
         ("--rate -1", "negative"),
         ("--rate 1 --link 10MB/s", "in bytes"),
@@ -140,7 +136,7 @@ fn one_past_each_limit_is_refused() {
 fn a_calibration_is_measured_and_serves_the_hosts_that_name_it() {
     let sandbox = Sandbox::new();
     let report = sandbox.json("bench calibrate --algorithm ML-DSA-44 --duration 500ms -o b.toml");
-    let cycles = |algorithm: &str, operation: &str| {
+    let microseconds = |algorithm: &str, operation: &str| {
         let mut rows = report["results"].as_array().unwrap().iter();
         let is_it = |row: &&Value| row["algorithm"] == algorithm && row["operation"] == operation;
         number(&rows.find(is_it).unwrap()["microseconds"])
@@ -151,8 +147,8 @@ fn a_calibration_is_measured_and_serves_the_hosts_that_name_it() {
     };
     sandbox.write("plan.toml", scenario("X25519+ML-DSA-44"));
     let plan = sandbox.json("plan plan.toml");
-    assert_eq!(column(&plan, "hosts", "calibration"), json!(["built-in", "b.toml"]));
-    let measured = cycles("X25519", "encaps") + cycles("ML-DSA-44", "sign");
+    assert_eq!(column(&plan["hosts"], "calibration"), json!(["built-in", "b.toml"]));
+    let measured = microseconds("X25519", "encaps") + microseconds("ML-DSA-44", "sign");
     assert!((number(&plan["demands"][0]["server_us"]) / measured - 1.0).abs() < 1e-3);
 
     sandbox.write("plan.toml", scenario("X25519+ML-DSA-87"));
@@ -180,7 +176,7 @@ fn the_flags_calibration_comes_before_the_default_one_and_after_a_hosts_own() {
     let hosts = format!("[defaults]\ncalibration = 'default'\n{TWO_HOSTS}calibration = 'own'");
     sandbox.write("plan.toml", format!("{hosts}\n{demand}"));
     let used = |flag: &str| {
-        column(&sandbox.json(&format!("plan plan.toml {flag}")), "hosts", "calibration")
+        column(&sandbox.json(&format!("plan plan.toml {flag}"))["hosts"], "calibration")
     };
     assert_eq!(used(""), json!(["default", "own"]));
     assert_eq!(used("--calibration flag"), json!(["flag", "own"]));

@@ -19,6 +19,7 @@ pub use gateway::Gateway;
 pub use namespace::in_own_network;
 #[allow(unused_imports)]
 pub use sandbox::{Finished, Sandbox};
+use serde_json::Value;
 
 /// Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(30);
@@ -31,4 +32,9 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
         assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(10));
     }
+}
+
+/// One field of each item in a JSON list.
+pub fn column(list: &Value, field: &str) -> Value {
+    list.as_array().unwrap().iter().map(|item| item[field].clone()).collect()
 }

@@ -5,11 +5,7 @@ use serde_json::{Value, json};
 
 use crate::fleet_replicas::{Replicas, is_attached};
 use crate::peers::postgres::{PASSWORD, Postgres};
-use crate::support::{Fleet, Sandbox, echoes};
-
-fn column(list: &Value, field: &str) -> Value {
-    list.as_array().unwrap().iter().map(|item| item[field].clone()).collect()
-}
+use crate::support::{Fleet, Sandbox, column, echoes};
 
 fn secret_of(token: &str) -> String {
     let body = &token["qshield1_".len()..token.len() - 8];

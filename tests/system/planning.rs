@@ -21,28 +21,25 @@ fn predicted(suite: &str, tcp: &str) -> Value {
 #[ignore = "needs root; run scripts/system-tests"]
 fn round_trips_are_predicted_exactly() {
     for (group, chain, mutual, mtu, control) in [
-        ("X25519MLKEM768", "ML-DSA-44/ML-DSA-44/ML-DSA-44", false, 1500, ""),
-        ("X25519MLKEM768", "ML-DSA-87/ML-DSA-87/ML-DSA-87", true, 1500, "reno"),
-        ("X25519HQC3", "ML-DSA-87/ML-DSA-87/ML-DSA-87", true, 1500, ""),
-        ("X25519HQC3", "ML-DSA-87/ML-DSA-87/ML-DSA-87", true, 700, "reno"),
+        ("X25519MLKEM768", "ML-DSA-44/ML-DSA-44/ML-DSA-44", false, 1500, None),
+        ("X25519MLKEM768", "ML-DSA-87/ML-DSA-87/ML-DSA-87", true, 1500, Some("reno")),
+        ("X25519HQC3", "ML-DSA-87/ML-DSA-87/ML-DSA-87", true, 1500, None),
+        ("X25519HQC3", "ML-DSA-87/ML-DSA-87/ML-DSA-87", true, 700, Some("reno")),
     ] {
         let (leaf, issuers) = chain.split_once('/').unwrap();
         let suite = format!(
             "key_exchange = '{group}'\nsignature = '{leaf}'\nissuers = {:?}\nclient_auth = {mutual}",
             Vec::from_iter(issuers.split('/'))
         );
+        let control_flag = control.map(|name| format!("--congestion-control {name}"));
         let arguments = format!(
             "--path delay=100ms,mtu={mtu} --group {group} --chain {chain} --count 3 --rate 5 {} {}",
             if mutual { "--mutual" } else { "" },
-            if control.is_empty() {
-                String::new()
-            } else {
-                format!("--congestion-control {control}")
-            }
+            control_flag.unwrap_or_default()
         );
         let measured = columns(&arguments, ["round_trips", "congestion_control"]);
         let used = &measured[0][1];
-        assert!(control.is_empty() || used == control);
+        assert!(control.is_none_or(|name| used == name));
         for (row, window) in [(1, "10"), (2, "'auto'")] {
             let tcp = format!(
                 "mss = {}\ninitial_window = {window}\ncongestion_control = {used}",
