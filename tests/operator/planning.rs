@@ -124,7 +124,7 @@ fn one_past_each_limit_is_refused() {
             "at most 1000",
         ),
         ("[[demand_file]]\nfile = 'd.csv'\nsuite = 'hybrid'".to_owned(), "at most 100000"),
-        ("[topology]\nfile = 'deep.gml'".to_owned(), "32"),
+        ("[topology]\nfile = 'deep.gml'".to_owned(), "more than 32 deep"),
         ("[topology]\nfile = 'large.gml'".to_owned(), "32 MiB"),
     ] {
         sandbox.write("plan.toml", TWO_HOSTS.to_owned() + &more);

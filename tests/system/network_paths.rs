@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::authority::result_of;
+use crate::authority::{fails, result_of};
 use crate::peers::Process;
 use crate::support::{Gateway, Sandbox, eventually};
 
@@ -157,4 +157,11 @@ fn without_privileges_the_gateway_goes_on_and_the_benchmark_names_them() {
     Process::run(without_privileges(&sandbox, "bench paths"))
         .assert_failure()
         .assert_says("CAP_SYS_ADMIN and CAP_NET_ADMIN");
+}
+
+#[test]
+#[ignore = "needs root; run scripts/system-tests"]
+fn a_congestion_control_that_the_kernel_lacks_is_refused() {
+    let arguments = "bench paths --path lan --chain classical --count 1 --congestion-control none";
+    fails(&Sandbox::new(), arguments, &["can't use \"none\"", "tcp_allowed_congestion_control"]);
 }

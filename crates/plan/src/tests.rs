@@ -348,6 +348,11 @@ fn a_mistake_is_named_with_its_line() {
             "10: `resumption`: only TLS resumes",
         ),
         ("cycles", "issuers = 'Ed448'\ncycles", "17: the calibration of"),
+        (
+            "rate = 5",
+            "rate = 5\n[tcp]\ncongestion_control = 'vegas'",
+            "22: `congestion_control`: \"vegas\" isn't modelled",
+        ),
         ("cycles", &nine_issuers, "9: `issuers`: a chain has at most 8"),
     ] {
         let problem = Scenario::parse(&good.replace(right, wrong)).err().unwrap().to_string();
