@@ -37,4 +37,5 @@ mod revocation;
 mod routing;
 mod scanning;
 mod signer;
+mod stored;
 mod tokens;
