@@ -92,7 +92,7 @@ enum Command {
     Encrypt(encrypt::Encrypt),
     /// Decrypt an age file or stream
     Decrypt(encrypt::Decrypt),
-    /// Move age files from classical to post-quantum recipients, in place
+    /// Move age files to other post-quantum recipients, in place
     Rewrap(rewrap::Rewrap),
     /// Sign a file
     Sign(sign::Sign),

@@ -126,7 +126,7 @@ impl Rewrap {
         }))?;
         ensure!(
             tally.failed == 0,
-            "{} failed, and stay as they were; mend the causes above, and run this again",
+            "{} failed, and stay as they were; fix the causes above, and run this again",
             tally.failed
         );
         Ok(())
@@ -140,6 +140,11 @@ fn is_folder(entry: &DirEntry) -> bool {
 fn explained<T>(outcome: Result<T, Error>) -> Result<T> {
     match outcome {
         Err(error @ Error::FewerRecipients(_)) => bail!("{error} with `--allow-fewer`"),
+        Err(error @ Error::NoMatchingKey(_)) => {
+            bail!(
+                "{error}; add a key that opens it with `-i`, even if that is one of the `-r` keys"
+            )
+        }
         other => Ok(other?),
     }
 }

@@ -78,7 +78,7 @@ pub(crate) fn decrypt_stream(
     copy(py, source, destination, |input, output| age::decrypt(&keys, input, output))
 }
 
-/// Moves one age file from classical to post-quantum recipients, in place, and says what it found.
+/// Moves one age file to exactly these recipients, in place, and says what it found.
 #[pyfunction]
 #[pyo3(signature = (path, keys, recipients, *, allow_fewer=false))]
 pub(crate) fn rewrap(

@@ -57,9 +57,9 @@ fn a_tree_moves_and_what_needs_no_change_is_untouched() {
     let before = untouched();
 
     let counts = |dry_run: bool, moved: u8| json!({ "schema": 1, "dry_run": dry_run, "rewrapped": moved, "already_safe": 3 - moved, "not_age": 1, "links_not_followed": 2, "failed": 0 });
-    assert_eq!(sandbox.json(&format!("{REWRAP} tree --dry-run")), counts(true, 2));
+    assert_eq!(sandbox.json(&format!("{REWRAP} -i new.key tree --dry-run")), counts(true, 2));
     assert_eq!(sandbox.json(&format!("{REWRAP} -i new.key tree")), counts(false, 2));
-    assert_eq!(sandbox.json(&format!("{REWRAP} tree")), counts(false, 0));
+    assert_eq!(sandbox.json("rewrap -i new.key -r new.pub tree"), counts(false, 0));
     for file in ["tree/a/binary", "tree/a/b/text.age"] {
         assert!(
             opened(&sandbox, "new.key", file).unwrap() == plain
@@ -102,6 +102,71 @@ fn a_file_that_cannot_move_is_named_and_kept_while_the_rest_go_on() {
     assert!(kept() == before && sandbox.names_in("tree").len() == 5);
     assert!(opened(&sandbox, "new.key", "tree/good").is_some());
     assert_eq!(sandbox.json(&format!("{REWRAP} tree/shared --allow-fewer"))["rewrapped"], 1);
+}
+
+#[test]
+fn files_follow_a_keyrings_rotation_and_outlive_the_old_key() {
+    let sandbox = Sandbox::new();
+    sandbox.write("plain", "a backup");
+    let old = sandbox.json("key rotate ring --algorithm age")["keys"][0]["id"].clone();
+    sandbox.ok("encrypt -r ring -o file plain");
+    sandbox.ok("key rotate ring");
+    for field in ["rewrapped", "already_safe"] {
+        assert_eq!(sandbox.json("rewrap -i ring -r ring file")[field], 1);
+    }
+    for step in ["retire", "remove"] {
+        sandbox.ok(&format!("key {step} ring {}", old.as_str().unwrap()));
+    }
+    assert_eq!(sandbox.ok("decrypt -i ring file"), "a backup");
+}
+
+#[test]
+fn a_file_ends_under_exactly_the_recipients() {
+    let sandbox = Sandbox::new();
+    let names = ["a", "b", "leaked"];
+    names.iter().for_each(|name| sandbox.key_pair(name, "age"));
+    sandbox.write("plain", "a backup");
+    let flags = |flag: &str, ending: &str, names: &str| -> String {
+        names.split(' ').map(|name| format!(" {flag} {name}.{ending}")).collect()
+    };
+    for (before, identities, after) in [
+        ("leaked", "leaked", "a"),
+        ("a leaked", "a", "a"),
+        ("a leaked", "a", "a b"),
+        ("a leaked", "a b", "a b"),
+        ("a", "a", "a b"),
+    ] {
+        sandbox.ok(&format!("encrypt {} -o file plain", flags("-r", "pub", before)));
+        let (keys, recipients) = (flags("-i", "key", identities), flags("-r", "pub", after));
+        // The second run shows that an interrupted one would go on, whichever keys it has.
+        for field in ["rewrapped", "already_safe"] {
+            let counts = sandbox.json(&format!("rewrap --allow-fewer {keys} {recipients} file"));
+            assert_eq!(counts[field], 1, "{before} to {after}: {counts}");
+        }
+        let opens = |name: &&str| opened(&sandbox, &format!("{name}.key"), "file").is_some();
+        assert!(names.into_iter().filter(opens).eq(after.split(' ')), "{before} to {after}");
+    }
+}
+
+#[test]
+fn a_file_that_cannot_be_shown_to_have_moved_is_never_counted_as_done() {
+    let (sandbox, old) = sandbox();
+    sandbox.key_pair("other", "age");
+    sandbox.write("tree/moved-elsewhere", classical(&[&old], b"", Format::Binary));
+    sandbox.ok("rewrap -i old.key -r other.pub tree/moved-elsewhere");
+    sandbox.ok("encrypt -r other.pub -o tree/theirs new.pub");
+    sandbox.ok("encrypt -r new.pub -o tree/unproven new.pub");
+    let locked = include_bytes!("../../../crates/crypto/tests/stored/v1/x-wing.locked.txt");
+    sandbox.write("tree/under-a-passphrase", locked);
+    for (flags, done) in [("--dry-run", 0), ("", 0), ("-i new.key", 1)] {
+        let run = sandbox.run(&format!("{REWRAP} {flags} tree --format json"));
+        let counts: serde_json::Value = serde_json::from_str(&run.stdout).unwrap();
+        assert!(
+            run.code == 1 && run.stderr.contains("add a key that opens it with `-i`"),
+            "{run:?}"
+        );
+        assert_eq!((&counts["already_safe"], &counts["failed"]), (&json!(done), &json!(4 - done)));
+    }
 }
 
 #[test]

@@ -81,13 +81,21 @@ impl Header {
         &self.bytes[self.bytes.len() - NONCE_LEN..]
     }
 
+    pub(super) fn without_nonce(&self) -> &[u8] {
+        &self.bytes[..self.bytes.len() - NONCE_LEN]
+    }
+
+    pub(super) fn with_nonce(self, nonce: [u8; NONCE_LEN]) -> Self {
+        Self { bytes: [self.without_nonce(), &nonce].concat(), ..self }
+    }
+
     pub(crate) fn has_passphrase(&self) -> bool {
         self.recipient_kinds().eq([b"scrypt"])
     }
 
     /// The type of each stanza, without those that writers add only to keep parsers honest.
     pub(super) fn recipient_kinds(&self) -> impl Iterator<Item = &[u8]> {
-        let lines = self.bytes[..self.bytes.len() - NONCE_LEN].split(|byte| *byte == b'\n');
+        let lines = self.without_nonce().split(|byte| *byte == b'\n');
         let kinds =
             lines.filter_map(|line| line.strip_prefix(b"-> ")?.split(|byte| *byte == b' ').next());
         kinds.filter(|kind| !kind.ends_with(b"-grease"))
