@@ -7,6 +7,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use clap::Args;
 use qshield_crypto::keyring::Keyring;
 use qshield_crypto::{Encoding, Error, Key};
+use qshield_pki::ca::Passphrase;
 use qshield_pki::files;
 use zeroize::Zeroizing;
 
@@ -42,18 +43,29 @@ impl Unlock {
         self.load(path)?.only().and_then(convert).with_context(|| streams::name(path))
     }
 
+    /// The same, with the passphrase that the file was under.
+    pub(crate) fn load_with_passphrase(&self, path: &Path) -> Result<(Key, Option<Passphrase>)> {
+        let only = |(held, passphrase): (Held, _)| Ok((held.only()?, passphrase));
+        self.unlock(&read(path)?).and_then(only).with_context(|| streams::name(path))
+    }
+
     pub(crate) fn parse(&self, bytes: &[u8]) -> Result<Held> {
+        self.unlock(bytes).map(|(held, _)| held)
+    }
+
+    fn unlock(&self, bytes: &[u8]) -> Result<(Held, Option<Passphrase>)> {
         if Keyring::is_in(bytes) {
-            return Ok(Held::Ring(Keyring::import(bytes)?));
+            return Ok((Held::Ring(Keyring::import(bytes)?), None));
         }
-        let keys = match Key::import_all(bytes, None) {
+        let (keys, passphrase) = match Key::import_all(bytes, None) {
             Err(Error::NeedsPassphrase) => {
                 let passphrase = passphrase::read(self.passphrase_file.as_deref(), "the key");
-                Key::import_all(bytes, Some(&passphrase.map_err(|problem| anyhow!(problem))?))
+                let passphrase = passphrase.map_err(|problem| anyhow!(problem))?;
+                (Key::import_all(bytes, Some(&passphrase))?, Some(passphrase))
             }
-            read => read,
+            read => (read?, None),
         };
-        Ok(Held::Keys(keys?, Encoding::of(bytes)))
+        Ok((Held::Keys(keys, Encoding::of(bytes)), passphrase))
     }
 }
 

@@ -86,7 +86,7 @@ pub(crate) fn check_savable(path: &Path) -> Result<()> {
 /// None for a device or a link, such as /dev/stdout, whose file the shell may have open.
 fn draft_of(path: &Path) -> Result<Option<OutputFile>, qshield_crypto::Error> {
     if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
-        return Ok(None);
+        return qshield_crypto::check_holds_no_key(path).map(|()| None);
     }
     // The draft of a new file would be private.
     touch(path)?;

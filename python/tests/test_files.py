@@ -65,6 +65,21 @@ def test_rewrap_leaves_what_needs_no_change(tmp_path):
     assert found == ["already_safe", "not_age"]
 
 
+def test_rewrap_leaves_a_post_quantum_key_too(tmp_path):
+    file, new = tmp_path / "file", qshield.KemKey.generate()
+    file.write_bytes(qshield.encrypt(PLAIN, KEY.public_key))
+    found = [qshield.rewrap(file, KEY, new.public_key) for _ in range(2)]
+    assert found == ["rewrapped", "already_safe"]
+    assert qshield.decrypt(file.read_bytes(), new) == PLAIN
+
+
+def test_a_private_key_is_not_replaced(tmp_path):
+    (tmp_path / "key").write_bytes(KEY.export())
+    with pytest.raises(qshield.Refused):
+        qshield.encrypt_stream(io.BytesIO(PLAIN), tmp_path / "key", KEY.public_key)
+    assert (tmp_path / "key").read_bytes() == KEY.export()
+
+
 def test_what_the_first_version_wrote_opens():
     stored = Path(__file__).parents[2] / "crates/crypto/tests/stored/v1"
     ring = qshield.Keyring.from_file(stored / "encryption.ring")

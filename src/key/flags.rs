@@ -75,9 +75,12 @@ pub(crate) struct Convert {
     pub(super) to: Form,
     #[command(flatten)]
     pub(super) unlock: Unlock,
-    /// Encrypt the result with the first line of this file [default: not encrypted]
+    /// Encrypt the result with the first line of this file [default: the key's own passphrase, if any]
     #[arg(long, value_name = "FILE")]
     pub(super) new_passphrase_file: Option<PathBuf>,
+    /// Write an encrypted key unencrypted
+    #[arg(long, conflicts_with_all = ["new_passphrase_file", "ask_passphrase"])]
+    pub(super) no_passphrase: bool,
     #[command(flatten)]
     pub(super) destination: Destination,
 }
@@ -109,6 +112,9 @@ pub(crate) struct Add {
     pub(super) ring: PathBuf,
     #[arg(value_name = "KEY")]
     pub(super) key: PathBuf,
+    /// Add an encrypted key although a keyring has no passphrase
+    #[arg(long)]
+    pub(super) no_passphrase: bool,
     #[command(flatten)]
     pub(super) unlock: Unlock,
     #[command(flatten)]

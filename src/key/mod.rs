@@ -10,6 +10,7 @@ use flags::{Choice, Convert, Destination, Generate, Public};
 use qshield_crypto::jwt::KeySet;
 use qshield_crypto::keyring::Keyring;
 use qshield_crypto::{Encoding, Key};
+use qshield_pki::ca::Passphrase;
 use qshield_pki::files;
 use serde_json::json;
 
@@ -38,7 +39,7 @@ impl Generate {
         let Self { algorithm: Choice(algorithm, usual), to, passphrase_file, destination, output } =
             self;
         let key = Key::generate_for(algorithm)?;
-        destination.write(&key, to.map_or(usual, Into::into), passphrase_file.as_deref())?;
+        destination.write(&key, to.map_or(usual, Into::into), passphrase_file.as_deref(), None)?;
         warn_if_classical(&key);
         if streams::is_standard(&destination.out) {
             return Ok(());
@@ -78,14 +79,25 @@ impl Public {
 
 impl Convert {
     fn execute(self) -> Result<()> {
-        let key =
-            self.unlock.load(&self.file)?.only().with_context(|| streams::name(&self.file))?;
-        self.destination.write(&key, self.to.into(), self.new_passphrase_file.as_deref())
+        let (key, passphrase) = self.unlock.load_with_passphrase(&self.file)?;
+        let (kept, encoding) = (passphrase.filter(|_| !self.no_passphrase), self.to.into());
+        ensure!(
+            kept.is_none() || encoding != Encoding::Jwk,
+            "the key is encrypted, and a JWK can't be; add `--no-passphrase` to write it unencrypted"
+        );
+        self.destination.write(&key, encoding, self.new_passphrase_file.as_deref(), kept)
     }
 }
 
 impl Destination {
-    fn write(&self, key: &Key, encoding: Encoding, passphrase_file: Option<&Path>) -> Result<()> {
+    /// `kept` is the passphrase to use if no new one is given.
+    fn write(
+        &self,
+        key: &Key,
+        encoding: Encoding,
+        passphrase_file: Option<&Path>,
+        kept: Option<Passphrase>,
+    ) -> Result<()> {
         let is_file = !streams::is_standard(&self.out);
         ensure!(
             !is_file || self.out.symlink_metadata().is_err(),
@@ -97,7 +109,7 @@ impl Destination {
             "a private key isn't shown on a terminal; give `--out FILE`"
         );
         let passphrase = passphrase::for_new("the new key", passphrase_file, self.ask_passphrase);
-        let bytes = match passphrase.map_err(|problem| anyhow!(problem))? {
+        let bytes = match passphrase.map_err(|problem| anyhow!(problem))?.or(kept) {
             Some(passphrase) => key.export_with_passphrase(encoding, &passphrase)?.into(),
             None => key.export(encoding)?,
         };

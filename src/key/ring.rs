@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use qshield_crypto::algorithm::Purpose;
 use qshield_crypto::keyring::{Entry, Keyring, State};
 use qshield_crypto::{Error, Key, KeyId};
@@ -37,18 +37,13 @@ impl Rotate {
 
 impl Add {
     pub(super) fn execute(self) -> Result<()> {
-        let bytes = key_file::read(&self.key)?;
-        let key = self
-            .unlock
-            .parse(&bytes)
-            .and_then(Held::only)
-            .with_context(|| streams::name(&self.key))?;
+        let (key, passphrase) = self.unlock.load_with_passphrase(&self.key)?;
+        ensure!(
+            passphrase.is_none() || self.no_passphrase,
+            "{}: the key is encrypted, and a keyring can't be; add `--no-passphrase` to store it unencrypted",
+            streams::name(&self.key)
+        );
         let ring = start_or_change(&self.ring, key, |ring, key| ring.add(key).map(drop))?;
-        if matches!(Key::import(&bytes), Err(Error::NeedsPassphrase)) {
-            eprintln!(
-                "warning: a keyring has no passphrase, so only its permissions guard this key"
-            );
-        }
         print_ring(&ring, &self.output)
     }
 }

@@ -18,6 +18,7 @@ mod kem;
 mod key;
 #[cfg(feature = "keyring")]
 pub mod keyring;
+mod overwrite;
 mod signature;
 
 pub use algorithm::Algorithm;
@@ -30,6 +31,8 @@ pub use error::Error;
 pub use kem::hqc;
 pub use kem::{Ciphertext, KemKey, KemPublicKey, SharedSecret};
 pub use key::{Key, KeyId};
+#[doc(hidden)]
+pub use overwrite::check_holds_no_key;
 #[doc(hidden)]
 pub use signature::verify;
 pub use signature::{Half, SignatureError, SigningKey, VerifyingKey};

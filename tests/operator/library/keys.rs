@@ -41,13 +41,31 @@ fn an_age_identity_gives_its_recipient_and_survives_every_conversion() {
         "key convert --to der",
         "key convert --to JWK",
         "key convert --new-passphrase-file phrase",
-        "key convert --passphrase-file phrase --to age",
+        "key convert --passphrase-file phrase --no-passphrase --to age",
     ];
     assert_eq!(sandbox.pipeline("a.key", &steps), sandbox.bytes("a.key"));
     assert_eq!(
         sandbox.pipeline("a.key", &["key public --to der", "key public --to age"]),
         sandbox.bytes("a.pub")
     );
+}
+
+#[test]
+fn an_encrypted_key_stays_encrypted_unless_that_is_waived() {
+    let sandbox = Sandbox::new();
+    sandbox.write("phrase", "a long walk\n");
+    let id = sandbox.json("key generate --passphrase-file phrase -o a")["id"].clone();
+    sandbox.ok("key convert a --passphrase-file phrase --to der -o b");
+    let locked = qshield_crypto::Key::import(&sandbox.bytes("b"));
+    assert!(matches!(locked, Err(qshield_crypto::Error::NeedsPassphrase)));
+    assert_eq!(sandbox.json("key list b --passphrase-file phrase")["keys"][0]["id"], id);
+    for command in ["key convert a --to jwk -o c", "key add d a"] {
+        sandbox.fails(&format!("{command} --passphrase-file phrase"), 1, "add `--no-passphrase`");
+        sandbox.ok(&format!("{command} --passphrase-file phrase --no-passphrase"));
+    }
+    for file in ["c", "d"] {
+        assert_eq!(sandbox.json(&format!("key list {file}"))["keys"][0]["id"], id);
+    }
 }
 
 #[test]

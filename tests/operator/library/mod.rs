@@ -3,6 +3,7 @@
 
 mod files;
 mod keys;
+mod outputs;
 mod rewrap;
 mod signing;
 

@@ -23,8 +23,11 @@ enum Target {
 
 impl OutputFile {
     /// Starts a file at `path`. What is there now stays until the commit.
+    ///
+    /// A file that holds a private key or a keyring is [refused](Error::Refused).
     pub fn create(path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref();
+        crate::check_holds_no_key(path)?;
         Ok(Self(match fs::metadata(path).is_ok_and(|found| !found.is_file()) {
             true => Target::Device(File::options().write(true).open(path)?),
             false => Target::Draft(crate::draft::open(path)?),
