@@ -8,11 +8,9 @@ use serde_json::{Value, json};
 
 pub(crate) fn certificate(certificate: &Certificate) -> Value {
     let (claims, (signature, signature_bytes)) = (certificate.claims(), certificate.signature());
-    let usages = Usage::BOTH.into_iter().filter(|usage| {
-        !certificate.is_ca()
-            && certificate.may_sign_handshakes()
-            && certificate.check_usage(*usage).is_ok()
-    });
+    let usages = Usage::BOTH
+        .into_iter()
+        .filter(|usage| !certificate.is_ca() && certificate.check_usage(*usage).is_ok());
     merge([
         json!({
             "kind": if certificate.is_ca() { "CA certificate" } else { "certificate" },

@@ -208,7 +208,7 @@ class CertificateAuthority:
         out: StrPath,
         *,
         algorithm: str | None = None,
-        usage: Literal["server", "client"] | None = None,
+        usage: Literal["server", "client", "both"] = "server",
         lifetime: timedelta = ...,
         tenant: str | None = None,
         roles: list[str] | tuple[str, ...] = ...,

@@ -65,7 +65,7 @@ impl CertificateAuthority {
     }
 
     /// Makes a key and a certificate for these DNS names, IP addresses or URIs, as OUT.key and OUT.crt.
-    #[pyo3(signature = (names, out, *, algorithm=None, usage=None, lifetime=Duration::from_hours(90 * 24), tenant=None, roles=Vec::new()))]
+    #[pyo3(signature = (names, out, *, algorithm=None, usage="server", lifetime=Duration::from_hours(90 * 24), tenant=None, roles=Vec::new()))]
     #[expect(clippy::too_many_arguments, reason = "they are Python's keyword arguments")]
     fn issue(
         &self,
@@ -73,7 +73,7 @@ impl CertificateAuthority {
         names: Vec<String>,
         out: PathBuf,
         algorithm: Option<&str>,
-        usage: Option<&str>,
+        usage: &str,
         lifetime: Duration,
         tenant: Option<&str>,
         roles: Vec<String>,
@@ -85,7 +85,7 @@ impl CertificateAuthority {
         }
         let subject = Subject {
             names: names.iter().map(|name| parse(name)).collect::<PyResult<_>>()?,
-            usages: usage.map(parse).transpose()?.map_or(Usage::BOTH.into(), |only| vec![only]),
+            usages: if usage == "both" { Usage::BOTH.into() } else { vec![parse(usage)?] },
             claims: Claims {
                 tenant: tenant.map(parse).transpose()?,
                 roles: roles.iter().map(|role| parse(role)).collect::<PyResult<_>>()?,

@@ -42,6 +42,18 @@ def test_a_ca_issues_and_opens_again(ca, tmp_path):
     assert timedelta(days=1) < issued.not_after - datetime.now(timezone.utc) <= timedelta(days=2)
 
 
+def test_a_certificate_is_for_one_end_unless_both_are_asked_for(ca, tmp_path):
+    def ends(name, **usage):
+        chain = ca.issue([name], tmp_path / name, **usage).cert_path.read_text()
+        leaf = ssl.PEM_cert_to_DER_cert(chain[: chain.index("-----BEGIN", 1)])
+        # The OIDs of serverAuth and clientAuth.
+        return [bytes.fromhex(f"06082b060105050703{last}") in leaf for last in ["01", "02"]]
+
+    assert ends("a") == [True, False]
+    assert ends("b", usage="client") == [False, True]
+    assert ends("c", usage="both") == [True, True]
+
+
 def test_a_ca_refuses_what_the_command_does(ca, tmp_path):
     ca.issue(["a"], tmp_path / "a")
     with pytest.raises(qshield.CertificateError, match="never overwritten"):

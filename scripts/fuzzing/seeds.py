@@ -39,7 +39,7 @@ def seeds(binary: Path, folder: Path) -> Seeds:
         return subprocess.run(command, cwd=folder, capture_output=True, check=True).stdout
 
     qshield("ca init --dir ca --root-algorithm ECDSA-P256 --algorithm ECDSA-P256")
-    qshield("ca issue --dir ca --name a.test --name ::1 --tenant t --role r --out leaf")
+    qshield("ca issue --dir ca --usage both --name a.test,::1 --tenant t --role r --out leaf")
     leaf = (folder / "leaf.crt").read_bytes()
     qshield("ca revoke --dir ca --cert leaf.crt")
     qshield("token rotate token.keys")

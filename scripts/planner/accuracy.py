@@ -107,7 +107,7 @@ def on_buckets(qshield: Qshield) -> Iterator[Row]:
         ca = qshield.folder / f"ca{megabits}"
         _, issuer, root = suite.chain.split("/")
         qshield.ask("ca", "init", "--dir", ca, "--algorithm", issuer, "--root-algorithm", root)
-        qshield.ask("ca", "issue", "--dir", ca, "--name", "bench.example", "--out", ca / "own")
+        qshield.ask("ca", "issue", "--dir", ca, "--usage=both", "--name=bench.example", "--out", ca / "own")
         (ca / "policy.toml").write_text(f"extends = 'hybrid'\nkey_exchange = '{suite.group}'")
         serve = qshield.command(
             *("serve", "--listen", "198.18.0.2:443", "--no-resumption", "--access-log", "off"),

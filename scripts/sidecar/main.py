@@ -93,7 +93,7 @@ def compare(binary: Path, folder: Path, running: ExitStack, resumes: bool) -> No
         quiet=True,
     )
     for name in ("app", "db"):
-        output_of([binary, "ca", "issue", "--dir", "ca", "--name", name, "--out", name], cwd=folder)
+        output_of([binary, "ca", "issue", "--dir=ca", "--usage=both", "--name", name, "--out", name], cwd=folder)
     pair = [
         arrange(binary, folder / name, running, files, resumes)
         for name, files in (("explicit", EXPLICIT), ("intercepted", INTERCEPTED))

@@ -102,8 +102,8 @@ pub(super) struct Grant {
     /// A role that its holder has; repeat it for more
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     pub(super) role: Vec<Label>,
-    /// The end of a connection that it is for
-    #[arg(long, value_name = "server|client|both", value_delimiter = ',', default_value = "both", value_parser = usages)]
+    /// The end of a connection that it is for. A server's certificate can serve under its names
+    #[arg(long, value_name = "server|client|both", value_delimiter = ',', required = true, value_parser = usages)]
     pub(super) usage: Vec<&'static [Usage]>,
     /// Its lifetime
     #[arg(long, value_name = "TIME", default_value = "90d", value_parser = lifetime)]

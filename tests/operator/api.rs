@@ -65,7 +65,8 @@ impl Sandbox {
     #[track_caller]
     pub fn issue(&self, name: &str, flags: &str) -> Value {
         let folder = if flags.contains("--dir") { "" } else { "--dir ca" };
-        self.json(&format!("ca issue {folder} --name {name}.test --out {name} {flags}"))
+        let usage = if flags.contains("--usage") { "" } else { "--usage both" };
+        self.json(&format!("ca issue {folder} {usage} --name {name}.test --out {name} {flags}"))
     }
 
     /// Writes `q.toml` with one HTTP listener, which these keys and tables complete.

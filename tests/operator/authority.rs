@@ -105,7 +105,7 @@ fn mistakes_name_the_cause_and_lose_nothing() {
     sandbox.write("combined.crt", sandbox.read("a.key") + &sandbox.read("a.crt"));
     let files = ["ca/root.crt", "ca/root.key", "ca/crl.pem", "a.key", "a.crt", "combined.crt"];
     let before = files.map(|file| sandbox.read(file));
-    let issue = "ca issue --dir ca --name b.test";
+    let issue = "ca issue --dir ca --usage both --name b.test";
     for (arguments, code, message) in [
         ("ca init --dir ca".to_owned(), 1, "never overwritten"),
         ("ca init --dir new --algorithm RSA".to_owned(), 2, "unsupported algorithm"),
@@ -118,7 +118,7 @@ fn mistakes_name_the_cause_and_lose_nothing() {
         (format!("{issue} --out b --tenant a/b"), 2, "isn't a tenant's"),
         (format!("{issue} --out b --valid 90"), 2, "with its unit"),
         (
-            "ca sign a.crt --dir ca --out b".to_owned(),
+            "ca sign a.crt --dir ca --usage both --out b".to_owned(),
             1,
             "a.crt: no `BEGIN CERTIFICATE REQUEST` block",
         ),
@@ -143,7 +143,7 @@ fn a_leaf_ends_with_its_issuer_and_a_revoked_issuer_signs_no_more() {
     let made = sandbox.json("ca init --dir ca --root-algorithm P-384 --valid 1d");
     assert_eq!(sandbox.issue("a", "")["not_after"], made["not_after"]);
     sandbox.ok("ca revoke --dir ca --cert ca/issuing/1.crt");
-    sandbox.fails("ca issue --dir ca --name b --out b", 1, "qshield ca roll");
+    sandbox.fails("ca issue --dir ca --usage both --name b --out b", 1, "qshield ca roll");
     assert_eq!(records(&sandbox, "revoked").len(), 1);
 }
 
@@ -197,7 +197,7 @@ fn a_kill_at_any_stage_of_issuing_or_revoking_loses_no_record() {
     let sandbox = Sandbox::with_ca();
     kill_at_every_stage(
         &sandbox,
-        |round| format!("ca issue --dir ca --name a --out {round}"),
+        |round| format!("ca issue --dir ca --usage both --name a --out {round}"),
         |round| {
             if let Some(serial) = serial_in(&sandbox, &format!("{round}.crt")) {
                 assert!(
@@ -235,4 +235,12 @@ fn a_kill_at_any_stage_of_making_a_ca_leaves_it_whole_or_ready_to_make_again() {
         works(&format!("ca{round}"), round);
     });
     kill_at_every_stage(&sandbox, |_| "ca roll --dir ca".to_owned(), |round| works("ca", round));
+}
+
+#[test]
+fn a_certificate_is_for_neither_end_unless_that_is_asked_for() {
+    let sandbox = Sandbox::with_ca();
+    sandbox.fails("ca issue --dir ca --name a.test --out a", 2, "--usage");
+    sandbox.fails("ca sign a.csr --dir ca --out a", 2, "--usage");
+    assert!(!sandbox.path("a.key").exists());
 }

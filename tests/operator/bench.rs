@@ -72,7 +72,7 @@ fn our_gateway_gets_exactly_the_count_and_each_group_its_own_bytes() {
 #[test]
 fn a_named_server_gets_no_more_than_the_bounds_and_its_refusals_are_explained() {
     let sandbox = Sandbox::with_ca();
-    sandbox.ok("ca issue --dir ca --name localhost --out own");
+    sandbox.ok("ca issue --dir ca --usage both --name localhost --out own");
     let server = sandbox.serve(&format!(
         "--to {} --cert own.crt --key own.key --client-ca ca/root.crt",
         backend::echo()

@@ -32,7 +32,7 @@ fn middlebox(server: SocketAddr) -> SocketAddr {
 #[test]
 fn a_chain_that_will_not_fit_is_named_at_start_with_the_flag() {
     let sandbox = Sandbox::with_ca();
-    sandbox.ok("ca issue --dir ca --name localhost --out big");
+    sandbox.ok("ca issue --dir ca --usage both --name localhost --out big");
     assert!(!sandbox.serve("").log().contains("round trip"));
     for gateway in [
         sandbox.serve("--cert big.crt --key big.key"),

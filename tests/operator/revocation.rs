@@ -123,6 +123,26 @@ fn a_crl_dated_in_the_future_neither_hides_a_later_revocation_nor_loses_its_own(
 }
 
 #[test]
+fn a_ca_restored_from_a_backup_undoes_no_revocation() {
+    let sandbox = Sandbox::with_ca();
+    sandbox.issue("stolen", "");
+    sandbox.issue("kept", "");
+    assert!(sandbox.command("cp", "-R ca backup").status().unwrap().success());
+    sandbox.ok("ca revoke --dir ca --name stolen.test");
+    let running = serve(&sandbox, CHECKING);
+    for reloads in 0..2 {
+        sandbox.ok("ca crl --dir backup");
+        sandbox.write("ca/crl.pem", sandbox.read("backup/crl.pem"));
+        running.wait_for_nth(reloads, "reloaded");
+    }
+    for gateway in [running, serve(&sandbox, CHECKING)] {
+        let visit = |name| Client::with_identity(&sandbox, name).visit(gateway.address());
+        assert!(visit("kept").is_ok() && visit("stolen").is_err());
+        gateway.outcome("revoked");
+    }
+}
+
+#[test]
 fn the_newest_crl_holds_on_every_listener() {
     let sandbox = Sandbox::with_ca();
     sandbox.issue("stolen", "");

@@ -41,7 +41,8 @@ pub fn sandbox_with_ca(flags: &str) -> Sandbox {
 /// Writes `NAME.key` and its chain, `NAME.crt`.
 #[track_caller]
 pub fn issue(sandbox: &Sandbox, name: &str, flags: &str) {
-    result_of(sandbox, &format!("ca issue --dir ca --out {name} {flags}"));
+    let usage = if flags.contains("--usage") { "" } else { "--usage both" };
+    result_of(sandbox, &format!("ca issue --dir ca {usage} --out {name} {flags}"));
 }
 
 /// Makes qshield or curl present what [`issue`] wrote.

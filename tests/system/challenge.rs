@@ -81,7 +81,10 @@ fn enrol(listener: &HttpListener, kind: KeyKind) {
     certificates::key(sandbox, "holder", kind.recipe);
     openssl::run(sandbox, "req -new -key holder.key -subj /CN=holder -out holder.csr");
     let grants = format!("--name {CLIENT_NAME} --tenant acme --role submitter");
-    result_of(sandbox, &format!("ca sign holder.csr --dir ca --out holder {grants}"));
+    result_of(
+        sandbox,
+        &format!("ca sign holder.csr --dir ca --usage client --out holder {grants}"),
+    );
 }
 
 fn listener() -> HttpListener {

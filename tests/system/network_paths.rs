@@ -141,7 +141,7 @@ fn a_killed_benchmark_leaves_no_process_or_cgroup() {
 fn without_privileges_the_gateway_goes_on_and_the_benchmark_names_them() {
     let sandbox = Sandbox::new();
     result_of(&sandbox, "ca init --dir ca");
-    result_of(&sandbox, "ca issue --dir ca --name localhost --out big");
+    result_of(&sandbox, "ca issue --dir ca --usage both --name localhost --out big");
     let gateway = Gateway::spawn(without_privileges(
         &sandbox,
         "serve --listen 0 --cert big.crt --key big.key --initial-window auto",

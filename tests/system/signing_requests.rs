@@ -66,7 +66,10 @@ fn each_kind_of_request_gets_a_certificate_that_works_in_a_handshake() {
         let name = format!("{}-{form}", kind.name);
         certificates::key(&sandbox, &name, kind.recipe);
         request(&sandbox, &name, form);
-        result_of(&sandbox, &format!("ca sign {name}.csr --dir ca --tenant acme --out {name}"));
+        result_of(
+            &sandbox,
+            &format!("ca sign {name}.csr --dir ca --usage both --tenant acme --out {name}"),
+        );
         let verify =
             format!("verify -x509_strict -trusted ca/root.crt -untrusted {name}.crt {name}.crt");
         openssl::run(&sandbox, &verify);
@@ -146,7 +149,7 @@ fn a_request_with_a_flipped_signature_bit_is_refused() {
         sandbox.write("flipped.csr", with_flipped_bit(&der, 20));
         fails(
             &sandbox,
-            "ca sign flipped.csr --dir ca --out flipped",
+            "ca sign flipped.csr --dir ca --usage both --out flipped",
             &["flipped.csr: ", "signature"],
         );
     }
@@ -160,6 +163,10 @@ fn a_request_for_a_1024_bit_rsa_key_is_refused() {
     let sandbox = sandbox_with_ca(QUICK_ROOT);
     certificates::key(&sandbox, "weak", "RSA -pkeyopt bits:1024");
     request(&sandbox, "weak", "PEM");
-    fails(&sandbox, "ca sign weak.csr --dir ca --out weak", &["weak.csr: ", "RSA", "1024"]);
+    fails(
+        &sandbox,
+        "ca sign weak.csr --dir ca --usage both --out weak",
+        &["weak.csr: ", "RSA", "1024"],
+    );
     assert!(!sandbox.path("weak.crt").exists());
 }

@@ -11,7 +11,7 @@ use crate::peers::certificates::{
 use crate::peers::openssl::{self, PROBE, Server, TRUST_LOCAL_CA, Visit, answers_through};
 use crate::support::{Sandbox, backend};
 
-const OPENSSL_CA: &str = "
+pub const OPENSSL_CA: &str = "
 [ca]
 default_ca = records
 [records]
@@ -23,7 +23,7 @@ default_md = default
 default_crl_days = 7
 ";
 
-fn sandbox_for_openssl_ca(settings: &str) -> Sandbox {
+pub fn sandbox_for_openssl_ca(settings: &str) -> Sandbox {
     let sandbox = Sandbox::new();
     certificates::key(&sandbox, "root", ML_DSA_65.recipe);
     let signs_crls =
@@ -39,7 +39,7 @@ fn sandbox_for_openssl_ca(settings: &str) -> Sandbox {
 }
 
 /// Writes an ML-DSA `NAME.key` and its `NAME.crt`.
-fn issue(sandbox: &Sandbox, name: &str, issuer: &str, flags: &str) {
+pub fn issue(sandbox: &Sandbox, name: &str, issuer: &str, flags: &str) {
     certificates::key(sandbox, name, ML_DSA_65.recipe);
     certify(sandbox, name, issuer, flags);
 }
@@ -227,4 +227,38 @@ fn a_version_1_crl_revokes_too() {
             .contains("Version 1")
     );
     fails(&sandbox, "cert verify stolen.crt --ca root.crt --crl root.crl", &["was revoked"]);
+}
+
+#[test]
+#[ignore = "needs real peers; run scripts/system-tests"]
+fn a_leaf_that_may_not_sign_and_a_ca_for_the_other_end_are_refused() {
+    let sandbox = sandbox_with_root();
+    issue(
+        &sandbox,
+        "cannot-sign",
+        "root",
+        &format!("{FOR_LOCALHOST} -addext keyUsage=nonRepudiation"),
+    );
+    for (ca, purpose) in [("servers", "serverAuth"), ("clients", "clientAuth")] {
+        issue(&sandbox, ca, "root", &format!("{CA_EXTENSIONS} -addext extendedKeyUsage={purpose}"));
+        issue(&sandbox, &format!("under-{ca}"), ca, FOR_LOCALHOST);
+    }
+    let shown = |name: &str| format!("-cert {name}.crt -key {name}.key");
+    let serve = sandbox.serve(&format!(
+        "--to {} --client-ca root.crt --client-ca servers.crt --client-ca clients.crt",
+        backend::echo()
+    ));
+    let visit = |name| Visit::to(&sandbox, &serve, &format!("{TRUST_LOCAL_CA} {}", shown(name)));
+    let reaches = |name, ca| {
+        let server = Server::start(&sandbox, &shown(name));
+        answers_through(&server.tunnel(&sandbox, &format!("--ca {ca}.crt")))
+    };
+
+    visit("cannot-sign").0.assert_never_says(PROBE);
+    refused(&serve.access(0), "refused_certificate", "doesn't include digitalSignature");
+    visit("under-servers").0.assert_never_says(PROBE);
+    refused(&serve.access(1), "refused_certificate", "doesn't include client authentication");
+    visit("under-clients").assert_served();
+    assert!(!reaches("cannot-sign", "root") && !reaches("under-clients", "clients"));
+    assert!(reaches("under-servers", "servers"));
 }

@@ -7,6 +7,7 @@ use rustls_pki_types::{CertificateDer, ServerName};
 use x509_cert::certificate::{CertificateInner, Raw, Version};
 use x509_cert::der::asn1::{AnyRef, ObjectIdentifier};
 use x509_cert::der::oid::AssociatedOid;
+use x509_cert::der::oid::db::rfc5280;
 use x509_cert::der::{self, Decode, Encode};
 use x509_cert::ext::Extension;
 use x509_cert::ext::pkix::{
@@ -164,7 +165,8 @@ impl Certificate {
     }
 
     pub fn may_sign_handshakes(&self) -> bool {
-        self.extension::<KeyUsage>().is_none_or(|usage| usage.digital_signature())
+        let usage = self.parsed.tbs_certificate().get_extension::<KeyUsage>();
+        usage.is_ok_and(|usage| usage.is_none_or(|(_, usage)| usage.digital_signature()))
     }
 
     /// Whether its key may carry a secret or agree on one, and not only sign.
@@ -212,15 +214,30 @@ impl Certificate {
         }
     }
 
+    /// Whether it may be the leaf at this end of a TLS connection.
     pub fn check_usage(&self, usage: Usage) -> Result<(), Rejection> {
+        if !self.may_sign_handshakes() {
+            return Err(Rejection::invalid(
+                "its key usage doesn't include digitalSignature; reissue it with that usage",
+            ));
+        }
+        self.has_purpose(&[usage.oid()]).then_some(()).ok_or(Rejection::WrongUsage(usage))
+    }
+
+    /// Whether, as a CA, its extended key usage lets it vouch for this end.
+    pub(crate) fn may_issue_for(&self, usage: Usage) -> bool {
+        self.has_purpose(&[usage.oid(), rfc5280::ANY_EXTENDED_KEY_USAGE])
+    }
+
+    fn has_purpose(&self, any_of: &[ObjectIdentifier]) -> bool {
         match self.parsed.tbs_certificate().get_extension::<ExtendedKeyUsage>() {
-            Ok(None) => Ok(()),
-            Ok(Some((_, usages))) if usages.0.contains(&usage.oid()) => Ok(()),
-            _ => Err(Rejection::WrongUsage(usage)),
+            Ok(None) => true,
+            Ok(Some((_, purposes))) => purposes.0.iter().any(|purpose| any_of.contains(purpose)),
+            Err(_) => false,
         }
     }
 
-    fn extension<'a, T: Decode<'a> + AssociatedOid>(&'a self) -> Option<T> {
+    pub(crate) fn extension<'a, T: Decode<'a> + AssociatedOid>(&'a self) -> Option<T> {
         Some(self.parsed.tbs_certificate().get_extension().ok()??.1)
     }
 }

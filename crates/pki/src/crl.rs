@@ -1,6 +1,6 @@
 //! One certificate revocation list: reading it and signing it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::str::FromStr;
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -11,12 +11,14 @@ use x509_cert::certificate::{Raw, Rfc5280};
 use x509_cert::crl::{CertificateList, RevokedCert, TbsCertList};
 use x509_cert::der::asn1::{Any, BitString, Uint};
 use x509_cert::der::oid::AssociatedOid;
+use x509_cert::der::oid::db::rfc5280;
 use x509_cert::der::{self, Decode, DecodeOwned, Encode, Tag};
 use x509_cert::ext::pkix::{AuthorityKeyIdentifier, CrlNumber, CrlReason};
 use x509_cert::ext::{Extension, ToExtension};
 use x509_cert::name::Name;
 use x509_cert::serial_number::SerialNumber;
 
+use crate::crl_scope::CrlScope;
 use crate::public_key::{name_of, signature_identifier};
 use crate::{Authority, Certificate, Error, Serial, pem};
 
@@ -26,12 +28,15 @@ pub struct Crl {
     pub(crate) der: Vec<u8>,
     issuer: Name,
     authority: Option<AuthorityKeyIdentifier>,
+    pub(crate) scope: CrlScope,
     pub signature_algorithm: String,
     pub signature_len: usize,
     pub number: Option<Serial>,
     pub this_update: SystemTime,
     pub next_update: SystemTime,
     pub revoked: BTreeMap<Serial, (SystemTime, Option<Reason>)>,
+    /// Those of them that are only suspended, which a later CRL may undo.
+    pub(crate) on_hold: BTreeSet<Serial>,
 }
 
 /// Why a certificate was revoked.
@@ -59,19 +64,14 @@ impl Crl {
         let extensions = list.crl_extensions.unwrap_or_default();
         let entries = list.revoked_certificates.unwrap_or_default();
         let in_entries = entries.iter().filter_map(|entry| entry.crl_entry_extensions.as_ref());
-        // These mark a list as partial, so a certificate's absence from it would prove nothing.
-        if let Some(critical) =
-            extensions.iter().chain(in_entries.flatten()).find(|one| one.critical)
-        {
-            return Err(format!(
-                "it has the critical extension {}; give a full CRL, not a delta, indirect or \
-                 partitioned one",
-                name_of(critical.extn_id)
-            ));
-        }
+        check_extensions(extensions.iter().chain(in_entries.flatten()))?;
+        let code = |entry: &RevokedCert<Raw>| {
+            find::<CrlReason>(entry.crl_entry_extensions.as_deref().unwrap_or(&[]))
+        };
+        let on_hold =
+            entries.iter().filter(|entry| code(entry) == Some(CrlReason::CertificateHold));
         let entry = |entry: &RevokedCert<Raw>| {
-            let code: Option<CrlReason> =
-                find(entry.crl_entry_extensions.as_deref().unwrap_or(&[]));
+            let code = code(entry);
             let reason = REASONS.into_iter().find(|reason| Some(reason.1) == code);
             (
                 Serial::new(entry.serial_number.as_bytes()),
@@ -82,6 +82,7 @@ impl Crl {
             list.next_update.ok_or("it has no nextUpdate, so it could never be found stale")?;
         Ok(Self {
             der,
+            scope: CrlScope::of(&extensions, &list.issuer)?,
             issuer: list.issuer,
             authority: find(&extensions),
             signature_algorithm: name_of(parsed.signature_algorithm.oid),
@@ -90,6 +91,7 @@ impl Crl {
             this_update: list.this_update.to_system_time(),
             next_update: next_update.to_system_time(),
             revoked: entries.iter().map(entry).collect(),
+            on_hold: on_hold.map(|entry| Serial::new(entry.serial_number.as_bytes())).collect(),
         })
     }
 
@@ -160,6 +162,22 @@ impl Crl {
     pub(crate) fn to_pem(&self) -> Result<String, Error> {
         pem::encode(pem::CRL, &self.der)
     }
+}
+
+/// A certificate's absence from a delta or an indirect CRL proves nothing, critical or not.
+fn check_extensions<'a>(mut all: impl Iterator<Item = &'a Extension>) -> Result<(), String> {
+    let partial = [rfc5280::ID_CE_DELTA_CRL_INDICATOR, rfc5280::ID_CE_CERTIFICATE_ISSUER];
+    let is_unusable = |one: &&Extension| {
+        partial.contains(&one.extn_id)
+            || (one.critical && one.extn_id != rfc5280::ID_CE_ISSUING_DISTRIBUTION_POINT)
+    };
+    all.find(is_unusable).map_or(Ok(()), |one| {
+        Err(format!(
+            "it has the {}extension {}; give a complete CRL, not a delta or an indirect one",
+            if one.critical { "critical " } else { "" },
+            name_of(one.extn_id)
+        ))
+    })
 }
 
 /// Version 1 leaves out the field, which x509-cert requires. Signatures are checked on the original.

@@ -145,12 +145,6 @@ impl Examination {
         {
             self.fault(&certificate, &why);
         }
-        if index == 0 && expected.usage.is_some() && !certificate.may_sign_handshakes() {
-            self.fault(
-                &certificate,
-                &Rejection::invalid("its key usage doesn't include digitalSignature"),
-            );
-        }
         if index > 0 && !(certificate.may_issue(index - 1) && (is_anchor || certificate.is_ca())) {
             self.fault(
                 &certificate,

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use qshield_crypto::Algorithm;
 
-use crate::Certificate;
+use crate::{Certificate, DistributionPoint};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Lineage {
@@ -23,6 +23,9 @@ pub struct Link {
     pub issuer: IssuerId,
     /// Absent for a self-signed leaf, which no CRL can list.
     pub serial: Option<Serial>,
+    /// With the next, it decides which of a CA's partitioned CRLs cover the certificate.
+    pub is_ca: bool,
+    pub distribution_points: Vec<DistributionPoint>,
 }
 
 /// SHA-256 of a CA's name and key, so it outlasts a renewal of the CA's certificate.
@@ -85,9 +88,11 @@ impl Link {
         let link = |[issued, issuer]: &[&Certificate; 2]| Self {
             issuer: issuer.issuer_id(),
             serial: Some(issued.serial()),
+            is_ca: issued.is_ca(),
+            distribution_points: DistributionPoint::named_by(issued),
         };
         match path {
-            [only] => vec![Self { issuer: only.issuer_id(), serial: None }],
+            [only] => vec![Self { serial: None, ..link(&[only, only]) }],
             _ => path.array_windows().map(link).collect(),
         }
     }

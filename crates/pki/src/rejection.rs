@@ -40,6 +40,10 @@ pub enum Rejection {
     )]
     NoCrl(Serial),
     #[error(
+        "its issuer's CRLs are partitioned, and none covers the certificate with serial {0}; add the one that its CRL distribution point names, or reissue it with one"
+    )]
+    NoCrlInScope(Serial),
+    #[error(
         "the CRL from \"{0}\" ran out at {when} and its grace is over; publish a new one",
         when = date(*.1)
     )]

@@ -1,6 +1,7 @@
 //! The CRLs that a verifier holds, and what they say of a chain.
 
-use std::collections::HashMap;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -11,6 +12,8 @@ use crate::{
 
 /// About a million entries.
 pub(crate) const MAX_FILE_BYTES: u64 = 64 << 20;
+/// Most CAs drop an entry once its certificate expires, so only the latest are remembered.
+const MAX_DROPPED: usize = 100_000;
 
 /// A file of CRLs, and of any certificates that are needed to check them.
 #[derive(Clone, Debug)]
@@ -27,11 +30,20 @@ pub struct SignedCrl {
     pub crl: Arc<Crl>,
     pub(crate) signer: Certificate,
     pub file: PathBuf,
+    /// Revocations that earlier CRLs listed and this one doesn't, as after a restore of the CA.
+    pub(crate) dropped: Arc<BTreeMap<Serial, SystemTime>>,
+}
+
+/// Names a series of CRLs, of which the newest replaces the rest: one CA's, with one scope.
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+pub struct CrlId {
+    pub(crate) issuer: IssuerId,
+    pub(crate) scope: Option<[u8; 32]>,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct Revocations {
-    by_issuer: HashMap<IssuerId, SignedCrl>,
+    by_issuer: HashMap<IssuerId, Vec<SignedCrl>>,
     /// Issuing CAs that are trusted directly, and that their own issuers have revoked.
     revoked_anchors: HashMap<IssuerId, Rejection>,
     grace: Duration,
@@ -60,7 +72,7 @@ impl CrlFile {
                 match signed::verify(&crl.der, &signer.public_key()) {
                     Ok(()) if signer.may_sign_crls() => {
                         let (crl, signer, file) = (crl.clone(), signer.clone(), self.path.clone());
-                        return Ok(SignedCrl { crl, signer, file });
+                        return Ok(SignedCrl { crl, signer, file, dropped: Arc::default() });
                     }
                     Ok(()) => problem = "its CA's key usage doesn't include cRLSign".to_owned(),
                     Err(rejection) => problem = rejection.to_string(),
@@ -76,8 +88,22 @@ impl CrlFile {
 }
 
 impl SignedCrl {
-    pub fn issuer_id(&self) -> IssuerId {
-        self.signer.issuer_id()
+    pub fn id(&self) -> CrlId {
+        CrlId { issuer: self.signer.issuer_id(), scope: self.crl.scope.digest() }
+    }
+
+    /// Also enforces what `earlier` revoked for good and this list leaves out.
+    pub fn succeeding(self, earlier: &Self) -> Self {
+        let listed = earlier.crl.revoked.iter().map(|(serial, (time, _))| (serial, time));
+        let lasting = listed.filter(|(serial, _)| !earlier.crl.on_hold.contains(serial));
+        let all = lasting.chain(&*earlier.dropped).chain(&*self.dropped);
+        let mut dropped =
+            Vec::from_iter(all.filter(|(serial, _)| !self.crl.revoked.contains_key(serial)));
+        dropped.sort_by_key(|&(serial, time)| (Reverse(time), serial));
+        dropped.dedup();
+        let latest = dropped.into_iter().take(MAX_DROPPED);
+        let dropped = latest.map(|(serial, time)| (serial.clone(), *time)).collect();
+        Self { dropped: Arc::new(dropped), ..self }
     }
 
     /// The same list, in force in place of the one in `file`.
@@ -85,7 +111,7 @@ impl SignedCrl {
         Self { file, ..self }
     }
 
-    /// `other` must be from the same CA.
+    /// `other` must have the same [`id`](Self::id).
     pub fn is_older_than(&self, other: &Self, now: SystemTime) -> bool {
         self.gives_way_to(other, now)
             || (self.crl.is_older_than(&other.crl) && !other.gives_way_to(self, now))
@@ -105,24 +131,28 @@ impl SignedCrl {
     }
 
     fn check(&self, serial: &Serial) -> Result<(), Rejection> {
-        let listed = self.crl.revoked.get(serial);
-        listed.map_or(Ok(()), |(time, _)| Err(Rejection::Revoked(serial.clone(), *time)))
+        let listed = self.crl.revoked.get(serial).map(|(time, _)| time);
+        listed
+            .or(self.dropped.get(serial))
+            .map_or(Ok(()), |time| Err(Rejection::Revoked(serial.clone(), *time)))
     }
 }
 
 impl Revocations {
     pub(crate) fn new(crls: Vec<SignedCrl>, anchors: &[Certificate], grace: Duration) -> Self {
-        let mut by_issuer = HashMap::new();
+        let mut newest: HashMap<CrlId, SignedCrl> = HashMap::new();
         for crl in crls {
-            if by_issuer
-                .get(&crl.issuer_id())
-                .is_none_or(|held: &SignedCrl| !crl.crl.is_older_than(&held.crl))
-            {
-                by_issuer.insert(crl.issuer_id(), crl);
+            if newest.get(&crl.id()).is_none_or(|held| !crl.crl.is_older_than(&held.crl)) {
+                newest.insert(crl.id(), crl);
             }
         }
+        let mut by_issuer: HashMap<IssuerId, Vec<SignedCrl>> = HashMap::new();
+        for (id, crl) in newest {
+            by_issuer.entry(id.issuer).or_default().push(crl);
+        }
         let revocation_of = |anchor: &Certificate| {
-            let mut above = by_issuer.values().filter(|crl| anchor.names_issuer(&crl.signer));
+            let mut above =
+                by_issuer.values().flatten().filter(|crl| anchor.names_issuer(&crl.signer));
             Some((anchor.issuer_id(), above.find_map(|crl| crl.check(&anchor.serial()).err())?))
         };
         let revoked_anchors = anchors.iter().filter_map(revocation_of).collect();
@@ -136,19 +166,25 @@ impl Revocations {
     /// A revocation is reported before any lack of a fresh CRL, which is the lesser news.
     pub(crate) fn check(&self, links: &[Link], now: SystemTime) -> Result<(), Rejection> {
         let mut unknown = None;
-        for Link { issuer, serial } in links {
-            if let Some(revoked) = self.revoked_anchors.get(issuer) {
+        for link in links {
+            if let Some(revoked) = self.revoked_anchors.get(&link.issuer) {
                 return Err(revoked.clone());
             }
-            let Some(serial) = serial else { continue };
-            let Some(signed) = self.by_issuer.get(issuer) else {
+            let Some(serial) = &link.serial else { continue };
+            let Some(crls) = self.by_issuer.get(&link.issuer) else {
                 unknown = Some(Rejection::NoCrl(serial.clone()));
                 continue;
             };
-            signed.check(serial)?;
-            let due = signed.crl.next_update;
-            if now > due + self.grace {
-                unknown = Some(Rejection::StaleCrl(signed.crl.issuer().to_string(), due));
+            // A CA's serials are unique, so an entry in any partition counts.
+            crls.iter().try_for_each(|signed| signed.check(serial))?;
+            let in_scope =
+                crls.iter().map(|signed| &signed.crl).filter(|crl| crl.scope.covers(link));
+            match in_scope.max_by_key(|crl| crl.next_update) {
+                None => unknown = Some(Rejection::NoCrlInScope(serial.clone())),
+                Some(crl) if now > crl.next_update + self.grace => {
+                    unknown = Some(Rejection::StaleCrl(crl.issuer().to_string(), crl.next_update));
+                }
+                Some(_) => {}
             }
         }
         unknown.map_or(Ok(()), Err)

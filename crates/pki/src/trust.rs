@@ -168,7 +168,7 @@ impl Trust {
         // webpki tries the next path when this refuses one, but keeps none of our reasons.
         let last_verdict = RefCell::new(None);
         let judge_path = |path: &VerifiedPath<'_>| {
-            let verdict = self.judge_path(&leaf, path, permitted, now);
+            let verdict = self.judge_path(&leaf, path, usage, permitted, now);
             let outcome = verdict.as_ref().map(|_| ()).map_err(|_| webpki::Error::CertDistrusted);
             last_verdict.replace(Some(verdict));
             outcome
@@ -203,6 +203,7 @@ impl Trust {
         &self,
         leaf: &Certificate,
         path: &VerifiedPath<'_>,
+        usage: Option<Usage>,
         permitted: Permitted<'_>,
         now: SystemTime,
     ) -> Result<Verified, Rejection> {
@@ -217,6 +218,16 @@ impl Trust {
             let problem =
                 format!("\"{}\" is trusted, but not as a CA for this chain", root.subject());
             return Err(Rejection::Invalid(problem));
+        }
+        // webpki reads neither an anchor's extended key usage nor a leaf's key usage.
+        if let Some(usage) = usage {
+            leaf.check_usage(usage)?;
+            if !root.may_issue_for(usage) {
+                return Err(Rejection::Invalid(format!(
+                    "the extended key usage of the trusted CA \"{}\" doesn't include {usage} authentication",
+                    root.subject()
+                )));
+            }
         }
         if let Some(unfit) = intermediates.iter().find(|one| !one.may_issue(0)) {
             let problem =
@@ -355,8 +366,10 @@ mod tests {
             root.credential().leaf().clone()
         });
         let trust = Trust::of("test", [ours.clone()]);
-        assert!(trust.verify(ours.der(), &[], Usage::Server, &|_| true, now).is_ok());
-        assert!(trust.verify(ours.der(), &[], Usage::Server, &|_| false, now).is_err());
-        assert!(trust.verify(other.der(), &[], Usage::Server, &|_| true, now).is_err());
+        assert!(trust.verify(ours.der(), &[], None, &|_| true, now).is_ok());
+        assert!(trust.verify(ours.der(), &[], None, &|_| false, now).is_err());
+        assert!(trust.verify(other.der(), &[], None, &|_| true, now).is_err());
+        let as_server = trust.verify(ours.der(), &[], Usage::Server, &|_| true, now);
+        assert!(as_server.unwrap_err().to_string().contains("digitalSignature"));
     }
 }

@@ -1,4 +1,4 @@
-//! Choosing the CRLs to enforce: the newest from each CA, wherever it was seen.
+//! Choosing the CRLs to enforce: the newest of each CA and scope, wherever it was seen.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, ensure};
 use humantime::format_rfc3339_seconds as date;
-use qshield_pki::{Certificate, CrlArchive, CrlFile, IssuerId, SignedCrl, Trust};
+use qshield_pki::{Certificate, CrlArchive, CrlFile, CrlId, SignedCrl, Trust};
 
 use crate::materials::Reader;
 use crate::settings::Revocation;
@@ -17,7 +17,7 @@ pub(crate) struct Crls {
     /// When one turns stale, or runs out of grace.
     deadlines: Vec<SystemTime>,
     /// Also of CAs that no file has any more, lest an old file bring one back.
-    newest: HashMap<IssuerId, SignedCrl>,
+    newest: HashMap<CrlId, SignedCrl>,
 }
 
 impl Crls {
@@ -28,7 +28,7 @@ impl Crls {
     /// Whether one file has an older CRL from a CA than a file that was read after it.
     pub(crate) fn disagree(&self, now: SystemTime) -> bool {
         self.in_use().any(|crl| {
-            self.newest.get(&crl.issuer_id()).is_some_and(|newest| crl.is_older_than(newest, now))
+            self.newest.get(&crl.id()).is_some_and(|newest| crl.is_older_than(newest, now))
         })
     }
 
@@ -41,7 +41,7 @@ impl Crls {
         let (mut found, now) = (false, SystemTime::now());
         for (path, held) in &mut self.by_file {
             for crl in CrlFile::load(path).and_then(|file| file.verify(roots)).unwrap_or_default() {
-                let is_rival = |old: &SignedCrl| old.issuer_id() == crl.issuer_id();
+                let is_rival = |old: &SignedCrl| old.id() == crl.id();
                 if held.iter().filter(|old| is_rival(old)).all(|old| old.is_older_than(&crl, now)) {
                     held.retain(|old| !is_rival(old));
                     held.push(crl);
@@ -92,7 +92,7 @@ impl Reader<'_> {
     }
 
     fn newest(&mut self, offered: SignedCrl) -> Result<SignedCrl> {
-        let (id, archive) = (offered.issuer_id(), self.home.map(CrlArchive::in_home));
+        let (id, archive) = (offered.id(), self.home.map(CrlArchive::in_home));
         let held = match (self.read.crls.newest.get(&id), &archive) {
             (Some(held), _) => Some(held.clone()),
             (None, Some(archive)) => archive.find(&offered)?,
@@ -116,8 +116,9 @@ impl Reader<'_> {
                 ));
                 held.standing_for(offered.file)
             }
-            Some(held) if !held.is_older_than(&offered, self.now) => offered,
-            _ => {
+            Some(held) if !held.is_older_than(&offered, self.now) => offered.succeeding(&held),
+            held => {
+                let offered = held.iter().fold(offered, SignedCrl::succeeding);
                 let kept = archive
                     .filter(|_| !self.dry_run)
                     .map(|archive| archive.keep(&offered, self.now));

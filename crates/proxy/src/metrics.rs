@@ -210,7 +210,11 @@ impl Metrics {
                 ("file", Value::Configured(file.to_string_lossy().into())),
                 ("issuer", Value::Configured(crl.issuer().to_string().into())),
             ];
-            self.crl_due.get_or_create(&labels).set(unix_seconds(crl.next_update));
+            // A file may hold several of a CA's partitions, and the first to turn stale matters.
+            let (gauge, due) = (self.crl_due.get_or_create(&labels), unix_seconds(crl.next_update));
+            if gauge.get() == 0 || due < gauge.get() {
+                gauge.set(due);
+            }
             stale += i64::from(crl.next_update < now);
         }
         self.crls_stale.set(stale);

@@ -180,7 +180,7 @@ impl Verifier {
             Rejection::Expired(_) | Rejection::NotYetValid(_) => CertificateError::Expired,
             Rejection::UnknownIssuer(_) => CertificateError::UnknownIssuer,
             Rejection::Revoked(..) => CertificateError::Revoked,
-            Rejection::NoCrl(_) | Rejection::StaleCrl(..) => {
+            Rejection::NoCrl(_) | Rejection::NoCrlInScope(_) | Rejection::StaleCrl(..) => {
                 CertificateError::UnknownRevocationStatus
             }
             Rejection::BadSignature | Rejection::BadHalf(_) => CertificateError::BadSignature,

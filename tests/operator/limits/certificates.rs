@@ -14,7 +14,10 @@ fn a_certificate_takes_100_names_and_64_roles_of_64_letters() {
     let sandbox = Sandbox::with_ca();
     let issue = |names, roles, tenant| {
         let (names, roles) = (numbered(names, "--name a#.test "), numbered(roles, "--role r# "));
-        format!("ca issue --dir ca --out a {names} {roles} --tenant {}", "t".repeat(tenant))
+        format!(
+            "ca issue --dir ca --usage both --out a {names} {roles} --tenant {}",
+            "t".repeat(tenant)
+        )
     };
     sandbox.fails(&issue(101, 64, 64), 1, "at most 100 names and 64 roles");
     sandbox.fails(&issue(100, 65, 64), 1, "at most 100 names and 64 roles");

@@ -10,7 +10,7 @@ use base64ct::{Base64UrlUnpadded, Encoding};
 pub use fetch::{Fetch, Login};
 pub use keys::Keys;
 use qshield_crypto::algorithm::{self, Algorithm};
-use qshield_pki::{Claims, IssuerId, Lineage, Link};
+use qshield_pki::{Claims, DistributionPoint, IssuerId, Lineage, Link};
 use qshield_tls::Peer;
 use serde::{Deserialize, Serialize};
 
@@ -55,6 +55,9 @@ struct Payload {
     algorithms: Vec<String>,
     /// Each certificate's issuer and serial.
     links: Vec<(String, Option<String>)>,
+    /// Each one's CRL distribution points, if any has one.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    distribution_points: Vec<Vec<String>>,
 }
 
 impl Mint {
@@ -64,6 +67,9 @@ impl Mint {
             |time: SystemTime| time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
         let link =
             |link: &Link| (encode(&link.issuer.0), link.serial.as_ref().map(ToString::to_string));
+        let points =
+            |link: &Link| link.distribution_points.iter().map(|point| encode(&point.0)).collect();
+        let has_points = lineage.links.iter().any(|link| !link.distribution_points.is_empty());
         let payload = Payload {
             audience: self.audience.clone(),
             expires: seconds(lineage.not_after).min(seconds(now) + self.lifetime.as_secs()),
@@ -73,6 +79,7 @@ impl Mint {
             group: group.name().to_owned(),
             algorithms: lineage.algorithms.iter().map(ToString::to_string).collect(),
             links: lineage.links.iter().map(link).collect(),
+            distribution_points: lineage.links.iter().filter(|_| has_points).map(points).collect(),
         };
         let signed =
             format!("{PREFIX}{}", encode(&serde_json::to_vec(&payload).unwrap_or_default()));
@@ -114,9 +121,17 @@ impl Mint {
 
 impl Payload {
     fn into_token(self) -> Option<Token> {
-        let link = |(issuer, serial): &(String, Option<String>)| {
-            let issuer = IssuerId(decode(issuer)?.try_into().ok()?);
-            Some(Link { issuer, serial: serial.as_deref().map(str::parse).transpose().ok()? })
+        let digest = |text: &String| decode(text)?.try_into().ok();
+        let link = |(index, (issuer, serial)): (usize, &(String, Option<String>))| {
+            let points = self.distribution_points.get(index).into_iter().flatten();
+            Some(Link {
+                issuer: IssuerId(digest(issuer)?),
+                serial: serial.as_deref().map(str::parse).transpose().ok()?,
+                is_ca: index > 0,
+                distribution_points: points
+                    .map(|point| digest(point).map(DistributionPoint))
+                    .collect::<Option<_>>()?,
+            })
         };
         let named = |name: &String| algorithm::all().find(|one| one.name() == name);
         let claims = Claims {
@@ -125,7 +140,7 @@ impl Payload {
         };
         let lineage = Lineage {
             algorithms: self.algorithms.iter().map(named).collect::<Option<_>>()?,
-            links: self.links.iter().map(link).collect::<Option<_>>()?,
+            links: self.links.iter().enumerate().map(link).collect::<Option<_>>()?,
             not_after: UNIX_EPOCH.checked_add(Duration::from_secs(self.expires))?,
         };
         let peer = Peer { identity: self.identity, common_name: None, claims, lineage };
@@ -161,7 +176,12 @@ mod tests {
             claims: Claims { tenant: "acme".parse().ok(), roles: vec!["admin".parse().unwrap()] },
             lineage: Lineage {
                 algorithms: vec![&ML_DSA_65; 2],
-                links: vec![Link { issuer: IssuerId([7; 32]), serial: Some(Serial::new(&[1, 2])) }],
+                links: vec![Link {
+                    issuer: IssuerId([7; 32]),
+                    serial: Some(Serial::new(&[1, 2])),
+                    is_ca: false,
+                    distribution_points: vec![DistributionPoint([9; 32])],
+                }],
                 not_after: now + Duration::from_secs(60),
             },
         };
