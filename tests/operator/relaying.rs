@@ -86,6 +86,23 @@ fn a_reset_at_either_end_arrives_as_a_reset_after_the_data() {
 }
 
 #[test]
+fn killing_a_gateway_resets_its_cleartext_program() {
+    let (sandbox, service) = (Sandbox::new(), Manual::new());
+    for kills_the_client_side in [true, false] {
+        let (mut client, mut server) = tunnel(&sandbox, service.address);
+        let (near, far) = (tcp(client.address()), service.accept());
+        let (victim, mut reader, mut writer) = match kills_the_client_side {
+            true => (&mut client, near, far),
+            false => (&mut server, far, near),
+        };
+        writer.write_all(b"the first half").unwrap();
+        reader.read_exact(&mut [0; 14]).unwrap();
+        victim.kill();
+        assert!(read_until_reset(reader).is_empty() && read_until_reset(writer).is_empty());
+    }
+}
+
+#[test]
 fn a_reset_that_a_write_meets_first_is_still_no_clean_end() {
     let (sandbox, service) = (Sandbox::new(), Manual::new());
     let gateway = sandbox.serve(&format!("--to {}", service.address));

@@ -79,6 +79,7 @@ impl Dialler {
 
 async fn dial_tcp(address: SocketAddr, origin: Origin, limits: &Limits) -> io::Result<Transport> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_zero_linger()?;
     if let Some(clamp) = limits.mss {
         SockRef::from(&socket).set_tcp_mss(clamp.0)?;
     }

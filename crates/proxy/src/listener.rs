@@ -38,6 +38,7 @@ pub(crate) struct Bound {
     pub(crate) address: ListenAddress,
     /// A descriptor with this number or more means that few are left.
     scarce_from: u64,
+    is_inherited: bool,
 }
 
 enum Listener {
@@ -67,11 +68,13 @@ impl Bound {
 
     fn open(address: &ListenAddress, only_v6: bool) -> io::Result<Self> {
         let inherited = inherited::socket_for(address).transpose()?;
+        let is_inherited = inherited.is_some();
         let (listener, address) = match address {
             ListenAddress::Tcp(address) => {
                 let socket = inherited.map_or_else(|| bind_tcp(*address, only_v6), Ok)?;
                 // Inherited by accepted sockets. Nagle's algorithm would cost a large flight a round trip.
                 socket.set_tcp_nodelay(true)?;
+                socket.set_linger(Some(Duration::ZERO))?;
                 let listener = TcpListener::from_std(socket.into())?;
                 let address = ListenAddress::Tcp(listener.local_addr()?);
                 (Listener::Tcp(listener), address)
@@ -85,7 +88,8 @@ impl Bound {
             }
         };
         let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        Ok(Self { listener, address, scarce_from: limit - (limit / 8).min(MAX_HEADROOM) })
+        let scarce_from = limit - (limit / 8).min(MAX_HEADROOM);
+        Ok(Self { listener, address, scarce_from, is_inherited })
     }
 
     /// Accepted sockets inherit these, which saves system calls on each.
@@ -140,6 +144,10 @@ impl Bound {
     fn poll_accept(&self, cx: &mut Context<'_>) -> Poll<io::Result<Accepted>> {
         match &self.listener {
             Listener::Tcp(listener) => listener.poll_accept(cx).map_ok(|(stream, peer)| {
+                // It may have been waiting since before the listener had its options.
+                if self.is_inherited {
+                    let _ = stream.set_zero_linger();
+                }
                 (Socket::new(Transport::Tcp(stream)), Some(canonical(peer)))
             }),
             Listener::Unix(listener) => listener
@@ -151,8 +159,7 @@ impl Bound {
 
 impl Drop for Bound {
     fn drop(&mut self) {
-        let is_ours = inherited::addresses().all(|address| *address != self.address);
-        if let (ListenAddress::Unix(path), true) = (&self.address, is_ours) {
+        if let (ListenAddress::Unix(path), false) = (&self.address, self.is_inherited) {
             let _ = fs::remove_file(path);
         }
     }

@@ -18,11 +18,11 @@ use crate::link::{Link, Linked, Tunnel};
 use crate::path_watch::PathWatch;
 use crate::window;
 
-/// A socket that resets its peer when dropped, unless it was shut down first. So every way of
-/// giving up on a connection, a cancelled task included, shows as an error and never as a clean end.
+/// A socket that resets its peer when closed, unless it was shut down first. So every way of giving
+/// up on a connection, a cancelled task or `kill -9` included, shows as an error and never as a clean
+/// end. For that, a TCP socket must come with a linger time of zero.
 pub(crate) struct Socket {
     transport: Transport,
-    shut_down: bool,
     written: usize,
     watch: Option<Box<PathWatch>>,
 }
@@ -43,7 +43,7 @@ pub(crate) enum Stream {
 
 impl Socket {
     pub(crate) fn new(transport: Transport) -> Self {
-        Self { transport, shut_down: false, written: 0, watch: None }
+        Self { transport, written: 0, watch: None }
     }
 
     /// For a socket that is about to carry a handshake.
@@ -127,9 +127,6 @@ impl Drop for Socket {
     fn drop(&mut self) {
         if let (Transport::Tcp(stream), Some(watch)) = (&self.transport, &mut self.watch) {
             watch.count(stream);
-        }
-        if let (Transport::Tcp(stream), false) = (&self.transport, self.shut_down) {
-            let _ = stream.set_zero_linger();
         }
     }
 }
@@ -235,7 +232,9 @@ impl AsyncWrite for Socket {
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled<()> {
-        self.shut_down = true;
+        if let Transport::Tcp(stream) = &self.transport {
+            SockRef::from(stream).set_linger(None)?;
+        }
         on_transport!(self.poll_shutdown(cx))
     }
 }
