@@ -27,6 +27,8 @@ spec:
             - serve
             - --listen=0.0.0.0:8443
             - --to=127.0.0.1:8080
+            # Anyone may connect. To require client certificates, give --client-ca instead.
+            - --public
             - --cert=/tls/tls.crt
             - --key=/tls/tls.key
             - --admin=0.0.0.0:9090

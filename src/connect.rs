@@ -14,6 +14,9 @@ pub(crate) struct Connect {
     /// Where clients connect in cleartext: IP:PORT, a port alone for loopback, or unix:PATH
     #[arg(long, value_name = "ADDR")]
     listen: ListenAddress,
+    /// Listen beyond loopback, where other hosts can use this gateway and its identity
+    #[arg(long)]
+    public: bool,
     /// The TLS server; repeat it for failover
     #[arg(long, value_name = "HOST:PORT", required = true)]
     to: Vec<UpstreamAddress>,
@@ -52,6 +55,10 @@ impl Connect {
         links.check_dialling(&tls, joined)?;
         let forward =
             Forward { to: self.to, tls: Some(tls), send_proxy: self.listener.send_proxy, links };
-        self.listener.source(self.listen, Mode::Connect(Box::new(forward)))
+        self.listener.source(
+            self.listen,
+            Mode::Connect { forward: Box::new(forward), public: self.public },
+            joined,
+        )
     }
 }

@@ -105,7 +105,12 @@ impl TlsFlags {
 }
 
 impl ListenerFlags {
-    pub(crate) fn source(self, listen: ListenAddress, mode: Mode) -> Result<Source, Conflict> {
+    pub(crate) fn source(
+        self,
+        listen: ListenAddress,
+        mode: Mode,
+        joined: bool,
+    ) -> Result<Source, Conflict> {
         let protocol = self.protocol.unwrap_or_default();
         if protocol == Protocol::Http {
             return Err(Conflict(
@@ -134,7 +139,7 @@ impl ListenerFlags {
             },
             mode,
         };
-        listener.check()?;
+        listener.check(joined)?;
         let initial_window = self.initial_window.unwrap_or_default();
         let process = Process { workers, admin, access_log, shutdown_timeout, initial_window };
         Ok(Source::Flags(Box::new(Settings {

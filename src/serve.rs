@@ -30,7 +30,7 @@ pub(crate) struct Serve {
     /// Admit only clients with this DNS or URI name; needs --client-ca or a fleet, where '*' is every node
     #[arg(long, value_name = "NAME")]
     allow: Vec<AllowedName>,
-    /// In a fleet, admit anyone, with no certificate
+    /// Admit anyone, with no certificate. Beyond loopback, a service needs this or --client-ca
     #[arg(long)]
     public: bool,
     #[command(flatten)]
@@ -58,6 +58,6 @@ impl Serve {
             Forward { to: self.to, send_proxy: self.listener.send_proxy, ..Forward::default() };
         let route = Route { tls, forward, ..Route::default() };
         route.check(Protocol::Tcp, joined)?;
-        self.listener.source(self.listen, Mode::Serve(vec![route]))
+        self.listener.source(self.listen, Mode::Serve(vec![route]), joined)
     }
 }

@@ -85,7 +85,10 @@ fn serve(service: SocketAddr, client: &str) -> Result<Mode> {
 
 fn connect(server: SocketAddr, name: String) -> Result<Mode> {
     let tls = ClientTls { server_name: Some(ServerName::try_from(name)?), ..ClientTls::default() };
-    Ok(Mode::Connect(Box::new(Forward { tls: Some(tls), ..forward(server)? })))
+    Ok(Mode::Connect {
+        forward: Box::new(Forward { tls: Some(tls), ..forward(server)? }),
+        public: false,
+    })
 }
 
 fn forward(to: SocketAddr) -> Result<Forward> {

@@ -69,10 +69,33 @@ fn check_reads_everything_and_writes_nothing() {
 }
 
 #[test]
-fn check_warns_of_cleartext_from_other_hosts() {
-    let sandbox = Sandbox::new();
-    sandbox.write("q.toml", "[[connect]]\nlisten = '0.0.0.0:1'\nto = 'db.internal:5432'\n");
-    assert!(sandbox.run("run q.toml --check").stderr.contains("takes cleartext from other hosts"));
+fn a_listener_beyond_loopback_must_say_whom_it_admits() {
+    let sandbox = Sandbox::with_ca();
+    // `run --check` binds nothing, and these two are refused before they would.
+    sandbox.fails("serve --listen 0.0.0.0:1 --to 6379", 2, "`--client-ca FILE`");
+    sandbox.fails("connect --listen [::]:1 --to db.test:2", 2, "`--public`");
+    let serve = |rest: &str| format!("[[serve]]\nlisten = '0.0.0.0:1'\n{rest}");
+    let connect = |rest: &str| format!("[[connect]]\nlisten = '0.0.0.0:1'\nto = 2\n{rest}");
+    let route = "[[serve.route]]\nsni = 'a.test'\nto = 3\n";
+    for (settings, refusal) in [
+        (serve("to = 2"), Some("would reach 127.0.0.1:2 from")),
+        (serve("to = 2\nprotocol = 'postgres'"), Some("would reach 127.0.0.1:2 from")),
+        (serve("to = 2\npublic = false"), Some("would reach 127.0.0.1:2 from")),
+        (serve(route), Some("(the route for a.test)")),
+        (serve(&format!("to = 2\n{route}public = true")), Some("would reach 127.0.0.1:2 from")),
+        (connect(""), Some("use this gateway's identity")),
+        (serve(""), None),
+        (serve("to = 2\npublic = true"), None),
+        (serve(&format!("client_ca = 'ca/root.crt'\n{route}")), None),
+        (serve("to = 2\nprotocol = 'http'"), None),
+        (connect("public = true"), None),
+    ] {
+        sandbox.write("q.toml", &settings);
+        match refusal {
+            Some(why) => sandbox.fails("run q.toml --check", 1, why),
+            None => drop(sandbox.ok("run q.toml --check")),
+        }
+    }
 }
 
 #[test]

@@ -7,14 +7,19 @@ use serde_json::{Value, json};
 use crate::client::tcp;
 use crate::http_proxying::PUBLIC;
 use crate::support::backend::{self, Manual};
-use crate::support::{Fleet, Sandbox, column, echoes};
+use crate::support::{Fleet, Sandbox, column};
 
 #[test]
 fn direct_tls_to_postgres_must_name_its_protocol() {
-    let sandbox = Sandbox::new();
-    let serve = sandbox.serve(&format!("--protocol postgres --to {}", backend::echo()));
+    let sandbox = Sandbox::with_ca();
+    sandbox.issue("a", "");
+    let to = backend::echo();
+    let serve = sandbox.serve(&format!("--protocol postgres --client-ca ca/root.crt --to {to}"));
     let through = |flags: &str| {
-        echoes(sandbox.connect(&format!("--to {} {flags}", serve.address())).address())
+        let flags = format!("--cert a.crt --key a.key {flags}");
+        let tunnel = sandbox.connect(&format!("--to {} {flags}", serve.address()));
+        let mut client = tcp(tunnel.address());
+        client.write_all(b"\0\0\0\x08\0\x03\0\0").and_then(|()| client.read_exact(&mut [0; 8]))
     };
     assert!(through("").is_err());
     assert!(serve.access(0)["reason"].as_str().unwrap().contains("no ALPN"));

@@ -3,10 +3,11 @@
 use std::net::SocketAddr;
 
 use rustix::process::Signal;
-use serde_json::json;
+use serde_json::{Value, json};
 
+use crate::authority::{QUICK_ROOT, presenting, sandbox_with_ca};
 use crate::expect::{logged, refused};
-use crate::peers::postgres::{Postgres, psql, psql_session};
+use crate::peers::postgres::{PASSWORD, Postgres, psql, psql_session};
 use crate::peers::{Process, Report};
 use crate::support::{Fleet, Gateway, Sandbox, eventually};
 
@@ -56,21 +57,114 @@ fn psql_logs_in_and_reads_through_connect_and_serve() {
         .assert_says("password authentication failed");
 }
 
+/// Presses Ctrl-C in a psql whose query is running on `database`.
+#[track_caller]
+fn interrupt(sandbox: &Sandbox, database: &Postgres, mut sleeper: Process) {
+    sleeper.type_line("select pg_sleep(600);");
+    eventually("the query is running", || {
+        let sleeping = "select count(*) from pg_stat_activity where wait_event = 'PgSleep'";
+        query(sandbox, database.address, "", sleeping).assert_success().output == "1\n"
+    });
+    sleeper.signal(Signal::INT);
+    sleeper.wait_for("canceling statement due to user request");
+}
+
+/// The request is 16 bytes on a connection of its own, and has no answer.
+fn cancel_line(gateway: &Gateway) -> Value {
+    serde_json::from_str(&gateway.wait_for("\"bytes_in\":16,\"bytes_out\":0,")).unwrap()
+}
+
 #[test]
 #[ignore = "needs real peers; run scripts/system-tests"]
 fn a_cancel_request_passes_through_connect_and_serve() {
     let (sandbox, database) = (Sandbox::new(), Postgres::start("off"));
     let (serve, tunnel) = both_ends(&sandbox, &database);
-    let mut sleeper = Process::spawn(psql(&sandbox, tunnel.address(), "", "select pg_sleep(600)"));
-    eventually("the query is running", || {
-        let sleeping = "select count(*) from pg_stat_activity where wait_event = 'PgSleep'";
-        query(&sandbox, database.address, "", sleeping).assert_success().output == "1\n"
-    });
-    sleeper.signal(Signal::INT);
-    sleeper.finish().assert_failure().assert_says("canceling statement due to user request");
-    // The request is 16 bytes on a connection of its own, and has no answer.
-    let request = serve.wait_for("\"bytes_in\":16,\"bytes_out\":0,");
-    logged(&serde_json::from_str(&request).unwrap(), json!({"group": "X25519MLKEM768"}));
+    interrupt(&sandbox, &database, Process::spawn(psql_session(&sandbox, tunnel.address(), "")));
+    logged(&cancel_line(&serve), json!({"outcome": "ok", "group": "X25519MLKEM768"}));
+}
+
+#[test]
+#[ignore = "needs real peers; run scripts/system-tests"]
+fn psql_and_jdbc_cancel_in_cleartext_through_serve() {
+    let (sandbox, database) = (Sandbox::new(), Postgres::start("off"));
+    let serve = serve(&sandbox, &database, "compatible");
+    let session = psql_session(&sandbox, serve.address(), "sslmode=require");
+    interrupt(&sandbox, &database, Process::spawn(session));
+    logged(&cancel_line(&serve), json!({"outcome": "ok", "group": null}));
+
+    let table = "create table kept as select 1 as id";
+    query(&sandbox, database.address, "", table).assert_success();
+    sandbox.write("QueryTimeout.java", include_str!("peers/QueryTimeout.java"));
+    let mut jdbc = sandbox.command("java", "-cp /usr/share/java/postgresql.jar QueryTimeout.java");
+    let login = format!("user=tester&password={PASSWORD}&sslmode=require");
+    jdbc.arg(format!("jdbc:postgresql://{}/postgres?{login}", serve.address()));
+    jdbc.arg("delete from kept where pg_sleep(20) is not null");
+    Process::run(jdbc).assert_failure().assert_says("canceling statement due to user request");
+    assert_eq!(query(&sandbox, database.address, "", "select count(*) from kept").output, "1\n");
+}
+
+#[test]
+#[ignore = "needs real peers; run scripts/system-tests"]
+fn a_cancel_request_finds_its_server_among_routes_and_after_a_failover() {
+    let sandbox = Sandbox::new();
+    let [mut first, second] = [(); 2].map(|()| Postgres::start("off"));
+    let (one, other) = (first.address, second.address);
+    sandbox.write(
+        "q.toml",
+        format!(
+            "[[serve]]\nlisten = 0\nprotocol = 'postgres'\npolicy = 'compatible'\nto = '{one}'\n\
+             [[serve.route]]\nsni = 'localhost'\nto = '{other}'"
+        ),
+    );
+    let routed = sandbox.start("run q.toml");
+    let session = psql_session(&sandbox, routed.address(), "sslmode=require");
+    interrupt(&sandbox, &second, Process::spawn(session));
+
+    first.stop();
+    let serve = sandbox.serve(&format!("--protocol postgres --to {one} --to {other}"));
+    let tunnel = sandbox.connect(&format!("--protocol postgres --to {}", serve.address()));
+    let mut session = Process::spawn(psql_session(&sandbox, tunnel.address(), ""));
+    session.type_line(&format!("{WHO_AM_I};"));
+    session.wait_for(LOGGED_IN);
+    first.start_again();
+    // A reload forgets the failure, so the first goes first again.
+    serve.signal(Signal::HUP);
+    serve.wait_for("reloaded");
+    interrupt(&sandbox, &second, session);
+}
+
+#[test]
+#[ignore = "needs real peers; run scripts/system-tests"]
+fn a_server_that_trusts_loopback_admits_only_clients_with_a_certificate() {
+    let (sandbox, mut database) = (sandbox_with_ca(QUICK_ROOT), Postgres::start("on"));
+    let rules = query(&sandbox, database.address, "", "show hba_file").output;
+    database.stop();
+    // As initdb writes it when it is given no `--auth`.
+    let trusting = std::fs::read_to_string(rules.trim()).unwrap().replace("scram-sha-256", "trust");
+    std::fs::write(rules.trim(), trusting).unwrap();
+    database.start_again();
+    let no_password = "password=none";
+    query(&sandbox, database.address, no_password, WHO_AM_I).assert_says(LOGGED_IN);
+
+    let open = serve(&sandbox, &database, "compatible");
+    let through = |server: &Gateway, flags: &str| {
+        sandbox.connect(&format!("--to {} {flags}", server.address()))
+    };
+    // The last asks the server for TLS of its own, inside the gateways'.
+    let tunnels = ["--protocol postgres", "--alpn postgresql"].map(|flags| through(&open, flags));
+    for address in [open.address(), tunnels[0].address(), tunnels[1].address()] {
+        query(&sandbox, address, no_password, WHO_AM_I)
+            .assert_failure()
+            .assert_says("neither a password nor a client certificate");
+    }
+    refused(&open.outcome("unauthenticated"), "unauthenticated", "pg_hba.conf");
+
+    let flags = format!("--protocol postgres --client-ca ca/root.crt --to {}", database.address);
+    let mutual = sandbox.serve(&flags);
+    let tunnel = through(&mutual, &format!("--protocol postgres {}", presenting("client")));
+    query(&sandbox, tunnel.address(), no_password, WHO_AM_I)
+        .assert_success()
+        .assert_says(LOGGED_IN);
 }
 
 #[test]

@@ -60,7 +60,7 @@ impl Setup<'_> {
         let clients = if self.is_mutual {
             format!("--client-ca {}", self.issued.root.path())
         } else {
-            String::new()
+            "--public".to_owned()
         };
         self.start(
             &format!(

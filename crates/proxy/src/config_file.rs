@@ -78,7 +78,7 @@ fn listener(table: &mut Table<'_>, serves: bool, joined: bool) -> Result<Listene
         limits,
         mode,
     };
-    locate(table, listener.check())?;
+    locate(table, listener.check(joined))?;
     Ok(listener)
 }
 
@@ -175,10 +175,14 @@ fn connect(table: &mut Table<'_>, joined: bool) -> Result<Mode> {
     let tls = client_tls(table, ClientTls::default(), joined)?;
     let links = link_config::read(table, Links::default())?;
     let send_proxy = table.one("send_proxy", switch)?.unwrap_or(false);
+    let public = table.one("public", switch)?.unwrap_or(false);
     table.finish()?;
     let to = to.ok_or_else(|| table.error("`to` is missing; give the server's HOST:PORT"))?;
     locate(table, links.check_dialling(&tls, joined))?;
-    Ok(Mode::Connect(Box::new(Forward { to, tls: Some(tls), send_proxy, links })))
+    Ok(Mode::Connect {
+        forward: Box::new(Forward { to, tls: Some(tls), send_proxy, links }),
+        public,
+    })
 }
 
 fn client_tls(table: &mut Table<'_>, inherited: ClientTls, joined: bool) -> Result<ClientTls> {

@@ -6,6 +6,7 @@ use std::time::Duration;
 use hyper::Request;
 use tokio::io::{join, sink};
 
+use crate::postgres::ClientKind;
 use crate::token::{Keys, Mint};
 use crate::{config_file, http, link, postgres, proxy_protocol};
 
@@ -21,9 +22,12 @@ pub async fn proxy_header(bytes: &[u8]) {
 pub async fn postgres_preamble(bytes: &[u8]) {
     let peer = || join(bytes, sink());
     let _ = postgres::accept_tls(&mut peer()).await;
-    let _ = postgres::accept_cleartext(&mut peer()).await;
     let _ = postgres::request_tls(&mut peer()).await;
-    let _ = postgres::start_session(&mut peer(), b"").await;
+    for kind in [ClientKind::Cleartext, ClientKind::WithoutCertificate, ClientKind::WithCertificate]
+    {
+        let _ = postgres::read_startup(&mut peer(), kind).await;
+        let _ = postgres::start_session(&mut peer(), b"", kind).await;
+    }
 }
 
 pub async fn link_notice(bytes: &[u8]) {

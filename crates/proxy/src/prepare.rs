@@ -105,7 +105,7 @@ impl Reader<'_> {
                     })
                 })
                 .collect::<Result<_>>()?,
-            Mode::Connect(forward) => {
+            Mode::Connect { forward, .. } => {
                 let upstreams = self.upstreams(forward, listener, HTTP1)?;
                 vec![Route { sni: Vec::new(), server: None, link: None, upstreams, http: None }]
             }

@@ -61,8 +61,8 @@ pub struct Listener {
 pub enum Mode {
     /// TLS in.
     Serve(Vec<Route>),
-    /// Cleartext in.
-    Connect(Box<Forward>),
+    /// Cleartext in. `public` lets it listen beyond loopback.
+    Connect { forward: Box<Forward>, public: bool },
 }
 
 #[derive(Clone, Default)]
@@ -90,7 +90,7 @@ pub struct ServerTls {
     pub client_ca: Vec<PathBuf>,
     pub revocation: Revocation,
     pub allow: Vec<AllowedName>,
-    /// Lets a joined listener admit clients that show no certificate.
+    /// Admits clients that show no certificate: in a fleet, or beyond loopback.
     pub public: bool,
     pub alpn: Vec<String>,
     pub links: Links,
@@ -206,11 +206,11 @@ impl Listener {
     pub(crate) fn forwards(&self) -> Vec<&Forward> {
         match &self.mode {
             Mode::Serve(routes) => routes.iter().map(|route| &route.forward).collect(),
-            Mode::Connect(forward) => vec![forward],
+            Mode::Connect { forward, .. } => vec![forward],
         }
     }
 
-    pub fn check(&self) -> Result<(), Conflict> {
+    pub fn check(&self, joined: bool) -> Result<(), Conflict> {
         let forwards = self.forwards();
         if forwards.iter().flat_map(|forward| &forward.to).any(|to| to.leads_to(&self.listen)) {
             conflict("to", "this is the listener's own address; name the service behind it")
@@ -218,13 +218,42 @@ impl Listener {
             && forwards.iter().any(|one| one.to.is_empty())
         {
             conflict("protocol", "postgres needs the database's address in `to`")
-        } else if self.protocol == Protocol::Http && matches!(self.mode, Mode::Connect(_)) {
+        } else if self.protocol == Protocol::Http && matches!(self.mode, Mode::Connect { .. }) {
             conflict("protocol", "`connect` carries HTTP as it is; leave this out")
         } else if !self.accept_proxy.is_empty() && matches!(self.listen, ListenAddress::Unix(_)) {
             conflict("accept_proxy", "a Unix socket's clients have no address; listen on TCP")
         } else {
-            self.limits.check()
+            self.check_admission(joined).and_then(|()| self.limits.check())
         }
+    }
+
+    /// A service sees the gateway's address, and often trusts it. HTTP has rules of its own.
+    fn check_admission(&self, joined: bool) -> Result<(), Conflict> {
+        if self.listen.is_local() || self.protocol == Protocol::Http {
+            return Ok(());
+        }
+        let is_open = |route: &&Route| {
+            !(route.forward.to.is_empty() || route.tls.public || route.tls.verifies_clients(joined))
+        };
+        let problem = match &self.mode {
+            Mode::Connect { public: true, .. } => None,
+            Mode::Connect { .. } => Some(
+                "other hosts could send cleartext here, and use this gateway's identity; listen on \
+                 loopback, or give `--public` (`public = true` in a file)"
+                    .to_owned(),
+            ),
+            Mode::Serve(routes) => routes.iter().find(is_open).map(|route| {
+                let route_name = route.sni.first().map(|name| format!(" (the route for {name})"));
+                format!(
+                    "anyone who can connect would reach {}{} from this host's own address; say who \
+                     is admitted: `--client-ca FILE` for one CA's clients, or `--public` for anyone \
+                     (`client_ca` or `public = true` in a file)",
+                    route.forward.to[0],
+                    route_name.unwrap_or_default()
+                )
+            }),
+        };
+        problem.map_or(Ok(()), |problem| Err(Conflict("listen", problem)))
     }
 }
 

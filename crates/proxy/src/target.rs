@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use qshield_tls::{Client, TlsStream};
 use tokio::io::AsyncWriteExt;
+use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout};
 
 use crate::dial::{Dialler, Origin};
@@ -21,11 +22,14 @@ use crate::{UpstreamAddress, lock, postgres};
 const PENALTY: Duration = Duration::from_secs(5);
 /// How long the secondary group goes first once it has got through, so that not all must stall.
 const SECONDARY_TIME: Duration = Duration::from_mins(1);
+/// Each costs PostgreSQL a process, and comes from someone who has proved nothing.
+const MAX_CLEARTEXT_CANCELS: usize = 8;
 
 pub(crate) struct Target {
     dialler: Dialler,
     pub(crate) name: Arc<str>,
     pub(crate) client: Option<Client>,
+    pub(crate) cleartext_cancels: Semaphore,
     must_be_a_sidecar: bool,
     failed_at: Mutex<Option<Instant>>,
     stalled_at: Mutex<Option<Instant>>,
@@ -57,6 +61,7 @@ impl Target {
             dialler: Dialler::new(address.clone(), origin),
             name: address.to_string().into(),
             client,
+            cleartext_cancels: Semaphore::new(MAX_CLEARTEXT_CANCELS),
             must_be_a_sidecar: intercepts.is_some(),
             failed_at: Mutex::default(),
             stalled_at: Mutex::default(),

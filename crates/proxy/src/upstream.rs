@@ -28,9 +28,10 @@ pub(crate) struct Upstreams {
 }
 
 #[derive(Clone, Copy)]
-enum Way<'a> {
+pub(crate) enum Way<'a> {
     /// A connection of its own, with these bytes first on the wire.
     Direct(&'a [u8]),
+    /// A stream on a link. The endpoints go with it in place of a PROXY header.
     Linked(&'a Current, Option<Endpoints>),
 }
 
@@ -56,6 +57,10 @@ impl Upstreams {
 
     pub(crate) fn is_empty(&self) -> bool {
         self.targets.is_empty()
+    }
+
+    pub(crate) fn targets(&self) -> &[Target] {
+        &self.targets
     }
 
     pub(crate) fn lists(&self, name: &str) -> bool {
@@ -91,16 +96,6 @@ impl Upstreams {
         Ok((*first, client.server_name().clone()))
     }
 
-    /// A stream on a link. `endpoints` go with it in place of a PROXY header.
-    pub(crate) async fn open(
-        &self,
-        settings: &Current,
-        endpoints: Option<Endpoints>,
-    ) -> Result<(Stream, Arc<str>), Ending> {
-        let way = Way::Linked(settings, endpoints);
-        self.reach(&settings.service, way, &settings.metrics).await
-    }
-
     /// `header` goes first on the wire.
     pub(crate) async fn connect(
         &self,
@@ -108,20 +103,20 @@ impl Upstreams {
         header: &[u8],
         metrics: &Arc<ListenerMetrics>,
     ) -> Result<(Stream, Arc<str>), Ending> {
-        self.reach(service, Way::Direct(header), metrics).await
+        self.reach(&self.targets, service, Way::Direct(header), metrics).await
     }
 
-    /// Tries each in order, those that failed lately last.
-    async fn reach(
+    /// Tries each of `targets`, which are among its own, in order; those that failed lately last.
+    pub(crate) async fn reach(
         &self,
+        targets: &[Target],
         service: &Service,
         way: Way<'_>,
         metrics: &Arc<ListenerMetrics>,
     ) -> Result<(Stream, Arc<str>), Ending> {
         let fleet = service.fleet.as_ref().filter(|_| self.any_client().is_some());
         let _dialling = fleet.map(|fleet| fleet.dials.subscribe());
-        let (healthy, suspect): (Vec<_>, Vec<_>) =
-            self.targets.iter().partition(|one| one.is_healthy());
+        let (healthy, suspect): (Vec<_>, Vec<_>) = targets.iter().partition(|one| one.is_healthy());
         let mut last = Outcome::DialFailed;
         let mut reasons = Vec::new();
         for target in healthy.into_iter().chain(suspect) {

@@ -14,11 +14,9 @@ pub(crate) fn about_settings(settings: &Settings) -> Vec<String> {
     }
     for listener in &settings.listeners {
         match (&listener.mode, &listener.listen) {
-            (Mode::Connect(_), listen @ ListenAddress::Unix(_)) => warnings.push(no_reset(listen)),
-            (Mode::Connect(_), listen) if !listen.is_local() => warnings.push(format!(
-                "{listen} takes cleartext from other hosts, and lends them its identity; listen on \
-                 loopback unless that network is trusted"
-            )),
+            (Mode::Connect { .. }, listen @ ListenAddress::Unix(_)) => {
+                warnings.push(no_reset(listen))
+            }
             (Mode::Serve(routes), listen) if listener.protocol == Protocol::Http => {
                 let found = routes.iter().filter_map(|route| about_http(&route.http));
                 warnings.extend(found.map(|problem| format!("{listen} has {problem}")));

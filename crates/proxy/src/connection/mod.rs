@@ -1,5 +1,6 @@
 //! One connection, from accept to its line in the log.
 
+mod cancel;
 mod supervision;
 
 use std::net::SocketAddr;
@@ -19,11 +20,15 @@ use crate::link::{self, Host, Link, Tunnel};
 use crate::metrics::{ListenerMetrics, Role};
 use crate::outcome::{Ending, Outcome};
 use crate::path_watch::PathWatch;
+use crate::postgres::{Answer, ClientKind, Opening};
 use crate::relay::Relay;
 use crate::service::{Route, Service};
 use crate::settings::Protocol;
 use crate::socket::{Socket, Stream};
+use crate::target::Target;
+use crate::upstream::Way;
 use crate::{page, postgres, proxy_protocol};
+use cancel::CancelRequest;
 pub(crate) use supervision::Carrier;
 use supervision::Drain;
 
@@ -52,6 +57,14 @@ enum Ready {
     Link(Box<(TlsStream<Socket>, Current, Option<SocketAddr>)>),
     Relay(Box<Relay>),
     Http(Box<Conversation>),
+    /// A cancel request, which has been forwarded and logged.
+    Done,
+}
+
+enum Admission<'a> {
+    Client(Admitted<'a>),
+    /// All that a TLS listener takes in cleartext.
+    Cancel(CancelRequest),
 }
 
 /// A client that is ready for its upstream.
@@ -115,6 +128,7 @@ impl Connection {
                 let host = Host { peer, via, dialled, current, listener, shared };
                 Box::pin(link::serve(first, settings, host)).await;
             }
+            Ok(Ready::Done) => {}
             Err(ending) => self.shared.record(&self.metrics, &self.record, None, Some(&ending)),
         }
     }
@@ -141,6 +155,17 @@ impl Connection {
                     let admission = pin!(self.admit(socket, &service));
                     in_time(time_limit, shared.crowd.join(label, admission)).await
                 };
+                let admitted = match admitted {
+                    Ok(Admission::Client(admitted)) => Ok(admitted),
+                    Ok(Admission::Cancel(request)) => {
+                        // It has no server name. A route that needs QKD keys serves only links.
+                        let routes = service.routes.iter().filter(|route| !route.requires_qkd());
+                        let routes = Vec::from_iter(routes);
+                        Box::pin(self.forward_cancel(request, &routes, &first)).await?;
+                        return Ok(Ready::Done);
+                    }
+                    Err(ending) => Err(ending),
+                };
                 self.count_handshake(&service, admitted.as_ref().map(|one| &one.client));
                 admitted?
             }
@@ -156,7 +181,7 @@ impl Connection {
         let Admitted { client, route, dialled, startup, opens_link } = admitted;
         self.record.offer = None;
         self.idle_timeout = service.limits.idle_timeout();
-        let client = match client {
+        let mut client = match client {
             Stream::Tls(client) if opens_link => {
                 return Ok(Ready::Link(Box::new((*client, first, dialled))));
             }
@@ -173,30 +198,72 @@ impl Connection {
             client => client,
         };
 
-        let upstream = async {
-            let latest = self.catch_up(&client, route, &service)?;
-            let (route, settings) = match &latest {
-                Some(latest) => (
-                    latest.service.route_of(client.established()).map_err(|gone| gone.ending)?,
-                    latest,
-                ),
-                None => (route, &first),
-            };
-            let mut upstream = self.dial(&client, route, settings, dialled).await?;
-            let answer = match &startup {
-                Some(startup) => {
-                    in_time(time_limit, postgres::start_session(&mut upstream, startup)).await?
-                }
-                None => Vec::new(),
-            };
-            Ok((upstream, answer))
+        let kind = match client.session() {
+            None => ClientKind::Cleartext,
+            Some(session) if session.peer.is_some() => ClientKind::WithCertificate,
+            Some(_) => ClientKind::WithoutCertificate,
         };
-        let (upstream, answer) = upstream.await.inspect_err(|_: &Ending| {
-            self.record.session = client.session().cloned().map(Box::new)
-        })?;
+        let startup = match startup {
+            None if service.protocol == Protocol::Postgres => {
+                let read = in_time(time_limit, postgres::read_startup(&mut client, kind)).await;
+                Some(read.inspect_err(|_| self.keep_session_of(&client))?)
+            }
+            read => read,
+        };
+
+        let latest = self.catch_up(&client, route, &service);
+        let latest = latest.inspect_err(|_| self.keep_session_of(&client))?;
+        let (route, settings) = match &latest {
+            Some(latest) => {
+                let route = latest.service.route_of(client.established());
+                (
+                    route
+                        .map_err(|gone| gone.ending)
+                        .inspect_err(|_| self.keep_session_of(&client))?,
+                    latest,
+                )
+            }
+            None => (route, &first),
+        };
+        if let Some(packet) = startup.clone().filter(|packet| postgres::is_cancel(packet)) {
+            let request = CancelRequest { client, packet, dialled };
+            Box::pin(self.forward_cancel(request, &[route], settings)).await?;
+            return Ok(Ready::Done);
+        }
+
+        let upstream = async {
+            let (mut upstream, name) = match (client.session(), route.policy()) {
+                (Some(session), Some(policy)) if route.upstreams.is_empty() => {
+                    return Ok((page::open(session, policy), Vec::new()));
+                }
+                _ => self.dial(&client, route, None, settings, dialled).await?,
+            };
+            self.note_upstream(&upstream, name);
+            let Some(startup) = &startup else { return Ok((upstream, Vec::new())) };
+            in_time(time_limit, async {
+                match postgres::start_session(&mut upstream, startup, kind).await? {
+                    Answer::Relay(answer) => Ok((upstream, answer)),
+                    Answer::Unauthenticated => {
+                        Err(postgres::refuse_unauthenticated(&mut client).await)
+                    }
+                }
+            })
+            .await
+        };
+        let (upstream, answer) = upstream.await.inspect_err(|_| self.keep_session_of(&client))?;
         let mut relay = Box::new(Relay::new(client, upstream));
         relay.resume_after(startup.map_or(0, |sent| sent.len()), answer);
         Ok(Ready::Relay(relay))
+    }
+
+    /// For the log line of a connection that fails before its relay starts.
+    fn keep_session_of(&mut self, client: &Stream) {
+        self.record.session = client.session().cloned().map(Box::new);
+    }
+
+    fn note_upstream(&mut self, upstream: &Stream, name: Arc<str>) {
+        self.record.link = upstream.link().cloned().or(self.record.link.take());
+        self.record.upstream = Some(name);
     }
 
     fn count_handshake(&self, service: &Service, client: Result<&Stream, &Ending>) {
@@ -228,7 +295,7 @@ impl Connection {
         &mut self,
         mut socket: Socket,
         service: &'a Service,
-    ) -> Result<Admitted<'a>, Ending> {
+    ) -> Result<Admission<'a>, Ending> {
         let mut dialled = None;
         if service.is_proxy(self.record.peer)
             && let Some((source, destination)) = proxy_protocol::read(&mut socket).await?
@@ -241,24 +308,32 @@ impl Connection {
         if let Some(route) = service.route(None).filter(|route| route.server.is_none()) {
             self.record.policy = route.policy().cloned();
             let startup = if is_postgres {
-                Some(postgres::accept_cleartext(&mut socket).await?)
+                Some(postgres::read_startup(&mut socket, ClientKind::Cleartext).await?)
             } else {
                 None
             };
-            return Ok(Admitted {
-                client: Stream::Plain(socket),
+            let client = Stream::Plain(socket);
+            return Ok(Admission::Client(Admitted {
+                client,
                 route,
                 dialled,
                 startup,
                 opens_link: false,
-            });
+            }));
         }
 
+        let mut start = Vec::new();
         if is_postgres {
             // The answer to the preamble is the first write, and comes before the hello.
             socket.fit_window(|| service.largest_answer());
+            match postgres::accept_tls(&mut socket).await? {
+                Opening::Tls(first_bytes) => start = first_bytes,
+                Opening::Cancel(packet) => {
+                    let client = Stream::Plain(socket);
+                    return Ok(Admission::Cancel(CancelRequest { client, packet, dialled }));
+                }
+            }
         }
-        let start = if is_postgres { postgres::accept_tls(&mut socket).await? } else { Vec::new() };
         let hello = Hello::read(socket, &start).await?;
         let offer = self.record.offer.insert(hello.offer().clone());
         let Some(route @ Route { server: Some(server), .. }) = service.route(offer.server_name())
@@ -303,7 +378,7 @@ impl Connection {
             ));
         }
         let client = Stream::Tls(client);
-        Ok(Admitted { client, route, dialled, startup: None, opens_link })
+        Ok(Admission::Client(Admitted { client, route, dialled, startup: None, opens_link }))
     }
 
     /// Judges a handshake that settings changed under. After a reload it gets no drain. The steps
@@ -327,18 +402,15 @@ impl Connection {
         }
     }
 
+    /// Reaches `only`, or else the first of the route's upstreams that answers.
     async fn dial(
-        &mut self,
+        &self,
         client: &Stream,
         route: &Route,
+        only: Option<&Target>,
         settings: &Current,
         dialled: Option<SocketAddr>,
-    ) -> Result<Stream, Ending> {
-        if let (true, Some(session), Some(policy)) =
-            (route.upstreams.is_empty(), client.session(), route.policy())
-        {
-            return Ok(page::open(session, policy));
-        }
+    ) -> Result<(Stream, Arc<str>), Ending> {
         let upstreams = &route.upstreams;
         let dialled = || dialled.or_else(|| client.socket().local_address().map(canonical));
         let endpoints = self
@@ -346,18 +418,17 @@ impl Connection {
             .peer
             .filter(|_| upstreams.send_proxy)
             .and_then(|peer| Some((peer, dialled()?)));
-        let (upstream, name) = if upstreams.is_linked {
-            let reached = upstreams.open(settings, endpoints).await?;
-            self.record.link = reached.0.link().cloned();
-            reached
+        let header;
+        let way = if upstreams.is_linked {
+            Way::Linked(settings, endpoints)
         } else if upstreams.send_proxy {
-            let header = proxy_protocol::header(endpoints, client.session())?;
-            upstreams.connect(&settings.service, &header, &self.metrics).await?
+            header = proxy_protocol::header(endpoints, client.session())?;
+            Way::Direct(&header)
         } else {
-            upstreams.connect(&settings.service, &[], &self.metrics).await?
+            Way::Direct(&[])
         };
-        self.record.upstream = Some(name);
-        Ok(upstream)
+        let targets = only.map_or(upstreams.targets(), std::slice::from_ref);
+        upstreams.reach(targets, &settings.service, way, &self.metrics).await
     }
 }
 

@@ -101,7 +101,7 @@ impl Intercept {
         let outbound = ruleset.addresses.outbound.iter().map(|(address, node)| {
             self.listener("outbound", ruleset.outbound_door(*address), *address, |to, alpn| {
                 let tls = ClientTls { server_name: Some(node.clone()), alpn, ..self.tls.clone() };
-                Mode::Connect(Box::new(Forward { tls: Some(tls), ..to }))
+                Mode::Connect { forward: Box::new(Forward { tls: Some(tls), ..to }), public: false }
             })
         });
         let inbound = ruleset.addresses.inbound.iter().map(|(address, callers)| {
