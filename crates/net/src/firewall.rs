@@ -20,13 +20,18 @@ const PRIVILEGE: &str = "CAP_NET_ADMIN: run it as root, or give it that as an am
 const DESTINATIONS_PER_FILTER: usize = 50;
 const MAX_NOTICES: usize = 100_000;
 /// Reloads and the fleet's orders wait while `nft` or `ss` runs.
-const TIME_LIMIT: Duration = Duration::from_mins(2);
+pub(crate) const TIME_LIMIT: Duration = Duration::from_mins(2);
 
 pub struct NftChanges(OwnedFd);
 
 /// The kernel applies all of it, or none.
 pub fn run_nft(script: &str) -> io::Result<()> {
     run("nft", "nftables", &["--file", "-"], script).map(drop)
+}
+
+/// Has the kernel try it, and apply none of it.
+pub fn check_nft(script: &str) -> io::Result<()> {
+    run("nft", "nftables", &["--check", "--file", "-"], script).map(drop)
 }
 
 /// As JSON, or nothing if the `inet` family has no such table.
@@ -70,29 +75,39 @@ pub fn reset_connections(destinations: &[SocketAddr], spared_mark: u32) -> io::R
 
 fn run(program: &str, package: &str, arguments: &[&str], input: &str) -> io::Result<Vec<u8>> {
     let mut command = Command::new(program);
-    command.args(arguments).env("LC_ALL", "C");
+    command.args(arguments);
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    let child = command.spawn().map_err(|error| match error.kind() {
+    let child = spawn(&mut command, package)?;
+    let done = finish(child, input.to_owned(), TIME_LIMIT)?.ok_or_else(|| too_slow(program))?;
+    if done.status.success() {
+        return Ok(done.stdout);
+    }
+    Err(failure(program, package, &String::from_utf8_lossy(&done.stderr)))
+}
+
+pub(crate) fn spawn(command: &mut Command, package: &str) -> io::Result<Child> {
+    let program = command.get_program().display().to_string();
+    command.env("LC_ALL", "C").spawn().map_err(|error| match error.kind() {
         ErrorKind::NotFound => io::Error::other(format!(
             "`{program}` isn't on the PATH; install {package}, or add /usr/sbin"
         )),
         kind => io::Error::new(kind, format!("can't run `{program}`: {error}")),
-    })?;
-    let done = finish(child, input.to_owned(), TIME_LIMIT)?.ok_or_else(|| {
-        io::Error::other(format!(
-            "`{program}` was stopped after {} seconds; run it by hand to see what holds it up",
-            TIME_LIMIT.as_secs()
-        ))
-    })?;
-    if done.status.success() {
-        return Ok(done.stdout);
-    }
-    let said = String::from_utf8_lossy(&done.stderr);
-    Err(io::Error::other(if said.contains("Operation not permitted") {
+    })
+}
+
+pub(crate) fn too_slow(program: &str) -> io::Error {
+    io::Error::other(format!(
+        "`{program}` was stopped after {} seconds; run it by hand to see what holds it up",
+        TIME_LIMIT.as_secs()
+    ))
+}
+
+pub(crate) fn failure(program: &str, package: &str, said: &str) -> io::Error {
+    io::Error::other(if said.contains("Operation not permitted") {
         format!("{package} takes {PRIVILEGE}")
     } else {
         format!("`{program}` failed: {}", said.lines().take(2).collect::<Vec<_>>().join(": "))
-    }))
+    })
 }
 
 /// Kills it and gives nothing if it takes too long. One that hangs in the kernel isn't waited for.

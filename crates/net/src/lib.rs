@@ -6,6 +6,7 @@ mod call;
 mod cgroup;
 mod child;
 mod firewall;
+mod nft_session;
 mod pkcs11;
 mod tap;
 mod tcp;
@@ -13,7 +14,8 @@ mod tun;
 
 pub use addresses::own_addresses;
 pub use child::end_with_this_thread;
-pub use firewall::{NftChanges, list_nft_table, reset_connections, run_nft};
+pub use firewall::{NftChanges, check_nft, list_nft_table, reset_connections, run_nft};
+pub use nft_session::NftSession;
 pub use pkcs11::pkcs11_mechanisms;
 pub use tap::{Tap, Tapped};
 pub use tcp::{TcpState, WindowHook, segments_for, set_initial_window};

@@ -17,10 +17,10 @@ pub(crate) struct Accepting(JoinHandle<()>);
 
 impl Accepting {
     /// `take` gets each client, or why one had to be turned away.
-    pub(crate) fn start(
+    pub(crate) fn start<Taken: Future<Output = ()> + Send>(
         socket: Arc<Bound>,
         shared: Arc<Shared>,
-        take: impl Fn(Result<Accepted, Ending>, &Arc<Shared>) + Send + 'static,
+        take: impl Fn(Result<Accepted, Ending>, &Arc<Shared>) -> Taken + Send + 'static,
     ) -> Self {
         let no_files = |error| {
             Outcome::OverLimit.because(format_args!("{error}; raise the limit on open files"))
@@ -28,7 +28,7 @@ impl Accepting {
         Self(tokio::spawn(async move {
             loop {
                 let accepted = socket.accept_among(&shared.crowd).await;
-                take(accepted.map_err(no_files), &shared);
+                take(accepted.map_err(no_files), &shared).await;
             }
         }))
     }
@@ -39,9 +39,12 @@ impl Accepting {
         listener: watch::Sender<Current>,
         shared: Arc<Shared>,
     ) -> Self {
-        Self::start(socket, shared, move |accepted, shared| match accepted {
-            Ok((client, peer)) => hand_over(client, peer, &listener, shared),
-            Err(why) => turn_away(None, &why, &listener, shared),
+        Self::start(socket, shared, move |accepted, shared| {
+            match accepted {
+                Ok((client, peer)) => hand_over(client, peer, &listener, shared),
+                Err(why) => turn_away(None, &why, &listener, shared),
+            }
+            std::future::ready(())
         })
     }
 

@@ -20,7 +20,7 @@ use crate::prepare::Prepared;
 use crate::reload::{self, Schedule, Source};
 use crate::service::Service;
 use crate::settings::{InitialWindow, Process};
-use crate::steering::{Agent, Helm, Order};
+use crate::steering::{Agent, Helm, Order, Store};
 use crate::watched::Watched;
 use crate::{ListenAddress, admin, inherited, prepare_process, window};
 
@@ -105,7 +105,7 @@ impl Daemon {
             info!("health and metrics on {}", socket.address);
             tokio::spawn(admin::serve(socket, self.shared.clone()));
         }
-        let opened = self.switch_to(&self.last_good.clone()).await?;
+        let opened = self.switch_to(&self.last_good.clone(), None).await?;
         for address in inherited::addresses().filter(|one| self.process.admin.as_ref() != Some(one))
         {
             if !self.gateway.listens_on(address) {
@@ -170,13 +170,11 @@ impl Daemon {
         let (home, last_good) = (self.home.clone(), self.last_good.clone());
         let prepared = spawn_blocking(move || {
             let materials = last_good.materials.clone();
-            let prepared =
-                reload::prepare_again(&last_good, home.as_deref(), materials, Some(provision))?;
-            store().map(|()| prepared)
+            reload::prepare_again(&last_good, home.as_deref(), materials, Some(provision))
         });
         let earlier = self.last_good.services.iter().filter_map(|service| service.fleet.as_ref());
         let dials = earlier.map(|fleet| fleet.dials.clone()).collect();
-        let _ = reply.send(self.adopt(prepared.await?).await.map(|()| dials));
+        let _ = reply.send(self.adopt(prepared.await?, Some(store)).await.map(|()| dials));
         Ok(())
     }
 
@@ -195,7 +193,7 @@ impl Daemon {
             return Ok(Schedule::after_refusal(files, SystemTime::now()));
         }
 
-        let applied = self.adopt(prepared).await;
+        let applied = self.adopt(prepared, None).await;
         self.shared.metrics.reloaded(applied.is_ok());
         let Err(error) = applied else {
             info!("reloaded");
@@ -219,29 +217,38 @@ impl Daemon {
         match spawn_blocking(move || reload::renew(&last_good, home.as_deref(), SystemTime::now()))
             .await?
         {
-            Some(prepared) => self.adopt(prepared).await,
+            Some(prepared) => self.adopt(prepared, None).await,
             None => Ok(()),
         }
     }
 
-    async fn adopt(&mut self, prepared: Result<Prepared>) -> Result<()> {
+    async fn adopt(&mut self, prepared: Result<Prepared>, store: Option<Store>) -> Result<()> {
         let mut prepared = prepared?;
         if prepared.settings.process != self.process {
             let note = "workers, admin, access_log, initial_window and shutdown_timeout change only with a restart";
             prepared.warnings.push(note.to_owned());
         }
-        let opened = self.switch_to(&prepared).await?;
+        let opened = self.switch_to(&prepared, store).await?;
         let previous = std::mem::replace(&mut self.last_good, Arc::new(prepared));
         self.announce(&previous.warnings, opened);
         Ok(())
     }
 
-    /// Listeners come first, so that nothing is redirected to a closed port.
-    async fn switch_to(&mut self, new: &Prepared) -> Result<Vec<(ListenAddress, Arc<Service>)>> {
-        let opened = self.gateway.apply(&new.services, new.ruleset.as_ref()).await?;
-        let Err(error) = self.firewall.keep(new.ruleset.as_ref()).await else { return Ok(opened) };
-        self.gateway.apply(&self.last_good.services, self.last_good.ruleset.as_ref()).await?;
-        Err(error)
+    /// Every step that can fail comes before any client meets the new settings. Sockets come first,
+    /// so that nothing is redirected to a closed port.
+    async fn switch_to(
+        &mut self,
+        new: &Prepared,
+        store: Option<Store>,
+    ) -> Result<Vec<(ListenAddress, Arc<Service>)>> {
+        let sockets = self.gateway.bind(&new.services, new.ruleset.as_ref())?;
+        self.firewall.check(new.ruleset.as_ref()).await?;
+        if let Some(store) = store {
+            spawn_blocking(store).await??;
+        }
+        let _switching = self.shared.switching.lock().await;
+        self.firewall.keep(new.ruleset.as_ref()).await?;
+        Ok(self.gateway.apply(&new.services, sockets).await)
     }
 
     fn announce(&self, old_warnings: &[String], opened: Vec<(ListenAddress, Arc<Service>)>) {

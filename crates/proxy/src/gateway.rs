@@ -39,6 +39,8 @@ pub(crate) struct Shared {
     /// Connections check themselves one at a time, so that a reload doesn't stall traffic.
     pub(crate) recheck_turn: Semaphore,
     pub(crate) crowd: Crowd,
+    /// Held from before the firewall's rules change until the listeners have followed them.
+    pub(crate) switching: tokio::sync::Mutex<()>,
 }
 
 /// A listener's settings now. Each connection holds one receiver of this, and nothing else does,
@@ -51,6 +53,12 @@ pub(crate) struct Current {
     pub(crate) since: Instant,
     /// When and why every connection must close, once the listener has.
     pub(crate) closing: Option<(Instant, &'static str)>,
+}
+
+pub(crate) struct Sockets {
+    /// One for each service.
+    listeners: Vec<Arc<Bound>>,
+    doors: Vec<Arc<Bound>>,
 }
 
 struct Running {
@@ -72,6 +80,7 @@ impl Shared {
             standing: Mutex::default(),
             recheck_turn: Semaphore::new(1),
             crowd: Crowd::new(),
+            switching: tokio::sync::Mutex::default(),
         })
     }
 
@@ -100,16 +109,23 @@ impl Gateway {
         Self { shared, listeners: Vec::new(), doors: Vec::new(), retired: Vec::new() }
     }
 
-    /// Switches to these services, all of them or none. Gives the address of each that is new.
+    /// Opens the sockets that these services lack, and changes nothing else. Their clients wait in
+    /// the kernel's backlog.
+    pub(crate) fn bind(
+        &self,
+        services: &[Arc<Service>],
+        ruleset: Option<&Ruleset>,
+    ) -> Result<Sockets> {
+        let doors = self.bind_doors(ruleset)?;
+        Ok(Sockets { listeners: self.bind_listeners(services, &doors)?, doors })
+    }
+
+    /// Switches to these services, which can't fail. Gives the address of each that is new.
     pub(crate) async fn apply(
         &mut self,
         services: &[Arc<Service>],
-        ruleset: Option<&Ruleset>,
-    ) -> Result<Vec<(ListenAddress, Arc<Service>)>> {
-        // Binding can fail, so it is all done before anything changes.
-        let doors = self.bind_doors(ruleset)?;
-        let sockets = self.bind(services, &doors)?;
-
+        Sockets { listeners: sockets, doors }: Sockets,
+    ) -> Vec<(ListenAddress, Arc<Service>)> {
         let mut previous = std::mem::take(&mut self.listeners);
         let mut opened = Vec::new();
         for (socket, service) in sockets.into_iter().zip(services) {
@@ -169,7 +185,7 @@ impl Gateway {
             service.credentials().map(move |credential| (label.clone(), credential))
         });
         self.shared.metrics.applied(certificates);
-        Ok(opened)
+        opened
     }
 
     fn bind_doors(&self, ruleset: Option<&Ruleset>) -> Result<Vec<Arc<Bound>>> {
@@ -184,8 +200,11 @@ impl Gateway {
             .context("a host has one sidecar, which takes CAP_NET_ADMIN and its own ports")
     }
 
-    /// A socket for each service.
-    fn bind(&self, services: &[Arc<Service>], doors: &[Arc<Bound>]) -> Result<Vec<Arc<Bound>>> {
+    fn bind_listeners(
+        &self,
+        services: &[Arc<Service>],
+        doors: &[Arc<Bound>],
+    ) -> Result<Vec<Arc<Bound>>> {
         let mut sockets: Vec<Arc<Bound>> = Vec::new();
         for service in services {
             let is_free = |old: &&Running| {

@@ -65,9 +65,12 @@ pub(crate) struct Helm {
     agent: Option<JoinHandle<Result<()>>>,
 }
 
+/// Saves a revision in the node's home.
+pub(crate) type Store = Box<dyn FnOnce() -> Result<()> + Send>;
+
 pub(crate) struct Order {
     pub(crate) provision: Provision,
-    pub(crate) store: Box<dyn FnOnce() -> Result<()> + Send>,
+    pub(crate) store: Store,
     /// Takes the registers of the dials that began under the settings before.
     pub(crate) reply: oneshot::Sender<Result<Vec<watch::Sender<()>>>>,
 }

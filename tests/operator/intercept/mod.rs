@@ -8,8 +8,8 @@ use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 
-use crate::support::PATIENCE;
-use crate::support::hosts::Host;
+use crate::support::hosts::{Host, shell};
+use crate::support::{PATIENCE, Sandbox};
 
 /// A service that echoes, on both of a host's addresses.
 struct Service {
@@ -47,4 +47,18 @@ fn ping(mut stream: &TcpStream) -> io::Result<()> {
 fn open(from: &Host, to: SocketAddr) -> io::Result<TcpStream> {
     let stream = from.run(|| TcpStream::connect(to))?;
     ping(&stream).map(|()| stream)
+}
+
+/// A PATH whose `nft` fails on every script while the file `refuse` exists. It first makes the file
+/// `asked`, and waits for the file `answer`.
+fn nft_that_refuses(sandbox: &Sandbox) -> String {
+    let script = format!(
+        "#!/bin/sh\ncase \"$*\" in *--file*) if [ -e refuse ]; then\n\
+         touch asked; for _ in $(seq 3000); do [ -e answer ] && break; sleep 0.01; done\n\
+         echo 'Error: no room' >&2; exit 1\nfi; esac\nexec {} \"$@\"",
+        shell("command -v nft").trim()
+    );
+    sandbox.write("bin/nft", script);
+    shell(&format!("chmod +x {}", sandbox.path("bin/nft").display()));
+    format!("{}:{}", sandbox.path("bin").display(), std::env::var("PATH").unwrap())
 }

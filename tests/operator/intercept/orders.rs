@@ -5,11 +5,11 @@ use std::net::SocketAddr;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use super::{Service, open, ping};
+use super::{Service, nft_that_refuses, open, ping};
 use crate::api::{ask, bearer};
 use crate::client::{Abilities, Client};
 use crate::support::hosts::{Host, with_hosts};
-use crate::support::{Fleet, column, eventually};
+use crate::support::{Fleet, Gateway, column, eventually};
 
 const TAKES_ORDERS: &str = "[intercept]\norders = true";
 
@@ -247,4 +247,28 @@ fn unattended_needs_both_its_networks_and_its_ports() {
             "--auto-protect-",
         );
     }
+}
+
+#[test]
+#[ignore = "needs nftables; run scripts/system-tests"]
+fn a_revision_that_nft_refuses_is_not_stored_for_the_next_start() {
+    with_hosts(|app, db| {
+        let (fleet, address) = (Fleet::between_hosts(""), db.port(6379)[0]);
+        let sandbox = &fleet.sandbox;
+        let _client = app.join(&fleet, "app", TAKES_ORDERS);
+        sandbox.write("db.toml", TAKES_ORDERS);
+        let join = format!("run db.toml --home db --join {}", fleet.invite("db"));
+        let mut command = sandbox.qshield(&join);
+        command.env("PATH", nft_that_refuses(sandbox));
+        let server = db.run(|| Gateway::spawn(command));
+        eventually("it is current", || fleet.node("db")["current"] == true);
+        send(&fleet, &[flagged("10.9.0.2", address)]);
+
+        sandbox.write("refuse", "");
+        sandbox.write("answer", "");
+        fleet.fails(&format!("protect {} --timeout 1s", id(&fleet, address)));
+        server.wait_for("no rule was changed");
+        assert!(!intercepts(&db, address) && !intercepts(&app, address));
+        assert!(!sandbox.ok("intercept print db.toml --home db").contains("6379"));
+    });
 }

@@ -3,7 +3,9 @@
 use std::io::{ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 
-use super::{Service, open, ping};
+use rustix::process::Signal;
+
+use super::{Service, nft_that_refuses, open, ping};
 use crate::support::hosts::{BETWEEN, Host, shell, with_hosts};
 use crate::support::{Gateway, PATIENCE, Sandbox, eventually};
 
@@ -148,8 +150,9 @@ fn the_wrong_node_the_wrong_port_and_a_direct_connection_are_refused() {
             services.each_ref().map(|one| one.addresses);
         let inbounds = inbound(&[listed, misnamed].concat(), "app") + &inbound(&not_ours, "other");
         let server = sidecar(&sandbox, &db, "db", &inbounds);
-        let plain =
-            db.run(|| sandbox.start("serve --listen [::]:6 --to 1 --cert db.crt --key db.key"));
+        let plain = db.run(|| {
+            sandbox.start("serve --listen [::]:6 --public --to 1 --cert db.crt --key db.key")
+        });
         let outbounds = outbound(&[listed, not_ours, unlisted, steered, db.port(6)].concat(), "db")
             + &outbound(&misnamed, "other");
         let client = sidecar(&sandbox, &app, "app", &outbounds);
@@ -209,7 +212,7 @@ fn another_tables_marks_and_masquerading_neither_loop_nor_leak() {
         let _draining = open(&app, address).unwrap();
         assert!(!has_leaked());
 
-        client.signal(rustix::process::Signal::TERM);
+        client.signal(Signal::TERM);
         eventually("it can be removed", || app.run(|| sandbox.run("intercept remove")).code == 0);
         assert!(!app.shell("nft list tables").contains("qshield"));
     });
@@ -235,16 +238,91 @@ fn rules_follow_the_file_and_come_back_after_a_flush() {
         assert!(ping(&TcpStream::connect(second.addresses[0]).unwrap()).is_ok());
         assert_eq!(second.callers(), ["fd09::3", BETWEEN]);
 
-        let rules = app.shell("nft list ruleset");
+        let rules = app.shell("nft list table inet qshield");
         for (index, damage) in
             ["flush ruleset", "flush chain inet qshield leaving"].into_iter().enumerate()
         {
             app.shell(&format!("nft {damage}"));
             client.wait_for_nth(index, "so it was put back");
-            assert_eq!(app.shell("nft list ruleset"), rules);
+            assert_eq!(app.shell("nft list table inet qshield"), rules);
         }
         sandbox.write("app.toml", "[[serve]]\nlisten = 0");
         eventually("the table is gone", || app.shell("nft list ruleset").is_empty());
+    });
+}
+
+#[test]
+#[ignore = "needs nftables; run scripts/system-tests"]
+fn a_flush_lets_nothing_out_in_the_clear_and_cuts_no_connection() {
+    with_hosts(|app, db| {
+        let (sandbox, service) = (Sandbox::with_ca(), Service::on(&db, 5432));
+        let server = sidecar(&sandbox, &db, "db", &inbound(&service.addresses, "app"));
+        let client = sidecar(&sandbox, &app, "app", &outbound(&service.addresses, "db"));
+        let lasting = service.addresses.map(|address| open(&app, address).unwrap());
+        let ends = [(&app, &client), (&db, &server)];
+        for round in 0..2 {
+            // Stopped, neither can put its table back before the connections are made.
+            for (host, sidecar) in ends {
+                sidecar.signal(Signal::STOP);
+                host.shell("nft flush ruleset");
+            }
+            let has_leaked = count_leaks(&app);
+            let fresh =
+                service.addresses.map(|address| app.run(|| TcpStream::connect(address).unwrap()));
+            fresh.iter().for_each(|mut stream| stream.write_all(b"a secret").unwrap());
+            let stranger = TcpStream::connect(service.addresses[0]).unwrap();
+            ends.iter().for_each(|(_, sidecar)| sidecar.signal(Signal::CONT));
+            for (_, sidecar) in ends {
+                sidecar.wait_for_nth(2 * round, "so it was put back");
+            }
+            assert!(lasting.iter().chain(&fresh).all(|stream| ping(stream).is_ok()));
+            assert!(ping(&stranger).is_err() && !has_leaked());
+
+            // The next round shows that a new `nft` takes over.
+            for (_, sidecar) in ends {
+                let (threads, owner) = (format!("/proc/{}/task", sidecar.pid()), "--interactive");
+                shell(&format!(
+                    "for child in $(cat {threads}/*/children); do \
+                     if grep -q -e {owner} /proc/$child/cmdline; then kill -9 $child; fi; done"
+                ));
+                sidecar.wait_for_nth(2 * round + 1, "so it was put back");
+            }
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs nftables; run scripts/system-tests"]
+fn nothing_of_a_reload_that_nft_refuses_takes_effect() {
+    with_hosts(|app, db| {
+        let (sandbox, service) = (Sandbox::with_ca(), Service::on(&db, 1));
+        sandbox.write("p.toml", "extends = 'hybrid'\ndrain = '0s'");
+        let rules = |addresses: &[SocketAddr], node| {
+            format!("policy = 'p.toml'\n{}", inbound(addresses, node))
+        };
+        configure(&sandbox, "db", &rules(&service.addresses, "app"));
+        let mut command = sandbox.qshield("run db.toml");
+        command.env("PATH", nft_that_refuses(&sandbox));
+        let server = db.run(|| Gateway::spawn(command));
+        server.wait_for("listening on ");
+        let _client = sidecar(&sandbox, &app, "app", &outbound(&service.addresses, "db"));
+        let lasting = open(&app, service.addresses[0]).unwrap();
+        let other = Host::new("other", 4);
+        let _other_client = sidecar(&sandbox, &other, "other", &outbound(&service.addresses, "db"));
+
+        sandbox.write("refuse", "");
+        configure(&sandbox, "db", &rules(&[service.addresses, db.port(2)].concat(), "other"));
+        eventually("nft is asked", || sandbox.path("asked").exists());
+        assert!(open(&other, service.addresses[0]).is_err());
+        sandbox.write("answer", "");
+        assert!(server.wait_for("reload refused").contains("no rule was changed"));
+        assert!(ping(&lasting).is_ok() && open(&other, service.addresses[0]).is_err());
+        assert_eq!(service.callers().len(), 1);
+
+        std::fs::remove_file(sandbox.path("refuse")).unwrap();
+        server.signal(Signal::HUP);
+        server.wait_for("reloaded");
+        assert!(open(&other, service.addresses[0]).is_ok() && ping(&lasting).is_err());
     });
 }
 

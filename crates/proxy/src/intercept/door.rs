@@ -10,9 +10,10 @@ use tokio::sync::watch;
 use crate::accepting::{Accepting, hand_over};
 use crate::access_line::Record;
 use crate::gateway::{Current, Shared};
-use crate::listener::Bound;
+use crate::listener::{Accepted, Bound};
 use crate::lock;
-use crate::outcome::Outcome;
+use crate::metrics::ListenerMetrics;
+use crate::outcome::{Ending, Outcome};
 
 pub(crate) type Listeners = HashMap<SocketAddr, watch::Sender<Current>>;
 
@@ -39,22 +40,37 @@ impl Door {
 }
 
 fn accept(socket: Arc<Bound>, listeners: Arc<Mutex<Listeners>>, shared: Arc<Shared>) -> Accepting {
-    let metrics = shared.metrics.listener(socket.address.to_string().into(), None);
+    let metrics = Arc::new(shared.metrics.listener(socket.address.to_string().into(), None));
     Accepting::start(socket, shared, move |accepted, shared| {
-        let (client, peer) = match accepted {
-            Ok(accepted) => accepted,
-            Err(why) => return shared.record(&metrics, &Record::new(None), None, Some(&why)),
-        };
-        // A direct connection has the door's own address, which no listener has.
-        let dialled = peer.and_then(|peer| client.original_destination(peer.is_ipv4()));
-        if let Some(listener) = dialled.and_then(|dialled| lock(&listeners).get(&dialled).cloned())
-        {
-            return hand_over(client, peer, &listener, shared);
-        }
-        let dialled = dialled.map_or_else(|| metrics.label.to_string(), |one| one.to_string());
-        let ending = Outcome::NoRoute.because(format_args!(
-            "it dialled {dialled}, which no rule lists; the sidecar's port takes only what its rules redirect"
-        ));
-        shared.record(&metrics, &Record::new(peer), None, Some(&ending));
+        dispatch(accepted, listeners.clone(), metrics.clone(), shared.clone())
     })
+}
+
+async fn dispatch(
+    accepted: Result<Accepted, Ending>,
+    listeners: Arc<Mutex<Listeners>>,
+    metrics: Arc<ListenerMetrics>,
+    shared: Arc<Shared>,
+) {
+    let (client, peer) = match accepted {
+        Ok(accepted) => accepted,
+        Err(why) => return shared.record(&metrics, &Record::new(None), None, Some(&why)),
+    };
+    // A direct connection has the door's own address, which no listener has.
+    let dialled = peer.and_then(|peer| client.original_destination(peer.is_ipv4()));
+    let find = || dialled.and_then(|dialled| lock(&listeners).get(&dialled).cloned());
+    let mut listener = find();
+    if listener.is_none() && dialled != client.local_address() {
+        // A new rule redirects a moment before its listener is here.
+        drop(shared.switching.lock().await);
+        listener = find();
+    }
+    if let Some(listener) = listener {
+        return hand_over(client, peer, &listener, &shared);
+    }
+    let dialled = dialled.map_or_else(|| metrics.label.to_string(), |one| one.to_string());
+    let ending = Outcome::NoRoute.because(format_args!(
+        "it dialled {dialled}, which no rule lists; the sidecar's port takes only what its rules redirect"
+    ));
+    shared.record(&metrics, &Record::new(peer), None, Some(&ending));
 }

@@ -11,6 +11,8 @@ use serde_json::Value;
 use super::Ruleset;
 use super::ruleset::{REMOVAL, TABLE, first_door};
 
+pub(super) const UNCHANGED: &str = "no rule was changed";
+
 /// The table as the kernel has it. Its objects' handles are left out, since each load has new ones.
 #[derive(PartialEq)]
 pub(super) struct Listing(Vec<Value>);
@@ -18,14 +20,19 @@ pub(super) struct Listing(Vec<Value>);
 impl Ruleset {
     /// Gives a warning if open connections couldn't be reset at once.
     pub fn apply(&self) -> Result<Option<String>> {
-        let before = Listing::read()?.map(|listing| listing.outbound()).unwrap_or_default();
-        run_nft(&self.to_string()).context("no rule was changed")?;
+        let before = Listing::outbound_now()?;
+        run_nft(&self.to_string()).context(UNCHANGED)?;
+        Ok(self.reset_cleartext_flows(&before))
+    }
+
+    /// `before` are the addresses that were intercepted already. Gives a warning if it fails.
+    pub(super) fn reset_cleartext_flows(&self, before: &BTreeSet<SocketAddr>) -> Option<String> {
         // The others' connections are protected ones, and this host's own aren't intercepted.
         let own = own_addresses().unwrap_or_default();
         let mut new = Vec::from_iter(self.addresses.outbound.keys().copied());
         new.retain(|address| !before.contains(address) && !own.contains(&address.ip()));
         let failure = reset_connections(&new, self.mark).err();
-        Ok(failure.map(|error| format!("open flows are reset only at their next packet: {error}")))
+        failure.map(|error| format!("open flows are reset only at their next packet: {error}"))
     }
 }
 
@@ -55,6 +62,10 @@ impl Listing {
             fields.shift_remove("handle");
         }
         Ok(Some(Self(objects)))
+    }
+
+    pub(super) fn outbound_now() -> Result<BTreeSet<SocketAddr>> {
+        Ok(Self::read()?.map(|listing| listing.outbound()).unwrap_or_default())
     }
 
     fn outbound(&self) -> BTreeSet<SocketAddr> {

@@ -11,6 +11,7 @@ use super::{Addresses, Leave};
 pub(super) const TABLE: &str = "qshield";
 /// Making it first means that there is one to delete.
 pub(super) const REMOVAL: &str = "table inet qshield\ndelete table inet qshield\n";
+const ELEMENT_INDENT: &str = "\t\t\t";
 
 #[derive(Clone)]
 pub struct Ruleset {
@@ -99,7 +100,8 @@ pub(super) fn first_door(outbound_port: u16) -> SocketAddr {
 
 fn finish_set(f: &mut fmt::Formatter<'_>, elements: Vec<String>) -> fmt::Result {
     if !elements.is_empty() {
-        writeln!(f, "\t\telements = {{\n\t\t\t{}\n\t\t}}", elements.join(",\n\t\t\t"))?;
+        let elements = elements.join(&format!(",\n{ELEMENT_INDENT}"));
+        writeln!(f, "\t\telements = {{\n{ELEMENT_INDENT}{elements}\n\t\t}}")?;
     }
     writeln!(f, "\t}}")
 }
@@ -107,8 +109,30 @@ fn finish_set(f: &mut fmt::Formatter<'_>, elements: Vec<String>) -> fmt::Result 
 /// A script for `nft`, which replaces the table in one transaction.
 impl fmt::Display for Ruleset {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { outbound_port, inbound_port, mark, .. } = self;
         writeln!(f, "{REMOVAL}table inet {TABLE} {{")?;
+        self.finish_table(f)
+    }
+}
+
+impl Ruleset {
+    /// One line for `nft --interactive`, and so one transaction. It replaces the table, and a copy of
+    /// it that only that process can change. No two sidecars' copies have one name.
+    pub(super) fn with_owned_copy(&self) -> String {
+        let copy = format!("table inet {TABLE}_{}", std::process::id());
+        let rules = fmt::from_fn(|f| self.finish_table(f));
+        let script = format!(
+            "{self}{copy} {{ flags owner; }}\ndelete {copy}\n{copy} {{\nflags owner\n{rules}"
+        );
+        let lines = script.lines().filter(|line| !line.is_empty() && !line.starts_with("\t#"));
+        let ended = |line: &str| {
+            let continues = line.ends_with('{') || line.starts_with(ELEMENT_INDENT);
+            format!("{}{} ", line.trim(), if continues { "" } else { ";" })
+        };
+        lines.map(ended).collect()
+    }
+
+    fn finish_table(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { outbound_port, inbound_port, mark, .. } = self;
         self.write_sets(f, 4)?;
         self.write_sets(f, 6)?;
         writeln!(
