@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use qshield_control::Client;
 use qshield_discover::{
@@ -48,9 +48,12 @@ pub(super) struct Delivery {
     /// Add a column to the table that judges by this guidance
     #[arg(long, value_name = "cnsa2|nist|bsi")]
     profile: Option<&'static Profile>,
-    /// Exit with 3 if a finding is this bad: critical, moderate, unknown, low, cleartext, classical, or fails a profile
+    /// Exit with 3 if a finding is this bad: critical, moderate, unknown, low, cleartext, classical, or fails a profile. What couldn't be judged fails every level
     #[arg(long, value_name = "LEVEL", value_delimiter = ',')]
     fail_on: Vec<Threshold>,
+    /// Let findings that couldn't be judged pass --fail-on, unless its level is unknown or low
+    #[arg(long, requires = "fail_on")]
+    allow_unknown: bool,
     /// Also send the findings to the control plane, as `qshield control` would reach it
     #[arg(long)]
     pub(super) send: bool,
@@ -105,6 +108,38 @@ impl Delivery {
         Ok(Outlet { flags: self, plane })
     }
 
+    /// Why the scan doesn't pass `--fail-on`, if it doesn't.
+    fn gate(&self, scan: &Scan) -> Option<String> {
+        let levels = Some(&self.fail_on).filter(|levels| !levels.is_empty())?;
+        let new = scan.findings.iter().filter(|one| !one.is_in_baseline());
+        let (bad, rest): (Vec<_>, Vec<_>) =
+            new.partition(|one| levels.iter().any(|level| level.is_reached_by(one)));
+        let is_in_doubt = |one: &&&Finding| levels.iter().any(|level| level.is_in_doubt_for(one));
+        let doubtful = if self.allow_unknown { 0 } else { rest.iter().filter(is_in_doubt).count() };
+        let failing = format!(
+            "{} of {} findings don't pass --fail-on",
+            bad.len() + doubtful,
+            scan.findings.len()
+        );
+        let unreadable = scan.files.as_ref().map_or(0, |tree| tree.skipped.unreadable);
+        if doubtful > 0 {
+            Some(format!(
+                "{failing}; {doubtful} of them only because they couldn't be judged, which --allow-unknown lets pass"
+            ))
+        } else if !bad.is_empty() {
+            Some(failing)
+        } else if scan.left_out > 0 || unreadable > 0 {
+            Some("what was left out or unreadable can't pass --fail-on".to_owned())
+        } else if scan.findings.is_empty() && scan.closed_ports > 0 && !self.allow_unknown {
+            Some(
+                "no port was open, so nothing was judged; --allow-unknown lets that pass --fail-on"
+                    .to_owned(),
+            )
+        } else {
+            None
+        }
+    }
+
     fn format(&self) -> Format {
         let name =
             self.out.as_deref().map(|out| out.to_string_lossy().to_lowercase()).unwrap_or_default();
@@ -128,22 +163,9 @@ impl Outlet {
         scan.warnings.iter().for_each(|warning| eprintln!("warning: {}", printable(warning)));
         self.write(scan, changes)?;
         self.send(scan)?;
-        let is_bad = |one: &&Finding| {
-            self.flags.fail_on.iter().any(|threshold| threshold.is_reached_by(one))
-        };
-        let has_gaps = scan.left_out > 0
-            || scan.files.as_ref().is_some_and(|tree| tree.skipped.unreadable > 0);
-        match scan.findings.iter().filter(is_bad).count() {
-            0 if has_gaps && !self.flags.fail_on.is_empty() => {
-                eprintln!("what was left out or unreadable can't pass --fail-on");
-                Ok(FOUND_SOMETHING.into())
-            }
-            0 => Ok(ExitCode::SUCCESS),
-            count => {
-                eprintln!("{count} of {} findings don't pass --fail-on", scan.findings.len());
-                Ok(FOUND_SOMETHING.into())
-            }
-        }
+        let Some(complaint) = self.flags.gate(scan) else { return Ok(ExitCode::SUCCESS) };
+        eprintln!("{complaint}");
+        Ok(FOUND_SOMETHING.into())
     }
 
     /// Whether a scan that is still running has anywhere to go.
@@ -172,6 +194,10 @@ impl Outlet {
 
     fn send(&mut self, scan: &Scan) -> Result<()> {
         let Some(plane) = &mut self.plane else { return Ok(()) };
+        ensure!(
+            scan.findings.iter().all(|one| one.file.is_none() || one.name.is_some()),
+            "nothing was sent, since the inventory can't tell unnamed scans of files apart; scan again with --name"
+        );
         let size = |finding: &Finding| serde_json::to_vec(finding).map_or(0, |json| json.len());
         let mut post =
             |body| plane.call("POST", "/v1/findings", &body).context("not all findings were sent");

@@ -29,7 +29,7 @@ pub(crate) struct Tree {
     /// Leave out what this fits, written as in .gitignore
     #[arg(long, value_name = "PATTERN")]
     exclude: Vec<String>,
-    /// Also read what .gitignore and .qshieldignore leave out
+    /// Also read the source and dependencies that .gitignore leaves out, and all that .qshieldignore does
     #[arg(long)]
     no_ignore: bool,
     /// A passphrase to try on PKCS#12 files and encrypted keys

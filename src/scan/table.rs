@@ -63,13 +63,14 @@ fn row(finding: &Finding, profile: Option<&Profile>) -> [String; 9] {
         _ => finding.full_protocol(),
     };
     let signature = finding.signature.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
+    let also = if finding.accepts_cleartext() { " or cleartext" } else { "" };
     let cells = [
         finding.risk.name().to_owned(),
         finding.server.clone(),
         or_dash(finding.host_name()),
         or_dash(Some(&protocol)),
         or_dash(finding.key_exchange.as_deref()),
-        finding.status.name().to_owned(),
+        format!("{}{also}", finding.status.name()),
         format!("{}{signature}", finding.authentication.name()),
         verdict(finding, profile),
         finding.tenant.clone().unwrap_or_default(),
@@ -92,6 +93,8 @@ fn verdict(finding: &Finding, profile: Option<&Profile>) -> String {
 
 /// Those that no baseline has.
 fn in_files(all: &[&Finding], profile: Option<&Profile>) -> Option<String> {
+    let first_tree = all.first()?.tree();
+    let has_several_trees = all.iter().any(|one| one.tree() != first_tree);
     let row = |finding: &&Finding| {
         let file = finding.file.as_deref().filter(|_| !finding.is_in_baseline())?;
         let next_step = file.replacement.as_ref().or(finding.reason.as_ref());
@@ -106,11 +109,14 @@ fn in_files(all: &[&Finding], profile: Option<&Profile>) -> Option<String> {
             next_step.map_or("-", String::as_str),
             &verdict(finding, profile),
             finding.tenant.as_deref().unwrap_or_default(),
+            &finding.tree().filter(|_| has_several_trees).unwrap_or_default(),
         ];
         Some(cells.map(printable))
     };
     let [judged, tenant] = optional_headings(all, profile);
-    let heading = ["RISK", "PLACE", "KIND", "ALGORITHM", "EVIDENCE", "MOVE TO", &judged, &tenant];
+    let tree = if has_several_trees { "SCAN" } else { "" };
+    let heading =
+        ["RISK", "PLACE", "KIND", "ALGORITHM", "EVIDENCE", "MOVE TO", &judged, &tenant, tree];
     let rows: Vec<_> =
         [heading.map(str::to_owned)].into_iter().chain(all.iter().filter_map(row)).collect();
     (rows.len() > 1).then(|| table(&rows))
@@ -133,11 +139,8 @@ fn explain(finding: &Finding) -> String {
         finding.weakest_link.iter().map(|link| format!("the weakest link in its chain is {link}"));
     let facts =
         finding.risk_reasons.iter().chain(&finding.notes).cloned().chain(supported).chain(weakest);
-    let steps = finding
-        .advice
-        .iter()
-        .cloned()
-        .chain(finding.command.iter().map(|line| format!("  {line}")));
+    let steps =
+        finding.advice.iter().cloned().chain(finding.commands().map(|line| format!("  {line}")));
     let lines = facts
         .map(|fact| format!("- {fact}"))
         .chain(steps)

@@ -151,7 +151,7 @@ fn softhsms_mechanisms_and_keys_are_listed_and_a_pin_goes_to_one_token() {
     let without_pin = on_tokens("").unwrap();
     assert_eq!(
         Vec::from_iter(without_pin.iter().filter(|one| !one.starts_with("mechanism"))),
-        public
+        [&public[..], &["unread unknown"; 2]].concat()
     );
 
     for (flags, expected) in [

@@ -6,8 +6,8 @@ use crate::expect::{logged, scanned};
 use crate::peers::certificates::{Chain, FOR_LOCALHOST, ML_DSA_65, ML_DSA_87, P256, RSA};
 use crate::peers::openssl::Server;
 use crate::peers::postgres::Postgres;
-use crate::peers::{chromium, openssh};
-use crate::support::{Sandbox, backend};
+use crate::peers::{Process, chromium, openssh};
+use crate::support::{Sandbox, backend, column, in_own_network};
 
 fn probe(sandbox: &Sandbox, target: impl std::fmt::Display) -> Value {
     scanned(sandbox, &format!("scan hosts {target}"))["findings"][0].take()
@@ -122,8 +122,24 @@ fn postgresql_is_found_on_any_port_with_tls_or_without() {
         let database = Postgres::start(ssl);
         let finding = probe(&sandbox, database.address);
         logged(&finding, expected);
-        assert!(finding["command"].as_str().unwrap().ends_with("--protocol postgres"));
     }
+}
+
+#[test]
+#[ignore = "needs a network namespace; run scripts/system-tests"]
+fn an_address_of_a_name_that_cant_be_reached_is_unknown_and_one_that_refuses_isnt() {
+    in_own_network("", || {
+        let sandbox = Sandbox::new();
+        let server = sandbox.serve("");
+        sandbox.write("hosts", "127.0.0.1 a.test\n127.0.0.2 a.test\n192.0.2.1 a.test\n");
+        sandbox.write("script", "mount --bind hosts /etc/hosts && exec \"$@\"");
+        let mut scan = sandbox.command("unshare", "--mount sh script");
+        let target = format!("a.test:{}", server.address().port());
+        scan.args([env!("CARGO_BIN_EXE_qshield"), "scan", "hosts", &target, "--out", "scan.json"]);
+        Process::run(scan).assert_success();
+        let scan: Value = serde_json::from_str(&sandbox.read("scan.json")).unwrap();
+        assert_eq!(column(&scan["findings"], "status"), json!(["unknown", "quantum-safe"]));
+    });
 }
 
 #[test]

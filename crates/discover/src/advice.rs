@@ -3,21 +3,27 @@
 use std::net::SocketAddr;
 
 use crate::finding::{Finding, Source, Status, Transport};
-use crate::hosts::is_host_name;
-use crate::names::{RSA_TRANSPORT, is_kyber_draft};
-use crate::wire::UNABLE_CLIENT;
+use crate::gateway_commands::GatewayCommands;
+use crate::in_file::Kind;
+use crate::names::{self, RSA_TRANSPORT, is_kyber_draft};
 
 impl Finding {
     pub(crate) fn advise(&mut self) {
         if let Some(file) = &self.file {
             self.advice = match &file.replacement {
                 Some(replacement) => vec![format!("Move to {replacement}.")],
+                None if file.kind == Kind::Unread => {
+                    vec![
+                        "Check it by hand, and then exclude it or add it to a baseline.".to_owned(),
+                    ]
+                }
                 None if self.status == Status::Unknown => vec!["Check it by hand.".to_owned()],
                 None => Vec::new(),
             };
             return;
         }
-        let (mut advice, mut command) = (Vec::new(), None);
+        let (mut advice, mut commands) = (Vec::new(), None);
+        let can_be_probed = self.sni.is_some() || self.server.parse::<SocketAddr>().is_ok();
         let is_ssh = self.speaks("ssh");
         if self.sensitive.iter().any(|kind| {
             ["password", "token", "key", "cookie", "authorization"]
@@ -26,30 +32,42 @@ impl Finding {
         }) {
             advice.push("Replace the credentials that crossed the network in the clear, once it is protected.");
         }
+        if self.accepts_cleartext() {
+            advice.push(match self.starttls.as_deref() {
+                Some("postgres") => "Change each `host` line in pg_hba.conf to `hostssl`.",
+                Some("smtp") => "Require STARTTLS, unless it is a public mail exchanger that must take any mail.",
+                _ => "Require TLS in the server's settings.",
+            });
+        }
         match self.status {
             Status::Unknown if self.sources.contains(&Source::Hosts) => {
                 advice.push("Check that the address, the port and the protocol are right, and scan it again.");
             }
+            Status::Unknown if self.transport == Some(Transport::Udp) || !can_be_probed => advice.push("Check it by hand."),
             Status::Unknown => advice.push("Probe the server with `qshield scan hosts`, or capture a new connection to it."),
             Status::Classical if is_ssh => advice.push(
                 "Run OpenSSH 9.9 or later at both ends, with mlkem768x25519-sha256 first in any KexAlgorithms line.",
             ),
+            Status::Classical if self.speaks("wireguard") => {
+                advice.push("Give each peer a PresharedKey that never crosses a classical connection.");
+            }
+            Status::Classical | Status::Cleartext if self.carries("ftp") => {
+                advice.push("qshield can't carry FTP's data connections. Move it to SFTP, with OpenSSH 9.9 or later.");
+            }
             Status::Classical | Status::Cleartext if self.transport == Some(Transport::Udp) => advice.push(
                 "qshield carries only TCP. Move this to a stack that offers X25519MLKEM768, or into a post-quantum tunnel.",
             ),
             Status::Classical | Status::Cleartext => {
                 let mut supported = self.supported.iter().flat_map(|all| &all.key_exchanges);
-                if supported.any(|name| name.contains("MLKEM")) {
-                    advice.push("It supports ML-KEM, but doesn't choose it. Put X25519MLKEM768 first in its groups.");
+                if supported.any(|name| names::exchange_status(name) == Status::QuantumSafe) {
+                    advice.push("It has a post-quantum group, but doesn't choose it. Put X25519MLKEM768 first in its groups.");
                 } else if self.status == Status::Classical {
                     advice.push("Turn on TLS 1.3 and X25519MLKEM768 in the server (OpenSSL 3.5, Go 1.24), or put qshield in front.");
                 } else {
                     advice.push("Put qshield in front of it, on its own host, and close its port to the network.");
                 }
-                command = self.serve_line();
-                if self.status == Status::Cleartext || self.starttls.is_some() || self.notes.contains(UNABLE_CLIENT) {
-                    advice.push("Upgrade its clients, or carry each with `qshield connect` or an intercepting sidecar.");
-                }
+                commands = GatewayCommands::for_finding(self);
+                advice.extend(commands.iter().flat_map(|all| &all.advice));
             }
             Status::QuantumSafe => {
                 if self.key_exchange.as_deref().is_some_and(is_kyber_draft) {
@@ -69,27 +87,14 @@ impl Finding {
         if self.key_exchange.as_deref() == Some(RSA_TRANSPORT) {
             advice.push("Turn off RSA key transport: one broken key opens every recorded session.");
         }
-        (self.advice, self.command) = (advice.into_iter().map(str::to_owned).collect(), command);
+        self.advice = advice.into_iter().map(str::to_owned).collect();
+        (self.setup_commands, self.command, self.client_command) =
+            commands.map(|all| (all.setup, Some(all.serve), Some(all.connect))).unwrap_or_default();
     }
 
-    /// Made only of a parsed address and a checked name, since a user will paste it into a shell.
-    fn serve_line(&self) -> Option<String> {
-        let server: SocketAddr = self.server.parse().ok()?;
-        let server = SocketAddr::new(server.ip(), server.port());
-        let port = if server.port() == 8443 { 9443 } else { 8443 };
-        let listen =
-            if server.is_ipv4() { format!("0.0.0.0:{port}") } else { format!("'[::]:{port}'") };
-        let to = if server.is_ipv4() { server.to_string() } else { format!("'{server}'") };
-        let mut line = format!("qshield serve --listen {listen} --to {to}");
-        if [&self.protocol, &self.starttls].iter().any(|one| one.as_deref() == Some("postgres")) {
-            line += " --protocol postgres";
-        }
-        if let Some(name) = self.host_name().filter(|name| is_host_name(name)) {
-            line += &format!(" --name {name}");
-        }
-        if self.status == Status::Classical && self.starttls.is_none() {
-            line += "  # change --to to the service's cleartext port";
-        }
-        Some(line)
+    /// The suggested commands, in the order in which they are run.
+    pub fn commands(&self) -> impl Iterator<Item = &str> {
+        let all = self.setup_commands.iter().chain(&self.command).chain(&self.client_command);
+        all.map(String::as_str)
     }
 }

@@ -45,7 +45,11 @@ pub struct Finding {
     pub tenant: Option<String>,
     pub data_lifetime_years: Option<f64>,
     pub advice: Vec<String>,
+    /// What must be run once before `command`.
+    pub setup_commands: Vec<String>,
     pub command: Option<String>,
+    /// For each client's host.
+    pub client_command: Option<String>,
     pub profiles: BTreeMap<String, Verdict>,
     pub notes: BTreeSet<String>,
 
@@ -135,6 +139,8 @@ pub struct Support {
     pub signatures: Vec<String>,
     pub ciphers: Vec<String>,
     pub accepts_classical: Option<bool>,
+    /// Whether a server with STARTTLS also goes on without it.
+    pub accepts_cleartext: Option<bool>,
     pub tolerates_large_hello: Option<bool>,
     pub tolerates_split_hello: Option<bool>,
     /// False if the server stopped answering, so that the lists may lack something.
@@ -150,6 +156,16 @@ impl Finding {
         Self { reason: Some(text(reason.as_ref().as_bytes())), ..Self::default() }
     }
 
+    /// For a capture or a log, or a part of one, that wasn't read.
+    pub(crate) fn unread(name: &str, source: Source, reason: impl AsRef<str>) -> Self {
+        Self { server: text(name.as_bytes()), sources: [source].into(), ..Self::unknown(reason) }
+    }
+
+    /// Whether a probe saw it offer TLS and go on without it too.
+    pub fn accepts_cleartext(&self) -> bool {
+        self.supported.as_ref().is_some_and(|all| all.accepts_cleartext == Some(true))
+    }
+
     pub(crate) fn cleartext(protocol: Option<&str>) -> Self {
         let (status, protocol) = (Status::Cleartext, protocol.map(str::to_owned));
         Self { protocol, status, authentication: status, ..Self::default() }
@@ -163,6 +179,11 @@ impl Finding {
 
     pub(crate) fn speaks(&self, protocol: &str) -> bool {
         self.protocol.as_deref() == Some(protocol)
+    }
+
+    /// With TLS after it or without.
+    pub(crate) fn carries(&self, protocol: &str) -> bool {
+        self.speaks(protocol) || self.starttls.as_deref() == Some(protocol)
     }
 
     /// The best name that is known for the server.

@@ -27,6 +27,9 @@ pub struct InFile {
     /// The same while only the lines around it change.
     pub fingerprint: String,
     pub baseline: Option<Standing>,
+    /// Tells one unnamed tree from another. Two checkouts of the same files have the same.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tree_id: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
@@ -44,6 +47,8 @@ pub enum Kind {
     Code,
     Dependency,
     Mechanism,
+    /// A file or a folder that wasn't read.
+    Unread,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
@@ -73,6 +78,8 @@ pub enum Standing {
 pub struct Tree {
     pub name: Option<String>,
     pub read: u64,
+    /// Files that git ignores, whose source and dependencies are skipped.
+    pub ignored: u64,
     pub source_lines: u64,
     /// Findings that a comment turned off.
     pub suppressed: u64,
@@ -99,6 +106,14 @@ impl Finding {
             Some(file) => file.path.clone(),
             None => self.server.clone(),
         }
+    }
+
+    /// Which tree of files it is from: its scan's name, or else something that stands for one.
+    pub fn tree(&self) -> Option<String> {
+        let file = self.file.as_deref()?;
+        // A stored scan may have no ID, but all its findings have the time at which it began.
+        let began = || self.first_seen.map(|time| time.to_string());
+        self.name.clone().or_else(|| file.tree_id.clone()).or_else(began)
     }
 
     pub fn is_in_baseline(&self) -> bool {
@@ -135,6 +150,7 @@ impl Kind {
             Self::Code => "code",
             Self::Dependency => "dependency",
             Self::Mechanism => "mechanism",
+            Self::Unread => "unread",
         }
     }
 }
@@ -159,6 +175,7 @@ impl Tree {
         Self {
             name: None,
             read: self.read.saturating_add(other.read),
+            ignored: self.ignored.saturating_add(other.ignored),
             source_lines: self.source_lines.saturating_add(other.source_lines),
             suppressed: self.suppressed.saturating_add(other.suppressed),
             skipped: Skipped {
@@ -175,6 +192,9 @@ impl Tree {
 impl fmt::Display for Tree {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Files read: {}, with {} lines of source.", self.read, self.source_lines)?;
+        if self.ignored > 0 {
+            write!(f, " Ignored by git, and searched for keys: {}.", self.ignored)?;
+        }
         let skipped: Vec<_> =
             self.skipped.counts().map(|(count, why)| format!("{count} {why}")).collect();
         if !skipped.is_empty() {

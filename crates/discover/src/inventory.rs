@@ -56,7 +56,7 @@ impl Finding {
     /// A tenant's findings with the same key are one.
     pub fn key(&self) -> String {
         if let Some(file) = &self.file {
-            return format!("{}\n{}", self.name.as_deref().unwrap_or_default(), file.fingerprint);
+            return format!("{}\n{}", self.tree().unwrap_or_default(), file.fingerprint);
         }
         let Self { server, protocol, starttls, version, key_exchange, cipher, sni, status, .. } =
             self;
@@ -141,6 +141,28 @@ fn drop_rescanned_files(scans: &mut [Scan]) {
     }
 }
 
+/// Drops a connection with no handshake if it can't be hiding anything: its server is known to be
+/// unsafe anyway, or each of its clients made another connection that was judged.
+fn without_needless(mut findings: Vec<Finding>) -> Vec<Finding> {
+    let endpoint = |one: &Finding| (one.server.clone(), one.is_over_tcp());
+    let midstream: HashSet<_> =
+        findings.iter().filter(|one| one.is_midstream).map(endpoint).collect();
+    let mut judged = HashMap::<_, (bool, BTreeSet<IpAddr>)>::new();
+    for one in findings.iter().filter(|one| !one.is_midstream && midstream.contains(&endpoint(one)))
+    {
+        let (is_unsafe, clients) = judged.entry(endpoint(one)).or_default();
+        *is_unsafe |= one.status != Status::QuantumSafe;
+        clients.extend(&one.clients);
+    }
+    findings.retain(|one| {
+        let covers = |(is_unsafe, clients): &(bool, BTreeSet<IpAddr>)| {
+            *is_unsafe || (one.clients.len() < MAX_CLIENTS && one.clients.is_subset(clients))
+        };
+        !(one.is_midstream && judged.get(&endpoint(one)).is_some_and(covers))
+    });
+    findings
+}
+
 impl Inventory {
     /// For connections that no other finding has counted.
     pub(crate) fn add(&mut self, finding: Finding) {
@@ -163,21 +185,30 @@ impl Inventory {
         {
             finding.tenant = tenants.get(&finding.key()).cloned();
         }
-        let probed = |one: &Finding| {
-            (one.sources == [Source::Hosts].into()).then(|| (one.server.clone(), one.name.clone()))
+        let probed = |one: &Finding, tenant: Option<&String>| {
+            let target = (one.server.clone(), one.name.clone(), tenant.cloned());
+            (one.sources == [Source::Hosts].into()).then_some(target)
         };
+        // Tenants may use the same addresses, so only a probe with no tenant gives way to another's.
         let mut latest = HashMap::new();
         for finding in scans.iter().flat_map(|scan| &scan.findings) {
-            let time =
-                probed(finding).map(|target| latest.entry(target).or_insert(finding.last_seen));
-            time.into_iter().for_each(|time| *time = finding.last_seen.max(*time));
+            for target in [finding.tenant.as_ref(), None]
+                .map(|tenant| probed(finding, tenant))
+                .into_iter()
+                .flatten()
+            {
+                let time = latest.entry(target).or_insert(finding.last_seen);
+                *time = finding.last_seen.max(*time);
+            }
         }
         for scan in scans {
             all.closed_ports = all.closed_ports.max(scan.closed_ports);
             all.left_out = all.left_out.max(scan.left_out);
             scan.warnings.into_iter().for_each(|warning| all.warn(warning));
-            let is_current =
-                |one: &Finding| probed(one).is_none_or(|target| latest[&target] == one.last_seen);
+            let is_current = |one: &Finding| {
+                probed(one, one.tenant.as_ref())
+                    .is_none_or(|target| latest[&target] == one.last_seen)
+            };
             for finding in scan.findings.into_iter().filter(is_current) {
                 let known = all.findings.get(&place_of(&finding));
                 let overlaps = known.is_some_and(|old| {
@@ -216,6 +247,14 @@ impl Inventory {
         }
     }
 
+    /// The ID is known only once every file has been read.
+    pub(crate) fn set_tree_id(&mut self, id: &str) {
+        for (_, mut finding) in std::mem::take(&mut self.findings) {
+            finding.file.iter_mut().for_each(|file| file.tree_id = Some(id.to_owned()));
+            self.findings.insert(place_of(&finding), finding);
+        }
+    }
+
     /// `assess` gives each finding its risk.
     pub fn into_scan(mut self, assess: impl Fn(&mut Finding)) -> Scan {
         if self.left_out > 0 {
@@ -225,19 +264,12 @@ impl Inventory {
             ));
         }
         if self.packets_dropped > 0 {
-            self.warn(format!(
-                "the kernel dropped {} packets that came too fast",
-                self.packets_dropped
-            ));
+            let problem =
+                format!("the kernel dropped {} packets that came too fast", self.packets_dropped);
+            self.add(Finding::unread("dropped packets", Source::Live, &problem));
+            self.warn(problem);
         }
-        // A connection with no handshake says nothing new of a server whose others had one.
-        let judged = self.findings.values().filter(|one| !one.is_midstream);
-        let judged: HashSet<String> = judged.map(|one| one.server.clone()).collect();
-        let all = self
-            .findings
-            .into_values()
-            .filter(|one| !(one.is_midstream && judged.contains(&one.server)));
-        let mut findings: Vec<Finding> = all.map(|finding| *finding).collect();
+        let mut findings = without_needless(self.findings.into_values().map(|one| *one).collect());
         findings.iter_mut().for_each(assess);
         findings.sort_by_cached_key(|one| {
             let address = one.server.parse::<SocketAddr>().ok();

@@ -5,6 +5,7 @@ mod advice;
 mod changes;
 pub mod files;
 mod finding;
+mod gateway_commands;
 pub mod hosts;
 mod in_file;
 mod inventory;

@@ -3,10 +3,12 @@
 use std::io::{BufRead, Read};
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
+use std::sync::LazyLock;
 
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use qshield_crypto::algorithm;
+use regex::bytes::Regex;
 use serde_json::Value;
 
 use crate::finding::{Finding, Source, Status, text};
@@ -29,6 +31,12 @@ const FIELDS: [(&str, &[&str]); 10] = [
     ("time", &["time", "time_iso8601", "timestamp", "start_time", "@timestamp", "ts"]),
 ];
 
+/// Where proxies say why a connection failed.
+const ERROR_FIELDS: [&str; 5] =
+    ["error", "err", "fc_err_str", "ssl_fc_err_str", "downstream_transport_failure_reason"];
+/// What OpenSSL and Java call the cipher of a handshake that never finished.
+const NO_CIPHER: [&str; 3] = ["(NONE)", "TLS_NULL_WITH_NULL_NULL", "SSL_NULL_WITH_NULL_NULL"];
+
 /// Says where another proxy's lines keep one of [`FIELDS`].
 #[derive(Clone)]
 pub struct Field(&'static str, String);
@@ -37,6 +45,20 @@ pub struct Field(&'static str, String);
 pub struct Logs {
     fields: Vec<Field>,
     inventory: Inventory,
+}
+
+/// Of lines: how many, and the number of the first.
+#[derive(Default)]
+struct Tally {
+    count: u64,
+    first: u64,
+}
+
+impl Tally {
+    fn add(&mut self, number: u64) {
+        self.first = if self.count == 0 { number } else { self.first };
+        self.count += 1;
+    }
 }
 
 impl FromStr for Field {
@@ -59,38 +81,57 @@ impl Logs {
     }
 
     pub fn read(&mut self, name: &str, mut file: impl BufRead) -> Result<()> {
-        let (mut line, mut used, mut unread, mut first_unread) = (Vec::new(), 0u64, 0u64, None);
+        let (mut line, mut used) = (Vec::new(), 0u64);
+        let (mut unread, mut entries_lost) = (Tally::default(), Tally::default());
         for number in 1u64.. {
             line.clear();
             let length = (&mut file).take(MAX_LINE_BYTES + 1).read_until(b'\n', &mut line);
-            match length.with_context(|| format!("can't read {name}"))? as u64 {
+            let is_too_long = match length.with_context(|| format!("can't read {name}"))? as u64 {
                 0 => break,
-                length if length > MAX_LINE_BYTES && !line.ends_with(b"\n") => {
-                    file.skip_until(b'\n')?;
-                    line.clear();
-                }
-                _ if line.trim_ascii().is_empty() => continue,
-                _ => {}
+                length => length > MAX_LINE_BYTES && !line.ends_with(b"\n"),
+            };
+            if is_too_long {
+                file.skip_until(b'\n')?;
+                line.clear();
+            } else if line
+                .strip_prefix("\u{feff}".as_bytes())
+                .unwrap_or(&line)
+                .trim_ascii()
+                .is_empty()
+            {
+                continue;
             }
             // A journal or a container's runtime may put a time before the object.
-            let object = line
-                .iter()
-                .position(|byte| *byte == b'{')
-                .and_then(|start| serde_json::from_slice(&line[start..]).ok());
-            match object.and_then(|object: Value| self.take(&object, name)) {
-                Some(()) => used += 1,
-                None => (unread, first_unread) = (unread + 1, first_unread.or(Some(number))),
+            let start = line.iter().position(|byte| *byte == b'{');
+            let object = start.and_then(|start| serde_json::from_slice(&line[start..]).ok());
+            let is_broken =
+                object.is_none() && start.is_some_and(|at| line[at..].starts_with(b"{\""));
+            if object.and_then(|object: Value| self.take(&object, name)).is_some() {
+                used += 1;
+                continue;
+            }
+            unread.add(number);
+            if is_too_long || is_broken || may_be_an_entry(&line) {
+                entries_lost.add(number);
             }
         }
         ensure!(
-            used > 0 || unread == 0,
-            "{name} has no line that is one JSON object with a TLS version or key exchange; put each object on a line of its own, and say where those are, as in --field key_exchange=tls.group"
+            used > 0 || unread.count == 0,
+            "{name} has no line that is one JSON object with a TLS version or key exchange; unpack it if it is compressed, put each object on a line of its own, and say where those are, as in --field key_exchange=tls.group"
         );
-        if let Some(first) = first_unread {
+        if let Tally { count: count @ 1.., first } = unread {
             self.inventory.warn(format!(
-                "{name}: {unread} lines were no access log entries or over 1 MiB, the first at line {first}"
+                "{name}: {count} lines were no access log entries or over 1 MiB, the first at line {first}"
             ));
         }
+        let problem = match entries_lost {
+            _ if used == 0 => "the log is empty, so nothing was judged".to_owned(),
+            Tally { count: 0, .. } => return Ok(()),
+            Tally { count, first } => format!(
+                "{count} lines that may tell of connections weren't read, the first at line {first}"
+            ),
+        };
+        self.inventory.add(Finding::unread(name, Source::Logs, problem));
         Ok(())
     }
 
@@ -116,27 +157,49 @@ impl Logs {
             })
         };
         let word = |ours: &str| field(ours).and_then(word_of);
+        field("version").or(field("key_exchange"))?;
+        let tls = ["version", "key_exchange", "signature", "cipher", "sni"].map(word);
+        if was_refused(line, word("cipher").as_deref(), word("key_exchange").as_deref()) {
+            return Some(());
+        }
         // A proxy leaves these empty for a request that came without TLS.
-        let mut finding = match (field("version").map(word_of), field("key_exchange").map(word_of))
-        {
-            (None, None) => return None,
-            (Some(None), None | Some(None)) if word("cipher").is_none() => Finding::cleartext(None),
-            _ => of_tls(["version", "key_exchange", "signature", "cipher", "sni"].map(word)),
-        };
+        let is_cleartext = field("version").is_some() && tls.iter().all(Option::is_none);
+        let mut finding = if is_cleartext { Finding::cleartext(None) } else { of_tls(tls) };
         let server =
             word("server").or_else(|| finding.sni.clone()).unwrap_or_else(|| text(file.as_bytes()));
-        finding.server =
-            match (server.parse::<IpAddr>(), word("port").and_then(|port| port.parse().ok())) {
-                (Ok(ip), Some(port)) => SocketAddr::new(ip, port).to_string(),
-                (Err(_), Some(port)) if !server.contains(':') => format!("{server}:{port}"),
-                _ => server,
-            };
+        finding.server = match (server.parse::<IpAddr>(), word("port").and_then(|port| code(&port)))
+        {
+            (Ok(ip), Some(port)) => SocketAddr::new(ip, port).to_string(),
+            (Err(_), Some(port)) if !server.contains(':') => format!("{server}:{port}"),
+            _ => server,
+        };
         self.inventory.add(Finding {
             tenant: word("tenant"),
             ..seen(finding, word("client"), field("time"))
         });
         Some(())
     }
+}
+
+/// Whether a line that wasn't read names a request, a client or TLS, as a start-up message doesn't.
+fn may_be_an_entry(line: &[u8]) -> bool {
+    static SIGNS: LazyLock<Option<Regex>> = LazyLock::new(|| {
+        Regex::new(r#"(?i-u)(tls|ssl)v\d|HTTP/\d|"[\w.]*(tls|ssl|cipher|client|remote|request)[\w.]*\\?":"#).ok()
+    });
+    SIGNS.as_ref().is_none_or(|signs| signs.is_match(line))
+}
+
+/// Whether the handshake failed, so that nothing was carried. An error beside a cipher or a group may
+/// be the upstream's.
+fn was_refused(line: &Value, cipher: Option<&str>, exchange: Option<&str>) -> bool {
+    let is_of_tls = |error: &str| {
+        let error = error.to_ascii_lowercase();
+        ["handshake", "ssl", "tls"].iter().any(|word| error.contains(word))
+            && !["upstream", "backend"].iter().any(|word| error.contains(word))
+    };
+    let has_failed = line["established"] == false
+        || ERROR_FIELDS.iter().filter_map(|name| line[name].as_str()).any(is_of_tls);
+    cipher.map_or(has_failed && exchange.is_none(), |name| NO_CIPHER.contains(&name))
 }
 
 /// The legs that one of our own lines tells of.
@@ -182,6 +245,7 @@ fn of_tls([version, exchange, signature, cipher, sni]: [Option<String>; 5]) -> F
         {
             "1" => "TLSv1.0".to_owned(),
             number @ ("1.0" | "1.1" | "1.2" | "1.3") => format!("TLSv{number}"),
+            number @ ("10" | "11" | "12" | "13") => format!("TLSv1.{}", &number[1..]),
             _ => code(&version).filter(|code| *code >= names::SSL3).map_or(version, names::version),
         }
     });
@@ -242,7 +306,14 @@ fn word_of(value: &Value) -> Option<String> {
     }
 }
 
+/// A number may have been stored as a float, and Zeek writes one that it can't name after `unknown-`.
 fn code(word: &str) -> Option<u16> {
-    word.strip_prefix("0x")
-        .map_or_else(|| word.parse().ok(), |hex| u16::from_str_radix(hex, 16).ok())
+    let decimal = word.trim_start_matches("unknown-");
+    match word.strip_prefix("0x") {
+        Some(hex) => u16::from_str_radix(hex, 16).ok(),
+        None => match decimal.split_once('.') {
+            Some((whole, zeros)) if zeros.bytes().all(|digit| digit == b'0') => whole.parse().ok(),
+            _ => decimal.parse().ok(),
+        },
+    }
 }

@@ -2,11 +2,11 @@
 
 use std::str::FromStr;
 
-use qshield_crypto::algorithm;
+use qshield_crypto::algorithm::{self, Algorithm, Family, Purpose};
 use serde::{Deserialize, Serialize};
 
 use crate::finding::{Finding, Status};
-use crate::in_file::{InFile, Use};
+use crate::in_file::InFile;
 use crate::names;
 
 pub struct Profile {
@@ -16,9 +16,8 @@ pub struct Profile {
     pub source: &'static str,
     pub asks: &'static str,
     pub deadlines: &'static str,
-    /// Each takes a quantum-safe algorithm's name, in lower case and with no hyphens.
-    takes_exchange: fn(&str) -> bool,
-    takes_signature: fn(&str) -> bool,
+    takes_exchange: fn(&Algorithm) -> bool,
+    takes_signature: fn(&Algorithm) -> bool,
     needs_aes_256: bool,
 }
 
@@ -55,35 +54,34 @@ impl Profile {
             source: "NSA, CNSA 2.0 FAQ, version 2.1, December 2024",
             asks: "ML-KEM-1024, ML-DSA-87 and AES-256",
             deadlines: "New purchases from 2027; in use by the end of 2031",
-            takes_exchange: |name| name.contains("mlkem1024"),
-            takes_signature: |name| name == "mldsa87",
+            takes_exchange: |row| has_ml_kem(row) && row.category() == 5,
+            takes_signature: |row| *row == algorithm::ML_DSA_87,
             needs_aes_256: true,
         },
         Self {
             id: "nist",
             title: "NIST",
-            source: "NIST IR 8547, draft of November 2024",
+            source: "NIST IR 8547, October 2026",
             asks: "ML-KEM, and ML-DSA or SLH-DSA, alone or in a hybrid",
-            deadlines: "112-bit keys such as RSA-2048 deprecated after 2030; all RSA, DH and elliptic curves disallowed after 2035",
-            takes_exchange: |name| name.contains("mlkem"),
-            takes_signature: |name| name.contains("mldsa") || name.contains("slhdsa"),
+            deadlines: "RSA, DH and elliptic curves of every strength deprecated after 2030, and disallowed after 2035",
+            takes_exchange: has_ml_kem,
+            takes_signature: |row| has_part(row, &["mldsa", "slhdsa"]),
             needs_aes_256: false,
         },
         Self {
             id: "bsi",
             title: "BSI",
             source: "BSI TR-02102-1, version 2026-01",
-            asks: "ML-KEM-768 or -1024 in a hybrid; ML-DSA-65 or -87 in a hybrid, or SLH-DSA of 192 bits or more",
+            asks: "ML-KEM-768 or -1024 with a NIST curve; ML-DSA-65 or -87 with ECDSA or RSA, or SLH-DSA of 192 bits or more",
             deadlines: "Classical key exchange alone until the end of 2031; classical signatures until the end of 2035",
-            takes_exchange: |name| {
-                let is_hybrid = ["25519", "secp", "nistp"].iter().any(|curve| name.contains(curve));
-                is_hybrid && (name.contains("mlkem768") || name.contains("mlkem1024"))
+            // It lists neither Curve25519 nor Curve448.
+            takes_exchange: |row| {
+                has_ml_kem(row) && row.category() >= 3 && has_part(row, &["p256", "p384", "p521"])
             },
-            takes_signature: |name| {
-                algorithm::by_name(name).is_some_and(|row| {
-                    row.category() >= 3
-                        && (row.family() == algorithm::Family::Hybrid || name.contains("slhdsa"))
-                })
+            takes_signature: |row| {
+                let is_composite =
+                    row.family() == Family::Hybrid && has_part(row, &["ecdsa", "rsa"]);
+                row.category() >= 3 && (is_composite || has_part(row, &["slhdsa"]))
             },
             needs_aes_256: false,
         },
@@ -92,12 +90,15 @@ impl Profile {
     /// By the state that it asks for in the end, whatever today's date.
     pub fn judge(&self, finding: &Finding) -> Verdict {
         if let Some(file) = &finding.file {
-            return verdict(&[("algorithm", self.takes(finding.status, file))]);
+            return verdict(&[("algorithm", self.takes_in_file(finding.status, file))]);
         }
+        let accepts_classical =
+            finding.supported.as_ref().is_some_and(|all| all.accepts_classical == Some(true));
         let exchange = match finding.status {
+            _ if finding.accepts_cleartext() || accepts_classical => Some(false),
             Status::Unknown => None,
             Status::QuantumSafe => {
-                finding.key_exchange.as_deref().map(|name| (self.takes_exchange)(&plain(name)))
+                finding.key_exchange.as_deref().map(|name| self.takes_name(name))
             }
             Status::Classical | Status::Cleartext => Some(false),
         };
@@ -107,10 +108,7 @@ impl Profile {
         let mut signatures = finding.signature.iter().chain(in_chain);
         let authentication = (finding.authentication != Status::Unknown).then(|| {
             finding.authentication == Status::QuantumSafe
-                && signatures.all(|name| {
-                    names::signature_status(name) == Status::QuantumSafe
-                        && (self.takes_signature)(&plain(name))
-                })
+                && signatures.all(|name| self.takes_name(name))
         });
         let cipher = finding.cipher.as_deref().map(|name| plain(name).contains("aes256"));
         let parts = [("key_exchange", exchange), ("authentication", authentication)];
@@ -119,19 +117,42 @@ impl Profile {
         verdict(&parts)
     }
 
-    fn takes(&self, status: Status, file: &InFile) -> Option<bool> {
-        // A name with no size in it, such as ML-KEM, may be any of them.
-        let name = file
-            .algorithm
-            .as_deref()
-            .filter(|name| name.contains(|one: char| one.is_ascii_digit()));
-        match (status, file.purpose) {
-            (Status::Unknown, _) => None,
-            (Status::QuantumSafe, Use::Signature) => Some((self.takes_signature)(&plain(name?))),
-            (Status::QuantumSafe, _) => Some((self.takes_exchange)(&plain(name?))),
-            _ => Some(false),
+    fn takes_name(&self, name: &str) -> bool {
+        names::equivalent(name).is_some_and(|row| self.takes(row))
+    }
+
+    fn takes(&self, row: &Algorithm) -> bool {
+        match row.purpose() {
+            Purpose::KeyExchange => (self.takes_exchange)(row),
+            _ => (self.takes_signature)(row),
         }
     }
+
+    fn takes_in_file(&self, status: Status, file: &InFile) -> Option<bool> {
+        if status != Status::QuantumSafe {
+            return (status != Status::Unknown).then_some(false);
+        }
+        let name = file.algorithm.as_deref()?;
+        if names::equivalent(name).is_some() || name.contains(|one: char| one.is_ascii_digit()) {
+            return Some(self.takes_name(name));
+        }
+        // A name with no size in it, such as ML-KEM, is judged only if all its sizes agree.
+        let sizes = algorithm::all().filter(|row| {
+            row.family() == Family::PostQuantum && plain(row.name()).starts_with(&plain(name))
+        });
+        let mut verdicts = sizes.map(|row| self.takes(row));
+        verdicts.next().filter(|first| verdicts.all(|other| other == *first))
+    }
+}
+
+fn has_ml_kem(row: &Algorithm) -> bool {
+    *row == algorithm::X_WING || has_part(row, &["mlkem"])
+}
+
+/// The table's own names spell out the parts of each hybrid.
+fn has_part(row: &Algorithm, parts: &[&str]) -> bool {
+    let name = plain(row.name());
+    parts.iter().any(|part| name.contains(part))
 }
 
 fn plain(name: &str) -> String {
@@ -157,5 +178,42 @@ impl FromStr for &'static Profile {
     fn from_str(text: &str) -> Result<Self, String> {
         let found = Profile::ALL.iter().find(|profile| profile.id.eq_ignore_ascii_case(text));
         found.ok_or_else(|| "write cnsa2, nist or bsi".to_owned())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_algorithm_is_held_to_cnsa2_nist_and_bsi() {
+        for (name, expected) in [
+            ("X25519MLKEM768", "fails meets fails"),
+            ("mlkem768x25519-sha256", "fails meets fails"),
+            ("X-Wing", "fails meets fails"),
+            ("curveSM2MLKEM768", "fails meets fails"),
+            ("SecP256r1MLKEM512", "fails meets fails"),
+            ("SecP256r1MLKEM768", "fails meets meets"),
+            ("MLKEM768-P256", "fails meets meets"),
+            ("p384_mlkem768", "fails meets meets"),
+            ("mlkem1024nistp384-sha384", "meets meets meets"),
+            ("MLKEM1024", "meets meets fails"),
+            ("sntrup761x25519-sha512", "fails fails fails"),
+            ("SecP256r1Kyber768Draft00", "fails fails fails"),
+            ("ML-KEM", "unknown meets fails"),
+            ("FrodoKEM", "unknown unknown unknown"),
+            ("ML-DSA-87", "meets meets fails"),
+            ("MLDSA65-ECDSA-P256-SHA512", "fails meets meets"),
+            ("MLDSA65-Ed25519-SHA512", "fails meets fails"),
+            ("SLH-DSA-SHA2-192s", "fails meets meets"),
+        ] {
+            let finding = serde_json::json!({
+                "status": "quantum-safe", "algorithm": name, "path": "a", "kind": "code",
+                "use": "public-key", "weak": false, "evidence": "", "fingerprint": "",
+            });
+            let finding: Finding = serde_json::from_value(finding).unwrap();
+            let outcomes = Profile::ALL.iter().map(|one| one.judge(&finding).outcome.name());
+            assert_eq!(Vec::from_iter(outcomes).join(" "), expected, "{name}");
+        }
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::finding::{Finding, Risk, Source, Status};
+use crate::finding::{Finding, Risk, Status};
 use crate::in_file::{InFile, Kind, Use};
 use crate::profiles::{Outcome, Profile};
 
@@ -55,7 +55,7 @@ impl Horizon {
         }
         let guards_secrets = finding.file.as_deref().is_none_or(InFile::may_guard_secrets);
         if guards_secrets
-            && finding.status >= Status::Classical
+            && (finding.status >= Status::Classical || finding.accepts_cleartext())
             && lifetime.0 + migration.0 > quantum.0
         {
             grave.push(format!(
@@ -77,6 +77,9 @@ fn risk_on_the_wire(finding: &Finding) -> (Risk, &str) {
     let takes_classical = finding.supported.as_ref().and_then(|all| all.accepts_classical);
     match (finding.status, finding.authentication) {
         (Status::Cleartext, _) => (Risk::Moderate, "anyone on the path can read it today"),
+        _ if finding.accepts_cleartext() => {
+            (Risk::Moderate, "it also takes cleartext, which anyone on the path can read today")
+        }
         (Status::Classical, _) => {
             (Risk::Moderate, "a recording of it can be read once there is a quantum computer")
         }
@@ -117,20 +120,24 @@ fn risk_in_file<'a>(finding: &'a Finding, file: &InFile) -> (Risk, &'a str) {
 }
 
 impl Threshold {
-    /// A target that was probed and couldn't be judged never passes.
     pub fn is_reached_by(self, finding: &Finding) -> bool {
-        if finding.is_in_baseline() {
-            return false;
+        match self {
+            Self::Risk(risk) => finding.risk >= risk,
+            Self::Status(status) => finding.status >= status || finding.accepts_cleartext(),
+            Self::Profile(profile) => profile.judge(finding).outcome == Outcome::Fails,
         }
-        let is_probed = finding.sources.contains(&Source::Hosts);
-        (is_probed && finding.status == Status::Unknown)
+    }
+
+    /// Whether too little was seen to say that the finding passes.
+    pub fn is_in_doubt_for(self, finding: &Finding) -> bool {
+        finding.status == Status::Unknown
             || match self {
-                Self::Risk(risk) => finding.risk >= risk,
-                Self::Status(status) => finding.status >= status,
-                Self::Profile(profile) => match profile.judge(finding).outcome {
-                    Outcome::Unknown => is_probed,
-                    known => known == Outcome::Fails,
-                },
+                Self::Risk(_) => false,
+                Self::Status(_) => {
+                    let probed = finding.supported.as_ref().filter(|_| finding.starttls.is_some());
+                    probed.is_some_and(|all| all.accepts_cleartext.is_none())
+                }
+                Self::Profile(profile) => profile.judge(finding).outcome == Outcome::Unknown,
             }
     }
 }

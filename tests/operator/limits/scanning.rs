@@ -16,7 +16,7 @@ fn a_log_line_has_1_mib() {
     };
     sandbox.write("a.log", [line("a", 1 << 20), line("b", (1 << 20) + 1), line("c", 99)].concat());
     let scan = sandbox.json("scan logs a.log");
-    assert_eq!(column(&scan["findings"], "server"), json!(["a", "c"]));
+    assert_eq!(column(&scan["findings"], "server"), json!(["a", "c", "a.log"]));
     assert_eq!(
         scan["warnings"],
         json!(["a.log: 1 lines were no access log entries or over 1 MiB, the first at line 2"])
@@ -43,7 +43,8 @@ fn of_a_file_over_16_mib_only_64_kib_is_searched() {
         sandbox.write_sparse(name, &format!("{}{key}\n", "\n".repeat(before)), (16 << 20) + 1);
     }
     let scan = sandbox.json("scan files within past");
-    assert_eq!(column(&scan["findings"], "path"), json!(["within"]));
+    assert_eq!(column(&scan["findings"], "path"), json!(["past", "within", "within"]));
+    assert_eq!(column(&scan["findings"], "kind"), json!(["unread", "unread", "public-key"]));
     assert_eq!(scan["files"]["skipped"]["too_large"], 2);
 }
 

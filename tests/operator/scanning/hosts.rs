@@ -14,7 +14,7 @@ fn each_of_our_policies_is_judged_by_what_a_modern_client_gets() {
     for (policy, expected) in [
         (
             "compatible",
-            json!({"key_exchange": "X25519MLKEM768", "risk": "low", "supported": {"accepts_classical": true, "versions": ["TLSv1.3", "TLSv1.2"]}}),
+            json!({"key_exchange": "X25519MLKEM768", "risk": "low", "profiles": {"nist": {"parts": ["key_exchange"]}}, "supported": {"accepts_classical": true, "versions": ["TLSv1.3", "TLSv1.2"]}}),
         ),
         (
             "post-quantum",
@@ -56,6 +56,8 @@ fn a_named_target_that_is_closed_never_passes_and_a_closed_port_in_a_range_is_co
         (format!("127.0.0.1:{open} {dead}"), 3),
         (format!("https://localhost:{open}/any/path"), 0),
         (format!("127.0.0.1/32:{open},{closed}"), 0),
+        (format!("127.0.0.1/32:{closed}"), 3),
+        (format!("{dead} --allow-unknown"), 0),
     ] {
         assert_eq!(
             sandbox.run(&format!("scan hosts {targets} --fail-on critical")).code,
@@ -75,7 +77,14 @@ fn a_named_target_that_is_closed_never_passes_and_a_closed_port_in_a_range_is_co
 fn bad_targets_are_refused_before_any_is_probed() {
     let (sandbox, service) = (Sandbox::new(), backend::Manual::new());
     sandbox.write("list", format!("{}\n\ndb..example\n", service.address));
+    let (ip, port) = (service.address.ip(), service.address.port());
+    sandbox.write("masscan", format!("#masscan\nopen tcp {port} {ip} 1798600000\n"));
+    sandbox.write("gnmap", format!("Host: {ip} ()\tPorts: {port}/open/tcp/////\n"));
+    sandbox.write("xml", format!("<?xml version='1.0'?>\n<nmaprun>\n<address addr='{ip}'/>\n"));
     for (arguments, code, expected) in [
+        ("--targets masscan", 1, "nmap's or masscan's output"),
+        ("--targets gnmap", 1, "nmap's or masscan's output"),
+        ("--targets xml", 1, "nmap's or masscan's output"),
         ("--targets list", 1, "list:3: \"db..example\" isn't a host"),
         ("--targets missing", 1, "can't read missing"),
         (

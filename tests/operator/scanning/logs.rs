@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{assert_has, assert_mentions};
+use super::{assert_has, assert_mentions, rows};
 use crate::client::Client;
 use crate::support::{Sandbox, backend, echoes};
 
@@ -68,4 +68,60 @@ fn other_proxies_lines_are_read_by_their_usual_names_or_by_those_given() {
     }
     let done = sandbox.run("scan logs log");
     assert!(done.code == 1 && done.stderr.contains("--field key_exchange="), "{done:?}");
+}
+
+#[test]
+fn a_line_is_taken_for_no_more_than_it_says() {
+    let sandbox = Sandbox::new();
+    let group = |name: &str| json!({"server": "a:1", "ssl_protocol": "TLSv1.3", "ssl_curve": name});
+    let failed = "SSL handshake failure";
+    for (line, expected) in [
+        (group("X25519MLKEM768:X25519"), &["a:1 unknown"][..]),
+        (group("no-mlkem"), &["a:1 unknown"]),
+        (group("unknown-4588"), &["a:1 quantum-safe"]),
+        (
+            json!({"server": "::1", "server_port": 443.0, "ssl_protocol": "TLSv12"}),
+            &["[::1]:443 classical"],
+        ),
+        (json!({"server": "a", "server_port": "443.00", "tls_group": 29.0}), &["a:443 classical"]),
+        (json!({"ssl_version": "TLSv1.2", "ssl_ciphers": "(NONE)"}), &[]),
+        (json!({"ssl_version": "-", "error": failed}), &[]),
+        (json!({"ssl_version": null, "sni": "a", "established": false}), &[]),
+        (json!({"ssl_version": null, "sni": "a"}), &["a unknown"]),
+        (
+            json!({"ssl_version": "TLSv1.2", "cipher": "AES128-SHA", "error": failed}),
+            &["log classical"],
+        ),
+        (
+            json!({"ssl_version": "-", "error": "upstream SSL handshake failure"}),
+            &["log cleartext"],
+        ),
+    ] {
+        sandbox.write("log", line.to_string());
+        assert_eq!(
+            rows(&sandbox.json("scan logs log")["findings"], &["server", "status"]),
+            expected,
+            "{line}"
+        );
+    }
+}
+
+#[test]
+fn an_empty_log_or_an_entry_that_wasnt_read_cant_pass() {
+    let sandbox = Sandbox::new();
+    let good = json!({"ssl_protocol": "TLSv1.3", "ssl_curve": "X25519MLKEM768"});
+    for (text, code) in [
+        (String::new(), 3),
+        ("\u{feff}\r\n".to_owned(), 3),
+        (format!("{good}\n{{\"server\":\"a\",\"ssl_pro"), 3),
+        (format!("{good}\n{{\"request\":{{\"tls\":{{\"version\":771}}}}}}"), 3),
+        (format!("{good}\n10.0.0.1 - - \"GET / HTTP/1.1\" 200"), 3),
+        (format!("starting worker 1\n{{\"msg\":\"reloaded\"}}\n{good}"), 0),
+    ] {
+        sandbox.write("log", &text);
+        assert_eq!(sandbox.run("scan logs log --fail-on critical").code, code, "{text}");
+        sandbox.ok("scan logs log --fail-on critical --allow-unknown");
+    }
+    // Its authentication isn't in the log, so the profile isn't known to be met.
+    sandbox.fails("scan logs log --fail-on nist", 3, "couldn't be judged");
 }

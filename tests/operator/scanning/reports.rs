@@ -136,6 +136,19 @@ fn a_later_probe_replaces_an_earlier_one_in_a_report_and_at_the_control_plane() 
 }
 
 #[test]
+fn one_tenants_probe_doesnt_replace_anothers_of_the_same_address() {
+    let sandbox = Sandbox::new();
+    for (day, tenant) in [(1, None), (2, Some("acme")), (3, Some("bank"))] {
+        let finding = json!({
+            "server": "10.0.0.1:443", "sources": ["hosts"], "tenant": tenant,
+            "key_exchange": day.to_string(), "last_seen": format!("2026-01-0{day}T00:00:00Z"),
+        });
+        sandbox.write(&day.to_string(), json!({"schema": 1, "findings": [finding]}).to_string());
+    }
+    assert_eq!(rows(&sandbox.json("report 1 2 3")["findings"], &["tenant"]), ["acme", "bank"]);
+}
+
+#[test]
 fn a_scanner_sends_findings_and_no_more_and_the_dashboard_shows_them_by_tenant() {
     let fleet = Fleet::new();
     let sandbox = &fleet.sandbox;

@@ -107,10 +107,70 @@ fn each_protocol_is_upgraded_or_found_to_be_cleartext_with_its_scheme_or_without
     }
 }
 
+/// Greets, answers each request by how it begins, and passes the client on to `tls` after `upgrade`.
+fn conversing(
+    greeting: &'static str,
+    upgrade: [&'static str; 2],
+    answers: Vec<[&'static str; 2]>,
+    tls: SocketAddr,
+) -> SocketAddr {
+    backend::with(move |mut stream| {
+        let (mut heard, _) = ([0; 4096], stream.write_all(greeting.as_bytes()));
+        while stream.read(&mut heard).is_ok_and(|count| count > 0) {
+            let mut all = answers.iter().chain([&upgrade]);
+            let Some(turn) = all.find(|turn| heard.starts_with(turn[0].as_bytes())) else { return };
+            let _ = stream.write_all(turn[1].as_bytes());
+            if *turn == upgrade {
+                return relay(&[], &stream, tls);
+            }
+        }
+    })
+}
+
+#[test]
+fn a_server_that_also_goes_on_without_tls_or_may_doesnt_pass_as_encrypted() {
+    let sandbox = Sandbox::new();
+    let tls = sandbox.serve("--policy post-quantum");
+    let smtp = ("smtp", "220 a\r\n", ["STARTTLS", "220 go\r\n"]);
+    let imap = ("imap", "* OK\r\n", ["q STARTTLS", "q OK\r\n"]);
+    let pop3 = ("pop3", "+OK\r\n", ["STLS", "+OK\r\n"]);
+    let ftp = ("ftp", "220 a\r\n", ["AUTH TLS", "234 go\r\n"]);
+    let xmpp = ("xmpp", "", ["<starttls", "<proceed/>"]);
+    let (plain, with_login) = (["EHLO", "250 a\r\n"], ["EHLO", "250-a\r\n250 AUTH PLAIN\r\n"]);
+    let required = "<stream:features><starttls><required/></starttls></stream:features>";
+    for ((scheme, greeting, upgrade), answers, accepts) in [
+        (smtp, vec![with_login, ["MAIL", "530 log in\r\n"]], Some(true)),
+        (smtp, vec![plain, ["MAIL", "530 log in\r\n"]], Some(false)),
+        (smtp, vec![plain, ["MAIL", "451 later\r\n"]], None),
+        (imap, vec![["q CAP", "* CAPABILITY STARTTLS\r\nq OK\r\n"]], Some(true)),
+        (imap, vec![["q CAP", "* CAPABILITY LOGINDISABLED\r\nq OK\r\n"]], Some(false)),
+        (pop3, vec![["CAPA", "+OK\r\nSTLS\r\nUSER\r\n.\r\n"]], Some(true)),
+        (pop3, vec![["CAPA", "+OK\r\nSTLS\r\nSASL\r\n.\r\n"]], Some(false)),
+        (ftp, vec![["USER", "331 password\r\n"]], Some(true)),
+        (ftp, vec![["USER", "530 must use encryption\r\n"]], Some(false)),
+        (xmpp, vec![["<?xml", "<stream:features><starttls/></stream:features>"]], Some(true)),
+        (xmpp, vec![["<?xml", required]], Some(false)),
+    ] {
+        let server = conversing(greeting, upgrade, answers.clone(), tls.address());
+        let done = sandbox
+            .run(&format!("scan hosts {scheme}://{server} --fail-on cleartext --format json"));
+        let scan: serde_json::Value = serde_json::from_str(&done.stdout).unwrap();
+        let risk = if accepts == Some(true) { "moderate" } else { "none" };
+        assert_has(
+            &scan["findings"][0],
+            json!({"risk": risk, "supported": {"accepts_cleartext": accepts}}),
+        );
+        assert_eq!(done.code == 0, accepts == Some(false), "{answers:?}");
+    }
+}
+
 #[test]
 fn a_web_server_without_tls_is_cleartext_and_gets_a_serve_line() {
     let server = backend::greeter("HTTP/1.1 400 Bad Request\r\n\r\n");
-    let command = format!("qshield serve --listen 0.0.0.0:8443 --to {server} --name localhost");
+    let command = format!(
+        "qshield serve --listen 0.0.0.0:8443 --to {server} --cert qshield-server.crt \
+         --key qshield-server.key --client-ca qshield-ca/root.crt"
+    );
     let finding = Sandbox::new().probe(format!("localhost:{}", server.port()));
     assert_has(&finding, json!({"protocol": "http", "status": "cleartext", "command": command}));
 }

@@ -70,14 +70,15 @@ fn every_connection_is_read_as_tshark_reads_it() {
 
 #[test]
 #[ignore = "needs public vectors; run scripts/system-tests"]
-fn a_capture_that_is_cut_off_gives_what_came_before_and_a_warning() {
+fn a_capture_that_is_cut_off_gives_what_came_before_and_an_unknown_finding() {
     let sandbox = Sandbox::new();
     for name in ["salrashid123-trace.pcap", "retina-quic_kyber.pcapng"] {
         let whole = std::fs::read(data::path(&format!("captures/{name}"))).unwrap();
         sandbox.write("cut", &whole[..whole.len() - 9]);
         let scan = read(&sandbox, Path::new("cut"));
         assert!(
-            scan["findings"][0]["status"] == "quantum-safe"
+            scan["findings"][0]["status"] == "unknown"
+                && scan["findings"][1]["status"] == "quantum-safe"
                 && scan["warnings"].to_string().contains("cut off"),
             "{scan:#}"
         );

@@ -100,7 +100,8 @@ fn age_identities_are_named_rightly_and_raw_bytes_are_not_named() {
         assert_eq!(found, expected, "{}", file.display());
     }
     for file in data::providers_files(".bin").into_iter().chain(data::files("acvp", ".json")) {
-        assert_eq!(scan(&sandbox, &std::fs::read(&file).unwrap()), [], "{}", file.display());
+        let found = scan(&sandbox, &std::fs::read(&file).unwrap());
+        assert!(found.iter().all(|(kind, _)| kind == "unread"), "{}", file.display());
     }
 }
 

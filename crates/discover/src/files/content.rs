@@ -5,9 +5,10 @@ use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-use super::sighting::Sightings;
+use super::sighting::{Sighting, Sightings};
 use super::source::{self, Grammar, MAX_SOURCE_BYTES};
-use super::{Files, keys, lock_files, settings};
+use super::{Files, keys, lock_files, settings, unread};
+use crate::in_file::Kind;
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 /// Enough for the header of an age file with forty hybrid recipients.
@@ -15,105 +16,160 @@ const HEAD_BYTES: u64 = 64 << 10;
 /// As in git, a NUL this near the start makes a file binary.
 const SNIFFED_BYTES: usize = 8 << 10;
 
-enum Content {
-    Text(Vec<u8>),
-    /// All of it if it may hold keys, or else its head.
-    Binary(Vec<u8>),
-    /// Its head.
-    TooLarge(Vec<u8>),
-    Special,
+/// Where package managers put other people's code, with its test certificates and CA bundles.
+const DEPENDENCY_FOLDERS: [&str; 4] =
+    ["node_modules", "site-packages", "vendor", "bower_components"];
+/// How a scan that was saved as JSON begins.
+const SAVED_SCAN: &[u8] = b"{\n  \"schema\": 1,\n  \"time\"";
+
+/// How a file came to be read.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub enum Origin {
+    Named,
+    Walked,
+    /// By git. Its source and dependencies are skipped.
+    Ignored,
+}
+
+struct Content {
+    form: Form,
+    /// Only the head of one that is too large, or binary and no key.
+    bytes: Vec<u8>,
+    size: u64,
+}
+
+enum Form {
+    Text,
+    Binary,
+    TooLarge,
 }
 
 impl Files<'_> {
-    pub fn read_file(&self, path: &Path, was_named: bool) {
+    pub fn read_file(&self, path: &Path, origin: Origin) {
         match load(path) {
-            Ok(Content::Text(text)) => self.read_text(path, &text),
-            Ok(Content::Binary(bytes)) => self.read_binary(path, &bytes, was_named),
-            Ok(Content::TooLarge(head)) => {
-                let mut found = Sightings::default();
-                keys::in_text(&head, self.passphrase, &mut found);
-                self.record(path, &head, found);
-                self.results().tree.skipped.too_large += 1;
-                self.warn_of(path, "skipped past its first 64 KiB, since it is over 16 MiB");
-            }
-            Ok(Content::Special) => {
+            Ok(Some(content)) => self.read_content(path, &content, origin),
+            Ok(None) => {
                 self.results().tree.skipped.special += 1;
-                if was_named {
-                    self.warn_of(path, "skipped, since it isn't a plain file");
+                if origin == Origin::Named {
+                    let reason = "only plain files are read; copy it to one";
+                    self.record_unread(path, "pipe, socket or device", reason);
                 }
             }
             Err(error) => {
                 self.results().tree.skipped.unreadable += 1;
-                self.warn_of(path, format_args!("skipped: {error}"));
+                self.record_unread(path, "unreadable file", &format!("it can't be read: {error}"));
             }
         }
     }
 
-    fn read_text(&self, path: &Path, text: &[u8]) {
-        let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
+    fn read_content(&self, path: &Path, content: &Content, origin: Origin) {
+        let Content { form, bytes, size } = content;
+        let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+        let (is_ignored, shown) = (origin == Origin::Ignored, self.shown(path));
         let mut found = Sightings::default();
-        // A small key often has no NUL in it.
-        if !keys::in_binary(text, self.passphrase, &mut found) {
+        // A small key often has no NUL in it, and an age file starts as text.
+        let is_key_file = keys::in_binary(bytes, self.passphrase, &mut found);
+        let text = match form {
+            Form::Binary => bytes.split(|byte| *byte == 0).next().unwrap_or_default(),
+            Form::Text | Form::TooLarge => bytes,
+        };
+        if !is_key_file {
             keys::in_text(text, self.passphrase, &mut found);
         }
-        let mut source_lines = 0;
+        let has_keys = !found.kept.is_empty();
+        let is_read = match form {
+            Form::Text => {
+                self.read_text(path, text, is_ignored, &mut found);
+                true
+            }
+            Form::Binary if is_key_file || keys::is_age_file(bytes) => true,
+            Form::Binary => {
+                self.results().tree.skipped.binary += 1;
+                found.extend(unread::binary(path, bytes, *size, is_ignored));
+                false
+            }
+            Form::TooLarge if keys::is_age_file(bytes) => true,
+            Form::TooLarge => {
+                self.results().tree.skipped.too_large += 1;
+                let reason = "only its first 64 KiB was searched, since it is over 16 MiB";
+                found.push(unread::sized("large file", *size, reason));
+                false
+            }
+        };
+        if is_ignored && shown.iter().any(|part| DEPENDENCY_FOLDERS.iter().any(|one| part == *one))
+        {
+            found.kept.retain(|one| one.kind == Kind::PrivateKey);
+        }
+
+        let mut results = self.results();
+        results.tree.ignored += u64::from(is_ignored);
+        results.tree.read += u64::from(is_read && !is_ignored);
+        // A key's bytes can't be guessed from a hash, but a password in any other file could.
+        if has_keys && !found.kept.is_empty() {
+            results.id.add(&shown, bytes);
+        } else if !is_ignored && !bytes.is_empty() && !bytes.starts_with(SAVED_SCAN) {
+            results.id.add(&shown, &size.to_be_bytes());
+        }
+        drop(results);
+        self.record(path, text, found);
+    }
+
+    fn read_text(&self, path: &Path, text: &[u8], is_ignored: bool, found: &mut Sightings) {
         match Grammar::of(path, text) {
+            Some(_) if is_ignored => {}
             Some(_) if text.len() > MAX_SOURCE_BYTES => {
                 self.results().tree.skipped.too_large += 1;
-                self.warn_of(path, "its code was skipped, since it is over 1 MiB");
+                let reason = "its code wasn't parsed, since it is over 1 MiB";
+                found.push(unread::sized("source", text.len() as u64, reason));
             }
-            Some(grammar) => match source::read(text, grammar, self.rules, &mut found) {
-                Ok(()) => source_lines = text.split_inclusive(|byte| *byte == b'\n').count(),
+            Some(grammar) => match source::read(text, grammar, self.rules, found) {
+                Ok(()) => {
+                    let lines = text.split_inclusive(|byte| *byte == b'\n').count();
+                    self.results().tree.source_lines += lines as u64;
+                }
                 Err(problem) => {
                     self.results().tree.skipped.unreadable += 1;
-                    self.warn_of(path, problem);
+                    found.push(Sighting::unknown(Kind::Unread, "source", problem));
                 }
             },
-            None if lock_files::read(path, text, &self.rules.packages, &mut found) => {}
-            None => settings::read(path, text, &mut found),
-        }
-        self.record(path, text, found);
-        let tree = &mut self.results().tree;
-        tree.read += 1;
-        tree.source_lines += source_lines as u64;
-    }
-
-    fn read_binary(&self, path: &Path, bytes: &[u8], was_named: bool) {
-        let mut found = Sightings::default();
-        // An age file starts as text.
-        let text = bytes.split(|byte| *byte == 0).next().unwrap_or_default();
-        if !keys::in_binary(bytes, self.passphrase, &mut found) {
-            keys::in_text(text, self.passphrase, &mut found);
-        }
-        if !found.kept.is_empty() {
-            self.results().tree.read += 1;
-            return self.record(path, text, found);
-        }
-        self.results().tree.skipped.binary += 1;
-        if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") {
-            self.warn_of(path, "skipped, since it is UTF-16; save it as UTF-8");
-        } else if was_named || Grammar::of(path, b"").is_some() {
-            self.warn_of(path, "skipped, since it is binary and no key or certificate");
+            None if is_ignored && lock_files::is_one(path) => {}
+            None if lock_files::read(path, text, &self.rules.packages, found) => {}
+            None if text.starts_with(SAVED_SCAN) => {}
+            None => {
+                settings::read(path, text, found);
+                if !is_ignored && unread::is_other_source(path, text) {
+                    found.extend(unread::other_source(text, self.rules));
+                }
+            }
         }
     }
 }
 
-fn load(path: &Path) -> io::Result<Content> {
+/// Nothing for a pipe, a socket or a device.
+fn load(path: &Path) -> io::Result<Option<Content>> {
     // Opening a device can be felt, and a pipe put here since would hold up a plain open.
     if !path.metadata()?.is_file() {
-        return Ok(Content::Special);
+        return Ok(None);
     }
     let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
     let size = file.metadata()?.len();
     let mut bytes = Vec::with_capacity(size.min(HEAD_BYTES) as usize);
     (&file).take(HEAD_BYTES).read_to_end(&mut bytes)?;
-    let is_binary = bytes[..bytes.len().min(SNIFFED_BYTES)].contains(&0);
-    if is_binary && !keys::may_be_binary_keys(&bytes) {
-        return Ok(Content::Binary(bytes));
-    } else if size > MAX_FILE_BYTES {
-        return Ok(Content::TooLarge(bytes));
+    let is_binary = is_binary(&bytes[..bytes.len().min(SNIFFED_BYTES)]);
+    let mut form = if is_binary { Form::Binary } else { Form::Text };
+    if !is_binary || keys::may_be_binary_keys(&bytes) {
+        if size > MAX_FILE_BYTES {
+            form = Form::TooLarge;
+        } else {
+            bytes.reserve_exact((size as usize).saturating_sub(bytes.len()));
+            file.take(MAX_FILE_BYTES - HEAD_BYTES).read_to_end(&mut bytes)?;
+        }
     }
-    bytes.reserve_exact((size as usize).saturating_sub(bytes.len()));
-    file.take(MAX_FILE_BYTES - HEAD_BYTES).read_to_end(&mut bytes)?;
-    Ok(if is_binary { Content::Binary(bytes) } else { Content::Text(bytes) })
+    Ok(Some(Content { form, bytes, size }))
+}
+
+/// A short compressed or encrypted file may have no NUL, but about a tenth of it is control bytes.
+fn is_binary(start: &[u8]) -> bool {
+    let controls = start.iter().filter(|byte| matches!(byte, 0..=0x08 | 0x0e..=0x19 | 0x1c..=0x1f));
+    start.contains(&0) || controls.count() * 32 > start.len() || infer::archive::is_pdf(start)
 }

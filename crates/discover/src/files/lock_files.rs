@@ -139,6 +139,10 @@ pub(super) fn read(path: &Path, text: &[u8], packages: &Packages, found: &mut Si
     true
 }
 
+pub(super) fn is_one(path: &Path) -> bool {
+    format_of(path).is_some()
+}
+
 fn format_of(path: &Path) -> Option<(&'static str, &'static Pattern)> {
     let name = path.file_name()?.to_str()?.to_ascii_lowercase();
     let is_list = name.contains("requirements")

@@ -12,6 +12,8 @@ mod settings;
 mod sighting;
 mod source;
 mod suppression;
+mod tree_id;
+mod unread;
 mod walk;
 mod words;
 
@@ -23,14 +25,16 @@ use jiff::Timestamp;
 use regex::bytes::{Regex, RegexBuilder};
 
 pub use baseline::Baseline;
+pub use content::Origin;
 pub use pkcs11::Login;
 pub use rules::Rules;
 pub use walk::Selection;
 
-use crate::in_file::Tree;
+use crate::in_file::{Kind, Tree};
 use crate::inventory::Inventory;
-use sighting::{MAX_IN_A_FILE, Sightings};
+use sighting::{MAX_IN_A_FILE, Sighting, Sightings};
 use suppression::Suppressions;
+use tree_id::TreeId;
 
 pub struct Files<'a> {
     rules: &'a Rules,
@@ -45,6 +49,7 @@ pub struct Files<'a> {
 struct Results {
     inventory: Inventory,
     tree: Tree,
+    id: TreeId,
 }
 
 impl<'a> Files<'a> {
@@ -62,15 +67,19 @@ impl<'a> Files<'a> {
     /// Loads the module, which is a program, and lists what its tokens can do and hold.
     pub fn read_module(&self, module: &Path, login: &Login<'_>) -> Result<()> {
         let mut found = Sightings::default();
-        let warnings = pkcs11::read(module, login, &mut found)?;
-        warnings.into_iter().for_each(|warning| self.results().inventory.warn(warning));
+        pkcs11::read(module, login, &mut found)?;
+        // Two hosts have the same module, and other keys on its tokens.
+        self.results().id.add(module, self.time.to_string().as_bytes());
         self.record(module, b"", found);
         Ok(())
     }
 
     pub fn finish(self) -> Inventory {
-        let Results { mut inventory, tree } =
+        let Results { mut inventory, tree, id } =
             self.results.into_inner().unwrap_or_else(PoisonError::into_inner);
+        if tree.name.is_none() {
+            inventory.set_tree_id(&id.to_string());
+        }
         inventory.tree = Some(tree);
         inventory
     }
@@ -91,6 +100,13 @@ impl<'a> Files<'a> {
 
     fn warn_of(&self, path: &Path, problem: impl std::fmt::Display) {
         self.results().inventory.warn(format!("{}: {problem}", self.shown(path).display()));
+    }
+
+    /// `what` names the kind of file.
+    fn record_unread(&self, path: &Path, what: &str, reason: &str) {
+        let mut found = Sightings::default();
+        found.push(Sighting::unknown(Kind::Unread, what, reason));
+        self.record(path, b"", found);
     }
 
     fn record(&self, path: &Path, text: &[u8], found: Sightings) {

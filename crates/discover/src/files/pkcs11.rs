@@ -23,8 +23,7 @@ pub struct Login<'a> {
     pub pin: Option<&'a str>,
 }
 
-/// Returns warnings.
-pub(super) fn read(module: &Path, login: &Login<'_>, found: &mut Sightings) -> Result<Vec<String>> {
+pub(super) fn read(module: &Path, login: &Login<'_>, found: &mut Sightings) -> Result<()> {
     // A bare name would be looked for on the library path.
     let path = module.canonicalize().with_context(|| format!("can't find {}", module.display()))?;
     let library = Pkcs11::new(&path)
@@ -35,7 +34,6 @@ pub(super) fn read(module: &Path, login: &Login<'_>, found: &mut Sightings) -> R
         .map_err(|error| {
             anyhow!("can't start {} as a PKCS#11 module: {error}", module.display())
         })?;
-    let mut warnings = Vec::new();
     for (slot, token) in tokens(&library, login)? {
         let label = text(token.label().as_bytes());
         let codes = qshield_net::pkcs11_mechanisms(&path, slot.id())
@@ -46,9 +44,10 @@ pub(super) fn read(module: &Path, login: &Login<'_>, found: &mut Sightings) -> R
             Some(pin) => log_in(&session, &token, pin)
                 .with_context(|| format!("can't log in to token {label}"))?,
             None if token.login_required() => {
-                warnings.push(format!(
-                    "token {label} shows only its public objects; give --pin-file for the rest"
-                ));
+                let reason =
+                    "the token shows only its public objects; give --pin-file for the rest";
+                let unread = Sighting::unknown(Kind::Unread, "private objects", reason);
+                found.push(Sighting { scope: Some(label.clone()), ..unread });
             }
             None => {}
         }
@@ -57,8 +56,7 @@ pub(super) fn read(module: &Path, login: &Login<'_>, found: &mut Sightings) -> R
         let all = mechanisms(&codes).into_iter().chain(objects);
         found.extend(all.map(|one| Sighting { scope: Some(label.clone()), ..one }));
     }
-    library.finalize()?;
-    Ok(warnings)
+    Ok(library.finalize()?)
 }
 
 fn tokens(library: &Pkcs11, login: &Login<'_>) -> Result<Vec<(Slot, TokenInfo)>> {
@@ -115,7 +113,8 @@ fn mechanisms(codes: &[u64]) -> Vec<Sighting> {
                 Traits::classical("ECDH", Use::KeyExchange)
             }
             0x1055 | 0x1057 => Traits::classical("EdDSA", Use::Signature),
-            0x1090..=0x1094 => weak("Blowfish", Use::Cipher),
+            // Those between are Twofish, which is sound.
+            0x1090 | 0x1091 | 0x1094 => weak("Blowfish", Use::Cipher),
             0x1200..=0x1204 => Traits::classical("GOST", Use::PublicKey),
             0x4032..=0x4033 => Traits::quantum_safe("HSS", Use::Signature),
             0x4034..=0x4037 => Traits::quantum_safe("XMSS", Use::Signature),
@@ -249,5 +248,18 @@ impl Object<'_> {
         };
         let row = size.and_then(|size| algorithm::by_name(&format!("{family}-{size}")));
         row.map_or_else(|| Traits::quantum_safe(family, purpose), Traits::of)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn twofish_isnt_blowfish() {
+        assert_eq!(mechanisms(&[0x1092, 0x1093, 0x1095]), []);
+        for code in [0x1090, 0x1091, 0x1094] {
+            assert_eq!(mechanisms(&[code])[0].traits.name.as_deref(), Some("Blowfish"));
+        }
     }
 }

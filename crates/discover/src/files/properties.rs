@@ -15,7 +15,7 @@ static RULES: LazyLock<Rules> = LazyLock::new(|| Rules::load(&[]).unwrap());
 
 const PIECES: &str = "import |from |use |require(|const |#define |#if 0\n|#endif\n|rsa|crypto|as |EVP_md5|SHA|\
     .|::|(|)|{|}|[|]|\"|'|`|\\|,|;|:|=|*|-|+|#|/|$| |\n|\r|é|ssl_protocols |SSLProtocol |KexAlgorithms |Groups|\
-    ecdh_curves|bind |curves |TLSv1.2|X25519|-----BEGIN PRIVATE KEY-----|-----END |MIIB|AAAAB3NzaC1yc2EAAAADAQABAAAB|\
+    smtp_tls_protocols =|proposals =|protocols |tls_version|!|<|ecdh_curves|bind |curves |TLSv1.2|X25519|-----BEGIN PRIVATE KEY-----|-----END |MIIB|AAAAB3NzaC1yc2EAAAADAQABAAAB|\
     \"kty\":\"RSA\"|\"n\":|age-encryption.org/v1\n-> |cryptography==|99999999999999999999";
 
 fn assert_is_read(name: &str, bytes: &[u8]) {

@@ -141,6 +141,7 @@ impl Sighting {
             replacement: replacement.or(usual),
             fingerprint: String::new(),
             baseline: None,
+            tree_id: None,
         }));
         finding
     }

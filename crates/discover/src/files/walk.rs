@@ -1,13 +1,15 @@
 //! Choosing the files to read, and counting those that can't be.
 
+use std::collections::HashSet;
+use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result, ensure};
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use ignore::{DirEntry, WalkBuilder, WalkState};
 
-use super::Files;
+use super::{Files, Origin};
 
 const OWN_IGNORE_FILE: &str = ".qshieldignore";
 const BLOCKED: &str =
@@ -27,76 +29,119 @@ impl Files<'_> {
         for path in paths {
             path.metadata().with_context(|| format!("can't open {}", path.display()))?;
         }
+        let roots = Vec::from_iter(paths.iter().filter_map(|path| path.canonicalize().ok()));
         for path in paths {
             if path.is_dir() {
-                self.walk(path, selection)?;
+                // The walker reads `-` as standard input.
+                self.read_folder(&self.working_folder.join(path), &roots, selection)?;
             } else {
-                self.read_file(path, true);
+                self.read_file(path, Origin::Named);
             }
         }
         Ok(())
     }
 
-    fn walk(&self, root: &Path, selection: &Selection) -> Result<()> {
-        // The walker reads `-` as standard input.
-        let root = self.working_folder.join(root);
-        let excluded = exclusions(&root, &selection.excluded)?;
-        let obeys = !selection.reads_ignored;
-        let blocked = Arc::new(Mutex::new(Vec::new()));
-        let can_enter = {
-            let blocked = blocked.clone();
-            move |folder: &Path| {
-                let special = obeys.then(|| special_ignore_file(folder)).flatten();
-                special.map(|file| blocked.lock().map(|mut all| all.push(file))).is_none()
-            }
-        };
-        ensure!(can_enter(&root), "{}: {BLOCKED}", root.display());
-        let is_in_repository = root.ancestors().any(|folder| folder.join(".git").exists());
-        let mut walker = WalkBuilder::new(&root);
-        walker.standard_filters(false).git_ignore(obeys).git_exclude(obeys);
-        walker.require_git(is_in_repository).parents(obeys && is_in_repository);
-        if obeys {
-            walker.add_custom_ignore_filename(OWN_IGNORE_FILE);
+    /// The walker doesn't say what it leaves out, so one walk learns what git keeps and another reads.
+    fn read_folder(&self, folder: &Path, roots: &[PathBuf], selection: &Selection) -> Result<()> {
+        let (hasher, kept) = (RandomState::new(), Mutex::new(HashSet::new()));
+        if !selection.reads_ignored {
+            walk(folder, selection, true, |entry| {
+                let Ok(entry) = entry else { return };
+                if let Some(error) = entry.error() {
+                    let warning = format!("a line of an ignore file is left out: {error}");
+                    self.results().inventory.warn(warning);
+                }
+                let hash = hasher.hash_one(entry.path());
+                kept.lock().unwrap_or_else(PoisonError::into_inner).insert(hash);
+            })?;
         }
-        walker.filter_entry(move |entry| {
-            let is_folder = entry.file_type().is_some_and(|kind| kind.is_dir());
-            entry.file_name() != ".git"
-                && !KERNEL_FOLDERS.iter().any(|folder| entry.path() == *folder)
-                && !excluded.matched(entry.path(), is_folder).is_ignore()
-                && (!is_folder || can_enter(entry.path()))
-        });
-        walker.build_parallel().run(|| {
-            Box::new(|entry| {
-                self.visit(entry);
-                WalkState::Continue
-            })
-        });
-        for file in blocked.lock().iter().flat_map(|all| all.iter()) {
+        let kept = kept.into_inner().unwrap_or_else(PoisonError::into_inner);
+        let origin_of = |path: &Path| {
+            let is_kept = selection.reads_ignored || kept.contains(&hasher.hash_one(path));
+            if is_kept { Origin::Walked } else { Origin::Ignored }
+        };
+        let blocked = walk(folder, selection, false, |entry| match entry {
+            Ok(entry) => self.visit(&entry, origin_of(entry.path()), roots),
+            Err(error) => self.record_error(&error, folder),
+        })?;
+        for file in blocked {
             self.results().tree.skipped.unreadable += 1;
-            self.warn_of(file, BLOCKED);
+            self.warn_of(&file, BLOCKED);
+            self.record_unread(file.parent().unwrap_or(folder), "folder", BLOCKED);
         }
         Ok(())
     }
 
-    fn visit(&self, entry: Result<DirEntry, ignore::Error>) {
-        let entry = match entry {
-            Ok(entry) => entry,
-            Err(error) => {
-                let mut results = self.results();
-                results.tree.skipped.unreadable += u64::from(error.is_io());
-                return results.inventory.warn(error.to_string());
-            }
-        };
-        if let Some(error) = entry.error() {
-            self.results().inventory.warn(format!("a line of an ignore file is left out: {error}"));
-        }
+    fn visit(&self, entry: &DirEntry, origin: Origin, roots: &[PathBuf]) {
         let Some(kind) = entry.file_type().filter(|kind| !kind.is_dir()) else { return };
-        if kind.is_symlink() && !leads_to_a_stored_file(entry.path()) {
-            self.results().tree.skipped.links += 1;
-        } else {
-            self.read_file(entry.path(), false);
+        if !kind.is_symlink() {
+            return self.read_file(entry.path(), origin);
+        }
+        let is_stored =
+            |target: &PathBuf| !KERNEL_FOLDERS.iter().any(|one| target.starts_with(one));
+        match entry.path().canonicalize().ok().filter(is_stored) {
+            Some(target) if target.is_file() => self.read_file(entry.path(), origin),
+            target => {
+                self.results().tree.skipped.links += 1;
+                let is_elsewhere =
+                    |one: PathBuf| one.is_dir() && !roots.iter().any(|root| one.starts_with(root));
+                if origin != Origin::Ignored && target.is_some_and(is_elsewhere) {
+                    let reason = "it leads to a folder outside the scan; name that folder too";
+                    self.record_unread(entry.path(), "link", reason);
+                }
+            }
         }
     }
+
+    fn record_error(&self, error: &ignore::Error, folder: &Path) {
+        let Some(cause) = error.io_error() else {
+            return self.results().inventory.warn(error.to_string());
+        };
+        let path = if let ignore::Error::WithPath { path, .. } = error { path } else { folder };
+        self.results().tree.skipped.unreadable += 1;
+        self.record_unread(path, "folder", &format!("it can't be read: {cause}"));
+    }
+}
+
+/// Gives the ignore files whose folders couldn't be entered.
+fn walk(
+    root: &Path,
+    selection: &Selection,
+    obeys_git: bool,
+    visit: impl Fn(Result<DirEntry, ignore::Error>) + Sync,
+) -> Result<Vec<PathBuf>> {
+    let excluded = exclusions(root, &selection.excluded)?;
+    let obeys = !selection.reads_ignored;
+    let blocked = Arc::new(Mutex::new(Vec::new()));
+    let can_enter = {
+        let blocked = blocked.clone();
+        move |folder: &Path| {
+            let special = obeys.then(|| special_ignore_file(folder)).flatten();
+            special.map(|file| blocked.lock().map(|mut all| all.push(file))).is_none()
+        }
+    };
+    ensure!(can_enter(root), "{}: {BLOCKED}", root.display());
+    let is_in_repository = root.ancestors().any(|folder| folder.join(".git").exists());
+    let mut walker = WalkBuilder::new(root);
+    walker.standard_filters(false).git_ignore(obeys_git).git_exclude(obeys_git);
+    walker.require_git(is_in_repository).parents(obeys && is_in_repository);
+    if obeys {
+        walker.add_custom_ignore_filename(OWN_IGNORE_FILE);
+    }
+    walker.filter_entry(move |entry| {
+        let is_folder = entry.file_type().is_some_and(|kind| kind.is_dir());
+        entry.file_name() != ".git"
+            && !KERNEL_FOLDERS.iter().any(|folder| entry.path() == *folder)
+            && !excluded.matched(entry.path(), is_folder).is_ignore()
+            && (!is_folder || can_enter(entry.path()))
+    });
+    walker.build_parallel().run(|| {
+        Box::new(|entry| {
+            visit(entry);
+            WalkState::Continue
+        })
+    });
+    Ok(std::mem::take(&mut blocked.lock().unwrap_or_else(PoisonError::into_inner)))
 }
 
 /// The walker would wait on a pipe, and read a device without end.
@@ -104,12 +149,6 @@ fn special_ignore_file(folder: &Path) -> Option<PathBuf> {
     let is_special =
         |file: &PathBuf| file.metadata().is_ok_and(|one| !one.is_file() && !one.is_dir());
     [".gitignore", OWN_IGNORE_FILE].map(|name| folder.join(name)).into_iter().find(is_special)
-}
-
-fn leads_to_a_stored_file(link: &Path) -> bool {
-    link.canonicalize().is_ok_and(|target| {
-        target.is_file() && !KERNEL_FOLDERS.iter().any(|folder| target.starts_with(folder))
-    })
 }
 
 fn exclusions(root: &Path, patterns: &[String]) -> Result<Gitignore> {

@@ -85,7 +85,7 @@ pub(super) async fn examine(prober: Prober) -> Result<Finding, Closed> {
 fn unjudged(service: Service, miss: &Miss) -> Finding {
     let name = service.name();
     let mut finding = Finding::unknown(match miss {
-        Miss::Closed(Closed(why)) => format!("it stopped taking connections: {why}"),
+        Miss::Closed(Closed { why, .. }) => format!("it stopped taking connections: {why}"),
         Miss::Local(error) => format!("this machine couldn't make a connection: {error}"),
         Miss::Other(heard) if heard.is_empty() => format!("it hung up when spoken to in {name}"),
         Miss::Other(_) | Miss::Unready(_) | Miss::NoTls => {

@@ -36,11 +36,24 @@ pub fn read_targets(path: &Path) -> Result<Vec<Target>> {
     let text = read()
         .with_context(|| format!("can't read {name}; give a list or a CSV file, saved as UTF-8"))?;
     ensure!(text.len() as u64 <= MAX_BYTES, "{name} is over 64 MiB; scan in parts");
+    ensure!(
+        !is_a_port_scan(&text),
+        "{name} is nmap's or masscan's output, which isn't read; write its open ports as host:port, one to a line"
+    );
     let targets = parse(&text).map_err(|(line, problem)| anyhow!("{name}:{line}: {problem}"))?;
     if targets.is_empty() {
         bail!("{name} has no targets; write one to a line, such as db.example:5432");
     }
     Ok(targets)
+}
+
+fn is_a_port_scan(text: &str) -> bool {
+    let starts = ["<nmaprun", "Nmap scan report for ", "Discovered open port ", "open tcp "];
+    text.lines().any(|line| {
+        starts.iter().any(|start| line.starts_with(start))
+            || (line.contains("Host: ") && line.contains("\tPorts: "))
+            || line.contains("\"ports\": [")
+    })
 }
 
 fn parse(text: &str) -> Result<Vec<Target>, (u64, String)> {

@@ -10,7 +10,9 @@ mod probe;
 mod starttls;
 mod survey;
 mod target;
+mod without_tls;
 
+use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
 use std::num::NonZeroU32;
 use std::sync::Arc;
@@ -32,7 +34,7 @@ pub(crate) use target::is_host_name;
 /// Addresses times ports, in one scan.
 const MAX_ENDPOINTS: u128 = 1 << 20;
 /// Of one name.
-const MAX_ADDRESSES: usize = 8;
+const MAX_ADDRESSES: usize = 64;
 
 pub struct HostSettings {
     /// For the targets that name none.
@@ -91,6 +93,8 @@ async fn scan(
     // For each target, whether any endpoint was open, and the first that wasn't.
     let mut tally: Vec<(bool, Option<(SocketAddr, Closed)>)> =
         targets.iter().map(|_| (false, None)).collect();
+    // Of each name's addresses.
+    let (mut reached, mut unreached) = (HashSet::new(), HashMap::new());
     loop {
         for (index, address) in endpoints.by_ref().take(settings.concurrency - running.len()) {
             let prober = Prober::new(&targets[index], address, settings.clone(), pacer.clone());
@@ -102,15 +106,30 @@ async fn scan(
         match probed? {
             (index, address, Ok(finding)) => {
                 tally[index].0 = true;
+                reached.extend(targets[index].name().map(|_| (index, address.ip())));
                 inventory.add(stamp(*finding, address.to_string(), &targets[index], &settings));
             }
             (index, address, Err(closed)) => {
                 inventory.closed_ports += 1;
+                if !closed.is_certain && targets[index].name().is_some() {
+                    unreached.entry((index, address.ip())).or_insert((address, closed.why.clone()));
+                }
                 tally[index].1.get_or_insert((address, closed));
             }
         }
         done += 1;
         progress(done);
+    }
+    // A name's other address may be another server, which others can reach.
+    for (key @ (index, _), (address, why)) in unreached {
+        if tally[index].0 && !reached.contains(&key) {
+            inventory.add(stamp(
+                Finding::unknown(why),
+                address.to_string(),
+                &targets[index],
+                &settings,
+            ));
+        }
     }
     for ((target, hosts), (was_open, closed)) in targets.iter().zip(hosts).zip(tally) {
         let ports = target.ports(&settings.ports);
@@ -119,18 +138,11 @@ async fn scan(
             (Err(reason), _) => {
                 (format!("{}:{}", target.name().unwrap_or_default(), ports.first()), reason)
             }
-            (Ok(hosts), Some((address, Closed(why)))) if !was_open => {
+            (Ok(hosts), Some((address, Closed { why, .. }))) if !was_open => {
                 inventory.closed_ports -= (hosts.len() * ports.count()) as u64;
                 let others =
                     if ports.count() > 1 { ", and its other ports are closed too" } else { "" };
                 (address.to_string(), format!("{why}{others}"))
-            }
-            (Ok(_), Some((address, Closed(why)))) if ports.count() == 1 => {
-                inventory.warn(format!(
-                    "{} wasn't judged at {address}: {why}",
-                    target.name().unwrap_or_default()
-                ));
-                continue;
             }
             _ => continue,
         };
@@ -188,10 +200,13 @@ fn addresses_to_probe(
     found: impl Iterator<Item = SocketAddr>,
 ) -> Result<Vec<ipnet::IpNet>, String> {
     let distinct: std::collections::BTreeSet<_> = found.map(|address| address.ip()).collect();
-    let addresses: Vec<_> = distinct.into_iter().take(MAX_ADDRESSES).map(Into::into).collect();
-    Some(addresses)
-        .filter(|all| !all.is_empty())
-        .ok_or_else(|| "its name has no address".to_owned())
+    match distinct.len() {
+        0 => Err("its name has no address".to_owned()),
+        1..=MAX_ADDRESSES => Ok(distinct.into_iter().map(Into::into).collect()),
+        _ => Err(format!(
+            "its name has over {MAX_ADDRESSES} addresses; list them, with --server-name"
+        )),
+    }
 }
 
 #[cfg(test)]
@@ -199,10 +214,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_name_is_probed_at_8_different_addresses() {
+    fn a_name_is_probed_at_all_its_addresses_or_is_unknown_past_64() {
         let found =
-            [1, 1, 2, 3, 4, 5, 6, 7, 8, 9].map(|host| SocketAddr::from(([10, 0, 0, host], 0)));
-        let probed = addresses_to_probe(found.into_iter()).unwrap();
-        assert!(probed.iter().map(ipnet::IpNet::addr).eq(found[1..9].iter().map(SocketAddr::ip)));
+            |count| (0..count).chain([0]).map(|host| SocketAddr::from(([10, 0, 0, host], 0)));
+        assert_eq!(addresses_to_probe(found(64)).unwrap().len(), 64);
+        assert!(addresses_to_probe(found(65)).unwrap_err().contains("over 64 addresses"));
     }
 }

@@ -16,7 +16,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
 use super::hello::Hello;
 use super::target::{Service, Target};
-use super::{HostSettings, starttls};
+use super::{HostSettings, starttls, without_tls};
 use crate::wire::tls::{Said, record_header};
 
 const USUAL_RATE: u32 = 200;
@@ -25,7 +25,11 @@ const MAX_ANSWER_BYTES: usize = 128 << 10;
 const SPLIT_PAUSE: Duration = Duration::from_millis(50);
 
 /// Why no connection could be made.
-pub(super) struct Closed(pub(super) String);
+pub(super) struct Closed {
+    pub(super) why: String,
+    /// Whether the host itself said so, and not just a missing route or a firewall.
+    pub(super) is_certain: bool,
+}
 
 /// Why a probe didn't get what it asked for.
 pub(super) enum Miss {
@@ -100,6 +104,27 @@ impl Prober {
 
     /// As far as the point where the service negotiates.
     pub(super) async fn open(&self, service: Service) -> Result<Talk, Miss> {
+        let mut talk = self.connect().await?;
+        match starttls::upgrade(&mut talk, service, &self.host()).await {
+            Err(Miss::Other(heard)) => Err(Miss::Unready(heard)),
+            upgraded => upgraded.map(|()| talk),
+        }
+    }
+
+    /// For a service with STARTTLS. None if a probe can't tell.
+    pub(super) async fn accepts_cleartext(&self, service: Service) -> Option<bool> {
+        if without_tls::shows_only_at_login(service) {
+            return None;
+        }
+        let mut talk = self.connect().await.ok()?;
+        without_tls::is_accepted(&mut talk, service, &self.host()).await.ok()?
+    }
+
+    fn host(&self) -> String {
+        self.sni.clone().unwrap_or_else(|| self.address.ip().to_string())
+    }
+
+    async fn connect(&self) -> Result<Talk, Miss> {
         let asked = Instant::now();
         self.pacer.wait(self.address).await;
         self.paced.fetch_add(asked.elapsed().as_millis() as u64, Ordering::Relaxed);
@@ -107,19 +132,18 @@ impl Prober {
             Ok(Ok(stream)) => stream,
             Ok(Err(error)) if !is_theirs(&error, self.address) => return Err(Miss::Local(error)),
             Ok(Err(error)) => {
-                return Err(Miss::Closed(Closed(format!("can't connect: {}", error.kind()))));
+                let why = format!("can't connect: {}", error.kind());
+                let is_certain =
+                    error.kind() == ErrorKind::ConnectionRefused || self.address.ip().is_loopback();
+                return Err(Miss::Closed(Closed { why, is_certain }));
             }
             Err(_) => {
-                return Err(Miss::Closed(Closed("no answer to a connection in time".to_owned())));
+                let why = "no answer to a connection in time".to_owned();
+                return Err(Miss::Closed(Closed { why, is_certain: false }));
             }
         };
         let _ = stream.set_nodelay(true);
-        let mut talk = Talk::new(stream, self.settings.timeout);
-        let host = self.sni.clone().unwrap_or_else(|| self.address.ip().to_string());
-        match starttls::upgrade(&mut talk, service, &host).await {
-            Err(Miss::Other(heard)) => Err(Miss::Unready(heard)),
-            upgraded => upgraded.map(|()| talk),
-        }
+        Ok(Talk::new(stream, self.settings.timeout))
     }
 
     pub(super) async fn ask(&self, service: Service, hello: &Hello) -> Result<Said, Miss> {

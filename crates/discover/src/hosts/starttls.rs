@@ -42,20 +42,19 @@ pub(super) async fn upgrade(
         }
         Service::Ldap => ldap(talk).await?,
         Service::Mysql => mysql(talk).await?,
-        Service::Xmpp => xmpp(talk, "client", host).await?,
-        Service::XmppServer => xmpp(talk, "server", host).await?,
+        Service::Xmpp | Service::XmppServer => xmpp(talk, service, host).await?,
     };
     agreed.then_some(()).ok_or(Miss::NoTls)
 }
 
 /// An SMTP or FTP reply ends with a line whose code has no hyphen after it.
-fn is_last_reply(line: &[u8]) -> bool {
+pub(super) fn is_last_reply(line: &[u8]) -> bool {
     line.starts_with(b"SSH-")
         || matches!(line, [b'1'..=b'5', b'0'..=b'9', b'0'..=b'9', b' ' | b'\r' | b'\n', ..])
 }
 
 /// Says whether the reply's last line begins with `good`.
-async fn asks(
+pub(super) async fn asks(
     talk: &mut Talk<impl Stream>,
     request: &[u8],
     is_last: fn(&[u8]) -> bool,
@@ -70,7 +69,7 @@ async fn asks(
     last(&talk.heard).ok_or_else(|| talk.unexpected())
 }
 
-async fn expect(
+pub(super) async fn expect(
     talk: &mut Talk<impl Stream>,
     request: &[u8],
     is_last: fn(&[u8]) -> bool,
@@ -118,10 +117,17 @@ async fn mysql(talk: &mut Talk<impl Stream>) -> Result<bool, Miss> {
     Ok(true)
 }
 
-async fn xmpp(talk: &mut Talk<impl Stream>, role: &str, host: &str) -> Result<bool, Miss> {
-    let has = |heard: &[u8], part: &str| {
-        heard.windows(part.len()).any(|window| window == part.as_bytes())
-    };
+fn has(heard: &[u8], part: &str) -> bool {
+    heard.windows(part.len()).any(|window| window == part.as_bytes())
+}
+
+/// Leaves the server's list of features in `talk.heard`.
+pub(super) async fn xmpp_features(
+    talk: &mut Talk<impl Stream>,
+    service: Service,
+    host: &str,
+) -> Result<(), Miss> {
+    let role = if service == Service::XmppServer { "server" } else { "client" };
     let streams = "xmlns:stream='http://etherx.jabber.org/streams'";
     talk.say(format!("<?xml version='1.0'?><stream:stream xmlns='jabber:{role}' {streams} to='{host}' version='1.0'>\r\n").as_bytes()).await;
     talk.hear(|heard| {
@@ -131,9 +137,11 @@ async fn xmpp(talk: &mut Talk<impl Stream>, role: &str, host: &str) -> Result<bo
                 .any(|end| has(heard, end))
     })
     .await?;
-    if !has(&talk.heard, "<stream:features") {
-        return Err(talk.unexpected());
-    }
+    has(&talk.heard, "<stream:features").then_some(()).ok_or_else(|| talk.unexpected())
+}
+
+async fn xmpp(talk: &mut Talk<impl Stream>, service: Service, host: &str) -> Result<bool, Miss> {
+    xmpp_features(talk, service, host).await?;
     if !has(&talk.heard, "<starttls") {
         return Ok(false);
     }

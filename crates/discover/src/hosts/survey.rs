@@ -6,6 +6,7 @@ use tokio::time::Instant;
 use super::hello::{Hello, ssl2_hello};
 use super::probe::{Miss, Prober};
 use super::target::Service;
+use super::without_tls;
 use crate::finding::{Finding, Status, Support};
 use crate::names::{self, SSL3, TLS12};
 use crate::wire::tls::{Choice, Said};
@@ -41,6 +42,11 @@ impl<'a> Survey<'a> {
         finding.starttls = (self.service != Service::Tls).then(|| self.service.name().to_owned());
         (finding.sni, finding.resumed) = (self.prober.sni.clone(), None);
         self.record(&first);
+        if finding.starttls.is_some() {
+            self.support.accepts_cleartext = self.prober.accepts_cleartext(self.service).await;
+            let note = without_tls::note(self.service, self.support.accepts_cleartext);
+            note.into_iter().for_each(|note| finding.note(note));
+        }
         let is_legacy = first.choice.is_some_and(|choice| names::is_legacy(choice.version));
         if !is_legacy {
             self.list_tls13().await;

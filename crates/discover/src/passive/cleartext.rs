@@ -4,6 +4,7 @@ use std::sync::LazyLock;
 
 use regex::bytes::{Regex, RegexSet};
 
+use super::logins;
 use super::sensitive::{Detectors, built_in};
 use crate::finding::{Finding, text};
 
@@ -17,7 +18,10 @@ type Signs = [(&'static str, &'static str)];
 const FROM_CLIENT: &Signs = &[
     ("http2", r"\APRI \* HTTP/2\.0\r\n"),
     ("http", r"^[A-Z-]{3,12} [!-~]+ HTTP/1\.[01]\r?$"),
-    ("postgres", r"\A\x00\x00..(\x00\x03\x00[\x00-\x02]|\x04\xd2\x16[\x2e-\x30])"),
+    (
+        "postgres",
+        r"\A\x00\x00..(\x00\x03\x00[\x00-\x02][A-Za-z_][\w.]+\x00|\x04\xd2\x16[\x2e-\x30])",
+    ),
     ("postgres", r"\A[QP]\x00\x00..[ -~]*\x00?(?i:select|insert|update|delete|begin|commit|set) ?"),
     ("mysql", r"\A..\x00\x00[\x03\x16](\x00\x01)?(?i:select|insert|update|delete|show|set) "),
     ("mysql", r"\A..\x00\x01.{9}\x00{19}"),
@@ -43,7 +47,7 @@ const FROM_CLIENT: &Signs = &[
 const FROM_SERVER: &Signs = &[
     ("http", r"^HTTP/1\.[01] \d{3}"),
     ("mysql", r"\A..\x00\x00\x0a\d+\.\d+"),
-    ("postgres", r"\AN?R\x00\x00\x00.\x00\x00\x00[\x00-\x0c]|\AS\z"),
+    ("postgres", r"\AN{0,2}(v\x00\x00.{10,200}?)?R\x00\x00\x00.\x00\x00\x00[\x00-\x0c]|\AS\z"),
     (
         "ldap",
         r"\A\x30([\x00-\x7f]|\x81.|\x82..|\x84.{4})\x02(\x01.|\x02..|\x03...|\x04.{4})[\x61\x64\x65\x78]",
@@ -60,10 +64,19 @@ const FROM_SERVER: &Signs = &[
 
 /// Logins that only a stream's start shows, as a kind, a protocol, and a pattern for the client's
 /// stream or else the server's.
-const LOGINS: [(&str, &str, bool, &str); 8] = [
-    ("password", "postgres", false, r"\AN?R\x00\x00\x00\x08\x00\x00\x00\x03"),
-    ("password-hash", "postgres", false, r"\AN?R\x00\x00\x00.\x00\x00\x00[\x05\x0a]"),
-    ("password-hash", "mysql", true, r"\A..\x00\x01.{32}[ -~]+\x00[\x08-\xff]"),
+const LOGINS: [(&str, &str, bool, &str); 7] = [
+    (
+        "password",
+        "postgres",
+        false,
+        r"\AN{0,2}(v\x00\x00.{10,200}?)?R\x00\x00\x00\x08\x00\x00\x00\x03",
+    ),
+    (
+        "password-hash",
+        "postgres",
+        false,
+        r"\AN{0,2}(v\x00\x00.{10,200}?)?R\x00\x00\x00.\x00\x00\x00[\x05\x0a]",
+    ),
     (
         "password",
         "ldap",
@@ -107,20 +120,24 @@ pub(super) fn describe(
     [client, server]: [&[u8]; 2],
     detectors: &Detectors,
 ) -> Finding {
-    static PATTERNS: LazyLock<[Option<Regex>; 8]> =
+    static PATTERNS: LazyLock<[Option<Regex>; 7]> =
         LazyLock::new(|| LOGINS.map(|login| built_in(login.3)));
     static HOST: LazyLock<Option<Regex>> = LazyLock::new(|| built_in(r"^(?i:host): *([\w.-]+)"));
-    if protocol == "postgres" && server.starts_with(b"G") {
-        let finding =
-            Finding::unknown("it is encrypted by GSSAPI, which is as safe as its Kerberos");
-        return Finding { protocol: Some(protocol.to_owned()), ..finding };
-    }
     let mut finding = Finding::cleartext(Some(protocol));
     for ((kind, of, is_clients, _), pattern) in LOGINS.iter().zip(&*PATTERNS) {
         let stream = if *is_clients { client } else { server };
         if *of == protocol && pattern.as_ref().is_some_and(|pattern| pattern.is_match(stream)) {
             finding.sensitive.insert((*kind).to_owned());
         }
+    }
+    if protocol == "mysql" {
+        finding.sensitive.extend(logins::in_mysql(client, server).map(str::to_owned));
+    }
+    // A password that came before the encryption began is the worse news.
+    if let Some(reason) =
+        logins::encryption(protocol, client, server).filter(|_| finding.sensitive.is_empty())
+    {
+        return Finding { protocol: Some(protocol.to_owned()), ..Finding::unknown(reason) };
     }
     let host = HOST.as_ref().filter(|_| protocol == "http").and_then(|host| host.captures(client));
     // A pattern of the user's may be meant for this very name.

@@ -12,6 +12,15 @@ pub(super) const PORT: u16 = 53;
 const MAX_BYTES: usize = 4096;
 const GENERATION: usize = 25_000;
 
+/// By its header alone, so that a record of an unknown type doesn't matter.
+pub(super) fn is_message(bytes: &[u8]) -> bool {
+    let Some((header, body)) = bytes.split_first_chunk::<12>() else { return false };
+    let count = |at: usize| usize::from(u16::from_be_bytes([header[at], header[at + 1]]));
+    let (questions, records) = (count(4), count(6) + count(8) + count(10));
+    // The shortest question has 5 bytes, and the shortest record 11. An error may have neither.
+    questions * 5 + records * 11 <= body.len() && (questions + records > 0 || body.is_empty())
+}
+
 #[derive(Default)]
 pub(super) struct Names(Generations<IpAddr, String>);
 

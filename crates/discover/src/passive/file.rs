@@ -9,7 +9,7 @@ use pcap_parser::{Block, PcapBlockOwned, PcapError, create_reader};
 
 use super::flows::Flows;
 use super::packet::link_layer;
-use crate::finding::Source;
+use crate::finding::{Finding, Source};
 use crate::inventory::Inventory;
 use crate::sites::Pattern;
 
@@ -35,7 +35,8 @@ pub struct Captures {
 #[derive(Default)]
 struct Counts {
     packets: u64,
-    with_transport: u64,
+    /// Of a known link type, but damaged or in a network protocol that has no reader.
+    unreached: u64,
     unread: u64,
     shortened: u64,
     unknown_links: BTreeSet<i32>,
@@ -51,7 +52,7 @@ impl Captures {
         }
     }
 
-    /// A file that goes wrong after its header gives what came before, and a warning.
+    /// A file that goes wrong after its header gives what came before, and an unknown finding.
     pub fn read(&mut self, name: &str, file: impl Read + Send) -> Result<()> {
         let mut reader = match create_reader(MAX_BLOCK_BYTES + 1, file) {
             Ok(reader) => reader,
@@ -82,40 +83,35 @@ impl Captures {
                 Err(_) => break Some("is damaged"),
             }
         };
-        self.warn(name, trouble)
+        self.report_gaps(name, trouble)
     }
 
     pub fn finish(self) -> Inventory {
         self.flows.finish()
     }
 
-    fn warn(&mut self, name: &str, trouble: Option<&str>) -> Result<()> {
-        let Counts { packets, with_transport, unread, shortened, unknown_links } =
+    fn report_gaps(&mut self, name: &str, trouble: Option<&str>) -> Result<()> {
+        let Counts { packets, unreached, unread, shortened, unknown_links } =
             std::mem::take(&mut self.counts);
-        let inventory = self.flows.inventory();
-        if unread > 0 {
-            let problem = format!(
-                "{name}: {unread} packets have a link type that qshield doesn't read, {unknown_links:?}"
+        let of_links = format!(
+            "{unread} packets have a link type that qshield doesn't read, {unknown_links:?}"
+        );
+        if unread > 0 && unread == packets {
+            bail!(
+                "{name}: {of_links}; capture on an Ethernet, loopback or tunnel interface, or on `any`"
             );
-            if unread == packets {
-                bail!(
-                    "{problem}; capture on an Ethernet, loopback or tunnel interface, or on `any`"
-                );
-            }
-            inventory.warn(problem);
         }
-        if let Some(trouble) = trouble {
-            inventory.warn(format!(
-                "{name} {trouble} after {packets} packets; the findings are from those"
-            ));
-        }
-        if with_transport < packets.div_ceil(2) {
-            inventory.warn(format!("{name}: only {with_transport} of {packets} packets held TCP or UDP that could be reached"));
-        }
-        if shortened > 0 {
-            inventory.warn(format!(
-                "{name}: {shortened} packets were stored only in part; capture with -s 0"
-            ));
+        let gaps = [
+            (unread > 0).then_some(of_links),
+            trouble.map(|trouble| format!("it {trouble} after {packets} packets; the findings are from those")),
+            (packets == 0 && trouble.is_none()).then(|| "it has no packets".to_owned()),
+            (unreached > 0).then(|| format!("{unreached} of {packets} packets were damaged, or held no IP that could be reached")),
+            (shortened > 0).then(|| format!("{shortened} packets were stored only in part; capture with -s 0")),
+        ];
+        let inventory = self.flows.inventory();
+        for gap in gaps.into_iter().flatten() {
+            inventory.warn(format!("{name}: {gap}"));
+            inventory.add(Finding::unread(name, Source::Capture, gap));
         }
         Ok(())
     }
@@ -164,8 +160,11 @@ impl Captures {
     }
 
     fn packet(&mut self, interface: usize, ticks: Option<u64>, frame: &[u8], length: u32) {
-        let Some(interface) = self.interfaces.get(interface) else { return };
         self.counts.packets += 1;
+        let Some(interface) = self.interfaces.get(interface) else {
+            self.counts.unreached += 1;
+            return;
+        };
         self.counts.shortened += u64::from(frame.len() < length as usize);
         if let Some(ticks) = ticks {
             let (seconds, rest) =
@@ -177,7 +176,7 @@ impl Captures {
         match link_layer(interface.link_type) {
             Some(unwrap) => {
                 let was_read = unwrap(frame).is_some_and(|inner| self.flows.add(self.time, inner));
-                self.counts.with_transport += u64::from(was_read);
+                self.counts.unreached += u64::from(!was_read);
             }
             None => {
                 self.counts.unread += 1;

@@ -3,13 +3,15 @@
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
+use etherparse::IpNumber;
+
 use super::assembly::Assembly;
-use super::cleartext;
 use super::datagram::{Datagrams, is_late_quic, is_opening};
 use super::packet::{Packet, Tcp};
 use super::sensitive::Detectors;
 use super::stream::{Judged, MAX_PREAMBLE_BYTES, Ripeness, Streams, midstream};
-use crate::finding::Status;
+use super::{cleartext, unrecognised};
+use crate::finding::{Finding, Status};
 
 /// A stream is judged after each of this many segments, and then each time that their number doubles.
 const EAGER_TRIES: u32 = 8;
@@ -17,6 +19,8 @@ const EAGER_TRIES: u32 = 8;
 const MAX_SEARCHED_BYTES: usize = 1 << 20;
 /// Searched again with the next bytes, for a match that straddles them.
 const OVERLAP_BYTES: usize = 256;
+/// A shorter datagram of random bytes could pass for text.
+const SHORTEST_TEXT: usize = 16;
 
 /// In microseconds. A hello after this is no repeat of the first.
 const LONGEST_HANDSHAKE: u64 = 10_000_000;
@@ -39,6 +43,11 @@ enum State {
     Datagrams(Box<(Datagrams, u32)>),
     /// Cleartext over UDP, and what has been reported of it.
     Messages(Box<(Search, Option<usize>)>),
+    /// Datagrams that no reader has taken, though a later one may yet begin a handshake.
+    Unrecognised {
+        protocol: Option<&'static str>,
+        is_reported: bool,
+    },
     /// Kept so that its later packets are known.
     Done,
 }
@@ -99,7 +108,7 @@ impl Flow {
             }
             State::Datagrams(datagrams) => size_of::<Datagrams>() + datagrams.0.weight(),
             State::Messages(_) => size_of::<Search>(),
-            State::Silent | State::Done => 0,
+            State::Silent | State::Unrecognised { .. } | State::Done => 0,
         }
     }
 
@@ -120,11 +129,22 @@ impl Flow {
     /// Judges it by what there is.
     pub(super) fn finish(&mut self, detectors: &Detectors, report: Report<'_>) {
         self.advance(Ripeness::Final, detectors, report);
+        self.report_unrecognised(report);
         self.state = State::Done;
     }
 
-    /// For a connection that stays open: reports it if it is cleartext, or has shown more since.
+    fn report_unrecognised(&mut self, report: Report<'_>) {
+        if let State::Unrecognised { protocol, is_reported } = &mut self.state
+            && !std::mem::replace(is_reported, true)
+        {
+            let finding = unrecognised::finding(*protocol);
+            report(Judged { finding, client: self.guess.into(), chain: Vec::new() }, false);
+        }
+    }
+
+    /// For a connection that stays open: reports it if it is cleartext or unrecognised, or has shown more since.
     pub(super) fn report_so_far(&mut self, detectors: &Detectors, report: Report<'_>) {
+        self.report_unrecognised(report);
         let State::Stream(stream) = &mut self.state else { return };
         if std::mem::replace(&mut stream.looked_at, stream.segments) == stream.segments {
             return;
@@ -218,17 +238,13 @@ impl Flow {
         report: Report<'_>,
     ) {
         let payload = packet.payload;
-        if matches!(self.state, State::Silent) {
-            let judged = |finding, client| Judged { finding, client, chain: Vec::new() };
-            if let Some(datagrams) = Datagrams::starting_with(payload) {
-                self.state = State::Datagrams(Box::new((datagrams, 0)));
-            } else if let Some(name) = cleartext::recognise_datagram(payload) {
-                let judged = judged(cleartext::describe(name, [payload, &[]], detectors), sender);
-                self.state = State::Messages(Box::new((Search { judged, searched: [0; 2] }, None)));
-            } else if is_late_quic(packet) {
-                self.state = State::Done;
-                return report(judged(midstream(Some("quic")), self.guess.into()), false);
-            }
+        // Text that no protocol claims may be only a greeting before a handshake.
+        let is_open = match &self.state {
+            State::Messages(state) => state.0.judged.finding.protocol.is_none(),
+            other => matches!(other, State::Silent | State::Unrecognised { .. }),
+        };
+        if is_open {
+            self.recognise(sender, packet, detectors, report);
         }
         if let State::Messages(state) = &mut self.state
             && let (search, reported) = &mut **state
@@ -245,6 +261,48 @@ impl Flow {
             self.finish(detectors, report);
         } else if state.0.add(sender, payload) {
             self.advance(Ripeness::Growing, detectors, report);
+        }
+    }
+
+    /// Chooses the reader for a flow that isn't TCP.
+    fn recognise(
+        &mut self,
+        sender: usize,
+        packet: &Packet<'_>,
+        detectors: &Detectors,
+        report: Report<'_>,
+    ) {
+        let (payload, is_first) = (packet.payload, matches!(self.state, State::Silent));
+        let judged = |finding, client| Judged { finding, client, chain: Vec::new() };
+        let messages = |finding, client| {
+            State::Messages(Box::new((
+                Search { judged: judged(finding, client), searched: [0; 2] },
+                None,
+            )))
+        };
+        let unread =
+            || State::Unrecognised { protocol: unrecognised::protocol(packet), is_reported: false };
+        if packet.protocol != IpNumber::UDP {
+            if is_first {
+                (self.state, self.guess) = (unread(), sender as u8);
+            }
+        } else if let Some((finding, is_from_client)) = unrecognised::wireguard(payload) {
+            self.state = State::Done;
+            report(judged(finding, sender ^ usize::from(!is_from_client)), false);
+        } else if let Some(datagrams) = Datagrams::starting_with(payload) {
+            self.state = State::Datagrams(Box::new((datagrams, 0)));
+        } else if let Some(name) = cleartext::recognise_datagram(payload) {
+            self.state = messages(cleartext::describe(name, [payload, &[]], detectors), sender);
+        } else if is_first && is_late_quic(packet) {
+            self.state = State::Done;
+            report(judged(midstream(Some("quic")), self.guess.into()), false);
+        } else if is_first && !unrecognised::is_housekeeping(packet) {
+            let is_text = payload.len() >= SHORTEST_TEXT && cleartext::is_text(payload);
+            self.state = if is_text {
+                messages(Finding::cleartext(None), self.guess.into())
+            } else {
+                unread()
+            };
         }
     }
 
@@ -274,7 +332,7 @@ impl Flow {
                     report_news(&search.judged, reported, report);
                 }
             }
-            State::Silent | State::Messages(_) | State::Done => {}
+            State::Silent | State::Messages(_) | State::Unrecognised { .. } | State::Done => {}
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 
+use etherparse::IpNumber;
 use jiff::Timestamp;
 
 use super::dns::{self, Names};
@@ -20,8 +21,8 @@ const MAX_FLOWS: usize = 100_000;
 const MAX_BYTES: usize = 24 << 20;
 const MICROSECONDS: u64 = 60_000_000;
 
-/// Whether it is TCP, and its two ends in order.
-type Key = (bool, [SocketAddr; 2]);
+/// Its protocol, and its two ends in order.
+type Key = (IpNumber, [SocketAddr; 2]);
 
 pub(super) struct Flows {
     table: Generations<Key, Flow>,
@@ -52,7 +53,7 @@ impl Flows {
         &mut self.sink.inventory
     }
 
-    /// `time` is in microseconds since 1970. Says whether the frame held TCP or UDP.
+    /// `time` is in microseconds since 1970. Says whether the frame was understood.
     pub(super) fn add(&mut self, time: i64, frame: (u16, &[u8])) -> bool {
         self.age(time);
         let Self { table, weight, fragments, detectors, sink, .. } = self;
@@ -67,12 +68,13 @@ impl Flows {
             }
             if packet.tcp.is_none()
                 && [packet.from, packet.to].iter().any(|end| end.port() == dns::PORT)
+                && dns::is_message(packet.payload)
             {
                 return;
             }
             let sender = usize::from(packet.from > packet.to);
             let ends = [packet.from.min(packet.to), packet.from.max(packet.to)];
-            let key = (packet.tcp.is_some(), ends);
+            let key = (packet.protocol, ends);
             let (flow, is_new) = table.touch(key, || Flow::new(&ends, time));
             let before = if is_new { 0 } else { flow.weight() };
             if flow.is_replaced_by(&packet, time) {
@@ -110,7 +112,12 @@ impl Flows {
     pub(super) fn finish(mut self) -> Inventory {
         self.turn();
         self.turn();
-        let Sink { names, mut inventory, .. } = self.sink;
+        let Sink { names, mut inventory, source } = self.sink;
+        if let count @ 1.. = self.fragments.finish() {
+            let reason =
+                format!("{count} fragmented datagrams never became whole, so they weren't read");
+            inventory.add(Finding::unread("IP fragments", source, reason));
+        }
         inventory.name_by(|address| names.of(address));
         if self.was_crowded {
             inventory.warn(
@@ -133,18 +140,26 @@ impl Sink {
         flow.finish(detectors, &mut |judged, again| self.take(key, times, judged, again));
     }
 
-    fn take(&mut self, (is_tcp, ends): &Key, times: [i64; 2], judged: Judged, is_counted: bool) {
+    fn take(&mut self, (protocol, ends): &Key, times: [i64; 2], judged: Judged, is_counted: bool) {
         let (client, server) = (ends[judged.client], ends[1 - judged.client]);
+        if server.port() == dns::PORT && judged.finding.speaks("dns") {
+            return;
+        }
+        let transport = match *protocol {
+            IpNumber::TCP => Some(Transport::Tcp),
+            IpNumber::UDP => Some(Transport::Udp),
+            _ => None,
+        };
         let [first_seen, last_seen] = times.map(|time| Timestamp::from_microsecond(time).ok());
         let mut finding = Finding {
-            server: server.to_string(),
+            server: if transport.is_some() { server.to_string() } else { server.ip().to_string() },
             name: judged.finding.name.or_else(|| self.names.of(server.ip())),
-            transport: Some(if *is_tcp { Transport::Tcp } else { Transport::Udp }),
+            transport,
             sources: [self.source].into(),
             connections: (!is_counted).into(),
             first_seen,
             last_seen,
-            client: Some(client),
+            client: transport.and(Some(client)),
             clients: [client.ip()].into(),
             ..judged.finding
         };
@@ -166,7 +181,7 @@ mod tests {
         for count in 1..=100_000_u32 {
             flows.age(0);
             let ends = [any, (count.to_be_bytes(), 1).into()];
-            flows.table.touch((true, ends), || Flow::new(&ends, 0));
+            flows.table.touch((IpNumber::TCP, ends), || Flow::new(&ends, 0));
         }
         assert!(!flows.was_crowded);
         flows.age(0);
@@ -189,7 +204,7 @@ mod tests {
     fn a_connection_is_remembered_for_up_to_two_minutes_after_its_last_packet() {
         let (mut flows, ends) =
             (Flows::new(Source::Capture, &[]), [SocketAddr::from(([0; 4], 0)); 2]);
-        flows.table.touch((true, ends), || Flow::new(&ends, 0));
+        flows.table.touch((IpNumber::TCP, ends), || Flow::new(&ends, 0));
         let remembered = [59, 60, 119, 120].map(|seconds| {
             flows.age(seconds * 1_000_000);
             flows.table.iter_mut().count()

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use qshield_net::Tap;
 
 use super::flows::Flows;
-use crate::finding::Source;
+use crate::finding::{Finding, Source};
 use crate::inventory::Inventory;
 use crate::sites::Pattern;
 
@@ -23,6 +23,7 @@ pub struct Live {
     flows: Flows,
     frame: Vec<u8>,
     dropped: u64,
+    has_unread_frames: bool,
 }
 
 impl Live {
@@ -42,7 +43,7 @@ impl Live {
         })?;
         let mut flows = Flows::new(Source::Live, patterns);
         flows.inventory().news = Some(Default::default());
-        Ok(Self { tap, flows, frame: vec![0; FRAME_BYTES], dropped: 0 })
+        Ok(Self { tap, flows, frame: vec![0; FRAME_BYTES], dropped: 0, has_unread_frames: false })
     }
 
     /// Watches for about a second, or until `is_over`. Gives all that has been found so far.
@@ -64,6 +65,7 @@ impl Live {
     pub fn finish(mut self) -> Result<Inventory> {
         let start = Instant::now();
         while start.elapsed() < Duration::from_secs(1) && self.take_packet()? {}
+        self.flows.inventory().packets_dropped = self.dropped + u64::from(self.tap.take_dropped()?);
         Ok(self.flows.finish())
     }
 
@@ -71,7 +73,12 @@ impl Live {
         let packet = self.tap.read(&mut self.frame).context("can't read from the interface")?;
         let Some(packet) = packet else { return Ok(false) };
         let frame = &self.frame[..packet.length.min(FRAME_BYTES)];
-        self.flows.add(Timestamp::now().as_microsecond(), (packet.ether_type, frame));
+        let was_read =
+            self.flows.add(Timestamp::now().as_microsecond(), (packet.ether_type, frame));
+        if !was_read && !std::mem::replace(&mut self.has_unread_frames, true) {
+            let reason = "some packets were damaged, or held no IP that could be reached";
+            self.flows.inventory().add(Finding::unread("unread packets", Source::Live, reason));
+        }
         Ok(true)
     }
 }

@@ -13,12 +13,14 @@ mod fragments;
 pub mod fuzzing;
 mod generations;
 mod live;
+mod logins;
 mod packet;
 mod quic;
 mod sensitive;
 mod stream;
 #[cfg(test)]
 mod tests;
+mod unrecognised;
 
 pub use file::Captures;
 pub use live::Live;

@@ -11,6 +11,9 @@ const IPV4: u16 = 0x0800;
 const IPV6: u16 = 0x86dd;
 /// As GRE names it.
 const ETHERNET: u16 = 0x6558;
+const ARP: u16 = 0x0806;
+/// In an 802.3 frame, an EtherType follows this.
+const SNAP: &[u8] = &[0xaa, 0xaa, 3, 0, 0, 0];
 const VXLAN_PORT: u16 = 4789;
 const GENEVE_PORT: u16 = 6081;
 const MAX_TUNNELS: u8 = 3;
@@ -18,7 +21,8 @@ const MAX_TUNNELS: u8 = 3;
 pub(super) struct Packet<'a> {
     pub(super) from: SocketAddr,
     pub(super) to: SocketAddr,
-    /// Absent for UDP.
+    /// Without TCP or UDP, both ports are 0.
+    pub(super) protocol: IpNumber,
     pub(super) tcp: Option<Tcp>,
     pub(super) payload: &'a [u8],
 }
@@ -53,6 +57,8 @@ pub(super) fn link_layer(number: i32) -> Option<LinkLayer> {
 fn ppp(frame: &[u8]) -> Option<(u16, &[u8])> {
     match frame {
         [0, 0x21 | 0x57, packet @ ..] | [0x21 | 0x57, packet @ ..] => Some((IPV4, packet)),
+        // The link's own control protocols, but not its logins, only run the network, as ARP does.
+        [0xc0, 0x21, ..] | [0x80, 0x21 | 0x57, ..] => Some((ARP, &[])),
         _ => None,
     }
 }
@@ -70,7 +76,8 @@ fn nflog(frame: &[u8]) -> Option<(u16, &[u8])> {
     }
 }
 
-/// Either IP type stands for both, since a packet says which it is. Says whether it delivered one.
+/// Either IP type stands for both, since a packet says which it is. Says whether the frame was
+/// understood, as one that only runs the network is too.
 pub(super) fn unwrap(
     (ether_type, frame): (u16, &[u8]),
     fragments: &mut Fragments,
@@ -95,6 +102,22 @@ impl Unwrapping<'_> {
                 0x8100 | 0x88a8 | 0x9100 => (Reader(rest.get(2..)?).u16()?, rest.get(4..)?),
                 0x8864 => ppp(rest.get(6..)?)?,
                 0x8847 => (if rest.get(2)? & 1 == 1 { IPV4 } else { ether_type }, rest.get(4..)?),
+                ..=1500 if rest.starts_with(SNAP) => (Reader(&rest[6..]).u16()?, &rest[8..]),
+                // Spanning tree and the like, ARP, RARP, wake-on-LAN, LACP, PPPoE's discovery, LLDP, PTP,
+                // link checks and loop tests.
+                ..=1500
+                | ARP
+                | 0x8035
+                | 0x0842
+                | 0x8808
+                | 0x8809
+                | 0x8863
+                | 0x88cc
+                | 0x88f7
+                | 0x8902
+                | 0x9000 => {
+                    return Some(());
+                }
                 _ => return None,
             };
         }
@@ -125,11 +148,15 @@ impl Unwrapping<'_> {
             offset.byte_offset(),
             !has_more,
             payload.payload,
-        )?;
-        self.transport(ends, payload.ip_number, &whole)
+        );
+        whole.map_or(Some(()), |whole| self.transport(ends, payload.ip_number, &whole))
     }
 
     fn transport(&mut self, [from, to]: [IpAddr; 2], number: IpNumber, bytes: &[u8]) -> Option<()> {
+        // ICMP, IGMP, ICMPv6, nothing, EIGRP, OSPF, PIM and VRRP only run the network.
+        if matches!(number.0, 1 | 2 | 58 | 59 | 88 | 89 | 103 | 112) {
+            return Some(());
+        }
         let mut header = Reader(bytes);
         let (first, second) = (header.u16()?, header.u16()?);
         let (tcp, payload) = match number {
@@ -164,9 +191,14 @@ impl Unwrapping<'_> {
                     _ => self.tunnel(second, inner),
                 };
             }
-            _ => return None,
+            protocol => {
+                let (from, to) = ((from, 0).into(), (to, 0).into());
+                (self.deliver)(Packet { from, to, protocol, tcp: None, payload: bytes });
+                return Some(());
+            }
         };
         (self.deliver)(Packet {
+            protocol: number,
             from: (from, first).into(),
             to: (to, second).into(),
             tcp,

@@ -1,8 +1,9 @@
 //! Judging a TCP connection by the start of its two streams, on whatever port.
 
-use super::cleartext;
 use super::sensitive::Detectors;
+use super::{cleartext, dns};
 use crate::finding::{Finding, Status};
+use crate::wire::Reader;
 use crate::wire::ssh::Opening;
 use crate::wire::tls::{ALERT, HANDSHAKE, Said, record_header};
 
@@ -59,6 +60,9 @@ impl Streams<'_> {
         match known.min_by_key(|(_, found)| found.is_by_server) {
             Some((client, found)) => {
                 judged(cleartext::describe(found.name, self.ordered(client), detectors), client)
+            }
+            None if self.bytes.iter().all(|stream| stream.is_empty() || is_dns(stream)) => {
+                judged(Finding::cleartext(Some("dns")), self.guess)
             }
             None if self.bytes.iter().any(|stream| has_records(stream)) => {
                 judged(midstream(Some("tls")), self.guess).filter(|_| is_final || !self.saw_opening)
@@ -125,6 +129,12 @@ fn find_tls(stream: &[u8]) -> (&[u8], Said) {
         let is_garbled = stream.len() >= 5 && record_header(stream).is_none();
         (window, Said { is_garbled, ..Said::default() })
     })
+}
+
+/// Over TCP, each message comes after its length, and has one question.
+fn is_dns(stream: &[u8]) -> bool {
+    let first = Reader(stream).sized(2);
+    first.is_some_and(|message| dns::is_message(message.0) && message.0[4..6] == [0, 1])
 }
 
 /// Whether it begins with a TLS record, or has two in a row.

@@ -245,16 +245,129 @@ fn each_datagram_of_a_cleartext_flow_is_searched() {
     );
 }
 
+fn datagram(port: u16, payload: &[u8]) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    let builder = etherparse::PacketBuilder::ipv4([10, 0, 0, 1], [10, 0, 0, 2], 64);
+    builder.udp(60_000, port).write(&mut bytes, payload).unwrap();
+    bytes
+}
+
+/// Each finding's protocol, status and kinds of secret.
+fn summary(file: &[u8]) -> String {
+    let describe = |one: &Finding| {
+        let words = [one.protocol.as_deref().unwrap_or("-"), one.status.name()];
+        Vec::from_iter(words.into_iter().chain(one.sensitive.iter().map(|kind| &**kind))).join(" ")
+    };
+    Vec::from_iter(read(file).unwrap().findings.iter().map(describe)).join(", ")
+}
+
+#[test]
+fn a_packet_that_could_hold_a_key_exchange_is_never_passed_over() {
+    let padded = |start: &[u8], length: usize| [start, &vec![0xee; length - start.len()]].concat();
+    let over_ip = |protocol: u8| {
+        let mut packet = datagram(1, &[0xee; 40]);
+        packet[9] = protocol;
+        packet
+    };
+    let mut first_fragment = datagram(500, &[0xee; 40]);
+    first_fragment[6] = 0x20;
+    let ike = padded(&[&[7; 16][..], &[33, 0x20, 34, 8, 0, 0, 0, 0, 0, 0, 0, 99]].concat(), 99);
+    let query = b"\0\x01\x01\0\0\x01\0\0\0\0\0\0\x01a\0\0\x41\0\x01";
+    for (packet, expected) in [
+        (datagram(500, &ike), "ike unknown"),
+        (datagram(53, &padded(&[1, 0, 0, 0], 148)), "wireguard classical"),
+        (datagram(9, &padded(&[4, 0, 0, 0], 96)), "wireguard unknown"),
+        (datagram(1194, &padded(&[0x38], 14)), "openvpn unknown"),
+        (datagram(53, &padded(&[0x38], 54)), "- unknown"),
+        (datagram(123, &padded(&[0x38], 54)), "- unknown"),
+        (datagram(2152, &padded(&[0x30, 0xff], 80)), "gtp unknown"),
+        (datagram(8125, b"logins:1|c|#password=hunter2"), "- cleartext password"),
+        (over_ip(50), "esp unknown"),
+        (over_ip(115), "- unknown"),
+        (first_fragment, "- unknown"),
+        (over_ip(1), ""),
+        (datagram(53, query), ""),
+        (datagram(123, &padded(&[0x23], 48)), ""),
+        (datagram(3478, &padded(b"\0\x01\0\0\x21\x12\xa4\x42", 20)), ""),
+    ] {
+        assert_eq!(summary(&pcap(101, std::slice::from_ref(&packet))), expected, "{packet:02x?}");
+    }
+    let mut over_tcp = packets(&[(true, &sized(2, query))], 1400, true);
+    for packet in &mut over_tcp {
+        let at = if packet[20..22] == 7443_u16.to_be_bytes() { 20 } else { 22 };
+        packet[at..at + 2].copy_from_slice(&[0, 53]);
+    }
+    assert_eq!(summary(&pcap(101, &over_tcp)), "");
+    for (ether_type, expected) in [([0x08, 0x06], ""), ([0x88, 0x8e], "- unknown")] {
+        assert_eq!(summary(&pcap(1, &[[&[0; 12][..], &ether_type, &[0; 40]].concat()])), expected);
+    }
+}
+
+#[test]
+fn a_capture_that_is_empty_cut_off_or_only_headers_is_unknown() {
+    let whole = pcap(101, &packets(&[], 1400, true));
+    let mut shortened = whole.clone();
+    shortened[37] = 5;
+    assert_eq!(summary(&whole), "");
+    for file in [&whole[..24], &whole[..whole.len() - 1], &shortened] {
+        assert_eq!(summary(file), "- unknown");
+    }
+}
+
+#[test]
+fn a_safe_connection_vouches_only_for_its_own_client() {
+    let judged = packets(&[(true, &client_hello()), (false, &hybrid_hello())], 1400, true);
+    for (host, expected) in [(1, "tls quantum-safe"), (9, "tls unknown, tls quantum-safe")] {
+        let mut late =
+            packets(&[(true, &[&[23, 3, 3][..], &sized(2, &[0xee; 90])].concat())], 1400, false);
+        (late[0][15], late[0][21]) = (host, 0);
+        assert_eq!(summary(&pcap(101, &[&judged[..], &late].concat())), expected);
+    }
+}
+
+#[test]
+fn a_login_is_followed_past_its_first_message() {
+    let mysql = |number: u8, body: &[u8]| [&[body.len() as u8, 0, 0, number][..], body].concat();
+    let hello = mysql(0, b"\x0a8.4.0\0");
+    let login = mysql(1, &[&[0; 32][..], b"root\0\0mysql_native_password\0"].concat());
+    let switching = |plugin: &str, answer: &[u8]| {
+        let switch = mysql(2, &[b"\xfe", plugin.as_bytes(), b"\0salt"].concat());
+        [
+            [&login[..], &mysql(3, answer), &mysql(0, b"\x03select 1")].concat(),
+            [&hello[..], &switch].concat(),
+        ]
+    };
+    let bind = b"\x30\x15\x02\x01\x01\x60\x10\x02\x01\x03\x04\x00\xa3\x09\x04\x07GSSAPI\0";
+    let wrapped = |message: &[u8]| {
+        [[&bind[..], &sized(4, &[&[5, 4, 6, 0xff][..], message].concat())].concat(), Vec::new()]
+    };
+    let startup = sized(4, b"\0\x03\0\0user\0a\0\0");
+    for ([client, server], expected) in [
+        (switching("caching_sha2_password", &[0xee; 32]), "mysql cleartext password-hash"),
+        (switching("mysql_clear_password", b"hunter2\0"), "mysql cleartext password"),
+        (switching("caching_sha2_password", b""), "mysql cleartext"),
+        (wrapped(&[0xee; 60]), "ldap unknown"),
+        (wrapped(b"\x30\x05\x02\x01\x02\x42\x00"), "ldap cleartext"),
+        ([startup, b"NNR\0\0\0\x08\0\0\0\x03".to_vec()], "postgres cleartext password"),
+        // Kafka's metadata request begins as PostgreSQL's start-up does.
+        ([sized(4, b"\0\x03\0\x02\0\0\0\x01\0\x01a\0\0\0\0"), Vec::new()], "- unknown"),
+    ] {
+        let frames = packets(&[(true, &client), (false, &server)], 1400, true);
+        assert_eq!(summary(&pcap(101, &frames)), expected);
+    }
+}
+
 #[test]
 fn a_block_has_4_mib_and_a_larger_one_is_named() {
     let connection = packets(&[(true, &client_hello()), (false, &hybrid_hello())], 1400, true);
     let after = |bytes: usize| {
         read(&pcap(101, &[&[vec![0; bytes - 16]], &connection[..]].concat())).unwrap()
     };
-    assert_eq!(after(4 << 20).findings.len(), 1);
+    assert_eq!(after(4 << 20).findings.last().unwrap().status, Status::QuantumSafe);
     let cut = after((4 << 20) + 1);
     assert!(
-        cut.findings.is_empty() && cut.warnings[0].contains("a block of over 4 MiB"),
+        cut.findings[0].status == Status::Unknown
+            && cut.warnings[0].contains("a block of over 4 MiB"),
         "{:?}",
         cut.warnings
     );

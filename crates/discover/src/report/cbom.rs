@@ -199,7 +199,7 @@ impl Assets {
     }
 
     fn exchange_with(&mut self, name: &str, status: Status, place: &Place) -> String {
-        let primitive = match (status, names::exchange_algorithm(name).map(|row| row.family())) {
+        let primitive = match (status, names::equivalent(name).map(|row| row.family())) {
             _ if name == RSA_TRANSPORT => "pke",
             (Status::Classical, _) => "key-agree",
             (Status::QuantumSafe, Some(Family::PostQuantum)) => "kem",

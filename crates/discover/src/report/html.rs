@@ -212,7 +212,7 @@ fn explanation(finding: &Finding) -> Markup {
         summary { bdi { (finding.risk_reasons.first().map_or("", String::as_str)) } }
         ul { @for line in finding.risk_reasons.iter().skip(1).chain(&finding.notes) { li.note { bdi { (line) } } } }
         ul { @for line in &finding.advice { li { (with_code(line)) } } }
-        @if let Some(command) = &finding.command { pre { (command) } }
+        @if finding.command.is_some() { pre { (Vec::from_iter(finding.commands()).join("\n")) } }
         @for (what, fact) in facts { @if let Some(fact) = fact { p.note { (what) ": " bdi { (fact) } } } }
         @for (what, list) in supported { p.note { (what) " supported: " bdi { (list.join(", ")) } } }
         @if finding.connections > 0 { p.note { "Connections: " (finding.connections) } }

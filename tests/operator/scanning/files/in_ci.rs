@@ -103,3 +103,44 @@ fn a_later_scan_of_a_name_replaces_the_earlier_in_a_report_and_at_the_control_pl
     let changes = &sandbox.json("report shop.json --since shop-before.json")["changes"];
     assert_eq!(rows(changes, &["change", "server"]), ["gone tree/a.py"]);
 }
+
+#[test]
+fn unnamed_scans_of_two_trees_keep_all_their_findings_and_two_checkouts_are_one() {
+    let fleet = Fleet::new();
+    let sandbox = &fleet.sandbox;
+    let scan_in = |folder: &str, flags: &str| {
+        let mut command = sandbox.qshield(&format!("scan files {flags}"));
+        assert!(command.current_dir(sandbox.path(folder)).output().unwrap().status.success());
+    };
+    for tree in ["shop", "bank"] {
+        sandbox.write(&format!("{tree}/a.py"), USES_RSA);
+        sandbox.ok(&format!("key generate --algorithm Ed25519 --out {tree}/key"));
+    }
+    assert!(sandbox.command("cp", "-r shop checkout").status().unwrap().success());
+    ["shop", "bank", "checkout"].iter().for_each(|tree| scan_in(tree, "--out scan.json"));
+    let count = |scans: &str| {
+        sandbox.json(&format!("report {scans}"))["findings"].as_array().unwrap().len()
+    };
+    let each = count("shop/scan.json");
+    assert_eq!(count("shop/scan.json bank/scan.json --data-lifetime 1"), 2 * each);
+    let cbom = sandbox.ok("report shop/scan.json bank/scan.json --format cbom");
+    assert_eq!(cbom.matches("\"private-key\"").count(), 2);
+
+    scan_in("checkout", "--baseline ../shop/scan.json --fail-on low --out again.json");
+    assert_eq!(count("shop/scan.json checkout/scan.json checkout/again.json"), each);
+    assert_eq!(
+        sandbox.json("report checkout/scan.json --since shop/scan.json")["changes"],
+        json!([])
+    );
+
+    // A stored scan may have no ID.
+    for tree in ["shop", "bank"] {
+        let without_id = sandbox.read(&format!("{tree}/scan.json")).replace("tree_id", "other");
+        sandbox.write(&format!("{tree}.json"), without_id);
+    }
+    assert_eq!(count("shop.json bank.json shop.json"), 2 * each);
+
+    sandbox.fails("report shop.json bank.json --send", 1, "scan again with --name");
+    ["shop", "bank"].iter().for_each(|tree| scan_in(tree, &format!("--name {tree} --send")));
+    assert_eq!(fleet.json("inventory")["findings"].as_array().unwrap().len(), 2 * each);
+}

@@ -26,10 +26,18 @@ fn nginx_and_apache() {
     ssl_ecdh_curve ?X25519MLKEM786:X25519; => unknown -
     location / {} ssl_conf_command 'Groups' X448; => classical X448
     ssl_ecdh_curve X25519:{{ more }}; => unknown -
+    ssl_ecdh_curve {{ first }}:X25519MLKEM768; => unknown -
+    ssl_ecdh_curve no-mlkem; => unknown -
+    ssl_ecdh_curve X25519:prime256v1:X25519MLKEM768; => classical X25519
+    ssl_ecdh_curve SecP384r1MLKEM1024:X25519; => classical X25519
+    ssl_ecdh_curve MLKEM1024:X25519MLKEM768:X25519; => quantum-safe X25519MLKEM768
+    ssl_ecdh_curve MLKEM1024; => quantum-safe MLKEM1024
 }";
     let apache = "SSLProtocol all -SSLv3 -TLSv1 -TLSv1.1
+SSLProtocol all -SSLv3 => weak TLSv1.0
+SSLProtocol All -TLSv1 => weak TLSv1.1
 SSLProtocol -all +TLSv1.2 => classical TLSv1.2
-sslproxyprotocol all -TLSv1.3 => classical TLSv1.2
+sslproxyprotocol all -TLSv1.3 => weak TLSv1.2
 SSLProtocol TLSv1.3 TLSv1.2 => classical TLSv1.2
 SSLProtocol +TLSv1.1 \\ => weak TLSv1.1
     +TLSv1.3
@@ -62,7 +70,7 @@ a.pem [ssl-max-ver TLSv1.2] a.example => classical TLSv1.2
   # - X25519MLKEM768
   - \"P-256\"
 other:
-  ecdh_curves: => quantum-safe X25519MLKEM768
+  ecdh_curves: => classical X25519
     - X25519
     - X25519MLKEM768
   cipher_suites: []";
@@ -78,6 +86,11 @@ kexalgorithms=sntrup761x25519-sha512,curve25519-sha256 => quantum-safe sntrup761
 KexAlgorithms +diffie-hellman-group14-sha256
 KexAlgorithms -diffie-hellman-group14-sha256
 KexAlgorithms -mlkem*,sntrup* => classical -
+KexAlgorithms -*25519* => classical -
+KexAlgorithms curve25519-sha256,mlkem768x25519-sha256 => classical curve25519-sha256
+KexAlgorithms new-kex@example.com,mlkem768x25519-sha256 => unknown -
+KexAlgorithms +mlkem768x25519-sha256 => unknown -
+KexAlgorithms ^mlkem768x25519-sha256 => quantum-safe mlkem768x25519-sha256
 KexAlgorithms -sntrup761x25519-sha512 => unknown -
 KexAlgorithms curve25519-sha256,new-kex@example.com => unknown -
 KexAlgorithms is a setting that dh users will like
@@ -97,8 +110,87 @@ Groups = X25519#:X25519MLKEM768 => classical X25519
 Groups = X25519:X25519MLKEM768:-X25519MLKEM768 => classical X25519
 Groups = \\ => classical X448
   X448
+Groups = X25519:DEFAULT => classical X25519
+Groups = *X25519 / X25519MLKEM768 => classical X25519
+MinProtocol = None => weak TLSv1.0
 Groups = $ours => unknown -
 Groups = DEFAULT";
     let other = "groups = security, dhcp\nprotocol = $SCHEME\nProtocol=all";
-    assert_settings(&[("sshd_config", ssh), ("openssl.cnf", openssl), ("app.ini", other)]);
+    // The client's order decides.
+    let sshd = "KexAlgorithms curve25519-sha256,mlkem768x25519-sha256 => quantum-safe mlkem768x25519-sha256
+KexAlgorithms ^curve25519-sha256
+KexAlgorithms curve25519-sha256 => classical curve25519-sha256";
+    assert_settings(&[
+        ("ssh_config", ssh),
+        ("sshd_config.d/kex.conf", sshd),
+        ("openssl.cnf", openssl),
+        ("app.ini", other),
+    ]);
+}
+
+#[test]
+fn postgresql_postfix_caddy_java_and_strongswan() {
+    let postgresql = "ssl_ecdh_curve = 'prime256v1' => classical secp256r1
+ssl_groups='X25519MLKEM768:X25519' => quantum-safe X25519MLKEM768
+ssl_min_protocol_version = 'TLSv1.2'
+ssl_max_protocol_version = ''
+ssl_max_protocol_version = TLSv1.2 # for now => classical TLSv1.2";
+    let postfix = "smtpd_tls_mandatory_protocols = >=TLSv1.2
+smtpd_tls_protocols = !SSLv2, !SSLv3 => weak TLSv1.0
+smtp_tls_protocols = >=TLSv1.2, => classical TLSv1.2
+    !TLSv1.3
+  -o smtpd_tls_protocols=TLSv1.2 => classical TLSv1.2
+tls_eecdh_auto_curves = X25519 prime256v1 => classical X25519";
+    let caddy = "protocols tls1.2
+protocols tls1.2 tls1.2 => classical TLSv1.2
+protocols h1 h2
+curves x25519 secp256r1 => classical X25519
+curves x25519 x25519mlkem768 => quantum-safe X25519MLKEM768";
+    let java = "A=-Djdk.tls.namedGroups=x25519,secp256r1 -Dhttps.protocols=TLSv1.2 => classical X25519, classical TLSv1.2
+B=\"-Djdk.tls.client.protocols=TLSv1.2,TLSv1.3\"
+jdk.tls.disabledAlgorithms=SSLv3, TLSv1, TLSv1.1, RC4";
+    let strongswan = "a { proposals = aes256-sha256-modp1024 } => weak modp1024
+proposals = aes256gcm16-x25519-ke1_mlkem768, aes256-sha256-ecp384 => quantum-safe MLKEM768
+  ike=aes256-sha256-ecp384,aes256-sha256-mlkem768! => classical ecp384
+proposals = $count";
+    assert_settings(&[
+        ("postgresql.conf", postgresql),
+        ("main.cf", postfix),
+        ("Caddyfile", caddy),
+        ("app.env", java),
+        ("swanctl.conf", strongswan),
+    ]);
+}
+
+#[test]
+fn a_pin_for_a_program_with_no_reader_is_unknown() {
+    let pins = r#"tls_version = TLSv1.2 => unknown -
+tls-protocols "TLSv1.1 TLSv1.3" => unknown -
+ssl_protocols = !SSLv3 => unknown -
+ssl_min_protocol = TLSv1 => unknown -
+tls-version-max 1.2 => unknown -
+ecdh-curve secp384r1 => unknown -
+  maxVersion: VersionTLS12 => unknown -
+  curvePreferences: => unknown -
+    - CurveP521
+    - X25519MLKEM768
+<SSLHostConfig protocols="TLSv1.2" sslProtocol="TLS"> => unknown -
+{"ssl-ecdh-curve": "X25519:prime256v1"} => unknown -
+{versions, ['tlsv1.2']} => unknown -
+ssl.enabled.protocols=TLSv1.2 => unknown -
+ssl_policy = "ELBSecurityPolicy-TLS-1-2-2017-01" => unknown -
+ENV GODEBUG=tlsmlkem=0 => unknown -
+RUN curl --tls-max 1.2 a.example => unknown -"#;
+    let harmless = r#"tls_version = TLSv1.2,TLSv1.3
+ssl_min_protocol = TLSv1.2
+tls-version-min 1.2
+minVersion: VersionTLS13
+curves: [X25519MLKEM768, X25519]
+ssl_ciphers HIGH:!SSLv2:!aNULL;
+ssl_certificate /etc/tls1/a.crt;
+version = "1.2"
+openssl_version: 1.1
+rustls = { features = ["tls12"] }
+group = dh"#;
+    assert_settings(&[("pins.conf", pins), ("harmless.conf", harmless), ("a.log", "tls=TLSv1.2")]);
 }

@@ -248,3 +248,9 @@ fn a_mistake_in_the_rules_names_its_line_and_the_way_out() {
         sandbox.fails("scan files --rules rules.toml", 1, expected);
     }
 }
+
+#[test]
+fn a_hybrid_in_a_list_doesnt_hide_the_classical_group_beside_it() {
+    let code = "a = 'X25519/X25519MLKEM768' => X25519, X25519MLKEM768\nb = 'no-mlkem'";
+    assert_marked(&[("a.py", code)], "", |one| text(one, "algorithm"));
+}

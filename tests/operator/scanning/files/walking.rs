@@ -6,7 +6,7 @@ use std::os::unix::net::UnixListener;
 use serde_json::json;
 
 use super::USES_RSA;
-use crate::scanning::{assert_has, assert_mentions};
+use crate::scanning::{assert_has, assert_mentions, rows};
 use crate::support::Sandbox;
 
 #[test]
@@ -24,7 +24,7 @@ fn ignore_files_count_unless_a_file_is_named_or_they_are_turned_off() {
 }
 
 #[test]
-fn what_cant_be_read_is_skipped_and_counted() {
+fn what_cant_be_read_is_counted_and_is_unknown_if_it_could_hold_anything() {
     let sandbox = Sandbox::new();
     sandbox.write("tree/a.py", USES_RSA);
     sandbox.write("tree/image.png", b"\x89PNG\0\0");
@@ -44,11 +44,76 @@ fn what_cant_be_read_is_skipped_and_counted() {
         &scan["files"]["skipped"],
         json!({ "binary": 2, "too_large": 2, "links": 3, "special": 1 }),
     );
-    for warning in ["save it as UTF-8", "over 16 MiB", "over 1 MiB"] {
-        assert_mentions(&scan["warnings"], warning);
+    for reason in ["save it as UTF-8", "over 16 MiB", "over 1 MiB", "outside the scan"] {
+        assert_mentions(&scan["findings"], reason);
     }
-    assert_eq!(sandbox.paths_in("tree"), ["tree/a.py", "tree/latin.py", "tree/same.py"]);
+    let found = ["a.py", "huge.log", "huge.py", "latin.py", "same.py", "up", "wide.conf"];
+    assert_eq!(sandbox.paths_in("tree"), found.map(|name| format!("tree/{name}")));
     assert!(sandbox.ok("scan files tree").contains("Skipped: 2 binary, 2 too large, 3 links"));
+}
+
+#[test]
+fn what_wasnt_read_fails_every_level_until_it_is_excused() {
+    let sandbox = Sandbox::new();
+    let jar = b"PK\x03\x04\x14\0\0\0\x08\0";
+    for (name, content, code) in [
+        ("app.jar", &jar[..], 3),
+        ("named-as-a-picture.png", jar, 3),
+        ("program", b"\x7fELF\x02\x01\x01\0", 3),
+        ("short.zst", b"\x28\xb5\x2f\xfd\x04\x58\x19\x07\x03", 3),
+        ("no-mark.key", b"-\0-\0-\0-\0-\0B\0", 3),
+        ("manual.pdf", b"%PDF-1.7\n", 3),
+        ("Keys.cs", b"var key = RSA.Create(2048);", 3),
+        ("make-key", b"#!/bin/sh\nssh-keygen -t ed25519", 3),
+        ("Hello.kt", b"fun main() = println(\"an idea\")", 0),
+        ("photo.jpg", b"\xff\xd8\xff\xe0\0\x10JFIF\0", 0),
+        ("font.woff2", b"wOF2\0\x01\0\0\0", 0),
+        ("empty", b"", 0),
+    ] {
+        sandbox.write(name, content);
+        assert_eq!(
+            sandbox.run(&format!("scan files {name} --fail-on critical")).code,
+            code,
+            "{name}"
+        );
+    }
+    sandbox.fails("scan files /dev/null --fail-on critical", 3, "couldn't be judged");
+    sandbox.ok("scan files --fail-on critical --allow-unknown --out known.json");
+    sandbox.ok("scan files --fail-on unknown --baseline known.json");
+    sandbox.write("app.jar", [&jar[..], b"and a key"].concat());
+    sandbox.fails("scan files --fail-on critical --baseline known.json", 3, "1 of ");
+}
+
+#[test]
+fn what_git_ignores_is_counted_and_searched_for_keys() {
+    let sandbox = Sandbox::new();
+    sandbox.ok("key generate --algorithm Ed25519 --out key");
+    let (private, public) = (sandbox.read("key"), sandbox.ok("key public key"));
+    sandbox.write("tree/.gitignore", ".env\nbuild/\nnode_modules\n");
+    sandbox.write("tree/.qshieldignore", "build/skipped\n");
+    for (name, content) in [
+        (".env", format!("CA_KEY={private:?}")),
+        ("build/a.py", format!("{USES_RSA}KEY = {private:?}")),
+        ("build/requirements.txt", "cryptography==3.0".to_owned()),
+        ("build/a.o", "\x7fELF\x02\x01\x01\0".to_owned()),
+        ("build/a.zip", "PK\x03\x04\x14\0\0\0\x08\0".to_owned()),
+        ("build/skipped", private.clone()),
+        ("node_modules/a/private", private.clone()),
+        ("node_modules/a/public", public),
+    ] {
+        sandbox.write(&format!("tree/{name}"), content);
+    }
+    let scan = sandbox.json("scan files tree");
+    assert_eq!(
+        rows(&scan["findings"], &["path", "kind"]),
+        [
+            "tree/build/a.zip unread",
+            "tree/.env private-key",
+            "tree/build/a.py private-key",
+            "tree/node_modules/a/private private-key"
+        ]
+    );
+    assert_has(&scan["files"], json!({ "read": 2, "ignored": 7 }));
 }
 
 #[test]
@@ -57,6 +122,7 @@ fn an_ignore_file_that_never_ends_isnt_read_and_its_folder_cant_pass() {
     sandbox.write("tree/inner/a.py", USES_RSA);
     symlink("/dev/zero", sandbox.path("tree/inner/.gitignore")).unwrap();
     sandbox.fails("scan files tree --fail-on critical", 3, "is a pipe or a device");
+    sandbox.fails("scan files tree --fail-on critical --allow-unknown", 3, "unreadable");
     sandbox.fails("scan files tree/inner", 1, "give --no-ignore");
     assert_eq!(sandbox.paths_in("tree --no-ignore"), ["tree/inner/a.py"]);
 }

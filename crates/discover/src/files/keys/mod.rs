@@ -17,6 +17,11 @@ pub(super) fn may_be_binary_keys(head: &[u8]) -> bool {
     head.first() == Some(&SEQUENCE) || container::is_java_key_store(head)
 }
 
+/// All that can be judged of one is in its header.
+pub(super) fn is_age_file(head: &[u8]) -> bool {
+    head.starts_with(b"age-encryption.org/v1\n-> ")
+}
+
 /// Whether the file was one of these.
 pub(super) fn in_binary(bytes: &[u8], passphrase: Option<&str>, found: &mut Sightings) -> bool {
     let before = found.kept.len();

@@ -5,6 +5,8 @@ use qshield_crypto::algorithm;
 use crate::files::sighting::Traits;
 use crate::files::words::{Reading, Vocabulary};
 use crate::files::{Pattern, compile};
+use crate::finding::Status;
+use crate::names::exchange_status;
 
 static ITEM: Pattern = Pattern::new(|| compile(r"\A\+?[A-Za-z0-9][\w./@+-]{0,79}\z"));
 /// XML Signature's identifiers, and the labels of PEM.
@@ -28,8 +30,15 @@ pub(super) fn algorithms<'a>(
     }
     let wrapped = WRAPPED.captures(string).and_then(|parts| parts.get(1).or(parts.get(2)));
     let list = wrapped.map_or(string, |part| part.as_bytes());
+    // OpenSSL puts a slash between groups too, but Java puts one inside a cipher's name.
+    let is_hybrid = |part: &[u8]| {
+        str::from_utf8(part).is_ok_and(|name| exchange_status(name) == Status::QuantumSafe)
+    };
+    let has_hybrid =
+        list.contains(&b'/') && list.split(|byte| b":/ ".contains(byte)).any(is_hybrid);
+    let separators = if has_hybrid { &b":, /"[..] } else { b":, " };
     let items: Vec<_> =
-        list.split(|byte| b":, ".contains(byte)).filter(|item| !item.is_empty()).collect();
+        list.split(|byte| separators.contains(byte)).filter(|item| !item.is_empty()).collect();
     // "MD5: " and "RSA " start messages.
     if items.len() == 1 && items[0] != list {
         return Vec::new();

@@ -1,0 +1,84 @@
+//! Files that have no reader, and whether they could hold keys or code.
+
+use std::path::Path;
+
+use infer::MatcherType;
+
+use super::sighting::Sighting;
+use super::{Pattern, Rules, compile};
+use crate::in_file::Kind;
+
+/// Key stores that no magic number gives away.
+const KEY_ENDINGS: &str =
+    "bcfks bks der gpg jceks jks kdb kdbx key keystore p12 pem pfx pgp pvk snk";
+const UNPARSED_LANGUAGES: &str = "astro bash bat bicep cbl clj cljs cmd coffee cr cs cshtml d dart elm \
+    erl ex exs f90 fs gradle groovy hs ipynb jl jsp ksh kt kts lua m ml mm nim pas php pl pm ps1 psm1 \
+    pyx r rake rb sc scala sh sol sql svelte swift tcl tf vb vbs vue zig zsh";
+
+/// Finder's settings, time zones and gettext's translations.
+static PLAIN_DATA: Pattern =
+    Pattern::new(|| compile(r"\A(?:\x00\x00\x00\x01Bud1|TZif|\xde\x12\x04\x95|\x95\x04\x12\xde)"));
+/// A longer run is base64 or a hash, in which any short word turns up by chance.
+static WORD: Pattern = Pattern::new(|| compile(r"[A-Za-z0-9+/]{60,}|(?<word>\w+)"));
+static CRYPTO_LIBRARY: Pattern = Pattern::new(|| compile(r"(?i)crypt|ssl|security|cipher"));
+
+/// Nothing for a picture, a recording or a font. Of what git ignores, which is mostly build output,
+/// only what may hold keys counts.
+pub(super) fn binary(path: &Path, head: &[u8], size: u64, is_ignored: bool) -> Option<Sighting> {
+    let format = infer::get(head);
+    let class = format.map(|one| one.matcher_type());
+    let (what, reason) = match class {
+        _ if head.starts_with(b"\xff\xfe") || head.starts_with(b"\xfe\xff") => {
+            ("UTF-16 text", "UTF-16 isn't read; save it as UTF-8")
+        }
+        _ if has_ending(path, KEY_ENDINGS) => {
+            ("binary file", "it is named as a key, but is in a format that isn't read")
+        }
+        Some(MatcherType::Image | MatcherType::Audio | MatcherType::Video | MatcherType::Font) => {
+            return None;
+        }
+        _ if PLAIN_DATA.is_match(head) => return None,
+        Some(MatcherType::Archive)
+            if !infer::archive::is_ar(head) && !infer::archive::is_pdf(head) =>
+        {
+            ("archive", "it isn't opened; unpack it, and scan what it holds")
+        }
+        _ if is_ignored => return None,
+        Some(MatcherType::App) => {
+            ("compiled code", "it isn't read; scan its source, or exclude it")
+        }
+        _ => ("binary file", "its format isn't read; exclude it if it holds no keys or code"),
+    };
+    Some(sized(what, size, reason))
+}
+
+/// With its size, so that a baseline stops excusing it once something is added to it.
+pub(super) fn sized(what: &str, size: u64, reason: &str) -> Sighting {
+    Sighting::unknown(Kind::Unread, format!("{what}, {size} bytes"), reason)
+}
+
+/// Whether it is code in a language that has no parser here.
+pub(super) fn is_other_source(path: &Path, text: &[u8]) -> bool {
+    has_ending(path, UNPARSED_LANGUAGES) || text.starts_with(b"#!/")
+}
+
+/// Each algorithm that such code names, where it first does. Only a parser could say how it is used.
+pub(super) fn other_source(text: &[u8], rules: &Rules) -> Vec<Sighting> {
+    let (uses_library, mut found) = (CRYPTO_LIBRARY.is_match(text), Vec::<Sighting>::new());
+    for word in WORD.captures_iter(text).filter_map(|one| one.name("word")) {
+        let algorithms = rules.vocabulary.read(word.as_bytes()).algorithms(uses_library);
+        let classical = algorithms.into_iter().filter(|one| one.status == crate::Status::Classical);
+        for name in classical.filter_map(|one| one.name) {
+            let evidence = format!("code that names {name}");
+            if found.iter().all(|one| one.evidence != evidence) {
+                let reason = "its language isn't parsed, so the use wasn't judged";
+                found.push(Sighting::unknown(Kind::Unread, evidence, reason).at(word.start()));
+            }
+        }
+    }
+    found
+}
+
+fn has_ending(path: &Path, endings: &str) -> bool {
+    path.extension().is_some_and(|own| endings.split(' ').any(|one| own.eq_ignore_ascii_case(one)))
+}
