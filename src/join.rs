@@ -10,7 +10,8 @@ use qshield_proxy::steering::{Agent, Provision};
 #[derive(Args, Default)]
 #[command(next_help_heading = "Fleet")]
 pub(crate) struct JoinFlags {
-    /// Enrol with a token from `qshield control invite`; ignored once the home is enrolled
+    /// Enrol with a token from `qshield control invite`. An enrolled home ignores its own fleet's tokens,
+    /// and refuses another fleet's
     // Text, since clap would quote a value that it couldn't parse.
     #[arg(long, value_name = "TOKEN")]
     join: Option<String>,
@@ -31,8 +32,7 @@ impl JoinFlags {
 
     pub(crate) fn for_check(self, home: Option<&Path>) -> Result<Option<Provision>> {
         let Some(home) = self.node_home(home)? else { return Ok(None) };
-        self.token(home)?;
-        node::provision_for_check(home).map(Some)
+        node::provision_for_check(home, self.token(home)?.as_ref()).map(Some)
     }
 
     fn node_home<'a>(&self, home: Option<&'a Path>) -> Result<Option<&'a Path>> {
@@ -40,11 +40,16 @@ impl JoinFlags {
         self.is_joined(home).then(needed).transpose()
     }
 
-    /// An enrolled node starts even if its token's file has been cleared away since.
+    /// An enrolled node starts even if its token has been cleared away since. A damaged one stops it,
+    /// because it may be another fleet's.
     fn token(&self, home: &Path) -> Result<Option<Token>> {
         let given =
             self.join.as_deref().map(|text| text.parse().map_err(|why| anyhow!("--join: {why}")));
         let token = given.or_else(|| self.join_file.as_deref().map(Token::load)).transpose();
-        if node::is_enrolled(home) { Ok(token.unwrap_or_default()) } else { token }
+        let is_cleared = || {
+            let in_file = || std::fs::read_to_string(self.join_file.as_ref()?).ok();
+            !self.join.clone().or_else(in_file).is_some_and(|text| Token::is_in(&text))
+        };
+        if token.is_err() && node::is_enrolled(home) && is_cleared() { Ok(None) } else { token }
     }
 }

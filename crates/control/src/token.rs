@@ -47,6 +47,11 @@ impl Token {
         String::from_utf8_lossy(&bytes).parse().map_err(|why| anyhow!("{}: {why}", path.display()))
     }
 
+    /// Whether some text was meant as a token, even if it is damaged.
+    pub fn is_in(text: &str) -> bool {
+        text.contains(PREFIX)
+    }
+
     pub(crate) fn encode(&self) -> Result<String> {
         let body = Base64UrlUnpadded::encode_string(&serde_json::to_vec(self)?);
         Ok(format!("{PREFIX}{body}{}", &sha256(&body)[..CHECK_DIGITS]))

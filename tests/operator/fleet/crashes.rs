@@ -77,24 +77,3 @@ fn nodes_restart_and_work_while_the_control_plane_is_away() {
     fleet.converge();
     assert_eq!(fleet.json("traffic")["services"][0]["connections"], 1);
 }
-
-#[test]
-fn a_torn_write_costs_only_the_step_that_was_being_written() {
-    let mut fleet = Fleet::new();
-    let command = "serve --listen 0 --admin 0";
-    let node = fleet.join("a", command);
-    fleet.json("apply hqc");
-    drop(node);
-    fleet.kill_plane();
-    let slots = ["a/node/revision.0", "a/node/revision.1"];
-    let newest = slots
-        .into_iter()
-        .find(|slot| fleet.sandbox.read(slot).contains("\"step\":\"require\"}"))
-        .unwrap();
-    fleet.sandbox.write(newest, &fleet.sandbox.read(newest)[..4096]);
-    fleet.sandbox.start(&format!("{command} --home a")).wait_for("on revision 2 (accept)");
-
-    slots.iter().for_each(|slot| fleet.sandbox.write(slot, "damaged"));
-    fleet.start_plane();
-    assert_eq!(fleet.restart("a", command).standing()["policy"], "hqc");
-}

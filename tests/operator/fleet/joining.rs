@@ -210,3 +210,27 @@ fn flags_that_contradict_a_fleet_are_bad_usage() {
     );
     fleet.sandbox.fails("control serve --listen 0", 1, "is running here already");
 }
+
+#[test]
+fn another_control_planes_invite_stops_an_enrolled_node_and_says_how_to_move_it() {
+    let (old, new) = (Fleet::new(), Fleet::new());
+    let (sandbox, command) = (&old.sandbox, "serve --listen 0 --public");
+    drop((old.join("a", command), old.join("b", command)));
+    let invite = new.invite("a");
+    let moving = format!("{command} --home a --join {invite}");
+    sandbox.fails(&moving, 1, "the invite is from another control plane");
+    sandbox.fails(&moving[..moving.len() - 9], 1, "the token is damaged");
+    sandbox.write("q.toml", "[[serve]]\nlisten = 0\npublic = true");
+    sandbox.fails(&format!("run q.toml --check --home a --join {invite}"), 1, "delete a/node");
+    drop(old.restart("a", command));
+
+    std::fs::remove_dir_all(sandbox.path("a/node")).unwrap();
+    sandbox.start(&moving).wait_for(&format!("following the control plane at {}", new.address));
+
+    // One that knows of its removal has no fleet to leave.
+    let mut removed = old.restart("b", command);
+    old.json("remove b");
+    removed.wait_for_exit();
+    let moved = sandbox.start(&format!("{command} --home b --join {}", new.invite("b")));
+    moved.wait_for(&format!("following the control plane at {}", new.address));
+}

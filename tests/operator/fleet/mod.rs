@@ -3,6 +3,7 @@
 mod api;
 mod channel;
 mod crashes;
+mod damage;
 mod evidence;
 mod guards;
 mod joining;

@@ -272,3 +272,30 @@ fn a_revision_that_nft_refuses_is_not_stored_for_the_next_start() {
         assert!(!sandbox.ok("intercept print db.toml --home db").contains("6379"));
     });
 }
+
+#[test]
+#[ignore = "needs nftables; run scripts/system-tests"]
+fn a_revision_that_nft_refuses_as_the_node_starts_is_not_stored_either() {
+    with_hosts(|app, db| {
+        let (mut fleet, address) = (Fleet::between_hosts(""), db.port(6379)[0]);
+        let _client = app.join(&fleet, "app", TAKES_ORDERS);
+        let mut server = db.join(&fleet, "db", TAKES_ORDERS);
+        send(&fleet, &[flagged("10.9.0.2", address)]);
+        server.signal(Signal::STOP);
+        fleet.fails(&format!("protect {} --timeout 1s", id(&fleet, address)));
+        server.kill();
+
+        let start = "run db.toml --home db";
+        let mut command = fleet.sandbox.qshield(start);
+        command.env("PATH", nft_that_refuses(&fleet.sandbox));
+        fleet.sandbox.write("refuse", "");
+        fleet.sandbox.write("answer", "");
+        assert_eq!(db.run(|| Gateway::spawn(command)).wait_for_exit(), 1);
+        assert_eq!(fleet.node("db")["revision"], 1);
+
+        fleet.kill_plane();
+        let server = db.run(|| Gateway::spawn(fleet.sandbox.qshield(start)));
+        assert!(server.wait_for("on revision").contains("on revision 1 "), "{}", server.log());
+        assert!(!intercepts(&db, address));
+    });
+}

@@ -11,7 +11,7 @@ use qshield_proxy::tally::Tally;
 use qshield_tls::Policy;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
-use tracing::{error, info};
+use tracing::{error, info, warn};
 
 use super::Gone;
 use super::folder::{Folder, Identity};
@@ -34,7 +34,7 @@ pub(super) struct Node<'a> {
     /// The one to try, or in use, comes first.
     pub(super) replicas: Vec<Address>,
     pub(super) is_attached: bool,
-    /// Absent only if both slots are damaged.
+    /// Absent only if the stored revision is damaged.
     pub(super) held: Option<Held>,
     /// A sound revision that couldn't be applied, and is tried again.
     pub(super) wanted: Option<Held>,
@@ -47,7 +47,13 @@ pub(super) struct Node<'a> {
 impl<'a> Node<'a> {
     pub(super) fn open(folder: Folder, steering: &'a mut Steering, outbox: Outbox) -> Result<Self> {
         let identity = folder.identity()?;
+        let wallet = Wallet::load(&folder, &identity.member)?;
         let (slots, held) = Slots::open(&folder, &identity.revision_key);
+        match held.as_ref().map(|held| slots.reset(held)) {
+            Some(Ok(())) => {}
+            Some(Err(error)) => warn!("can't repair the stored revision's second copy: {error:#}"),
+            None => warn!("{}; waiting for the control plane", folder.damaged_revision()),
+        }
         let roots = Certificate::parse_all(identity.control_roots.as_bytes())
             .map_err(anyhow::Error::msg)?;
         let mut replicas = folder.replicas(&identity);
@@ -55,7 +61,7 @@ impl<'a> Node<'a> {
         let first = usize::from(qshield_pki::random::<1>()?[0]) % replicas.len().max(1);
         replicas.rotate_left(first);
         Ok(Self {
-            wallet: Wallet::load(&folder)?,
+            wallet,
             outbox,
             control_roots: Arc::new(Trust::of("the control plane's CAs", roots)),
             is_attached: false,
@@ -93,10 +99,10 @@ impl<'a> Node<'a> {
         if self.has_started() {
             return Ok(());
         }
-        let held = self
-            .held
-            .clone()
-            .context("the stored revision is damaged, and the control plane gave no other")?;
+        let held = self.held.clone().with_context(|| {
+            let damage = self.folder.damaged_revision();
+            format!("{damage}, and the control plane gave no other; start the node again once it can reach one")
+        })?;
         let number = held.position().revision;
         match self.enforce(held).await {
             Err(error) if !error.is::<Gone>() => {
@@ -178,11 +184,11 @@ impl<'a> Node<'a> {
     async fn enforce(&mut self, held: Held) -> Result<()> {
         let is_new = self.held.as_ref().is_none_or(|old| old.position() != held.position());
         let (slots, stored) = (self.slots.clone(), held.clone());
-        let store = move || if is_new { slots.write(&stored) } else { Ok(()) };
+        let stage = move || if is_new { slots.stage(&stored) } else { Ok(()) };
         let (revision, name) = (&held.verified.revision, &self.identity.member.name);
         if revision.removed.contains_key(&self.identity.member.holder().to_string()) {
             let gone = Gone(format!("{name} was removed from the fleet"));
-            return Err(match spawn_blocking(store).await? {
+            return Err(match self.write_slots(&held, Slots::reset).await {
                 Ok(()) => gone.into(),
                 Err(error) => error.context(gone),
             });
@@ -205,28 +211,42 @@ impl<'a> Node<'a> {
         if revision.number != self.revision() {
             self.outbox.cut_if_used(self.revision());
         }
+        let (is_news, policy) = (is_new || !self.has_started(), provision.policy.clone());
         // A reload ends every ticket, so a node that a revision leaves as it was is spared it.
-        if self.enforced.as_ref().is_some_and(|old| old.is_like(&provision)) && !provision.at_once {
-            if is_new {
-                spawn_blocking(store).await??;
-            }
+        let is_alike = self.enforced.as_ref().is_some_and(|old| old.is_like(&provision));
+        let mut result = if is_alike && !provision.at_once {
+            spawn_blocking(stage).await?
         } else {
-            self.steering.enforce(provision.clone(), store).await?;
+            self.steering.enforce(provision.clone(), stage).await
+        };
+        if result.is_ok() {
+            // Even if the commit fails, so that `retry` then puts the earlier revision back.
+            self.enforced = Some(provision);
+            if is_new {
+                result = self.write_slots(&held, Slots::commit).await;
+            }
         }
-        if is_new || !self.has_started() {
+        if let Some(old) = self.held.as_ref().filter(|_| is_new && result.is_err()) {
+            // If this fails too, a start passes over what is only staged.
+            let _ = self.write_slots(old, Slots::reset).await;
+        }
+        result?;
+        if is_news {
             info!(
                 "on revision {} ({}), policy {}",
                 revision.number,
                 held.step.name(),
-                provision.policy.name()
+                policy.name()
             );
         }
-        if is_new {
-            self.slots.turn();
-        }
-        (self.held, self.enforced) = (Some(held), Some(provision));
+        self.held = Some(held);
         self.publish();
         Ok(())
+    }
+
+    async fn write_slots(&self, held: &Held, write: fn(&Slots, &Held) -> Result<()>) -> Result<()> {
+        let (slots, held) = (self.slots.clone(), held.clone());
+        spawn_blocking(move || write(&slots, &held)).await?
     }
 
     /// Gets new keys certified, and puts them to use.
@@ -335,7 +355,8 @@ impl<'a> Node<'a> {
 
 /// Absent if the node couldn't start on what it has stored without the control plane.
 pub(super) fn stored_provision(folder: &Folder) -> Result<Option<Provision>> {
-    let (identity, wallet) = (folder.identity()?, Wallet::load(folder)?);
+    let identity = folder.identity()?;
+    let wallet = Wallet::load(folder, &identity.member)?;
     let (_, held) = Slots::open(folder, &identity.revision_key);
     Ok(held.and_then(|held| provision(&held, None, &identity.member, &wallet, Arc::default()).ok()))
 }

@@ -59,11 +59,7 @@ pub(super) async fn enrol(token: &Token, folder: &Folder) -> Result<()> {
     // This channel rests on the token alone.
     wallet.add_roots(&draft, &issued.roots, |_| true)?;
     wallet.add(&draft, &member, vec![key], &issued.certificates, true)?;
-    let (mut slots, _) = Slots::open(&draft, &token.revision_key);
-    for _ in 0..2 {
-        slots.write(&held)?;
-        slots.turn();
-    }
+    Slots::open(&draft, &token.revision_key).0.reset(&held)?;
     draft.store_identity(&Identity {
         member,
         addresses: token.addresses.clone(),

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use qshield_pki::files;
 use qshield_tls::distinct;
 use serde::{Deserialize, Serialize};
@@ -52,14 +52,63 @@ impl Folder {
         !is_absent(&self.0)
     }
 
+    /// The lock file says so, since it is outside the folder and outlasts its loss.
+    pub(super) fn has_existed(&self) -> bool {
+        self.lock_path().metadata().is_ok_and(|file| file.len() > 0)
+    }
+
+    /// Call it with the lock held.
+    pub(super) fn mark_as_enrolled(&self) -> Result<()> {
+        if !self.has_existed() {
+            let path = self.lock_path();
+            fs::write(&path, "enrolled\n").with_context(|| path.display().to_string())?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn check_exists(&self) -> Result<()> {
+        ensure!(
+            self.exists(),
+            "{} is missing, and this home was a node; restore that folder, or give --join with a new \
+             invite, or delete {} to run outside the fleet",
+            self.0.display(),
+            self.lock_path().display()
+        );
+        Ok(())
+    }
+
+    /// Following the old control plane in silence would leave the node outside the new one's policies.
+    pub(super) fn check_same_fleet(&self, identity: &Identity, token: &Token) -> Result<()> {
+        let (name, folder) = (&identity.member.name, self.0.display());
+        ensure!(
+            token.revision_key == identity.revision_key,
+            "the invite is from another control plane than the one that enrolled this home as {name}. To \
+             move the node, run `qshield control remove {name}` at the old control plane if it still \
+             exists, delete {folder}, and run this again. To stay in the old fleet, leave the invite out"
+        );
+        Ok(())
+    }
+
+    pub(super) fn damaged_revision(&self) -> String {
+        format!("the stored revision in {} is damaged", self.0.display())
+    }
+
+    fn lock_path(&self) -> PathBuf {
+        self.0.with_extension("lock")
+    }
+
     pub(super) fn path(&self, name: &str) -> PathBuf {
         self.0.join(name)
     }
 
     pub(super) fn lock(&self) -> Result<File> {
-        let (home, path) = (files::folder_of(&self.0), self.0.with_extension("lock"));
+        let (home, path) = (files::folder_of(&self.0), self.lock_path());
         files::make_folder(home)?;
-        let file = File::create(&path).with_context(|| path.display().to_string())?;
+        let file = File::options()
+            .append(true)
+            .create(true)
+            .open(&path)
+            .with_context(|| path.display().to_string())?;
         file.try_lock().map(|()| file).map_err(|_| {
             anyhow!(
                 "{}: another process is this home's node; give each node its own --home, or put \
@@ -89,6 +138,7 @@ impl Folder {
     }
 
     pub(super) fn identity(&self) -> Result<Identity> {
+        self.check_exists()?;
         files::check_format(&self.0, FORMAT)?;
         let path = self.path(IDENTITY);
         let read = || anyhow::Ok(serde_json::from_slice(&files::read(&path, 1 << 20)?)?);

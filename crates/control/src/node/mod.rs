@@ -23,6 +23,7 @@ use self::agent::Node;
 use self::folder::Folder;
 use self::outbox::Outbox;
 use self::slots::Slots;
+use self::wallet::Wallet;
 use crate::Token;
 
 /// The node is no member any more, and only a new invite can help.
@@ -31,7 +32,8 @@ struct Gone(String);
 
 /// Once a home is, every gateway in it is that node, with or without a token.
 pub fn is_enrolled(home: &Path) -> bool {
-    Folder::of(home).exists()
+    let folder = Folder::of(home);
+    folder.exists() || folder.has_existed()
 }
 
 pub fn agent(home: PathBuf, token: Option<Token>) -> Agent {
@@ -39,9 +41,10 @@ pub fn agent(home: PathBuf, token: Option<Token>) -> Agent {
 }
 
 /// What to check settings against: the stored revision, or else that of a new fleet.
-pub fn provision_for_check(home: &Path) -> Result<Provision> {
-    if is_enrolled(home)
-        && let Some(provision) = agent::stored_provision(&Folder::of(home))?
+pub fn provision_for_check(home: &Path, token: Option<&Token>) -> Result<Provision> {
+    let folder = Folder::of(home);
+    if !needs_enrolment(&folder, token)?
+        && let Some(provision) = agent::stored_provision(&folder)?
     {
         return Ok(provision);
     }
@@ -64,9 +67,11 @@ pub fn provision_for_check(home: &Path) -> Result<Provision> {
 pub fn stored_orders(home: &Path) -> Result<Addresses> {
     let folder = Folder::of(home);
     let identity = folder.identity()?;
+    // The name chooses the orders, and this checks it.
+    Wallet::load(&folder, &identity.member)?;
     let (_, held) = Slots::open(&folder, &identity.revision_key);
-    let held =
-        held.context("the node's stored revision is damaged; run the node, to get another")?;
+    let held = held
+        .with_context(|| format!("{}; run the node, to get another", folder.damaged_revision()))?;
     held.verified.revision.orders(&identity.member.name, held.step)
 }
 
@@ -75,9 +80,12 @@ async fn run(home: PathBuf, mut token: Option<Token>, mut steering: Steering) ->
     let _lock = folder.lock()?;
     // Begun first, so that enrolling leaves no gap in the reports.
     let mut outbox = Outbox::new()?;
-    if !folder.exists() {
+    if needs_enrolment(&folder, token.as_ref())? {
         enrol::enrol(&token.take().context("this home isn't enrolled; give --join")?, &folder)
             .await?;
+    }
+    if let Err(error) = folder.mark_as_enrolled() {
+        warn!("can't mark this home as a node's: {error:#}");
     }
     loop {
         let mut node = Node::open(folder.clone(), &mut steering, outbox)?;
@@ -100,6 +108,21 @@ async fn run(home: PathBuf, mut token: Option<Token>, mut steering: Steering) ->
             (result, _) => return result,
         }
     }
+}
+
+/// Fails if the home can neither go on as the node that it is nor enrol with this token.
+fn needs_enrolment(folder: &Folder, token: Option<&Token>) -> Result<bool> {
+    let Some(token) = token else { return folder.check_exists().map(|()| false) };
+    if !folder.exists() {
+        return Ok(true);
+    }
+    let identity = folder.identity()?;
+    let Err(conflict) = folder.check_same_fleet(&identity, token) else { return Ok(false) };
+    // A node that its own fleet has removed is free to join another.
+    let (holder, (_, held)) =
+        (identity.member.holder().to_string(), Slots::open(folder, &identity.revision_key));
+    let is_removed = held.is_some_and(|held| held.verified.revision.removed.contains_key(&holder));
+    if is_removed { Ok(true) } else { Err(conflict) }
 }
 
 impl std::fmt::Display for Gone {

@@ -24,12 +24,21 @@ pub(super) struct Wallet {
 }
 
 impl Wallet {
-    pub(super) fn load(folder: &Folder) -> Result<Self> {
+    /// The labels choose the policy, so they must be the ones that the certificates were issued for.
+    pub(super) fn load(folder: &Folder, member: &Member) -> Result<Self> {
         let paths = ALGORITHMS.into_iter().map(|algorithm| key_path(folder, algorithm));
-        let credentials =
-            paths.filter(|path| path.exists()).map(|path| Credential::load(&path, &path));
+        let credentials = paths.filter(|path| path.exists()).map(|path| {
+            let credential = Credential::load(&path, &path)?;
+            ensure!(
+                Holder::of(&credential.leaf().serial()) == Some(member.holder()),
+                "{} isn't for the name and labels in identity.json, so one of the two is damaged or another \
+                 node's; restore it, or remove the node and its folder and invite it again",
+                path.display()
+            );
+            Ok(credential)
+        });
         let roots = with_digests(Certificate::load_all(&folder.path(ROOTS))?);
-        let wallet = Self { credentials: credentials.collect::<Result<_, _>>()?, roots };
+        let wallet = Self { credentials: credentials.collect::<Result<_>>()?, roots };
         wallet
             .get(STANDBY)
             .with_context(|| format!("{} is missing", key_path(folder, STANDBY).display()))?;
