@@ -52,7 +52,7 @@ impl Sub for Cpu {
 impl Rollout {
     /// From sending the request to the answer that says finished.
     pub(crate) fn by_api(plane: &Plane, nodes: usize, policy: &Value) -> Result<Self> {
-        let (mut client, request) = (plane.client()?, json!({ "policy": policy }));
+        let (mut client, request) = (plane.client()?, json!({ "policy": policy, "cut_off": true }));
         Self::time(plane, nodes, || {
             let deadline = Instant::now() + PATIENCE;
             let begun = client.call("POST", "/v1/apply", &request)?;
@@ -70,7 +70,10 @@ impl Rollout {
     /// From starting `qshield control apply` to its exit.
     pub(crate) fn by_command(plane: &Plane, nodes: usize, policy: &str) -> Result<Self> {
         Self::time(plane, nodes, || {
-            let done = plane.command().args(["apply", policy, "--format", "json"]).output()?;
+            let done = plane
+                .command()
+                .args(["apply", policy, "--cut-off", "--format", "json"])
+                .output()?;
             ensure!(done.status.success(), "{}", String::from_utf8_lossy(&done.stderr));
             Ok(serde_json::from_slice(&done.stdout)?)
         })

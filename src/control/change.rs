@@ -2,12 +2,12 @@
 
 use anyhow::{Result, bail};
 use clap::Args;
-use qshield_control::{Client, label, labels};
+use qshield_control::{Client, Rejected, label, labels};
 use qshield_tls::PolicySource;
 use serde_json::{Value, json};
 
 use super::follow::{self, Follow};
-use super::{items, lines, period, print_lines};
+use super::{items, lines, period, print_lines, rows};
 use crate::output::{Output, plain, printable};
 
 #[derive(Args)]
@@ -25,6 +25,9 @@ struct Choice {
 
 #[derive(Args)]
 struct Manner {
+    /// Go on even if that cuts off clients or servers that nodes have seen in the last 7 days
+    #[arg(long)]
+    cut_off: bool,
     /// Require it at once, and cut what doesn't comply; connections fail until all nodes have it
     #[arg(long)]
     now: bool,
@@ -58,7 +61,8 @@ pub(super) struct Apply {
 
 #[derive(Args)]
 pub(super) struct Rollback {
-    /// Go back to the policies of this revision [default: the last that differ]
+    /// Go back to the policies of this revision [default: those before the last apply that
+    /// hasn't been rolled back]
     #[arg(long, value_name = "REVISION")]
     to: Option<u32>,
     #[command(flatten)]
@@ -79,44 +83,55 @@ impl Preview {
         let mut body = self.choice.body()?;
         body["since"] = self.since.into();
         let found = client()?.call("POST", "/v1/preview", &body)?;
-        let count = |list: &str| items(&found[list]).count();
-        let mut said = vec![
-            format!("With {}:", plain(&found["policy"])),
-            format!("nodes that would change: {}", found["affected_nodes"]),
-            format!("clients that would be cut off: {}", count("clients")),
-            format!("clients that would still be admitted: {}", found["admitted_clients"]),
-        ];
-        if count("nodes") > 0 {
-            said.extend([String::new(), "Apply would be refused:".to_owned()]);
-            said.extend(lines(&found["nodes"], [("NODE", "node"), ("WHY", "reason")]));
-        }
-        for (list, title) in [
-            ("clients", "Clients that would be cut off:"),
-            ("servers", "Servers that would be cut off unless they can do more:"),
-        ] {
-            if count(list) > 0 {
-                said.extend([String::new(), title.to_owned()]);
-                let columns = [
-                    ("PEER", "peer"),
-                    ("NODE", "node"),
-                    ("SNI", "sni"),
-                    ("SEEN", "connections"),
-                    ("LAST", "last_seen"),
-                    ("WHY", "reason"),
-                ];
-                said.extend(lines(&found[list], columns));
-            }
-        }
-        if count("already_refused") > 0 {
-            said.push(format!(
-                "{} more are refused already; --format json lists them",
-                count("already_refused")
-            ));
-        }
-        said.extend([String::new(), "Not seen:".to_owned()]);
-        said.extend(items(&found["unseen"]).map(|note| format!("- {}", plain(note))));
-        print_lines(&self.output, said, found)
+        print_preview(&self.output, found)
     }
+}
+
+fn print_preview(output: &Output, found: Value) -> Result<()> {
+    let count = |list: &str| items(&found[list]).count();
+    let mut said = vec![
+        format!("With {}:", plain(&found["policy"])),
+        format!("nodes that would change: {}", found["affected_nodes"]),
+        format!("clients that would be cut off: {}", count("clients")),
+        format!("clients that would still be admitted: {}", found["admitted_clients"]),
+    ];
+    said.extend(ended_rules(&found).map(|rule| format!("label rule that would end: {rule}")));
+    if count("nodes") > 0 {
+        said.extend([String::new(), "Apply would be refused:".to_owned()]);
+        said.extend(lines(&found["nodes"], [("NODE", "node"), ("WHY", "reason")]));
+    }
+    for (list, title) in [
+        ("clients", "Clients that would be cut off:"),
+        ("servers", "Servers that would be cut off unless they can do more:"),
+    ] {
+        if count(list) > 0 {
+            said.extend([String::new(), title.to_owned()]);
+            let columns = [
+                ("PEER", "peer"),
+                ("NODE", "node"),
+                ("SNI", "sni"),
+                ("SEEN", "connections"),
+                ("LAST", "last_seen"),
+                ("WHY", "reason"),
+            ];
+            said.extend(lines(&found[list], columns));
+        }
+    }
+    if count("already_refused") > 0 {
+        said.push(format!(
+            "{} more are refused already; --format json lists them",
+            count("already_refused")
+        ));
+    }
+    said.extend([String::new(), "Not seen:".to_owned()]);
+    said.extend(items(&found["unseen"]).map(|note| format!("- {}", plain(note))));
+    print_lines(output, said, found)
+}
+
+/// Such as `compatible for tier=edge`.
+fn ended_rules(answer: &Value) -> impl Iterator<Item = String> {
+    let table = rows(&answer["ended_label_rules"], [("", "policy"), ("", "labels")]);
+    table.into_iter().skip(1).map(|[policy, labels]| format!("{policy} for {labels}"))
 }
 
 impl Apply {
@@ -135,7 +150,19 @@ impl Rollback {
 impl Manner {
     fn roll_out(self, client: &mut Client, route: &str, mut body: Value) -> Result<()> {
         (body["now"], body["force"]) = (self.now.into(), self.force.into());
-        let begun = client.call("POST", route, &body)?;
+        if self.cut_off {
+            body["cut_off"] = true.into();
+        }
+        let begun = match client.call("POST", route, &body) {
+            Ok(begun) => begun,
+            Err(error) => {
+                let refusal = error.downcast_ref().map(|Rejected(answer)| answer);
+                if let Some(preview) = refusal.filter(|answer| answer["clients"].is_array()) {
+                    print_preview(&self.output, preview.clone())?;
+                }
+                return Err(error);
+            }
+        };
         let [policy, previous] =
             ["policy", "previous_policy"].map(|field| printable(&plain(&begun[field])));
         if begun["changed"] == true {
@@ -143,8 +170,11 @@ impl Manner {
         } else {
             eprintln!("revision {} has {policy} already", begun["revision"]);
         }
+        ended_rules(&begun).for_each(|rule| eprintln!("ended the label rule {}", printable(&rule)));
         let mut state = self.follow.until_done(client, &begun["rollout"], follow::meaning)?;
-        state["changed"] = begun["changed"].clone();
+        for field in ["changed", "ended_label_rules"] {
+            state[field] = begun[field].clone();
+        }
 
         let (revision, waiting) = (state["revision"].clone(), follow::waiting(&state));
         let (step, is_finished) = (follow::meaning(&state["step"]), state["finished"] == true);
@@ -159,8 +189,13 @@ impl Manner {
         };
         print_lines(&self.output, vec![said], state)?;
         if !is_finished {
+            // By then it may have finished, and a plain `rollback` would go further back.
+            let otherwise = match &begun["to"] {
+                Value::Null => "repeat it with --force, or roll back".to_owned(),
+                to => format!("run `qshield control rollback --to {to} --force`"),
+            };
             bail!(
-                "stopped for {waiting}; it goes on by itself once they confirm or are removed, or repeat it with --force, or roll back"
+                "stopped for {waiting}; it goes on by itself once they confirm or are removed, or {otherwise}"
             );
         } else if !waiting.is_empty() {
             eprintln!(

@@ -41,9 +41,9 @@ enum Command {
     Remove(members::Remove),
     /// Name the clients and nodes that a policy would cut off
     Preview(change::Preview),
-    /// Roll a policy out
+    /// Roll a policy out, unless it would cut off a known client
     Apply(change::Apply),
-    /// Roll the policy before this one out again, as a new revision
+    /// Undo the last apply, as a new revision; repeat it to go further back
     Rollback(change::Rollback),
     /// Show the latest rollout, and the last day's alerts
     Status(Output),

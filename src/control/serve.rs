@@ -4,11 +4,11 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::Args;
 use qshield_control::Address;
 use qshield_control::plane::{
-    self, MAX_CERTIFICATE_LIFETIME, MAX_EXPIRED_GRACE, Settings, Unattended,
+    self, DatabaseUrl, MAX_CERTIFICATE_LIFETIME, MAX_EXPIRED_GRACE, Settings, Unattended,
 };
 use qshield_proxy::ListenAddress;
 use qshield_proxy::settings::{CertificateFiles, Conflict, IpNet, network};
@@ -26,7 +26,8 @@ pub(super) struct Serve {
     /// Where nodes reach this replica, as HOST:PORT; repeat it for several [default: --listen]
     #[arg(long, value_name = "ADDR", value_delimiter = ',')]
     advertise: Vec<Address>,
-    /// postgres://USER:PASSWORD@HOST/DATABASE, which replicas share [default: SQLite in the home]
+    /// postgres://USER:PASSWORD@HOST/DATABASE, which replicas share. A server on another host must pass
+    /// sslmode=verify-full, unless the URL has another mode [default: SQLite in the home]
     #[arg(long, value_name = "URL", env = "QSHIELD_DATABASE", hide_env_values = true)]
     database: Option<String>,
     /// A chain to show browsers and other outside clients [default: one from the fleet's keys]
@@ -79,7 +80,8 @@ impl Serve {
         }
         let certificates =
             CertificateFiles::pair(cert, key).unwrap_or_else(|bad| usage("control serve", bad));
-        let (home, database) = (home.to_owned(), database.map(zeroize::Zeroizing::new));
+        let database = database.map(|url| DatabaseUrl::prepare(&zeroize::Zeroizing::new(url)));
+        let (home, database) = (home.to_owned(), database.transpose().context("--database")?);
         let _flush_at_exit = logging::start();
         plane::serve(Settings {
             home,

@@ -8,10 +8,10 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::thread::JoinHandle;
 
 use rustix::process::Signal;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::sandbox::Finished;
-use super::{Gateway, PATIENCE, Sandbox, backend, eventually};
+use super::{Gateway, PATIENCE, Sandbox, backend, column, eventually};
 
 pub struct Fleet {
     pub plane: Gateway,
@@ -25,6 +25,9 @@ pub struct Pair {
     pub server: Gateway,
     pub client: Gateway,
 }
+
+/// Grants and invites for a backup to hold. Each is in the sandbox as `NAME.token`.
+pub struct Tokens;
 
 /// New connections, one after another on each of a few threads.
 pub struct Load {
@@ -146,6 +149,60 @@ impl Fleet {
     pub fn stall(&self, frozen: &Gateway, apply: &str) -> String {
         frozen.signal(Signal::STOP);
         self.fails(&format!("apply {apply} --timeout 500ms"))
+    }
+}
+
+impl Tokens {
+    const JOIN: &str = "serve --listen 0 --public --join-file";
+
+    pub fn make(fleet: &Fleet) -> Self {
+        for name in ["kept", "revoked"] {
+            let granted = fleet.json(&format!("grant --name {name}"));
+            fleet.sandbox.write(&format!("{name}.token"), granted["token"].as_str().unwrap());
+        }
+        for name in ["open", "used", "withdrawn"] {
+            fleet.sandbox.write(&format!("{name}.token"), fleet.invite(name));
+        }
+        Self
+    }
+
+    /// The node `used` is stopped again, so it tells a restored control plane nothing.
+    pub fn end_some(&self, fleet: &Fleet) {
+        drop(fleet.restart("used", &format!("{} used.token", Self::JOIN)));
+        fleet.json("remove withdrawn");
+        fleet.json("revoke revoked");
+    }
+
+    #[track_caller]
+    pub fn assert_ended_stay_so(&self, fleet: &Fleet) {
+        Self::assert_refused(fleet, &["revoked"], &["used", "withdrawn"]);
+    }
+
+    #[track_caller]
+    pub fn assert_all_ended(&self, fleet: &Fleet) {
+        Self::assert_refused(fleet, &["kept", "revoked"], &["open", "used", "withdrawn"]);
+    }
+
+    #[track_caller]
+    pub fn assert_others_work(&self, fleet: &Fleet) {
+        assert_eq!(
+            column(&fleet.json("grants --token-file kept.token")["grants"], "name"),
+            json!(["kept"])
+        );
+        assert_eq!(column(&fleet.json("nodes")["invites"], "name"), json!(["open"]));
+        fleet.restart("open", &format!("{} open.token", Self::JOIN));
+    }
+
+    #[track_caller]
+    fn assert_refused(fleet: &Fleet, grants: &[&str], invites: &[&str]) {
+        for name in grants {
+            let said = fleet.fails(&format!("status --token-file {name}.token"));
+            assert!(said.contains("neither expired nor revoked"), "{said}");
+        }
+        for name in invites {
+            let done = fleet.sandbox.run(&format!("{} {name}.token --home again", Self::JOIN));
+            assert!(done.code == 1 && done.stderr.contains("has been used"), "{done:?}");
+        }
     }
 }
 

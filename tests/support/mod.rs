@@ -10,11 +10,12 @@ mod namespace;
 pub mod qkd;
 pub mod relay;
 mod sandbox;
+pub mod stored_fleet;
 
 use std::time::{Duration, Instant};
 
 #[allow(unused_imports)]
-pub use fleet::{Fleet, Load, Pair, echoes};
+pub use fleet::{Fleet, Load, Pair, Tokens, echoes};
 pub use gateway::Gateway;
 #[allow(unused_imports)]
 pub use namespace::in_own_network;

@@ -8,6 +8,7 @@ use super::Gateway;
 pub struct Sandbox {
     folder: tempfile::TempDir,
     has_own_clock: bool,
+    keeps_timers: bool,
 }
 
 #[derive(Debug)]
@@ -19,13 +20,22 @@ pub struct Finished {
 
 impl Sandbox {
     pub fn new() -> Self {
-        Self { folder: tempfile::tempdir().unwrap(), has_own_clock: false }
+        Self { folder: tempfile::tempdir().unwrap(), has_own_clock: false, keeps_timers: false }
     }
 
     /// Its qshields take their time from libfaketime, so that no test waits a limit out.
     pub fn with_own_clock() -> Self {
         let sandbox = Self { has_own_clock: true, ..Self::new() };
         sandbox.set_clock("+0");
+        sandbox
+    }
+
+    /// Its qshields start from this date, by libfaketime. Their timers run as usual.
+    pub fn at_date(date: &str) -> Self {
+        let sandbox = Self { keeps_timers: true, ..Self::with_own_clock() };
+        let offset =
+            date.parse::<jiff::Timestamp>().unwrap().duration_since(jiff::Timestamp::now());
+        sandbox.set_clock(&format!("{:+}", offset.as_secs()));
         sandbox
     }
 
@@ -68,6 +78,7 @@ impl Sandbox {
             command.env("LD_PRELOAD", "/usr/$LIB/faketime/libfaketimeMT.so.1");
             command.env("FAKETIME_TIMESTAMP_FILE", self.path("clock"));
             command.env("FAKETIME_NO_CACHE", "1").env("FAKETIME_DISABLE_SHM", "1");
+            command.envs(self.keeps_timers.then_some(("FAKETIME_DONT_FAKE_MONOTONIC", "1")));
         }
         command
     }

@@ -210,7 +210,7 @@ fn check_figures(fleet: &Fleet) {
     shows(&service, "alert-count", &["in 1 year"]);
 
     // A rollout that cuts clients off, and then one that a dead node holds up.
-    fleet.json("apply post-quantum");
+    fleet.json("apply post-quantum --cut-off");
     assert!((0..5).all(|_| !visit(fleet, &web, &classical)));
     let [page] = auditor.reads(["?period=1h"]);
     shows(&page, "key-exchange", &["66.66%", "Enforced now"]);
@@ -218,7 +218,7 @@ fn check_figures(fleet: &Fleet) {
     assert_eq!(rows(&page, "services", &[0, 5]), ["web | 5", "db | 0"]);
 
     pair.server.kill();
-    fleet.fails("apply hqc --timeout 1s");
+    fleet.fails("apply hqc --cut-off --timeout 1s");
     let [page] = auditor.reads(["?"]);
     shows(&page, "policy", &["post-quantum or hqc", "rolling out"]);
     shows(&page, "key-exchange", &["Required; 1 node unconfirmed"]);

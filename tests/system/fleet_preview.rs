@@ -100,7 +100,7 @@ fn preview_names_exactly_the_clients_that_the_apply_then_refuses() {
         let named = preview["clients"].as_array().unwrap().iter();
         let named: BTreeSet<_> =
             named.map(|one| one["peer"].as_str().unwrap().to_owned()).collect();
-        fleet.json(&format!("apply {policy}"));
+        fleet.json(&format!("apply {policy} --cut-off"));
         let refused = visit_with_all(&fleet.sandbox, web.address());
 
         assert_eq!(named, refused, "under {policy}: {preview:#}");

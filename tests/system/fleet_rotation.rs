@@ -48,7 +48,7 @@ fn pairs_go_to_each_policy_and_back_with_no_failure_while_openssl_is_shut_out() 
         ("cnsa2", "MLKEM1024", "ML-DSA-87"),
         ("lattice-free", "X25519HQC3", "SLH-DSA-SHA2-128f"),
     ] {
-        assert_eq!(fleet.json(&format!("apply {policy}"))["confirmed"], 5);
+        assert_eq!(fleet.json(&format!("apply {policy} --cut-off"))["confirmed"], 5);
         visit(&fleet, &web, "X25519MLKEM768").assert_refused("handshake failure");
         if policy == "cnsa2" {
             visit(&fleet, &web, group).assert_served().assert_says("mldsa87");

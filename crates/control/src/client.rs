@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
 use hyper::Request;
@@ -33,6 +33,10 @@ pub struct Client {
 /// No answer came, so the request may or may not have had its effect.
 #[derive(Debug)]
 pub struct Unreachable;
+
+/// The whole answer to a request that changed nothing.
+#[derive(Debug)]
+pub struct Rejected(pub Value);
 
 struct Session {
     dialler: Dialler,
@@ -107,7 +111,7 @@ impl Client {
                 self.call(method, path, body)
             }
             503 => Err(anyhow::Error::msg(problem).context(Unreachable)),
-            _ => bail!(problem),
+            _ => Err(Rejected(answer).into()),
         }
     }
 }
@@ -176,6 +180,14 @@ impl std::fmt::Display for Unreachable {
         f.write_str("the control plane can't answer")
     }
 }
+
+impl std::fmt::Display for Rejected {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.0["error"].as_str().unwrap_or_default())
+    }
+}
+
+impl std::error::Error for Rejected {}
 
 #[cfg(test)]
 mod tests {

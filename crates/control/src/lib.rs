@@ -19,7 +19,7 @@ mod wire;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use aws_lc_rs::digest::{SHA256, digest};
-pub use client::{Client, Unreachable};
+pub use client::{Client, Rejected, Unreachable};
 pub use names::{Address, label, labels};
 pub use token::Token;
 

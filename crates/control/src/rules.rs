@@ -34,6 +34,12 @@ pub(crate) struct Rule {
     pub(crate) policy: Policy,
 }
 
+#[derive(Serialize)]
+pub(crate) struct EndedRule {
+    labels: Labels,
+    policy: String,
+}
+
 impl Rules {
     pub(crate) fn of(fleet: Policy) -> Self {
         Self { fleet, labelled: Vec::new(), flows: Vec::new() }
@@ -57,6 +63,17 @@ impl Rules {
             rules.labelled.push(Rule { labels, policy });
         }
         rules
+    }
+
+    /// The label rules that `next` drops or replaces.
+    pub(crate) fn ended_by(&self, next: &Self) -> Vec<EndedRule> {
+        let ended = self.labelled.iter().filter(|rule| !next.labelled.contains(rule));
+        ended
+            .map(|rule| EndedRule {
+                labels: rule.labels.clone(),
+                policy: rule.policy.name().to_owned(),
+            })
+            .collect()
     }
 
     pub(crate) fn policy_for(&self, labels: &Labels) -> &Policy {

@@ -5,6 +5,7 @@ mod bpf;
 mod call;
 mod cgroup;
 mod child;
+mod environment;
 mod firewall;
 mod nft_session;
 mod pkcs11;
@@ -14,6 +15,7 @@ mod tun;
 
 pub use addresses::own_addresses;
 pub use child::end_with_this_thread;
+pub use environment::set_environment;
 pub use firewall::{NftChanges, check_nft, list_nft_table, reset_connections, run_nft};
 pub use nft_session::NftSession;
 pub use pkcs11::pkcs11_mechanisms;

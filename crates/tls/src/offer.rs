@@ -72,7 +72,7 @@ impl Offer {
                 algorithm::by_tls_code(Purpose::KeyExchange, code).is_some()
             }),
             schemes: known(&self.schemes, &|code| {
-                algorithm::by_tls_code(Purpose::Signature, code).is_some()
+                algorithm::by_tls_code(Purpose::Signature, code).is_some() || code == FOLLOWS_FLEET
             }),
             suites: known(&self.suites, &|code| Suite::by_code(code).is_some()),
         }

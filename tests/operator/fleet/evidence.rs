@@ -3,7 +3,9 @@
 use rustls::crypto::aws_lc_rs::kx_group::X25519;
 use serde_json::Value;
 
+use super::api::{call, grant};
 use super::{assert_says, each};
+use crate::api::bearer;
 use crate::client::Abilities;
 use crate::support::{Fleet, backend, eventually};
 
@@ -23,7 +25,7 @@ fn evidence_holds_the_policies_the_traffic_against_targets_and_the_gaps() {
         fleet.visit(web.address(), "web", abilities).unwrap();
     }
     drop(fleet.serve("crashed", ""));
-    fleet.json("apply hybrid --force");
+    fleet.json("apply hybrid --force --cut-off");
 
     let report = fleet.json("evidence --out e.json")["report"].take();
     assert_eq!(
@@ -137,4 +139,27 @@ fn a_policy_is_in_force_until_its_successor_finishes() {
     let over = policies();
     assert_eq!(each(&over, "state"), ["finished", "finished"]);
     assert_eq!(over[0]["replaced"], over[1]["finished"]);
+}
+
+#[test]
+fn a_removed_nodes_classical_peers_stay_on_record() {
+    let fleet = Fleet::new();
+    fleet.json("apply compatible");
+    let flags = format!("--public --to {}", backend::echo());
+    let mut web = fleet.serve("web", &flags);
+    let classical = Abilities { groups: &[X25519], ..Abilities::default() };
+    fleet.visit(web.address(), "web", classical).unwrap();
+    // Before the node's next report is due.
+    fleet.json("remove web");
+    web.wait_for_exit();
+
+    let peers = fleet.json("evidence")["report"]["classical_peers"].take();
+    assert_eq!(each(&peers["busiest"], "node"), ["web"]);
+    assert_eq!(fleet.json("traffic")["classical_peers"], peers["busiest"]);
+    let page = call(&fleet, "GET /", &bearer(&grant(&fleet, "auditor")), &Value::Null).body;
+    assert!(page.contains("Who is still classical") && !page.contains("No classical peer"));
+
+    // They are its successor's clients too.
+    let _again = fleet.serve("web", &flags);
+    assert_eq!(each(&fleet.json("preview hybrid")["clients"], "node"), ["web"]);
 }

@@ -215,6 +215,8 @@ fn evidence_lists_1000_peers_and_10_000_gaps_and_a_node_keeps_4096_clients(plane
     eventually("it is stored", || plane.fleet.sql("SELECT MAX(overflowed_at) FROM nodes") != [0]);
     let counts = "SELECT COUNT(*) FROM sightings UNION ALL SELECT COUNT(*) FROM sightings WHERE detail LIKE '%new%'";
     assert_eq!(plane.fleet.sql(counts), [4096, 1]);
+    let peers = &plane.get("/v1/evidence")["report"]["classical_peers"];
+    assert_eq!(peers["incomplete_nodes"], json!(["a"]));
 }
 
 fn the_inventory_holds_200_000_findings(plane: &Administered) {

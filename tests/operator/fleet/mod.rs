@@ -1,6 +1,7 @@
 //! The control plane and its nodes.
 
 mod api;
+mod applying;
 mod channel;
 mod crashes;
 mod damage;
@@ -13,6 +14,7 @@ mod membership;
 mod previewing;
 mod restoring;
 mod rollout;
+mod stored;
 mod tampering;
 
 use std::io;

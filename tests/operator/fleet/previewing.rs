@@ -80,7 +80,7 @@ fn preview_names_exactly_the_clients_that_the_apply_then_refuses() {
         let mut named: Vec<String> =
             preview["clients"].as_array().unwrap().iter().map(name).collect();
         named.sort();
-        fleet.json(&format!("apply {policy}"));
+        fleet.json(&format!("apply {policy} --cut-off"));
         assert_eq!((&named, named.len()), (&refused(), count), "{policy}");
         assert!(
             each(&fleet.json("preview lattice-free")["already_refused"], "peer").len() >= count
@@ -180,7 +180,7 @@ fn an_alert_is_raised_when_failures_timeouts_or_downgrades_jump_after_a_rollout(
     visit(&[X25519], true);
     assert_eq!(kinds(), ["downgrades"]);
 
-    fleet.json("apply hqc");
+    fleet.json("apply hqc --cut-off");
     visit(&[X25519MLKEM768], false);
     let _stalled = [(); 6].map(|()| tcp(node.address()));
     // Nobody has to ask.

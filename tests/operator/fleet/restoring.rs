@@ -2,9 +2,12 @@
 
 use std::fs;
 
+use super::api::grant;
 use super::{DATABASE, LAST_REVISION, assert_says, each};
 use crate::client::Abilities;
-use crate::support::{Fleet, echoes, eventually};
+use crate::support::{Fleet, Tokens, echoes, eventually};
+
+const REVOKED_TOKENS: &str = "home/control/revoked-tokens.json";
 
 fn restore(fleet: &Fleet) {
     fs::copy(fleet.sandbox.path("backup.db"), fleet.sandbox.path(DATABASE)).unwrap();
@@ -48,18 +51,62 @@ fn a_last_revision_that_could_not_be_written_is_written_once_it_can_be() {
 }
 
 #[test]
-fn an_invite_that_a_restore_revives_brings_no_removed_node_back() {
+fn a_restore_revives_no_token_and_keeps_those_that_were_valid() {
     let mut fleet = Fleet::new();
-    let command = format!("serve --listen 0 --join {}", fleet.invite("a"));
+    let tokens = Tokens::make(&fleet);
     fleet.json("backup backup.db");
-    drop(fleet.restart("a", &command));
-    fleet.json("remove a");
-    eventually("the home has it", || fleet.sandbox.read(LAST_REVISION).contains("\"revision\":2"));
+    tokens.end_some(&fleet);
+    // Twice, since the first restore mustn't use the record up.
+    for _ in 0..2 {
+        fleet.kill_plane();
+        restore(&fleet);
+        fleet.start_plane();
+        tokens.assert_ended_stay_so(&fleet);
+    }
+    let report = fleet.json("evidence")["report"].take();
+    assert_eq!(each(&report["exceptions"], "kind"), ["restored"]);
+    tokens.assert_others_work(&fleet);
+    fleet.restart("used", "serve --listen 0 --public");
+}
+
+#[test]
+fn a_restore_on_a_new_host_revokes_every_token() {
+    let mut fleet = Fleet::new();
+    let tokens = Tokens::make(&fleet);
+    fleet.json("backup backup.db");
+    tokens.end_some(&fleet);
+    fleet.kill_plane();
+    fleet.sandbox.write(REVOKED_TOKENS, "{");
+    fleet.sandbox.fails("control serve --listen 0", 1, "revoked-tokens.json is damaged");
+
+    restore(&fleet);
+    for file in [REVOKED_TOKENS, LAST_REVISION] {
+        fs::remove_file(fleet.sandbox.path(file)).unwrap();
+    }
+    fleet.start_plane();
+    fleet.plane.wait_for("revoked the grants [\"kept\", \"revoked\"]");
+    tokens.assert_all_ended(&fleet);
+
+    fleet.sandbox.write("new.token", grant(&fleet, "kept"));
+    fleet.kill_plane();
+    fleet.start_plane();
+    fleet.json("status --token-file new.token");
+}
+
+#[test]
+fn a_node_shows_that_the_whole_home_was_restored_and_every_token_is_revoked() {
+    let mut fleet = Fleet::new();
+    let (tokens, _witness) = (Tokens::make(&fleet), fleet.serve("witness", ""));
+    fleet.json("backup backup.db");
+    let saved = [REVOKED_TOKENS, LAST_REVISION].map(|file| (file, fleet.sandbox.read(file)));
+    tokens.end_some(&fleet);
+    fleet.json("remove used");
     fleet.kill_plane();
     restore(&fleet);
+    saved.iter().for_each(|(file, text)| fleet.sandbox.write(file, text));
     fleet.start_plane();
-    assert_eq!(each(&fleet.json("nodes")["invites"], "name"), ["a"]);
-    fleet.sandbox.fails(&format!("{command} --home again"), 1, "the token has been used");
+    fleet.plane.wait_for("took up revision 2");
+    tokens.assert_all_ended(&fleet);
 }
 
 #[test]

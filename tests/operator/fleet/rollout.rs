@@ -28,7 +28,7 @@ fn pairs_move_to_each_fallback_and_back_with_no_failed_connection() {
         for (policy, group, signature) in
             [(policy, group, signature), ("post-quantum", "X25519MLKEM768", "ML-DSA-65")]
         {
-            let done = fleet.json(&format!("apply {policy}"));
+            let done = fleet.json(&format!("apply {policy} --cut-off"));
             assert_eq!(
                 (done["confirmed"].as_u64(), each(&done["steps"], "step").len()),
                 (Some(6), steps)
@@ -89,7 +89,7 @@ fn an_http_connection_that_a_rollout_leaves_behind_gets_one_last_answer() {
             Client::new(&fleet.sandbox, abilities).handshake(tcp(api.address()), "api").unwrap()
         });
     fleet.sandbox.write("patient.toml", "extends = 'cnsa2'\ndrain = '1h'");
-    fleet.json("apply patient.toml");
+    fleet.json("apply patient.toml --cut-off");
     api.wait_for_metric("qshield_connections_draining", "", 2);
 
     // A drain is no shelter from a removal.

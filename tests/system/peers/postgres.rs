@@ -1,6 +1,6 @@
 //! A scratch PostgreSQL server that asks for a SCRAM password, and its clients.
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
@@ -9,7 +9,7 @@ use std::process::Command;
 use rustix::process::Signal;
 use socket2::Socket;
 
-use super::certificates::{Chain, P256};
+use super::certificates::{Chain, FOR_LOCALHOST, P256};
 use super::{Process, running_as_root};
 use crate::support::{Sandbox, backend};
 
@@ -28,10 +28,18 @@ pub struct Postgres {
 impl Postgres {
     /// `ssl` is the server's setting of that name.
     pub fn start(ssl: &str) -> Self {
+        Self::start_at(Ipv4Addr::LOCALHOST, ssl)
+    }
+
+    /// Any other address than loopback is for a test that has a network of its own.
+    pub fn start_at(ip: Ipv4Addr, ssl: &str) -> Self {
         let folder = Sandbox::new();
-        let chain = Chain::uniform(&folder, P256);
+        let names = format!("-addext subjectAltName=DNS:localhost,IP:{ip}");
+        let names = if ip.is_loopback() { FOR_LOCALHOST } else { &names };
+        let chain = Chain::new(&folder, P256.name, [P256; 3], names);
         folder.write("password", PASSWORD);
-        if running_as_root() {
+        folder.write("hba.conf", "host all all all scram-sha-256");
+        if running_as_root() && !is_only_user() {
             Process::run(folder.command("chown", "-R postgres: .")).assert_success();
         }
         let cluster = "-D data -U tester --auth scram-sha-256 --pwfile password --no-sync";
@@ -43,8 +51,10 @@ impl Postgres {
         let (port, name) = (address.port(), &chain.name);
         let key_file = folder.path(&format!("{name}.key"));
         std::fs::set_permissions(key_file, PermissionsExt::from_mode(0o600)).unwrap();
+        let address = SocketAddr::from((ip, port));
+        let hba = if ip.is_loopback() { "" } else { "--hba_file=hba.conf" };
         let settings = format!(
-            "-D data -h 127.0.0.1 -p {port} --unix_socket_directories= --fsync=off --ssl={ssl} \
+            "-D data -h {ip} {hba} -p {port} --unix_socket_directories= --fsync=off --ssl={ssl} \
              --ssl_cert_file=../{name}.chain --ssl_key_file=../{name}.key \
              --ssl_ecdh_curve=prime256v1 --log_connections=on"
         );
@@ -138,6 +148,11 @@ fn launch(folder: &Sandbox, settings: &str) -> Process {
 
 /// PostgreSQL refuses to run as root, so it runs as whoever owns the folder.
 fn as_owner(folder: &Sandbox, name: &str, arguments: &str) -> Command {
+    if is_only_user() {
+        let mut command = folder.command("/usr/bin/unshare", "--map-user=1 --map-group=1");
+        command.env_clear().arg(program(name)).args(arguments.split_whitespace());
+        return command;
+    }
     let mut command = folder.command(program(name), arguments);
     command.env_clear();
     if running_as_root() {
@@ -145,6 +160,12 @@ fn as_owner(folder: &Sandbox, name: &str, arguments: &str) -> Command {
         command.uid(owner.uid()).gid(owner.gid());
     }
     command
+}
+
+/// As in `in_own_network`, where there is no other user to change to.
+fn is_only_user() -> bool {
+    let map = std::fs::read_to_string("/proc/self/uid_map").unwrap();
+    map.split_whitespace().nth(2) == Some("1")
 }
 
 /// From the newest server that Debian's packages have installed.

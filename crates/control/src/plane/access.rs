@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::store::{execute, fetch_all, fetch_optional};
-use super::{Plane, audit, refusal, refuse};
+use super::{Plane, audit, refusal, refuse, revocations};
 use crate::Token;
 use crate::clock::{self, Millis};
 use crate::names::word;
@@ -85,11 +85,13 @@ impl Plane {
 
     pub(super) async fn revoke_grant(&self, actor: &str, name: &str) -> Result<Value> {
         let (name, mut tx) = (word(name).map_err(refusal)?, self.store.write().await?);
+        revocations::add_grant(&mut tx, &name).await?;
         if execute!(tx, "DELETE FROM grants WHERE name = $1", &name) == 0 {
             return refuse(format!("{name} has no grant; `qshield control grants` lists them"));
         }
         audit::append(&mut tx, &self.keys, actor, "revoke", json!({ "name": name })).await?;
         tx.commit().await?;
+        self.save_revocations().await;
         Ok(json!({ "revoked": name }))
     }
 
@@ -119,6 +121,7 @@ impl Plane {
         );
         let row = row.filter(|(role, expires_at, seal)| {
             self.keys.is_sealed(&facts(&token, role, *expires_at), seal)
+                && !self.revocations.has(seal)
         });
         let role = row.and_then(|(role, ..)| Role::deserialize(Value::from(role)).ok());
         Ok(role.map(|role| Caller { actor: token.name.clone(), role }))

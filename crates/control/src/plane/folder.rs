@@ -7,10 +7,12 @@ use anyhow::{Context, Result, anyhow, ensure};
 use qshield_pki::{Credential, Trust, files};
 
 use super::keys;
+use super::revocations::Seals;
 use crate::Address;
 use crate::wire::{self, Directive};
 
 const FORMAT: u32 = 1;
+const REVOCATIONS: &str = "revoked-tokens.json";
 
 pub struct Folder(PathBuf);
 
@@ -71,6 +73,22 @@ impl Folder {
             &files::read(&self.0.join("last-revision.json"), wire::MAX_BYTES as u64).ok()?,
         )
         .ok()
+    }
+
+    /// Absent in a new home.
+    pub(super) fn revocations(&self) -> Result<Option<Seals>> {
+        let path = self.0.join(REVOCATIONS);
+        let read = || anyhow::Ok(serde_json::from_slice(&std::fs::read(&path)?)?);
+        path.try_exists()?.then(read).transpose().with_context(|| {
+            format!(
+                "{} is damaged; copy it from another replica, or delete it, which may revoke every grant and open invite",
+                path.display()
+            )
+        })
+    }
+
+    pub(super) fn store_revocations(&self, seals: &Seals) -> Result<()> {
+        Ok(files::write_public(&self.0.join(REVOCATIONS), &serde_json::to_string(seals)?)?)
     }
 
     pub(super) fn store_last_revision(&self, last: &Directive) -> Result<()> {

@@ -6,8 +6,8 @@ use anyhow::Result;
 use serde_json::{Value, json};
 use tracing::info;
 
-use super::store::{execute, fetch_one, fetch_optional};
-use super::{Plane, audit, keys, nodes, refusal, refuse};
+use super::store::{Connection, execute, fetch_one, fetch_optional};
+use super::{Plane, audit, keys, nodes, refusal, refuse, revocations};
 use crate::clock::{self, Millis};
 use crate::names::{Labels, Member, node_name};
 use crate::rules::STANDBY;
@@ -83,12 +83,13 @@ impl Plane {
             "SELECT labels, expires_at, seal, used_by FROM invites WHERE name = $1",
             &name
         );
-        let row = row.filter(|(labels, expires_at, seal, _)| {
-            self.keys.is_sealed(&facts(&name, labels, *expires_at, secret), seal)
+        let row = row.filter(|(labels, expires_at, seal, used_by)| {
+            let is_revived = used_by.is_none() && self.revocations.has(seal);
+            self.keys.is_sealed(&facts(&name, labels, *expires_at, secret), seal) && !is_revived
         });
         let Some((labels, expires_at, _, used_by)) = row else {
             return refuse(
-                "the token is unknown here, or was withdrawn; get a new one from `qshield control invite`",
+                "the token has been used, was withdrawn or is unknown here; get a new one from `qshield control invite`",
             );
         };
         let enrolled: Option<(Option<Millis>,)> =
@@ -112,6 +113,7 @@ impl Plane {
                     digest,
                     &member.name
                 );
+                revocations::add_invite(&mut tx, &member.name).await?;
                 nodes::insert(
                     &mut tx,
                     &self.keys,
@@ -133,6 +135,7 @@ impl Plane {
         }
         let directive = head.directive();
         tx.commit().await?;
+        self.save_revocations().await;
 
         let issued = self.issue_certificates(member.clone(), keys).await?;
         info!("enrolled {} from {address}", member.name);
@@ -143,6 +146,12 @@ impl Plane {
             directive,
         })
     }
+}
+
+/// Says whether there was one.
+pub(super) async fn delete(db: &mut Connection, name: &str) -> Result<bool> {
+    revocations::add_invite(db, name).await?;
+    Ok(execute!(db, "DELETE FROM invites WHERE name = $1", name) > 0)
 }
 
 fn facts(name: &str, labels: &str, expires_at: Millis, secret: &str) -> Value {

@@ -1,13 +1,15 @@
 //! The control plane. All that it knows is in its database and its key folder, so any replica can
-//! do any job, and one that is killed loses nothing.
+//! do any job, and one that is killed loses nothing. Its home has copies of what a restore mustn't undo.
 
 mod access;
 mod alerts;
 mod api;
+mod applying;
 mod audit;
 mod backup;
 mod confirmations;
 mod dashboard;
+mod database_url;
 mod findings;
 mod flows;
 mod folder;
@@ -23,6 +25,8 @@ mod preview;
 mod progress;
 mod recovery;
 mod report;
+mod revocations;
+mod rollback;
 mod rollout;
 mod schema;
 mod serve;
@@ -49,6 +53,7 @@ use tokio::sync::{Notify, mpsc, watch};
 pub(crate) use self::api::USER_HEADER;
 pub use self::backup::back_up;
 use self::confirmations::Confirmations;
+pub use self::database_url::DatabaseUrl;
 pub use self::flows::Unattended;
 pub use self::folder::Folder;
 use self::head::Head;
@@ -74,6 +79,7 @@ struct Plane {
     refreshing: tokio::sync::Mutex<()>,
     /// Each attached node's session ends when its entry is replaced.
     sessions: Mutex<HashMap<Holder, watch::Sender<()>>>,
+    revocations: revocations::Revocations,
     strangers: strangers::Strangers,
     confirmations: Confirmations,
     new_findings: Notify,

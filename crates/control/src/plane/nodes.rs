@@ -1,6 +1,7 @@
 //! The register of nodes.
 
 use std::net::IpAddr;
+use std::time::Duration;
 
 use anyhow::Result;
 use qshield_proxy::intercept::Enforcement;
@@ -12,11 +13,14 @@ use super::issuing::NodePeer;
 use super::planning::Act;
 use super::rollout::Wait;
 use super::store::{Connection, execute, fetch_all, fetch_optional};
-use super::{Keys, Plane, audit, refusal, refuse, telemetry, upkeep};
+use super::{Keys, Plane, audit, invites, refusal, refuse, telemetry, upkeep};
 use crate::clock::{self, Millis};
 use crate::names::{Labels, Member, node_name};
 use crate::revision::{Position, Step};
 use crate::wire::{Description, MAX_HOST_ADDRESSES};
+
+/// The longest that a removal waits for the last reports of the nodes that it removes.
+const LAST_REPORT_PATIENCE: Duration = Duration::from_secs(1);
 
 /// What a policy or a flow is judged against.
 pub(super) struct Facts {
@@ -79,10 +83,14 @@ pub(super) async fn forget(db: &mut Connection, holder: &str) -> Result<()> {
         fetch_optional!(db, "SELECT name, reported_until FROM nodes WHERE holder = $1", holder);
     let Some((name, reported_until)) = row else { return Ok(()) };
     telemetry::note_gap(db, &name, reported_until, clock::now()).await?;
+    // Its sightings stay, since they are part of the record of a period.
+    execute!(
+        db,
+        "INSERT INTO removed_nodes SELECT holder, name, overflowed_at FROM nodes WHERE holder = $1 ON CONFLICT DO NOTHING",
+        holder
+    );
     execute!(db, "DELETE FROM nodes WHERE holder = $1", holder);
-    execute!(db, "DELETE FROM sightings WHERE holder = $1", holder);
-    execute!(db, "DELETE FROM invites WHERE name = $1", name);
-    Ok(())
+    invites::delete(db, &name).await.map(drop)
 }
 
 pub(super) async fn facts(db: &mut Connection) -> Result<Vec<Facts>> {
@@ -198,7 +206,7 @@ impl Plane {
             }
             None => {
                 insert(&mut tx, &self.keys, member, clock::of(node.expires)).await?;
-                execute!(tx, "DELETE FROM invites WHERE name = $1", &node.name);
+                invites::delete(&mut tx, &node.name).await?;
                 let detail = json!({ "name": member.name, "labels": member.labels });
                 audit::append(&mut tx, &self.keys, audit::SELF, "readmit", detail).await?;
             }
@@ -242,11 +250,13 @@ impl Plane {
 
     /// Removes nodes, in one revision, and withdraws invites. All of them or none.
     pub(super) async fn remove(&self, actor: &str, names: &[String]) -> Result<Value> {
+        let names = names.iter().map(|name| node_name(name).map_err(refusal));
+        let names = qshield_tls::distinct(names.collect::<Result<Vec<_>>>()?);
+        self.collect_from(|name| names.iter().any(|one| one == name), LAST_REPORT_PATIENCE).await?;
         let mut tx = self.store.write().await?;
         let head = self.head_to_build_on(&mut tx).await?;
         let (mut removed, mut holders, mut withdrawn) = (Vec::new(), Vec::new(), Vec::new());
-        for name in qshield_tls::distinct(names.iter().map(|name| node_name(name))) {
-            let name = name.map_err(refusal)?;
+        for name in names {
             let row: Option<(String, String)> =
                 fetch_optional!(tx, "SELECT holder, seal FROM nodes WHERE name = $1", &name);
             if let Some((holder, seal)) = row {
@@ -260,7 +270,7 @@ impl Plane {
                 forget(&mut tx, &holder).await?;
                 holders.push(holder);
                 removed.push(name);
-            } else if execute!(tx, "DELETE FROM invites WHERE name = $1", &name) > 0 {
+            } else if invites::delete(&mut tx, &name).await? {
                 audit::append(&mut tx, &self.keys, actor, "withdraw", json!({ "name": name }))
                     .await?;
                 withdrawn.push(name);
@@ -281,6 +291,7 @@ impl Plane {
         }
         let revision = self.read_head(&mut tx).await?.revision().number;
         tx.commit().await?;
+        self.save_revocations().await;
         self.refresh().await?;
         Ok(json!({ "removed": removed, "withdrawn": withdrawn, "revision": revision }))
     }

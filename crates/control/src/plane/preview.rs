@@ -1,6 +1,7 @@
 //! Whom new rules would cut off, by the same choice that a listener makes.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::time::Duration;
 
 use anyhow::Result;
 use qshield_crypto::algorithm;
@@ -17,7 +18,7 @@ use super::{Plane, telemetry};
 use crate::clock::{self, Millis};
 use crate::names::Labels;
 use crate::revision::Stance;
-use crate::rules::Rules;
+use crate::rules::{EndedRule, Rules};
 
 const MAX_LISTED: usize = 10_000;
 const MAX_NAMED: usize = 20;
@@ -27,6 +28,7 @@ pub(super) struct Preview {
     policy: String,
     since: String,
     affected_nodes: usize,
+    ended_label_rules: Vec<EndedRule>,
     /// Any of these makes `apply` refuse.
     nodes: Vec<Problem>,
     clients: Vec<Client>,
@@ -50,22 +52,17 @@ struct Client {
 }
 
 impl Plane {
+    /// Also gives the rules that it compared with.
     pub(super) async fn preview(
         &self,
-        decide: impl FnOnce(&Rules) -> Rules,
+        decide: &impl Fn(&Rules) -> Rules,
         picked: &Labels,
         since: Millis,
-    ) -> Result<Preview> {
-        let (now, silent) = (clock::now(), self.collect().await?);
-        let since = since.max(now - sightings::KEPT);
+    ) -> Result<(Preview, Rules)> {
         let mut db = self.store.read().await?;
-        let (head, known) = (self.read_head(&mut db).await?, nodes::facts(&mut db).await?);
+        let (now, head) = (clock::now(), self.read_head(&mut db).await?);
+        let known = nodes::facts(&mut db).await?;
         vetting::check_picked(&mut db, picked, &known).await?;
-        let watched: Vec<(String, Millis, Millis)> =
-            fetch_all!(db, "SELECT name, enrolled_at, overflowed_at FROM nodes ORDER BY name");
-        let with_sightings: Vec<(String,)> =
-            fetch_all!(db, "SELECT DISTINCT holder FROM sightings");
-        let (gaps, _) = telemetry::gaps(&mut db, since, now).await?;
         drop(db);
 
         let (old, new) = (&head.revision().rules, &decide(&head.revision().rules));
@@ -75,23 +72,34 @@ impl Plane {
         };
         let is_affected =
             |node: &&Facts| matches!(stances(node), [before, after] if before != after);
-        let affected: HashMap<&str, &Facts> =
-            known.iter().filter(is_affected).map(|node| (node.name.as_str(), node)).collect();
+        let affected: HashSet<String> =
+            known.iter().filter(is_affected).map(|node| node.name.clone()).collect();
+        let silent = self.collect_from(|name| affected.contains(name), Duration::MAX).await?;
+
+        let (since, mut db) = (since.max(now - sightings::KEPT), self.store.read().await?);
+        // Again, since a node that has just started describes its listeners before it reports.
+        let known = nodes::facts(&mut db).await?;
+        let enrolled_later: Vec<(String,)> =
+            fetch_all!(db, "SELECT name FROM nodes WHERE enrolled_at > $1", since);
+        let overflowed = sightings::overflowed(&mut db, since).await?;
+        let with_sightings = sightings::nodes(&mut db).await?;
+        let (gaps, _) = telemetry::gaps(&mut db, since, now).await?;
+        drop(db);
+
         let mut preview = Preview {
             policy: new.describe(),
             since: clock::date(since),
             affected_nodes: affected.len(),
+            ended_label_rules: old.ended_by(new),
             nodes: vetting::vet(old, new, &known),
             ..Preview::default()
         };
-        let has_sightings: std::collections::HashSet<String> =
-            with_sightings.into_iter().map(|(holder,)| holder).collect();
         let mut new_ca = Vec::new();
         for node in
-            known.iter().filter(is_affected).filter(|node| has_sightings.contains(&node.holder))
+            known.iter().filter(is_affected).filter(|node| with_sightings.contains(&node.name))
         {
             let seen =
-                sightings::at_node(&mut *self.store.read().await?, &node.holder, since).await?;
+                sightings::at_node(&mut *self.store.read().await?, &node.name, since).await?;
             let admitted = preview.admitted_clients;
             let [before, after] = stances(node);
             preview.judge(node, seen, &before, &after);
@@ -109,17 +117,10 @@ impl Plane {
             vec![format!("a client that didn't connect since {} isn't known", preview.since)];
         let mut about = |names: Vec<&str>, what: &str| {
             let mut names: Vec<&str> =
-                names.into_iter().filter(|name| affected.contains_key(name)).collect();
+                names.into_iter().filter(|name| affected.contains(*name)).collect();
             names.sort_unstable();
             names.dedup();
             unseen.extend((!names.is_empty()).then(|| format!("{what}: {}", some_of(&names))));
-        };
-        let having = |fits: &dyn Fn(Millis, Millis) -> bool| {
-            watched
-                .iter()
-                .filter(|(_, enrolled, overflowed)| fits(*enrolled, *overflowed))
-                .map(|node| node.0.as_str())
-                .collect()
         };
         about(
             silent.iter().map(String::as_str).collect(),
@@ -130,11 +131,11 @@ impl Plane {
             "these nodes have gaps in their reports",
         );
         about(
-            having(&|enrolled, _| enrolled > since),
+            enrolled_later.iter().map(|(name,)| name.as_str()).collect(),
             "these nodes enrolled later, and have watched for less time",
         );
         about(
-            having(&|_, overflowed| overflowed >= since),
+            overflowed.iter().map(String::as_str).collect(),
             "these nodes saw more clients than are kept",
         );
         about(
@@ -147,11 +148,29 @@ impl Plane {
         {
             unseen.push(format!("a list stops at {MAX_LISTED}; preview by label to see the rest"));
         }
-        Ok(Preview { unseen, ..preview })
+        Ok((Preview { unseen, ..preview }, old.clone()))
     }
 }
 
 impl Preview {
+    /// Says whom it would cut off, if anyone. A problem that no flag overrides is left to the vetting.
+    pub(super) fn objection(&self) -> Option<String> {
+        let peers = BTreeSet::from_iter(
+            self.clients
+                .iter()
+                .chain(&self.servers)
+                .map(|one| format!("{} at {}", one.peer, one.node)),
+        );
+        let peers = Vec::from_iter(peers.iter().map(String::as_str));
+        (self.nodes.is_empty() && !peers.is_empty()).then(|| {
+            format!(
+                "nothing was pushed: it would cut off {}; upgrade them, or keep their nodes on another \
+                 policy by label, or repeat it with --cut-off (`cut_off` in the API)",
+                some_of(&peers)
+            )
+        })
+    }
+
     /// A peer that offered the same more than once is one entry, whatever it got each time.
     fn judge(&mut self, node: &Facts, seen: Vec<Seen>, old: &Stance, new: &Stance) {
         let mut merged: Vec<Seen> = Vec::new();
@@ -161,7 +180,11 @@ impl Preview {
             let place =
                 *places.entry((listener, route, peer, offer, chain)).or_insert(merged.len());
             match merged.get_mut(place) {
-                Some(later) => later.count += one.count,
+                Some(later) => {
+                    later.count += one.count;
+                    later.sighting.negotiated =
+                        later.sighting.negotiated.take().or(one.sighting.negotiated);
+                }
                 None => merged.push(one),
             }
         }
@@ -181,8 +204,9 @@ impl Preview {
             let list = match (&sighting.offer, verdict(old)) {
                 (None, None) => &mut self.servers,
                 (None, Some(_)) => continue,
-                (Some(_), None) => &mut self.clients,
-                (Some(_), Some(_)) => &mut self.already_refused,
+                (Some(_), None) if sighting.negotiated.is_some() => &mut self.clients,
+                // An earlier policy refused it, and it hasn't been back, or the present one refuses it.
+                (Some(_), _) => &mut self.already_refused,
             };
             if list.len() < MAX_LISTED {
                 list.push(Client {
@@ -205,7 +229,13 @@ impl Preview {
 
 fn fault(sighting: &Sighting, endpoint: &Endpoint, stance: &Stance) -> Option<String> {
     let policy = &stance.policy;
+    // Another node's hello moves with the policy, and so does a chain from the fleet's CAs.
+    let is_node = sighting.offer.as_ref().is_some_and(Offer::follows_fleet);
+    if is_node && endpoint.roots.is_empty() {
+        return None;
+    }
     let lack = match (&sighting.offer, &sighting.negotiated) {
+        (Some(_), _) if is_node => None,
         (Some(offer), _) => offer.check(policy, &vetting::keys_at(endpoint, stance)).err(),
         (None, chosen) => {
             let is_offered = |name: &&str| {

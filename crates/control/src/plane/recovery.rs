@@ -99,6 +99,10 @@ impl Plane {
         {
             nodes::forget(db, holder).await?;
         }
+        if matches!(witness, Witness::Node(_)) {
+            // This replica didn't have the revision either, so its list of revoked tokens is as old.
+            self.revocations.revoke_all(db, &self.keys).await?;
+        }
         // With no later step to hold back, it waits for no node that is away.
         let forced = head.is_forced || next.first_step == Step::Require;
         let detail = json!({ "lost_revision": was.number, "lost_rules": was.rules.describe() });

@@ -34,6 +34,7 @@ impl Plane {
         let tenants = Targets::read(&mut db).await?.standings(&services);
         let (classical, classical_count) =
             sightings::classical(&mut db, from, to, MAX_CLASSICAL).await?;
+        let overflowed = sightings::overflowed(&mut db, from).await?;
         let (gaps, gap_count) = telemetry::gaps(&mut db, from, to).await?;
         let now = clock::now();
         let (counted_from, counted_to) = traffic::covering(from.max(now - traffic::KEPT), to, now);
@@ -84,9 +85,10 @@ impl Plane {
             },
             "exceptions": exceptions,
             "classical_peers": {
-                "from": clock::date(from.max(now - sightings::KEPT)),
+                "from": clock::date(from.max(now - sightings::CLASSICAL_KEPT)),
                 "count": classical_count,
                 "busiest": classical,
+                "incomplete_nodes": overflowed,
             },
             "gaps": { "count": gap_count, "longest": gaps },
             "audit": { "entries": log.entries, "last_sequence": log.last_sequence, "last_hash": log.last_hash },
@@ -174,11 +176,14 @@ fn about_finish(Entry { time, action, detail, .. }: &Entry) -> Option<Value> {
 }
 
 fn about_restore(Entry { time, detail, .. }: &Entry) -> Value {
+    let sign = match &detail["lost_revision"] {
+        Value::Null => "be a restored copy, and tokens were revoked".to_owned(),
+        revision => format!("lack revision {revision}"),
+    };
     exception(
         "restored",
         format!(
-            "at {time} the database was found to lack revision {}; it has also lost the audit entries and traffic since its backup",
-            detail["lost_revision"]
+            "at {time} the database was found to {sign}; it has also lost the audit entries and traffic since its backup"
         ),
     )
 }

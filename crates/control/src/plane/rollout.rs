@@ -4,12 +4,12 @@ use anyhow::Result;
 use serde_json::{Value, json};
 use tracing::info;
 
-use super::head::{self, Head};
+use super::head::Head;
 use super::nodes::Facts;
 use super::planning::{self, Act, Reached};
 use super::progress::stragglers;
 use super::store::{Connection, execute, fetch_one, for_holders};
-use super::{Keys, Plane, audit, first_policy, nodes, refusal, refuse, vetting};
+use super::{Keys, Plane, audit, first_policy, refuse};
 use crate::clock::{self, Millis, SECOND};
 use crate::revision::{Position, Revision, Signed, Step};
 use crate::rules::Rules;
@@ -29,6 +29,8 @@ pub(super) enum Wait {
 pub(super) struct Manner {
     pub(super) now: bool,
     pub(super) force: bool,
+    /// Goes on even if known peers would be refused.
+    pub(super) cut_off: bool,
 }
 
 impl Head {
@@ -49,41 +51,6 @@ pub(super) async fn found_fleet(db: &mut Connection, keys: &Keys) -> Result<()> 
 }
 
 impl Plane {
-    /// Rolls out the rules that `decide` gives. Rules that are in force take no new revision.
-    pub(super) async fn change(
-        &self,
-        actor: &str,
-        action: &'static str,
-        manner: Manner,
-        decide: impl FnOnce(&Rules) -> Rules,
-        picked: &crate::names::Labels,
-    ) -> Result<Value> {
-        let mut tx = self.store.write().await?;
-        let head = self.head_to_build_on(&mut tx).await?;
-        let (old, rules) = (&head.revision().rules, decide(&head.revision().rules));
-        let known = nodes::facts(&mut tx).await?;
-        vetting::check_picked(&mut tx, picked, &known).await?;
-        let is_new = rules != *old || manner.now;
-        if is_new {
-            let problems = vetting::vet(old, &rules, &known);
-            if !problems.is_empty() {
-                return refuse(vetting::explain(&problems));
-            }
-            let act = Act { actor, action, summary: rules.describe(), now: clock::now() };
-            let next = self.next_rollout(&head, rules, act, manner)?;
-            self.roll_out(&mut tx, next, &known, manner, json!({})).await?;
-        } else {
-            self.force_if_asked(&mut tx, &head, actor, manner).await?;
-        }
-        let now = self.read_head(&mut tx).await?;
-        tx.commit().await?;
-        self.refresh().await?;
-        let Revision { number, rollout, rules, .. } = now.revision();
-        Ok(
-            json!({ "changed": is_new, "revision": number, "rollout": rollout, "policy": rules.describe(), "previous_policy": old.describe() }),
-        )
-    }
-
     pub(super) fn next_rollout(
         &self,
         head: &Head,
@@ -130,19 +97,6 @@ impl Plane {
             audit::append(db, &self.keys, actor, "force", json!({ "revision": number })).await?;
         }
         Ok(())
-    }
-
-    /// The rules of revision `to`, or else the last that differ from today's.
-    pub(super) async fn earlier_rules(&self, to: Option<u32>) -> Result<Rules> {
-        // The database's own head could be an old one, with another `earlier`.
-        self.refresh().await?;
-        let number = to.or(self.head().revision().earlier).ok_or_else(|| {
-            refusal("no earlier policy is known; give --to with a revision from `qshield control history`")
-        })?;
-        let found = head::stored(&mut *self.store.read().await?, &self.keys, number).await?;
-        found.map(|found| found.revision.rules).ok_or_else(|| {
-            refusal(format!("there is no revision {number}; `qshield control history` lists them"))
-        })
     }
 
     pub(super) async fn issue(

@@ -5,7 +5,8 @@ use anyhow::{Result, ensure};
 use super::store::{Connection, execute, fetch_optional};
 
 /// Each takes the schema one version on. A released one never changes; add another.
-pub(super) const MIGRATIONS: &[&str] = &[include_str!("migrations/1.sql")];
+pub(super) const MIGRATIONS: &[&str] =
+    &[include_str!("migrations/1.sql"), include_str!("migrations/2.sql")];
 
 /// The caller's transaction makes it all or nothing.
 pub(super) async fn migrate(db: &mut Connection, migrations: &[&'static str]) -> Result<()> {

@@ -13,15 +13,15 @@ use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Semaphore, mpsc, watch};
 use tracing::info;
-use zeroize::Zeroizing;
 
 use super::head::Head;
 use super::recovery::Witness;
+use super::revocations::Revocations;
 use super::servers::Servers;
 use super::store::{Store, execute, fetch_optional};
 use super::{
-    Folder, Keys, Plane, Refused, Unattended, confirmations, flows, keys, listener, rollout,
-    schema, telemetry, upkeep,
+    DatabaseUrl, Folder, Keys, Plane, Refused, Unattended, confirmations, flows, keys, listener,
+    rollout, schema, telemetry, upkeep,
 };
 use crate::names::MAX_ADDRESSES;
 use crate::{Address, clock};
@@ -37,7 +37,7 @@ pub struct Settings {
     /// Empty for the address that it listens on.
     pub advertise: Vec<Address>,
     /// Absent for SQLite in the home.
-    pub database: Option<Zeroizing<String>>,
+    pub database: Option<DatabaseUrl>,
     /// For browsers and other outside clients.
     pub certificates: Vec<CertificateFiles>,
     pub certificate_lifetime: Duration,
@@ -75,6 +75,7 @@ async fn run(mut settings: Settings) -> Result<()> {
         None => Store::sqlite(&folder.database()).await?,
     };
     let (keys, head) = open_fleet(&store, &folder).await?;
+    let revocations = Revocations::open(&store, &folder, &keys).await?;
     let (reports, deliveries) = mpsc::channel(telemetry::QUEUE);
     let plane = Arc::new(Plane {
         replica: hex::encode(qshield_pki::random::<8>()?),
@@ -92,6 +93,7 @@ async fn run(mut settings: Settings) -> Result<()> {
         folder,
         store,
         reports,
+        revocations,
         strangers: Default::default(),
     });
     let last = plane.folder.last_revision();
@@ -101,6 +103,7 @@ async fn run(mut settings: Settings) -> Result<()> {
         }
         heard => heard?,
     }
+    plane.sync_revocations().await?;
     upkeep::announce(&plane).await?;
     let servers = Servers::new(&plane.keys, &plane.settings, plane.head().channel())?;
 

@@ -1,5 +1,7 @@
 //! The peers that nodes have seen lately, and what each offered.
 
+use std::collections::HashSet;
+
 use anyhow::Result;
 use qshield_proxy::tally::Sighting;
 use serde::Serialize;
@@ -10,6 +12,8 @@ use crate::sha256;
 use crate::wire::Report;
 
 pub(super) const KEPT: Millis = 7 * DAY;
+/// As long as the counts, so that evidence can name who is behind them.
+pub(super) const CLASSICAL_KEPT: Millis = super::traffic::KEPT;
 /// For each node. The longest unseen make room.
 const MAX_ADMITTED: i64 = 4096;
 const MAX_REFUSED: i64 = 256;
@@ -34,7 +38,9 @@ pub(super) struct Classical {
     pub(super) key_exchange: String,
     pub(super) quantum_safe_key_exchange: bool,
     pub(super) quantum_safe_authentication: bool,
+    /// Since it was first seen.
     pub(super) connections: i64,
+    pub(super) first_seen: String,
     pub(super) last_seen: String,
 }
 
@@ -94,12 +100,14 @@ pub(super) async fn add(
     Ok(())
 }
 
-/// The latest first.
-pub(super) async fn at_node(db: &mut Connection, holder: &str, since: Millis) -> Result<Vec<Seen>> {
+/// The latest first. A node that was enrolled again has the clients of the one that it replaced.
+pub(super) async fn at_node(db: &mut Connection, name: &str, since: Millis) -> Result<Vec<Seen>> {
     let rows: Vec<(String, Millis, i64)> = fetch_all!(
         db,
-        "SELECT detail, last_seen, count FROM sightings WHERE holder = $1 AND last_seen >= $2 ORDER BY last_seen DESC",
-        holder,
+        "SELECT detail, last_seen, count FROM sightings WHERE last_seen >= $2 AND holder IN \
+         (SELECT holder FROM nodes WHERE name = $1 UNION SELECT holder FROM removed_nodes WHERE name = $1) \
+         ORDER BY last_seen DESC",
+        name,
         since
     );
     rows.into_iter()
@@ -109,23 +117,45 @@ pub(super) async fn at_node(db: &mut Connection, holder: &str, since: Millis) ->
         .collect()
 }
 
-/// The busiest `limit` of those seen in a period, and how many there are.
+/// The names of the nodes that have any, for [`at_node`].
+pub(super) async fn nodes(db: &mut Connection) -> Result<HashSet<String>> {
+    let rows: Vec<(String,)> = fetch_all!(
+        db,
+        "SELECT name FROM nodes WHERE EXISTS (SELECT 1 FROM sightings WHERE holder = nodes.holder) \
+         UNION SELECT name FROM removed_nodes"
+    );
+    Ok(rows.into_iter().map(|(name,)| name).collect())
+}
+
+/// The nodes that have seen more peers than are kept, since this time.
+pub(super) async fn overflowed(db: &mut Connection, since: Millis) -> Result<Vec<String>> {
+    let rows: Vec<(String,)> = fetch_all!(
+        db,
+        "SELECT name FROM nodes WHERE overflowed_at >= $1 \
+         UNION SELECT name FROM removed_nodes WHERE overflowed_at >= $1 ORDER BY name",
+        since.max(1)
+    );
+    Ok(rows.into_iter().map(|(name,)| name).collect())
+}
+
+/// The busiest `limit` of those seen in a period, at removed nodes too, and how many there are.
 pub(super) async fn classical(
     db: &mut Connection,
     from: Millis,
     to: Millis,
     limit: i64,
 ) -> Result<(Vec<Classical>, i64)> {
-    let rows: Vec<(String, String, Millis, i64, i64)> = fetch_all!(
+    let rows: Vec<(String, String, Millis, Millis, i64, i64)> = fetch_all!(
         db,
-        "SELECT name, detail, last_seen, count, COUNT(*) OVER () FROM sightings JOIN nodes USING (holder) \
+        "SELECT name, detail, first_seen, last_seen, count, COUNT(*) OVER () FROM sightings \
+         JOIN (SELECT holder, name FROM nodes UNION SELECT holder, name FROM removed_nodes) AS named USING (holder) \
          WHERE classical = 1 AND last_seen >= $1 AND first_seen <= $2 ORDER BY sightings.count DESC, name, digest LIMIT $3",
         from,
         to,
         limit
     );
-    let (total, mut listed) = (rows.first().map_or(0, |row| row.4), Vec::new());
-    for (node, detail, last_seen, connections, _) in rows {
+    let (total, mut listed) = (rows.first().map_or(0, |row| row.5), Vec::new());
+    for (node, detail, first_seen, last_seen, connections, _) in rows {
         let Sighting { listener, peer, offer, negotiated, .. } = serde_json::from_str(&detail)?;
         listed.extend(negotiated.map(|negotiated| Classical {
             listener: listener.to_string(),
@@ -134,6 +164,7 @@ pub(super) async fn classical(
             key_exchange: negotiated.group.into_owned(),
             quantum_safe_key_exchange: negotiated.safe_key_exchange,
             quantum_safe_authentication: negotiated.safe_authentication,
+            first_seen: clock::date(first_seen),
             last_seen: clock::date(last_seen),
             node,
             peer,

@@ -3,12 +3,13 @@
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result};
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use sqlx::any::{AnyConnectOptions, AnyPoolOptions};
 use sqlx::pool::PoolConnection;
-use sqlx::postgres::{PgConnectOptions, PgSslMode};
 use sqlx::{Any, AnyPool, ConnectOptions, Transaction};
+
+use super::DatabaseUrl;
 
 pub(super) type Connection = sqlx::AnyConnection;
 
@@ -16,22 +17,6 @@ const PATIENCE: Duration = Duration::from_secs(10);
 const POSTGRES_CONNECTIONS: u32 = 8;
 /// Far below either database's limit on parameters.
 const NAMES_PER_STATEMENT: usize = 500;
-const ROOT_PARAMETER: &str = "sslrootcert";
-/// sqlx skips a parameter that it doesn't know, and logs its value.
-const URL_PARAMETERS: [&str; 12] = [
-    "host",
-    "hostaddr",
-    "port",
-    "dbname",
-    "user",
-    "password",
-    "application_name",
-    "options",
-    "sslmode",
-    ROOT_PARAMETER,
-    "sslcert",
-    "sslkey",
-];
 
 pub(super) struct Store {
     pool: AnyPool,
@@ -76,24 +61,15 @@ impl Store {
     }
 
     /// No error quotes the URL, which may hold a password.
-    pub(super) async fn postgres(url: &str) -> Result<Self> {
-        ensure!(
-            url.starts_with("postgres://") || url.starts_with("postgresql://"),
-            "--database takes a URL that starts with postgres://; leave it out for SQLite in the home"
-        );
-        check_url(url).context("--database")?;
+    pub(super) async fn postgres(url: &DatabaseUrl) -> Result<Self> {
         let options =
             AnyPoolOptions::new().max_connections(POSTGRES_CONNECTIONS).after_connect(|db, _| {
                 // A replica that hangs mustn't keep the others' lock.
                 let limit = "SET idle_in_transaction_session_timeout = '10s'";
                 Box::pin(async move { sqlx::raw_sql(limit).execute(db).await.map(drop) })
             });
-        let pool = connect(options, url).await;
-        Ok(Self {
-            pool: pool
-                .context("can't use PostgreSQL; check --database, and that the server is up")?,
-            is_shared: true,
-        })
+        let pool = connect(options, url.expose()).await;
+        Ok(Self { pool: pool.with_context(|| url.advice())?, is_shared: true })
     }
 
     /// Never ask for another connection while holding one: SQLite has no second.
@@ -111,27 +87,6 @@ impl Store {
         // The number is "qshield" in ASCII.
         execute!(tx, "SELECT 1 FROM pg_advisory_xact_lock(31933564650351716)");
         Ok(tx)
-    }
-}
-
-/// Refuses a URL under which sqlx would check less than it says, or than libpq would.
-fn check_url(url: &str) -> Result<()> {
-    let url = url.parse::<AnyConnectOptions>()?.database_url;
-    // By its place, since its name may be a piece of a password that wasn't escaped.
-    if let Some(index) = url.query_pairs().position(|(name, _)| !URL_PARAMETERS.contains(&&*name)) {
-        let (place, known) = (index + 1, URL_PARAMETERS.join(", "));
-        bail!("parameter {place} of the URL isn't supported; use only {known}");
-    }
-    let names_root = url.query_pairs().any(|(name, _)| name == ROOT_PARAMETER)
-        || std::env::var_os("PGSSLROOTCERT").is_some();
-    match PgConnectOptions::from_url(&url)?.get_ssl_mode() {
-        PgSslMode::VerifyCa => bail!(
-            "sslmode=verify-ca would take a certificate for any name from any public CA; use verify-full"
-        ),
-        PgSslMode::Allow | PgSslMode::Prefer | PgSslMode::Require if names_root => {
-            bail!("a root certificate is named, and only sslmode=verify-full checks it; use that")
-        }
-        _ => Ok(()),
     }
 }
 

@@ -169,32 +169,42 @@ pub(super) async fn gaps(db: &mut Connection, from: Millis, to: Millis) -> Resul
 impl Plane {
     /// Has every attached node report now. Gives the names of all that didn't.
     pub(super) async fn collect(&self) -> Result<Vec<String>> {
+        self.collect_from(|_| true, Duration::MAX).await
+    }
+
+    /// The same, waiting only for the nodes that `is_wanted` picks by name, and no longer than `limit`.
+    pub(super) async fn collect_from(
+        &self,
+        is_wanted: impl Fn(&str) -> bool,
+        limit: Duration,
+    ) -> Result<Vec<String>> {
         let mut tx = self.store.write().await?;
         let (number,): (i64,) =
             fetch_one!(tx, "UPDATE fleet SET collect = collect + 1 RETURNING collect");
         tx.commit().await?;
         self.refresh().await?;
 
-        let (mut fewest, mut deadline) = (i64::MAX, Instant::now());
-        for pause in (1..).map(|round: u64| Duration::from_millis(2 * round.min(25))) {
+        let (began, mut fewest, mut deadline) = (Instant::now(), usize::MAX, Instant::now());
+        let mut pause = Duration::ZERO;
+        loop {
+            pause = (pause + Duration::from_millis(2)).min(Duration::from_millis(50));
             sleep(pause).await;
-            let mut db = self.store.read().await?;
-            let (waiting,): (i64,) = fetch_one!(
-                db,
-                "SELECT COUNT(*) FROM nodes JOIN replicas ON id = replica WHERE collected < $1 AND replicas.seen_at > $2",
-                number,
-                nodes::alive_since()
+            let mut silent: Vec<(String, Millis)> = fetch_all!(
+                self.store.read().await?,
+                "SELECT name, COALESCE(replicas.seen_at, 0) FROM nodes LEFT JOIN replicas ON id = replica \
+                 WHERE collected < $1 ORDER BY name",
+                number
             );
+            silent.retain(|(name, _)| is_wanted(name));
+            let alive_since = nodes::alive_since();
+            let waiting =
+                silent.iter().filter(|(_, replica_seen)| *replica_seen > alive_since).count();
             if waiting < fewest {
                 (fewest, deadline) = (waiting, Instant::now() + COLLECT_PATIENCE);
             }
-            if waiting == 0 || Instant::now() >= deadline {
-                break;
+            if waiting == 0 || Instant::now() >= deadline || began.elapsed() >= limit {
+                return Ok(silent.into_iter().map(|(name, _)| name).collect());
             }
         }
-        let mut db = self.store.read().await?;
-        let silent: Vec<(String,)> =
-            fetch_all!(db, "SELECT name FROM nodes WHERE collected < $1 ORDER BY name", number);
-        Ok(silent.into_iter().map(|(name,)| name).collect())
     }
 }

@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::revocations::RESTORE;
 use crate::clock::Millis;
 use crate::evidence::Entry;
 
@@ -37,6 +38,8 @@ impl Timeline {
     pub(super) fn follow(&mut self, entry: &Entry, at: Millis, from: Millis, to: Millis) {
         if entry.detail["digest"].is_string() {
             return self.follow_revision(entry, at, from, to);
+        } else if entry.action == RESTORE {
+            return self.restores.extend((at >= from).then(|| entry.clone()));
         }
         let Some(last) = self.rollouts.last_mut().filter(|last| last.id == self.present) else {
             return;

@@ -44,8 +44,10 @@ impl Trouble {
 
 pub(super) async fn keep_up(plane: Arc<Plane>) {
     let (mut trouble, mut prune_at) = (Trouble::new("keep the database in order"), Instant::now());
+    let mut copying = Trouble::new("copy the revoked tokens to the home");
     loop {
         sleep(INTERVAL).await;
+        copying.note(plane.sync_revocations().await);
         let round = async {
             announce(&plane).await?;
             plane.raise_alerts().await?;
@@ -109,7 +111,7 @@ pub(super) async fn announce(plane: &Plane) -> Result<()> {
     Ok(())
 }
 
-/// So that its nodes don't show as online.
+/// So that its nodes don't show as online, and its home has the other replicas' last revocations.
 pub(super) async fn retire(plane: &Plane) -> Result<()> {
     let mut tx = plane.store.write().await?;
     execute!(
@@ -118,13 +120,23 @@ pub(super) async fn retire(plane: &Plane) -> Result<()> {
         clock::now(),
         &plane.replica
     );
-    Ok(tx.commit().await?)
+    tx.commit().await?;
+    plane.sync_revocations().await
 }
 
 async fn prune(store: &Store, now: Millis) -> Result<()> {
     let mut tx = store.write().await?;
     traffic::age(&mut tx, now).await?;
-    execute!(tx, "DELETE FROM sightings WHERE last_seen < $1", now - sightings::KEPT);
+    execute!(
+        tx,
+        "DELETE FROM sightings WHERE last_seen < $1 AND (classical = 0 OR last_seen < $2)",
+        now - sightings::KEPT,
+        now - sightings::CLASSICAL_KEPT
+    );
+    execute!(
+        tx,
+        "DELETE FROM removed_nodes WHERE NOT EXISTS (SELECT 1 FROM sightings WHERE holder = removed_nodes.holder)"
+    );
     execute!(tx, "DELETE FROM gaps WHERE until < $1", now - traffic::KEPT);
     execute!(tx, "DELETE FROM alerts WHERE at < $1", now - traffic::KEPT);
     execute!(tx, "DELETE FROM findings WHERE sent_at < $1", now - findings::KEPT);
@@ -138,22 +150,25 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn peers_last_7_days_findings_90_and_alerts_400() -> Result<()> {
+    async fn peers_last_7_days_findings_90_and_classical_peers_and_alerts_400() -> Result<()> {
         let folder = tempfile::tempdir()?;
         let store = Store::sqlite(&folder.path().join("db")).await?;
         let mut tx = store.write().await?;
         schema::migrate(&mut tx, schema::MIGRATIONS).await?;
-        execute!(tx, "INSERT INTO sightings VALUES ('', '', 1, 1, '', 0, 0, 1)");
+        execute!(tx, "INSERT INTO sightings VALUES ('', '', 1, 0, '', 0, 0, 1)");
+        execute!(tx, "INSERT INTO sightings VALUES ('gone', '', 1, 1, '', 0, 0, 1)");
+        execute!(tx, "INSERT INTO removed_nodes VALUES ('gone', '', 0)");
         execute!(tx, "INSERT INTO findings VALUES ('', '', 0, '', 0, 0, '', '')");
         execute!(tx, "INSERT INTO alerts VALUES (1, '', '', 0, '', 0)");
         tx.commit().await?;
-        for (days, left) in [(7, 2), (90, 1), (400, 0)] {
-            for (now, expected) in [(days * DAY, left + 1), (days * DAY + 1, left)] {
+        for (days, before, after) in [(7, 5, 4), (90, 4, 3), (400, 3, 0)] {
+            for (now, expected) in [(days * DAY, before), (days * DAY + 1, after)] {
                 prune(&store, now).await?;
                 let mut db = store.read().await?;
                 let rows: Vec<(i64,)> = fetch_all!(
                     db,
-                    "SELECT 1 FROM sightings UNION ALL SELECT 1 FROM findings UNION ALL SELECT 1 FROM alerts"
+                    "SELECT 1 FROM sightings UNION ALL SELECT 1 FROM findings UNION ALL SELECT 1 FROM alerts \
+                     UNION ALL SELECT 1 FROM removed_nodes"
                 );
                 assert_eq!(rows.len(), expected, "{days} days");
             }

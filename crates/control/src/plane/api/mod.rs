@@ -25,6 +25,8 @@ use tokio::net::TcpStream;
 use tracing::error;
 
 use super::access::{Caller, Role};
+use super::applying::WouldCutOff;
+use super::preview::Preview;
 use super::{Plane, Refused};
 use crate::clock;
 use crate::names::{ADMINISTRATOR, word};
@@ -45,16 +47,27 @@ enum Shown {
     Node,
 }
 
-pub(super) struct Failure(StatusCode, String);
+pub(super) struct Failure {
+    status: StatusCode,
+    why: String,
+    /// Of a change that would cut peers off.
+    preview: Option<Box<Preview>>,
+}
 
 type Answer = Result<Json<Map<String, Value>>, Failure>;
 
 pub(super) fn router(plane: Arc<Plane>) -> Router {
     let unknown = async || {
-        Failure(StatusCode::NOT_FOUND, "there is no such route; see docs/control-api.md".to_owned())
+        Failure::new(
+            StatusCode::NOT_FOUND,
+            "there is no such route; see docs/control-api.md".to_owned(),
+        )
     };
     let wrong_method = async || {
-        Failure(StatusCode::METHOD_NOT_ALLOWED, "the route doesn't take this method".to_owned())
+        Failure::new(
+            StatusCode::METHOD_NOT_ALLOWED,
+            "the route doesn't take this method".to_owned(),
+        )
     };
     let routes = routes::all().fallback(unknown).method_not_allowed_fallback(wrong_method);
     routes.layer(middleware::from_fn_with_state(plane.clone(), guard)).with_state(plane)
@@ -104,7 +117,7 @@ async fn guard(State(plane): State<Arc<Plane>>, request: Request, next: Next) ->
     if response.status() == StatusCode::PAYLOAD_TOO_LARGE {
         let why =
             format!("the body is over {} KiB; send it in parts", routes::MAX_BODY_BYTES >> 10);
-        response = Failure(response.status(), why).into_response();
+        response = Failure::new(response.status(), why).into_response();
     }
     let challenge = if is_page { "Basic realm=\"qshield\"" } else { "Bearer" };
     let challenge =
@@ -120,7 +133,7 @@ async fn guard(State(plane): State<Arc<Plane>>, request: Request, next: Next) ->
 
 async fn authorize(plane: &Plane, head: &axum::http::request::Parts) -> Result<Caller, Failure> {
     let header = |name: &str| head.headers.get(name).and_then(|value| value.to_str().ok());
-    let forbidden = |why: &str| Failure(StatusCode::FORBIDDEN, why.to_owned());
+    let forbidden = |why: &str| Failure::new(StatusCode::FORBIDDEN, why.to_owned());
     // Whoever began a rollout may watch it to its end, on a connection that it bans.
     let is_following = |session: &Session| {
         head.uri.path() == routes::ROLLOUT
@@ -133,7 +146,7 @@ async fn authorize(plane: &Plane, head: &axum::http::request::Parts) -> Result<C
         {
             let why =
                 "some node's policy bans this connection's algorithms; use X25519HQC3 and SLH-DSA";
-            return Err(Failure(StatusCode::MISDIRECTED_REQUEST, why.to_owned()));
+            return Err(Failure::new(StatusCode::MISDIRECTED_REQUEST, why.to_owned()));
         }
         Shown::Administrator(_) => {
             let user = header(USER_HEADER)
@@ -162,7 +175,7 @@ async fn authorize(plane: &Plane, head: &axum::http::request::Parts) -> Result<C
     };
     let why =
         "this takes a token that is neither expired nor revoked; `qshield control grant` makes one";
-    let caller = caller.ok_or_else(|| Failure(StatusCode::UNAUTHORIZED, why.to_owned()))?;
+    let caller = caller.ok_or_else(|| Failure::new(StatusCode::UNAUTHORIZED, why.to_owned()))?;
     let only_reads =
         [Method::GET, Method::HEAD].contains(&head.method) || head.uri.path() == routes::PREVIEW;
     let sends_findings = head.method == Method::POST && head.uri.path() == routes::FINDINGS;
@@ -185,16 +198,28 @@ fn answer(fields: impl Serialize) -> Answer {
 }
 
 pub(super) fn bad_request(why: impl ToString) -> Failure {
-    Failure(StatusCode::BAD_REQUEST, why.to_string())
+    Failure::new(StatusCode::BAD_REQUEST, why.to_string())
+}
+
+impl Failure {
+    fn new(status: StatusCode, why: String) -> Self {
+        Self { status, why, preview: None }
+    }
 }
 
 impl From<anyhow::Error> for Failure {
     fn from(error: anyhow::Error) -> Self {
+        let error = match error.downcast() {
+            Ok(WouldCutOff { why, preview }) => {
+                return Self { status: StatusCode::CONFLICT, why, preview: Some(preview.into()) };
+            }
+            Err(error) => error,
+        };
         match error.downcast::<Refused>() {
-            Ok(Refused(why)) => Self(StatusCode::CONFLICT, why),
+            Ok(Refused(why)) => Self::new(StatusCode::CONFLICT, why),
             Err(error) => {
                 error!("a request failed: {error:#}");
-                Self(
+                Self::new(
                     StatusCode::SERVICE_UNAVAILABLE,
                     "the control plane failed at this, most likely for want of its database; its log says why".to_owned(),
                 )
@@ -205,6 +230,14 @@ impl From<anyhow::Error> for Failure {
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
-        (self.0, Json(serde_json::json!({ "schema": 1, "error": self.1 }))).into_response()
+        #[derive(Serialize)]
+        struct Body {
+            schema: u32,
+            error: String,
+            #[serde(flatten)]
+            preview: Option<Box<Preview>>,
+        }
+        (self.status, Json(Body { schema: 1, error: self.why, preview: self.preview }))
+            .into_response()
     }
 }

@@ -20,6 +20,7 @@ use crate::clock::{self, DAY, Millis};
 use crate::names::{self, Labels};
 use crate::plane::access::{Caller, Role};
 use crate::plane::flows::MAX_FLOWS;
+use crate::plane::rollback::ROLLBACK;
 use crate::plane::rollout::Manner;
 use crate::plane::targets::Targets;
 use crate::plane::{Plane, alerts, dashboard, findings, history, sightings, traffic};
@@ -74,6 +75,8 @@ struct Change {
     now: bool,
     #[serde(default)]
     force: bool,
+    #[serde(default)]
+    cut_off: bool,
     since: Option<String>,
 }
 
@@ -91,7 +94,7 @@ struct Whose {
 }
 
 impl Change {
-    fn decision(&self) -> Result<(impl FnOnce(&Rules) -> Rules + use<>, Labels), Failure> {
+    fn decision(&self) -> Result<(impl Fn(&Rules) -> Rules + use<>, Labels), Failure> {
         let policy = match &self.policy {
             Value::String(name) => Policy::named(name).map_err(bad_request)?,
             fields => Policy::deserialize(fields)
@@ -106,7 +109,12 @@ impl Change {
         }
         let labels = picked.clone();
         let decide = move |old: &Rules| {
-            if keeps { Rules { fleet: policy, ..old.clone() } } else { old.with(labels, policy) }
+            let policy = policy.clone();
+            if keeps {
+                Rules { fleet: policy, ..old.clone() }
+            } else {
+                old.with(labels.clone(), policy)
+            }
         };
         Ok((decide, picked))
     }
@@ -161,13 +169,15 @@ async fn preview(State(plane): Shared, body: Bytes) -> Answer {
     let change: Change = parse(&body)?;
     let (decide, picked) = change.decision()?;
     let since = change.since.as_deref().map_or(Ok(0), time)?;
-    answer(plane.preview(decide, &picked, since).await?)
+    answer(plane.preview(&decide, &picked, since).await?.0)
 }
 
 async fn apply(State(plane): Shared, Extension(caller): Extension<Caller>, body: Bytes) -> Answer {
     let change: Change = parse(&body)?;
-    let ((decide, picked), manner) =
-        (change.decision()?, Manner { now: change.now, force: change.force });
+    let ((decide, picked), manner) = (
+        change.decision()?,
+        Manner { now: change.now, force: change.force, cut_off: change.cut_off },
+    );
     answer(plane.change(&caller.actor, "apply", manner, decide, &picked).await?)
 }
 
@@ -184,16 +194,16 @@ async fn rollback(
         now: bool,
         #[serde(default)]
         force: bool,
+        #[serde(default)]
+        cut_off: bool,
     }
-    let Rollback { to, now, force } = parse(&body)?;
-    let earlier = plane.earlier_rules(to).await?;
+    let Rollback { to, now, force, cut_off } = parse(&body)?;
+    let (target, manner) = (plane.rollback_target(to).await?, Manner { now, force, cut_off });
     // Going back to a policy mustn't put a flow in the clear.
-    let decide = |old: &Rules| Rules { flows: old.flows.clone(), ..earlier };
-    answer(
-        plane
-            .change(&caller.actor, "rollback", Manner { now, force }, decide, &Labels::new())
-            .await?,
-    )
+    let decide = |old: &Rules| Rules { flows: old.flows.clone(), ..target.rules.clone() };
+    let mut begun = plane.change(&caller.actor, ROLLBACK, manner, decide, &Labels::new()).await?;
+    begun["to"] = target.number.into();
+    answer(begun)
 }
 
 #[derive(Deserialize)]

@@ -124,7 +124,7 @@ pub(super) fn classical(facts: &Facts) -> Markup {
     let note = format!(
         "Peers admitted in this period with a classical key exchange or certificate, the busiest first. \
          Each is counted since it was first seen, and forgotten after {} days of silence.",
-        sightings::KEPT / DAY
+        sightings::CLASSICAL_KEPT / DAY
     );
     panel("classical", "Who is still classical", &note, list)
 }

@@ -80,7 +80,7 @@ impl Plane {
         // Turning a proposal down mustn't force someone's change of policy.
         let is_in_force =
             |flow| old.from.iter().chain([&old.rules]).any(|rules| rules.protects(flow));
-        let manner = Manner { now: false, force: force && flows.iter().any(is_in_force) };
+        let manner = Manner { force: force && flows.iter().any(is_in_force), ..Manner::default() };
         flows.retain(|flow| old.rules.protects(flow) || !old.has_undone(flow));
         let mut rules = old.rules.clone();
         rules.flows.retain(|one| !flows.contains(&one.flow));

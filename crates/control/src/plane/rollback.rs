@@ -1,0 +1,54 @@
+//! Which revision a rollback goes back to.
+
+use anyhow::Result;
+
+use super::{Plane, head, refusal};
+use crate::revision::Revision;
+
+pub(super) const ROLLBACK: &str = "rollback";
+const ADVICE: &str = "give --to with a revision from `qshield control history`";
+
+impl Plane {
+    /// Revision `to`, or else the one before the latest change that hasn't been rolled back.
+    pub(super) async fn rollback_target(&self, to: Option<u32>) -> Result<Revision> {
+        // The database's own head could be an old one, with another `earlier`.
+        self.refresh().await?;
+        if let Some(number) = to {
+            return self.stored_revision(number).await;
+        }
+        let head = self.head();
+        // Repeating a rollback that is waiting for a node, as with --force, goes no further back.
+        let mut waiting = Some(head.revision().rollout)
+            .filter(|_| !head.is_finished && !head.revision().from.is_empty());
+        let mut present = head.revision().clone();
+        loop {
+            let mut earlier = self.revision_before(&present).await?;
+            let change = self.stored_revision(earlier.number + 1).await?;
+            if change.action != ROLLBACK {
+                return Ok(earlier);
+            }
+            // Go on from the revision that the rollback went back to.
+            while !earlier.rules.has_policies_of(&present.rules) {
+                earlier = self.revision_before(&earlier).await?;
+            }
+            if waiting.take() == Some(change.number) {
+                return Ok(earlier);
+            }
+            present = earlier;
+        }
+    }
+
+    /// The last with other policies. Its number is lower, so every walk ends.
+    async fn revision_before(&self, revision: &Revision) -> Result<Revision> {
+        let number = revision.earlier.filter(|number| *number < revision.number);
+        let number =
+            number.ok_or_else(|| refusal(format!("no earlier policy is known; {ADVICE}")))?;
+        self.stored_revision(number).await
+    }
+
+    async fn stored_revision(&self, number: u32) -> Result<Revision> {
+        let found = head::stored(&mut *self.store.read().await?, &self.keys, number).await?;
+        let found = found.map(|found| found.revision);
+        found.ok_or_else(|| refusal(format!("there is no revision {number}; {ADVICE}")))
+    }
+}
