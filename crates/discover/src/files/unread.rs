@@ -19,7 +19,7 @@ const UNPARSED_LANGUAGES: &str = "astro bash bat bicep cbl clj cljs cmd coffee c
 static PLAIN_DATA: Pattern =
     Pattern::new(|| compile(r"\A(?:\x00\x00\x00\x01Bud1|TZif|\xde\x12\x04\x95|\x95\x04\x12\xde)"));
 /// A longer run is base64 or a hash, in which any short word turns up by chance.
-static WORD: Pattern = Pattern::new(|| compile(r"[A-Za-z0-9+/]{60,}|(?<word>\w+)"));
+static WORD: Pattern = Pattern::new(|| compile(r"[A-Za-z0-9+/]{60,}|(?<word>[\w-]+)"));
 static CRYPTO_LIBRARY: Pattern = Pattern::new(|| compile(r"(?i)crypt|ssl|security|cipher"));
 
 /// Nothing for a picture, a recording or a font. Of what git ignores, which is mostly build output,

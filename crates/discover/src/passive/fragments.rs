@@ -47,7 +47,7 @@ impl Fragments {
 
     fn turn(&mut self) {
         // A piece that is repeated after its datagram was whole is no loss.
-        let forgotten = self.open.turn().into_iter();
+        let forgotten = self.open.turn();
         self.lost += forgotten.filter(|(_, (pieces, _))| !pieces.bytes().is_empty()).count() as u64;
     }
 }

@@ -71,9 +71,9 @@ fn is_sealed_ldap(stream: &[u8]) -> bool {
 /// Takes nothing unless a whole sequence is there.
 fn ber_sequence<'a>(stream: &mut Reader<'a>) -> Option<&'a [u8]> {
     let mut rest = *stream;
-    let length = match rest.take(2)? {
-        &[0x30, short @ ..=0x7f] => short.into(),
-        &[0x30, long @ 0x81..=0x84] => rest.number((long & 7).into())?,
+    let length = match *rest.take(2)? {
+        [0x30, short @ ..=0x7f] => short.into(),
+        [0x30, long @ 0x81..=0x84] => rest.number((long & 7).into())?,
         _ => return None,
     };
     let content = rest.take(length)?;

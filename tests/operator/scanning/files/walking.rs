@@ -66,6 +66,7 @@ fn what_wasnt_read_fails_every_level_until_it_is_excused() {
         ("Keys.cs", b"var key = RSA.Create(2048);", 3),
         ("make-key", b"#!/bin/sh\nssh-keygen -t ed25519", 3),
         ("Hello.kt", b"fun main() = println(\"an idea\")", 0),
+        ("sign.sh", b"openssl genpkey -algorithm ML-DSA-65", 0),
         ("photo.jpg", b"\xff\xd8\xff\xe0\0\x10JFIF\0", 0),
         ("font.woff2", b"wOF2\0\x01\0\0\0", 0),
         ("empty", b"", 0),

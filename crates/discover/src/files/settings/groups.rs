@@ -42,7 +42,7 @@ impl Setting<'_> {
                 Some(self.of_groups(Traits::quantum_safe(&named(name), Use::KeyExchange)))
             }
             Some((name, Status::Classical))
-                if !is_appended && !(keeps_defaults && self.is_for_sshd) =>
+                if !(is_appended || keeps_defaults && self.is_for_sshd) =>
             {
                 let has = |status| listed.iter().any(|one| exchange_status(one) == status);
                 Some(if keeps_defaults || has(Status::QuantumSafe) {
