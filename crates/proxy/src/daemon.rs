@@ -11,18 +11,21 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{error, info, warn};
 
-use crate::access_log::AccessLog;
-use crate::gateway::{Gateway, Shared};
-use crate::intercept::Keeper;
-use crate::listener::Bound;
-use crate::materials::Materials;
-use crate::prepare::Prepared;
-use crate::reload::{self, Schedule, Source};
-use crate::service::Service;
-use crate::settings::{InitialWindow, Process};
-use crate::steering::{Agent, Helm, Order, Store};
-use crate::watched::Watched;
-use crate::{ListenAddress, admin, inherited, prepare_process, window};
+use crate::config::address::ListenAddress;
+use crate::config::settings::{InitialWindow, Process};
+use crate::intercept::reconciler::Keeper;
+use crate::io::listen::Bound;
+use crate::io::{inherited, window};
+use crate::load::file_cache::Materials;
+use crate::load::prepare::Prepared;
+use crate::load::reload::{self, Schedule, Source};
+use crate::load::watched::Watched;
+use crate::node::{Agent, Helm, Order, Store};
+use crate::process::prepare_process;
+use crate::server::admin;
+use crate::server::gateway::{Gateway, Shared};
+use crate::state::service::Service;
+use crate::telemetry::access_log::AccessLog;
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(250);
 /// The time that connections get to write their log lines once they are told to close.

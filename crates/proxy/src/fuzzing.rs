@@ -6,9 +6,12 @@ use std::time::Duration;
 use hyper::Request;
 use tokio::io::{join, sink};
 
-use crate::postgres::ClientKind;
-use crate::token::{Keys, Mint};
-use crate::{config_file, http, link, postgres, proxy_protocol};
+use crate::auth::token::Mint;
+use crate::auth::token_keys::Keys;
+use crate::config::file;
+use crate::io::postgres::{self, ClientKind};
+use crate::io::proxy_protocol;
+use crate::{http, link};
 
 pub async fn proxy_header(bytes: &[u8]) {
     let mut unread = bytes;
@@ -42,7 +45,7 @@ pub fn request(request: Request<()>) {
 /// Only its text, and none of the files that it names.
 pub fn configuration(path: &Path) {
     for is_joined in [false, true] {
-        let _ = config_file::read(path, is_joined);
+        let _ = file::read(path, is_joined);
     }
 }
 

@@ -1,61 +1,43 @@
-//! The data plane: listeners, relay and reload. Internal to qshield, with no stable API.
+//! The data plane. Internal to qshield, with no stable API.
+//!
+//! Its layers are `config`, `telemetry`, `io`, `auth`, `upstream`, `state`, `link`, `http`, `intercept`,
+//! `server`, `load`, `node` and `daemon`. Each imports only those before it.
 
-mod accepting;
-mod access_line;
-mod access_log;
-mod address;
-mod admin;
-mod config_file;
-mod connection;
-mod crls;
-mod crowd;
+mod auth;
+mod config;
 mod daemon;
-mod dial;
-mod endpoints;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
-mod gateway;
 mod http;
-mod http_config;
-mod http_settings;
-mod inherited;
 pub mod intercept;
+mod io;
 mod link;
-mod link_config;
-mod link_settings;
-mod listener;
-mod materials;
-mod metrics;
-mod one_shot;
-mod outcome;
-mod pace;
-mod page;
-mod path_watch;
-mod postgres;
-mod prepare;
+mod load;
+pub mod node;
 mod process;
-mod proxy_protocol;
-mod relay;
-mod reload;
-mod service;
-pub mod settings;
-mod socket;
-pub mod steering;
-pub mod tally;
-mod target;
-pub mod token;
+mod server;
+mod state;
+mod telemetry;
+mod token_bucket;
 mod upstream;
-mod warnings;
-mod watched;
-mod window;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use address::{ListenAddress, UpstreamAddress, source_of};
+pub use config::address::{ListenAddress, UpstreamAddress, source_of};
+pub use config::settings;
 pub use daemon::{run, run_in_place};
-pub use inherited::claim_inherited_sockets;
+pub use io::inherited::claim_inherited_sockets;
+pub use load::reload::{Checked, Source, check};
+pub use node as steering;
 pub use process::prepare_process;
-pub use reload::{Checked, Source, check};
+pub use telemetry::usage as tally;
+
+/// Bearer tokens, for the commands that make their keys and fetch them.
+pub mod token {
+    pub use crate::auth::token::Granted;
+    pub use crate::auth::token_keys::Keys;
+    pub use crate::load::token_fetch::{Fetch, Login};
+}
 
 /// One task's panic mustn't take every other connection with it.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -10,18 +10,18 @@ use hyper::body::{Body, Frame, Incoming, SizeHint};
 
 use super::exchange::{Exchange, Sending};
 use super::headers;
-use crate::outcome::Outcome;
+use crate::telemetry::outcome::Outcome;
 
 type Error = Box<dyn std::error::Error + Send + Sync>;
 
 /// A request's body. It is absent if there is none, and then the request can be sent again. It ends
 /// with the answer, or a service that stopped reading would keep the request open for ever.
-pub(super) struct Upload(pub(super) Option<(Incoming, Weak<Exchange>)>);
+pub(crate) struct Upload(pub(crate) Option<(Incoming, Weak<Exchange>)>);
 
 /// The upstream's answer, or our own.
-pub(super) struct Download {
-    pub(super) source: Either<Incoming, Full<Bytes>>,
-    pub(super) exchange: Arc<Exchange>,
+pub(crate) struct Download {
+    pub(crate) source: Either<Incoming, Full<Bytes>>,
+    pub(crate) exchange: Arc<Exchange>,
 }
 
 impl Body for Upload {
@@ -112,7 +112,7 @@ fn length(frame: &Frame<Bytes>) -> u64 {
 }
 
 /// hyper's own message leaves out its cause.
-pub(super) fn cause(error: &dyn std::error::Error) -> String {
+pub(crate) fn cause(error: &dyn std::error::Error) -> String {
     match error.source() {
         Some(source) => format!("{error}: {}", cause(source)),
         None => error.to_string(),

@@ -11,22 +11,22 @@ use qshield_tls::{Peer, Server};
 
 use super::headers;
 use super::refusal::{Refusal, header_text};
-use super::rule::{self, Rule, Verdict};
-use crate::outcome::{Ending, Outcome};
-use crate::token::{Mint, Token};
+use crate::auth::token::{Mint, Token};
+use crate::config::http_rule::{self, Rule, Verdict};
+use crate::telemetry::outcome::{Ending, Outcome};
 
-pub(super) struct Caller {
-    pub(super) peer: Peer,
+pub(crate) struct Caller {
+    pub(crate) peer: Peer,
     /// For a token, the key exchange that it was handed out over.
     login_group: Option<&'static Algorithm>,
     /// Whose quota it uses: its tenant's, or else its own.
-    pub(super) account: Arc<str>,
+    pub(crate) account: Arc<str>,
     /// What the backend is told.
-    pub(super) headers: Vec<(&'static HeaderName, HeaderValue)>,
+    pub(crate) headers: Vec<(&'static HeaderName, HeaderValue)>,
 }
 
 impl Caller {
-    pub(super) fn new(peer: Peer, login_group: Option<&'static Algorithm>) -> Arc<Self> {
+    pub(crate) fn new(peer: Peer, login_group: Option<&'static Algorithm>) -> Arc<Self> {
         let tenant = peer.claims.tenant.as_ref().map(|tenant| tenant.as_str());
         let roles: Vec<&str> = peer.claims.roles.iter().map(|role| role.as_str()).collect();
         let headers = [
@@ -41,7 +41,7 @@ impl Caller {
         Arc::new(Self { peer, login_group, account, headers })
     }
 
-    pub(super) fn from_token(
+    pub(crate) fn from_token(
         header: &HeaderValue,
         mint: Option<&Mint>,
     ) -> Result<Arc<Self>, Refusal> {
@@ -53,17 +53,17 @@ impl Caller {
         Ok(Self::new(peer, Some(group)))
     }
 
-    pub(super) fn has_token(&self) -> bool {
+    pub(crate) fn has_token(&self) -> bool {
         self.login_group.is_some()
     }
 
-    pub(super) fn is_legacy(&self) -> bool {
+    pub(crate) fn is_legacy(&self) -> bool {
         !self.peer.lineage.is_quantum_safe()
             || self.login_group.is_some_and(|group| !group.is_quantum_safe())
     }
 
     /// Whether a route takes its proof: in date `at` the request's start, and not revoked `now`.
-    pub(super) fn check(
+    pub(crate) fn check(
         &self,
         server: &Server,
         at: SystemTime,
@@ -93,14 +93,20 @@ impl Caller {
 }
 
 /// Says whether the backend may be told who called.
-pub(super) fn authorize(
+pub(crate) fn authorize(
     rules: &[Rule],
     caller: Option<&Caller>,
     is_legacy: bool,
     method: &Method,
     path: &[Cow<'_, str>],
 ) -> Result<bool, Refusal> {
-    match rule::decide(rules, caller.map(|caller| &caller.peer.claims), is_legacy, method, path) {
+    match http_rule::decide(
+        rules,
+        caller.map(|caller| &caller.peer.claims),
+        is_legacy,
+        method,
+        path,
+    ) {
         Verdict::Identified => Ok(true),
         Verdict::Anonymous => Ok(false),
         Verdict::OnlyQuantumSafe => Err(Refusal::forbidden(

@@ -7,39 +7,39 @@ use hyper::header::HeaderValue;
 use hyper::{HeaderMap, Method, StatusCode, Uri, Version};
 
 use super::caller::Caller;
+use super::config_snapshot::View;
+use super::connection_state::Visit;
 use super::headers;
-use super::pool::{Lease, Link};
-use super::quota::Permit;
 use super::request_line::RequestLine;
-use super::view::View;
-use super::visit::Visit;
-use crate::access_line::verdict;
+use crate::auth::rate_limit::Permit;
 use crate::lock;
-use crate::outcome::{Ending, Outcome};
+use crate::telemetry::access_line::verdict;
+use crate::telemetry::outcome::{Ending, Outcome};
+use crate::upstream::http_pool::{Lease, Link};
 
 /// The answer's body holds this, so it is dropped, and logged, when that ends.
-pub(super) struct Exchange {
-    pub(super) visit: Arc<Visit>,
-    pub(super) view: Arc<View>,
-    pub(super) asked: Asked,
-    pub(super) started: Instant,
-    pub(super) time: SystemTime,
+pub(crate) struct Exchange {
+    pub(crate) visit: Arc<Visit>,
+    pub(crate) view: Arc<View>,
+    pub(crate) asked: Asked,
+    pub(crate) started: Instant,
+    pub(crate) time: SystemTime,
     progress: Mutex<Progress>,
 }
 
 /// The parts of a request that its admission rests on.
-pub(super) struct Asked {
-    pub(super) method: Method,
-    pub(super) uri: Uri,
-    pub(super) version: Version,
-    pub(super) is_grpc: bool,
-    pub(super) authority: Result<HeaderValue, &'static str>,
-    pub(super) token: Option<HeaderValue>,
+pub(crate) struct Asked {
+    pub(crate) method: Method,
+    pub(crate) uri: Uri,
+    pub(crate) version: Version,
+    pub(crate) is_grpc: bool,
+    pub(crate) authority: Result<HeaderValue, &'static str>,
+    pub(crate) token: Option<HeaderValue>,
 }
 
 /// How far the request's body has got.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(super) enum Sending {
+pub(crate) enum Sending {
     #[default]
     Done,
     AwaitsClient,
@@ -47,23 +47,23 @@ pub(super) enum Sending {
 }
 
 #[derive(Default)]
-pub(super) struct Progress {
-    pub(super) caller: Option<Arc<Caller>>,
-    pub(super) is_downgrade: bool,
+pub(crate) struct Progress {
+    pub(crate) caller: Option<Arc<Caller>>,
+    pub(crate) is_downgrade: bool,
     is_named: bool,
     permit: Option<Permit>,
-    pub(super) link: Option<Arc<Link>>,
+    pub(crate) link: Option<Arc<Link>>,
     lease: Option<Lease>,
-    pub(super) status: Option<StatusCode>,
+    pub(crate) status: Option<StatusCode>,
     sending: Sending,
     is_answered: bool,
-    pub(super) ending: Option<Ending>,
-    pub(super) bytes: (u64, u64),
+    pub(crate) ending: Option<Ending>,
+    pub(crate) bytes: (u64, u64),
     last_upload: Option<Instant>,
 }
 
 impl Exchange {
-    pub(super) fn new(visit: Arc<Visit>, asked: Asked) -> Arc<Self> {
+    pub(crate) fn new(visit: Arc<Visit>, asked: Asked) -> Arc<Self> {
         let progress =
             Progress { is_downgrade: visit.session().is_downgrade(), ..Progress::default() };
         let (view, started, time) = (visit.view(), Instant::now(), SystemTime::now());
@@ -71,28 +71,28 @@ impl Exchange {
     }
 
     /// Notes who called, and says whether anything classical stands behind the request.
-    pub(super) fn identify(&self, caller: Option<Arc<Caller>>) -> bool {
+    pub(crate) fn identify(&self, caller: Option<Arc<Caller>>) -> bool {
         let mut progress = lock(&self.progress);
         progress.is_downgrade |= caller.as_ref().is_some_and(|caller| caller.is_legacy());
         progress.caller = caller;
         progress.is_downgrade
     }
 
-    pub(super) fn admit(&self, permit: Permit, is_named: bool) {
+    pub(crate) fn admit(&self, permit: Permit, is_named: bool) {
         let mut progress = lock(&self.progress);
         (progress.permit, progress.is_named) = (Some(permit), is_named);
     }
 
-    pub(super) fn is_downgrade(&self) -> bool {
+    pub(crate) fn is_downgrade(&self) -> bool {
         lock(&self.progress).is_downgrade
     }
 
-    pub(super) fn is_named(&self) -> bool {
+    pub(crate) fn is_named(&self) -> bool {
         lock(&self.progress).is_named
     }
 
     /// Tells the backend who called.
-    pub(super) fn introduce(&self, to: &mut HeaderMap) {
+    pub(crate) fn introduce(&self, to: &mut HeaderMap) {
         let progress = lock(&self.progress);
         if let Some(caller) = progress.caller.as_ref().filter(|_| progress.is_named) {
             for (name, value) in &caller.headers {
@@ -105,57 +105,57 @@ impl Exchange {
         }
     }
 
-    pub(super) fn link(&self) -> Option<Arc<Link>> {
+    pub(crate) fn link(&self) -> Option<Arc<Link>> {
         lock(&self.progress).link.clone()
     }
 
-    pub(super) fn use_link(&self, link: Arc<Link>) {
+    pub(crate) fn use_link(&self, link: Arc<Link>) {
         lock(&self.progress).link = Some(link);
     }
 
     /// Keeps the upstream's connection until the answer has ended.
-    pub(super) fn hold(&self, lease: Lease) {
+    pub(crate) fn hold(&self, lease: Lease) {
         lock(&self.progress).lease = Some(lease);
     }
 
-    pub(super) fn answer(&self, status: StatusCode) {
+    pub(crate) fn answer(&self, status: StatusCode) {
         lock(&self.progress).status = Some(status);
     }
 
-    pub(super) fn set_sending(&self, sending: Sending) {
+    pub(crate) fn set_sending(&self, sending: Sending) {
         lock(&self.progress).sending = sending;
     }
 
-    pub(super) fn account(&self) -> Option<Arc<str>> {
+    pub(crate) fn account(&self) -> Option<Arc<str>> {
         Some(lock(&self.progress).caller.as_ref()?.account.clone())
     }
 
-    pub(super) fn count_in(&self, bytes: u64) {
+    pub(crate) fn count_in(&self, bytes: u64) {
         let mut progress = lock(&self.progress);
         progress.bytes.0 += bytes;
         progress.last_upload = Some(Instant::now());
     }
 
-    pub(super) fn count_out(&self, bytes: u64) {
+    pub(crate) fn count_out(&self, bytes: u64) {
         lock(&self.progress).bytes.1 += bytes;
     }
 
-    pub(super) fn last_upload(&self) -> Option<Instant> {
+    pub(crate) fn last_upload(&self) -> Option<Instant> {
         lock(&self.progress).last_upload
     }
 
-    pub(super) fn finish(&self) {
+    pub(crate) fn finish(&self) {
         lock(&self.progress).is_answered = true;
     }
 
     /// The first cause stands, since later ones follow from it.
-    pub(super) fn fail(&self, ending: Ending) {
+    pub(crate) fn fail(&self, ending: Ending) {
         lock(&self.progress).ending.get_or_insert(ending);
     }
 }
 
 impl Progress {
-    pub(super) fn outcome(&self) -> Outcome {
+    pub(crate) fn outcome(&self) -> Outcome {
         self.ending.as_ref().map_or(Outcome::Ok, |ending| ending.outcome)
     }
 }

@@ -14,16 +14,17 @@ use hyper::upgrade::{self, OnUpgrade};
 use hyper::{Method, Request, Response, StatusCode, Uri, Version};
 
 use super::body::{Download, Upload, cause};
+use super::config_snapshot::Site;
+use super::connection_state::Visit;
 use super::exchange::{Asked, Exchange, Sending};
 use super::refusal::Refusal;
-use super::view::Site;
-use super::visit::Visit;
-use super::{headers, login, target};
-use crate::http_settings::UpstreamHttp;
+use super::{headers, login};
+use crate::auth::challenge::RESERVED;
+use crate::config::http::UpstreamHttp;
+use crate::config::http_path;
 use crate::lock;
-use crate::outcome::{Ending, Outcome};
-use crate::service::Violation;
-use crate::token::challenge::RESERVED;
+use crate::state::service::Violation;
+use crate::telemetry::outcome::{Ending, Outcome};
 
 /// The two ends of a WebSocket that the backend has accepted, for the connection to relay.
 pub(super) struct Upgrade {
@@ -64,7 +65,7 @@ pub(super) async fn handle(
             uri: head.uri.clone(),
             version: head.version,
             is_grpc: kind == Kind::Grpc,
-            authority: target::authority(&head.uri, &head.headers),
+            authority: http_path::authority(&head.uri, &head.headers),
             token: token.clone().unwrap_or_default(),
         },
     );

@@ -2,16 +2,17 @@
 
 use hyper::Request;
 
-use super::{headers, target};
+use super::headers;
+use crate::config::http_path;
 
 pub(crate) fn request(request: Request<()>) {
     let (mut head, ()) = request.into_parts();
-    if let Ok(authority) = target::authority(&head.uri, &head.headers)
-        && let Ok(host) = target::host(&authority)
+    if let Ok(authority) = http_path::authority(&head.uri, &head.headers)
+        && let Ok(host) = http_path::host(&authority)
     {
         assert!(!host.is_empty() && !host.contains(['/', '@', ' ', '%']));
     }
-    for segment in target::segments(head.uri.path()).unwrap_or_default() {
+    for segment in http_path::segments(head.uri.path()).unwrap_or_default() {
         assert!(segment != "." && segment != ".." && !segment.contains(['/', '\\', '\0']));
     }
     let fields = &mut head.headers;

@@ -3,7 +3,7 @@
 use hyper::HeaderMap;
 use hyper::header::{self, HeaderName, HeaderValue};
 
-use crate::token;
+use crate::auth::token;
 
 pub(super) static IDENTITY: HeaderName = HeaderName::from_static("x-qshield-identity");
 pub(super) static TENANT: HeaderName = HeaderName::from_static("x-qshield-tenant");

@@ -13,13 +13,13 @@ use qshield_pki::Certificate;
 use qshield_tls::{Peer, ServerName};
 
 use super::caller::Caller;
+use super::config_snapshot::Site;
 use super::exchange::Exchange;
 use super::refusal::{Refusal, json};
-use super::view::Site;
+use crate::auth::challenge::{self, CHALLENGE_PATH, Challenge, PROOF_PATH, Proof, TOKEN_PATH};
+use crate::auth::token::{decode, encode};
 use crate::lock;
-use crate::outcome::Outcome;
-use crate::token::challenge::{self, CHALLENGE_PATH, Challenge, PROOF_PATH, Proof, TOKEN_PATH};
-use crate::token::{decode, encode};
+use crate::telemetry::outcome::Outcome;
 
 const NONCE_LIFETIME: Duration = Duration::from_secs(60);
 /// The longest chain that TLS carries and the longest signature, in base64.

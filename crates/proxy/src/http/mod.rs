@@ -1,36 +1,29 @@
 //! HTTP listeners: who is calling, whether they may, and passing the request on.
 
-mod body;
-mod caller;
-mod conversation;
-mod exchange;
-mod forward;
+pub(crate) mod body;
+pub(crate) mod caller;
+pub(crate) mod client_io;
+pub(crate) mod config_snapshot;
+pub(crate) mod connection_state;
+pub(crate) mod exchange;
+pub(crate) mod forward;
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;
-mod headers;
-mod login;
-mod pool;
-mod quota;
-mod refusal;
-mod request_line;
-mod rule;
-mod target;
-mod view;
-mod visit;
-mod wire;
+pub(crate) mod headers;
+pub(crate) mod http_connection;
+pub(crate) mod login;
+pub(crate) mod refusal;
+pub(crate) mod request_line;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use conversation::Conversation;
-
-pub(crate) use pool::Pool;
-pub(crate) use quota::{Meter, Quota};
-pub(crate) use rule::{Admits, PathPattern, Rule, method, role};
-
-use crate::http_settings::UpstreamHttp;
-use crate::token::Mint;
+use crate::auth::rate_limit::{Meter, Quota};
+use crate::auth::token::Mint;
+use crate::config::http::UpstreamHttp;
+use crate::config::http_rule::Rule;
 use crate::upstream::Upstreams;
+use crate::upstream::http_pool::Pool;
 
 pub(crate) const HTTP1: &str = "http/1.1";
 pub(crate) const HTTP2: &str = "h2";

@@ -6,7 +6,7 @@ use hyper::{Response, StatusCode};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde::Serialize;
 
-use crate::outcome::{Ending, Outcome};
+use crate::telemetry::outcome::{Ending, Outcome};
 
 #[derive(Clone, Debug)]
 pub(super) struct Refusal {

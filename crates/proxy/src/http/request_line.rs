@@ -7,8 +7,8 @@ use hyper::Version;
 use serde::Serialize;
 
 use super::exchange::{Exchange, Progress};
-use super::target;
-use crate::access_line::{timestamp, verdict};
+use crate::config::http_path;
+use crate::telemetry::access_line::{timestamp, verdict};
 
 /// The client chooses its path, and a line in the log should stay short.
 const MAX_LOGGED_BYTES: usize = 1000;
@@ -71,7 +71,7 @@ impl<'a> RequestLine<'a> {
                 _ => "1.0",
             },
             method: short(asked.method.as_str()),
-            host: asked.authority.as_ref().ok().and_then(|host| target::host(host).ok()),
+            host: asked.authority.as_ref().ok().and_then(|host| http_path::host(host).ok()),
             path: short(asked.uri.path()),
             code: progress.status.map(|status| status.as_u16()),
             identity: peer.map(|peer| peer.identity.as_str()),

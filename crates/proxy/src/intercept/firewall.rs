@@ -8,14 +8,13 @@ use anyhow::{Context, Result, ensure};
 use qshield_net::{list_nft_table, own_addresses, reset_connections, run_nft};
 use serde_json::Value;
 
-use super::Ruleset;
-use super::ruleset::{REMOVAL, TABLE, first_door};
+use super::ruleset::{REMOVAL, Ruleset, TABLE, first_door};
 
-pub(super) const UNCHANGED: &str = "no rule was changed";
+pub(crate) const UNCHANGED: &str = "no rule was changed";
 
 /// The table as the kernel has it. Its objects' handles are left out, since each load has new ones.
 #[derive(PartialEq)]
-pub(super) struct Listing(Vec<Value>);
+pub(crate) struct Listing(Vec<Value>);
 
 impl Ruleset {
     /// Gives a warning if open connections couldn't be reset at once.
@@ -26,7 +25,7 @@ impl Ruleset {
     }
 
     /// `before` are the addresses that were intercepted already. Gives a warning if it fails.
-    pub(super) fn reset_cleartext_flows(&self, before: &BTreeSet<SocketAddr>) -> Option<String> {
+    pub(crate) fn reset_cleartext_flows(&self, before: &BTreeSet<SocketAddr>) -> Option<String> {
         // The others' connections are protected ones, and this host's own aren't intercepted.
         let own = own_addresses().unwrap_or_default();
         let mut new = Vec::from_iter(self.addresses.outbound.keys().copied());
@@ -53,7 +52,7 @@ pub fn remove() -> Result<bool> {
 }
 
 impl Listing {
-    pub(super) fn read() -> Result<Option<Self>> {
+    pub(crate) fn read() -> Result<Option<Self>> {
         let Some(json) = list_nft_table(TABLE)? else { return Ok(None) };
         let mut all: Value = serde_json::from_slice(&json).context("nft's JSON makes no sense")?;
         let mut objects: Vec<Value> = serde_json::from_value(all["nftables"].take())?;
@@ -64,7 +63,7 @@ impl Listing {
         Ok(Some(Self(objects)))
     }
 
-    pub(super) fn outbound_now() -> Result<BTreeSet<SocketAddr>> {
+    pub(crate) fn outbound_now() -> Result<BTreeSet<SocketAddr>> {
         Ok(Self::read()?.map(|listing| listing.outbound()).unwrap_or_default())
     }
 

@@ -1,18 +1,14 @@
-//! The sidecar: traffic that nftables takes from unchanged programs and hands to this gateway.
+//! A sidecar's nftables rules, which take traffic from unchanged programs.
 //!
-//! Each intercepted address is a listener of its own, so that it is judged, drained and counted as
-//! any other. Only the sockets are shared, and those are the doors.
+//! Each intercepted address is a listener of its own, so that it is checked, drained and counted as
+//! any other. Only the sockets that the rules redirect to are shared.
 
-pub(crate) mod config;
-pub(crate) mod door;
 mod firewall;
-mod keeper;
-mod orders;
-mod ruleset;
-mod settings;
+pub(crate) mod reconciler;
+pub(crate) mod ruleset;
 
 pub use firewall::remove;
-pub(crate) use keeper::Keeper;
-pub use orders::{Enforcement, Leave};
 pub use ruleset::Ruleset;
-pub use settings::{Addresses, Callers, Intercept, Intercepted, can_be_intercepted};
+
+pub use crate::config::intercept::{Addresses, Callers, can_be_intercepted};
+pub use crate::config::orders::{Enforcement, Leave};

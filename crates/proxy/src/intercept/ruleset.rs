@@ -6,21 +6,22 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use ipnet::IpNet;
 
-use super::{Addresses, Leave};
+use crate::config::intercept::Addresses;
+use crate::config::orders::Leave;
 
-pub(super) const TABLE: &str = "qshield";
+pub(crate) const TABLE: &str = "qshield";
 /// Making it first means that there is one to delete.
-pub(super) const REMOVAL: &str = "table inet qshield\ndelete table inet qshield\n";
+pub(crate) const REMOVAL: &str = "table inet qshield\ndelete table inet qshield\n";
 const ELEMENT_INDENT: &str = "\t\t\t";
 
 #[derive(Clone)]
 pub struct Ruleset {
     pub addresses: Addresses,
-    pub(super) leave: Option<Leave>,
-    pub(super) refused: Vec<(SocketAddr, String)>,
-    pub(super) outbound_port: u16,
-    pub(super) inbound_port: u16,
-    pub(super) mark: u32,
+    pub(crate) leave: Option<Leave>,
+    pub(crate) refused: Vec<(SocketAddr, String)>,
+    pub(crate) outbound_port: u16,
+    pub(crate) inbound_port: u16,
+    pub(crate) mark: u32,
 }
 
 impl Ruleset {
@@ -43,7 +44,7 @@ impl Ruleset {
         [first_door(self.outbound_port)].into_iter().chain(outbound).chain(inbound).collect()
     }
 
-    pub(super) fn outbound_door(&self, address: SocketAddr) -> SocketAddr {
+    pub(crate) fn outbound_door(&self, address: SocketAddr) -> SocketAddr {
         match address.ip() {
             IpAddr::V4(_) => first_door(self.outbound_port),
             IpAddr::V6(_) => (Ipv6Addr::LOCALHOST, self.outbound_port).into(),
@@ -51,7 +52,7 @@ impl Ruleset {
     }
 
     /// The kernel redirects to an address of whichever interface the packet came by.
-    pub(super) fn inbound_door(&self, address: SocketAddr) -> SocketAddr {
+    pub(crate) fn inbound_door(&self, address: SocketAddr) -> SocketAddr {
         match address.ip() {
             IpAddr::V4(_) => (Ipv4Addr::UNSPECIFIED, self.inbound_port).into(),
             IpAddr::V6(_) => (Ipv6Addr::UNSPECIFIED, self.inbound_port).into(),
@@ -94,7 +95,7 @@ impl Ruleset {
     }
 }
 
-pub(super) fn first_door(outbound_port: u16) -> SocketAddr {
+pub(crate) fn first_door(outbound_port: u16) -> SocketAddr {
     (Ipv4Addr::LOCALHOST, outbound_port).into()
 }
 
@@ -117,7 +118,7 @@ impl fmt::Display for Ruleset {
 impl Ruleset {
     /// One line for `nft --interactive`, and so one transaction. It replaces the table, and a copy of
     /// it that only that process can change. No two sidecars' copies have one name.
-    pub(super) fn with_owned_copy(&self) -> String {
+    pub(crate) fn with_owned_copy(&self) -> String {
         let copy = format!("table inet {TABLE}_{}", std::process::id());
         let rules = fmt::from_fn(|f| self.finish_table(f));
         let script = format!(

@@ -12,20 +12,19 @@ use qshield_tls::{ServerName, Successor};
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use super::Link;
 use super::dialling::{Greeted, Http2, Notices};
-use super::initiative::{Initiative, Means};
-use super::journal::Journal;
-use super::keeper::Home;
-use super::lane::Berth;
+use super::link_log::Journal;
 use super::notice::Notice;
-use super::pulse::Pulse;
+use super::pings::Pulse;
+use super::pool_supply::Home;
 use super::rekey::{self, Setback};
-use super::state::Gate;
-use super::warden::{Warden, next_settings};
-use super::wire::Wire;
-use crate::outcome::{Ending, Outcome};
-use crate::relay::until;
+use super::rekey_scheduler::{Initiative, Means};
+use super::session_monitor::{Warden, next_settings};
+use super::transport::Wire;
+use crate::io::link_state::{Gate, Link};
+use crate::io::relay::until;
+use crate::telemetry::outcome::{Ending, Outcome};
+use crate::upstream::link_pool::Berth;
 
 /// How long a link stays open with no stream, if it isn't its upstream's only one.
 const SURPLUS_IDLE: Duration = Duration::from_secs(60);

@@ -5,15 +5,16 @@ use std::pin::Pin;
 use bytes::Bytes;
 use qshield_tls::ServerName;
 
-use super::lane::Berth;
 use super::notice::Notice;
-use super::request::Ask;
-use super::warden::Warden;
-use super::wire::{self, Wire};
-use super::{Link, Tunnel};
-use crate::connection::in_time;
-use crate::gateway::Current;
-use crate::outcome::{Ending, Outcome};
+use super::session_monitor::Warden;
+use super::transport::{self, Wire};
+use crate::io::link_request::Ask;
+use crate::io::link_state::Link;
+use crate::io::tunnel::Tunnel;
+use crate::server::connection::in_time;
+use crate::server::gateway::Current;
+use crate::telemetry::outcome::{Ending, Outcome};
+use crate::upstream::link_pool::Berth;
 
 pub(super) type Http2 = h2::client::Connection<Wire, Bytes>;
 type NextNotice = Pin<Box<dyn Future<Output = Result<(Notice, Tunnel), Ending>> + Send>>;
@@ -61,15 +62,15 @@ pub(super) async fn dial(upstream: &str, settings: Current) -> Result<Greeted, E
         let notice = Notice::read(&mut wire).await;
         let notice = notice.map_err(|ending| wire.verdict(Ok(())).err().unwrap_or(ending))?;
         let handshake = h2::client::Builder::new()
-            .initial_window_size(wire::STREAM_WINDOW)
-            .initial_connection_window_size(wire::LINK_WINDOW)
-            .initial_max_send_streams(wire::MAX_STREAMS as usize)
-            .max_frame_size(wire::FRAME_BYTES)
-            .max_send_buffer_size(wire::SEND_BUFFER_BYTES)
-            .max_header_list_size(wire::MAX_HEADER_BYTES)
-            .max_concurrent_reset_streams(wire::REMEMBERED_RESETS)
-            .reset_stream_duration(wire::RESET_MEMORY)
-            .max_local_error_reset_streams(wire::MAX_STRAY_FRAMES)
+            .initial_window_size(transport::STREAM_WINDOW)
+            .initial_connection_window_size(transport::LINK_WINDOW)
+            .initial_max_send_streams(transport::MAX_STREAMS as usize)
+            .max_frame_size(transport::FRAME_BYTES)
+            .max_send_buffer_size(transport::SEND_BUFFER_BYTES)
+            .max_header_list_size(transport::MAX_HEADER_BYTES)
+            .max_concurrent_reset_streams(transport::REMEMBERED_RESETS)
+            .reset_stream_duration(transport::RESET_MEMORY)
+            .max_local_error_reset_streams(transport::MAX_STRAY_FRAMES)
             .enable_push(false)
             .handshake(wire.clone());
         let (opener, http2) = handshake.await.map_err(|error| wire.blame(error))?;

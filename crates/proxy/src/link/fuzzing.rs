@@ -3,7 +3,7 @@
 use hyper::Request;
 
 use super::notice::Notice;
-use super::request::{Ask, reason_in};
+use crate::io::link_request::{Ask, reason_in};
 
 pub(crate) async fn notice(bytes: &[u8]) {
     if let Ok(notice) = Notice::read(&mut &*bytes).await {

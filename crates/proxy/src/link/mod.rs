@@ -1,31 +1,18 @@
 //! Links: many connections on one TLS connection that changes its keys in place.
 //! docs/link-protocol.md has the protocol.
 
-mod backoff;
-mod client;
-mod dialling;
+pub(crate) mod backoff;
+pub(crate) mod client;
+pub(crate) mod dialling;
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;
-mod initiative;
-mod journal;
-mod keeper;
-mod lane;
-mod notice;
-mod pulse;
-mod qkd;
-mod rekey;
-mod request;
-mod server;
-mod state;
-mod terms;
-mod tunnel;
-mod warden;
-mod wire;
-
-pub(crate) use keeper::{Home, keep};
-pub(crate) use lane::{Lane, Lanes, unlisted};
-pub(crate) use qkd::Qkd;
-pub(crate) use server::{Host, serve};
-pub(crate) use state::{Link, Linked};
-pub(crate) use terms::{LinkClient, LinkServer};
-pub(crate) use tunnel::Tunnel;
+pub(crate) mod link_config;
+pub(crate) mod link_log;
+pub(crate) mod notice;
+pub(crate) mod pings;
+pub(crate) mod pool_supply;
+pub(crate) mod rekey;
+pub(crate) mod rekey_scheduler;
+pub(crate) mod server;
+pub(crate) mod session_monitor;
+pub(crate) mod transport;

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use h2::SendStream;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use crate::outcome::{Ending, Outcome};
+use crate::telemetry::outcome::{Ending, Outcome};
 
 /// Each notice replaces the one before it.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]

@@ -13,14 +13,14 @@ use qshield_tls::{
     Binding, Client, Established, Hello, RekeyError, ServerName, Successor, Transcript,
 };
 
-use super::Tunnel;
-use super::request::{Ask, reason_in, refusal};
-use super::terms::server_for;
-use super::wire::Wire;
-use crate::access_line::Record;
-use crate::gateway::Current;
-use crate::metrics::Role;
-use crate::outcome::{Ending, Outcome};
+use super::link_config::server_for;
+use super::transport::Wire;
+use crate::io::link_request::{Ask, reason_in, refusal};
+use crate::io::tunnel::Tunnel;
+use crate::server::gateway::Current;
+use crate::telemetry::access_line::Record;
+use crate::telemetry::metrics::Role;
+use crate::telemetry::outcome::{Ending, Outcome};
 
 /// Re-keys that a server takes at once. A client keeps to half of it.
 pub(super) const BURST: u32 = 16;

@@ -14,25 +14,25 @@ use tokio::io::AsyncWriteExt;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::journal::Journal;
+use super::link_config::Basis;
+use super::link_log::Journal;
 use super::notice::{Announcer, Notice};
-use super::pulse::Pulse;
+use super::pings::Pulse;
 use super::rekey::{self, Setback, Underway};
-use super::request::{Ask, refusal};
-use super::state::Gate;
-use super::terms::Basis;
-use super::warden::{Cause, Warden, next_settings};
-use super::wire::{self, Wire};
-use super::{Link, Tunnel};
-use crate::access_line::Record;
-use crate::address::canonical;
-use crate::connection::{Arrival, Connection, in_time};
-use crate::gateway::{Current, Shared};
-use crate::outcome::{Ending, Outcome};
-use crate::pace::Pace;
-use crate::proxy_protocol::Endpoints;
-use crate::relay::until;
-use crate::socket::Socket;
+use super::session_monitor::{Cause, Warden, next_settings};
+use super::transport::{self, Wire};
+use crate::config::address::canonical;
+use crate::io::link_request::{Ask, refusal};
+use crate::io::link_state::{Gate, Link};
+use crate::io::proxy_protocol::Endpoints;
+use crate::io::relay::until;
+use crate::io::socket::Socket;
+use crate::io::tunnel::Tunnel;
+use crate::server::connection::{Arrival, Connection, in_time};
+use crate::server::gateway::{Current, Shared};
+use crate::telemetry::access_line::Record;
+use crate::telemetry::outcome::{Ending, Outcome};
+use crate::token_bucket::Pace;
 
 type Http2 = h2::server::Connection<Wire, Bytes>;
 type Exchange = (Request<RecvStream>, SendResponse<Bytes>);
@@ -261,17 +261,17 @@ async fn greet(mut wire: Wire, notice: Notice) -> Result<Http2, Ending> {
     wire.write_all(&notice.encode()).await?;
     wire.flush().await?;
     let handshake = h2::server::Builder::new()
-        .initial_window_size(wire::STREAM_WINDOW)
-        .initial_connection_window_size(wire::LINK_WINDOW)
-        .max_concurrent_streams(wire::MAX_STREAMS)
-        .max_frame_size(wire::FRAME_BYTES)
-        .max_send_buffer_size(wire::SEND_BUFFER_BYTES)
-        .max_header_list_size(wire::MAX_HEADER_BYTES)
-        .max_concurrent_reset_streams(wire::REMEMBERED_RESETS)
-        .reset_stream_duration(wire::RESET_MEMORY)
+        .initial_window_size(transport::STREAM_WINDOW)
+        .initial_connection_window_size(transport::LINK_WINDOW)
+        .max_concurrent_streams(transport::MAX_STREAMS)
+        .max_frame_size(transport::FRAME_BYTES)
+        .max_send_buffer_size(transport::SEND_BUFFER_BYTES)
+        .max_header_list_size(transport::MAX_HEADER_BYTES)
+        .max_concurrent_reset_streams(transport::REMEMBERED_RESETS)
+        .reset_stream_duration(transport::RESET_MEMORY)
         // The applications' resets are passed on, and many of them are no attack.
-        .max_pending_accept_reset_streams(wire::REMEMBERED_RESETS)
-        .max_local_error_reset_streams(wire::MAX_STRAY_FRAMES)
+        .max_pending_accept_reset_streams(transport::REMEMBERED_RESETS)
+        .max_local_error_reset_streams(transport::MAX_STRAY_FRAMES)
         .handshake(wire.clone());
     handshake.await.map_err(|error| wire.blame(error))
 }

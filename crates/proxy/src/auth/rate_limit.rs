@@ -1,0 +1,201 @@
+//! Each tenant's share of a route.
+
+use std::collections::HashMap;
+use std::num::NonZeroU32;
+use std::str::FromStr;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use qshield_pki::Label;
+
+use crate::lock;
+
+/// Only a CA can add an account, by issuing for a new tenant or name.
+const MAX_ACCOUNTS: usize = 65_536;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Quota {
+    /// Empty for each tenant that no other names.
+    pub(crate) tenants: Vec<Label>,
+    pub(crate) rate: Option<Rate>,
+    /// The rate's count if not given.
+    pub(crate) burst: Option<NonZeroU32>,
+    pub(crate) concurrent: Option<NonZeroU32>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Rate {
+    count: NonZeroU32,
+    period: Duration,
+}
+
+/// What a route's callers have used. It outlasts a reload.
+#[derive(Default)]
+pub(crate) struct Meter(Mutex<Usage>);
+
+#[derive(Default)]
+struct Usage {
+    accounts: HashMap<Arc<str>, Account>,
+    open: usize,
+}
+
+struct Account {
+    /// When the requests let through so far will have been paid off.
+    paid_at: Instant,
+    open: u32,
+}
+
+/// Counts one request as open until dropped.
+pub(crate) struct Permit(Arc<Meter>, Option<Arc<str>>);
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum Excess {
+    /// The next request may come after this long.
+    Rate(Duration),
+    Concurrent(NonZeroU32),
+    /// The route as a whole is full.
+    Route,
+}
+
+impl Quota {
+    pub(crate) fn find<'a>(all: &'a [Self], tenant: Option<&Label>) -> Option<&'a Self> {
+        let named = tenant.and_then(|tenant| all.iter().find(|one| one.tenants.contains(tenant)));
+        named.or_else(|| all.iter().find(|one| one.tenants.is_empty()))
+    }
+}
+
+impl Meter {
+    /// A refused request costs its caller nothing.
+    pub(crate) fn take(
+        self: &Arc<Self>,
+        name: &Arc<str>,
+        quota: Option<&Quota>,
+        route_limit: usize,
+        now: Instant,
+    ) -> Result<Permit, Excess> {
+        let mut usage = lock(&self.0);
+        if usage.open >= route_limit {
+            return Err(Excess::Route);
+        }
+        if let Some(quota) = quota {
+            usage.account(name, now)?.charge(quota, now)?;
+        }
+        usage.open += 1;
+        Ok(Permit(self.clone(), quota.map(|_| name.clone())))
+    }
+}
+
+impl Usage {
+    fn account(&mut self, name: &Arc<str>, now: Instant) -> Result<&mut Account, Excess> {
+        let is_full = |accounts: &HashMap<_, _>| {
+            accounts.len() >= MAX_ACCOUNTS && !accounts.contains_key(name)
+        };
+        if is_full(&self.accounts) {
+            self.accounts.retain(|_, account| account.open > 0 || account.paid_at > now);
+        }
+        if is_full(&self.accounts) {
+            return Err(Excess::Route);
+        }
+        Ok(self.accounts.entry(name.clone()).or_insert(Account { paid_at: now, open: 0 }))
+    }
+}
+
+impl Account {
+    fn charge(&mut self, quota: &Quota, now: Instant) -> Result<(), Excess> {
+        if let Some(limit) = quota.concurrent.filter(|limit| self.open >= limit.get()) {
+            return Err(Excess::Concurrent(limit));
+        }
+        if let Some(Rate { count, period }) = quota.rate {
+            let interval = period / count.get();
+            let credit = interval * (quota.burst.unwrap_or(count).get() - 1);
+            let debt = self.paid_at.saturating_duration_since(now);
+            if debt > credit {
+                return Err(Excess::Rate(debt - credit));
+            }
+            self.paid_at = now + debt + interval;
+        }
+        self.open += 1;
+        Ok(())
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        let mut usage = lock(&self.0.0);
+        usage.open -= 1;
+        if let Some(account) = self.1.as_ref().and_then(|name| usage.accounts.get_mut(name)) {
+            account.open -= 1;
+        }
+    }
+}
+
+impl FromStr for Rate {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let parse = || {
+            let (count, unit) = text.split_once('/')?;
+            let period =
+                humantime::parse_duration(&format!("1{}", unit.trim().to_lowercase())).ok();
+            let period = period
+                .filter(|period| [1, 60, 3600, 86_400].map(Duration::from_secs).contains(period));
+            Some(Self { count: count.trim().parse().ok()?, period: period? })
+        };
+        parse().ok_or_else(|| {
+            format!("{text:?} isn't a rate; write one such as \"100/s\", \"600/min\" or \"1000/h\"")
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn quota(rate: &str, burst: u32, concurrent: u32) -> Quota {
+        let (burst, concurrent) = (NonZeroU32::new(burst), NonZeroU32::new(concurrent));
+        Quota { tenants: Vec::new(), rate: rate.parse().ok(), burst, concurrent }
+    }
+
+    #[test]
+    fn each_account_has_its_own_share() {
+        let (meter, now, quota) = (Arc::<Meter>::default(), Instant::now(), quota("2/s", 3, 2));
+        let take = |name: &str, at| meter.take(&name.into(), Some(&quota), 3, at);
+        let held = [take("a", now).unwrap(), take("a", now).unwrap()];
+        assert!(matches!(take("a", now), Err(Excess::Concurrent(_))));
+        let other = take("b", now).unwrap();
+        assert_eq!(take("c", now).err(), Some(Excess::Route));
+        drop((held, other));
+        take("a", now).unwrap();
+        assert_eq!(take("a", now).err(), Some(Excess::Rate(Duration::from_millis(500))));
+        take("a", now + Duration::from_millis(500)).unwrap();
+    }
+
+    #[test]
+    fn past_65_536_accounts_a_new_one_waits_for_another_to_be_paid_off() {
+        let (meter, now, quota) = (Arc::<Meter>::default(), Instant::now(), quota("1/s", 2, 0));
+        let take = |name: u32, at| meter.take(&name.to_string().into(), Some(&quota), 9, at).err();
+        assert!((1..=65_536).all(|name| take(name, now).is_none()));
+        assert_eq!([take(65_537, now), take(1, now)], [Some(Excess::Route), None]);
+        assert_eq!(take(65_537, now + Duration::from_secs(1)), None);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn no_stretch_of_time_gets_more_than_the_burst_and_the_rate(gaps in prop::collection::vec(0..150u64, 1..200)) {
+            let (meter, mut now, quota) = (Arc::<Meter>::default(), Instant::now(), quota("10/s", 4, 0));
+            let mut admitted: Vec<Instant> = Vec::new();
+            for gap in gaps {
+                now += Duration::from_millis(gap);
+                let passes = meter.take(&"a".into(), Some(&quota), 9, now).is_ok();
+                let fits = |(before, then): (usize, &Instant)| before as u128 + 2 <= 4 + (now - *then).as_millis() / 100;
+                prop_assert_eq!(passes, admitted.iter().rev().enumerate().all(fits));
+                admitted.extend(passes.then_some(now));
+            }
+        }
+    }
+}

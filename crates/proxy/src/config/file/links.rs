@@ -1,0 +1,35 @@
+//! The keys about links in the file that `qshield run` takes.
+
+use qshield_text::toml_file::{FileError, Table};
+
+use super::{certificates, paths, policy, switch};
+use crate::config::links::{Links, Qkd};
+use crate::config::settings;
+
+/// What is left out comes from `inherited`. A `qkd` table is taken whole.
+pub(crate) fn read(table: &mut Table<'_>, inherited: Links) -> Result<Links, FileError> {
+    let is_on = table.one("link", switch)?;
+    let qkd = table.table("qkd")?.map(qkd).transpose()?;
+    let inherited_qkd = inherited.qkd.filter(|_| is_on != Some(false));
+    Ok(Links { is_on: is_on.unwrap_or(inherited.is_on), qkd: qkd.or(inherited_qkd) })
+}
+
+fn qkd(mut table: Table<'_>) -> Result<Box<Qkd>, FileError> {
+    let (url, mode) = (table.one("url", str::parse)?, table.one("mode", str::parse)?);
+    let (ca, certificates) = (paths(&mut table, "ca")?, certificates(&mut table)?);
+    let server_name = table.one("server_name", settings::server_name)?;
+    let (policy, peers) = (policy(&mut table)?, table.list("peer", str::parse)?);
+    table.finish()?;
+    let missing =
+        |key: &str, what: &str| table.error(format_args!("`{key}` is missing; give {what}"));
+    Ok(Box::new(Qkd {
+        url: url.ok_or_else(|| missing("url", "the key manager's address"))?,
+        mode: mode.unwrap_or_default(),
+        policy,
+        server_name,
+        ca: ca.ok_or_else(|| missing("ca", "the file of the key manager's CA"))?,
+        certificates: certificates
+            .ok_or_else(|| missing("cert", "the certificate that the key manager knows us by"))?,
+        peers: peers.unwrap_or_default(),
+    }))
+}

@@ -1,0 +1,449 @@
+//! What an operator asked for, whether by flags or in a file. Nothing here has been read or bound.
+
+use std::net::IpAddr;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+
+pub use ipnet::IpNet;
+use qshield_pki::SubjectName;
+use qshield_text::toml_file;
+use qshield_tls::{AllowedName, PolicySource, ServerName};
+
+use super::address::{ListenAddress, UpstreamAddress};
+use super::http::Http;
+use super::intercept::{Intercept, Intercepted};
+pub use super::links::{Links, ManagerUrl, Qkd, QkdMode, QkdPeer};
+
+const MAX_WORKERS: usize = 1024;
+
+#[derive(Clone)]
+pub struct Settings {
+    pub process: Process,
+    pub listeners: Vec<Listener>,
+    pub intercept: Option<Intercept>,
+}
+
+/// What holds for the whole process, and changes only with a restart.
+#[derive(Clone, Default, PartialEq)]
+pub struct Process {
+    /// One for each core if not given.
+    pub workers: Option<usize>,
+    pub admin: Option<ListenAddress>,
+    pub access_log: Option<AccessLogTarget>,
+    pub shutdown_timeout: Option<Duration>,
+    pub initial_window: InitialWindow,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum InitialWindow {
+    #[default]
+    Off,
+    /// Large enough for each connection's handshake.
+    Auto,
+}
+
+#[derive(Clone)]
+pub struct Listener {
+    /// Its name in logs and metrics; its address if not given.
+    pub label: Option<String>,
+    pub listen: ListenAddress,
+    pub intercepts: Option<Intercepted>,
+    pub protocol: Protocol,
+    pub accept_proxy: Vec<IpNet>,
+    pub resumption: bool,
+    pub limits: Limits,
+    pub mode: Mode,
+}
+
+#[derive(Clone)]
+pub enum Mode {
+    /// TLS in.
+    Serve(Vec<Route>),
+    /// Cleartext in. `public` lets it listen beyond loopback.
+    Connect { forward: Box<Forward>, public: bool },
+}
+
+#[derive(Clone, Default)]
+pub struct Route {
+    /// Empty for the route that takes every other name.
+    pub sni: Vec<String>,
+    pub tls: ServerTls,
+    pub forward: Forward,
+    pub http: Http,
+}
+
+/// The CRLs that go with a list of CAs. With none, revocation isn't checked.
+#[derive(Clone, Default)]
+pub struct Revocation {
+    pub crl: Vec<PathBuf>,
+    pub grace: Option<Duration>,
+}
+
+#[derive(Clone, Default)]
+pub struct ServerTls {
+    pub policy: Option<PolicySource>,
+    /// Empty to use the local CA.
+    pub certificates: Vec<CertificateFiles>,
+    pub names: Vec<SubjectName>,
+    pub client_ca: Vec<PathBuf>,
+    pub revocation: Revocation,
+    pub allow: Vec<AllowedName>,
+    /// Admits clients that show no certificate: in a fleet, or beyond loopback.
+    pub public: bool,
+    pub alpn: Vec<String>,
+    pub links: Links,
+}
+
+#[derive(Clone, Default)]
+pub struct Forward {
+    /// In order of preference. Empty to answer with the page.
+    pub to: Vec<UpstreamAddress>,
+    pub tls: Option<ClientTls>,
+    pub send_proxy: bool,
+    /// Only where clients speak cleartext.
+    pub links: Links,
+}
+
+#[derive(Clone, Default)]
+pub struct ClientTls {
+    pub policy: Option<PolicySource>,
+    pub server_name: Option<ServerName<'static>>,
+    pub ca: Vec<PathBuf>,
+    pub system_roots: bool,
+    pub revocation: Revocation,
+    pub certificates: Vec<CertificateFiles>,
+    pub alpn: Vec<String>,
+}
+
+#[derive(Clone, Eq, Hash, PartialEq)]
+pub struct CertificateFiles {
+    pub chain: PathBuf,
+    pub key: PathBuf,
+}
+
+/// Each is its default where not given.
+#[derive(Clone, Copy, Default)]
+pub struct Limits {
+    pub handshake_timeout: Option<Duration>,
+    pub dial_timeout: Option<Duration>,
+    pub idle_timeout: Option<Switched>,
+    pub keepalive: Option<Switched>,
+    pub max_connections: Option<NonZeroUsize>,
+    pub mss: Option<Mss>,
+}
+
+/// The most bytes in a TCP segment, in both directions.
+#[derive(Clone, Copy, Debug)]
+pub struct Mss(pub u32);
+
+/// A duration, or `off`.
+#[derive(Clone, Copy, Debug)]
+pub struct Switched(pub(crate) Option<Duration>);
+
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+pub enum Protocol {
+    #[default]
+    Tcp,
+    Postgres,
+    Http,
+}
+
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub enum AccessLogTarget {
+    Off,
+    Stdout,
+    File(PathBuf),
+}
+
+/// Settings that contradict each other: the key at fault, which is also its flag, and why.
+#[derive(Debug)]
+pub struct Conflict(pub &'static str, pub String);
+
+impl Process {
+    pub(crate) fn shutdown_timeout(&self) -> Duration {
+        // Kubernetes kills a pod 30 seconds after SIGTERM.
+        self.shutdown_timeout.unwrap_or(Duration::from_secs(25))
+    }
+}
+
+impl Limits {
+    pub(crate) fn check(&self) -> Result<(), Conflict> {
+        if self.keepalive().is_some_and(|time| !(1..=9 * 3600).contains(&time.as_secs())) {
+            return conflict("keepalive", "the kernel takes 1s to 9h; or write off");
+        }
+        Ok(())
+    }
+
+    pub(crate) fn handshake_timeout(&self) -> Duration {
+        self.handshake_timeout.unwrap_or(Duration::from_secs(10))
+    }
+
+    pub(crate) fn dial_timeout(&self) -> Duration {
+        self.dial_timeout.unwrap_or(Duration::from_secs(5))
+    }
+
+    pub(crate) fn idle_timeout(&self) -> Option<Duration> {
+        self.idle_timeout?.0
+    }
+
+    pub(crate) fn keepalive(&self) -> Option<Duration> {
+        self.keepalive.map_or(Some(Duration::from_secs(60)), |keepalive| keepalive.0)
+    }
+
+    pub(crate) fn max_connections(&self) -> usize {
+        self.max_connections.map_or(65_536, NonZeroUsize::get)
+    }
+}
+
+impl Listener {
+    /// As the settings have it, so that it outlasts a restart.
+    pub(crate) fn name(&self) -> String {
+        self.label.clone().unwrap_or_else(|| self.listen.to_string())
+    }
+
+    pub(crate) fn forwards(&self) -> Vec<&Forward> {
+        match &self.mode {
+            Mode::Serve(routes) => routes.iter().map(|route| &route.forward).collect(),
+            Mode::Connect { forward, .. } => vec![forward],
+        }
+    }
+
+    pub fn check(&self, joined: bool) -> Result<(), Conflict> {
+        let forwards = self.forwards();
+        if forwards.iter().flat_map(|forward| &forward.to).any(|to| to.leads_to(&self.listen)) {
+            conflict("to", "this is the listener's own address; name the service behind it")
+        } else if self.protocol == Protocol::Postgres
+            && forwards.iter().any(|one| one.to.is_empty())
+        {
+            conflict("protocol", "postgres needs the database's address in `to`")
+        } else if self.protocol == Protocol::Http && matches!(self.mode, Mode::Connect { .. }) {
+            conflict("protocol", "`connect` carries HTTP as it is; leave this out")
+        } else if !self.accept_proxy.is_empty() && matches!(self.listen, ListenAddress::Unix(_)) {
+            conflict("accept_proxy", "a Unix socket's clients have no address; listen on TCP")
+        } else {
+            self.check_admission(joined).and_then(|()| self.limits.check())
+        }
+    }
+
+    /// A service sees the gateway's address, and often trusts it. HTTP has rules of its own.
+    fn check_admission(&self, joined: bool) -> Result<(), Conflict> {
+        if self.listen.is_local() || self.protocol == Protocol::Http {
+            return Ok(());
+        }
+        let is_open = |route: &&Route| {
+            !(route.forward.to.is_empty() || route.tls.public || route.tls.verifies_clients(joined))
+        };
+        let problem = match &self.mode {
+            Mode::Connect { public: true, .. } => None,
+            Mode::Connect { .. } => Some(
+                "other hosts could send cleartext here, and use this gateway's identity; listen on \
+                 loopback, or give `--public` (`public = true` in a file)"
+                    .to_owned(),
+            ),
+            Mode::Serve(routes) => routes.iter().find(is_open).map(|route| {
+                let route_name = route.sni.first().map(|name| format!(" (the route for {name})"));
+                format!(
+                    "anyone who can connect would reach {}{} from this host's own address; say who \
+                     is admitted: `--client-ca FILE` for one CA's clients, or `--public` for anyone \
+                     (`client_ca` or `public = true` in a file)",
+                    route.forward.to[0],
+                    route_name.unwrap_or_default()
+                )
+            }),
+        };
+        problem.map_or(Ok(()), |problem| Err(Conflict("listen", problem)))
+    }
+}
+
+impl Route {
+    pub fn check(&self, protocol: Protocol, joined: bool) -> Result<(), Conflict> {
+        let Self { tls, forward, .. } = self;
+        tls.revocation.check(!tls.client_ca.is_empty())?;
+        self.check_http(protocol, joined)?;
+        tls.links.check_serving(tls, protocol, joined)?;
+        check_policy(tls.policy.as_ref(), joined)?;
+        if tls.public && !(tls.allow.is_empty() && tls.client_ca.is_empty()) {
+            conflict("public", "it admits anyone, so it can't go with an allow list or a client CA")
+        } else if !tls.allow.is_empty() && !tls.verifies_clients(joined) {
+            conflict(
+                "allow",
+                "names prove nothing without a CA; give the clients' CA as well, or join a fleet",
+            )
+        } else if joined && !tls.names.is_empty() {
+            conflict("name", "a node of a fleet has the name in its invite; leave this out")
+        } else if !tls.names.is_empty() && !tls.certificates.is_empty() {
+            conflict(
+                "name",
+                "it adds names to the automatic certificate, and can't go with your own",
+            )
+        } else if forward.to.is_empty() && forward.send_proxy {
+            conflict("send_proxy", "there is no upstream to send it to; give `to`")
+        } else if forward.to.is_empty() && forward.tls.is_some() {
+            conflict("upstream_tls", "there is no upstream; give `to`")
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl ServerTls {
+    pub(crate) fn verifies_clients(&self, joined: bool) -> bool {
+        !self.client_ca.is_empty() || (joined && !self.public)
+    }
+}
+
+impl Revocation {
+    pub(crate) fn grace(&self) -> Duration {
+        self.grace.unwrap_or(Duration::from_hours(24))
+    }
+
+    fn check(&self, has_ca: bool) -> Result<(), Conflict> {
+        if !self.crl.is_empty() && !has_ca {
+            conflict("crl", "it goes with a CA that you name; give that CA's file as well")
+        } else if self.crl.is_empty() && self.grace.is_some() {
+            conflict("crl_grace", "there is no CRL; give `crl` as well")
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl ClientTls {
+    /// Whether it goes by the fleet's CAs, or else the home's.
+    pub(crate) fn names_no_ca(&self) -> bool {
+        self.ca.is_empty() && !self.system_roots
+    }
+
+    pub fn check(&self, joined: bool) -> Result<(), Conflict> {
+        check_policy(self.policy.as_ref(), joined)?;
+        if self.system_roots && !self.ca.is_empty() {
+            return conflict(
+                "system_roots",
+                "a CA that you name is trusted alone; give one or the other",
+            );
+        }
+        self.revocation.check(!self.ca.is_empty())
+    }
+}
+
+impl CertificateFiles {
+    /// Pairs chains with keys in order. With no keys, each chain's file holds its own.
+    pub fn pair(chains: Vec<PathBuf>, keys: Vec<PathBuf>) -> Result<Vec<Self>, Conflict> {
+        let keys = if keys.is_empty() { chains.clone() } else { keys };
+        if keys.len() != chains.len() {
+            let (keys, chains) = (keys.len(), chains.len());
+            let problem = format!(
+                "{keys} for {chains} certificates; give one key for each, in the same order"
+            );
+            return Err(Conflict("key", problem));
+        }
+        Ok(chains.into_iter().zip(keys).map(|(chain, key)| Self { chain, key }).collect())
+    }
+}
+
+fn check_policy(policy: Option<&PolicySource>, joined: bool) -> Result<(), Conflict> {
+    if joined && policy.is_some() {
+        return conflict(
+            "policy",
+            "a node of a fleet takes its policy from the control plane; use `qshield control apply`",
+        );
+    }
+    Ok(())
+}
+
+pub(crate) fn conflict(key: &'static str, problem: &str) -> Result<(), Conflict> {
+    Err(Conflict(key, problem.to_owned()))
+}
+
+impl FromStr for Switched {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if is_off(text) { Ok(Self(None)) } else { timeout(text).map(|time| Self(Some(time))) }
+    }
+}
+
+impl FromStr for Protocol {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.to_ascii_lowercase().as_str() {
+            "tcp" => Ok(Self::Tcp),
+            "postgres" | "postgresql" => Ok(Self::Postgres),
+            "http" => Ok(Self::Http),
+            _ => Err(format!("{text:?} isn't a protocol; use tcp, postgres or http")),
+        }
+    }
+}
+
+impl FromStr for AccessLogTarget {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text {
+            "" | "true" => Err("give a file, - for standard output, or off".to_owned()),
+            "-" => Ok(Self::Stdout),
+            _ if is_off(text) => Ok(Self::Off),
+            path => Ok(Self::File(path.into())),
+        }
+    }
+}
+
+fn is_off(text: &str) -> bool {
+    text.eq_ignore_ascii_case("off") || text == "false"
+}
+
+pub fn timeout(text: &str) -> Result<Duration, String> {
+    Some(toml_file::duration(text)?)
+        .filter(|time| !time.is_zero())
+        .ok_or_else(|| "zero would end every connection at once; give a longer time".to_owned())
+}
+
+impl FromStr for InitialWindow {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.to_ascii_lowercase().as_str() {
+            "auto" => Ok(Self::Auto),
+            "off" => Ok(Self::Off),
+            _ => Err("give auto or off"),
+        }
+    }
+}
+
+impl FromStr for Mss {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let bytes = text.parse().ok().filter(|bytes| (536..=8960).contains(bytes));
+        bytes.map(Self).ok_or("give a number of bytes from 536 to 8960, such as 1200")
+    }
+}
+
+pub fn workers(text: &str) -> Result<usize, String> {
+    let count = text.parse().ok().filter(|count| (1..=MAX_WORKERS).contains(count));
+    count.ok_or_else(|| format!("give a number from 1 to {MAX_WORKERS}"))
+}
+
+/// A network in CIDR form, or one address.
+pub fn network(text: &str) -> Result<IpNet, String> {
+    text.parse()
+        .or_else(|_| text.parse::<IpAddr>().map(IpNet::from))
+        .map_err(|_| format!("{text:?} isn't an IP address or a network such as 10.0.0.0/8"))
+}
+
+pub fn server_name(text: &str) -> Result<ServerName<'static>, String> {
+    ServerName::try_from(text.to_owned())
+        .map_err(|_| format!("{text:?} isn't a DNS name (without a port) or an IP address"))
+}
+
+pub fn alpn(text: &str) -> Result<String, String> {
+    let plain = text.bytes().all(|byte| byte.is_ascii_graphic() && byte != b',');
+    if plain && (1..=255).contains(&text.len()) {
+        Ok(text.to_owned())
+    } else {
+        Err(format!("{text:?} isn't one protocol name, such as h2 or http/1.1"))
+    }
+}

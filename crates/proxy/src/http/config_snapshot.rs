@@ -1,0 +1,145 @@
+//! A connection as one set of settings sees it: its route, and who showed a certificate.
+
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+use hyper::StatusCode;
+use hyper::header::RETRY_AFTER;
+use qshield_tls::{Established, Peer, Server};
+
+use super::HttpRoute;
+use super::caller::Caller;
+use super::exchange::Asked;
+use super::refusal::Refusal;
+use crate::auth::rate_limit::{Excess, Permit, Quota};
+use crate::config::http_path;
+use crate::server::gateway::Current;
+use crate::state::service::{Route, Service, Violation};
+use crate::telemetry::metrics::ListenerMetrics;
+use crate::telemetry::outcome::Outcome;
+
+static ANONYMOUS: LazyLock<Arc<str>> = LazyLock::new(|| "anonymous clients".into());
+
+pub(crate) struct View {
+    pub(crate) service: Arc<Service>,
+    pub(crate) metrics: Arc<ListenerMetrics>,
+    standing: Result<Standing, Violation>,
+    /// Why it drains, if a step of a rollout left it behind. Until then it may make a last request,
+    /// since its client may already be sending one.
+    pub(crate) outdated: Option<Violation>,
+}
+
+#[derive(Clone)]
+struct Standing {
+    route: usize,
+    certified: Option<Arc<Caller>>,
+}
+
+/// A route that is known to speak HTTP.
+#[derive(Clone, Copy)]
+pub(crate) struct Site<'a> {
+    pub(crate) service: &'a Service,
+    pub(crate) route: &'a Route,
+    pub(crate) server: &'a Server,
+    pub(crate) http: &'a HttpRoute,
+    /// Whoever showed a certificate in the handshake.
+    pub(crate) certified: Option<&'a Arc<Caller>>,
+    pub(crate) is_outdated: bool,
+}
+
+impl View {
+    pub(crate) fn new(
+        admitted: Result<(&Route, Option<Peer>), Violation>,
+        current: &Current,
+    ) -> Arc<Self> {
+        let standing = admitted.map(|(route, peer)| Standing {
+            route: current.service.routes.element_offset(route).unwrap_or(usize::MAX),
+            certified: peer.map(|peer| Caller::new(peer, None)),
+        });
+        Arc::new(Self {
+            service: current.service.clone(),
+            metrics: current.metrics.clone(),
+            standing,
+            outdated: None,
+        })
+    }
+
+    /// The same connection under new settings.
+    pub(crate) fn renewed(&self, client: &dyn Established, current: &Current) -> Arc<Self> {
+        match current.service.recheck_client(Some(client), true) {
+            Err(violation)
+                if current.service.spares(&self.service, &violation) && self.standing.is_ok() =>
+            {
+                Arc::new(Self {
+                    service: current.service.clone(),
+                    metrics: current.metrics.clone(),
+                    standing: self.standing.clone(),
+                    outdated: Some(violation),
+                })
+            }
+            admitted => Self::new(admitted, current),
+        }
+    }
+
+    pub(crate) fn site(&self) -> Result<Site<'_>, Violation> {
+        let (service, standing) =
+            (&*self.service, self.standing.as_ref().map_err(Violation::clone)?);
+        match service.routes.get(standing.route) {
+            Some(route @ Route { server: Some(server), http: Some(http), .. }) => Ok(Site {
+                service,
+                route,
+                server,
+                http,
+                certified: standing.certified.as_ref(),
+                is_outdated: self.outdated.is_some(),
+            }),
+            _ => Err(service.violation("its listener no longer speaks HTTP")),
+        }
+    }
+}
+
+impl Site<'_> {
+    /// The handshake met this route's policy and no other's, so the request must stay on it.
+    pub(crate) fn check_host<'a>(&self, asked: &'a Asked) -> Result<&'a str, Refusal> {
+        let host = asked.authority.as_ref().map_err(|why| *why).and_then(http_path::host);
+        let host = host.map_err(Refusal::bad_request)?;
+        if self.service.route(Some(host)).is_some_and(|route| std::ptr::eq(route, self.route)) {
+            return Ok(host);
+        }
+        let reason =
+            format!("this connection wasn't made for {host}; open one with that server name");
+        Err(Refusal::new(StatusCode::MISDIRECTED_REQUEST, Outcome::Misdirected.because(reason)))
+    }
+
+    pub(crate) fn take_quota(
+        &self,
+        caller: Option<&Caller>,
+        now: Instant,
+    ) -> Result<Permit, Refusal> {
+        let account = caller.map_or(&*ANONYMOUS, |caller| &caller.account);
+        let quota = Quota::find(
+            &self.http.quotas,
+            caller.and_then(|caller| caller.peer.claims.tenant.as_ref()),
+        );
+        let limited = |reason: String, wait: Duration| {
+            let seconds = (wait.as_millis() as u64).div_ceil(1000).max(1);
+            Refusal::new(StatusCode::TOO_MANY_REQUESTS, Outcome::RateLimited.because(reason))
+                .with(RETRY_AFTER, seconds.into())
+        };
+        let permit =
+            self.http.meter.take(account, quota, self.service.limits.max_connections(), now);
+        permit.map_err(|excess| match excess {
+            Excess::Rate(wait) => {
+                limited(format!("over the rate limit for {account}; slow down"), wait)
+            }
+            Excess::Concurrent(limit) => limited(
+                format!("{limit} requests are open for {account}; wait for one to end"),
+                Duration::ZERO,
+            ),
+            Excess::Route => Refusal::new(
+                StatusCode::SERVICE_UNAVAILABLE,
+                Outcome::OverLimit.because("the route has as many requests or callers as it takes"),
+            ),
+        })
+    }
+}

@@ -1,0 +1,259 @@
+//! A client's connection while it speaks HTTP, and after it turns into a WebSocket.
+
+use std::future::poll_fn;
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use hyper::body::Incoming;
+use hyper::server::conn::{http1, http2};
+use hyper::service::Service as HyperService;
+use hyper::upgrade::Upgraded;
+use hyper::{Request, Response};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use qshield_tls::TlsStream;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::watch;
+
+use super::HTTP2;
+use super::body::{Download, cause};
+use super::client_io::{Flow, UpstreamWire, Wire};
+use super::connection_state::Visit;
+use super::exchange::Exchange;
+use super::forward::{self, Upgrade, UpgradeSlot};
+use super::login::Logins;
+use crate::auth::challenge::EXPORTER_LABEL;
+use crate::io::relay::Relay;
+use crate::io::socket::{Socket, Stream};
+use crate::lock;
+use crate::server::connection::supervision::Carrier;
+use crate::server::gateway::{Current, Shared};
+use crate::state::service::{Service, Violation};
+use crate::telemetry::access_line::Traffic;
+use crate::telemetry::outcome::{Ending, Outcome};
+use crate::upstream::http_pool::{CONNECTION_WINDOW, MAX_BUFFER_BYTES, MAX_STREAMS, STREAM_WINDOW};
+
+const MAX_HEAD_BYTES: u32 = 32 << 10;
+/// hyper's own limit. Naming one would move every request's headers to the heap.
+const MAX_HEADERS: usize = 100;
+/// A connection closes when no request has been open for this long, one half sent included.
+const BETWEEN_REQUESTS: Duration = Duration::from_secs(75);
+/// The time that an idle client gets to close properly.
+const FAREWELL: Duration = Duration::from_secs(3);
+
+pub(crate) struct Conversation {
+    visit: Arc<Visit>,
+    flow: Arc<Mutex<Flow>>,
+    slot: UpgradeSlot,
+    stage: Stage,
+    is_winding_down: bool,
+}
+
+enum Stage {
+    Http1(Pin<Box<http1::UpgradeableConnection<TokioIo<Wire>, Handler>>>),
+    Http2(Pin<Box<http2::Connection<TokioIo<Wire>, Handler, TokioExecutor>>>),
+    /// hyper has finished, and may have left a WebSocket.
+    Switching(Option<Upgrade>, Option<Box<Upgraded>>),
+    Tunnel(Box<Relay>, Arc<Exchange>),
+}
+
+struct Handler(Arc<Visit>, UpgradeSlot);
+
+impl Conversation {
+    /// `first` is the settings that the handshake ran under.
+    pub(crate) fn new(
+        client: Box<TlsStream<Socket>>,
+        peer: Option<SocketAddr>,
+        first: Current,
+        current: watch::Sender<Current>,
+        shared: Arc<Shared>,
+    ) -> Self {
+        if first.service.limits.idle_timeout().is_some() {
+            client.get_ref().queue_little();
+        }
+        let is_http2 = client.alpn() == Some(HTTP2.as_bytes());
+        let logins = Logins::new(client.exporter(EXPORTER_LABEL));
+        let (visit, slot) =
+            (Visit::new(&*client, peer, logins, first, current, shared), UpgradeSlot::default());
+        let (wire, flow) = Wire::new(Stream::Tls(client));
+        let (io, handler) = (TokioIo::new(wire), Handler(visit.clone(), slot.clone()));
+        let stage = if is_http2 {
+            let connection = http2::Builder::new(TokioExecutor::new())
+                .max_header_list_size(MAX_HEAD_BYTES)
+                .max_concurrent_streams(MAX_STREAMS)
+                .max_send_buf_size(MAX_BUFFER_BYTES)
+                .initial_stream_window_size(STREAM_WINDOW)
+                .initial_connection_window_size(CONNECTION_WINDOW)
+                .serve_connection(io, handler);
+            Stage::Http2(Box::pin(connection))
+        } else {
+            let connection = http1::Builder::new()
+                .max_header_size(MAX_HEAD_BYTES as usize)
+                .max_buf_size(MAX_BUFFER_BYTES)
+                .header_read_timeout(None)
+                .serve_connection(io, handler);
+            Stage::Http1(Box::pin(connection.with_upgrades()))
+        };
+        Self { visit, flow, slot, stage, is_winding_down: false }
+    }
+
+    async fn answer_requests(&mut self, idle_timeout: Option<Duration>) -> Result<(), Ending> {
+        loop {
+            let (deadline, limit) = self.idle_deadline(idle_timeout);
+            let wake = match Instant::now() {
+                now if now < deadline => deadline,
+                now if now < deadline + FAREWELL && self.visit.idle_since().is_some() => {
+                    self.wind_down();
+                    deadline + FAREWELL
+                }
+                _ => {
+                    return Err(Outcome::IdleTimeout
+                        .because(format_args!("idle for {}", humantime::format_duration(limit))));
+                }
+            };
+            tokio::select! {
+                biased;
+                ended = poll_fn(|cx| self.poll_hyper(cx)) => return ended.or_else(|error| self.explain(&error)),
+                () = tokio::time::sleep_until(wake.into()) => {}
+            }
+        }
+    }
+
+    /// The earliest time that it could count as idle, and the limit that says so.
+    fn idle_deadline(&self, idle_timeout: Option<Duration>) -> (Instant, Duration) {
+        let unused = (
+            self.visit.idle_since().unwrap_or_else(Instant::now) + BETWEEN_REQUESTS,
+            BETWEEN_REQUESTS,
+        );
+        idle_timeout
+            .map_or(unused, |limit| unused.min((lock(&self.flow).last_moved + limit, limit)))
+    }
+
+    fn poll_hyper(&mut self, cx: &mut Context<'_>) -> Poll<hyper::Result<()>> {
+        let poll = match &mut self.stage {
+            Stage::Http1(connection) => connection.as_mut().poll(cx),
+            Stage::Http2(connection) => connection.as_mut().poll(cx),
+            _ => return Poll::Ready(Ok(())),
+        };
+        if poll.is_pending() && !self.is_winding_down && self.visit.is_spent.load(Ordering::Relaxed)
+        {
+            self.wind_down();
+            return self.poll_hyper(cx);
+        }
+        poll
+    }
+
+    /// Most clients leave without close_notify, which between requests cuts nothing short.
+    fn explain(&self, error: &hyper::Error) -> Result<(), Ending> {
+        let reason = cause(error);
+        let is_io =
+            std::error::Error::source(error).is_some_and(|source| source.is::<std::io::Error>());
+        if error.is_parse_too_large() {
+            Err(Outcome::Malformed.because(format_args!(
+                "a request's head is over the limit of {} KiB or {MAX_HEADERS} headers",
+                MAX_HEAD_BYTES >> 10
+            )))
+        } else if error.is_user() {
+            Err(Outcome::UpstreamAborted.because(reason))
+        } else if !is_io && !error.is_incomplete_message() {
+            Err(Outcome::Malformed.because(reason))
+        } else if self.visit.idle_since().is_none() {
+            Err(Outcome::ClientAborted.because(reason))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Takes both streams back from hyper, so that a WebSocket is relayed like any other bytes.
+    async fn open_tunnel(&mut self) -> Result<(), Ending> {
+        let Stage::Switching(Some(upgrade), upstream) = &mut self.stage else { return Ok(()) };
+        let failed = |error: hyper::Error| Outcome::UpstreamAborted.because(cause(&error));
+        if upstream.is_none() {
+            *upstream = Some(Box::new((&mut upgrade.upstream).await.map_err(failed)?));
+        }
+        let client = (&mut upgrade.client).await.map_err(failed)?;
+        let ends = take_apart::<Wire>(client)
+            .zip(upstream.take().and_then(|end| take_apart::<UpstreamWire>(*end)));
+        let ((client, from_client), (upstream, from_upstream)) =
+            ends.ok_or_else(|| Outcome::UpstreamAborted.because("the upgrade gave no stream"))?;
+        let mut relay = Box::new(Relay::new(client.stream, upstream.stream));
+        relay.start_with(from_client, from_upstream);
+        self.stage = Stage::Tunnel(relay, upgrade.exchange.clone());
+        Ok(())
+    }
+
+    /// Gives the requests that are still open the connection's own ending.
+    pub(crate) fn close(&self, ending: Option<&Ending>) {
+        if let Stage::Tunnel(relay, exchange) = &self.stage {
+            exchange.count_in(relay.bytes().0);
+            exchange.count_out(relay.bytes().1);
+        }
+        if let Some(ending) = ending {
+            self.visit.open_requests().iter().for_each(|exchange| exchange.fail(ending.clone()));
+        }
+    }
+
+    pub(crate) fn traffic(&self) -> Traffic<'_> {
+        let (spoken, tunnelled) = match &self.stage {
+            Stage::Tunnel(relay, _) => (lock(&self.flow).bytes, relay.bytes()),
+            _ => (lock(&self.flow).bytes, (0, 0)),
+        };
+        Traffic {
+            front: Some(self.visit.session()),
+            back: None,
+            bytes: (spoken.0 + tunnelled.0, spoken.1 + tunnelled.1),
+        }
+    }
+}
+
+impl Carrier for Conversation {
+    async fn carry(&mut self, idle_timeout: Option<Duration>) -> Result<(), Ending> {
+        if matches!(self.stage, Stage::Http1(_) | Stage::Http2(_)) {
+            self.answer_requests(idle_timeout).await?;
+            self.stage = Stage::Switching(lock(&self.slot).take(), None);
+        }
+        self.open_tunnel().await?;
+        match &mut self.stage {
+            Stage::Tunnel(relay, _) => relay.run(idle_timeout).await,
+            _ => Ok(()),
+        }
+    }
+
+    fn recheck(&self, _service: &Service, _upstream: Option<&str>) -> Result<(), Violation> {
+        self.visit.recheck()
+    }
+
+    fn takes_last_request(&self) -> bool {
+        self.visit.view().outdated.is_some()
+    }
+
+    fn wind_down(&mut self) {
+        self.is_winding_down = true;
+        match &mut self.stage {
+            Stage::Http1(connection) => connection.as_mut().graceful_shutdown(),
+            Stage::Http2(connection) => connection.as_mut().graceful_shutdown(),
+            _ => {}
+        }
+    }
+}
+
+impl HyperService<Request<Incoming>> for Handler {
+    type Response = Response<Download>;
+    type Error = std::convert::Infallible;
+    type Future = Pin<Box<dyn Future<Output = Result<Self::Response, Self::Error>> + Send>>;
+
+    fn call(&self, request: Request<Incoming>) -> Self::Future {
+        Box::pin(forward::handle(self.0.clone(), self.1.clone(), request))
+    }
+}
+
+/// A stream, and what hyper had read of it past the HTTP.
+fn take_apart<IO: AsyncRead + AsyncWrite + Unpin + 'static>(
+    upgraded: Upgraded,
+) -> Option<(IO, Vec<u8>)> {
+    let parts = upgraded.downcast::<TokioIo<IO>>().ok()?;
+    Some((parts.io.into_inner(), parts.read_buf.to_vec()))
+}

@@ -1,0 +1,402 @@
+//! Copying bytes both ways, with each direction closing on its own.
+
+use std::cell::RefCell;
+use std::future::poll_fn;
+use std::io;
+use std::pin::{Pin, pin};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::time::{Instant, sleep_until};
+
+use super::socket::Stream;
+use crate::telemetry::access_line::Traffic;
+use crate::telemetry::outcome::{Ending, Outcome};
+
+const CHUNK_BYTES: usize = 256 << 10;
+/// After this many reads a busy connection lets the others run.
+const READS_PER_TURN: usize = 8;
+/// How long the last words of a peer that has reset may take to reach the other.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+/// Nothing reads a socket after its end-of-file, or while its bytes wait for the other side, so it
+/// is asked this often whether it has failed.
+const PROBE_INTERVAL: Duration = Duration::from_secs(5);
+
+thread_local! {
+    /// Shared by all of a thread's connections. One keeps only what its peer hasn't yet taken.
+    static CHUNK: RefCell<Box<[u8]>> = RefCell::new(vec![0; CHUNK_BYTES].into());
+}
+
+pub(crate) struct Relay {
+    pub(crate) client: Stream,
+    pub(crate) upstream: Stream,
+    from_client: Direction,
+    from_upstream: Direction,
+    last_moved: Instant,
+    /// A write failed. The other direction has until this time to deliver what it has.
+    broken: Option<Box<(Ending, Instant)>>,
+}
+
+#[derive(Default)]
+struct Direction {
+    state: State,
+    unsent: io::Cursor<Vec<u8>>,
+    /// The receiver isn't taking what there is.
+    is_blocked: bool,
+    bytes: u64,
+}
+
+#[derive(Default)]
+enum State {
+    #[default]
+    Open,
+    /// The sender has finished, well or badly. What it sent is still to be flushed.
+    Ended(io::Result<()>),
+    Closing,
+    Closed,
+}
+
+enum Fault {
+    Read(io::Error),
+    Write(io::Error),
+}
+
+impl Relay {
+    pub(crate) fn new(client: Stream, upstream: Stream) -> Self {
+        let (from_client, from_upstream) = Default::default();
+        Self {
+            client,
+            upstream,
+            from_client,
+            from_upstream,
+            last_moved: Instant::now(),
+            broken: None,
+        }
+    }
+
+    /// Takes over from a preamble that passed on `sent` of the client's bytes and read `answer`.
+    pub(crate) fn resume_after(&mut self, sent: usize, answer: Vec<u8>) {
+        self.from_client.bytes = sent as u64;
+        self.from_upstream.bytes = answer.len() as u64;
+        self.from_upstream.unsent = io::Cursor::new(answer);
+    }
+
+    /// Takes over from a reader that had gone past its own part of each stream.
+    pub(crate) fn start_with(&mut self, from_client: Vec<u8>, from_upstream: Vec<u8>) {
+        self.resume_after(from_client.len(), from_upstream);
+        self.from_client.unsent = io::Cursor::new(from_client);
+    }
+
+    pub(crate) fn traffic(&self) -> Traffic<'_> {
+        let (front, back) = (self.client.session(), self.upstream.session());
+        Traffic { front, back, bytes: self.bytes() }
+    }
+
+    /// Bytes read from the client, and from the upstream.
+    pub(crate) fn bytes(&self) -> (u64, u64) {
+        (self.from_client.bytes, self.from_upstream.bytes)
+    }
+
+    /// Relays until both directions have closed. It may be cancelled and called again.
+    pub(crate) async fn run(&mut self, idle_timeout: Option<Duration>) -> Result<(), Ending> {
+        if idle_timeout.is_some() {
+            [&self.client, &self.upstream].iter().for_each(|stream| stream.socket().queue_little());
+        }
+        loop {
+            let probes = self.needs_probe();
+            let timers = [
+                idle_timeout.map(|timeout| self.last_moved + timeout),
+                self.broken.as_ref().map(|broken| broken.1),
+                probes.then(|| Instant::now() + PROBE_INTERVAL),
+            ];
+            tokio::select! {
+                biased;
+                step = poll_fn(|cx| self.poll_until_timers_change(cx, probes)) => step?,
+                () = until(timers.into_iter().flatten().min()) => self.check_timers(idle_timeout)?,
+            }
+            if self.closed_directions() == 2 {
+                return self.broken.take().map_or(Ok(()), |broken| Err(broken.0));
+            }
+        }
+    }
+
+    fn closed_directions(&self) -> usize {
+        [&self.from_client, &self.from_upstream].iter().filter(|one| one.is_closed()).count()
+    }
+
+    fn needs_probe(&self) -> bool {
+        [&self.from_client, &self.from_upstream].iter().any(|one| one.is_closed() || one.is_blocked)
+    }
+
+    fn progress(&self) -> ((u64, u64), usize, usize) {
+        (self.bytes(), self.client.socket().written(), self.upstream.socket().written())
+    }
+
+    fn poll_until_timers_change(
+        &mut self,
+        cx: &mut Context<'_>,
+        probes: bool,
+    ) -> Poll<Result<(), Ending>> {
+        use Outcome::{ClientAborted, PeerRefused, UpstreamAborted};
+        let before = (self.closed_directions(), self.progress());
+        for client_sends in [true, false] {
+            let (direction, from, to, sender, receiver) = if client_sends {
+                (
+                    &mut self.from_client,
+                    &mut self.client,
+                    &mut self.upstream,
+                    ClientAborted,
+                    UpstreamAborted,
+                )
+            } else {
+                (
+                    &mut self.from_upstream,
+                    &mut self.upstream,
+                    &mut self.client,
+                    UpstreamAborted,
+                    ClientAborted,
+                )
+            };
+            match direction.poll(cx, from, to, self.broken.is_none()) {
+                Poll::Ready(Err(Fault::Read(error))) => {
+                    // In TLS 1.3 a server's refusal of our certificate comes after the handshake.
+                    let refused = direction.bytes == 0 && !client_sends && is_alert(&error);
+                    return Poll::Ready(Err(
+                        if refused { PeerRefused } else { sender }.because(error)
+                    ));
+                }
+                Poll::Ready(Err(Fault::Write(error))) => {
+                    direction.state = State::Closed;
+                    let deadline = Instant::now() + LAST_WORDS;
+                    self.broken
+                        .get_or_insert_with(|| Box::new((receiver.because(error), deadline)));
+                }
+                Poll::Ready(Ok(())) | Poll::Pending => {}
+            }
+        }
+        let is_whole = self.closed_directions() == 2;
+        for (direction, stream, outcome) in [
+            (&self.from_client, &mut self.client, ClientAborted),
+            (&self.from_upstream, &mut self.upstream, UpstreamAborted),
+        ] {
+            // While bytes from before a failure are still to be delivered, it waits for the probe.
+            if (direction.is_closed() || direction.is_blocked)
+                && stream.attend(cx)
+                && direction.is_closed()
+                && !is_whole
+                && self.broken.is_none()
+                && let Some(error) = stream.socket().take_error()
+            {
+                return Poll::Ready(Err(outcome.because(error)));
+            }
+        }
+        if self.progress() != before.1 {
+            self.last_moved = Instant::now();
+        }
+        let same = self.closed_directions() == before.0 && (probes || !self.needs_probe());
+        if same { Poll::Pending } else { Poll::Ready(Ok(())) }
+    }
+
+    fn check_timers(&mut self, idle_timeout: Option<Duration>) -> Result<(), Ending> {
+        let now = Instant::now();
+        if let Some(broken) = self.broken.take_if(|broken| broken.1 <= now) {
+            return Err(broken.0);
+        }
+        if let Some(timeout) = idle_timeout.filter(|timeout| self.last_moved + *timeout <= now) {
+            let reason = format!("no data moved for {}", humantime::format_duration(timeout));
+            return Err(Outcome::IdleTimeout.because(reason));
+        }
+        for (direction, stream, outcome) in [
+            (&self.from_client, &self.client, Outcome::ClientAborted),
+            (&self.from_upstream, &self.upstream, Outcome::UpstreamAborted),
+        ] {
+            // A broken pipe means that the peer closed properly first, so its bytes are still due.
+            if (direction.is_closed() || direction.is_blocked)
+                && self.broken.is_none()
+                && let Some(error) = stream.socket().take_error()
+                && (direction.is_closed() || error.kind() != io::ErrorKind::BrokenPipe)
+            {
+                return Err(outcome.because(error));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Direction {
+    /// A failed write uses up the socket's error, and its reads then end as if all were well. So
+    /// after one, `trust_end` is false and an end-of-file isn't passed on.
+    fn poll(
+        &mut self,
+        cx: &mut Context<'_>,
+        from: &mut Stream,
+        to: &mut Stream,
+        trust_end: bool,
+    ) -> Poll<Result<(), Fault>> {
+        for _ in 0..READS_PER_TURN {
+            match self.state {
+                State::Open => {
+                    ready!(self.poll_flush(cx, to)).map_err(Fault::Write)?;
+                    ready!(self.poll_chunk(cx, from, to, trust_end)).map_err(Fault::Write)?;
+                }
+                State::Ended(_) => {
+                    ready!(self.poll_flush(cx, to)).map_err(Fault::Write)?;
+                    let next = if trust_end { State::Closing } else { State::Closed };
+                    if let State::Ended(Err(error)) = std::mem::replace(&mut self.state, next) {
+                        return Poll::Ready(Err(Fault::Read(error)));
+                    }
+                }
+                State::Closing => {
+                    // All data is out. If the peer has gone, the other direction will say how.
+                    let _ = ready!(Pin::new(&mut *to).poll_shutdown(cx));
+                    self.state = State::Closed;
+                }
+                State::Closed => return Poll::Ready(Ok(())),
+            }
+        }
+        // Unlike waking ourselves, this resumes only after the runtime has looked for new events.
+        let _ = pin!(tokio::task::yield_now()).poll(cx);
+        Poll::Pending
+    }
+
+    fn poll_flush(&mut self, cx: &mut Context<'_>, to: &mut Stream) -> Poll<io::Result<()>> {
+        use io::BufRead;
+        self.is_blocked = true;
+        while let unsent @ [_, ..] = self.unsent.fill_buf()? {
+            match ready!(Pin::new(&mut *to).poll_write(cx, unsent))? {
+                0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
+                count => self.unsent.consume(count),
+            }
+        }
+        self.unsent = io::Cursor::default();
+        ready!(Pin::new(to).poll_flush(cx))?;
+        self.is_blocked = false;
+        Poll::Ready(Ok(()))
+    }
+
+    /// Reads what is there, writes what it can at once, and keeps the rest. An error is the write's.
+    fn poll_chunk(
+        &mut self,
+        cx: &mut Context<'_>,
+        from: &mut Stream,
+        to: &mut Stream,
+        trust_end: bool,
+    ) -> Poll<io::Result<()>> {
+        CHUNK.with_borrow_mut(|chunk| {
+            let mut chunk = ReadBuf::new(chunk);
+            let mut is_drained = false;
+            while !is_drained
+                && matches!(self.state, State::Open)
+                && chunk.remaining() > CHUNK_BYTES / 2
+            {
+                let before = chunk.filled().len();
+                match Pin::new(&mut *from).poll_read(cx, &mut chunk) {
+                    Poll::Pending => is_drained = true,
+                    Poll::Ready(Ok(())) if chunk.filled().len() > before => {}
+                    Poll::Ready(end) => self.state = State::Ended(end),
+                }
+            }
+            let bytes = chunk.filled();
+            self.bytes += bytes.len() as u64;
+            let has_last_words = !bytes.is_empty() || to.session().is_some();
+            if trust_end && has_last_words && matches!(self.state, State::Ended(Ok(()))) {
+                to.socket().hold_until_shutdown();
+            }
+            if bytes.is_empty() {
+                return if is_drained { Poll::Pending } else { Poll::Ready(Ok(())) };
+            }
+            let written = match Pin::new(to).poll_write(cx, bytes)? {
+                Poll::Ready(written) => written,
+                Poll::Pending => 0,
+            };
+            self.unsent = io::Cursor::new(bytes[written..].to_vec());
+            Poll::Ready(Ok(()))
+        })
+    }
+
+    fn is_closed(&self) -> bool {
+        matches!(self.state, State::Closed)
+    }
+}
+
+fn is_alert(error: &io::Error) -> bool {
+    qshield_tls::Error::within(error)
+        .is_some_and(|tls| tls.failure == qshield_tls::Failure::PeerRefused)
+}
+
+/// Sleeps until the deadline, or for ever if there is none.
+pub(crate) async fn until(deadline: Option<Instant>) {
+    match deadline {
+        Some(deadline) => sleep_until(deadline).await,
+        None => std::future::pending().await,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+    use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
+
+    use super::*;
+    use crate::io::socket::{Socket, Transport};
+
+    fn pipe(capacity: usize) -> (DuplexStream, Stream) {
+        let (peer, ours) = tokio::io::duplex(capacity);
+        (peer, Stream::Plain(Socket::new(Transport::Memory(ours))))
+    }
+
+    async fn exchange(peer: DuplexStream, bytes: &[u8], reads_first: bool) -> Vec<u8> {
+        let (mut reader, mut writer) = tokio::io::split(peer);
+        let mut received = Vec::new();
+        let read = async { reader.read_to_end(&mut received).await.unwrap() };
+        let write = async {
+            writer.write_all(bytes).await.unwrap();
+            writer.shutdown().await.unwrap();
+        };
+        if reads_first {
+            read.await;
+            write.await;
+        } else {
+            tokio::join!(read, write);
+        }
+        received
+    }
+
+    #[tokio::test]
+    async fn no_more_than_256_kib_is_taken_for_a_peer_that_isnt_reading() {
+        let ((mut client, near), (_upstream, far)) = (pipe(1 << 20), pipe(1));
+        client.write_all(&vec![0; (256 << 10) + 1]).await.unwrap();
+        let mut relay = Relay::new(near, far);
+        let ending = relay.run(Some(Duration::from_millis(1))).await.unwrap_err();
+        assert_eq!((ending.outcome, relay.bytes()), (Outcome::IdleTimeout, (256 << 10, 0)));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 64, ..Default::default() })]
+
+        #[test]
+        fn every_byte_and_each_end_arrives_whatever_the_buffers(
+            request in prop::collection::vec(any::<u8>(), 0..3000),
+            reply in prop::collection::vec(any::<u8>(), 0..3000),
+            capacities in (1..2000usize, 1..2000usize),
+            half_close: bool,
+        ) {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+            let (ended, bytes, at_client, at_upstream) = runtime.block_on(async {
+                let ((client, near), (upstream, far)) = (pipe(capacities.0), pipe(capacities.1));
+                let mut relay = Relay::new(near, far);
+                let (ended, at_client, at_upstream) = tokio::join!(
+                    relay.run(None),
+                    exchange(client, &request, false),
+                    exchange(upstream, &reply, half_close),
+                );
+                (ended, relay.bytes(), at_client, at_upstream)
+            });
+            prop_assert!(ended.is_ok());
+            prop_assert_eq!(bytes, (request.len() as u64, reply.len() as u64));
+            prop_assert_eq!((at_upstream, at_client), (request, reply));
+        }
+    }
+}

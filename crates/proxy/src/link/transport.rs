@@ -1,0 +1,138 @@
+//! A link's byte stream, shared by HTTP/2 and by the code that changes its keys.
+
+use std::io::{self, ErrorKind, IoSlice};
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use qshield_tls::{LinkStream, TlsStream};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
+
+use crate::io::socket::Socket;
+use crate::lock;
+use crate::telemetry::outcome::{Ending, Outcome};
+
+/// What one stream may have in flight and unread, in each direction.
+pub(crate) const STREAM_WINDOW: u32 = 1 << 20;
+/// More than all streams' windows together, so that a stalled stream holds up no other.
+pub(crate) const LINK_WINDOW: u32 = 1 << 30;
+/// A client opens another link past this many streams.
+pub(crate) const STREAMS_PER_LINK: usize = 256;
+/// With room for the link's own requests, and for streams whose last frames are still queued.
+pub(crate) const MAX_STREAMS: u32 = 512;
+pub(crate) const FRAME_BYTES: u32 = 64 << 10;
+pub(crate) const SEND_BUFFER_BYTES: usize = 256 << 10;
+pub(crate) const MAX_HEADER_BYTES: u32 = 16 << 10;
+/// Reset streams that are remembered, so that their frames in flight are no error.
+pub(crate) const REMEMBERED_RESETS: usize = 16_384;
+pub(crate) const RESET_MEMORY: Duration = Duration::from_secs(10);
+/// Frames for streams that don't exist, in a link's life. Each queues an answer.
+pub(crate) const MAX_STRAY_FRAMES: Option<usize> = Some(1 << 16);
+/// How long the peer may take to close its side of a link that has ended well.
+const LINGER: Duration = Duration::from_secs(10);
+
+#[derive(Clone)]
+pub(crate) struct Wire {
+    stream: Arc<Mutex<LinkStream<Socket>>>,
+    /// HTTP/2 takes some failures for a polite close, and loses the cause of others.
+    fault: Arc<Mutex<Option<Ending>>>,
+}
+
+impl Wire {
+    pub(crate) fn new(first: TlsStream<Socket>) -> Self {
+        // Or a new stream's first bytes would wait behind megabytes of another's.
+        first.get_ref().queue_little();
+        Self { stream: Arc::new(Mutex::new(LinkStream::new(first))), fault: Arc::default() }
+    }
+
+    pub(crate) fn stream(&self) -> MutexGuard<'_, LinkStream<Socket>> {
+        lock(&self.stream)
+    }
+
+    /// Sends what a change of keys wrote, which HTTP/2 doesn't know of. Ready once the link has
+    /// left `epoch`, which only polling HTTP/2 brings about.
+    pub(crate) fn poll_past(&self, epoch: u64, cx: &mut Context<'_>) -> Poll<Result<(), Ending>> {
+        let _ = self.poll(|stream| stream.poll_flush(cx));
+        self.verdict(Ok(()))?;
+        if self.stream().epoch() == epoch { Poll::Pending } else { Poll::Ready(Ok(())) }
+    }
+
+    /// Why HTTP/2 has ended, if not by a proper close.
+    pub(crate) fn verdict(&self, ended: Result<(), h2::Error>) -> Result<(), Ending> {
+        let fault = lock(&self.fault).clone();
+        fault.map_or_else(|| ended.map_err(|error| self.blame(error)), Err)
+    }
+
+    pub(crate) fn blame(&self, error: impl std::fmt::Display) -> Ending {
+        let lost = || Outcome::LinkLost.because(format_args!("the link broke: {error}"));
+        lock(&self.fault).clone().unwrap_or_else(lost)
+    }
+
+    /// Closing with bytes unread would reset the connection, and the peer could lose our last ones.
+    pub(crate) async fn linger(mut self) {
+        let closing = async {
+            self.shutdown().await?;
+            tokio::io::copy(&mut self, &mut tokio::io::sink()).await
+        };
+        let _ = tokio::time::timeout(LINGER, closing).await;
+    }
+
+    fn poll<T>(
+        &self,
+        step: impl FnOnce(Pin<&mut LinkStream<Socket>>) -> Poll<io::Result<T>>,
+    ) -> Poll<io::Result<T>> {
+        let polled = step(Pin::new(&mut *self.stream()));
+        if let Poll::Ready(Err(error)) = &polled {
+            lock(&self.fault).get_or_insert_with(|| explain(error));
+        }
+        polled
+    }
+}
+
+fn explain(error: &io::Error) -> Ending {
+    match qshield_tls::Error::within(error) {
+        Some(tls) if tls.failure != qshield_tls::Failure::Closed => tls.clone().into(),
+        None if error.kind() == ErrorKind::InvalidData => Outcome::Malformed.because(error),
+        _ => Outcome::LinkLost.because(format_args!("the link was cut ({error})")),
+    }
+}
+
+type Polled<T> = Poll<io::Result<T>>;
+
+impl AsyncRead for Wire {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Polled<()> {
+        self.poll(|stream| stream.poll_read(cx, buffer))
+    }
+}
+
+impl AsyncWrite for Wire {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Polled<usize> {
+        self.poll(|stream| stream.poll_write(cx, bytes))
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        parts: &[IoSlice<'_>],
+    ) -> Polled<usize> {
+        self.poll(|stream| stream.poll_write_vectored(cx, parts))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled<()> {
+        self.poll(|stream| stream.poll_flush(cx))
+    }
+
+    /// A peer that has already gone makes this fail, which is no fault.
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled<()> {
+        Pin::new(&mut *self.stream()).poll_shutdown(cx).map(|_| Ok(()))
+    }
+}

@@ -1,0 +1,88 @@
+//! What a node's own settings ask of a fleet's policy.
+
+use std::borrow::Cow;
+
+use anyhow::Result;
+use qshield_crypto::Algorithm;
+use qshield_pki::Usage;
+use serde::{Deserialize, Serialize};
+
+use super::file_cache::Reader;
+use crate::config::orders::Enforcement;
+use crate::config::settings::{CertificateFiles, Listener, Mode, Revocation};
+
+/// The names of the algorithms in a chain, its key's first.
+pub type Chain = Vec<Cow<'static, str>>;
+
+#[derive(Clone, PartialEq)]
+pub struct Outline {
+    pub endpoints: Vec<Endpoint>,
+    pub enforcement: Enforcement,
+}
+
+/// One end of the TLS connections that a route makes or takes.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+pub struct Endpoint {
+    pub listener: String,
+    /// The first of its server names, unless it takes every name.
+    pub route: Option<String>,
+    pub serves: bool,
+    /// The operator's own chains. With none it shows the fleet's.
+    pub chains: Vec<Chain>,
+    /// The algorithms of the CAs that the operator named.
+    pub roots: Chain,
+    /// The nodes that it dials.
+    pub peers: Vec<String>,
+}
+
+pub(crate) fn chain(algorithms: &[&'static Algorithm]) -> Chain {
+    algorithms.iter().map(|one| one.name().into()).collect()
+}
+
+impl Reader<'_> {
+    pub(crate) fn endpoints(&mut self, listeners: &[Listener]) -> Result<Vec<Endpoint>> {
+        let mut endpoints = Vec::new();
+        for listener in listeners {
+            let named = Endpoint { listener: listener.name(), ..Endpoint::default() };
+            if let Mode::Serve(routes) = &listener.mode {
+                for route in routes {
+                    endpoints.push(Endpoint {
+                        route: route.sni.first().cloned(),
+                        serves: true,
+                        chains: self.chains(&route.tls.certificates, Usage::Server)?,
+                        roots: self.roots(&route.tls.client_ca)?,
+                        ..named.clone()
+                    });
+                }
+            }
+            for forward in listener.forwards() {
+                let Some(tls) = &forward.tls else { continue };
+                let nodes = forward.to.iter().filter(|_| tls.names_no_ca());
+                let names =
+                    nodes.filter_map(|to| tls.server_name.clone().or_else(|| to.server_name()));
+                endpoints.push(Endpoint {
+                    chains: self.chains(&tls.certificates, Usage::Client)?,
+                    roots: self.roots(&tls.ca)?,
+                    peers: names
+                        .map(|name| name.to_str().trim_end_matches('.').to_lowercase())
+                        .collect(),
+                    ..named.clone()
+                });
+            }
+        }
+        Ok(endpoints)
+    }
+
+    fn chains(&mut self, files: &[CertificateFiles], usage: Usage) -> Result<Vec<Chain>> {
+        Ok(self.credentials(files, usage)?.iter().map(|one| chain(one.algorithms())).collect())
+    }
+
+    fn roots(&mut self, files: &[std::path::PathBuf]) -> Result<Chain> {
+        let trust = self.trust(files, &Revocation::default())?;
+        let keys = trust.roots().iter().filter_map(|root| root.public_key().algorithm().ok());
+        let mut names = chain(&keys.collect::<Vec<_>>());
+        names.sort();
+        names.dedup();
+        Ok(names)
+    }
+}

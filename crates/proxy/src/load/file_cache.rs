@@ -1,0 +1,166 @@
+//! The policies, certificates, CAs and keys that settings name, each read once.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use anyhow::Result;
+use qshield_pki::{Certificate, Credential, Trust, Usage};
+use qshield_tls::{Policy, PolicySource};
+
+use super::crls::Crls;
+use super::watched::Watched;
+use crate::auth::rate_limit::Meter;
+use crate::auth::token_keys::Keys;
+use crate::config::settings::{CertificateFiles, Revocation};
+use crate::node::Provision;
+
+#[derive(Clone, Default)]
+pub(crate) struct Materials {
+    policies: HashMap<PathBuf, Arc<Policy>>,
+    credentials: HashMap<CertificateFiles, Credential>,
+    cas: HashMap<PathBuf, Trust>,
+    token_keys: HashMap<PathBuf, Arc<Keys>>,
+    pub(crate) crls: Crls,
+    /// By the route that each counts for.
+    meters: HashMap<String, Arc<Meter>>,
+    /// Shared by all that is prepared from one reading of the operator's settings.
+    pub(crate) edition: Arc<()>,
+}
+
+/// Reads whatever `read` doesn't hold yet.
+pub(crate) struct Reader<'a> {
+    pub(crate) home: Option<&'a Path>,
+    /// Leaves the home untouched.
+    pub(crate) dry_run: bool,
+    pub(crate) read: Materials,
+    /// Present on a node of a fleet.
+    pub(crate) fleet: Option<Provision>,
+    pub(crate) in_use: &'a Materials,
+    pub(crate) watched: Watched,
+    pub(crate) warnings: Vec<String>,
+    pub(crate) now: SystemTime,
+}
+
+impl Materials {
+    /// The next time that one of our own chains expires, or a CRL gets too old.
+    pub(crate) fn next_expiry(&self, now: SystemTime) -> Option<SystemTime> {
+        let ends =
+            self.credentials.values().map(Credential::not_after).chain(self.crls.deadlines());
+        ends.filter(|end| *end >= now).min()
+    }
+
+    /// Takes newer CRLs and token keys, and nothing else, from the files. Says if there were any.
+    pub(crate) fn catch_up_on_revocations(&mut self) -> bool {
+        let roots: Vec<_> = self.cas.values().flat_map(Trust::roots).cloned().collect();
+        let mut found = self.crls.catch_up(&roots);
+        for (path, held) in &mut self.token_keys {
+            if let Some(keys) = Keys::load(path).ok().filter(|keys| !keys.is_same_as(held)) {
+                (*held, found) = (Arc::new(keys), true);
+            }
+        }
+        found
+    }
+}
+
+impl<'a> Reader<'a> {
+    pub(crate) fn new(
+        home: Option<&'a Path>,
+        dry_run: bool,
+        read: Materials,
+        in_use: &'a Materials,
+    ) -> Self {
+        let (watched, warnings, now) = (Watched::default(), Vec::new(), SystemTime::now());
+        Self { home, dry_run, read, fleet: None, in_use, watched, warnings, now }
+    }
+
+    pub(crate) fn token_keys(&mut self, path: &Path) -> Result<Arc<Keys>> {
+        self.watched.add(path);
+        if !self.read.token_keys.contains_key(path) {
+            self.read.token_keys.insert(path.to_owned(), Arc::new(Keys::load(path)?));
+        }
+        Ok(self.read.token_keys[path].clone())
+    }
+
+    /// The one in use if there is one, so that a reload refills nobody's quota.
+    pub(crate) fn meter(&mut self, route: String) -> Arc<Meter> {
+        let in_use = self.in_use.meters.get(&route).cloned();
+        self.read.meters.entry(route).or_insert(in_use.unwrap_or_default()).clone()
+    }
+
+    pub(crate) fn policy(&mut self, source: Option<&PolicySource>) -> Result<Arc<Policy>> {
+        if let Some(fleet) = &self.fleet {
+            return Ok(fleet.policy_now());
+        }
+        self.own_policy(source)
+    }
+
+    /// Even on a node of a fleet.
+    pub(crate) fn own_policy(&mut self, source: Option<&PolicySource>) -> Result<Arc<Policy>> {
+        let Some(source @ PolicySource::File(path)) = source else {
+            return Ok(Arc::new(source.map(PolicySource::load).transpose()?.unwrap_or_default()));
+        };
+        self.watched.add(path);
+        if !self.read.policies.contains_key(path) {
+            self.read.policies.insert(path.clone(), Arc::new(source.load()?));
+        }
+        Ok(self.read.policies[path].clone())
+    }
+
+    pub(crate) fn credentials(
+        &mut self,
+        files: &[CertificateFiles],
+        usage: Usage,
+    ) -> Result<Vec<Credential>> {
+        files.iter().map(|files| self.credential(files, usage)).collect()
+    }
+
+    pub(crate) fn trust(
+        &mut self,
+        files: &[PathBuf],
+        revocation: &Revocation,
+    ) -> Result<Arc<Trust>> {
+        let each = files.iter().map(|path| {
+            self.watched.add(path);
+            let ca = self.read.cas.get(path).cloned().map_or_else(|| Trust::load(path), Ok)?;
+            let old = self.in_use.cas.get(path).map(Trust::roots);
+            self.judge_dates(ca.check_dates(self.now), ca.roots(), old)?;
+            self.read.cas.insert(path.clone(), ca.clone());
+            Ok(ca)
+        });
+        let trust = Trust::union(each.collect::<Result<_>>()?);
+        self.add_crls(trust, revocation).map(Arc::new)
+    }
+
+    pub(crate) fn credential(
+        &mut self,
+        files: &CertificateFiles,
+        usage: Usage,
+    ) -> Result<Credential> {
+        self.watched.add(&files.chain);
+        self.watched.add(&files.key);
+        let known = self.read.credentials.get(files).cloned();
+        let credential = known.map_or_else(|| Credential::load(&files.chain, &files.key), Ok)?;
+        credential.check_usage(usage)?;
+        let old = self.in_use.credentials.get(files).map(Credential::chain);
+        self.judge_dates(credential.check_dates(self.now), credential.chain(), old)?;
+        self.read.credentials.insert(files.clone(), credential.clone());
+        Ok(credential)
+    }
+
+    /// Certificates that ran out while in use get only a warning, or they would hold up every
+    /// other change. Handshakes refuse them all the same.
+    fn judge_dates(
+        &mut self,
+        dates: Result<(), qshield_pki::Error>,
+        new: &[Certificate],
+        old: Option<&[Certificate]>,
+    ) -> Result<()> {
+        match dates {
+            Err(expired) if old == Some(new) => self.warnings.push(expired.to_string()),
+            other => other?,
+        }
+        Ok(())
+    }
+}

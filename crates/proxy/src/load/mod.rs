@@ -1,0 +1,9 @@
+//! Turning settings into services, by reading the files that they name.
+
+pub(crate) mod crls;
+pub(crate) mod endpoints;
+pub(crate) mod file_cache;
+pub(crate) mod prepare;
+pub(crate) mod reload;
+pub(crate) mod token_fetch;
+pub(crate) mod watched;

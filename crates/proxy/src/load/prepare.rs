@@ -1,0 +1,344 @@
+//! Turns settings into services by reading every file that they name.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, ensure};
+use qshield_crypto::Algorithm;
+use qshield_pki::{Credential, LocalCa, SubjectName, Trust, Usage};
+use qshield_qkd::{Manager, ManagerSettings};
+use qshield_tls::{
+    AllowedName, Client, ClientAuth, ClientSettings, Policy, Server, ServerSettings,
+};
+
+use super::endpoints::Outline;
+use super::file_cache::{Materials, Reader};
+use crate::auth::token::Mint;
+use crate::config::address::UpstreamAddress;
+use crate::config::http::Tokens;
+use crate::config::links::{Links, QkdMode};
+use crate::config::settings::{
+    self, ClientTls, Forward, Listener, Mode, Protocol, Revocation, Settings,
+};
+use crate::config::warnings;
+use crate::http::{HTTP1, HTTP2, HttpRoute};
+use crate::intercept::ruleset::Ruleset;
+use crate::io::{postgres, window};
+use crate::link::link_config::LinkServer;
+use crate::node::Provision;
+use crate::state::service::{InFleet, Route, Service};
+use crate::upstream::Upstreams;
+use crate::upstream::http_pool::Pool;
+use crate::upstream::qkd::Qkd;
+
+/// Everything that a gateway needs in order to switch to new settings, bar the sockets.
+pub(crate) struct Prepared {
+    pub(crate) settings: Settings,
+    pub(crate) materials: Materials,
+    pub(crate) fleet: Option<Provision>,
+    pub(crate) outline: Outline,
+    pub(crate) ruleset: Option<Ruleset>,
+    pub(crate) services: Vec<Arc<Service>>,
+    pub(crate) warnings: Vec<String>,
+    /// When to prepare again: to renew from the local CA, or since a chain or a CRL has run out.
+    pub(crate) renew_at: Option<SystemTime>,
+}
+
+impl Reader<'_> {
+    pub(crate) fn prepare(&mut self, settings: Settings) -> Result<Prepared> {
+        let ordered = self.fleet.as_ref().map(|fleet| fleet.orders.clone()).unwrap_or_default();
+        let ruleset = settings.intercept.as_ref().map(|own| own.ruleset(&ordered));
+        let enforcement = ruleset.as_ref().map(Ruleset::enforcement).unwrap_or_default();
+        if !ordered.is_empty() && enforcement.leave.is_none() {
+            self.warnings.push("the control plane's flows for this node aren't protected, since it has no `orders = true` in [intercept]".to_owned());
+        }
+        let mut listeners = settings.listeners.clone();
+        if let Some((intercept, ruleset)) = settings.intercept.as_ref().zip(ruleset.as_ref()) {
+            listeners.extend(intercept.listeners(ruleset));
+            self.warnings.extend(ruleset.warnings());
+        }
+
+        let mut services = self.services(&listeners)?;
+        if self.read.crls.disagree(self.now) {
+            services = self.services(&listeners)?;
+        }
+        let endpoints = if self.fleet.is_some() { self.endpoints(&listeners)? } else { Vec::new() };
+        let outline = Outline { endpoints, enforcement };
+        let fleet = self.fleet.take().map(|fleet| Provision { at_once: false, ..fleet });
+        let mut warnings = std::mem::take(&mut self.warnings);
+        warnings.extend(warnings::about_settings(&settings));
+        warnings.extend(window::warnings(settings.process.initial_window, &services));
+        warnings.sort();
+        warnings.dedup();
+
+        let (now, materials) = (self.now, std::mem::take(&mut self.read));
+        let renewal = services
+            .iter()
+            .any(|service| service.local_root.is_some())
+            .then(|| LocalCa::renewal_time(now));
+        let renew_at = renewal.into_iter().chain(materials.next_expiry(now)).min();
+        Ok(Prepared { settings, materials, fleet, outline, ruleset, services, warnings, renew_at })
+    }
+
+    fn services(&mut self, listeners: &[Listener]) -> Result<Vec<Arc<Service>>> {
+        listeners.iter().map(|listener| self.service(listener).map(Arc::new)).collect()
+    }
+
+    fn service(&mut self, listener: &Listener) -> Result<Service> {
+        let mut local_root = None;
+        let routes = match &listener.mode {
+            Mode::Serve(routes) => routes
+                .iter()
+                .map(|route| {
+                    let server = self.server(route, listener)?;
+                    if route.tls.certificates.is_empty() && self.fleet.is_none() {
+                        local_root = local_root
+                            .or(server.credentials().next().map(|first| first.key().algorithm()));
+                    }
+                    let upstreams = self.upstreams(&route.forward, listener, HTTP1)?;
+                    let http = (listener.protocol == Protocol::Http)
+                        .then(|| self.http(route, listener))
+                        .transpose()?;
+                    let link = self.link_server(route, &server)?;
+                    Ok(Route {
+                        sni: route.sni.clone(),
+                        server: Some(server),
+                        link,
+                        upstreams,
+                        http,
+                    })
+                })
+                .collect::<Result<_>>()?,
+            Mode::Connect { forward, .. } => {
+                let upstreams = self.upstreams(forward, listener, HTTP1)?;
+                vec![Route { sni: Vec::new(), server: None, link: None, upstreams, http: None }]
+            }
+        };
+        let Listener { label, listen, intercepts, protocol, accept_proxy, limits, .. } =
+            listener.clone();
+        let fleet = self
+            .fleet
+            .as_ref()
+            .map(|fleet| InFleet::new(fleet.tally.clone(), self.read.edition.clone(), listener));
+        Ok(Service {
+            label,
+            listen,
+            intercepts,
+            protocol,
+            accept_proxy,
+            limits,
+            routes,
+            local_root,
+            fleet,
+        })
+    }
+
+    fn server(&mut self, route: &settings::Route, listener: &Listener) -> Result<Server> {
+        let tls = &route.tls;
+        let policy = self.policy(tls.policy.as_ref())?;
+        let credentials = if let (Some(fleet), []) = (&self.fleet, &tls.certificates[..]) {
+            fleet.credentials.clone()
+        } else if tls.certificates.is_empty() {
+            let routed = route.sni.iter().cloned().map(SubjectName::Dns);
+            self.local_credentials(&policy, &routed.chain(tls.names.clone()).collect::<Vec<_>>())?
+        } else {
+            self.credentials(&tls.certificates, Usage::Server)?
+        };
+        let client_auth = self.client_auth(route, listener)?;
+        let alpn = alpn(&tls.alpn, listener.protocol, &[HTTP2, HTTP1]);
+        let settings = ServerSettings {
+            policy,
+            credentials,
+            client_auth,
+            resumption: listener.resumption,
+            alpn,
+        };
+        let server = Server::new(settings, &mut self.warnings)?;
+        if !tls.certificates.is_empty() {
+            self.warnings
+                .extend(warnings::about_rival_chains(&server.credentials().collect::<Vec<_>>()));
+        }
+        Ok(server)
+    }
+
+    /// Beside `server`, with its policy and certificates.
+    fn link_server(
+        &mut self,
+        route: &settings::Route,
+        server: &Server,
+    ) -> Result<Option<LinkServer>> {
+        let tls = &route.tls;
+        let trust = match &self.fleet {
+            _ if !tls.links.is_on => return Ok(None),
+            Some(fleet) if tls.client_ca.is_empty() => fleet.trust.clone(),
+            _ => self.trust(&tls.client_ca, &tls.revocation)?,
+        };
+        let admits_nobody = tls.allow.is_empty() && tls.client_ca.is_empty() && !tls.public;
+        let allow = if admits_nobody { vec![AllowedName::NOBODY] } else { tls.allow.clone() };
+        let credentials = server.credentials().cloned().collect();
+        let server = Server::for_links(server.policy().clone(), credentials, trust, allow)?;
+        Ok(Some(LinkServer { server, qkd: self.qkd(&tls.links)? }))
+    }
+
+    fn qkd(&mut self, links: &Links) -> Result<Option<Arc<Qkd>>> {
+        let Some(qkd) = &links.qkd else { return Ok(None) };
+        let default = Manager::DEFAULT_POLICY.parse().ok();
+        let settings = ManagerSettings {
+            url: qkd.url.clone(),
+            server_name: qkd.server_name.clone(),
+            policy: self.own_policy(qkd.policy.as_ref().or(default.as_ref()))?,
+            trust: self.trust(&qkd.ca, &Revocation::default())?,
+            credentials: self.credentials(&qkd.certificates, Usage::Client)?,
+        };
+        let manager = Manager::new(settings, &mut self.warnings)?;
+        let is_required = qkd.mode == QkdMode::Required;
+        Ok(Some(Arc::new(Qkd { manager, is_required, peers: qkd.peers.clone() })))
+    }
+
+    fn client_auth(
+        &mut self,
+        route: &settings::Route,
+        listener: &Listener,
+    ) -> Result<Option<ClientAuth>> {
+        let (tls, mut allow) = (&route.tls, route.tls.allow.clone());
+        let trust = match &self.fleet {
+            _ if !tls.client_ca.is_empty() => self.trust(&tls.client_ca, &tls.revocation)?,
+            Some(fleet) if !tls.public => {
+                if allow.is_empty() {
+                    allow.push(AllowedName::NOBODY);
+                    self.warnings.push(format!("{} admits no certificate; allow nodes by name ('*' is the whole fleet), or make it public", listener.listen));
+                }
+                fleet.trust.clone()
+            }
+            _ => return Ok(None),
+        };
+        Ok(Some(ClientAuth { trust, allow, required: !route.http.admits_strangers() }))
+    }
+
+    fn http(&mut self, route: &settings::Route, listener: &Listener) -> Result<HttpRoute> {
+        let http = &route.http;
+        let mint = http.tokens.clone().map(|Tokens { keys, audience, lifetime }| {
+            self.token_keys(&keys).map(|keys| Mint { keys, audience, lifetime })
+        });
+        Ok(HttpRoute {
+            rules: http.rules.clone(),
+            quotas: http.quotas.clone(),
+            meter: self.meter(format!(
+                "{} {:?} {:?}",
+                listener.listen,
+                listener.label,
+                route.sni.first()
+            )),
+            mint: mint.transpose()?,
+            upstream_http: http.upstream_http.unwrap_or_default(),
+            reuses_after_body: http.reuse_after_body.unwrap_or(false),
+            response_timeout: http.response_timeout(),
+            http2_upstreams: self.upstreams(&route.forward, listener, HTTP2)?,
+            pool: Pool::default(),
+        })
+    }
+
+    /// `http` is the version to ask for, should the listener speak HTTP.
+    fn upstreams(
+        &mut self,
+        forward: &Forward,
+        listener: &Listener,
+        http: &str,
+    ) -> Result<Upstreams> {
+        let clients = forward.tls.as_ref().map(|tls| {
+            let alpn = alpn(&tls.alpn, listener.protocol, &[http]);
+            let build = if forward.links.is_on { Client::for_links } else { Client::new };
+            let all = self.client_settings(tls, &forward.to, listener.resumption, &alpn)?;
+            all.into_iter().map(|one| Ok(build(one, &mut self.warnings)?)).collect::<Result<_>>()
+        });
+        let clients = clients.transpose()?.unwrap_or_default();
+        Ok(Upstreams::new(forward, listener.intercepts, clients, self.qkd(&forward.links)?))
+    }
+
+    /// One for each upstream, since each has its own name, group and tickets.
+    pub(crate) fn client_settings(
+        &mut self,
+        tls: &ClientTls,
+        upstreams: &[UpstreamAddress],
+        resumption: bool,
+        alpn: &[String],
+    ) -> Result<Vec<ClientSettings>> {
+        let policy = self.policy(tls.policy.as_ref())?;
+        let credentials = match (&self.fleet, &tls.certificates[..]) {
+            (Some(fleet), []) => fleet.credentials.clone(),
+            (_, files) => self.credentials(files, Usage::Client)?,
+        };
+        let trust = match (&self.fleet, &tls.ca[..]) {
+            _ if tls.system_roots => Arc::new(Trust::system()?),
+            (Some(fleet), []) => fleet.trust.clone(),
+            (None, []) => self.local_trust(&policy)?,
+            (_, files) => self.trust(files, &tls.revocation)?,
+        };
+        let client = |to: &UpstreamAddress| {
+            let server_name = tls.server_name.clone().or_else(|| to.server_name());
+            Ok(ClientSettings {
+                policy: policy.clone(),
+                trust: trust.clone(),
+                server_name: server_name.with_context(|| format!("give a server name for {to}"))?,
+                credentials: credentials.clone(),
+                resumption,
+                alpn: alpn.to_vec(),
+                follows_fleet: self.fleet.is_some() && tls.names_no_ca(),
+            })
+        };
+        upstreams.iter().map(client).collect()
+    }
+
+    fn local_credentials(
+        &mut self,
+        policy: &Policy,
+        names: &[SubjectName],
+    ) -> Result<Vec<Credential>> {
+        let algorithms =
+            LocalCa::choose_algorithms(|algorithm| policy.permits_signature(algorithm));
+        ensure!(
+            !algorithms.is_empty(),
+            "the local CA makes no certificate that policy {} permits; give your own",
+            policy.name()
+        );
+        let ca = self.local_ca(&algorithms)?;
+        algorithms.into_iter().map(|algorithm| Ok(ca.issue(algorithm, names, self.now)?)).collect()
+    }
+
+    fn local_trust(&mut self, policy: &Policy) -> Result<Arc<Trust>> {
+        let bundle = LocalCa::bundle_path(self.home()?);
+        if bundle.exists() {
+            return self.trust(&[bundle], &Revocation::default());
+        }
+        // Making it lets `connect` start before a `serve` that shares its home.
+        self.warnings.push(format!(
+            "trusting only a new local CA, {}; for a server with another home, name its CA's file",
+            bundle.display()
+        ));
+        let needed = LocalCa::choose_algorithms(|algorithm| policy.permits_signature(algorithm));
+        Ok(Arc::new(self.local_ca(&needed)?.trust()))
+    }
+
+    fn local_ca(&mut self, needed: &[&'static Algorithm]) -> Result<LocalCa> {
+        if self.dry_run {
+            return Ok(LocalCa::throwaway(self.now)?);
+        }
+        let ca = LocalCa::open(self.home()?, needed, self.now)?;
+        let bundle = LocalCa::bundle_path(self.home()?);
+        self.watched.add(&bundle);
+        Ok(ca)
+    }
+
+    fn home(&self) -> Result<&Path> {
+        self.home.context("the local CA needs a home; pass --home or set QSHIELD_HOME")
+    }
+}
+
+fn alpn(given: &[String], protocol: Protocol, http: &[&str]) -> Vec<String> {
+    match (given, protocol) {
+        ([], Protocol::Http) => http.iter().map(ToString::to_string).collect(),
+        ([], Protocol::Postgres) => vec![postgres::ALPN.to_owned()],
+        _ => given.to_vec(),
+    }
+}

@@ -1,0 +1,84 @@
+//! Taking clients off a listening socket, and starting a connection for each that there is room for.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
+
+use super::connection::{Arrival, Connection};
+use super::gateway::{Current, Shared};
+use crate::io::listen::{Accepted, Bound};
+use crate::io::socket::Socket;
+use crate::telemetry::access_line::Record;
+use crate::telemetry::outcome::{Ending, Outcome};
+
+pub(crate) struct Accepting(JoinHandle<()>);
+
+impl Accepting {
+    /// `take` gets each client, or why one had to be turned away.
+    pub(crate) fn start<Taken: Future<Output = ()> + Send>(
+        socket: Arc<Bound>,
+        shared: Arc<Shared>,
+        take: impl Fn(Result<Accepted, Ending>, &Arc<Shared>) -> Taken + Send + 'static,
+    ) -> Self {
+        let no_files = |error| {
+            Outcome::OverLimit.because(format_args!("{error}; raise the limit on open files"))
+        };
+        Self(tokio::spawn(async move {
+            loop {
+                let accepted = socket.accept_among(&shared.crowd).await;
+                take(accepted.map_err(no_files), &shared).await;
+            }
+        }))
+    }
+
+    /// For a socket that has one listener.
+    pub(crate) fn for_listener(
+        socket: Arc<Bound>,
+        listener: watch::Sender<Current>,
+        shared: Arc<Shared>,
+    ) -> Self {
+        Self::start(socket, shared, move |accepted, shared| {
+            match accepted {
+                Ok((client, peer)) => hand_over(client, peer, &listener, shared),
+                Err(why) => turn_away(None, &why, &listener, shared),
+            }
+            std::future::ready(())
+        })
+    }
+
+    /// Returns once the task has let go of the socket.
+    pub(crate) async fn stop(self) {
+        self.0.abort();
+        let _ = self.0.await;
+    }
+}
+
+pub(crate) fn hand_over(
+    client: Socket,
+    peer: Option<SocketAddr>,
+    listener: &watch::Sender<Current>,
+    shared: &Arc<Shared>,
+) {
+    let room = listener.borrow().service.check_room(listener.receiver_count());
+    match room {
+        Err(full) if !shared.crowd.evict_from(&listener.borrow().metrics.label) => {
+            turn_away(peer, &full, listener, shared)
+        }
+        _ => {
+            let connection = Connection::new(Record::new(peer), listener, shared.clone());
+            tokio::spawn(connection.run(Arrival::Socket(client)));
+        }
+    }
+}
+
+fn turn_away(
+    peer: Option<SocketAddr>,
+    why: &Ending,
+    listener: &watch::Sender<Current>,
+    shared: &Shared,
+) {
+    let metrics = listener.borrow().metrics.clone();
+    shared.record(&metrics, &Record::new(peer), None, Some(why));
+}

@@ -1,0 +1,47 @@
+//! The admin listener: health and metrics.
+
+use std::sync::Arc;
+
+use hyper::StatusCode;
+use tokio::sync::Semaphore;
+
+use super::gateway::Shared;
+use super::one_shot::{self, TEXT};
+use crate::io::listen::Bound;
+use crate::lock;
+
+const MAX_CONNECTIONS: usize = 64;
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+pub(crate) async fn serve(listener: Bound, shared: Arc<Shared>) {
+    let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    loop {
+        let Ok((socket, _)) = listener.accept().await else { continue };
+        let Ok(slot) = slots.clone().try_acquire_owned() else { continue };
+        let shared = shared.clone();
+        tokio::spawn(async move {
+            one_shot::answer_once(socket, |request| respond(request.uri().path(), &shared)).await;
+            drop(slot);
+        });
+    }
+}
+
+fn respond(path: &str, shared: &Shared) -> (StatusCode, &'static str, String) {
+    match path {
+        "/healthz" if *shared.stopping.borrow() => {
+            (StatusCode::SERVICE_UNAVAILABLE, TEXT, "draining\n".to_owned())
+        }
+        "/healthz" => (StatusCode::OK, TEXT, "ok\n".to_owned()),
+        "/metrics" => {
+            (StatusCode::OK, OPEN_METRICS, shared.metrics.render(shared.access_log.dropped()))
+        }
+        "/node" if let Some(standing) = &*lock(&shared.standing) => {
+            (StatusCode::OK, "application/json", standing.to_json())
+        }
+        _ => (
+            StatusCode::NOT_FOUND,
+            TEXT,
+            "try /healthz, /metrics or, in a fleet, /node\n".to_owned(),
+        ),
+    }
+}

@@ -1,0 +1,103 @@
+//! Forwarding a PostgreSQL cancel request.
+//!
+//! It comes on a connection of its own, perhaps to another gateway than its session did, and doesn't
+//! say which server has the session. So every upstream gets it. Only that server knows its key.
+
+use std::collections::HashSet;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use futures_util::{StreamExt, stream};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use super::{Connection, in_time};
+use crate::io::socket::Stream;
+use crate::server::gateway::Current;
+use crate::state::service::Route;
+use crate::telemetry::access_line::Traffic;
+use crate::telemetry::outcome::{Ending, Outcome};
+use crate::upstream::target::Target;
+
+const MAX_DIALS_AT_ONCE: usize = 16;
+
+pub(super) struct CancelRequest {
+    pub(super) client: Stream,
+    pub(super) packet: Vec<u8>,
+    /// The address that the client dialled, if a proxy told us.
+    pub(super) dialled: Option<SocketAddr>,
+}
+
+impl Connection {
+    /// Logs it too, unless no upstream took it.
+    pub(super) async fn forward_cancel(
+        &mut self,
+        mut request: CancelRequest,
+        routes: &[&Route],
+        settings: &Current,
+    ) -> Result<(), Ending> {
+        // Anyone can send one, so it gives way to other connections as a handshake does.
+        let sending = self.send_to_all(&request, routes, settings);
+        let sent = self.shared.crowd.join(self.metrics.label.clone(), sending).await;
+        let (upstream, name) = sent.inspect_err(|_| self.keep_session_of(&request.client))?;
+        // The client waits for this, so that the request can't cancel its next query.
+        let _ = in_time(settings.service.limits.handshake_timeout(), async {
+            Ok(request.client.shutdown().await?)
+        })
+        .await;
+        self.note_upstream(&upstream, name);
+        let traffic = Traffic {
+            front: request.client.session(),
+            back: upstream.session(),
+            bytes: (request.packet.len() as u64, 0),
+        };
+        self.shared.record(&self.metrics, &self.record, Some(traffic), None);
+        Ok(())
+    }
+
+    /// Gives the first upstream that took it.
+    async fn send_to_all(
+        &self,
+        request: &CancelRequest,
+        routes: &[&Route],
+        settings: &Current,
+    ) -> Result<(Stream, Arc<str>), Ending> {
+        let (mut seen, mut targets) = (HashSet::new(), Vec::new());
+        for route in routes {
+            let new = route.upstreams.targets().iter().filter(|target| seen.insert(&target.name));
+            targets.extend(new.map(|target| (*route, target)));
+        }
+        let time_limit = settings.service.limits.handshake_timeout();
+        let send = |index: usize| {
+            let (route, target) = targets[index];
+            in_time(time_limit, self.send_to(route, target, request, settings))
+        };
+        let mut results =
+            stream::iter(0..targets.len()).map(send).buffer_unordered(MAX_DIALS_AT_ONCE);
+        let mut outcome =
+            Err(Outcome::NoRoute.because("no route takes a cancel request in cleartext"));
+        while let Some(result) = results.next().await {
+            outcome = outcome.or(result);
+        }
+        outcome
+    }
+
+    async fn send_to(
+        &self,
+        route: &Route,
+        target: &Target,
+        request: &CancelRequest,
+        settings: &Current,
+    ) -> Result<(Stream, Arc<str>), Ending> {
+        let is_anonymous = request.client.session().is_none() && route.server.is_some();
+        let _permit =
+            if is_anonymous { target.cleartext_cancels.acquire().await.ok() } else { None };
+        let (mut upstream, name) =
+            self.dial(&request.client, route, Some(target), settings, request.dialled).await?;
+        upstream.write_all(&request.packet).await?;
+        upstream.flush().await?;
+        // The server closes once it has acted, and says nothing.
+        let _ = upstream.read(&mut [0]).await;
+        let _ = upstream.shutdown().await;
+        Ok((upstream, name))
+    }
+}

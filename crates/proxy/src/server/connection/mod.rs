@@ -1,0 +1,447 @@
+//! One connection, from accept to its line in the log.
+
+mod cancel;
+pub(crate) mod supervision;
+
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use qshield_tls::{Hello, TlsStream};
+use tokio::sync::watch;
+use tokio::time::timeout;
+
+use self::cancel::CancelRequest;
+use self::supervision::Drain;
+use super::gateway::{Current, Shared};
+use super::page;
+use crate::config::address::canonical;
+use crate::config::settings::Protocol;
+use crate::http::http_connection::Conversation;
+use crate::io::link_state::Link;
+use crate::io::postgres::{self, Answer, ClientKind, Opening};
+use crate::io::proxy_protocol;
+use crate::io::relay::Relay;
+use crate::io::socket::{Socket, Stream};
+use crate::io::tunnel::Tunnel;
+use crate::link;
+use crate::link::server::Host;
+use crate::state::service::{Route, Service};
+use crate::telemetry::access_line::Record;
+use crate::telemetry::metrics::{ListenerMetrics, Role};
+use crate::telemetry::outcome::{Ending, Outcome};
+use crate::telemetry::path_watch::PathWatch;
+use crate::upstream::Way;
+use crate::upstream::target::Target;
+
+pub(crate) struct Connection {
+    record: Record,
+    current: watch::Receiver<Current>,
+    listener: watch::Sender<Current>,
+    metrics: Arc<ListenerMetrics>,
+    shared: Arc<Shared>,
+    idle_timeout: Option<Duration>,
+    drain: Option<Box<Drain>>,
+}
+
+pub(crate) enum Arrival {
+    Socket(Socket),
+    /// `dialled` is the address that the client dialled.
+    Stream {
+        link: Arc<Link>,
+        tunnel: Box<Tunnel>,
+        dialled: Option<SocketAddr>,
+    },
+}
+
+enum Ready {
+    /// With the settings that it was admitted by, and the address that it dialled.
+    Link(Box<(TlsStream<Socket>, Current, Option<SocketAddr>)>),
+    Relay(Box<Relay>),
+    Http(Box<Conversation>),
+    /// A cancel request, which has been forwarded and logged.
+    Done,
+}
+
+enum Admission<'a> {
+    Client(Admitted<'a>),
+    /// All that a TLS listener takes in cleartext.
+    Cancel(CancelRequest),
+}
+
+/// A client that is ready for its upstream.
+struct Admitted<'a> {
+    client: Stream,
+    route: &'a Route,
+    /// The address that the client dialled, if a proxy told us.
+    dialled: Option<SocketAddr>,
+    /// A cleartext PostgreSQL client's first packet.
+    startup: Option<Vec<u8>>,
+    opens_link: bool,
+}
+
+impl Connection {
+    pub(crate) fn new(
+        record: Record,
+        listener: &watch::Sender<Current>,
+        shared: Arc<Shared>,
+    ) -> Self {
+        let current = listener.subscribe();
+        let metrics = current.borrow().metrics.clone();
+        Self {
+            record,
+            current,
+            listener: listener.clone(),
+            metrics,
+            shared,
+            idle_timeout: None,
+            drain: None,
+        }
+    }
+
+    pub(crate) async fn run(mut self, client: Arrival) {
+        let live = self.metrics.count_live();
+        // Boxed, so that the handshake's state is freed and not carried by an idle connection.
+        match Box::pin(self.establish(client)).await {
+            Ok(Ready::Relay(mut relay)) => {
+                let ending =
+                    self.supervise(&mut *relay).await.err().map(|ending| self.blame(ending));
+                self.shared.record(
+                    &self.metrics,
+                    &self.record,
+                    Some(relay.traffic()),
+                    ending.as_ref(),
+                );
+            }
+            Ok(Ready::Http(mut conversation)) => {
+                let ending = Box::pin(self.supervise(&mut *conversation)).await.err();
+                conversation.close(ending.as_ref());
+                self.shared.record(
+                    &self.metrics,
+                    &self.record,
+                    Some(conversation.traffic()),
+                    ending.as_ref(),
+                );
+            }
+            Ok(Ready::Link(admitted)) => {
+                drop(live);
+                let (first, settings, dialled) = *admitted;
+                let Self { record: Record { peer, via, .. }, current, listener, shared, .. } = self;
+                let host = Host { peer, via, dialled, current, listener, shared };
+                Box::pin(link::server::serve(first, settings, host)).await;
+            }
+            Ok(Ready::Done) => {}
+            Err(ending) => self.shared.record(&self.metrics, &self.record, None, Some(&ending)),
+        }
+    }
+
+    /// A stream that fails with its link sees only that the link is gone, and not why.
+    fn blame(&self, ending: Ending) -> Ending {
+        let is_abort = matches!(ending.outcome, Outcome::ClientAborted | Outcome::UpstreamAborted);
+        let of_link = self.record.link.as_ref().and_then(|link| link.ending());
+        of_link.filter(|_| is_abort).cloned().unwrap_or(ending)
+    }
+
+    async fn establish(&mut self, client: Arrival) -> Result<Ready, Ending> {
+        let mut first = self.current.borrow_and_update().clone();
+        let mut service = first.service.clone();
+        let time_limit = service.limits.handshake_timeout();
+
+        let admitted = match client {
+            Arrival::Socket(mut socket) => {
+                if service.takes_tls() {
+                    socket.watch(PathWatch::new(&self.metrics, Role::Server, time_limit));
+                }
+                let (shared, label) = (self.shared.clone(), self.metrics.label.clone());
+                let admitted = {
+                    let admission = pin!(self.admit(socket, &service));
+                    in_time(time_limit, shared.crowd.join(label, admission)).await
+                };
+                let admitted = match admitted {
+                    Ok(Admission::Client(admitted)) => Ok(admitted),
+                    Ok(Admission::Cancel(request)) => {
+                        // It has no server name. A route that needs QKD keys serves only links.
+                        let routes = service.routes.iter().filter(|route| !route.requires_qkd());
+                        let routes = Vec::from_iter(routes);
+                        Box::pin(self.forward_cancel(request, &routes, &first)).await?;
+                        return Ok(Ready::Done);
+                    }
+                    Err(ending) => Err(ending),
+                };
+                self.count_handshake(&service, admitted.as_ref().map(|one| &one.client));
+                admitted?
+            }
+            Arrival::Stream { link, tunnel, dialled } => {
+                self.record.link = Some(link.clone());
+                let client;
+                (client, first) =
+                    in_time(time_limit, link.admit(tunnel, &mut self.current)).await?;
+                service = first.service.clone();
+                self.admit_stream(client, dialled, &service)?
+            }
+        };
+        let Admitted { client, route, dialled, startup, opens_link } = admitted;
+        self.record.offer = None;
+        self.idle_timeout = service.limits.idle_timeout();
+        let mut client = match client {
+            Stream::Tls(client) if opens_link => {
+                return Ok(Ready::Link(Box::new((*client, first, dialled))));
+            }
+            Stream::Tls(client) if route.http.is_some() => {
+                let (listener, shared) = (self.listener.clone(), self.shared.clone());
+                return Ok(Ready::Http(Box::new(Conversation::new(
+                    client,
+                    self.record.peer,
+                    first,
+                    listener,
+                    shared,
+                ))));
+            }
+            client => client,
+        };
+
+        let kind = match client.session() {
+            None => ClientKind::Cleartext,
+            Some(session) if session.peer.is_some() => ClientKind::WithCertificate,
+            Some(_) => ClientKind::WithoutCertificate,
+        };
+        let startup = match startup {
+            None if service.protocol == Protocol::Postgres => {
+                let read = in_time(time_limit, postgres::read_startup(&mut client, kind)).await;
+                Some(read.inspect_err(|_| self.keep_session_of(&client))?)
+            }
+            read => read,
+        };
+
+        let latest = self.catch_up(&client, route, &service);
+        let latest = latest.inspect_err(|_| self.keep_session_of(&client))?;
+        let (route, settings) = match &latest {
+            Some(latest) => {
+                let route = latest.service.route_of(client.established());
+                (
+                    route
+                        .map_err(|gone| gone.ending)
+                        .inspect_err(|_| self.keep_session_of(&client))?,
+                    latest,
+                )
+            }
+            None => (route, &first),
+        };
+        if let Some(packet) = startup.clone().filter(|packet| postgres::is_cancel(packet)) {
+            let request = CancelRequest { client, packet, dialled };
+            Box::pin(self.forward_cancel(request, &[route], settings)).await?;
+            return Ok(Ready::Done);
+        }
+
+        let upstream = async {
+            let (mut upstream, name) = match (client.session(), route.policy()) {
+                (Some(session), Some(policy)) if route.upstreams.is_empty() => {
+                    return Ok((page::open(session, policy), Vec::new()));
+                }
+                _ => self.dial(&client, route, None, settings, dialled).await?,
+            };
+            self.note_upstream(&upstream, name);
+            let Some(startup) = &startup else { return Ok((upstream, Vec::new())) };
+            in_time(time_limit, async {
+                match postgres::start_session(&mut upstream, startup, kind).await? {
+                    Answer::Relay(answer) => Ok((upstream, answer)),
+                    Answer::Unauthenticated => {
+                        Err(postgres::refuse_unauthenticated(&mut client).await)
+                    }
+                }
+            })
+            .await
+        };
+        let (upstream, answer) = upstream.await.inspect_err(|_| self.keep_session_of(&client))?;
+        let mut relay = Box::new(Relay::new(client, upstream));
+        relay.resume_after(startup.map_or(0, |sent| sent.len()), answer);
+        Ok(Ready::Relay(relay))
+    }
+
+    /// For the log line of a connection that fails before its relay starts.
+    fn keep_session_of(&mut self, client: &Stream) {
+        self.record.session = client.session().cloned().map(Box::new);
+    }
+
+    fn note_upstream(&mut self, upstream: &Stream, name: Arc<str>) {
+        self.record.link = upstream.link().cloned().or(self.record.link.take());
+        self.record.upstream = Some(name);
+    }
+
+    fn count_handshake(&self, service: &Service, client: Result<&Stream, &Ending>) {
+        let handshake = client.map(Stream::session).transpose();
+        if let Some(handshake) = handshake.filter(|_| service.takes_tls()) {
+            self.metrics.handshake(Role::Server, handshake);
+            if let Some(fleet) = &service.fleet {
+                fleet.tally.accepted(service, &self.record, handshake);
+            }
+        }
+    }
+
+    fn admit_stream<'a>(
+        &mut self,
+        client: Stream,
+        dialled: Option<SocketAddr>,
+        service: &'a Service,
+    ) -> Result<Admitted<'a>, Ending> {
+        let route = service.route_of(client.established()).map_err(|gone| gone.ending)?;
+        self.record.policy = route.policy().cloned();
+        if let Some((fleet, session)) = service.fleet.as_ref().zip(client.session()) {
+            fleet.tally.linked(session);
+        }
+        Ok(Admitted { client, route, dialled, startup: None, opens_link: false })
+    }
+
+    /// Reads what comes before the client's data: a PROXY header, a preamble, a handshake.
+    async fn admit<'a>(
+        &mut self,
+        mut socket: Socket,
+        service: &'a Service,
+    ) -> Result<Admission<'a>, Ending> {
+        let mut dialled = None;
+        if service.is_proxy(self.record.peer)
+            && let Some((source, destination)) = proxy_protocol::read(&mut socket).await?
+        {
+            self.record.via = self.record.peer.replace(source);
+            dialled = Some(destination);
+        }
+        let is_postgres = service.protocol == Protocol::Postgres;
+
+        if let Some(route) = service.route(None).filter(|route| route.server.is_none()) {
+            self.record.policy = route.policy().cloned();
+            let startup = if is_postgres {
+                Some(postgres::read_startup(&mut socket, ClientKind::Cleartext).await?)
+            } else {
+                None
+            };
+            let client = Stream::Plain(socket);
+            return Ok(Admission::Client(Admitted {
+                client,
+                route,
+                dialled,
+                startup,
+                opens_link: false,
+            }));
+        }
+
+        let mut start = Vec::new();
+        if is_postgres {
+            // The answer to the preamble is the first write, and comes before the hello.
+            socket.fit_window(|| service.largest_answer());
+            match postgres::accept_tls(&mut socket).await? {
+                Opening::Tls(first_bytes) => start = first_bytes,
+                Opening::Cancel(packet) => {
+                    let client = Stream::Plain(socket);
+                    return Ok(Admission::Cancel(CancelRequest { client, packet, dialled }));
+                }
+            }
+        }
+        let hello = Hello::read(socket, &start).await?;
+        let offer = self.record.offer.insert(hello.offer().clone());
+        let Some(route @ Route { server: Some(server), .. }) = service.route(offer.server_name())
+        else {
+            let name = offer.server_name().unwrap_or("a client that sends no server name");
+            let ending = Outcome::NoRoute
+                .because(format_args!("no route for {name}; add one, or give the listener a `to`"));
+            hello.refuse_name().await;
+            return Err(ending);
+        };
+        self.record.policy = route.policy().cloned();
+        if let Some(ours) = service.intercepts.filter(|ours| !hello.asks_for(&ours.alpn())) {
+            hello.refuse_protocol().await;
+            let port = ours.address.port();
+            return Err(Outcome::NoRoute
+                .because(format_args!("it isn't a sidecar's stream for port {port}")));
+        }
+        let opens_link = hello.asks_for_link();
+        let server =
+            match &route.link {
+                _ if !opens_link && route.requires_qkd() => {
+                    hello.refuse_protocol().await;
+                    return Err(Outcome::NoQkdKey
+                        .because("a QKD key is required, so only links are served"));
+                }
+                _ if !opens_link => server,
+                Some(link) => &link.server,
+                None => {
+                    hello.refuse_protocol().await;
+                    return Err(Outcome::NoRoute
+                        .because("the client asks for a link; give `link` here too"));
+                }
+            };
+        self.shared.crowd.wait_for_turn(self.record.peer).await;
+        hello.get_ref().fit_window(|| server.flight_len(hello.offer()));
+        let mut client = Box::new(server.accept(hello).await?);
+        client.io_mut().handshake_done();
+        // With no preamble, only ALPN shows that the client meant to reach PostgreSQL.
+        if is_postgres && !start.is_empty() && client.alpn().is_none() {
+            return Err(Outcome::NoRoute.because(
+                "the client sent no PostgreSQL preamble and no ALPN; does its end have --protocol postgres?",
+            ));
+        }
+        let client = Stream::Tls(client);
+        Ok(Admission::Client(Admitted { client, route, dialled, startup: None, opens_link }))
+    }
+
+    /// Judges a handshake that settings changed under. After a reload it gets no drain. The steps
+    /// of a rollout follow each other too closely for that, so there it drains like any other
+    /// connection, and dials by the new settings, which this gives. Links know only the newest.
+    fn catch_up(
+        &self,
+        client: &Stream,
+        route: &Route,
+        first: &Service,
+    ) -> Result<Option<Current>, Ending> {
+        if client.link().is_some() || !self.current.has_changed().unwrap_or(false) {
+            return Ok(None);
+        }
+        let latest = self.current.borrow().clone();
+        let is_linked =
+            latest.service.routes.iter().chain([route]).any(|one| one.upstreams.is_linked);
+        match latest.service.recheck_client(client.established(), false) {
+            Err(violation) if !latest.service.spares(first, &violation) => Err(violation.ending),
+            _ => Ok((latest.service.continues(first) || is_linked).then_some(latest)),
+        }
+    }
+
+    /// Reaches `only`, or else the first of the route's upstreams that answers.
+    async fn dial(
+        &self,
+        client: &Stream,
+        route: &Route,
+        only: Option<&Target>,
+        settings: &Current,
+        dialled: Option<SocketAddr>,
+    ) -> Result<(Stream, Arc<str>), Ending> {
+        let upstreams = &route.upstreams;
+        let dialled = || dialled.or_else(|| client.socket().local_address().map(canonical));
+        let endpoints = self
+            .record
+            .peer
+            .filter(|_| upstreams.send_proxy)
+            .and_then(|peer| Some((peer, dialled()?)));
+        let header;
+        let way = if upstreams.is_linked {
+            Way::Linked(settings, endpoints)
+        } else if upstreams.send_proxy {
+            header = proxy_protocol::header(endpoints, client.session())?;
+            Way::Direct(&header)
+        } else {
+            Way::Direct(&[])
+        };
+        let targets = only.map_or(upstreams.targets(), std::slice::from_ref);
+        upstreams.reach(targets, &settings.service, way, &self.metrics).await
+    }
+}
+
+pub(crate) async fn in_time<T>(
+    limit: Duration,
+    step: impl Future<Output = Result<T, Ending>>,
+) -> Result<T, Ending> {
+    timeout(limit, step).await.unwrap_or_else(|_| {
+        let limit = humantime::format_duration(limit);
+        Err(Outcome::HandshakeTimeout
+            .because(format_args!("the handshake wasn't finished within {limit}")))
+    })
+}

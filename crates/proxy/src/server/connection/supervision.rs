@@ -1,0 +1,126 @@
+//! Holding an open connection to each change of settings.
+
+use std::time::Duration;
+
+use qshield_tls::Established;
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use super::Connection;
+use crate::io::relay::{Relay, until};
+use crate::server::gateway::{Current, Shared};
+use crate::state::service::{Service, Violation};
+use crate::telemetry::metrics::Raised;
+use crate::telemetry::outcome::{Ending, Outcome};
+
+/// When and why a connection must close.
+pub(super) struct Drain {
+    deadline: Instant,
+    ending: Ending,
+    _counted: Raised,
+}
+
+/// What carries an established connection's traffic.
+pub(crate) trait Carrier {
+    /// Runs until the connection ends. It may be cancelled and called again.
+    async fn carry(&mut self, idle_timeout: Option<Duration>) -> Result<(), Ending>;
+
+    /// Judges it by new settings.
+    fn recheck(&self, service: &Service, upstream: Option<&str>) -> Result<(), Violation>;
+
+    /// Ends it as soon as that cuts nothing short, if the protocol shows when that is.
+    fn wind_down(&mut self) {}
+
+    /// Whether it will wind down by itself, after one more request.
+    fn takes_last_request(&self) -> bool {
+        false
+    }
+}
+
+impl Connection {
+    /// Carries the traffic, and answers to each change of settings on the way.
+    pub(super) async fn supervise(&mut self, carrier: &mut impl Carrier) -> Result<(), Ending> {
+        // Settings may have changed while the upstream was dialled.
+        let mut changed =
+            self.current.has_changed().unwrap_or(false) || self.current.borrow().closing.is_some();
+        loop {
+            if changed {
+                self.recheck(carrier);
+            }
+            if let Some(drain) =
+                self.drain.as_ref().filter(|drain| drain.deadline <= Instant::now())
+            {
+                return Err(drain.ending.clone());
+            }
+            changed = tokio::select! {
+                biased;
+                () = until(self.drain.as_ref().map(|drain| drain.deadline)) => false,
+                () = turn_after_change(&mut self.current, &self.shared) => true,
+                ended = carrier.carry(self.idle_timeout) => return ended,
+            };
+        }
+    }
+
+    /// Starts, shortens or calls off the drain. A later reload never lengthens one.
+    fn recheck(&mut self, carrier: &mut impl Carrier) {
+        let Current { service, since, closing, .. } = self.current.borrow_and_update().clone();
+        self.idle_timeout = service.limits.idle_timeout();
+        let violation =
+            carrier.recheck(&service, self.record.upstream.as_deref()).err().map(|violation| {
+                let earlier = self.drain.as_ref().map(|drain| drain.deadline);
+                let deadline = since + violation.drain;
+                (earlier.map_or(deadline, |earlier| earlier.min(deadline)), violation.ending)
+            });
+        let is_closing = closing.is_some();
+        let closing = closing.map(|(deadline, why)| (deadline, Outcome::Drained.because(why)));
+        self.drain =
+            violation.into_iter().chain(closing).min_by_key(|(deadline, _)| *deadline).map(
+                |(deadline, ending)| {
+                    Box::new(Drain { deadline, ending, _counted: self.metrics.count_draining() })
+                },
+            );
+        if self.drain.is_some() && (is_closing || !carrier.takes_last_request()) {
+            carrier.wind_down();
+        }
+    }
+}
+
+impl Carrier for Relay {
+    fn carry(
+        &mut self,
+        idle_timeout: Option<Duration>,
+    ) -> impl Future<Output = Result<(), Ending>> {
+        self.run(idle_timeout)
+    }
+
+    fn recheck(&self, service: &Service, upstream: Option<&str>) -> Result<(), Violation> {
+        // A link judges its own session, and re-keys or closes for all of its streams.
+        let back = self.upstream.established();
+        if let Some(link) = self.client.link() {
+            let client: &dyn Established = &*link.present().0;
+            return service.recheck_upstream(
+                service.route_of(Some(client))?,
+                Some(client),
+                back,
+                upstream,
+            );
+        }
+        let client = self.client.established();
+        let (route, _) = service.recheck_client(client, false)?;
+        if self.upstream.link().is_some() {
+            return Ok(());
+        }
+        service.recheck_upstream(route, client, back, upstream)
+    }
+}
+
+/// Waits for new settings, and then behind the other connections that have yet to judge them.
+async fn turn_after_change(current: &mut watch::Receiver<Current>, shared: &Shared) {
+    if current.changed().await.is_err() {
+        return std::future::pending().await;
+    }
+    // Not seen until it is judged, in case this wait is cancelled.
+    current.mark_changed();
+    let _turn = shared.recheck_turn.acquire().await;
+    tokio::task::yield_now().await;
+}

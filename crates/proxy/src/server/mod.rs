@@ -1,0 +1,9 @@
+//! Accepting connections and seeing each through.
+
+pub(crate) mod accept;
+pub(crate) mod admin;
+pub(crate) mod connection;
+pub(crate) mod gateway;
+pub(crate) mod one_shot;
+pub(crate) mod page;
+pub(crate) mod redirect_listener;

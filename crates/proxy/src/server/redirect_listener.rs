@@ -1,0 +1,76 @@
+//! A socket that the firewall redirects to. It hands each connection to the listener for the address
+//! that was dialled.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+
+use tokio::sync::watch;
+
+use super::accept::{Accepting, hand_over};
+use super::gateway::{Current, Shared};
+use crate::io::listen::{Accepted, Bound};
+use crate::lock;
+use crate::telemetry::access_line::Record;
+use crate::telemetry::metrics::ListenerMetrics;
+use crate::telemetry::outcome::{Ending, Outcome};
+
+pub(crate) type Listeners = HashMap<SocketAddr, watch::Sender<Current>>;
+
+pub(crate) struct Door {
+    pub(crate) socket: Arc<Bound>,
+    listeners: Arc<Mutex<Listeners>>,
+    accepting: Accepting,
+}
+
+impl Door {
+    pub(crate) fn open(socket: Arc<Bound>, listeners: Listeners, shared: &Arc<Shared>) -> Self {
+        let listeners = Arc::new(Mutex::new(listeners));
+        let accepting = accept(socket.clone(), listeners.clone(), shared.clone());
+        Self { socket, listeners, accepting }
+    }
+
+    pub(crate) fn lead_to(&self, listeners: Listeners) {
+        *lock(&self.listeners) = listeners;
+    }
+
+    pub(crate) async fn close(self) {
+        self.accepting.stop().await;
+    }
+}
+
+fn accept(socket: Arc<Bound>, listeners: Arc<Mutex<Listeners>>, shared: Arc<Shared>) -> Accepting {
+    let metrics = Arc::new(shared.metrics.listener(socket.address.to_string().into(), None));
+    Accepting::start(socket, shared, move |accepted, shared| {
+        dispatch(accepted, listeners.clone(), metrics.clone(), shared.clone())
+    })
+}
+
+async fn dispatch(
+    accepted: Result<Accepted, Ending>,
+    listeners: Arc<Mutex<Listeners>>,
+    metrics: Arc<ListenerMetrics>,
+    shared: Arc<Shared>,
+) {
+    let (client, peer) = match accepted {
+        Ok(accepted) => accepted,
+        Err(why) => return shared.record(&metrics, &Record::new(None), None, Some(&why)),
+    };
+    // A direct connection has the door's own address, which no listener has.
+    let dialled = peer.and_then(|peer| client.original_destination(peer.is_ipv4()));
+    let find = || dialled.and_then(|dialled| lock(&listeners).get(&dialled).cloned());
+    let mut listener = find();
+    if listener.is_none() && dialled != client.local_address() {
+        // A new rule redirects a moment before its listener is here.
+        drop(shared.switching.lock().await);
+        listener = find();
+    }
+    if let Some(listener) = listener {
+        return hand_over(client, peer, &listener, &shared);
+    }
+    let dialled = dialled.map_or_else(|| metrics.label.to_string(), |one| one.to_string());
+    let ending = Outcome::NoRoute.because(format_args!(
+        "it dialled {dialled}, which no rule lists; the sidecar's port takes only what its rules redirect"
+    ));
+    shared.record(&metrics, &Record::new(peer), None, Some(&ending));
+}

@@ -1,0 +1,429 @@
+//! Prometheus metrics. Every label comes from the settings or a fixed table, never from a peer.
+
+use std::sync::Arc;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use hyper::StatusCode;
+use prometheus_client::encoding::{EncodeLabelValue, LabelValueEncoder, text};
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::{Metric, Registry};
+use qshield_pki::{Credential, SignedCrl};
+use qshield_tls::Session;
+
+use super::outcome::{Ending, Outcome};
+use super::usage::{PathTrouble, Tally};
+use crate::node::Standing;
+
+type Labels<const N: usize> = [(&'static str, Value); N];
+
+pub(crate) struct Metrics {
+    registry: Registry,
+    handshakes: Family<Labels<5>, Counter>,
+    retries: Family<Labels<2>, Counter>,
+    resumptions: Family<Labels<2>, Counter>,
+    timeouts: Family<Labels<2>, Counter>,
+    retransmissions: Family<Labels<2>, Counter>,
+    stalls: Family<Labels<3>, Counter>,
+    secondaries: Family<Labels<1>, Counter>,
+    connections: Family<Labels<2>, Counter>,
+    live: Family<Labels<1>, Gauge>,
+    draining: Family<Labels<1>, Gauge>,
+    bytes: Family<Labels<2>, Counter>,
+    upstream_failures: Family<Labels<2>, Counter>,
+    expiry: Family<Labels<3>, Gauge>,
+    requests: Family<Labels<3>, Counter>,
+    downgrades: Family<Labels<2>, Counter>,
+    crl_due: Family<Labels<2>, Gauge>,
+    crls_stale: Gauge,
+    reloads: Family<Labels<1>, Counter>,
+    settings_current: Gauge,
+    fleet_revision: Family<Labels<1>, Gauge>,
+    control_connected: Family<Labels<1>, Gauge>,
+    rekeys: Family<Labels<4>, Counter>,
+    links: Family<Labels<6>, Gauge>,
+    qkd_keys: Family<Labels<2>, Counter>,
+    qkd_stock: Family<Labels<2>, Gauge>,
+    qkd_up: Family<Labels<2>, Gauge>,
+    log_lines_dropped: Counter,
+}
+
+/// The metrics, seen from one listener.
+pub(crate) struct ListenerMetrics {
+    all: Arc<Metrics>,
+    pub(crate) label: Arc<str>,
+    live: Gauge,
+    draining: Gauge,
+    /// On a node of a fleet.
+    tally: Option<Arc<Tally>>,
+}
+
+/// Our end of a handshake.
+#[derive(Clone, Copy)]
+pub(crate) enum Role {
+    Server,
+    Client,
+}
+
+/// Holds a gauge up by one until dropped.
+pub(crate) struct Raised(Gauge);
+
+/// Keeps a gauge on the page until dropped.
+pub(crate) struct Shown<const N: usize>(Family<Labels<N>, Gauge>, Labels<N>);
+pub(crate) type ShownLink = Shown<6>;
+
+#[derive(Clone, Debug, Eq, Hash, PartialEq)]
+enum Value {
+    Fixed(&'static str),
+    Configured(Arc<str>),
+}
+
+impl Metrics {
+    pub(crate) fn new() -> Self {
+        fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
+            let metric = M::default();
+            registry.register(name, help, metric.clone());
+            metric
+        }
+        let mut registry = Registry::with_prefix("qshield");
+        let all = &mut registry;
+        let metrics = Self {
+            handshakes: add(all, "handshakes", "TLS handshakes"),
+            retries: add(
+                all,
+                "hello_retries",
+                "Completed handshakes that took a HelloRetryRequest",
+            ),
+            resumptions: add(all, "resumptions", "Handshakes that resumed a session"),
+            timeouts: add(all, "timeouts", "Handshakes, dials and idle connections that timed out"),
+            retransmissions: add(
+                all,
+                "retransmissions",
+                "TCP segments that TLS connections sent again",
+            ),
+            stalls: add(all, "handshake_stalls", "Handshakes that ran out of time"),
+            secondaries: add(
+                all,
+                "secondary_handshakes",
+                "Handshakes that took the secondary group after a stall",
+            ),
+            connections: add(all, "connections", "Connections that have ended"),
+            live: add(all, "connections_live", "Connections that are open"),
+            draining: add(
+                all,
+                "connections_draining",
+                "Open connections that have a time to close",
+            ),
+            bytes: add(all, "relayed_bytes", "Payload of the connections that have ended"),
+            upstream_failures: add(
+                all,
+                "upstream_failures",
+                "Failed attempts to reach an upstream",
+            ),
+            expiry: add(all, "certificate_expiry_timestamp_seconds", "When a chain in use expires"),
+            requests: add(all, "http_requests", "HTTP requests that have ended"),
+            downgrades: add(
+                all,
+                "downgrades",
+                "Uses of a classical key exchange or client certificate",
+            ),
+            crl_due: add(all, "crl_next_update_timestamp_seconds", "When a CRL in use turns stale"),
+            crls_stale: add(all, "crls_stale", "CRLs in use that are past their next update"),
+            reloads: add(all, "reloads", "Attempts to reload"),
+            settings_current: add(
+                all,
+                "settings_current",
+                "0 while the last reload stands refused",
+            ),
+            fleet_revision: add(
+                all,
+                "fleet_revision",
+                "The fleet's revision that this node enforces",
+            ),
+            control_connected: add(
+                all,
+                "control_connected",
+                "1 while this node has a control plane",
+            ),
+            rekeys: add(all, "rekeys", "Attempts to re-key a link"),
+            links: add(all, "link_rekeys", "Each open link's present session, and its re-keys"),
+            qkd_keys: add(all, "qkd_keys", "QKD keys that sessions used or went without"),
+            qkd_stock: add(all, "qkd_keys_stored", "Keys that the key manager has for an upstream"),
+            qkd_up: add(all, "qkd_up", "1 while the key manager answers"),
+            log_lines_dropped: add(
+                all,
+                "access_log_dropped",
+                "Access log lines lost to a slow or failing file",
+            ),
+            registry,
+        };
+        metrics.settings_current.set(1);
+        metrics
+    }
+
+    pub(crate) fn listener(
+        self: &Arc<Self>,
+        label: Arc<str>,
+        tally: Option<Arc<Tally>>,
+    ) -> ListenerMetrics {
+        let labels = [("listener", Value::Configured(label.clone()))];
+        let (live, draining) =
+            (self.live.get_or_create_owned(&labels), self.draining.get_or_create_owned(&labels));
+        ListenerMetrics { all: self.clone(), label, live, draining, tally }
+    }
+
+    pub(crate) fn reloaded(&self, applied: bool) {
+        let outcome = if applied { "ok" } else { "refused" };
+        self.reloads.get_or_create(&[("outcome", Value::Fixed(outcome))]).inc();
+        self.settings_current.set(applied.into());
+    }
+
+    pub(crate) fn stand(&self, standing: &Standing) {
+        let node = [("node", Value::Configured(standing.name.as_str().into()))];
+        self.fleet_revision.get_or_create(&node).set(standing.revision.into());
+        self.control_connected.get_or_create(&node).set(standing.control_plane.is_some().into());
+    }
+
+    /// Replaces the set of certificates in use, each with its listener's label.
+    pub(crate) fn applied<'a>(
+        &self,
+        certificates: impl Iterator<Item = (Arc<str>, &'a Credential)>,
+    ) {
+        self.expiry.clear();
+        for (listener, credential) in certificates {
+            let labels = [
+                ("listener", Value::Configured(listener)),
+                ("certificate", Value::Configured(credential.origin().into())),
+                ("signature", Value::Fixed(credential.key().algorithm().name())),
+            ];
+            self.expiry.get_or_create(&labels).set(unix_seconds(credential.not_after()));
+        }
+    }
+
+    /// Replaces the set of CRLs in use.
+    pub(crate) fn hold_crls<'a>(&self, crls: impl Iterator<Item = &'a SignedCrl>, now: SystemTime) {
+        self.crl_due.clear();
+        let mut stale = 0;
+        for SignedCrl { crl, file, .. } in crls {
+            let labels = [
+                ("file", Value::Configured(file.to_string_lossy().into())),
+                ("issuer", Value::Configured(crl.issuer().to_string().into())),
+            ];
+            // A file may hold several of a CA's partitions, and the first to turn stale matters.
+            let (gauge, due) = (self.crl_due.get_or_create(&labels), unix_seconds(crl.next_update));
+            if gauge.get() == 0 || due < gauge.get() {
+                gauge.set(due);
+            }
+            stale += i64::from(crl.next_update < now);
+        }
+        self.crls_stale.set(stale);
+    }
+
+    pub(crate) fn render(&self, log_lines_dropped: u64) -> String {
+        self.log_lines_dropped
+            .inner()
+            .fetch_max(log_lines_dropped, std::sync::atomic::Ordering::Relaxed);
+        let mut page = String::new();
+        // Writing to a string can't fail.
+        let _ = text::encode(&mut page, &self.registry);
+        page
+    }
+}
+
+impl ListenerMetrics {
+    pub(crate) fn handshake(&self, role: Role, result: Result<&Session, &Ending>) {
+        let session = result.ok();
+        let outcome = result.map_or_else(|ending| ending.outcome, |_| Outcome::Ok);
+        let signature = session.and_then(Session::signature);
+        let [listener, role] = self.with("role", role.name());
+        let labels = [
+            listener.clone(),
+            role.clone(),
+            ("group", Value::Fixed(session.map_or("none", |session| session.group.name()))),
+            ("signature", Value::Fixed(signature.map_or("none", |key| key.name()))),
+            ("outcome", Value::Fixed(outcome.name())),
+        ];
+        self.all.handshakes.get_or_create(&labels).inc();
+        let labels = [listener, role];
+        if let Some(session) = session {
+            self.all.retries.get_or_create(&labels).inc_by(session.retried.into());
+            self.all.resumptions.get_or_create(&labels).inc_by(session.resumed.into());
+        }
+        if session.is_some_and(Session::is_downgrade) {
+            self.downgraded("connection");
+        }
+        if outcome == Outcome::HandshakeTimeout {
+            self.timed_out("handshake");
+        }
+    }
+
+    pub(crate) fn retransmitted(&self, role: Role, segments: u32) {
+        self.all
+            .retransmissions
+            .get_or_create(&self.with("role", role.name()))
+            .inc_by(segments.into());
+        self.tell_fleet(PathTrouble { retransmissions: segments, stalls: 0 });
+    }
+
+    /// `is_stuck` is whether our own segments weren't getting through.
+    pub(crate) fn stalled(&self, role: Role, is_stuck: bool) {
+        let [listener, role] = self.with("role", role.name());
+        let cause = ("cause", Value::Fixed(if is_stuck { "unacknowledged" } else { "silence" }));
+        self.all.stalls.get_or_create(&[listener, role, cause]).inc();
+        self.tell_fleet(PathTrouble { retransmissions: 0, stalls: 1 });
+    }
+
+    pub(crate) fn took_secondary(&self) {
+        self.all.secondaries.get_or_create(&[self.listener()]).inc();
+    }
+
+    fn tell_fleet(&self, trouble: PathTrouble) {
+        if let Some(tally) = &self.tally {
+            tally.add_trouble(trouble);
+        }
+    }
+
+    pub(crate) fn rekey(&self, role: Role, result: Result<&Session, &Ending>) {
+        let outcome = result.map_or_else(|ending| ending.outcome, |_| Outcome::Ok);
+        let [listener, role] = self.with("role", role.name());
+        let group = ("group", Value::Fixed(result.map_or("none", |session| session.group.name())));
+        let labels = [listener, role, group, ("outcome", Value::Fixed(outcome.name()))];
+        self.all.rekeys.get_or_create(&labels).inc();
+    }
+
+    pub(crate) fn show_link(
+        &self,
+        role: Role,
+        id: u64,
+        session: &Session,
+        rekeys: u64,
+    ) -> ShownLink {
+        let [listener, role] = self.with("role", role.name());
+        let labels = [
+            listener,
+            role,
+            ("link", Value::Configured(id.to_string().into())),
+            ("group", Value::Fixed(session.group.name())),
+            ("signature", Value::Fixed(session.signature().map_or("none", |key| key.name()))),
+            ("qkd", Value::Fixed(if session.has_qkd_key { "true" } else { "false" })),
+        ];
+        Shown::new(&self.all.links, labels, rekeys)
+    }
+
+    pub(crate) fn qkd_key(&self, outcome: &'static str) {
+        self.all.qkd_keys.get_or_create(&self.with("outcome", outcome)).inc();
+    }
+
+    /// `stock` is absent if the key manager didn't say.
+    pub(crate) fn show_stock(
+        &self,
+        upstream: &Arc<str>,
+        stock: Option<u64>,
+    ) -> [Option<Shown<2>>; 2] {
+        let labels = [self.listener(), ("upstream", Value::Configured(upstream.clone()))];
+        let stored = stock.map(|stock| Shown::new(&self.all.qkd_stock, labels.clone(), stock));
+        [stored, Some(Shown::new(&self.all.qkd_up, labels, stock.is_some().into()))]
+    }
+
+    pub(crate) fn upstream_failed(&self, upstream: &Arc<str>, outcome: Outcome) {
+        let labels = [self.listener(), ("upstream", Value::Configured(upstream.clone()))];
+        self.all.upstream_failures.get_or_create(&labels).inc();
+        if outcome == Outcome::DialTimeout {
+            self.timed_out("dial");
+        }
+    }
+
+    pub(crate) fn ended(&self, outcome: Outcome, (bytes_in, bytes_out): (u64, u64)) {
+        self.all.connections.get_or_create(&self.with("outcome", outcome.name())).inc();
+        self.all.bytes.get_or_create(&self.with("direction", "in")).inc_by(bytes_in);
+        self.all.bytes.get_or_create(&self.with("direction", "out")).inc_by(bytes_out);
+        if outcome == Outcome::IdleTimeout {
+            self.timed_out("idle");
+        }
+    }
+
+    pub(crate) fn request(&self, outcome: Outcome, status: Option<StatusCode>, is_downgrade: bool) {
+        let class = status.and_then(|status| {
+            ["1xx", "2xx", "3xx", "4xx", "5xx"].get(usize::from(status.as_u16() / 100 - 1))
+        });
+        let [listener, outcome] = self.with("outcome", outcome.name());
+        let labels = [listener, outcome, ("code", Value::Fixed(class.unwrap_or(&"none")))];
+        self.all.requests.get_or_create(&labels).inc();
+        if is_downgrade {
+            self.downgraded("request");
+        }
+    }
+
+    pub(crate) fn count_live(&self) -> Raised {
+        Raised::new(&self.live)
+    }
+
+    pub(crate) fn count_draining(&self) -> Raised {
+        Raised::new(&self.draining)
+    }
+
+    fn downgraded(&self, event: &'static str) {
+        self.all.downgrades.get_or_create(&self.with("event", event)).inc();
+    }
+
+    fn timed_out(&self, kind: &'static str) {
+        self.all.timeouts.get_or_create(&self.with("kind", kind)).inc();
+    }
+
+    fn listener(&self) -> (&'static str, Value) {
+        ("listener", Value::Configured(self.label.clone()))
+    }
+
+    fn with(&self, name: &'static str, value: &'static str) -> Labels<2> {
+        [self.listener(), (name, Value::Fixed(value))]
+    }
+}
+
+fn unix_seconds(time: SystemTime) -> i64 {
+    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs().cast_signed()
+}
+
+impl Role {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Server => "server",
+            Self::Client => "client",
+        }
+    }
+}
+
+impl<const N: usize> Shown<N> {
+    fn new(family: &Family<Labels<N>, Gauge>, labels: Labels<N>, value: u64) -> Self {
+        family.get_or_create(&labels).set(value.try_into().unwrap_or(i64::MAX));
+        Self(family.clone(), labels)
+    }
+}
+
+impl<const N: usize> Drop for Shown<N> {
+    fn drop(&mut self) {
+        self.0.remove(&self.1);
+    }
+}
+
+impl Raised {
+    fn new(gauge: &Gauge) -> Self {
+        gauge.inc();
+        Self(gauge.clone())
+    }
+}
+
+impl Drop for Raised {
+    fn drop(&mut self) {
+        self.0.dec();
+    }
+}
+
+impl EncodeLabelValue for Value {
+    fn encode(&self, encoder: &mut LabelValueEncoder<'_>) -> std::fmt::Result {
+        match self {
+            Self::Fixed(text) => text.encode(encoder),
+            Self::Configured(text) => (&**text).encode(encoder),
+        }
+    }
+}

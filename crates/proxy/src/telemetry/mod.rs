@@ -1,0 +1,8 @@
+//! What a gateway reports: outcomes, the access log, metrics, and a fleet's usage counters.
+
+pub(crate) mod access_line;
+pub(crate) mod access_log;
+pub(crate) mod metrics;
+pub(crate) mod outcome;
+pub(crate) mod path_watch;
+pub mod usage;

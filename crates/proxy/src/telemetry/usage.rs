@@ -1,0 +1,286 @@
+//! What a node of a fleet has seen since its agent last asked, in bounded memory.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::sync::{Arc, Mutex};
+
+use qshield_tls::{Offer, Peer, Session};
+use serde::{Deserialize, Serialize};
+
+use super::access_line::Record;
+use super::outcome::{Ending, Outcome};
+use crate::config::settings::Listener;
+use crate::load::endpoints::{Chain, chain};
+use crate::lock;
+use crate::state::service::Service;
+
+/// Kinds of use, and peers, between two reports.
+pub const MAX_ENTRIES: usize = 1024;
+/// Of the peers, so that strangers who are refused can't crowd out those who are served.
+const MAX_REFUSED: usize = 128;
+const MAX_PEER_BYTES: usize = 256;
+
+type Name = Cow<'static, str>;
+
+#[derive(Default)]
+pub struct Tally(Mutex<Counts>);
+
+#[derive(Default)]
+pub struct Counts {
+    pub uses: HashMap<Use, u32>,
+    pub sightings: HashMap<Sighting, u32>,
+    /// Handshakes of admitted peers that there was no room for in `sightings`.
+    pub unlisted: u32,
+    pub trouble: PathTrouble,
+    refused: usize,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+pub struct PathTrouble {
+    pub retransmissions: u32,
+    pub stalls: u32,
+}
+
+/// A handshake, a connection on a link, or a request that came with a token.
+#[derive(Clone, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
+pub struct Use {
+    /// The listener's, if it has one.
+    pub label: Option<Arc<str>>,
+    /// The client's.
+    pub tenant: Option<String>,
+    pub outcome: Name,
+    pub negotiated: Option<Negotiated>,
+}
+
+#[derive(Clone, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
+pub struct Negotiated {
+    pub group: Name,
+    pub signature: Name,
+    pub safe_key_exchange: bool,
+    pub safe_authentication: bool,
+    pub downgrade: bool,
+}
+
+/// A peer whose algorithms the fleet doesn't set.
+#[derive(Clone, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
+pub struct Sighting {
+    /// As in the route's [`Endpoint`](crate::steering::Endpoint).
+    pub listener: Arc<str>,
+    pub route: Option<String>,
+    /// Its verified name, or else its address.
+    pub peer: String,
+    /// Absent for a server that was dialled.
+    pub offer: Option<Offer>,
+    /// Empty if it showed none.
+    pub chain: Chain,
+    /// Absent if the policy refused it.
+    pub negotiated: Option<Negotiated>,
+}
+
+/// The tally, seen from one listener.
+pub(crate) struct ListenerTally {
+    pub(crate) all: Arc<Tally>,
+    label: Option<Arc<str>>,
+    name: Arc<str>,
+}
+
+impl Tally {
+    pub fn is_empty(&self) -> bool {
+        lock(&self.0).uses.is_empty()
+    }
+
+    pub(crate) fn add_trouble(&self, more: PathTrouble) {
+        let trouble = &mut lock(&self.0).trouble;
+        trouble.retransmissions = trouble.retransmissions.saturating_add(more.retransmissions);
+        trouble.stalls = trouble.stalls.saturating_add(more.stalls);
+    }
+
+    pub fn take(&self) -> Counts {
+        std::mem::take(&mut lock(&self.0))
+    }
+}
+
+impl ListenerTally {
+    pub(crate) fn new(all: Arc<Tally>, listener: &Listener) -> Self {
+        Self { all, label: listener.label.as_deref().map(Arc::from), name: listener.name().into() }
+    }
+
+    pub(crate) fn accepted(
+        &self,
+        service: &Service,
+        record: &Record,
+        result: Result<&Session, &Ending>,
+    ) {
+        let peer = result.ok().and_then(|session| session.peer.as_deref());
+        self.count(peer, result.map(Negotiated::of));
+        let is_of_interest =
+            result.err().is_none_or(|ending| ending.outcome == Outcome::RefusedPolicy);
+        let Some(offer) = record.offer.as_ref().filter(|_| is_of_interest) else { return };
+        // Another node moves with the policy, unless its chain is not the fleet's.
+        if offer.follows_fleet() && result.is_ok_and(|session| !session.is_downgrade()) {
+            return;
+        }
+        let address =
+            || record.peer.map_or("a local socket".to_owned(), |peer| peer.ip().to_string());
+        self.sight(Sighting {
+            listener: self.name.clone(),
+            route: service.route(offer.server_name()).and_then(|route| route.sni.first().cloned()),
+            peer: peer.map_or_else(address, |peer| peer.identity.clone()),
+            offer: Some(offer.essence()),
+            chain: peer.map(|peer| chain(&peer.lineage.algorithms)).unwrap_or_default(),
+            negotiated: result.ok().map(Negotiated::of),
+        });
+    }
+
+    /// A connection to another node is counted there, and only its failure here.
+    pub(crate) fn dialled(
+        &self,
+        address: &str,
+        is_node: bool,
+        result: Result<Option<&Session>, &Ending>,
+    ) {
+        match result {
+            Err(ending) => self.failed(ending),
+            Ok(Some(session)) if !is_node => {
+                self.count(None, Ok(Negotiated::of(session)));
+                self.sight(Sighting {
+                    listener: self.name.clone(),
+                    route: None,
+                    peer: address.to_owned(),
+                    offer: None,
+                    chain: session
+                        .peer
+                        .iter()
+                        .flat_map(|peer| chain(&peer.lineage.algorithms))
+                        .collect(),
+                    negotiated: Some(Negotiated::of(session)),
+                });
+            }
+            Ok(_) => {}
+        }
+    }
+
+    /// A connection that came over a link, with no handshake of its own.
+    pub(crate) fn linked(&self, session: &Session) {
+        self.count(session.peer.as_deref(), Ok(Negotiated::of(session)));
+    }
+
+    pub(crate) fn failed(&self, ending: &Ending) {
+        self.count(None, Err(ending));
+    }
+
+    pub(crate) fn token_used(&self, session: &Session, caller: &Peer, downgrade: bool) {
+        let mut negotiated = Negotiated { downgrade, ..Negotiated::of(session) };
+        negotiated.safe_authentication &= caller.lineage.is_quantum_safe();
+        self.count(Some(caller), Ok(negotiated));
+    }
+
+    fn count(&self, client: Option<&Peer>, result: Result<Negotiated, &Ending>) {
+        let outcome = result.as_ref().map_or_else(|ending| ending.outcome, |_| Outcome::Ok);
+        let mut used = Use {
+            label: self.label.clone(),
+            tenant: client.and_then(|peer| Some(peer.claims.tenant.as_ref()?.to_string())),
+            outcome: outcome.name().into(),
+            negotiated: result.ok(),
+        };
+        let uses = &mut lock(&self.all.0).uses;
+        // Only tenants have no bound, and what was negotiated matters more than for whom.
+        if uses.len() >= MAX_ENTRIES / 2 && !uses.contains_key(&used) {
+            used.tenant = used.tenant.map(|_| "(others)".to_owned());
+        }
+        add(uses, used);
+    }
+
+    fn sight(&self, mut sighting: Sighting) {
+        sighting.peer.truncate(sighting.peer.floor_char_boundary(MAX_PEER_BYTES));
+        let counts = &mut *lock(&self.all.0);
+        if sighting.negotiated.is_some() {
+            let is_listed = add(&mut counts.sightings, sighting);
+            counts.unlisted = counts.unlisted.saturating_add((!is_listed).into());
+        } else if counts.sightings.contains_key(&sighting) {
+            add(&mut counts.sightings, sighting);
+        } else if counts.refused < MAX_REFUSED {
+            counts.refused += 1;
+            add(&mut counts.sightings, sighting);
+        }
+    }
+}
+
+impl Negotiated {
+    fn of(session: &Session) -> Self {
+        Self {
+            group: session.group.name().into(),
+            signature: session.signature().map_or("none", |key| key.name()).into(),
+            safe_key_exchange: session.group.is_quantum_safe(),
+            safe_authentication: session.has_quantum_safe_authentication(),
+            downgrade: session.is_downgrade(),
+        }
+    }
+}
+
+/// Says whether there was room.
+fn add<K: Eq + Hash>(counts: &mut HashMap<K, u32>, key: K) -> bool {
+    let has_room = counts.len() < MAX_ENTRIES || counts.contains_key(&key);
+    if has_room {
+        let count = counts.entry(key).or_default();
+        *count = count.saturating_add(1);
+    }
+    has_room
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::UNIX_EPOCH;
+
+    use qshield_pki::{Claims, Lineage};
+
+    use super::*;
+
+    fn tally() -> ListenerTally {
+        ListenerTally { all: Arc::default(), label: None, name: "listener".into() }
+    }
+
+    fn classical() -> Negotiated {
+        let (group, signature) = ("X25519".into(), "RSA".into());
+        Negotiated {
+            group,
+            signature,
+            safe_key_exchange: false,
+            safe_authentication: false,
+            downgrade: true,
+        }
+    }
+
+    #[test]
+    fn past_512_kinds_of_connection_tenants_are_counted_as_others() {
+        let tally = tally();
+        for number in 1..=513 {
+            let claims = Claims { tenant: number.to_string().parse().ok(), ..Claims::default() };
+            let lineage =
+                Lineage { algorithms: Vec::new(), links: Vec::new(), not_after: UNIX_EPOCH };
+            let peer = Peer { identity: String::new(), common_name: None, claims, lineage };
+            tally.count(Some(&peer), Ok(classical()));
+        }
+        let uses = tally.all.take().uses;
+        let has = |tenant| uses.keys().any(|one| one.tenant.as_deref() == Some(tenant));
+        assert_eq!(["512", "513", "(others)"].map(has), [true, false, true]);
+    }
+
+    #[test]
+    fn past_1024_peers_the_rest_are_only_counted() {
+        let tally = tally();
+        for number in 1..=1025 {
+            tally.sight(Sighting {
+                listener: tally.name.clone(),
+                route: None,
+                peer: number.to_string(),
+                offer: None,
+                chain: Chain::default(),
+                negotiated: Some(classical()),
+            });
+        }
+        let counts = tally.all.take();
+        assert_eq!((counts.sightings.len(), counts.unlisted), (1024, 1));
+    }
+}

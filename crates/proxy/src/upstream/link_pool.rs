@@ -1,0 +1,173 @@
+//! The links to one upstream, and finding a new connection its place on one.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use h2::client::SendRequest;
+use qshield_qkd::SaeId;
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout};
+
+use crate::io::link_request::Ask;
+use crate::io::link_state::{Link, Seat};
+use crate::io::proxy_protocol::Endpoints;
+use crate::io::socket::Stream;
+use crate::io::tunnel::Tunnel;
+use crate::link::transport::STREAMS_PER_LINK;
+use crate::server::gateway::Current;
+use crate::state::service::Service;
+use crate::telemetry::outcome::{Ending, Outcome};
+
+/// A listener's lanes. Each outlives reloads for as long as its upstream is listed.
+#[derive(Clone, Default)]
+pub(crate) struct Lanes(Arc<[Arc<Lane>]>);
+
+pub(crate) struct Lane {
+    pub(crate) upstream: Arc<str>,
+    pub(crate) state: watch::Sender<LaneState>,
+    /// The peer that a QKD key was last drawn for.
+    pub(crate) drew_for: watch::Sender<Option<SaeId>>,
+}
+
+#[derive(Default)]
+pub(crate) struct LaneState {
+    /// Those that take streams, or will after a re-key. The oldest is filled first.
+    pub(crate) berths: Vec<Berth>,
+    /// A connection waits for another link.
+    pub(crate) is_wanted: bool,
+    pub(crate) last_failure: Option<Failure>,
+    /// No more links will be dialled.
+    pub(crate) is_closed: bool,
+}
+
+pub(crate) struct Failure {
+    pub(crate) at: Instant,
+    /// When the settings that it was dialled by took effect.
+    pub(crate) since: Instant,
+    pub(crate) ending: Ending,
+}
+
+/// A link, and the means to open streams on it.
+#[derive(Clone)]
+pub(crate) struct Berth {
+    pub(crate) link: Arc<Link>,
+    pub(crate) opener: SendRequest<Bytes>,
+}
+
+impl Lanes {
+    /// Those that `service` needs, and which of them are new.
+    pub(crate) fn carry_over(&self, service: &Service) -> (Self, Vec<Arc<Lane>>) {
+        let mut new = Vec::new();
+        let upstreams = service.routes.iter().flat_map(|route| route.upstreams.linked());
+        let lanes = upstreams.map(|upstream| {
+            let mut known = self.0.iter().chain(&new);
+            known.find(|lane| lane.upstream == *upstream).cloned().unwrap_or_else(|| {
+                let (state, drew_for) = Default::default();
+                new.push_mut(Arc::new(Lane { upstream: upstream.clone(), state, drew_for })).clone()
+            })
+        });
+        (Self(lanes.collect()), new)
+    }
+
+    pub(crate) fn has(&self, lane: &Arc<Lane>) -> bool {
+        self.0.iter().any(|ours| Arc::ptr_eq(ours, lane))
+    }
+
+    pub(crate) async fn open(
+        &self,
+        upstream: &str,
+        settings: &Current,
+        endpoints: Option<Endpoints>,
+    ) -> Result<Stream, Ending> {
+        let lane = self.0.iter().find(|lane| *lane.upstream == *upstream);
+        lane.ok_or_else(unlisted)?.open(settings, endpoints).await
+    }
+}
+
+pub(crate) fn unlisted() -> Ending {
+    Outcome::DialFailed.because("it is no longer listed")
+}
+
+impl Lane {
+    /// On a warm link this waits for nothing, and the stream takes writes at once.
+    async fn open(
+        &self,
+        settings: &Current,
+        endpoints: Option<Endpoints>,
+    ) -> Result<Stream, Ending> {
+        let (asked_at, limits) = (Instant::now(), &settings.service.limits);
+        let mut changes = self.state.subscribe();
+        let seated = async {
+            loop {
+                changes.mark_unchanged();
+                if let Some(found) = self.find(settings.since, asked_at).transpose() {
+                    return found;
+                }
+                let _ = changes.changed().await;
+            }
+        };
+        // A dial has limits of its own: on connecting, the handshake, the greeting and a first key.
+        let limit = limits.dial_timeout() + 3 * limits.handshake_timeout();
+        let late = |_| Outcome::DialTimeout.because("no link became ready in time");
+        let (seat, berth) = timeout(limit, seated).await.map_err(late)??;
+        Ok(seat.carry(Box::new(berth.ask(&Ask::Stream(endpoints))?)))
+    }
+
+    fn find(&self, since: Instant, asked_at: Instant) -> Result<Option<(Seat, Berth)>, Ending> {
+        let mut found = Ok(None);
+        self.state.send_if_modified(|state| {
+            let mut is_coming = false;
+            for berth in state.berths.iter().filter(|one| one.link.streams() < STREAMS_PER_LINK) {
+                match berth.link.seat(since) {
+                    Ok(Some(seat)) => {
+                        found = Ok(Some((seat, berth.clone())));
+                        return false;
+                    }
+                    Ok(None) => is_coming = true,
+                    Err(_) => {}
+                }
+            }
+            match &state.last_failure {
+                _ if is_coming => {}
+                Some(failure) if failure.at >= asked_at && failure.since >= since => {
+                    found = Err(failure.ending.clone());
+                }
+                _ if state.is_closed => found = Err(unlisted()),
+                _ => return !std::mem::replace(&mut state.is_wanted, true),
+            }
+            false
+        });
+        found
+    }
+
+    /// Says that a link takes streams, for the first time or again.
+    pub(crate) fn offer(&self, berth: &Berth) {
+        self.state.send_modify(|state| {
+            if !state.berths.iter().any(|ours| ours.link.id == berth.link.id) {
+                state.berths.push(berth.clone());
+            }
+            // Whoever still finds no room asks again.
+            state.is_wanted = false;
+        });
+    }
+
+    pub(crate) fn remove(&self, link: &Link) {
+        self.state.send_modify(|state| state.berths.retain(|berth| berth.link.id != link.id));
+    }
+
+    pub(crate) fn leads(&self, link: &Link) -> bool {
+        self.state.borrow().berths.first().is_none_or(|berth| berth.link.id == link.id)
+    }
+}
+
+impl Berth {
+    pub(crate) fn ask(&self, ask: &Ask) -> Result<Tunnel, Ending> {
+        let silence = self.link.silence.clone().notified_owned();
+        let sent = self.opener.clone().send_request(ask.encode(), *ask == Ask::Notices);
+        let (answer, outgoing) = sent.map_err(|error| {
+            let lost = || Outcome::LinkLost.because(format_args!("the link broke: {error}"));
+            self.link.ending().cloned().unwrap_or_else(lost)
+        })?;
+        Ok(Tunnel::asked(outgoing, answer, silence))
+    }
+}

@@ -1,0 +1,41 @@
+//! A listener's key manager.
+
+use qshield_qkd::{Key, KeyId, Manager, SaeId};
+use qshield_tls::Session;
+
+use crate::config::links::QkdPeer;
+use crate::telemetry::outcome::{Ending, Outcome};
+
+pub(crate) struct Qkd {
+    pub(crate) manager: Manager,
+    pub(crate) is_required: bool,
+    pub(crate) peers: Vec<QkdPeer>,
+}
+
+impl Qkd {
+    /// From the peer's verified name, so that no peer can have us take keys meant for another.
+    pub(crate) fn sae_of(&self, session: &Session) -> Result<SaeId, Ending> {
+        let name = session.peer.as_deref().map_or("", |peer| &peer.identity);
+        match self.peers.iter().find(|peer| peer.name.eq_ignore_ascii_case(name)) {
+            Some(peer) => Ok(peer.sae.clone()),
+            None => name.parse().map_err(|_| {
+                Outcome::NoQkdKey
+                    .because(format_args!("{name:?} is no SAE ID; give its ID with --qkd-peer"))
+            }),
+        }
+    }
+
+    /// In sessions' worth, if the key manager answers.
+    pub(crate) async fn stock(&self, peer: &SaeId) -> Option<u64> {
+        Some(self.manager.status(peer).await.ok()?.keys_in_stock())
+    }
+
+    pub(crate) async fn draw(&self, peer: &SaeId) -> Result<(KeyId, Key), Ending> {
+        self.manager.draw(peer).await.map_err(|error| Outcome::NoQkdKey.because(error))
+    }
+
+    pub(crate) async fn redeem(&self, session: &Session, id: &KeyId) -> Result<Key, Ending> {
+        let redeemed = self.manager.redeem(&self.sae_of(session)?, id).await;
+        redeemed.map_err(|error| Outcome::NoQkdKey.because(error))
+    }
+}
