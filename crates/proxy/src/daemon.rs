@@ -13,32 +13,32 @@ use tracing::{error, info, warn};
 
 use crate::config::address::ListenAddress;
 use crate::config::settings::{InitialWindow, Process};
-use crate::intercept::reconciler::Keeper;
-use crate::io::listen::Bound;
+use crate::intercept::reconciler::FirewallReconciler;
+use crate::io::listen::ListenSocket;
 use crate::io::{inherited, window};
-use crate::load::file_cache::Materials;
+use crate::load::file_cache::FileCache;
 use crate::load::prepare::Prepared;
 use crate::load::reload::{self, Schedule, Source};
 use crate::load::watched::Watched;
-use crate::node::{Agent, Helm, Order, Store};
+use crate::node::{Agent, ConfigUpdate, Store, UpdateReceiver};
 use crate::process::prepare_process;
 use crate::server::admin;
-use crate::server::gateway::{Gateway, Shared};
+use crate::server::gateway::{Gateway, GatewayContext};
 use crate::state::service::Service;
 use crate::telemetry::access_log::AccessLog;
 
-const LOOK_INTERVAL: Duration = Duration::from_millis(250);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// The time that connections get to write their log lines once they are told to close.
-const LAST_LINES: Duration = Duration::from_millis(500);
+const LOG_FLUSH_TIMEOUT: Duration = Duration::from_millis(500);
 
 struct Daemon {
     source: Source,
     home: Option<PathBuf>,
     process: Process,
-    shared: Arc<Shared>,
+    shared: Arc<GatewayContext>,
     gateway: Gateway,
-    firewall: Keeper,
-    helm: Helm,
+    firewall: FirewallReconciler,
+    updates: UpdateReceiver,
     last_good: Arc<Prepared>,
     /// What was last said, so that each retry doesn't say it again.
     refusal: Option<String>,
@@ -49,7 +49,7 @@ pub fn run(source: Source, home: Option<PathBuf>, agent: Option<Agent>) -> Resul
     inherited::warn_of_unusable();
     let runtime = prepare_process(source.settings(agent.is_some())?.process.workers)?;
     let result = runtime.block_on(run_in_place(source, home, agent));
-    runtime.shutdown_timeout(LAST_LINES);
+    runtime.shutdown_timeout(LOG_FLUSH_TIMEOUT);
     result
 }
 
@@ -61,13 +61,13 @@ pub async fn run_in_place(
 ) -> Result<()> {
     let process = source.settings(agent.is_some())?.process;
     let (access_log, _flush_at_exit) = AccessLog::open(process.access_log.as_ref())?;
-    let (shared, joined) = (Shared::new(access_log), agent.is_some());
-    let mut helm = Helm::start(agent, &shared);
+    let (shared, joined) = (GatewayContext::new(access_log), agent.is_some());
+    let mut updates = UpdateReceiver::start(agent, &shared);
 
-    let load = |fleet| source.load(home.as_deref(), &Materials::default(), fleet);
-    let (prepared, files, first_order) = if joined {
+    let load = |fleet| source.load(home.as_deref(), &FileCache::default(), fleet);
+    let (prepared, files, first_update) = if joined {
         loop {
-            let Order { provision, store, reply } = helm.next_order().await?;
+            let ConfigUpdate { provision, store, reply } = updates.next_update().await?;
             let (prepared, files) = load(Some(provision));
             match prepared.and_then(|prepared| store().map(|()| prepared)) {
                 Ok(prepared) => break (prepared, files, Some(reply)),
@@ -86,8 +86,8 @@ pub async fn run_in_place(
         process,
         shared,
         gateway,
-        firewall: Keeper::default(),
-        helm,
+        firewall: FirewallReconciler::default(),
+        updates,
         last_good,
         refusal: None,
     };
@@ -95,7 +95,7 @@ pub async fn run_in_place(
     let stop = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
     let _hook = window::hook(daemon.process.initial_window, &daemon.last_good.services);
     daemon.open().await?;
-    if let Some(reply) = first_order {
+    if let Some(reply) = first_update {
         let _ = reply.send(Ok(Vec::new()));
     }
     daemon.run(files, hangup, stop).await
@@ -104,7 +104,7 @@ pub async fn run_in_place(
 impl Daemon {
     async fn open(&mut self) -> Result<()> {
         if let Some(address) = &self.process.admin {
-            let socket = Bound::bind(address, false)?;
+            let socket = ListenSocket::bind(address, false)?;
             info!("health and metrics on {}", socket.address);
             tokio::spawn(admin::serve(socket, self.shared.clone()));
         }
@@ -137,8 +137,8 @@ impl Daemon {
                 () = either(&mut stop) => break,
                 _ = hangup.recv() => true,
                 due = due(&mut schedule) => due.map(|()| false)?,
-                order = self.helm.next_order() => {
-                    self.obey(order?).await?;
+                update = self.updates.next_update() => {
+                    self.apply_update(update?).await?;
                     continue;
                 }
             };
@@ -149,31 +149,35 @@ impl Daemon {
             schedule = self.reload(&schedule).await?;
         }
 
-        let patience = self.process.shutdown_timeout();
+        let time_limit = self.process.shutdown_timeout();
         info!(
             "stopping; open connections have {}, or signal again",
-            humantime::format_duration(patience)
+            humantime::format_duration(time_limit)
         );
-        let deadline = Instant::now() + patience;
-        self.firewall.let_go().await;
+        let deadline = Instant::now() + time_limit;
+        self.firewall.release().await;
         self.gateway.stop(deadline).await;
         tokio::select! {
             () = self.gateway.emptied() => {}
             () = sleep_until(deadline) => {}
             () = either(&mut stop) => self.gateway.stop(Instant::now()).await,
         }
-        let _ =
-            timeout(LAST_LINES, async { tokio::join!(self.gateway.emptied(), self.helm.finish()) })
-                .await;
+        let _ = timeout(LOG_FLUSH_TIMEOUT, async {
+            tokio::join!(self.gateway.emptied(), self.updates.finish())
+        })
+        .await;
         Ok(())
     }
 
     /// Nothing is stored that can't be enforced, and nothing is enforced that isn't stored.
-    async fn obey(&mut self, Order { provision, store, reply }: Order) -> Result<()> {
+    async fn apply_update(
+        &mut self,
+        ConfigUpdate { provision, store, reply }: ConfigUpdate,
+    ) -> Result<()> {
         let (home, last_good) = (self.home.clone(), self.last_good.clone());
         let prepared = spawn_blocking(move || {
-            let materials = last_good.materials.clone();
-            reload::prepare_again(&last_good, home.as_deref(), materials, Some(provision))
+            let cache = last_good.cache.clone();
+            reload::prepare_again(&last_good, home.as_deref(), cache, Some(provision))
         });
         let earlier = self.last_good.services.iter().filter_map(|service| service.fleet.as_ref());
         let dials = earlier.map(|fleet| fleet.dials.clone()).collect();
@@ -186,7 +190,7 @@ impl Daemon {
             (self.source.clone(), self.home.clone(), self.last_good.clone());
         let (prepared, files, is_torn) = spawn_blocking(move || {
             let (prepared, files) =
-                source.load(home.as_deref(), &last_good.materials, last_good.fleet.clone());
+                source.load(home.as_deref(), &last_good.cache, last_good.fleet.clone());
             let is_torn = files.again() != files;
             (prepared, files, is_torn)
         })
@@ -250,13 +254,13 @@ impl Daemon {
             spawn_blocking(store).await??;
         }
         let _switching = self.shared.switching.lock().await;
-        self.firewall.keep(new.ruleset.as_ref()).await?;
+        self.firewall.apply(new.ruleset.as_ref()).await?;
         Ok(self.gateway.apply(&new.services, sockets).await)
     }
 
     fn announce(&self, old_warnings: &[String], opened: Vec<(ListenAddress, Arc<Service>)>) {
-        self.helm.describe(&self.last_good.outline);
-        self.shared.metrics.hold_crls(self.last_good.materials.crls.in_use(), SystemTime::now());
+        self.updates.describe(&self.last_good.outline);
+        self.shared.metrics.hold_crls(self.last_good.cache.crls.in_use(), SystemTime::now());
         for warning in self.last_good.warnings.iter().filter(|new| !old_warnings.contains(new)) {
             warn!("{warning}");
         }
@@ -274,7 +278,7 @@ impl Daemon {
 
 async fn due(schedule: &mut Schedule) -> Result<()> {
     loop {
-        sleep(LOOK_INTERVAL).await;
+        sleep(POLL_INTERVAL).await;
         // A file system can hang, and the workers mustn't.
         let files = schedule.files().clone();
         let files =

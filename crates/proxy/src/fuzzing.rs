@@ -6,7 +6,7 @@ use std::time::Duration;
 use hyper::Request;
 use tokio::io::{join, sink};
 
-use crate::auth::token::Mint;
+use crate::auth::token::TokenIssuer;
 use crate::auth::token_keys::Keys;
 use crate::config::file;
 use crate::io::postgres::{self, ClientKind};
@@ -51,7 +51,8 @@ pub fn configuration(path: &Path) {
 
 pub fn token(keys: &Path, token: &str) {
     if let Ok(keys) = Keys::load(keys) {
-        let mint = Mint { keys: keys.into(), audience: String::new(), lifetime: Duration::ZERO };
-        assert!(mint.open(token).is_err());
+        let token_issuer =
+            TokenIssuer { keys: keys.into(), audience: String::new(), lifetime: Duration::ZERO };
+        assert!(token_issuer.open(token).is_err());
     }
 }

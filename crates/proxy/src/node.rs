@@ -14,11 +14,11 @@ use tokio::task::JoinHandle;
 use crate::config::intercept::Addresses;
 pub use crate::load::endpoints::{Chain, Endpoint, Outline};
 use crate::lock;
-use crate::server::gateway::Shared;
+use crate::server::gateway::GatewayContext;
 use crate::telemetry::usage::Tally;
 
 /// A dial that takes longer is stuck, and mustn't hold up a rollout.
-const DIAL_PATIENCE: Duration = Duration::from_secs(1);
+const OLD_DIALS_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Runs beside the gateway, which opens no listener before its first order, and stops if it fails.
 pub type Agent =
@@ -51,16 +51,16 @@ pub struct Standing {
 
 /// The agent's end.
 pub struct Steering {
-    orders: mpsc::Sender<Order>,
+    updates: mpsc::Sender<ConfigUpdate>,
     /// Absent until the listeners have opened.
     pub outline: watch::Receiver<Option<Outline>>,
     pub stopping: watch::Receiver<bool>,
-    shared: Arc<Shared>,
+    shared: Arc<GatewayContext>,
 }
 
 /// The gateway's end. Without an agent it gives no orders.
-pub(crate) struct Helm {
-    orders: mpsc::Receiver<Order>,
+pub(crate) struct UpdateReceiver {
+    updates: mpsc::Receiver<ConfigUpdate>,
     outline: watch::Sender<Option<Outline>>,
     agent: Option<JoinHandle<Result<()>>>,
 }
@@ -68,7 +68,7 @@ pub(crate) struct Helm {
 /// Saves a revision in the node's home.
 pub(crate) type Store = Box<dyn FnOnce() -> Result<()> + Send>;
 
-pub(crate) struct Order {
+pub(crate) struct ConfigUpdate {
     pub(crate) provision: Provision,
     pub(crate) store: Store,
     /// Takes the registers of the dials that began under the settings before.
@@ -110,7 +110,7 @@ impl Standing {
 impl Steering {
     /// Applies it whole or not at all. `store` runs once it is known to work, and before it is in
     /// force. Returns when no handshake of ours still offers what the settings before did, or after
-    /// `DIAL_PATIENCE`.
+    /// `OLD_DIALS_TIMEOUT`.
     pub async fn enforce(
         &self,
         provision: Provision,
@@ -118,14 +118,14 @@ impl Steering {
     ) -> Result<()> {
         let (reply, answer) = oneshot::channel();
         // If the gateway is gone, so is the reply.
-        let _ = self.orders.send(Order { provision, store: Box::new(store), reply }).await;
+        let _ = self.updates.send(ConfigUpdate { provision, store: Box::new(store), reply }).await;
         let dials = answer.await.context("the gateway is stopping")??;
         let settled = async {
             for register in &dials {
                 register.closed().await;
             }
         };
-        let _ = tokio::time::timeout(DIAL_PATIENCE, settled).await;
+        let _ = tokio::time::timeout(OLD_DIALS_TIMEOUT, settled).await;
         Ok(())
     }
 
@@ -135,22 +135,22 @@ impl Steering {
     }
 }
 
-impl Helm {
-    pub(crate) fn start(agent: Option<Agent>, shared: &Arc<Shared>) -> Self {
-        let ((sender, orders), outline) = (mpsc::channel(1), watch::Sender::new(None));
+impl UpdateReceiver {
+    pub(crate) fn start(agent: Option<Agent>, shared: &Arc<GatewayContext>) -> Self {
+        let ((sender, updates), outline) = (mpsc::channel(1), watch::Sender::new(None));
         let steering = Steering {
-            orders: sender,
+            updates: sender,
             outline: outline.subscribe(),
             stopping: shared.stopping.subscribe(),
             shared: shared.clone(),
         };
-        Self { orders, outline, agent: agent.map(|agent| tokio::spawn(agent(steering))) }
+        Self { updates, outline, agent: agent.map(|agent| tokio::spawn(agent(steering))) }
     }
 
-    pub(crate) async fn next_order(&mut self) -> Result<Order> {
+    pub(crate) async fn next_update(&mut self) -> Result<ConfigUpdate> {
         let Some(agent) = &mut self.agent else { return std::future::pending().await };
-        if let Some(order) = self.orders.recv().await {
-            return Ok(order);
+        if let Some(update) = self.updates.recv().await {
+            return Ok(update);
         }
         agent.await??;
         bail!("the fleet's agent stopped")
@@ -163,8 +163,8 @@ impl Helm {
 
     /// Waits for the agent's last report.
     pub(crate) async fn finish(&mut self) {
-        self.orders.close();
-        while self.orders.try_recv().is_ok() {}
+        self.updates.close();
+        while self.updates.try_recv().is_ok() {}
         if let Some(agent) = self.agent.take() {
             let _ = agent.await;
         }

@@ -3,13 +3,13 @@
 use std::time::{Duration, Instant};
 
 /// A token bucket, kept as the time at which it is full again.
-pub(crate) struct Pace {
+pub(crate) struct TokenBucket {
     burst: u32,
     interval: Duration,
     full_at: Option<Instant>,
 }
 
-impl Pace {
+impl TokenBucket {
     pub(crate) fn new(burst: u32, interval: Duration) -> Self {
         Self { burst, interval, full_at: None }
     }

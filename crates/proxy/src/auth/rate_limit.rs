@@ -31,7 +31,7 @@ pub(crate) struct Rate {
 
 /// What a route's callers have used. It outlasts a reload.
 #[derive(Default)]
-pub(crate) struct Meter(Mutex<Usage>);
+pub(crate) struct RateLimiter(Mutex<Usage>);
 
 #[derive(Default)]
 struct Usage {
@@ -46,10 +46,10 @@ struct Account {
 }
 
 /// Counts one request as open until dropped.
-pub(crate) struct Permit(Arc<Meter>, Option<Arc<str>>);
+pub(crate) struct Permit(Arc<RateLimiter>, Option<Arc<str>>);
 
 #[derive(Debug, PartialEq)]
-pub(crate) enum Excess {
+pub(crate) enum LimitExceeded {
     /// The next request may come after this long.
     Rate(Duration),
     Concurrent(NonZeroU32),
@@ -64,7 +64,7 @@ impl Quota {
     }
 }
 
-impl Meter {
+impl RateLimiter {
     /// A refused request costs its caller nothing.
     pub(crate) fn take(
         self: &Arc<Self>,
@@ -72,10 +72,10 @@ impl Meter {
         quota: Option<&Quota>,
         route_limit: usize,
         now: Instant,
-    ) -> Result<Permit, Excess> {
+    ) -> Result<Permit, LimitExceeded> {
         let mut usage = lock(&self.0);
         if usage.open >= route_limit {
-            return Err(Excess::Route);
+            return Err(LimitExceeded::Route);
         }
         if let Some(quota) = quota {
             usage.account(name, now)?.charge(quota, now)?;
@@ -86,7 +86,7 @@ impl Meter {
 }
 
 impl Usage {
-    fn account(&mut self, name: &Arc<str>, now: Instant) -> Result<&mut Account, Excess> {
+    fn account(&mut self, name: &Arc<str>, now: Instant) -> Result<&mut Account, LimitExceeded> {
         let is_full = |accounts: &HashMap<_, _>| {
             accounts.len() >= MAX_ACCOUNTS && !accounts.contains_key(name)
         };
@@ -94,23 +94,23 @@ impl Usage {
             self.accounts.retain(|_, account| account.open > 0 || account.paid_at > now);
         }
         if is_full(&self.accounts) {
-            return Err(Excess::Route);
+            return Err(LimitExceeded::Route);
         }
         Ok(self.accounts.entry(name.clone()).or_insert(Account { paid_at: now, open: 0 }))
     }
 }
 
 impl Account {
-    fn charge(&mut self, quota: &Quota, now: Instant) -> Result<(), Excess> {
+    fn charge(&mut self, quota: &Quota, now: Instant) -> Result<(), LimitExceeded> {
         if let Some(limit) = quota.concurrent.filter(|limit| self.open >= limit.get()) {
-            return Err(Excess::Concurrent(limit));
+            return Err(LimitExceeded::Concurrent(limit));
         }
         if let Some(Rate { count, period }) = quota.rate {
             let interval = period / count.get();
             let credit = interval * (quota.burst.unwrap_or(count).get() - 1);
             let debt = self.paid_at.saturating_duration_since(now);
             if debt > credit {
-                return Err(Excess::Rate(debt - credit));
+                return Err(LimitExceeded::Rate(debt - credit));
             }
             self.paid_at = now + debt + interval;
         }
@@ -161,24 +161,27 @@ mod tests {
 
     #[test]
     fn each_account_has_its_own_share() {
-        let (meter, now, quota) = (Arc::<Meter>::default(), Instant::now(), quota("2/s", 3, 2));
-        let take = |name: &str, at| meter.take(&name.into(), Some(&quota), 3, at);
+        let (rate_limiter, now, quota) =
+            (Arc::<RateLimiter>::default(), Instant::now(), quota("2/s", 3, 2));
+        let take = |name: &str, at| rate_limiter.take(&name.into(), Some(&quota), 3, at);
         let held = [take("a", now).unwrap(), take("a", now).unwrap()];
-        assert!(matches!(take("a", now), Err(Excess::Concurrent(_))));
+        assert!(matches!(take("a", now), Err(LimitExceeded::Concurrent(_))));
         let other = take("b", now).unwrap();
-        assert_eq!(take("c", now).err(), Some(Excess::Route));
+        assert_eq!(take("c", now).err(), Some(LimitExceeded::Route));
         drop((held, other));
         take("a", now).unwrap();
-        assert_eq!(take("a", now).err(), Some(Excess::Rate(Duration::from_millis(500))));
+        assert_eq!(take("a", now).err(), Some(LimitExceeded::Rate(Duration::from_millis(500))));
         take("a", now + Duration::from_millis(500)).unwrap();
     }
 
     #[test]
     fn past_65_536_accounts_a_new_one_waits_for_another_to_be_paid_off() {
-        let (meter, now, quota) = (Arc::<Meter>::default(), Instant::now(), quota("1/s", 2, 0));
-        let take = |name: u32, at| meter.take(&name.to_string().into(), Some(&quota), 9, at).err();
+        let (rate_limiter, now, quota) =
+            (Arc::<RateLimiter>::default(), Instant::now(), quota("1/s", 2, 0));
+        let take =
+            |name: u32, at| rate_limiter.take(&name.to_string().into(), Some(&quota), 9, at).err();
         assert!((1..=65_536).all(|name| take(name, now).is_none()));
-        assert_eq!([take(65_537, now), take(1, now)], [Some(Excess::Route), None]);
+        assert_eq!([take(65_537, now), take(1, now)], [Some(LimitExceeded::Route), None]);
         assert_eq!(take(65_537, now + Duration::from_secs(1)), None);
     }
 
@@ -187,11 +190,11 @@ mod tests {
 
         #[test]
         fn no_stretch_of_time_gets_more_than_the_burst_and_the_rate(gaps in prop::collection::vec(0..150u64, 1..200)) {
-            let (meter, mut now, quota) = (Arc::<Meter>::default(), Instant::now(), quota("10/s", 4, 0));
+            let (rate_limiter, mut now, quota) = (Arc::<RateLimiter>::default(), Instant::now(), quota("10/s", 4, 0));
             let mut admitted: Vec<Instant> = Vec::new();
             for gap in gaps {
                 now += Duration::from_millis(gap);
-                let passes = meter.take(&"a".into(), Some(&quota), 9, now).is_ok();
+                let passes = rate_limiter.take(&"a".into(), Some(&quota), 9, now).is_ok();
                 let fits = |(before, then): (usize, &Instant)| before as u128 + 2 <= 4 + (now - *then).as_millis() / 100;
                 prop_assert_eq!(passes, admitted.iter().rev().enumerate().all(fits));
                 admitted.extend(passes.then_some(now));

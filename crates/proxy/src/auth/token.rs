@@ -15,7 +15,7 @@ use crate::telemetry::access_line::verdict;
 pub(crate) const PREFIX: &str = "qs1.";
 
 /// A route's settings for tokens.
-pub(crate) struct Mint {
+pub(crate) struct TokenIssuer {
     pub(crate) keys: std::sync::Arc<Keys>,
     pub(crate) audience: String,
     pub(crate) lifetime: Duration,
@@ -57,7 +57,7 @@ struct Payload {
     distribution_points: Vec<Vec<String>>,
 }
 
-impl Mint {
+impl TokenIssuer {
     pub(crate) fn seal(&self, peer: &Peer, group: &'static Algorithm, now: SystemTime) -> Granted {
         let Peer { identity, claims, lineage, .. } = peer;
         let seconds =
@@ -160,7 +160,7 @@ mod tests {
 
     use super::*;
 
-    fn mint_and_peer(now: SystemTime) -> (Mint, Peer) {
+    fn issuer_and_peer(now: SystemTime) -> (TokenIssuer, Peer) {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("keys");
         Keys::rotate(&path, false).unwrap();
@@ -180,16 +180,16 @@ mod tests {
                 not_after: now + Duration::from_secs(60),
             },
         };
-        (Mint { keys, audience: "api".to_owned(), lifetime: Duration::from_secs(600) }, peer)
+        (TokenIssuer { keys, audience: "api".to_owned(), lifetime: Duration::from_secs(600) }, peer)
     }
 
     #[test]
     fn a_token_carries_its_peer_and_ends_with_the_certificate() {
         let now = UNIX_EPOCH + Duration::from_hours(500_000);
-        let (mint, peer) = mint_and_peer(now);
-        let granted = mint.seal(&peer, &X25519, now);
+        let (token_issuer, peer) = issuer_and_peer(now);
+        let granted = token_issuer.seal(&peer, &X25519, now);
         assert_eq!((granted.expires_in, granted.authentication.as_str()), (60, "classical"));
-        let opened = mint.open(&granted.access_token).unwrap();
+        let opened = token_issuer.open(&granted.access_token).unwrap();
         assert_eq!(
             (opened.peer.claims, opened.peer.lineage, opened.group),
             (peer.claims, peer.lineage, &X25519)
@@ -201,11 +201,11 @@ mod tests {
 
         #[test]
         fn no_change_to_a_token_opens(letter in "[A-Za-z0-9._=-]{0,2}") {
-            let (mint, peer) = mint_and_peer(SystemTime::now());
-            let token = mint.seal(&peer, &X25519, SystemTime::now()).access_token;
+            let (token_issuer, peer) = issuer_and_peer(SystemTime::now());
+            let token = token_issuer.seal(&peer, &X25519, SystemTime::now()).access_token;
             for at in 0..token.len() {
                 let changed = [&token[..at], &letter, &token[at + 1..]].concat();
-                prop_assert_eq!(mint.open(&changed).is_ok(), changed == token);
+                prop_assert_eq!(token_issuer.open(&changed).is_ok(), changed == token);
             }
         }
     }

@@ -38,7 +38,7 @@ pub(crate) enum UpstreamHttp {
 
 impl Http {
     /// Whether a client may come with no certificate: to use a token, or a public rule.
-    pub(crate) fn admits_strangers(&self) -> bool {
+    pub(crate) fn admits_anonymous(&self) -> bool {
         self.tokens.is_some() || self.rules.iter().any(|rule| rule.admits == Admits::Anyone)
     }
 

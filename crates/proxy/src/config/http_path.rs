@@ -8,7 +8,7 @@ use hyper::header::{HOST, HeaderValue};
 use hyper::{HeaderMap, Uri};
 use percent_encoding::percent_decode_str;
 
-/// The request's `Host`, with its port.
+/// The request's `LinkOrigin`, with its port.
 pub(crate) fn authority(uri: &Uri, headers: &HeaderMap) -> Result<HeaderValue, &'static str> {
     let mut given = headers.get_all(HOST).iter();
     match (uri.authority().map(|authority| authority.as_str()), given.next(), given.next()) {

@@ -100,19 +100,32 @@ impl Intercept {
 
     pub(crate) fn listeners(&self, ruleset: &Ruleset) -> Vec<Listener> {
         let outbound = ruleset.addresses.outbound.iter().map(|(address, node)| {
-            self.listener("outbound", ruleset.outbound_door(*address), *address, |to, alpn| {
+            self.listener("outbound", ruleset.outbound_redirect(*address), *address, |to, alpn| {
                 let tls = ClientTls { server_name: Some(node.clone()), alpn, ..self.tls.clone() };
                 Mode::Connect { forward: Box::new(Forward { tls: Some(tls), ..to }), public: false }
             })
         });
         let inbound = ruleset.addresses.inbound.iter().map(|(address, callers)| {
-            self.listener("inbound", ruleset.inbound_door(*address), *address, |forward, alpn| {
-                let ClientTls { policy, certificates, ca, revocation, .. } = self.tls.clone();
-                let (client_ca, allow, rest) = (ca, callers.allow.clone(), ServerTls::default());
-                let tls =
-                    ServerTls { policy, certificates, client_ca, revocation, allow, alpn, ..rest };
-                Mode::Serve(vec![Route { tls, forward, ..Route::default() }])
-            })
+            self.listener(
+                "inbound",
+                ruleset.inbound_redirect(*address),
+                *address,
+                |forward, alpn| {
+                    let ClientTls { policy, certificates, ca, revocation, .. } = self.tls.clone();
+                    let (client_ca, allow, rest) =
+                        (ca, callers.allow.clone(), ServerTls::default());
+                    let tls = ServerTls {
+                        policy,
+                        certificates,
+                        client_ca,
+                        revocation,
+                        allow,
+                        alpn,
+                        ..rest
+                    };
+                    Mode::Serve(vec![Route { tls, forward, ..Route::default() }])
+                },
+            )
         });
         outbound.chain(inbound).collect()
     }
@@ -120,7 +133,7 @@ impl Intercept {
     fn listener(
         &self,
         direction: &str,
-        door: SocketAddr,
+        redirect: SocketAddr,
         address: SocketAddr,
         mode: impl FnOnce(Forward, Vec<String>) -> Mode,
     ) -> Listener {
@@ -128,7 +141,7 @@ impl Intercept {
         let forward = Forward { to: vec![UpstreamAddress::Ip(address)], ..Forward::default() };
         Listener {
             label: Some(format!("{direction} {address}")),
-            listen: ListenAddress::Tcp(door),
+            listen: ListenAddress::Tcp(redirect),
             intercepts: Some(intercepted),
             protocol: Protocol::Tcp,
             accept_proxy: Vec::new(),

@@ -11,9 +11,9 @@ use qshield_tls::{Peer, Server};
 
 use super::headers;
 use super::refusal::{Refusal, header_text};
-use crate::auth::token::{Mint, Token};
+use crate::auth::token::{Token, TokenIssuer};
 use crate::config::http_rule::{self, Rule, Verdict};
-use crate::telemetry::outcome::{Ending, Outcome};
+use crate::telemetry::outcome::{CloseReason, Outcome};
 
 pub(crate) struct Caller {
     pub(crate) peer: Peer,
@@ -43,12 +43,12 @@ impl Caller {
 
     pub(crate) fn from_token(
         header: &HeaderValue,
-        mint: Option<&Mint>,
+        token_issuer: Option<&TokenIssuer>,
     ) -> Result<Arc<Self>, Refusal> {
         let text = headers::bearer(header).and_then(|bytes| str::from_utf8(bytes).ok());
-        let opened = mint
+        let opened = token_issuer
             .ok_or("this route takes no tokens; use a client certificate")
-            .and_then(|mint| mint.open(text.unwrap_or_default()));
+            .and_then(|token_issuer| token_issuer.open(text.unwrap_or_default()));
         let Token { peer, group } = opened.map_err(refused_token)?;
         Ok(Self::new(peer, Some(group)))
     }
@@ -71,7 +71,7 @@ impl Caller {
     ) -> Result<(), Refusal> {
         let verifier =
             server.verifier().ok_or_else(|| refused_token("this route verifies no clients"))?;
-        let admitted = verifier.readmit(&self.peer, at, now).map_err(Ending::from);
+        let admitted = verifier.readmit(&self.peer, at, now).map_err(CloseReason::from);
         let Some(group) = self.login_group else {
             return admitted.map_err(|ending| Refusal::new(StatusCode::FORBIDDEN, ending));
         };

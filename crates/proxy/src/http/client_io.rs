@@ -15,33 +15,33 @@ use crate::lock;
 /// A refused client may be in mid-upload. Closing at once would reset it before it read why.
 const LINGER_TIME: Duration = Duration::from_secs(1);
 
-pub(crate) struct Wire {
+pub(crate) struct ClientIo {
     pub(crate) stream: Stream,
-    flow: Arc<Mutex<Flow>>,
+    activity: Arc<Mutex<Activity>>,
     linger: Option<Pin<Box<Sleep>>>,
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Flow {
+pub(crate) struct Activity {
     /// Read from the client, and written to it.
     pub(crate) bytes: (u64, u64),
     pub(crate) last_moved: Instant,
 }
 
-impl Wire {
-    pub(crate) fn new(stream: Stream) -> (Self, Arc<Mutex<Flow>>) {
-        let flow = Arc::new(Mutex::new(Flow { bytes: (0, 0), last_moved: Instant::now() }));
-        (Self { stream, flow: flow.clone(), linger: None }, flow)
+impl ClientIo {
+    pub(crate) fn new(stream: Stream) -> (Self, Arc<Mutex<Activity>>) {
+        let activity = Arc::new(Mutex::new(Activity { bytes: (0, 0), last_moved: Instant::now() }));
+        (Self { stream, activity: activity.clone(), linger: None }, activity)
     }
 
     fn count(&self, read: usize, written: usize) {
-        let mut flow = lock(&self.flow);
-        let bytes = (flow.bytes.0 + read as u64, flow.bytes.1 + written as u64);
-        *flow = Flow { bytes, last_moved: Instant::now() };
+        let mut activity = lock(&self.activity);
+        let bytes = (activity.bytes.0 + read as u64, activity.bytes.1 + written as u64);
+        *activity = Activity { bytes, last_moved: Instant::now() };
     }
 }
 
-impl AsyncRead for Wire {
+impl AsyncRead for ClientIo {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -53,7 +53,7 @@ impl AsyncRead for Wire {
     }
 }
 
-impl AsyncWrite for Wire {
+impl AsyncWrite for ClientIo {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -74,11 +74,11 @@ impl AsyncWrite for Wire {
             ready!(Pin::new(&mut *stream).poll_shutdown(cx))?;
         }
         let timer = linger.get_or_insert_with(|| Box::pin(sleep(LINGER_TIME)));
-        let mut scrap = [0; 16 << 10];
+        let mut discarded = [0; 16 << 10];
         while timer.as_mut().poll(cx).is_pending() {
-            let mut scrap = ReadBuf::new(&mut scrap);
-            if ready!(Pin::new(&mut *stream).poll_read(cx, &mut scrap)).is_err()
-                || scrap.filled().is_empty()
+            let mut discarded = ReadBuf::new(&mut discarded);
+            if ready!(Pin::new(&mut *stream).poll_read(cx, &mut discarded)).is_err()
+                || discarded.filled().is_empty()
             {
                 break;
             }
@@ -89,12 +89,12 @@ impl AsyncWrite for Wire {
 
 /// A service may answer and close while the request is still being sent. A failed write is kept
 /// back until that answer has been read.
-pub(crate) struct UpstreamWire {
+pub(crate) struct UpstreamIo {
     pub(crate) stream: Stream,
     write_failure: Option<io::ErrorKind>,
 }
 
-impl UpstreamWire {
+impl UpstreamIo {
     pub(crate) fn new(stream: Stream) -> Self {
         Self { stream, write_failure: None }
     }
@@ -117,7 +117,7 @@ impl UpstreamWire {
     }
 }
 
-impl AsyncRead for UpstreamWire {
+impl AsyncRead for UpstreamIo {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -131,7 +131,7 @@ impl AsyncRead for UpstreamWire {
     }
 }
 
-impl AsyncWrite for UpstreamWire {
+impl AsyncWrite for UpstreamIo {
     fn poll_write(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,

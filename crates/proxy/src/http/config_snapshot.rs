@@ -9,35 +9,35 @@ use qshield_tls::{Established, Peer, Server};
 
 use super::HttpRoute;
 use super::caller::Caller;
-use super::exchange::Asked;
+use super::exchange::RequestHead;
 use super::refusal::Refusal;
-use crate::auth::rate_limit::{Excess, Permit, Quota};
+use crate::auth::rate_limit::{LimitExceeded, Permit, Quota};
 use crate::config::http_path;
-use crate::server::gateway::Current;
+use crate::server::gateway::ListenerState;
 use crate::state::service::{Route, Service, Violation};
 use crate::telemetry::metrics::ListenerMetrics;
 use crate::telemetry::outcome::Outcome;
 
 static ANONYMOUS: LazyLock<Arc<str>> = LazyLock::new(|| "anonymous clients".into());
 
-pub(crate) struct View {
+pub(crate) struct ConfigSnapshot {
     pub(crate) service: Arc<Service>,
     pub(crate) metrics: Arc<ListenerMetrics>,
-    standing: Result<Standing, Violation>,
+    admission: Result<Admission, Violation>,
     /// Why it drains, if a step of a rollout left it behind. Until then it may make a last request,
     /// since its client may already be sending one.
     pub(crate) outdated: Option<Violation>,
 }
 
 #[derive(Clone)]
-struct Standing {
+struct Admission {
     route: usize,
     certified: Option<Arc<Caller>>,
 }
 
 /// A route that is known to speak HTTP.
 #[derive(Clone, Copy)]
-pub(crate) struct Site<'a> {
+pub(crate) struct ResolvedRoute<'a> {
     pub(crate) service: &'a Service,
     pub(crate) route: &'a Route,
     pub(crate) server: &'a Server,
@@ -47,33 +47,33 @@ pub(crate) struct Site<'a> {
     pub(crate) is_outdated: bool,
 }
 
-impl View {
+impl ConfigSnapshot {
     pub(crate) fn new(
         admitted: Result<(&Route, Option<Peer>), Violation>,
-        current: &Current,
+        current: &ListenerState,
     ) -> Arc<Self> {
-        let standing = admitted.map(|(route, peer)| Standing {
+        let admission = admitted.map(|(route, peer)| Admission {
             route: current.service.routes.element_offset(route).unwrap_or(usize::MAX),
             certified: peer.map(|peer| Caller::new(peer, None)),
         });
         Arc::new(Self {
             service: current.service.clone(),
             metrics: current.metrics.clone(),
-            standing,
+            admission,
             outdated: None,
         })
     }
 
     /// The same connection under new settings.
-    pub(crate) fn renewed(&self, client: &dyn Established, current: &Current) -> Arc<Self> {
+    pub(crate) fn renewed(&self, client: &dyn Established, current: &ListenerState) -> Arc<Self> {
         match current.service.recheck_client(Some(client), true) {
             Err(violation)
-                if current.service.spares(&self.service, &violation) && self.standing.is_ok() =>
+                if current.service.spares(&self.service, &violation) && self.admission.is_ok() =>
             {
                 Arc::new(Self {
                     service: current.service.clone(),
                     metrics: current.metrics.clone(),
-                    standing: self.standing.clone(),
+                    admission: self.admission.clone(),
                     outdated: Some(violation),
                 })
             }
@@ -81,27 +81,29 @@ impl View {
         }
     }
 
-    pub(crate) fn site(&self) -> Result<Site<'_>, Violation> {
-        let (service, standing) =
-            (&*self.service, self.standing.as_ref().map_err(Violation::clone)?);
-        match service.routes.get(standing.route) {
-            Some(route @ Route { server: Some(server), http: Some(http), .. }) => Ok(Site {
-                service,
-                route,
-                server,
-                http,
-                certified: standing.certified.as_ref(),
-                is_outdated: self.outdated.is_some(),
-            }),
+    pub(crate) fn resolved(&self) -> Result<ResolvedRoute<'_>, Violation> {
+        let (service, admission) =
+            (&*self.service, self.admission.as_ref().map_err(Violation::clone)?);
+        match service.routes.get(admission.route) {
+            Some(route @ Route { server: Some(server), http: Some(http), .. }) => {
+                Ok(ResolvedRoute {
+                    service,
+                    route,
+                    server,
+                    http,
+                    certified: admission.certified.as_ref(),
+                    is_outdated: self.outdated.is_some(),
+                })
+            }
             _ => Err(service.violation("its listener no longer speaks HTTP")),
         }
     }
 }
 
-impl Site<'_> {
+impl ResolvedRoute<'_> {
     /// The handshake met this route's policy and no other's, so the request must stay on it.
-    pub(crate) fn check_host<'a>(&self, asked: &'a Asked) -> Result<&'a str, Refusal> {
-        let host = asked.authority.as_ref().map_err(|why| *why).and_then(http_path::host);
+    pub(crate) fn check_host<'a>(&self, head: &'a RequestHead) -> Result<&'a str, Refusal> {
+        let host = head.authority.as_ref().map_err(|why| *why).and_then(http_path::host);
         let host = host.map_err(Refusal::bad_request)?;
         if self.service.route(Some(host)).is_some_and(|route| std::ptr::eq(route, self.route)) {
             return Ok(host);
@@ -127,16 +129,16 @@ impl Site<'_> {
                 .with(RETRY_AFTER, seconds.into())
         };
         let permit =
-            self.http.meter.take(account, quota, self.service.limits.max_connections(), now);
-        permit.map_err(|excess| match excess {
-            Excess::Rate(wait) => {
+            self.http.rate_limiter.take(account, quota, self.service.limits.max_connections(), now);
+        permit.map_err(|exceeded| match exceeded {
+            LimitExceeded::Rate(wait) => {
                 limited(format!("over the rate limit for {account}; slow down"), wait)
             }
-            Excess::Concurrent(limit) => limited(
+            LimitExceeded::Concurrent(limit) => limited(
                 format!("{limit} requests are open for {account}; wait for one to end"),
                 Duration::ZERO,
             ),
-            Excess::Route => Refusal::new(
+            LimitExceeded::Route => Refusal::new(
                 StatusCode::SERVICE_UNAVAILABLE,
                 Outcome::OverLimit.because("the route has as many requests or callers as it takes"),
             ),

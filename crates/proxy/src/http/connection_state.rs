@@ -11,60 +11,60 @@ use qshield_tls::{Established, Session, Transcript};
 use tokio::sync::watch;
 
 use super::caller::{self, Caller};
-use super::config_snapshot::{Site, View};
-use super::exchange::{Asked, Exchange};
-use super::login::Logins;
+use super::config_snapshot::{ConfigSnapshot, ResolvedRoute};
+use super::exchange::{Exchange, RequestHead};
+use super::login::LoginState;
 use super::refusal::{Refusal, header_text};
 use crate::config::http_path;
 use crate::lock;
-use crate::server::gateway::{Current, Shared};
+use crate::server::gateway::{GatewayContext, ListenerState};
 use crate::state::service::Violation;
 
-pub(crate) struct Visit {
+pub(crate) struct ConnectionState {
     /// A sender can look without being counted as a connection.
-    current: watch::Sender<Current>,
-    pub(crate) shared: Arc<Shared>,
+    current: watch::Sender<ListenerState>,
+    pub(crate) shared: Arc<GatewayContext>,
     pub(crate) peer: Option<SocketAddr>,
     pub(crate) forwarded_for: Option<HeaderValue>,
     transcript: Transcript,
-    pub(crate) logins: Mutex<Logins>,
+    pub(crate) login: Mutex<LoginState>,
     /// The connection is no more use, and should close once its requests are answered.
-    pub(crate) is_spent: AtomicBool,
+    pub(crate) should_close: AtomicBool,
     state: Mutex<State>,
 }
 
 struct State {
-    view: Arc<View>,
-    /// The last token that opened under `view`. A client sends the same one again and again.
+    snapshot: Arc<ConfigSnapshot>,
+    /// The last token that opened under `snapshot`. A client sends the same one again and again.
     token: Option<(HeaderValue, Arc<Caller>)>,
     /// The requests that are with the backend.
     open: Vec<Weak<Exchange>>,
     last_ended: Instant,
 }
 
-impl Visit {
+impl ConnectionState {
     /// `first` is the settings that the handshake ran under.
     pub(crate) fn new(
         client: &dyn Established,
         peer: Option<SocketAddr>,
-        logins: Logins,
-        first: Current,
-        current: watch::Sender<Current>,
-        shared: Arc<Shared>,
+        login: LoginState,
+        first: ListenerState,
+        current: watch::Sender<ListenerState>,
+        shared: Arc<GatewayContext>,
     ) -> Arc<Self> {
         let admitted = client.session().peer.as_deref().cloned();
-        let standing = first.service.route_of(Some(client)).map(|route| (route, admitted));
-        let view = View::new(standing, &first);
+        let admission = first.service.route_of(Some(client)).map(|route| (route, admitted));
+        let snapshot = ConfigSnapshot::new(admission, &first);
         Arc::new(Self {
             current,
             shared,
             peer,
             forwarded_for: peer.map(|peer| header_text(&peer.ip().to_string())),
             transcript: Transcript::of(client),
-            logins: Mutex::new(logins),
-            is_spent: AtomicBool::new(false),
+            login: Mutex::new(login),
+            should_close: AtomicBool::new(false),
             state: Mutex::new(State {
-                view,
+                snapshot,
                 token: None,
                 open: Vec::new(),
                 last_ended: Instant::now(),
@@ -77,34 +77,38 @@ impl Visit {
     }
 
     /// The connection under the settings of this moment, so that no request slips in after a reload.
-    pub(crate) fn view(&self) -> Arc<View> {
+    pub(crate) fn snapshot(&self) -> Arc<ConfigSnapshot> {
         let mut state = lock(&self.state);
-        if !Arc::ptr_eq(&state.view.service, &self.current.borrow().service) {
+        if !Arc::ptr_eq(&state.snapshot.service, &self.current.borrow().service) {
             let current = self.current.borrow().clone();
-            state.view = state.view.renewed(&self.transcript, &current);
+            state.snapshot = state.snapshot.renewed(&self.transcript, &current);
             state.token = None;
         }
-        state.view.clone()
+        state.snapshot.clone()
     }
 
     /// Decides on a request, and counts it as open if it may go to the backend.
-    pub(crate) fn admit(&self, exchange: &Arc<Exchange>, site: Site<'_>) -> Result<(), Refusal> {
-        let (asked, at) = (&exchange.asked, exchange.time);
-        self.is_spent.fetch_or(site.is_outdated, Ordering::Relaxed);
-        let path = http_path::segments(asked.uri.path()).map_err(Refusal::bad_request)?;
-        let caller = self.identify(asked, &exchange.view, site)?;
+    pub(crate) fn admit(
+        &self,
+        exchange: &Arc<Exchange>,
+        resolved: ResolvedRoute<'_>,
+    ) -> Result<(), Refusal> {
+        let (head, at) = (&exchange.head, exchange.time);
+        self.should_close.fetch_or(resolved.is_outdated, Ordering::Relaxed);
+        let path = http_path::segments(head.uri.path()).map_err(Refusal::bad_request)?;
+        let caller = self.identify(head, &exchange.snapshot, resolved)?;
         let is_legacy = exchange.identify(caller.clone());
         if let Some(caller) = &caller {
-            self.check(caller, site, at, at)?;
+            self.check(caller, resolved, at, at)?;
         }
         let is_named = caller::authorize(
-            &site.http.rules,
+            &resolved.http.rules,
             caller.as_deref(),
             is_legacy,
-            &asked.method,
+            &head.method,
             &path,
         )?;
-        exchange.admit(site.take_quota(caller.as_deref(), exchange.started)?, is_named);
+        exchange.admit(resolved.take_quota(caller.as_deref(), exchange.started)?, is_named);
         lock(&self.state).open.push(Arc::downgrade(exchange));
         Ok(())
     }
@@ -113,26 +117,31 @@ impl Visit {
     pub(crate) fn check(
         &self,
         caller: &Caller,
-        site: Site<'_>,
+        resolved: ResolvedRoute<'_>,
         at: SystemTime,
         now: SystemTime,
     ) -> Result<(), Refusal> {
         // Its chain is why it drains, or else is good. A revoked one isn't spared.
-        if site.is_outdated && !caller.has_token() && at <= caller.peer.lineage.not_after {
+        if resolved.is_outdated && !caller.has_token() && at <= caller.peer.lineage.not_after {
             return Ok(());
         }
-        caller.check(site.server, at, now).inspect_err(|_| {
-            self.is_spent.fetch_or(!caller.has_token(), Ordering::Relaxed);
+        caller.check(resolved.server, at, now).inspect_err(|_| {
+            self.should_close.fetch_or(!caller.has_token(), Ordering::Relaxed);
         })
     }
 
     /// Judges the connection and each open request again. Gives the most urgent violation.
     pub(crate) fn recheck(&self) -> Result<(), Violation> {
-        let view = self.view();
+        let snapshot = self.snapshot();
         let open = self.open_requests();
         let of_requests =
-            open.iter().filter_map(|exchange| self.recheck_request(exchange, &view).err());
-        let all = view.site().err().into_iter().chain(view.outdated.clone()).chain(of_requests);
+            open.iter().filter_map(|exchange| self.recheck_request(exchange, &snapshot).err());
+        let all = snapshot
+            .resolved()
+            .err()
+            .into_iter()
+            .chain(snapshot.outdated.clone())
+            .chain(of_requests);
         all.min_by_key(|violation| violation.drain).map_or(Ok(()), Err)
     }
 
@@ -140,22 +149,22 @@ impl Visit {
     pub(crate) fn recheck_request(
         &self,
         exchange: &Exchange,
-        view: &Arc<View>,
+        snapshot: &Arc<ConfigSnapshot>,
     ) -> Result<(), Violation> {
-        let site = view.site()?;
-        let asked = &exchange.asked;
+        let resolved = snapshot.resolved()?;
+        let head = &exchange.head;
         let admitted = || {
-            let caller = self.identify(asked, view, site)?;
+            let caller = self.identify(head, snapshot, resolved)?;
             if let Some(caller) = &caller {
-                caller.check(site.server, exchange.time, SystemTime::now())?;
+                caller.check(resolved.server, exchange.time, SystemTime::now())?;
             }
-            site.check_host(asked)?;
-            let path = http_path::segments(asked.uri.path()).map_err(Refusal::bad_request)?;
+            resolved.check_host(head)?;
+            let path = http_path::segments(head.uri.path()).map_err(Refusal::bad_request)?;
             let is_named = caller::authorize(
-                &site.http.rules,
+                &resolved.http.rules,
                 caller.as_deref(),
                 exchange.is_downgrade(),
-                &asked.method,
+                &head.method,
                 &path,
             )?;
             let lost_its_name = exchange.is_named() && !is_named;
@@ -165,14 +174,14 @@ impl Visit {
                 Ok(())
             }
         };
-        admitted().map_err(|refusal| Violation::new(refusal.ending, site.server.policy()))?;
-        let Some(link) = exchange.link() else { return Ok(()) };
-        let upstream = link.transcript.as_ref().map(|transcript| transcript as &dyn Established);
-        site.service.recheck_upstream(
-            site.route,
+        admitted().map_err(|refusal| Violation::new(refusal.ending, resolved.server.policy()))?;
+        let Some(pooled) = exchange.pooled() else { return Ok(()) };
+        let upstream = pooled.transcript.as_ref().map(|transcript| transcript as &dyn Established);
+        resolved.service.recheck_upstream(
+            resolved.route,
             Some(&self.transcript),
             upstream,
-            Some(&link.name),
+            Some(&pooled.name),
         )
     }
 
@@ -195,19 +204,19 @@ impl Visit {
     /// A token speaks for the request, whatever certificate the connection has.
     fn identify(
         &self,
-        asked: &Asked,
-        view: &Arc<View>,
-        site: Site<'_>,
+        head: &RequestHead,
+        snapshot: &Arc<ConfigSnapshot>,
+        resolved: ResolvedRoute<'_>,
     ) -> Result<Option<Arc<Caller>>, Refusal> {
-        let Some(token) = &asked.token else { return Ok(site.certified.cloned()) };
+        let Some(token) = &head.token else { return Ok(resolved.certified.cloned()) };
         let mut state = lock(&self.state);
-        let is_current = Arc::ptr_eq(&state.view, view);
+        let is_current = Arc::ptr_eq(&state.snapshot, snapshot);
         if let Some((known, caller)) = state.token.as_ref().filter(|_| is_current)
             && verify_slices_are_equal(known.as_bytes(), token.as_bytes()).is_ok()
         {
             return Ok(Some(caller.clone()));
         }
-        let caller = Caller::from_token(token, site.http.mint.as_ref())?;
+        let caller = Caller::from_token(token, resolved.http.token_issuer.as_ref())?;
         if is_current {
             // A copy, since the original would pin the whole buffer that it was read into.
             state.token =

@@ -7,28 +7,28 @@ use hyper::header::HeaderValue;
 use hyper::{HeaderMap, Method, StatusCode, Uri, Version};
 
 use super::caller::Caller;
-use super::config_snapshot::View;
-use super::connection_state::Visit;
+use super::config_snapshot::ConfigSnapshot;
+use super::connection_state::ConnectionState;
 use super::headers;
 use super::request_line::RequestLine;
 use crate::auth::rate_limit::Permit;
 use crate::lock;
 use crate::telemetry::access_line::verdict;
-use crate::telemetry::outcome::{Ending, Outcome};
-use crate::upstream::http_pool::{Lease, Link};
+use crate::telemetry::outcome::{CloseReason, Outcome};
+use crate::upstream::http_pool::{Lease, PooledConnection};
 
 /// The answer's body holds this, so it is dropped, and logged, when that ends.
 pub(crate) struct Exchange {
-    pub(crate) visit: Arc<Visit>,
-    pub(crate) view: Arc<View>,
-    pub(crate) asked: Asked,
+    pub(crate) connection: Arc<ConnectionState>,
+    pub(crate) snapshot: Arc<ConfigSnapshot>,
+    pub(crate) head: RequestHead,
     pub(crate) started: Instant,
     pub(crate) time: SystemTime,
     progress: Mutex<Progress>,
 }
 
 /// The parts of a request that its admission rests on.
-pub(crate) struct Asked {
+pub(crate) struct RequestHead {
     pub(crate) method: Method,
     pub(crate) uri: Uri,
     pub(crate) version: Version,
@@ -52,22 +52,22 @@ pub(crate) struct Progress {
     pub(crate) is_downgrade: bool,
     is_named: bool,
     permit: Option<Permit>,
-    pub(crate) link: Option<Arc<Link>>,
+    pub(crate) pooled: Option<Arc<PooledConnection>>,
     lease: Option<Lease>,
     pub(crate) status: Option<StatusCode>,
     sending: Sending,
     is_answered: bool,
-    pub(crate) ending: Option<Ending>,
+    pub(crate) ending: Option<CloseReason>,
     pub(crate) bytes: (u64, u64),
     last_upload: Option<Instant>,
 }
 
 impl Exchange {
-    pub(crate) fn new(visit: Arc<Visit>, asked: Asked) -> Arc<Self> {
+    pub(crate) fn new(connection: Arc<ConnectionState>, head: RequestHead) -> Arc<Self> {
         let progress =
-            Progress { is_downgrade: visit.session().is_downgrade(), ..Progress::default() };
-        let (view, started, time) = (visit.view(), Instant::now(), SystemTime::now());
-        Arc::new(Self { visit, view, asked, started, time, progress: Mutex::new(progress) })
+            Progress { is_downgrade: connection.session().is_downgrade(), ..Progress::default() };
+        let (snapshot, started, time) = (connection.snapshot(), Instant::now(), SystemTime::now());
+        Arc::new(Self { connection, snapshot, head, started, time, progress: Mutex::new(progress) })
     }
 
     /// Notes who called, and says whether anything classical stands behind the request.
@@ -92,7 +92,7 @@ impl Exchange {
     }
 
     /// Tells the backend who called.
-    pub(crate) fn introduce(&self, to: &mut HeaderMap) {
+    pub(crate) fn add_identity_headers(&self, to: &mut HeaderMap) {
         let progress = lock(&self.progress);
         if let Some(caller) = progress.caller.as_ref().filter(|_| progress.is_named) {
             for (name, value) in &caller.headers {
@@ -105,12 +105,12 @@ impl Exchange {
         }
     }
 
-    pub(crate) fn link(&self) -> Option<Arc<Link>> {
-        lock(&self.progress).link.clone()
+    pub(crate) fn pooled(&self) -> Option<Arc<PooledConnection>> {
+        lock(&self.progress).pooled.clone()
     }
 
-    pub(crate) fn use_link(&self, link: Arc<Link>) {
-        lock(&self.progress).link = Some(link);
+    pub(crate) fn use_connection(&self, pooled: Arc<PooledConnection>) {
+        lock(&self.progress).pooled = Some(pooled);
     }
 
     /// Keeps the upstream's connection until the answer has ended.
@@ -149,7 +149,7 @@ impl Exchange {
     }
 
     /// The first cause stands, since later ones follow from it.
-    pub(crate) fn fail(&self, ending: Ending) {
+    pub(crate) fn fail(&self, ending: CloseReason) {
         lock(&self.progress).ending.get_or_insert(ending);
     }
 }
@@ -165,7 +165,7 @@ impl Drop for Exchange {
         let mut progress =
             std::mem::take(self.progress.get_mut().unwrap_or_else(PoisonError::into_inner));
         let now = Instant::now();
-        self.visit.request_ended(now);
+        self.connection.request_ended(now);
 
         if !progress.is_answered {
             progress.ending.get_or_insert_with(|| {
@@ -175,34 +175,34 @@ impl Drop for Exchange {
 
         let is_cut = progress.sending != Sending::Done;
         // A gRPC server may end a call whenever it likes.
-        if is_cut
-            && !self.asked.is_grpc
-            && progress.status.is_some_and(|status| status.is_success())
+        if is_cut && !self.head.is_grpc && progress.status.is_some_and(|status| status.is_success())
         {
             let reason =
                 "the service answered before it had the whole request, and the rest was dropped";
             progress.ending.get_or_insert_with(|| Outcome::UpstreamAborted.because(reason));
         }
         if progress.ending.is_some() || is_cut {
-            progress.link.iter().for_each(|link| link.break_off(progress.sending));
-        } else if let (Some(lease), Ok(site)) = (progress.lease.take(), self.view.site()) {
-            site.http.pool.give_back(lease, now);
+            progress.pooled.iter().for_each(|pooled| pooled.abort_request(progress.sending));
+        } else if let (Some(lease), Ok(resolved)) =
+            (progress.lease.take(), self.snapshot.resolved())
+        {
+            resolved.http.pool.give_back(lease, now);
         }
 
-        let (metrics, outcome) = (&self.view.metrics, progress.outcome());
+        let (metrics, outcome) = (&self.snapshot.metrics, progress.outcome());
         metrics.request(outcome, progress.status, progress.is_downgrade);
         // Its connection was counted without knowing whose it was.
-        if let Some(fleet) = &self.view.service.fleet
+        if let Some(fleet) = &self.snapshot.service.fleet
             && let Some(caller) = progress.caller.as_ref().filter(|caller| caller.has_token())
         {
-            fleet.tally.token_used(self.visit.session(), &caller.peer, progress.is_downgrade);
+            fleet.tally.token_used(self.connection.session(), &caller.peer, progress.is_downgrade);
         }
         // Anyone can cause these as fast as they like. What a known caller did is always logged.
         let may_flood = outcome == Outcome::RateLimited
             || (progress.caller.is_none() && progress.permit.is_none());
         let failure = progress.ending.as_ref().filter(|_| may_flood);
-        let log = &self.visit.shared.access_log;
-        if let Some(suppressed) = log.admit(&metrics.label, self.visit.peer, failure) {
+        let log = &self.connection.shared.access_log;
+        if let Some(suppressed) = log.admit(&metrics.label, self.connection.peer, failure) {
             log.write(|| RequestLine::new(self, &progress, now, suppressed));
         }
     }

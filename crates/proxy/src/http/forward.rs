@@ -14,9 +14,9 @@ use hyper::upgrade::{self, OnUpgrade};
 use hyper::{Method, Request, Response, StatusCode, Uri, Version};
 
 use super::body::{Download, Upload, cause};
-use super::config_snapshot::Site;
-use super::connection_state::Visit;
-use super::exchange::{Asked, Exchange, Sending};
+use super::config_snapshot::ResolvedRoute;
+use super::connection_state::ConnectionState;
+use super::exchange::{Exchange, RequestHead, Sending};
 use super::refusal::Refusal;
 use super::{headers, login};
 use crate::auth::challenge::RESERVED;
@@ -24,7 +24,7 @@ use crate::config::http::UpstreamHttp;
 use crate::config::http_path;
 use crate::lock;
 use crate::state::service::Violation;
-use crate::telemetry::outcome::{Ending, Outcome};
+use crate::telemetry::outcome::{CloseReason, Outcome};
 
 /// The two ends of a WebSocket that the backend has accepted, for the connection to relay.
 pub(super) struct Upgrade {
@@ -45,7 +45,7 @@ enum Kind {
 type Answer = Response<Either<Incoming, Full<bytes::Bytes>>>;
 
 pub(super) async fn handle(
-    visit: Arc<Visit>,
+    connection: Arc<ConnectionState>,
     slot: UpgradeSlot,
     request: Request<Incoming>,
 ) -> Result<Response<Download>, Infallible> {
@@ -59,8 +59,8 @@ pub(super) async fn handle(
     };
     let token = headers::take_token(&mut head.headers);
     let exchange = Exchange::new(
-        visit,
-        Asked {
+        connection,
+        RequestHead {
             method: head.method.clone(),
             uri: head.uri.clone(),
             version: head.version,
@@ -71,10 +71,11 @@ pub(super) async fn handle(
     );
 
     let answer = async {
-        let site = exchange.view.site().map_err(|violation| outdated(&exchange, violation))?;
-        let host = site.check_host(&exchange.asked)?;
+        let resolved =
+            exchange.snapshot.resolved().map_err(|violation| outdated(&exchange, violation))?;
+        let host = resolved.check_host(&exchange.head)?;
         token
-            .and_then(|_| headers::settle_framing(&mut head.headers))
+            .and_then(|_| headers::check_framing(&mut head.headers))
             .map_err(Refusal::bad_request)?;
         if head.method == Method::CONNECT || (kind == Kind::WebSocket && !body.is_end_stream()) {
             return Err(Refusal::bad_request(
@@ -82,17 +83,17 @@ pub(super) async fn handle(
             ));
         }
         if head.uri.path().starts_with(RESERVED) {
-            let answer = Box::pin(login::answer(&exchange, site, host, body)).await?;
+            let answer = Box::pin(login::answer(&exchange, resolved, host, body)).await?;
             return Ok(answer.map(|body| Either::Right(body.into())));
         }
-        exchange.visit.admit(&exchange, site)?;
-        forward(&exchange, site, kind, head, body, &slot).await
+        exchange.connection.admit(&exchange, resolved)?;
+        forward(&exchange, resolved, kind, head, body, &slot).await
     };
     let response: Answer = answer.await.unwrap_or_else(|refusal| {
         let response = refusal.response(kind == Kind::Grpc);
         exchange.fail(refusal.ending);
         // hyper leaves out a HEAD's body only in HTTP/1.
-        let is_head = exchange.asked.method == Method::HEAD;
+        let is_head = exchange.head.method == Method::HEAD;
         response.map(|body| Either::Right(if is_head { Full::default() } else { body.into() }))
     });
     exchange.answer(response.status());
@@ -101,7 +102,7 @@ pub(super) async fn handle(
 
 /// 421 has a client try again on a new connection, which the new settings will judge.
 fn outdated(exchange: &Exchange, Violation { ending, .. }: Violation) -> Refusal {
-    exchange.visit.is_spent.store(true, Ordering::Relaxed);
+    exchange.connection.should_close.store(true, Ordering::Relaxed);
     let is_final = ending.outcome == Outcome::Revoked;
     Refusal::new(
         if is_final { StatusCode::FORBIDDEN } else { StatusCode::MISDIRECTED_REQUEST },
@@ -111,13 +112,13 @@ fn outdated(exchange: &Exchange, Violation { ending, .. }: Violation) -> Refusal
 
 async fn forward(
     exchange: &Arc<Exchange>,
-    site: Site<'_>,
+    resolved: ResolvedRoute<'_>,
     kind: Kind,
     mut head: Parts,
     body: Incoming,
     slot: &UpgradeSlot,
 ) -> Result<Answer, Refusal> {
-    let is_http2 = match site.http.upstream_http {
+    let is_http2 = match resolved.http.upstream_http {
         UpstreamHttp::Auto => kind == Kind::Grpc,
         UpstreamHttp::Http1 => false,
         UpstreamHttp::Http2 => kind != Kind::WebSocket,
@@ -127,14 +128,14 @@ async fn forward(
     if body.0.is_some() {
         exchange.set_sending(Sending::AwaitsClient);
     }
-    rewrite(&mut head, &body, exchange, site, kind, is_http2)?;
+    rewrite(&mut head, &body, exchange, resolved, kind, is_http2)?;
 
     // A gRPC call has a deadline of its own, and a stream may say nothing for hours.
-    let patience = site.http.response_timeout.filter(|_| !(kind == Kind::Grpc && is_http2));
+    let time_limit = resolved.http.response_timeout.filter(|_| !(kind == Kind::Grpc && is_http2));
     let mut response = tokio::select! {
         biased;
-        sent = send(exchange, site, is_http2, Request::from_parts(head, body)) => sent?,
-        waited = silence(exchange, patience) => {
+        sent = send(exchange, resolved, is_http2, Request::from_parts(head, body)) => sent?,
+        waited = response_timeout(exchange, time_limit) => {
             let reason = format!("the upstream didn't answer within {}", humantime::format_duration(waited));
             return Err(Refusal::new(StatusCode::GATEWAY_TIMEOUT, Outcome::ResponseTimeout.because(reason)));
         }
@@ -144,7 +145,7 @@ async fn forward(
         response.status() == StatusCode::SWITCHING_PROTOCOLS,
         headers::is_websocket(response.headers()),
     );
-    headers::settle_framing(response.headers_mut())
+    headers::check_framing(response.headers_mut())
         .map_err(|why| bad_gateway(Outcome::UpstreamAborted.because(why)))?;
     headers::remove_hop_by_hop(response.headers_mut());
     if switches {
@@ -172,7 +173,7 @@ fn rewrite(
     head: &mut Parts,
     body: &Upload,
     exchange: &Exchange,
-    site: Site<'_>,
+    resolved: ResolvedRoute<'_>,
     kind: Kind,
     is_http2: bool,
 ) -> Result<(), Refusal> {
@@ -183,20 +184,20 @@ fn rewrite(
     // hyper answers it on the first read of the body.
     fields.remove(header::EXPECT);
 
-    exchange.introduce(fields);
+    exchange.add_identity_headers(fields);
     fields.insert(&headers::FORWARDED_PROTO, HeaderValue::from_static("https"));
-    if let Some(address) = &exchange.visit.forwarded_for {
+    if let Some(address) = &exchange.connection.forwarded_for {
         fields.insert(&headers::FORWARDED_FOR, address.clone());
     }
     if takes_trailers {
         fields.insert(header::TE, HeaderValue::from_static("trailers"));
     }
 
-    let authority = exchange.asked.authority.clone().map_err(Refusal::bad_request)?;
+    let authority = exchange.head.authority.clone().map_err(Refusal::bad_request)?;
     let mut target = std::mem::take(&mut head.uri).into_parts();
     if is_http2 {
         fields.remove(header::HOST);
-        let is_tls = site.route.upstreams.policy().is_some();
+        let is_tls = resolved.route.upstreams.policy().is_some();
         target.scheme = Some(if is_tls { Scheme::HTTPS } else { Scheme::HTTP });
         target.authority = authority.as_bytes().try_into().ok();
         head.version = Version::HTTP_2;
@@ -205,7 +206,7 @@ fn rewrite(
         headers::join_cookies(fields);
         if kind == Kind::WebSocket {
             headers::ask_for_websocket(fields);
-        } else if body.0.is_some() && !site.http.reuses_after_body {
+        } else if body.0.is_some() && !resolved.http.reuses_after_body {
             // A service that left the body unread would take it for the next request, with whatever
             // identity headers the client put in it.
             fields.insert(header::CONNECTION, HeaderValue::from_static("close"));
@@ -224,21 +225,21 @@ fn rewrite(
 /// never left or can do no harm twice.
 async fn send(
     exchange: &Exchange,
-    site: Site<'_>,
+    resolved: ResolvedRoute<'_>,
     is_http2: bool,
     mut request: Request<Upload>,
 ) -> Result<Response<Incoming>, Refusal> {
     let (mut is_retry, mut now) = (false, exchange.started);
     loop {
-        let lease = site.http.pool.lease(site, exchange, is_http2, is_retry, now);
+        let lease = resolved.http.pool.lease(resolved, exchange, is_http2, is_retry, now);
         let mut lease = lease.await.map_err(bad_gateway)?;
-        exchange.use_link(lease.link.clone());
+        exchange.use_connection(lease.pooled.clone());
         // A reload since the request was admitted may have found it not yet open, or with no link.
-        let view = exchange.visit.view();
-        if !Arc::ptr_eq(&view, &exchange.view) {
+        let snapshot = exchange.connection.snapshot();
+        if !Arc::ptr_eq(&snapshot, &exchange.snapshot) {
             exchange
-                .visit
-                .recheck_request(exchange, &view)
+                .connection
+                .recheck_request(exchange, &snapshot)
                 .map_err(|why| outdated(exchange, why))?;
         }
 
@@ -258,7 +259,7 @@ async fn send(
         };
         let again = failure.take_message().or(spare.filter(|_| !failure.error().is_parse()));
         request = again.filter(|_| may_retry).ok_or_else(|| {
-            let reason = format!("upstream {}: {}", lease.link.name, cause(failure.error()));
+            let reason = format!("upstream {}: {}", lease.pooled.name, cause(failure.error()));
             bad_gateway(Outcome::UpstreamAborted.because(reason))
         })?;
         (is_retry, now) = (true, Instant::now());
@@ -275,19 +276,19 @@ fn copy_of(request: &Request<Upload>) -> Request<Upload> {
 }
 
 /// Ends when no part of the request has left for this long. A slow upload isn't cut short.
-async fn silence(exchange: &Exchange, patience: Option<Duration>) -> Duration {
-    let Some(patience) = patience else { return std::future::pending().await };
+async fn response_timeout(exchange: &Exchange, time_limit: Option<Duration>) -> Duration {
+    let Some(time_limit) = time_limit else { return std::future::pending().await };
     let mut since = exchange.started;
     loop {
-        tokio::time::sleep_until((since + patience).into()).await;
+        tokio::time::sleep_until((since + time_limit).into()).await;
         match exchange.last_upload() {
             Some(later) if later > since => since = later,
-            _ => return patience,
+            _ => return time_limit,
         }
     }
 }
 
-fn bad_gateway(ending: Ending) -> Refusal {
+fn bad_gateway(ending: CloseReason) -> Refusal {
     let is_late = matches!(ending.outcome, Outcome::DialTimeout | Outcome::HandshakeTimeout);
     Refusal::new(
         if is_late { StatusCode::GATEWAY_TIMEOUT } else { StatusCode::BAD_GATEWAY },

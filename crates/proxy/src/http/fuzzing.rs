@@ -17,7 +17,7 @@ pub(crate) fn request(request: Request<()>) {
     }
     let fields = &mut head.headers;
     let _ = (headers::is_websocket(fields), headers::is_grpc(fields));
-    let _ = (headers::settle_framing(fields), headers::take_token(fields));
+    let _ = (headers::check_framing(fields), headers::take_token(fields));
     headers::join_cookies(fields);
     headers::remove_hop_by_hop(fields);
     headers::remove_reserved(fields);

@@ -98,7 +98,7 @@ pub(super) fn is_grpc(headers: &HeaderMap) -> bool {
 }
 
 /// The body is framed anew, so only a coding that hyper has undone can be dropped.
-pub(super) fn settle_framing(headers: &mut HeaderMap) -> Result<(), &'static str> {
+pub(super) fn check_framing(headers: &mut HeaderMap) -> Result<(), &'static str> {
     let mut codings = headers.get_all(header::TRANSFER_ENCODING).iter();
     match (codings.next(), codings.next()) {
         (None, _) => Ok(()),

@@ -20,66 +20,68 @@ use tokio::sync::watch;
 
 use super::HTTP2;
 use super::body::{Download, cause};
-use super::client_io::{Flow, UpstreamWire, Wire};
-use super::connection_state::Visit;
+use super::client_io::{Activity, ClientIo, UpstreamIo};
+use super::connection_state::ConnectionState;
 use super::exchange::Exchange;
 use super::forward::{self, Upgrade, UpgradeSlot};
-use super::login::Logins;
+use super::login::LoginState;
 use crate::auth::challenge::EXPORTER_LABEL;
 use crate::io::relay::Relay;
 use crate::io::socket::{Socket, Stream};
 use crate::lock;
-use crate::server::connection::supervision::Carrier;
-use crate::server::gateway::{Current, Shared};
+use crate::server::connection::supervision::Supervised;
+use crate::server::gateway::{GatewayContext, ListenerState};
 use crate::state::service::{Service, Violation};
 use crate::telemetry::access_line::Traffic;
-use crate::telemetry::outcome::{Ending, Outcome};
+use crate::telemetry::outcome::{CloseReason, Outcome};
 use crate::upstream::http_pool::{CONNECTION_WINDOW, MAX_BUFFER_BYTES, MAX_STREAMS, STREAM_WINDOW};
 
 const MAX_HEAD_BYTES: u32 = 32 << 10;
 /// hyper's own limit. Naming one would move every request's headers to the heap.
 const MAX_HEADERS: usize = 100;
 /// A connection closes when no request has been open for this long, one half sent included.
-const BETWEEN_REQUESTS: Duration = Duration::from_secs(75);
+const KEEP_ALIVE_TIMEOUT: Duration = Duration::from_secs(75);
 /// The time that an idle client gets to close properly.
-const FAREWELL: Duration = Duration::from_secs(3);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
 
-pub(crate) struct Conversation {
-    visit: Arc<Visit>,
-    flow: Arc<Mutex<Flow>>,
+pub(crate) struct HttpConnection {
+    connection: Arc<ConnectionState>,
+    activity: Arc<Mutex<Activity>>,
     slot: UpgradeSlot,
     stage: Stage,
-    is_winding_down: bool,
+    is_shutting_down: bool,
 }
 
 enum Stage {
-    Http1(Pin<Box<http1::UpgradeableConnection<TokioIo<Wire>, Handler>>>),
-    Http2(Pin<Box<http2::Connection<TokioIo<Wire>, Handler, TokioExecutor>>>),
+    Http1(Pin<Box<http1::UpgradeableConnection<TokioIo<ClientIo>, Handler>>>),
+    Http2(Pin<Box<http2::Connection<TokioIo<ClientIo>, Handler, TokioExecutor>>>),
     /// hyper has finished, and may have left a WebSocket.
     Switching(Option<Upgrade>, Option<Box<Upgraded>>),
     Tunnel(Box<Relay>, Arc<Exchange>),
 }
 
-struct Handler(Arc<Visit>, UpgradeSlot);
+struct Handler(Arc<ConnectionState>, UpgradeSlot);
 
-impl Conversation {
+impl HttpConnection {
     /// `first` is the settings that the handshake ran under.
     pub(crate) fn new(
         client: Box<TlsStream<Socket>>,
         peer: Option<SocketAddr>,
-        first: Current,
-        current: watch::Sender<Current>,
-        shared: Arc<Shared>,
+        first: ListenerState,
+        current: watch::Sender<ListenerState>,
+        shared: Arc<GatewayContext>,
     ) -> Self {
         if first.service.limits.idle_timeout().is_some() {
             client.get_ref().queue_little();
         }
         let is_http2 = client.alpn() == Some(HTTP2.as_bytes());
-        let logins = Logins::new(client.exporter(EXPORTER_LABEL));
-        let (visit, slot) =
-            (Visit::new(&*client, peer, logins, first, current, shared), UpgradeSlot::default());
-        let (wire, flow) = Wire::new(Stream::Tls(client));
-        let (io, handler) = (TokioIo::new(wire), Handler(visit.clone(), slot.clone()));
+        let login = LoginState::new(client.exporter(EXPORTER_LABEL));
+        let (connection, slot) = (
+            ConnectionState::new(&*client, peer, login, first, current, shared),
+            UpgradeSlot::default(),
+        );
+        let (io, activity) = ClientIo::new(Stream::Tls(client));
+        let (io, handler) = (TokioIo::new(io), Handler(connection.clone(), slot.clone()));
         let stage = if is_http2 {
             let connection = http2::Builder::new(TokioExecutor::new())
                 .max_header_list_size(MAX_HEAD_BYTES)
@@ -97,17 +99,17 @@ impl Conversation {
                 .serve_connection(io, handler);
             Stage::Http1(Box::pin(connection.with_upgrades()))
         };
-        Self { visit, flow, slot, stage, is_winding_down: false }
+        Self { connection, activity, slot, stage, is_shutting_down: false }
     }
 
-    async fn answer_requests(&mut self, idle_timeout: Option<Duration>) -> Result<(), Ending> {
+    async fn answer_requests(&mut self, idle_timeout: Option<Duration>) -> Result<(), CloseReason> {
         loop {
             let (deadline, limit) = self.idle_deadline(idle_timeout);
             let wake = match Instant::now() {
                 now if now < deadline => deadline,
-                now if now < deadline + FAREWELL && self.visit.idle_since().is_some() => {
-                    self.wind_down();
-                    deadline + FAREWELL
+                now if now < deadline + CLOSE_TIMEOUT && self.connection.idle_since().is_some() => {
+                    self.shut_down_gracefully();
+                    deadline + CLOSE_TIMEOUT
                 }
                 _ => {
                     return Err(Outcome::IdleTimeout
@@ -125,11 +127,11 @@ impl Conversation {
     /// The earliest time that it could count as idle, and the limit that says so.
     fn idle_deadline(&self, idle_timeout: Option<Duration>) -> (Instant, Duration) {
         let unused = (
-            self.visit.idle_since().unwrap_or_else(Instant::now) + BETWEEN_REQUESTS,
-            BETWEEN_REQUESTS,
+            self.connection.idle_since().unwrap_or_else(Instant::now) + KEEP_ALIVE_TIMEOUT,
+            KEEP_ALIVE_TIMEOUT,
         );
         idle_timeout
-            .map_or(unused, |limit| unused.min((lock(&self.flow).last_moved + limit, limit)))
+            .map_or(unused, |limit| unused.min((lock(&self.activity).last_moved + limit, limit)))
     }
 
     fn poll_hyper(&mut self, cx: &mut Context<'_>) -> Poll<hyper::Result<()>> {
@@ -138,16 +140,18 @@ impl Conversation {
             Stage::Http2(connection) => connection.as_mut().poll(cx),
             _ => return Poll::Ready(Ok(())),
         };
-        if poll.is_pending() && !self.is_winding_down && self.visit.is_spent.load(Ordering::Relaxed)
+        if poll.is_pending()
+            && !self.is_shutting_down
+            && self.connection.should_close.load(Ordering::Relaxed)
         {
-            self.wind_down();
+            self.shut_down_gracefully();
             return self.poll_hyper(cx);
         }
         poll
     }
 
     /// Most clients leave without close_notify, which between requests cuts nothing short.
-    fn explain(&self, error: &hyper::Error) -> Result<(), Ending> {
+    fn explain(&self, error: &hyper::Error) -> Result<(), CloseReason> {
         let reason = cause(error);
         let is_io =
             std::error::Error::source(error).is_some_and(|source| source.is::<std::io::Error>());
@@ -160,7 +164,7 @@ impl Conversation {
             Err(Outcome::UpstreamAborted.because(reason))
         } else if !is_io && !error.is_incomplete_message() {
             Err(Outcome::Malformed.because(reason))
-        } else if self.visit.idle_since().is_none() {
+        } else if self.connection.idle_since().is_none() {
             Err(Outcome::ClientAborted.because(reason))
         } else {
             Ok(())
@@ -168,15 +172,15 @@ impl Conversation {
     }
 
     /// Takes both streams back from hyper, so that a WebSocket is relayed like any other bytes.
-    async fn open_tunnel(&mut self) -> Result<(), Ending> {
+    async fn open_tunnel(&mut self) -> Result<(), CloseReason> {
         let Stage::Switching(Some(upgrade), upstream) = &mut self.stage else { return Ok(()) };
         let failed = |error: hyper::Error| Outcome::UpstreamAborted.because(cause(&error));
         if upstream.is_none() {
             *upstream = Some(Box::new((&mut upgrade.upstream).await.map_err(failed)?));
         }
         let client = (&mut upgrade.client).await.map_err(failed)?;
-        let ends = take_apart::<Wire>(client)
-            .zip(upstream.take().and_then(|end| take_apart::<UpstreamWire>(*end)));
+        let ends = take_apart::<ClientIo>(client)
+            .zip(upstream.take().and_then(|end| take_apart::<UpstreamIo>(*end)));
         let ((client, from_client), (upstream, from_upstream)) =
             ends.ok_or_else(|| Outcome::UpstreamAborted.because("the upgrade gave no stream"))?;
         let mut relay = Box::new(Relay::new(client.stream, upstream.stream));
@@ -186,31 +190,34 @@ impl Conversation {
     }
 
     /// Gives the requests that are still open the connection's own ending.
-    pub(crate) fn close(&self, ending: Option<&Ending>) {
+    pub(crate) fn close(&self, ending: Option<&CloseReason>) {
         if let Stage::Tunnel(relay, exchange) = &self.stage {
             exchange.count_in(relay.bytes().0);
             exchange.count_out(relay.bytes().1);
         }
         if let Some(ending) = ending {
-            self.visit.open_requests().iter().for_each(|exchange| exchange.fail(ending.clone()));
+            self.connection
+                .open_requests()
+                .iter()
+                .for_each(|exchange| exchange.fail(ending.clone()));
         }
     }
 
     pub(crate) fn traffic(&self) -> Traffic<'_> {
-        let (spoken, tunnelled) = match &self.stage {
-            Stage::Tunnel(relay, _) => (lock(&self.flow).bytes, relay.bytes()),
-            _ => (lock(&self.flow).bytes, (0, 0)),
+        let (requests, tunnelled) = match &self.stage {
+            Stage::Tunnel(relay, _) => (lock(&self.activity).bytes, relay.bytes()),
+            _ => (lock(&self.activity).bytes, (0, 0)),
         };
         Traffic {
-            front: Some(self.visit.session()),
+            front: Some(self.connection.session()),
             back: None,
-            bytes: (spoken.0 + tunnelled.0, spoken.1 + tunnelled.1),
+            bytes: (requests.0 + tunnelled.0, requests.1 + tunnelled.1),
         }
     }
 }
 
-impl Carrier for Conversation {
-    async fn carry(&mut self, idle_timeout: Option<Duration>) -> Result<(), Ending> {
+impl Supervised for HttpConnection {
+    async fn carry(&mut self, idle_timeout: Option<Duration>) -> Result<(), CloseReason> {
         if matches!(self.stage, Stage::Http1(_) | Stage::Http2(_)) {
             self.answer_requests(idle_timeout).await?;
             self.stage = Stage::Switching(lock(&self.slot).take(), None);
@@ -223,15 +230,15 @@ impl Carrier for Conversation {
     }
 
     fn recheck(&self, _service: &Service, _upstream: Option<&str>) -> Result<(), Violation> {
-        self.visit.recheck()
+        self.connection.recheck()
     }
 
     fn takes_last_request(&self) -> bool {
-        self.visit.view().outdated.is_some()
+        self.connection.snapshot().outdated.is_some()
     }
 
-    fn wind_down(&mut self) {
-        self.is_winding_down = true;
+    fn shut_down_gracefully(&mut self) {
+        self.is_shutting_down = true;
         match &mut self.stage {
             Stage::Http1(connection) => connection.as_mut().graceful_shutdown(),
             Stage::Http2(connection) => connection.as_mut().graceful_shutdown(),

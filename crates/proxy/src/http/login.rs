@@ -13,7 +13,7 @@ use qshield_pki::Certificate;
 use qshield_tls::{Peer, ServerName};
 
 use super::caller::Caller;
-use super::config_snapshot::Site;
+use super::config_snapshot::ResolvedRoute;
 use super::exchange::Exchange;
 use super::refusal::{Refusal, json};
 use crate::auth::challenge::{self, CHALLENGE_PATH, Challenge, PROOF_PATH, Proof, TOKEN_PATH};
@@ -32,7 +32,7 @@ const STALE: &str =
     "the nonce is used, too old, or from another connection; ask for a new challenge";
 
 /// A nonce lives on the connection that asked for it, so there is no table of them to fill.
-pub(super) struct Logins {
+pub(super) struct LoginState {
     exporter: Option<[u8; 32]>,
     nonce: Option<([u8; 32], Instant)>,
     /// Nonces handed out since the last proof that was good.
@@ -41,21 +41,21 @@ pub(super) struct Logins {
 
 pub(super) async fn answer(
     exchange: &Exchange,
-    site: Site<'_>,
+    resolved: ResolvedRoute<'_>,
     host: &str,
     body: Incoming,
 ) -> Result<Response<Bytes>, Refusal> {
-    let (path, visit) = (exchange.asked.uri.path(), &exchange.visit);
-    let mint = site
+    let (path, connection) = (exchange.head.uri.path(), &exchange.connection);
+    let token_issuer = resolved
         .http
-        .mint
+        .token_issuer
         .as_ref()
         .filter(|_| [TOKEN_PATH, CHALLENGE_PATH, PROOF_PATH].contains(&path));
-    let mint = mint.ok_or_else(|| {
+    let token_issuer = token_issuer.ok_or_else(|| {
         let reason = "this path is the gateway's, and hands out no tokens on this route";
         Refusal::new(StatusCode::NOT_FOUND, Outcome::BadRequest.because(reason))
     })?;
-    if exchange.asked.method != Method::POST {
+    if exchange.head.method != Method::POST {
         let refusal =
             Refusal::new(StatusCode::METHOD_NOT_ALLOWED, Outcome::BadRequest.because("use POST"));
         return Err(refusal.with(ALLOW, HeaderValue::from_static("POST")));
@@ -63,35 +63,35 @@ pub(super) async fn answer(
 
     let caller: Arc<Caller> = match path {
         CHALLENGE_PATH => {
-            let nonce = lock(&visit.logins).challenge(exchange.started);
-            visit.is_spent.fetch_or(nonce.is_err(), Ordering::Relaxed);
+            let nonce = lock(&connection.login).challenge(exchange.started);
+            connection.should_close.fetch_or(nonce.is_err(), Ordering::Relaxed);
             return Ok(json(&Challenge { nonce: encode(&nonce?) }));
         }
-        PROOF_PATH => Caller::new(prove(exchange, site, host, body).await?, None),
+        PROOF_PATH => Caller::new(prove(exchange, resolved, host, body).await?, None),
         // A token never buys another, or it would never end.
-        _ => site.certified.cloned().ok_or_else(|| {
+        _ => resolved.certified.cloned().ok_or_else(|| {
             let reason = format!("show a client certificate, or start at {CHALLENGE_PATH}");
             Refusal::new(StatusCode::UNAUTHORIZED, Outcome::Unauthenticated.because(reason))
         })?,
     };
     let now = SystemTime::now();
     exchange.identify(Some(caller.clone()));
-    visit.check(&caller, site, now, now)?;
-    exchange.admit(site.take_quota(Some(&caller), Instant::now())?, true);
-    lock(&visit.logins).attempts = 0;
-    Ok(json(&mint.seal(&caller.peer, visit.session().group, now)))
+    connection.check(&caller, resolved, now, now)?;
+    exchange.admit(resolved.take_quota(Some(&caller), Instant::now())?, true);
+    lock(&connection.login).attempts = 0;
+    Ok(json(&token_issuer.seal(&caller.peer, connection.session().group, now)))
 }
 
 async fn prove(
     exchange: &Exchange,
-    site: Site<'_>,
+    resolved: ResolvedRoute<'_>,
     host: &str,
     body: Incoming,
 ) -> Result<Peer, Refusal> {
     // Taken first, so that a connection can have only one proof on its way in.
-    let (nonce, exporter) = lock(&exchange.visit.logins).redeem(exchange.started)?;
+    let (nonce, exporter) = lock(&exchange.connection.login).redeem(exchange.started)?;
     let read =
-        tokio::time::timeout(site.service.limits.handshake_timeout(), read_proof(body)).await;
+        tokio::time::timeout(resolved.service.limits.handshake_timeout(), read_proof(body)).await;
     let bytes = read.ok().flatten().ok_or_else(|| {
         Refusal::bad_request(format_args!(
             "the proof came too slowly, or is over {} KiB",
@@ -106,8 +106,9 @@ async fn prove(
     if proof.nonce != encode(&nonce) {
         return Err(refused(STALE));
     }
-    let is_ours =
-        |name: ServerName<'_>| site.server.credentials().any(|own| own.leaf().is_valid_for(&name));
+    let is_ours = |name: ServerName<'_>| {
+        resolved.server.credentials().any(|own| own.leaf().is_valid_for(&name))
+    };
     if !ServerName::try_from(host).is_ok_and(is_ours) {
         return Err(refused(format_args!("{host} isn't a name in this gateway's certificate")));
     }
@@ -115,7 +116,7 @@ async fn prove(
         .map_err(|why| Refusal::bad_request(format_args!("`chain`: {why}")))?;
     let signature = decode(&proof.signature)
         .ok_or_else(|| Refusal::bad_request("`signature` isn't unpadded base64url"))?;
-    let verifier = site.server.verifier().filter(|_| chain.len() <= MAX_CERTIFICATES);
+    let verifier = resolved.server.verifier().filter(|_| chain.len() <= MAX_CERTIFICATES);
     let verifier = verifier.ok_or_else(|| {
         refused(format_args!("a chain has at most {MAX_CERTIFICATES} certificates"))
     })?;
@@ -142,7 +143,7 @@ async fn read_proof(mut body: Incoming) -> Option<Vec<u8>> {
     Some(bytes)
 }
 
-impl Logins {
+impl LoginState {
     pub(super) fn new(exporter: Option<[u8; 32]>) -> Self {
         Self { exporter, nonce: None, attempts: 0 }
     }
@@ -177,14 +178,12 @@ mod tests {
 
     #[test]
     fn a_nonce_is_good_once_and_for_a_minute() {
-        let (mut logins, now) = (Logins::new(Some([1; 32])), Instant::now());
-        logins.challenge(now).unwrap();
-        assert!(
-            logins.redeem(now + Duration::from_secs(60)).is_ok() && logins.redeem(now).is_err()
-        );
-        logins.challenge(now).unwrap();
-        assert!(logins.redeem(now + Duration::from_secs(61)).is_err());
-        assert!(logins.challenge(now).is_ok() && logins.challenge(now).is_err());
-        assert!(Logins::new(None).challenge(now).is_err());
+        let (mut login, now) = (LoginState::new(Some([1; 32])), Instant::now());
+        login.challenge(now).unwrap();
+        assert!(login.redeem(now + Duration::from_secs(60)).is_ok() && login.redeem(now).is_err());
+        login.challenge(now).unwrap();
+        assert!(login.redeem(now + Duration::from_secs(61)).is_err());
+        assert!(login.challenge(now).is_ok() && login.challenge(now).is_err());
+        assert!(LoginState::new(None).challenge(now).is_err());
     }
 }

@@ -18,8 +18,8 @@ pub(crate) mod request_line;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::auth::rate_limit::{Meter, Quota};
-use crate::auth::token::Mint;
+use crate::auth::rate_limit::{Quota, RateLimiter};
+use crate::auth::token::TokenIssuer;
 use crate::config::http::UpstreamHttp;
 use crate::config::http_rule::Rule;
 use crate::upstream::Upstreams;
@@ -32,8 +32,8 @@ pub(crate) const HTTP2: &str = "h2";
 pub(crate) struct HttpRoute {
     pub(crate) rules: Vec<Rule>,
     pub(crate) quotas: Vec<Quota>,
-    pub(crate) meter: Arc<Meter>,
-    pub(crate) mint: Option<Mint>,
+    pub(crate) rate_limiter: Arc<RateLimiter>,
+    pub(crate) token_issuer: Option<TokenIssuer>,
     pub(crate) upstream_http: UpstreamHttp,
     pub(crate) reuses_after_body: bool,
     pub(crate) response_timeout: Option<Duration>,

@@ -6,17 +6,17 @@ use hyper::{Response, StatusCode};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde::Serialize;
 
-use crate::telemetry::outcome::{Ending, Outcome};
+use crate::telemetry::outcome::{CloseReason, Outcome};
 
 #[derive(Clone, Debug)]
 pub(super) struct Refusal {
     pub(super) status: StatusCode,
-    pub(super) ending: Ending,
+    pub(super) ending: CloseReason,
     pub(super) header: Option<(HeaderName, HeaderValue)>,
 }
 
 impl Refusal {
-    pub(super) fn new(status: StatusCode, ending: Ending) -> Self {
+    pub(super) fn new(status: StatusCode, ending: CloseReason) -> Self {
         let challenge = match ending.outcome {
             Outcome::Unauthenticated => "Bearer",
             _ => "Bearer error=\"invalid_token\"",

@@ -54,25 +54,25 @@ impl<'a> RequestLine<'a> {
         suppressed: u64,
     ) -> Self {
         let short = |text: &'a str| &text[..text.floor_char_boundary(MAX_LOGGED_BYTES)];
-        let (asked, group) = (&exchange.asked, exchange.visit.session().group);
+        let (head, group) = (&exchange.head, exchange.connection.session().group);
         let caller = progress.caller.as_deref();
         let peer = caller.map(|caller| &caller.peer);
         Self {
             schema: 1,
             event: "request",
             time: timestamp(),
-            listener: &exchange.view.metrics.label,
-            peer: exchange.visit.peer,
+            listener: &exchange.snapshot.metrics.label,
+            peer: exchange.connection.peer,
             outcome: progress.outcome().name(),
             reason: progress.ending.as_ref().map(|ending| ending.reason.as_str()),
-            http: match asked.version {
+            http: match head.version {
                 Version::HTTP_2 => "2",
                 Version::HTTP_11 => "1.1",
                 _ => "1.0",
             },
-            method: short(asked.method.as_str()),
-            host: asked.authority.as_ref().ok().and_then(|host| http_path::host(host).ok()),
-            path: short(asked.uri.path()),
+            method: short(head.method.as_str()),
+            host: head.authority.as_ref().ok().and_then(|host| http_path::host(host).ok()),
+            path: short(head.uri.path()),
             code: progress.status.map(|status| status.as_u16()),
             identity: peer.map(|peer| peer.identity.as_str()),
             tenant: peer.and_then(|peer| Some(peer.claims.tenant.as_ref()?.as_str())),
@@ -89,7 +89,7 @@ impl<'a> RequestLine<'a> {
             status: verdict(group.is_quantum_safe()),
             authentication: caller.map_or("unknown", |_| verdict(!progress.is_downgrade)),
             downgrade: progress.is_downgrade,
-            upstream: progress.link.as_ref().map(|link| &*link.name),
+            upstream: progress.pooled.as_ref().map(|pooled| &*pooled.name),
             bytes_in: progress.bytes.0,
             bytes_out: progress.bytes.1,
             duration_ms: (now - exchange.started).as_millis(),

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use qshield_net::{list_nft_table, own_addresses, reset_connections, run_nft};
 use serde_json::Value;
 
-use super::ruleset::{REMOVAL, Ruleset, TABLE, first_door};
+use super::ruleset::{REMOVAL, Ruleset, TABLE, first_redirect};
 
 pub(crate) const UNCHANGED: &str = "no rule was changed";
 
@@ -39,7 +39,8 @@ impl Ruleset {
 pub fn remove() -> Result<bool> {
     let Some(listing) = Listing::read()? else { return Ok(false) };
     let is_taken = |port| {
-        TcpListener::bind(first_door(port)).is_err_and(|error| error.kind() == ErrorKind::AddrInUse)
+        TcpListener::bind(first_redirect(port))
+            .is_err_and(|error| error.kind() == ErrorKind::AddrInUse)
     };
     let port = listing.outbound_port().filter(|port| is_taken(*port));
     ensure!(

@@ -23,7 +23,7 @@ const PAUSE: Duration = Duration::from_millis(500);
 
 /// Holds nothing until there is a first ruleset.
 #[derive(Default)]
-pub(crate) struct Keeper(Option<Arc<Mutex<Tables>>>);
+pub(crate) struct FirewallReconciler(Option<Arc<Mutex<Tables>>>);
 
 struct Tables {
     wanted: Option<Ruleset>,
@@ -34,9 +34,9 @@ struct Tables {
     wake: SyncSender<()>,
 }
 
-impl Keeper {
+impl FirewallReconciler {
     /// Leaves the lasting table as it is, for the operator to keep or remove.
-    pub(crate) async fn let_go(&self) {
+    pub(crate) async fn release(&self) {
         let _ = self
             .with_tables(|tables| {
                 (tables.wanted, tables.owner) = (None, None);
@@ -60,7 +60,7 @@ impl Keeper {
 
     /// Follows [`Self::check`]. An error means that nothing changed. With no ruleset, it removes only
     /// tables that it made.
-    pub(crate) async fn keep(&self, wanted: Option<&Ruleset>) -> Result<()> {
+    pub(crate) async fn apply(&self, wanted: Option<&Ruleset>) -> Result<()> {
         let wanted = wanted.cloned();
         self.with_tables(|tables| tables.change(wanted)).await
     }

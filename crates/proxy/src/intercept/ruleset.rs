@@ -27,7 +27,7 @@ pub struct Ruleset {
 impl Ruleset {
     /// The first is always open, so that a second sidecar fails before it touches the table. So are
     /// all that an order could need, so that none fails for want of a port.
-    pub(crate) fn doors(&self) -> BTreeSet<SocketAddr> {
+    pub(crate) fn redirects(&self) -> BTreeSet<SocketAddr> {
         let families = [(Ipv4Addr::UNSPECIFIED, 0).into(), (Ipv6Addr::UNSPECIFIED, 0).into()];
         let is_open = |any: &&SocketAddr| {
             self.leave.as_ref().is_some_and(|leave| leave.family_fault(**any).is_none())
@@ -38,21 +38,21 @@ impl Ruleset {
             .outbound
             .keys()
             .chain(orderable.clone())
-            .map(|one| self.outbound_door(*one));
+            .map(|one| self.outbound_redirect(*one));
         let inbound =
-            self.addresses.inbound.keys().chain(orderable).map(|one| self.inbound_door(*one));
-        [first_door(self.outbound_port)].into_iter().chain(outbound).chain(inbound).collect()
+            self.addresses.inbound.keys().chain(orderable).map(|one| self.inbound_redirect(*one));
+        [first_redirect(self.outbound_port)].into_iter().chain(outbound).chain(inbound).collect()
     }
 
-    pub(crate) fn outbound_door(&self, address: SocketAddr) -> SocketAddr {
+    pub(crate) fn outbound_redirect(&self, address: SocketAddr) -> SocketAddr {
         match address.ip() {
-            IpAddr::V4(_) => first_door(self.outbound_port),
+            IpAddr::V4(_) => first_redirect(self.outbound_port),
             IpAddr::V6(_) => (Ipv6Addr::LOCALHOST, self.outbound_port).into(),
         }
     }
 
     /// The kernel redirects to an address of whichever interface the packet came by.
-    pub(crate) fn inbound_door(&self, address: SocketAddr) -> SocketAddr {
+    pub(crate) fn inbound_redirect(&self, address: SocketAddr) -> SocketAddr {
         match address.ip() {
             IpAddr::V4(_) => (Ipv4Addr::UNSPECIFIED, self.inbound_port).into(),
             IpAddr::V6(_) => (Ipv6Addr::UNSPECIFIED, self.inbound_port).into(),
@@ -95,7 +95,7 @@ impl Ruleset {
     }
 }
 
-pub(crate) fn first_door(outbound_port: u16) -> SocketAddr {
+pub(crate) fn first_redirect(outbound_port: u16) -> SocketAddr {
     (Ipv4Addr::LOCALHOST, outbound_port).into()
 }
 

@@ -14,7 +14,7 @@ use tokio::time::Instant;
 
 use crate::config::address::source_of;
 use crate::lock;
-use crate::telemetry::outcome::{Ending, Outcome};
+use crate::telemetry::outcome::{CloseReason, Outcome};
 
 /// A handshake younger than this may only be far away.
 const STALLED_AFTER: Duration = Duration::from_millis(500);
@@ -25,7 +25,7 @@ const TURNS_PER_CORE: usize = 2;
 /// A listener's label, and a number in order of arrival.
 type Place = (Arc<str>, u64);
 
-pub(crate) struct Crowd {
+pub(crate) struct HandshakeLimiter {
     waiting: Mutex<BTreeMap<Place, (Instant, oneshot::Sender<()>)>>,
     arrivals: AtomicU64,
     hasher: RandomState,
@@ -33,9 +33,9 @@ pub(crate) struct Crowd {
     turns: Semaphore,
 }
 
-struct Leaving<'a>(&'a Crowd, Place);
+struct Registration<'a>(&'a HandshakeLimiter, Place);
 
-impl Crowd {
+impl HandshakeLimiter {
     pub(crate) fn new() -> Self {
         let turns = TURNS_PER_CORE * std::thread::available_parallelism().map_or(1, usize::from);
         Self {
@@ -51,12 +51,12 @@ impl Crowd {
     pub(crate) async fn join<T>(
         &self,
         listener: Arc<str>,
-        handshake: impl Future<Output = Result<T, Ending>>,
-    ) -> Result<T, Ending> {
+        handshake: impl Future<Output = Result<T, CloseReason>>,
+    ) -> Result<T, CloseReason> {
         let place = (listener, self.arrivals.fetch_add(1, Ordering::Relaxed));
         let (holder, evicted) = oneshot::channel();
         lock(&self.waiting).insert(place.clone(), (Instant::now(), holder));
-        let _leaving = Leaving(self, place);
+        let _leaving = Registration(self, place);
         tokio::select! {
             biased;
             done = handshake => done,
@@ -92,7 +92,7 @@ impl Crowd {
     }
 }
 
-impl Drop for Leaving<'_> {
+impl Drop for Registration<'_> {
     fn drop(&mut self) {
         lock(&self.0.waiting).remove(&self.1);
     }
@@ -104,18 +104,21 @@ mod tests {
 
     #[tokio::test]
     async fn another_source_goes_ahead_of_a_flood() {
-        let (crowd, order) = (Arc::new(Crowd::new()), Arc::new(Mutex::new(Vec::new())));
+        let (handshakes, order) =
+            (Arc::new(HandshakeLimiter::new()), Arc::new(Mutex::new(Vec::new())));
         let flood: SocketAddr = "[fd00::1]:1".parse().unwrap();
-        let queue_of =
-            |peer: SocketAddr| crowd.hasher.hash_one(Some(source_of(peer.ip()))) as usize % QUEUES;
+        let queue_of = |peer: SocketAddr| {
+            handshakes.hasher.hash_one(Some(source_of(peer.ip()))) as usize % QUEUES
+        };
         let mut others = (1..=255).map(|host| SocketAddr::from(([10, 0, 0, host], 1)));
         let other = others.find(|other| queue_of(*other) != queue_of(flood)).unwrap();
-        let (mut tasks, turns) = (tokio::task::JoinSet::new(), crowd.turns.available_permits());
-        let held = crowd.turns.acquire_many(turns as u32).await.unwrap();
+        let (mut tasks, turns) =
+            (tokio::task::JoinSet::new(), handshakes.turns.available_permits());
+        let held = handshakes.turns.acquire_many(turns as u32).await.unwrap();
         for peer in vec![flood; 50 * turns].into_iter().chain([other]) {
-            let (crowd, order) = (crowd.clone(), order.clone());
+            let (handshakes, order) = (handshakes.clone(), order.clone());
             tasks.spawn(async move {
-                crowd.wait_for_turn(Some(peer)).await;
+                handshakes.wait_for_turn(Some(peer)).await;
                 lock(&order).push(peer);
             });
             tokio::task::yield_now().await;

@@ -7,7 +7,7 @@ use hyper::{Method, Request, Response, StatusCode, Uri};
 use qshield_qkd::KeyId;
 
 use super::proxy_protocol::Endpoints;
-use crate::telemetry::outcome::{Ending, Outcome};
+use crate::telemetry::outcome::{CloseReason, Outcome};
 
 /// A stream names no destination: the server's settings choose it.
 const AUTHORITY: &str = "upstream:0";
@@ -20,13 +20,13 @@ const DESTINATION: &str = "qshield-destination";
 const REASON: &str = "qshield-reason";
 
 #[derive(Debug, PartialEq)]
-pub(crate) enum Ask {
+pub(crate) enum LinkRequest {
     Stream(Option<Endpoints>),
     Notices,
     Rekey { epoch: u64, key: Option<KeyId> },
 }
 
-impl Ask {
+impl LinkRequest {
     pub(crate) fn encode(&self) -> Request<()> {
         let (method, uri, headers) = match self {
             Self::Stream(None) => (Method::CONNECT, AUTHORITY, Vec::new()),
@@ -48,7 +48,7 @@ impl Ask {
         request
     }
 
-    pub(crate) fn decode<B>(request: &Request<B>) -> Result<Self, Ending> {
+    pub(crate) fn decode<B>(request: &Request<B>) -> Result<Self, CloseReason> {
         let headers = request.headers();
         match (request.method(), request.uri()) {
             (&Method::CONNECT, uri) if uri == AUTHORITY => {
@@ -76,7 +76,7 @@ pub(crate) fn reason_in(headers: &HeaderMap) -> String {
     format!("the server refused: {}", reason.unwrap_or("no reason given"))
 }
 
-fn header<T: FromStr>(headers: &HeaderMap, name: &str) -> Result<Option<T>, Ending> {
+fn header<T: FromStr>(headers: &HeaderMap, name: &str) -> Result<Option<T>, CloseReason> {
     let parse = |value: &HeaderValue| value.to_str().ok()?.parse().ok();
     let malformed = || Outcome::Malformed.because(format_args!("{name} can't be read"));
     headers.get(name).map(|value| parse(value).ok_or_else(malformed)).transpose()

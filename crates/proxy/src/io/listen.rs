@@ -16,7 +16,7 @@ use rustix::process::{Resource, getrlimit};
 use socket2::{Domain, SockRef, Type};
 use tokio::net::{TcpListener, UnixListener};
 
-use super::handshake_limiter::Crowd;
+use super::handshake_limiter::HandshakeLimiter;
 use super::inherited;
 use super::socket::{Socket, Transport, set_keepalive};
 use crate::config::address::{ListenAddress, canonical};
@@ -33,7 +33,7 @@ const RETRY_PAUSE: Duration = Duration::from_millis(50);
 /// accepted and turned away instead of left to hang.
 static SPARE: Mutex<Option<File>> = Mutex::new(None);
 
-pub(crate) struct Bound {
+pub(crate) struct ListenSocket {
     listener: Listener,
     /// With the port that the system picked, if it was asked to.
     pub(crate) address: ListenAddress,
@@ -49,7 +49,7 @@ enum Listener {
 
 pub(crate) type Accepted = (Socket, Option<SocketAddr>);
 
-impl Bound {
+impl ListenSocket {
     /// `[::]` takes IPv4 too, unless `only_v6`.
     pub(crate) fn bind(address: &ListenAddress, only_v6: bool) -> Result<Self> {
         keep_spare();
@@ -102,13 +102,13 @@ impl Bound {
     }
 
     /// As [`Self::accept`]. While descriptors are short, stalled handshakes give theirs up.
-    pub(crate) async fn accept_among(&self, crowd: &Crowd) -> io::Result<Accepted> {
+    pub(crate) async fn accept_among(&self, handshakes: &HandshakeLimiter) -> io::Result<Accepted> {
         let accepted = self.accept().await;
         // The kernel gives out the lowest free number. A client needs two, with its upstream's.
         let is_short =
             !accepted.as_ref().is_ok_and(|(client, _)| client.descriptor() < self.scarce_from);
-        if is_short && crowd.evict_any() {
-            crowd.evict_any();
+        if is_short && handshakes.evict_any() {
+            handshakes.evict_any();
         }
         accepted
     }
@@ -123,7 +123,7 @@ impl Bound {
             match Errno::from_io_error(&error) {
                 Some(Errno::CONNABORTED) => {}
                 Some(Errno::MFILE | Errno::NFILE) => {
-                    match poll_fn(|cx| Poll::Ready(self.turn_away(cx))).await {
+                    match poll_fn(|cx| Poll::Ready(self.reject(cx))).await {
                         Poll::Ready(Ok(())) => return Err(error),
                         Poll::Ready(Err(_)) => tokio::time::sleep(RETRY_PAUSE).await,
                         // The kernel reports the lack of a descriptor even when nobody is waiting.
@@ -135,7 +135,7 @@ impl Bound {
         }
     }
 
-    fn turn_away(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+    fn reject(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         lock(&SPARE).take();
         let dropped = self.poll_accept(cx).map_ok(drop);
         keep_spare();
@@ -158,7 +158,7 @@ impl Bound {
     }
 }
 
-impl Drop for Bound {
+impl Drop for ListenSocket {
     fn drop(&mut self) {
         if let (ListenAddress::Unix(path), false) = (&self.address, self.is_inherited) {
             let _ = fs::remove_file(path);

@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use crate::telemetry::outcome::{Ending, Outcome};
+use crate::telemetry::outcome::{CloseReason, Outcome};
 
 pub(crate) const ALPN: &str = "postgresql";
 
@@ -53,7 +53,7 @@ pub(crate) enum Answer {
 /// Leads a client up to its hello.
 pub(crate) async fn accept_tls(
     client: &mut (impl AsyncRead + AsyncWrite + Unpin),
-) -> Result<Opening, Ending> {
+) -> Result<Opening, CloseReason> {
     let mut start = read_start(client).await?;
     if start == GSS_REQUEST {
         client.write_all(b"N").await?;
@@ -81,7 +81,7 @@ pub(crate) async fn accept_tls(
 pub(crate) async fn read_startup(
     client: &mut (impl AsyncRead + AsyncWrite + Unpin),
     kind: ClientKind,
-) -> Result<Vec<u8>, Ending> {
+) -> Result<Vec<u8>, CloseReason> {
     let mut start = read_start(client).await?;
     if kind == ClientKind::WithCertificate && start[4..] != CANCEL_CODE {
         return Ok(start.to_vec());
@@ -110,7 +110,7 @@ pub(crate) fn is_cancel(packet: &[u8]) -> bool {
 }
 
 /// Tells the client why its login is refused, and gives the same for the log.
-pub(crate) async fn refuse_unauthenticated(client: &mut (impl AsyncWrite + Unpin)) -> Ending {
+pub(crate) async fn refuse_unauthenticated(client: &mut (impl AsyncWrite + Unpin)) -> CloseReason {
     let problem =
         "this gateway refuses a login that has neither a password nor a client certificate";
     let hint = "Have pg_hba.conf ask the gateway's address for scram-sha-256, or give the gateway --client-ca.";
@@ -133,7 +133,7 @@ async fn refuse(
 
 pub(crate) async fn request_tls(
     server: &mut (impl AsyncRead + AsyncWrite + Unpin),
-) -> Result<(), Ending> {
+) -> Result<(), CloseReason> {
     server.write_all(&SSL_REQUEST).await?;
     match server.read_u8().await? {
         b'S' => Ok(()),
@@ -154,7 +154,7 @@ pub(crate) async fn start_session(
     server: &mut (impl AsyncRead + AsyncWrite + Unpin),
     startup: &[u8],
     client: ClientKind,
-) -> Result<Answer, Ending> {
+) -> Result<Answer, CloseReason> {
     server.write_all(startup).await?;
     server.flush().await?;
     let mut answer = Vec::new();
@@ -191,7 +191,7 @@ fn without_channel_binding(request: Vec<u8>) -> Vec<u8> {
     AUTHENTICATION_SASL.iter().chain(kept.flatten()).copied().collect()
 }
 
-async fn read_start(client: &mut (impl AsyncRead + Unpin)) -> Result<[u8; 8], Ending> {
+async fn read_start(client: &mut (impl AsyncRead + Unpin)) -> Result<[u8; 8], CloseReason> {
     let mut start = [0; 8];
     client.read_exact(&mut start).await?;
     Ok(start)
@@ -200,12 +200,12 @@ async fn read_start(client: &mut (impl AsyncRead + Unpin)) -> Result<[u8; 8], En
 async fn read_rest(
     client: &mut (impl AsyncRead + Unpin),
     start: [u8; 8],
-) -> Result<Vec<u8>, Ending> {
+) -> Result<Vec<u8>, CloseReason> {
     let length = u32::from_be_bytes([start[0], start[1], start[2], start[3]]);
     Ok([&start[..], &read_body(client, length, start.len()).await?].concat())
 }
 
-async fn read_message(server: &mut (impl AsyncRead + Unpin)) -> Result<(u8, Vec<u8>), Ending> {
+async fn read_message(server: &mut (impl AsyncRead + Unpin)) -> Result<(u8, Vec<u8>), CloseReason> {
     let (kind, length) = (server.read_u8().await?, server.read_u32().await?);
     Ok((kind, read_body(server, length, 4).await?))
 }
@@ -215,7 +215,7 @@ async fn read_body(
     from: &mut (impl AsyncRead + Unpin),
     length: u32,
     taken: usize,
-) -> Result<Vec<u8>, Ending> {
+) -> Result<Vec<u8>, CloseReason> {
     let remaining = (length as usize).checked_sub(taken).filter(|count| *count <= MAX_PACKET_BYTES);
     let reason = "not a PostgreSQL startup exchange, or a packet of over 10,000 bytes";
     let mut body = vec![0; remaining.ok_or_else(|| Outcome::Malformed.because(reason))?];

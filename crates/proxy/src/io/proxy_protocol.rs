@@ -8,7 +8,7 @@ use qshield_tls::Session;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use crate::config::address::canonical;
-use crate::telemetry::outcome::{Ending, Outcome};
+use crate::telemetry::outcome::{CloseReason, Outcome};
 
 const SSL_GROUP: u8 = 0x26;
 /// From the range that the protocol leaves to applications.
@@ -21,7 +21,9 @@ const CERTIFICATE_IN_SESSION: u8 = 0x04;
 pub(crate) type Endpoints = (SocketAddr, SocketAddr);
 
 /// Reads one header and no more. It has no endpoints if the sender speaks for itself.
-pub(crate) async fn read(from: &mut (impl AsyncRead + Unpin)) -> Result<Option<Endpoints>, Ending> {
+pub(crate) async fn read(
+    from: &mut (impl AsyncRead + Unpin),
+) -> Result<Option<Endpoints>, CloseReason> {
     let mut bytes = vec![0; 16];
     from.read_exact(&mut bytes[..5]).await?;
     if !v2::PROTOCOL_PREFIX.starts_with(&bytes[..5]) {
@@ -117,7 +119,7 @@ mod tests {
 
     use super::*;
 
-    fn read_now(bytes: &mut &[u8]) -> Result<Option<Endpoints>, Ending> {
+    fn read_now(bytes: &mut &[u8]) -> Result<Option<Endpoints>, CloseReason> {
         tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(read(bytes))
     }
 

@@ -12,13 +12,13 @@ use tokio::time::{Instant, sleep_until};
 
 use super::socket::Stream;
 use crate::telemetry::access_line::Traffic;
-use crate::telemetry::outcome::{Ending, Outcome};
+use crate::telemetry::outcome::{CloseReason, Outcome};
 
 const CHUNK_BYTES: usize = 256 << 10;
 /// After this many reads a busy connection lets the others run.
 const READS_PER_TURN: usize = 8;
 /// How long the last words of a peer that has reset may take to reach the other.
-const LAST_WORDS: Duration = Duration::from_secs(1);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 /// Nothing reads a socket after its end-of-file, or while its bytes wait for the other side, so it
 /// is asked this often whether it has failed.
 const PROBE_INTERVAL: Duration = Duration::from_secs(5);
@@ -35,7 +35,7 @@ pub(crate) struct Relay {
     from_upstream: Direction,
     last_moved: Instant,
     /// A write failed. The other direction has until this time to deliver what it has.
-    broken: Option<Box<(Ending, Instant)>>,
+    broken: Option<Box<(CloseReason, Instant)>>,
 }
 
 #[derive(Default)]
@@ -99,7 +99,7 @@ impl Relay {
     }
 
     /// Relays until both directions have closed. It may be cancelled and called again.
-    pub(crate) async fn run(&mut self, idle_timeout: Option<Duration>) -> Result<(), Ending> {
+    pub(crate) async fn run(&mut self, idle_timeout: Option<Duration>) -> Result<(), CloseReason> {
         if idle_timeout.is_some() {
             [&self.client, &self.upstream].iter().for_each(|stream| stream.socket().queue_little());
         }
@@ -137,7 +137,7 @@ impl Relay {
         &mut self,
         cx: &mut Context<'_>,
         probes: bool,
-    ) -> Poll<Result<(), Ending>> {
+    ) -> Poll<Result<(), CloseReason>> {
         use Outcome::{ClientAborted, PeerRefused, UpstreamAborted};
         let before = (self.closed_directions(), self.progress());
         for client_sends in [true, false] {
@@ -168,7 +168,7 @@ impl Relay {
                 }
                 Poll::Ready(Err(Fault::Write(error))) => {
                     direction.state = State::Closed;
-                    let deadline = Instant::now() + LAST_WORDS;
+                    let deadline = Instant::now() + FLUSH_TIMEOUT;
                     self.broken
                         .get_or_insert_with(|| Box::new((receiver.because(error), deadline)));
                 }
@@ -198,7 +198,7 @@ impl Relay {
         if same { Poll::Pending } else { Poll::Ready(Ok(())) }
     }
 
-    fn check_timers(&mut self, idle_timeout: Option<Duration>) -> Result<(), Ending> {
+    fn check_timers(&mut self, idle_timeout: Option<Duration>) -> Result<(), CloseReason> {
         let now = Instant::now();
         if let Some(broken) = self.broken.take_if(|broken| broken.1 <= now) {
             return Err(broken.0);
@@ -299,8 +299,8 @@ impl Direction {
             }
             let bytes = chunk.filled();
             self.bytes += bytes.len() as u64;
-            let has_last_words = !bytes.is_empty() || to.session().is_some();
-            if trust_end && has_last_words && matches!(self.state, State::Ended(Ok(()))) {
+            let has_final_bytes = !bytes.is_empty() || to.session().is_some();
+            if trust_end && has_final_bytes && matches!(self.state, State::Ended(Ok(()))) {
                 to.socket().hold_until_shutdown();
             }
             if bytes.is_empty() {

@@ -16,7 +16,7 @@ use tokio::sync::watch;
 use super::link_request::reason_in;
 
 /// How long what was written before an abort may take to get onto the link.
-const LAST_WORDS: Duration = Duration::from_secs(1);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// It resets the far end when dropped, unless both directions had ended.
 pub(crate) struct Tunnel {
@@ -231,7 +231,7 @@ impl Drop for Tunnel {
             Some(runtime) => {
                 let queued = self.queued.clone();
                 runtime.spawn(async move {
-                    let _ = tokio::time::timeout(LAST_WORDS, queued.closed()).await;
+                    let _ = tokio::time::timeout(FLUSH_TIMEOUT, queued.closed()).await;
                     outgoing.send_reset(Reason::CONNECT_ERROR);
                 });
             }

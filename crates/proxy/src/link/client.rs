@@ -12,120 +12,126 @@ use qshield_tls::{ServerName, Successor};
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use super::dialling::{Greeted, Http2, Notices};
-use super::link_log::Journal;
+use super::dialling::{EstablishedLink, Http2, Notices};
+use super::link_log::LinkLog;
 use super::notice::Notice;
-use super::pings::Pulse;
-use super::pool_supply::Home;
-use super::rekey::{self, Setback};
-use super::rekey_scheduler::{Initiative, Means};
-use super::session_monitor::{Warden, next_settings};
-use super::transport::Wire;
-use crate::io::link_state::{Gate, Link};
+use super::pings::Keepalive;
+use super::pool_supply::PoolOwner;
+use super::rekey::{self, RekeyFailure};
+use super::rekey_scheduler::{RekeyContext, RekeyScheduler};
+use super::session_monitor::{SessionMonitor, next_settings};
+use super::transport::LinkTransport;
+use crate::io::link_state::{AdmissionState, Link};
 use crate::io::relay::until;
-use crate::telemetry::outcome::{Ending, Outcome};
-use crate::upstream::link_pool::Berth;
+use crate::telemetry::outcome::{CloseReason, Outcome};
+use crate::upstream::link_pool::PooledLink;
 
 /// How long a link stays open with no stream, if it isn't its upstream's only one.
 const SURPLUS_IDLE: Duration = Duration::from_secs(60);
 /// Well short of the 2^30 that HTTP/2 has numbers for.
-const STREAMS_IN_A_LIFE: u64 = 1 << 29;
+const MAX_STREAMS_EVER: u64 = 1 << 29;
 
 struct Client {
-    home: Home,
+    owner: PoolOwner,
     link: Arc<Link>,
-    wire: Wire,
+    transport: LinkTransport,
     name: ServerName<'static>,
     /// Dropped to close the link.
-    berth: Option<Berth>,
+    pooled: Option<PooledLink>,
     notices: Notices,
     notice: Notice,
-    warden: Warden,
-    journal: Journal,
-    initiative: Initiative,
+    monitor: SessionMonitor,
+    log: LinkLog,
+    scheduler: RekeyScheduler,
     /// Until the link first takes streams.
-    opening: Option<oneshot::Sender<Ending>>,
-    held_until: Option<Instant>,
+    opening: Option<oneshot::Sender<CloseReason>>,
+    paused_until: Option<Instant>,
     /// How many streams it had opened when last seen in use, and when that was.
     last_used: (u64, Instant),
 }
 
 /// Runs a link until it closes. `opening` is dropped once the link is in its lane, or told why not.
-pub(super) async fn run(greeted: Greeted, home: Home, opening: oneshot::Sender<Ending>) {
-    let Greeted { wire, name, mut http2, berth, notices, notice, warden } = greeted;
-    let link = berth.link.clone();
+pub(super) async fn run(
+    established: EstablishedLink,
+    owner: PoolOwner,
+    opening: oneshot::Sender<CloseReason>,
+) {
+    let EstablishedLink { transport, name, mut http2, pooled, notices, notice, monitor } =
+        established;
+    let link = pooled.link.clone();
     let mut client = Client {
-        journal: Journal::of_client(link.clone(), home.lane.upstream.clone(), home.shared.clone()),
-        home,
+        log: LinkLog::of_client(link.clone(), owner.pool.upstream.clone(), owner.shared.clone()),
+        owner,
         link,
-        wire,
+        transport,
         name,
-        berth: Some(berth),
+        pooled: Some(pooled),
         notices,
         notice,
-        warden,
-        initiative: Initiative::new(),
+        monitor,
+        scheduler: RekeyScheduler::new(),
         opening: Some(opening),
-        held_until: None,
+        paused_until: None,
         last_used: (0, Instant::now()),
     };
-    client.journal.opened(&client.warden.settings);
-    client.tell_if_unkeyed();
+    client.log.opened(&client.monitor.settings);
+    client.log_if_unkeyed();
     let ended = client.run(&mut http2).await;
     client.link.end(ended.as_ref().err());
-    client.home.lane.remove(&client.link);
+    client.owner.pool.remove(&client.link);
     drop(http2);
-    client.journal.closed(&client.warden.settings, ended.as_ref().err());
+    client.log.closed(&client.monitor.settings, ended.as_ref().err());
     if let Some(opening) = client.opening.take() {
-        let why = ended.clone().err().or(client.warden.leaving.take());
-        let _ = opening.send(why.unwrap_or_else(|| client.wire.blame("it closed at once")));
+        let why = ended.clone().err().or(client.monitor.leaving.take());
+        let _ =
+            opening.send(why.unwrap_or_else(|| client.transport.close_reason("it closed at once")));
     }
     if ended.is_ok() {
-        client.wire.clone().linger().await;
+        client.transport.clone().linger().await;
     }
 }
 
 impl Client {
-    async fn run(&mut self, http2: &mut Http2) -> Result<(), Ending> {
-        let mut pulse = Pulse::new(http2.ping_pong());
+    async fn run(&mut self, http2: &mut Http2) -> Result<(), CloseReason> {
+        let mut keepalive = Keepalive::new(http2.ping_pong());
         loop {
-            pulse.beat(&self.wire, self.warden.settings.service.limits.keepalive())?;
-            if pulse.is_doubtful() {
+            keepalive.tick(&self.transport, self.monitor.settings.service.limits.keepalive())?;
+            if keepalive.is_unresponsive() {
                 self.leave("the link fell silent");
                 self.link.silence.notify_waiters();
             }
-            self.review()?;
-            let times = [self.warden.next_time(), self.initiative.next_time(), self.held_until];
-            let next_time = times.into_iter().flatten().chain([pulse.next]).min();
-            let is_leaving = self.warden.leaving.is_some();
-            let is_stopping = !is_leaving && self.warden.settings.closing.is_some();
-            let may_close = is_leaving && self.berth.is_some() && self.initiative.plan.is_none();
+            self.update()?;
+            let times = [self.monitor.next_time(), self.scheduler.next_time(), self.paused_until];
+            let next_time = times.into_iter().flatten().chain([keepalive.next]).min();
+            let is_leaving = self.monitor.leaving.is_some();
+            let is_stopping = !is_leaving && self.monitor.settings.closing.is_some();
+            let may_close = is_leaving && self.pooled.is_some() && self.scheduler.plan.is_none();
             let epoch = self.link.present().1;
             let traffic = poll_fn(|cx| match Pin::new(&mut *http2).poll(cx) {
-                Poll::Ready(ended) => Poll::Ready(self.wire.verdict(ended).map(|()| true)),
-                Poll::Pending => self.wire.poll_past(epoch, cx).map_ok(|()| false),
+                Poll::Ready(ended) => Poll::Ready(self.transport.verdict(ended).map(|()| true)),
+                Poll::Pending => self.transport.poll_past(epoch, cx).map_ok(|()| false),
             });
             // Traffic goes last, or under load it would use up every turn.
             tokio::select! {
                 biased;
-                settings = next_settings(&mut self.home.current) => {
-                    self.warden.adopt(settings);
-                    self.journal.show(&self.warden.settings);
-                    self.initiative.retry_now();
+                settings = next_settings(&mut self.owner.current) => {
+                    self.monitor.adopt(settings);
+                    self.log.show(&self.monitor.settings);
+                    self.scheduler.retry_now();
                 }
                 () = until(next_time) => {}
                 notice = self.notices.next() => match notice {
-                    Ok(notice) => self.hear(notice),
-                    Err(ending) => self.warden.leave(ending),
+                    Ok(notice) => self.on_notice(notice),
+                    Err(ending) => self.monitor.leave(ending),
                 },
-                outcome = rekey::outcome_of(&mut self.initiative.underway) => self.conclude(outcome)?,
-                () = self.home.listener.closed(), if is_stopping => self.leave("its listener closed"),
-                () = self.link.seats.closed(), if may_close => {
-                    (self.berth, self.notices) = Default::default();
+                outcome = rekey::outcome_of(&mut self.scheduler.pending) => self.on_rekey_done(outcome)?,
+                () = self.owner.listener.closed(), if is_stopping => self.leave("its listener closed"),
+                () = self.link.open_streams.closed(), if may_close => {
+                    (self.pooled, self.notices) = Default::default();
                 }
-                has_closed = traffic => match (has_closed?, &self.berth) {
+                has_closed = traffic => match (has_closed?, &self.pooled) {
                     (true, None) => return Ok(()),
-                    (true, Some(_)) => return Err(self.wire.blame("the server closed it")),
+                    (true, Some(_)) => return Err(self.transport.close_reason("the server closed it")),
                     (false, _) => {}
                 },
             }
@@ -133,16 +139,16 @@ impl Client {
     }
 
     /// Catches up with a switch of keys and with the time, and acts on them.
-    fn review(&mut self) -> Result<(), Ending> {
-        if self.link.follow(&self.wire)
-            && let Some(plan) = self.initiative.succeeded()
+    fn update(&mut self) -> Result<(), CloseReason> {
+        if self.link.follow(&self.transport)
+            && let Some(plan) = self.scheduler.succeeded()
         {
-            self.warden.succeed(self.link.present().0, plan.basis);
-            self.journal.rekeyed(&self.warden.settings, plan.cause);
-            self.tell_if_unkeyed();
+            self.monitor.succeed(self.link.present().0, plan.params);
+            self.log.rekeyed(&self.monitor.settings, plan.cause);
+            self.log_if_unkeyed();
         }
-        self.warden.tick()?;
-        self.initiative.tick();
+        self.monitor.tick()?;
+        self.scheduler.tick();
         self.leave_if_due();
         let is_news = self.notice.epoch == self.link.present().1;
         let notice = Notice {
@@ -150,40 +156,46 @@ impl Client {
             is_paused: is_news && self.notice.is_paused,
             ..self.notice
         };
-        let is_needed = self.warden.leaving.is_none() || self.link.streams() > 0;
+        let is_needed = self.monitor.leaving.is_none() || self.link.streams() > 0;
         if let Some(plan) =
-            is_needed.then(|| self.initiative.decide(&self.warden, notice)).flatten()
-            && let Some(berth) = &self.berth
+            is_needed.then(|| self.scheduler.decide(&self.monitor, notice)).flatten()
+            && let Some(pooled) = &self.pooled
         {
-            let (opener, binding) = (berth.opener.clone(), self.wire.stream().binding()?);
-            let means =
-                Means { opener, binding, name: self.name.clone(), lane: self.home.lane.clone() };
-            self.initiative.begin(plan, means, &self.warden);
+            let (opener, binding) = (pooled.opener.clone(), self.transport.stream().binding()?);
+            let context = RekeyContext {
+                opener,
+                binding,
+                name: self.name.clone(),
+                pool: self.owner.pool.clone(),
+            };
+            self.scheduler.begin(plan, context, &self.monitor);
         }
         let awaits_first_key = self.opening.is_some()
-            && self.initiative.plan.as_ref().is_some_and(|plan| plan.takes_key());
-        self.set_gate(self.warden.breach().is_some() || notice.is_paused || awaits_first_key)
+            && self.scheduler.plan.as_ref().is_some_and(|plan| plan.takes_key());
+        self.set_admission(
+            self.monitor.violation().is_some() || notice.is_paused || awaits_first_key,
+        )
     }
 
-    fn set_gate(&mut self, is_held: bool) -> Result<(), Ending> {
-        let gate = match &self.warden.leaving {
+    fn set_admission(&mut self, is_paused: bool) -> Result<(), CloseReason> {
+        let admission = match &self.monitor.leaving {
             Some(why) if self.opening.is_some() => return Err(why.clone()),
-            Some(why) => Gate::Shut(why.clone()),
-            None if is_held => Gate::Held,
-            None => Gate::Open,
+            Some(why) => AdmissionState::Closed(why.clone()),
+            None if is_paused => AdmissionState::Paused,
+            None => AdmissionState::Open,
         };
-        let for_key = self.warden.qkd().map_or(Duration::ZERO, |_| 2 * Manager::TIME_LIMIT);
-        let patience = self.warden.settings.service.limits.handshake_timeout() + for_key;
-        self.held_until = (gate == Gate::Held)
-            .then(|| self.held_until.unwrap_or_else(|| Instant::now() + patience));
-        if self.link.set_gate(gate.clone(), self.warden.settings.since) {
-            match (gate, &self.berth) {
-                (Gate::Open, Some(berth)) => {
-                    self.home.lane.offer(berth);
+        let for_key = self.monitor.qkd().map_or(Duration::ZERO, |_| 2 * Manager::TIME_LIMIT);
+        let time_limit = self.monitor.settings.service.limits.handshake_timeout() + for_key;
+        self.paused_until = (admission == AdmissionState::Paused)
+            .then(|| self.paused_until.unwrap_or_else(|| Instant::now() + time_limit));
+        if self.link.set_admission(admission.clone(), self.monitor.settings.since) {
+            match (admission, &self.pooled) {
+                (AdmissionState::Open, Some(pooled)) => {
+                    self.owner.pool.offer(pooled);
                     self.opening = None;
                 }
-                (Gate::Held, _) => {}
-                _ => self.home.lane.remove(&self.link),
+                (AdmissionState::Paused, _) => {}
+                _ => self.owner.pool.remove(&self.link),
             }
         }
         Ok(())
@@ -194,47 +206,51 @@ impl Client {
         if self.link.streams() > 0 || opened != self.last_used.0 {
             self.last_used = (opened, now);
         }
-        let is_surplus = now > self.last_used.1 + SURPLUS_IDLE && !self.home.lane.leads(&self.link);
+        let is_surplus =
+            now > self.last_used.1 + SURPLUS_IDLE && !self.owner.pool.leads(&self.link);
         if self.notice.is_leaving {
             self.leave("the server is closing the link");
-        } else if !self.warden.settings.lanes.has(&self.home.lane) {
+        } else if !self.monitor.settings.link_pools.has(&self.owner.pool) {
             self.leave("its upstream is no longer listed");
-        } else if is_surplus || opened > STREAMS_IN_A_LIFE {
+        } else if is_surplus || opened > MAX_STREAMS_EVER {
             self.leave("the link has served its time");
-        } else if self.held_until.is_some_and(|time| time <= now) {
-            self.warden
+        } else if self.paused_until.is_some_and(|time| time <= now) {
+            self.monitor
                 .leave(Outcome::HandshakeTimeout.because("a re-key wasn't finished in time"));
         }
     }
 
     fn leave(&mut self, reason: &str) {
-        self.warden.leave(Outcome::LinkLost.because(reason));
+        self.monitor.leave(Outcome::LinkLost.because(reason));
     }
 
-    fn hear(&mut self, notice: Notice) {
+    fn on_notice(&mut self, notice: Notice) {
         if std::mem::replace(&mut self.notice, notice) != notice {
-            self.initiative.retry_now();
+            self.scheduler.retry_now();
         }
     }
 
-    fn conclude(&mut self, outcome: Result<Successor, Setback>) -> Result<(), Ending> {
-        let setback = match outcome {
-            Ok(next) => return Ok(self.wire.stream().switch_to(next)?),
-            Err(setback) => setback,
+    fn on_rekey_done(
+        &mut self,
+        outcome: Result<Successor, RekeyFailure>,
+    ) -> Result<(), CloseReason> {
+        let failure = match outcome {
+            Ok(next) => return Ok(self.transport.stream().switch_to(next)?),
+            Err(failure) => failure,
         };
-        let (cause, falls_back) = self.initiative.failed(setback.ending());
-        self.journal.rekey_failed(&self.warden.settings, cause, setback.ending());
+        let (cause, falls_back) = self.scheduler.failed(failure.ending());
+        self.log.rekey_failed(&self.monitor.settings, cause, failure.ending());
         // New streams are better off with a fresh dial, and with its reason if that fails too.
-        if self.held_until.is_some() && !falls_back {
-            self.warden.leave(setback.ending().clone());
+        if self.paused_until.is_some() && !falls_back {
+            self.monitor.leave(failure.ending().clone());
         }
-        self.warden.suffer(setback)
+        self.monitor.on_rekey_error(failure)
     }
 
     /// The other ways of going without a preferred key show as a failed re-key.
-    fn tell_if_unkeyed(&self) {
-        if self.warden.qkd().is_some_and(|qkd| !qkd.is_required) && !self.notice.has_qkd {
-            self.journal.unkeyed(&self.warden.settings, "the server has no key manager");
+    fn log_if_unkeyed(&self) {
+        if self.monitor.qkd().is_some_and(|qkd| !qkd.is_required) && !self.notice.has_qkd {
+            self.log.unkeyed(&self.monitor.settings, "the server has no key manager");
         }
     }
 }

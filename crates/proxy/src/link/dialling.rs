@@ -6,29 +6,29 @@ use bytes::Bytes;
 use qshield_tls::ServerName;
 
 use super::notice::Notice;
-use super::session_monitor::Warden;
-use super::transport::{self, Wire};
-use crate::io::link_request::Ask;
+use super::session_monitor::SessionMonitor;
+use super::transport::{self, LinkTransport};
+use crate::io::link_request::LinkRequest;
 use crate::io::link_state::Link;
 use crate::io::tunnel::Tunnel;
 use crate::server::connection::in_time;
-use crate::server::gateway::Current;
-use crate::telemetry::outcome::{Ending, Outcome};
-use crate::upstream::link_pool::Berth;
+use crate::server::gateway::ListenerState;
+use crate::telemetry::outcome::{CloseReason, Outcome};
+use crate::upstream::link_pool::PooledLink;
 
-pub(super) type Http2 = h2::client::Connection<Wire, Bytes>;
-type NextNotice = Pin<Box<dyn Future<Output = Result<(Notice, Tunnel), Ending>> + Send>>;
+pub(super) type Http2 = h2::client::Connection<LinkTransport, Bytes>;
+type NextNotice = Pin<Box<dyn Future<Output = Result<(Notice, Tunnel), CloseReason>> + Send>>;
 
 /// A link whose server has admitted us.
-pub(super) struct Greeted {
-    pub(super) wire: Wire,
+pub(super) struct EstablishedLink {
+    pub(super) transport: LinkTransport,
     /// What it was dialled as.
     pub(super) name: ServerName<'static>,
     pub(super) http2: Http2,
-    pub(super) berth: Berth,
+    pub(super) pooled: PooledLink,
     pub(super) notices: Notices,
     pub(super) notice: Notice,
-    pub(super) warden: Warden,
+    pub(super) monitor: SessionMonitor,
 }
 
 /// The server's notices after its first. After an error no more come.
@@ -41,7 +41,7 @@ impl Notices {
     }
 
     /// It may be cancelled and called again.
-    pub(super) async fn next(&mut self) -> Result<Notice, Ending> {
+    pub(super) async fn next(&mut self) -> Result<Notice, CloseReason> {
         let Some(next) = &mut self.0 else { return std::future::pending().await };
         let (notice, stream) = next.await.inspect_err(|_| self.0 = None)?;
         *self = Self::on(stream);
@@ -49,18 +49,21 @@ impl Notices {
     }
 }
 
-pub(super) async fn dial(upstream: &str, settings: Current) -> Result<Greeted, Ending> {
+pub(super) async fn dial(
+    upstream: &str,
+    settings: ListenerState,
+) -> Result<EstablishedLink, CloseReason> {
     let service = settings.service.clone();
     let route = service.route(None).ok_or_else(|| Outcome::NoRoute.because("its route is gone"))?;
     let (first, name) = route.upstreams.dial_link(upstream, &settings).await?;
-    let mut wire = Wire::new(first);
-    let transcript = wire.stream().transcript().clone();
+    let mut transport = LinkTransport::new(first);
+    let transcript = transport.stream().transcript().clone();
     let link = Link::new(transcript.clone(), settings.since);
-    let warden = Warden::new(settings, transcript)?;
+    let monitor = SessionMonitor::new(settings, transcript)?;
     in_time(service.limits.handshake_timeout(), async move {
         // A server that refuses our certificate says so in place of this.
-        let notice = Notice::read(&mut wire).await;
-        let notice = notice.map_err(|ending| wire.verdict(Ok(())).err().unwrap_or(ending))?;
+        let notice = Notice::read(&mut transport).await;
+        let notice = notice.map_err(|ending| transport.verdict(Ok(())).err().unwrap_or(ending))?;
         let handshake = h2::client::Builder::new()
             .initial_window_size(transport::STREAM_WINDOW)
             .initial_connection_window_size(transport::LINK_WINDOW)
@@ -72,11 +75,11 @@ pub(super) async fn dial(upstream: &str, settings: Current) -> Result<Greeted, E
             .reset_stream_duration(transport::RESET_MEMORY)
             .max_local_error_reset_streams(transport::MAX_STRAY_FRAMES)
             .enable_push(false)
-            .handshake(wire.clone());
-        let (opener, http2) = handshake.await.map_err(|error| wire.blame(error))?;
-        let berth = Berth { link, opener };
-        let notices = Notices::on(berth.ask(&Ask::Notices)?);
-        Ok(Greeted { wire, name, http2, berth, notices, notice, warden })
+            .handshake(transport.clone());
+        let (opener, http2) = handshake.await.map_err(|error| transport.close_reason(error))?;
+        let pooled = PooledLink { link, opener };
+        let notices = Notices::on(pooled.request(&LinkRequest::Notices)?);
+        Ok(EstablishedLink { transport, name, http2, pooled, notices, notice, monitor })
     })
     .await
 }

@@ -3,7 +3,7 @@
 use hyper::Request;
 
 use super::notice::Notice;
-use crate::io::link_request::{Ask, reason_in};
+use crate::io::link_request::{LinkRequest, reason_in};
 
 pub(crate) async fn notice(bytes: &[u8]) {
     if let Ok(notice) = Notice::read(&mut &*bytes).await {
@@ -13,7 +13,7 @@ pub(crate) async fn notice(bytes: &[u8]) {
 
 pub(crate) fn request(request: &Request<()>) {
     reason_in(request.headers());
-    if let Ok(ask) = Ask::decode(request) {
-        assert_eq!(Ask::decode(&ask.encode()).ok(), Some(ask));
+    if let Ok(request) = LinkRequest::decode(request) {
+        assert_eq!(LinkRequest::decode(&request.encode()).ok(), Some(request));
     }
 }

@@ -7,7 +7,7 @@ use qshield_pki::{Credential, Usage};
 use qshield_tls::{Client, Established, Policy, Server, Transcript};
 use tokio::time::Instant;
 
-use crate::server::gateway::Current;
+use crate::server::gateway::ListenerState;
 use crate::state::service::{Service, Violation};
 use crate::upstream::qkd::Qkd;
 
@@ -24,7 +24,7 @@ pub(crate) struct LinkClient<'a> {
     pub(crate) qkd: Option<&'a Arc<Qkd>>,
 }
 
-pub(super) struct Terms<'a> {
+pub(super) struct LinkConfig<'a> {
     pub(super) policy: &'a Arc<Policy>,
     pub(super) qkd: Option<&'a Arc<Qkd>>,
     credentials: Vec<&'a Credential>,
@@ -34,7 +34,7 @@ pub(super) struct Terms<'a> {
 
 /// What a session was made from. When that changes, a new session may come out better.
 #[derive(Clone)]
-pub(super) struct Basis {
+pub(super) struct SessionParams {
     /// When those settings took effect.
     pub(super) since: Instant,
     /// When its handshake began. Its age counts from then, however late the client switches to it.
@@ -65,7 +65,7 @@ pub(super) fn qkd_for<'a>(service: &'a Service, session: &Transcript) -> Option<
     }
 }
 
-impl<'a> Terms<'a> {
+impl<'a> LinkConfig<'a> {
     /// An error is one that no re-key can mend.
     pub(super) fn of(service: &'a Service, session: &Transcript) -> Result<Self, Violation> {
         if session.session().our_end == Usage::Server {
@@ -86,8 +86,8 @@ impl<'a> Terms<'a> {
         })
     }
 
-    pub(super) fn basis(&self, settings: &Current) -> Basis {
-        Basis {
+    pub(super) fn params(&self, settings: &ListenerState) -> SessionParams {
+        SessionParams {
             since: settings.since,
             began: Instant::now(),
             first_group: self.policy.key_exchange().first().copied(),
@@ -96,9 +96,9 @@ impl<'a> Terms<'a> {
     }
 }
 
-impl Basis {
+impl SessionParams {
     /// For a session that begins under `settings`.
-    pub(super) fn of(settings: &Current, session: &Transcript) -> Result<Self, Violation> {
-        Ok(Terms::of(&settings.service, session)?.basis(settings))
+    pub(super) fn of(settings: &ListenerState, session: &Transcript) -> Result<Self, Violation> {
+        Ok(LinkConfig::of(&settings.service, session)?.params(settings))
     }
 }

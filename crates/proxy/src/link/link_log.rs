@@ -9,19 +9,19 @@ use serde::Serialize;
 
 use super::session_monitor::Cause;
 use crate::io::link_state::Link;
-use crate::server::gateway::{Current, Shared};
+use crate::server::gateway::{GatewayContext, ListenerState};
 use crate::telemetry::access_line::{Tls, timestamp};
-use crate::telemetry::metrics::{Role, ShownLink};
-use crate::telemetry::outcome::{Ending, Outcome};
+use crate::telemetry::metrics::{LinkSeries, Role};
+use crate::telemetry::outcome::{CloseReason, Outcome};
 
-pub(super) struct Journal {
+pub(super) struct LinkLog {
     link: Arc<Link>,
     role: Role,
     /// A client's address, or else the upstream's.
     peer: Option<SocketAddr>,
     upstream: Option<Arc<str>>,
-    shared: Arc<Shared>,
-    shown: Option<ShownLink>,
+    shared: Arc<GatewayContext>,
+    shown: Option<LinkSeries>,
 }
 
 #[derive(Serialize)]
@@ -48,25 +48,29 @@ struct Line<'a> {
     suppressed: Option<u64>,
 }
 
-impl Journal {
+impl LinkLog {
     pub(super) fn of_server(
         link: Arc<Link>,
         peer: Option<SocketAddr>,
-        shared: Arc<Shared>,
+        shared: Arc<GatewayContext>,
     ) -> Self {
         Self { link, role: Role::Server, peer, upstream: None, shared, shown: None }
     }
 
-    pub(super) fn of_client(link: Arc<Link>, upstream: Arc<str>, shared: Arc<Shared>) -> Self {
+    pub(super) fn of_client(
+        link: Arc<Link>,
+        upstream: Arc<str>,
+        shared: Arc<GatewayContext>,
+    ) -> Self {
         Self { link, role: Role::Client, peer: None, upstream: Some(upstream), shared, shown: None }
     }
 
-    pub(super) fn opened(&mut self, settings: &Current) {
+    pub(super) fn opened(&mut self, settings: &ListenerState) {
         self.show(settings);
         self.write(settings, "opened", None, None);
     }
 
-    pub(super) fn rekeyed(&mut self, settings: &Current, cause: Cause) {
+    pub(super) fn rekeyed(&mut self, settings: &ListenerState, cause: Cause) {
         let (transcript, _) = self.link.present();
         settings.metrics.rekey(self.role, Ok(transcript.session()));
         if transcript.session().has_qkd_key {
@@ -76,33 +80,38 @@ impl Journal {
         self.write(settings, "rekeyed", Some(cause), None);
     }
 
-    pub(super) fn rekey_failed(&self, settings: &Current, cause: Cause, ending: &Ending) {
+    pub(super) fn rekey_failed(
+        &self,
+        settings: &ListenerState,
+        cause: Cause,
+        ending: &CloseReason,
+    ) {
         settings.metrics.rekey(self.role, Err(ending));
         self.count_failure(settings, ending);
         self.write(settings, "rekey_failed", Some(cause), Some(ending));
     }
 
     /// The link carries on with post-quantum keys alone, although QKD is preferred.
-    pub(super) fn unkeyed(&self, settings: &Current, reason: &str) {
+    pub(super) fn unkeyed(&self, settings: &ListenerState, reason: &str) {
         let ending = Outcome::NoQkdKey.because(reason);
         self.count_failure(settings, &ending);
         self.write(settings, "unkeyed", None, Some(&ending));
     }
 
-    pub(super) fn closed(&mut self, settings: &Current, ending: Option<&Ending>) {
+    pub(super) fn closed(&mut self, settings: &ListenerState, ending: Option<&CloseReason>) {
         self.shown = None;
         self.write(settings, "closed", None, ending);
     }
 
     /// Also after a reload, which may have changed the listener's label.
-    pub(super) fn show(&mut self, settings: &Current) {
+    pub(super) fn show(&mut self, settings: &ListenerState) {
         let (transcript, rekeys) = self.link.present();
         self.shown = None;
         self.shown =
             Some(settings.metrics.show_link(self.role, self.link.id, transcript.session(), rekeys));
     }
 
-    fn count_failure(&self, settings: &Current, ending: &Ending) {
+    fn count_failure(&self, settings: &ListenerState, ending: &CloseReason) {
         if ending.outcome.is_about_qkd() {
             settings.metrics.qkd_key("missing");
         }
@@ -113,10 +122,10 @@ impl Journal {
 
     fn write(
         &self,
-        settings: &Current,
+        settings: &ListenerState,
         change: &'static str,
         cause: Option<Cause>,
-        ending: Option<&Ending>,
+        ending: Option<&CloseReason>,
     ) {
         let (log, listener) = (&self.shared.access_log, &settings.metrics.label);
         // A peer can repeat these at will, so they share the limit on refusals.

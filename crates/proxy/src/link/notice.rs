@@ -6,7 +6,7 @@ use bytes::Bytes;
 use h2::SendStream;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use crate::telemetry::outcome::{Ending, Outcome};
+use crate::telemetry::outcome::{CloseReason, Outcome};
 
 /// Each notice replaces the one before it.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
@@ -34,14 +34,14 @@ impl Notice {
         bytes
     }
 
-    pub(super) async fn read(from: &mut (impl AsyncRead + Unpin)) -> Result<Self, Ending> {
+    pub(super) async fn read(from: &mut (impl AsyncRead + Unpin)) -> Result<Self, CloseReason> {
         let mut bytes = [0; Self::BYTES];
         from.read_exact(&mut bytes).await?;
         Self::decode(bytes)
     }
 
     /// A flag that this version doesn't know could be a demand, so it is refused.
-    fn decode([epoch @ .., flags]: [u8; Self::BYTES]) -> Result<Self, Ending> {
+    fn decode([epoch @ .., flags]: [u8; Self::BYTES]) -> Result<Self, CloseReason> {
         if flags >> 5 != 0 {
             return Err(Outcome::Malformed.because("the server sent an unknown notice"));
         }

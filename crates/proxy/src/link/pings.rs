@@ -6,39 +6,43 @@ use std::time::Duration;
 use h2::{Ping, PingPong};
 use tokio::time::Instant;
 
-use super::transport::Wire;
-use crate::telemetry::outcome::{Ending, Outcome};
+use super::transport::LinkTransport;
+use crate::telemetry::outcome::{CloseReason, Outcome};
 
-const SLOWEST_BEAT: Duration = Duration::from_secs(5);
+const MAX_PING_INTERVAL: Duration = Duration::from_secs(5);
 /// A link that was silent for this many beats takes no new streams.
-const BEATS_OF_DOUBT: u32 = 2;
+const SILENT_INTERVALS: u32 = 2;
 
 /// It counts beats and not time, so that a process that was itself paused blames nobody.
-pub(super) struct Pulse {
+pub(super) struct Keepalive {
     pings: Option<PingPong>,
     pub(super) next: Instant,
     heard: u64,
-    silent_beats: u32,
+    silent_intervals: u32,
 }
 
-impl Pulse {
+impl Keepalive {
     pub(super) fn new(pings: Option<PingPong>) -> Self {
-        Self { pings, next: Instant::now(), heard: 0, silent_beats: 0 }
+        Self { pings, next: Instant::now(), heard: 0, silent_intervals: 0 }
     }
 
     /// Does nothing before `next`.
-    pub(super) fn beat(&mut self, wire: &Wire, keepalive: Option<Duration>) -> Result<(), Ending> {
+    pub(super) fn tick(
+        &mut self,
+        transport: &LinkTransport,
+        keepalive: Option<Duration>,
+    ) -> Result<(), CloseReason> {
         let now = Instant::now();
         if now < self.next {
             return Ok(());
         }
-        let interval = keepalive.map_or(SLOWEST_BEAT, |time| time.min(SLOWEST_BEAT));
+        let interval = keepalive.map_or(MAX_PING_INTERVAL, |time| time.min(MAX_PING_INTERVAL));
         self.next = now + interval;
-        wire.stream().rest();
-        let before = std::mem::replace(&mut self.heard, wire.stream().bytes_heard());
+        transport.stream().rest();
+        let before = std::mem::replace(&mut self.heard, transport.stream().bytes_heard());
         let Some((keepalive, pings)) = keepalive.zip(self.pings.as_mut()) else { return Ok(()) };
-        self.silent_beats = if self.heard == before { self.silent_beats + 1 } else { 0 };
-        let silence = interval * self.silent_beats;
+        self.silent_intervals = if self.heard == before { self.silent_intervals + 1 } else { 0 };
+        let silence = interval * self.silent_intervals;
         if silence >= 2 * keepalive {
             let time = humantime::format_duration(silence);
             return Err(Outcome::LinkLost.because(format_args!("the link was silent for {time}")));
@@ -49,7 +53,7 @@ impl Pulse {
         Ok(())
     }
 
-    pub(super) fn is_doubtful(&self) -> bool {
-        self.silent_beats >= BEATS_OF_DOUBT
+    pub(super) fn is_unresponsive(&self) -> bool {
+        self.silent_intervals >= SILENT_INTERVALS
     }
 }

@@ -11,9 +11,9 @@ use super::link_config::client_for;
 use super::session_monitor::next_settings;
 use super::{client, dialling};
 use crate::io::relay::until;
-use crate::server::gateway::{Current, Shared};
-use crate::telemetry::outcome::Ending;
-use crate::upstream::link_pool::{Failure, Lane};
+use crate::server::gateway::{GatewayContext, ListenerState};
+use crate::telemetry::outcome::CloseReason;
+use crate::upstream::link_pool::{DialFailure, LinkPool};
 
 /// Between dials that connections wait for. With none waiting, the waits grow to the longest.
 const SHORTEST_WAIT: Duration = Duration::from_millis(100);
@@ -24,49 +24,49 @@ const STOCK_INTERVAL: Duration = Duration::from_secs(10);
 
 /// The listener that a lane and its links belong to.
 #[derive(Clone)]
-pub(crate) struct Home {
-    pub(crate) lane: Arc<Lane>,
+pub(crate) struct PoolOwner {
+    pub(crate) pool: Arc<LinkPool>,
     /// Holding this keeps the gateway from exiting.
-    pub(crate) current: watch::Receiver<Current>,
+    pub(crate) current: watch::Receiver<ListenerState>,
     /// The register of the listener's connections.
-    pub(crate) listener: watch::Sender<Current>,
-    pub(crate) shared: Arc<Shared>,
+    pub(crate) listener: watch::Sender<ListenerState>,
+    pub(crate) shared: Arc<GatewayContext>,
 }
 
 /// Runs until the upstream is no longer listed, or the listener has closed and emptied.
-pub(crate) async fn keep(home: Home) {
-    let mut current = home.current.clone();
+pub(crate) async fn maintain_pool(owner: PoolOwner) {
+    let mut current = owner.current.clone();
     let needed = async {
         let mut settings = current.borrow_and_update().clone();
-        while settings.lanes.has(&home.lane) {
+        while settings.link_pools.has(&owner.pool) {
             tokio::select! {
                 next = next_settings(&mut current) => settings = next,
-                () = home.listener.closed(), if settings.closing.is_some() => break,
+                () = owner.listener.closed(), if settings.closing.is_some() => break,
             }
         }
     };
     tokio::select! {
         () = needed => {}
-        () = supply(home.clone()) => {}
-        () = watch_stock(&home) => {}
+        () = supply(owner.clone()) => {}
+        () = watch_stock(&owner) => {}
     }
-    home.lane.state.send_modify(|state| state.is_closed = true);
+    owner.pool.state.send_modify(|state| state.is_closed = true);
 }
 
-async fn supply(mut home: Home) {
-    let mut changes = home.lane.state.subscribe();
+async fn supply(mut owner: PoolOwner) {
+    let mut changes = owner.pool.state.subscribe();
     let mut backoff = Backoff::new(SHORTEST_WAIT, LONGEST_WAIT);
     let (mut if_wanted, mut if_empty) = (Instant::now(), Instant::now());
     let mut is_failing = false;
     loop {
-        let is_open = home.current.borrow().closing.is_none();
+        let is_open = owner.current.borrow().closing.is_none();
         let due = match &*changes.borrow_and_update() {
             state if state.is_wanted => Some(if_wanted),
-            state => (is_open && state.berths.is_empty()).then_some(if_empty),
+            state => (is_open && state.links.is_empty()).then_some(if_empty),
         };
         tokio::select! {
             biased;
-            _ = next_settings(&mut home.current) => {
+            _ = next_settings(&mut owner.current) => {
                 backoff.reset();
                 if_empty = if_wanted;
                 continue;
@@ -77,25 +77,25 @@ async fn supply(mut home: Home) {
         if if_wanted.elapsed() > 2 * LONGEST_WAIT {
             backoff.reset();
         }
-        let settings = home.current.borrow_and_update().clone();
+        let settings = owner.current.borrow_and_update().clone();
         let (since, label) = (settings.since, settings.metrics.label.clone());
-        let failure = establish(&home, settings).await.err();
+        let failure = establish(&owner, settings).await.err();
         let spent_key = failure.as_ref().is_some_and(|ending| ending.outcome.is_about_qkd());
         if_wanted = Instant::now() + if spent_key { WAIT_AFTER_KEY_FAILURE } else { SHORTEST_WAIT };
         if_empty = backoff.next().max(if_wanted);
         let was_failing = std::mem::replace(&mut is_failing, failure.is_some());
-        let upstream = &home.lane.upstream;
+        let upstream = &owner.pool.upstream;
         match failure {
             None if was_failing => tracing::info!("{label}: the link to {upstream} is up"),
             // More connections than a link holds may be waiting.
-            None if home.lane.state.borrow().berths.len() > 1 => if_wanted = Instant::now(),
+            None if owner.pool.state.borrow().links.len() > 1 => if_wanted = Instant::now(),
             None => {}
             Some(ending) => {
                 if !was_failing {
                     tracing::warn!("{label}: no link to {upstream}, retrying: {}", ending.reason);
                 }
-                home.lane.state.send_modify(|state| {
-                    state.last_failure = Some(Failure { at: Instant::now(), since, ending });
+                owner.pool.state.send_modify(|state| {
+                    state.last_failure = Some(DialFailure { at: Instant::now(), since, ending });
                     state.is_wanted = false;
                 });
             }
@@ -103,28 +103,28 @@ async fn supply(mut home: Home) {
     }
 }
 
-async fn establish(home: &Home, settings: Current) -> Result<(), Ending> {
+async fn establish(owner: &PoolOwner, settings: ListenerState) -> Result<(), CloseReason> {
     let _dialling = settings.service.fleet.as_ref().map(|fleet| fleet.dials.subscribe());
-    let greeted = Box::pin(dialling::dial(&home.lane.upstream, settings)).await?;
+    let established = Box::pin(dialling::dial(&owner.pool.upstream, settings)).await?;
     let (opening, refusal) = oneshot::channel();
-    tokio::spawn(client::run(greeted, home.clone(), opening));
+    tokio::spawn(client::run(established, owner.clone(), opening));
     refusal.await.map_or(Ok(()), Err)
 }
 
 /// Asks the key manager after each key that was drawn, and now and then.
-async fn watch_stock(home: &Home) {
-    let mut drew_for = home.lane.drew_for.subscribe();
+async fn watch_stock(owner: &PoolOwner) {
+    let mut drew_for = owner.pool.drew_for.subscribe();
     let mut _shown = None;
     loop {
         let _ = timeout(STOCK_INTERVAL, drew_for.changed()).await;
         let (settings, peer) =
-            (home.current.borrow().clone(), drew_for.borrow_and_update().clone());
+            (owner.current.borrow().clone(), drew_for.borrow_and_update().clone());
         let qkd = client_for(&settings.service).ok().and_then(|ours| ours.qkd);
         let stock = match qkd.zip(peer) {
             Some((qkd, peer)) => Some(qkd.stock(&peer).await),
             None => None,
         };
         _shown = None;
-        _shown = stock.map(|stock| settings.metrics.show_stock(&home.lane.upstream, stock));
+        _shown = stock.map(|stock| settings.metrics.show_stock(&owner.pool.upstream, stock));
     }
 }

@@ -14,29 +14,30 @@ use qshield_tls::{
 };
 
 use super::link_config::server_for;
-use super::transport::Wire;
-use crate::io::link_request::{Ask, reason_in, refusal};
+use super::transport::LinkTransport;
+use crate::io::link_request::{LinkRequest, reason_in, refusal};
 use crate::io::tunnel::Tunnel;
-use crate::server::gateway::Current;
+use crate::server::gateway::ListenerState;
 use crate::telemetry::access_line::Record;
 use crate::telemetry::metrics::Role;
-use crate::telemetry::outcome::{Ending, Outcome};
+use crate::telemetry::outcome::{CloseReason, Outcome};
 
 /// Re-keys that a server takes at once. A client keeps to half of it.
 pub(super) const BURST: u32 = 16;
 /// And one more for each of these.
 pub(super) const SPACING: Duration = Duration::from_millis(50);
 
-pub(super) type Underway<T> = std::pin::Pin<Box<dyn Future<Output = Result<T, Setback>> + Send>>;
+pub(super) type PendingRekey<T> =
+    std::pin::Pin<Box<dyn Future<Output = Result<T, RekeyFailure>> + Send>>;
 
 /// Why a re-key didn't come about.
-pub(super) enum Setback {
+pub(super) enum RekeyFailure {
     /// The present session goes on.
-    Failed(Ending),
+    Failed(CloseReason),
     /// The link's streams may finish, and then it closes.
-    OtherIdentity(Ending),
+    OtherIdentity(CloseReason),
     /// The link is under attack.
-    Relayed(Ending),
+    Relayed(CloseReason),
 }
 
 /// The client's part.
@@ -45,10 +46,10 @@ pub(super) async fn propose(
     binding: Binding,
     (client, name): (&Client, &ServerName<'static>),
     key: Option<(KeyId, Key)>,
-    settings: &Current,
-) -> Result<Successor, Setback> {
+    settings: &ListenerState,
+) -> Result<Successor, RekeyFailure> {
     let (id, key) = key.unzip();
-    let request = Ask::Rekey { epoch: binding.epoch(), key: id }.encode();
+    let request = LinkRequest::Rekey { epoch: binding.epoch(), key: id }.encode();
     let (answer, outgoing) = opener.ready().await?.send_request(request, false)?;
     let answer = answer.await?;
     let outcome = match answer.status() {
@@ -61,19 +62,19 @@ pub(super) async fn propose(
         return Err(outcome.because(reason_in(answer.headers())).into());
     }
     let tunnel = Tunnel::answered(outgoing, answer.into_body());
-    let new = client.connect_to(name, tunnel, key).await.map_err(Ending::from);
+    let new = client.connect_to(name, tunnel, key).await.map_err(CloseReason::from);
     settings.metrics.handshake(Role::Client, new.as_ref().map(|new| new.session()));
     Ok(binding.propose(new?).await?)
 }
 
-/// The server's part. On success `wire` is ready for the client to switch.
+/// The server's part. On success `transport` is ready for the client to switch.
 pub(super) async fn accept(
     (incoming, mut respond): (RecvStream, SendResponse<Bytes>),
-    (wire, present): (Wire, Arc<Transcript>),
+    (transport, present): (LinkTransport, Arc<Transcript>),
     key: Option<KeyId>,
     mut record: Record,
-    settings: Current,
-) -> Result<(), Setback> {
+    settings: ListenerState,
+) -> Result<(), RekeyFailure> {
     let service = &settings.service;
     let ours = server_for(service, &present).map_err(|gone| gone.ending)?;
     let key = match (&ours.qkd, key) {
@@ -88,50 +89,52 @@ pub(super) async fn accept(
         let answer = refusal(StatusCode::SERVICE_UNAVAILABLE, &ending.reason);
         let _ = respond.send_response(answer, true);
     })?;
-    let binding = wire.stream().binding().map_err(Ending::from)?;
+    let binding = transport.stream().binding().map_err(CloseReason::from)?;
     let tunnel = Tunnel::answered(respond.send_response(Response::new(()), false)?, incoming);
     let handshake = async {
         let hello = Hello::read(tunnel, &[]).await?;
         record.offer = Some(hello.offer().clone());
         ours.server.accept_with(hello, key).await
     };
-    let new = handshake.await.map_err(Ending::from);
+    let new = handshake.await.map_err(CloseReason::from);
     let session = new.as_ref().map(|new| new.session());
     settings.metrics.handshake(Role::Server, session);
     if let Some(fleet) = service.fleet.as_ref().filter(|_| session.is_ok()) {
         fleet.tally.accepted(service, &record, session);
     }
-    Ok(binding.accept(new?, |next| wire.stream().expect(Some(next))).await?)
+    Ok(binding.accept(new?, |next| transport.stream().expect(Some(next))).await?)
 }
 
 /// Waits for ever if there is none.
-pub(super) async fn outcome_of<T>(underway: &mut Option<Underway<T>>) -> Result<T, Setback> {
-    let Some(rekey) = underway else { return std::future::pending().await };
+pub(super) async fn outcome_of<T>(
+    pending: &mut Option<PendingRekey<T>>,
+) -> Result<T, RekeyFailure> {
+    let Some(rekey) = pending else { return std::future::pending().await };
     let outcome = rekey.await;
-    *underway = None;
+    *pending = None;
     outcome
 }
 
-impl Setback {
-    pub(super) fn ending(&self) -> &Ending {
+impl RekeyFailure {
+    pub(super) fn ending(&self) -> &CloseReason {
         let (Self::Failed(ending) | Self::OtherIdentity(ending) | Self::Relayed(ending)) = self;
         ending
     }
 }
 
-impl From<Ending> for Setback {
-    fn from(ending: Ending) -> Self {
+impl From<CloseReason> for RekeyFailure {
+    fn from(ending: CloseReason) -> Self {
         Self::Failed(ending)
     }
 }
 
-impl From<h2::Error> for Setback {
+impl From<h2::Error> for RekeyFailure {
     fn from(error: h2::Error) -> Self {
         Outcome::Abandoned.because(format_args!("the re-key broke off: {error}")).into()
     }
 }
 
-impl From<RekeyError> for Setback {
+impl From<RekeyError> for RekeyFailure {
     fn from(error: RekeyError) -> Self {
         match error {
             RekeyError::Failed(error) => Self::Failed(error.into()),

@@ -9,23 +9,23 @@ use qshield_tls::{Binding, ServerName, Session, Successor};
 use tokio::time::{Instant, timeout};
 
 use super::backoff::Backoff;
-use super::link_config::{Basis, client_for};
+use super::link_config::{SessionParams, client_for};
 use super::notice::Notice;
-use super::rekey::{self, Setback, Underway};
-use super::session_monitor::{Cause, Warden};
-use crate::server::gateway::Current;
-use crate::telemetry::outcome::{Ending, Outcome};
-use crate::token_bucket::Pace;
-use crate::upstream::link_pool::Lane;
+use super::rekey::{self, PendingRekey, RekeyFailure};
+use super::session_monitor::{Cause, SessionMonitor};
+use crate::server::gateway::ListenerState;
+use crate::telemetry::outcome::{CloseReason, Outcome};
+use crate::token_bucket::TokenBucket;
+use crate::upstream::link_pool::LinkPool;
 
 /// Long, since on a full link each of a re-key's flights waits its turn behind every stream.
-const PATIENCE: Duration = Duration::from_mins(2);
+const REKEY_TIMEOUT: Duration = Duration::from_mins(2);
 
-pub(super) struct Initiative {
-    pub(super) underway: Option<Underway<Successor>>,
+pub(super) struct RekeyScheduler {
+    pub(super) pending: Option<PendingRekey<Successor>>,
     /// From the start of a re-key until it has failed, or both directions have switched.
     pub(super) plan: Option<Plan>,
-    pace: Pace,
+    bucket: TokenBucket,
     not_before: Option<Instant>,
     retries: Backoff,
     /// Where a key is only preferred, re-keys go without one until then.
@@ -34,7 +34,7 @@ pub(super) struct Initiative {
 }
 
 pub(super) struct Plan {
-    pub(super) basis: Basis,
+    pub(super) params: SessionParams,
     pub(super) cause: Cause,
     key: KeyUse,
 }
@@ -49,11 +49,11 @@ enum KeyUse {
 }
 
 /// What a re-key needs of its link.
-pub(super) struct Means {
+pub(super) struct RekeyContext {
     pub(super) opener: SendRequest<Bytes>,
     pub(super) binding: Binding,
     pub(super) name: ServerName<'static>,
-    pub(super) lane: Arc<Lane>,
+    pub(super) pool: Arc<LinkPool>,
 }
 
 impl Plan {
@@ -62,12 +62,12 @@ impl Plan {
     }
 }
 
-impl Initiative {
+impl RekeyScheduler {
     pub(super) fn new() -> Self {
         Self {
-            underway: None,
+            pending: None,
             plan: None,
-            pace: Pace::new(rekey::BURST / 2, rekey::SPACING),
+            bucket: TokenBucket::new(rekey::BURST / 2, rekey::SPACING),
             not_before: None,
             retries: Backoff::new(Duration::from_millis(100), Duration::from_secs(5)),
             no_key_before: None,
@@ -92,32 +92,32 @@ impl Initiative {
     }
 
     /// Gives the re-key to begin now, if any. `notice` must speak of the present session.
-    pub(super) fn decide(&mut self, warden: &Warden, notice: Notice) -> Option<Plan> {
+    pub(super) fn decide(&mut self, monitor: &SessionMonitor, notice: Notice) -> Option<Plan> {
         if self.plan.is_some() || self.not_before.is_some() {
             return None;
         }
-        let key = match warden.qkd() {
+        let key = match monitor.qkd() {
             Some(qkd) if qkd.is_required && !notice.has_qkd => KeyUse::Impossible,
             Some(qkd) if qkd.is_required || notice.needs_qkd => KeyUse::Required,
             Some(_) if notice.has_qkd && self.no_key_before.is_none() => KeyUse::Preferred,
             _ => KeyUse::None,
         };
-        let lacks_key = key != KeyUse::None && !warden.session().has_qkd_key;
-        let cause = (warden.wish().or(lacks_key.then_some(Cause::Qkd)))
+        let lacks_key = key != KeyUse::None && !monitor.session().has_qkd_key;
+        let cause = (monitor.rekey_cause().or(lacks_key.then_some(Cause::Qkd)))
             .or(notice.wants_rekey.then_some(Cause::Peer))?;
-        let basis = warden.next_basis()?;
-        self.not_before = self.pace.admit(Instant::now().into()).err().map(Instant::from);
-        self.not_before.is_none().then_some(Plan { basis, cause, key })
+        let params = monitor.next_params()?;
+        self.not_before = self.bucket.admit(Instant::now().into()).err().map(Instant::from);
+        self.not_before.is_none().then_some(Plan { params, cause, key })
     }
 
-    pub(super) fn begin(&mut self, plan: Plan, means: Means, warden: &Warden) {
-        let (settings, session) = (warden.settings.clone(), warden.session().clone());
-        let attempt = timeout(PATIENCE, attempt(means, plan.key, settings, session));
+    pub(super) fn begin(&mut self, plan: Plan, context: RekeyContext, monitor: &SessionMonitor) {
+        let (settings, session) = (monitor.settings.clone(), monitor.session().clone());
+        let attempt = timeout(REKEY_TIMEOUT, attempt(context, plan.key, settings, session));
         let late = |_| {
             Outcome::HandshakeTimeout
-                .because(format_args!("the re-key stalled for {} seconds", PATIENCE.as_secs()))
+                .because(format_args!("the re-key stalled for {} seconds", REKEY_TIMEOUT.as_secs()))
         };
-        self.underway = Some(Box::pin(async move { attempt.await.map_err(late)? }));
+        self.pending = Some(Box::pin(async move { attempt.await.map_err(late)? }));
         self.plan = Some(plan);
     }
 
@@ -131,7 +131,7 @@ impl Initiative {
     }
 
     /// Gives its cause, and whether the link may do without the key that failed.
-    pub(super) fn failed(&mut self, ending: &Ending) -> (Cause, bool) {
+    pub(super) fn failed(&mut self, ending: &CloseReason) -> (Cause, bool) {
         let Some(Plan { cause, key, .. }) = self.plan.take() else { return (Cause::Peer, false) };
         let falls_back = key == KeyUse::Preferred && ending.outcome.is_about_qkd();
         match key {
@@ -145,11 +145,11 @@ impl Initiative {
 }
 
 async fn attempt(
-    Means { opener, binding, name, lane }: Means,
+    RekeyContext { opener, binding, name, pool }: RekeyContext,
     key: KeyUse,
-    settings: Current,
+    settings: ListenerState,
     present: Session,
-) -> Result<Successor, Setback> {
+) -> Result<Successor, RekeyFailure> {
     let ours = client_for(&settings.service).map_err(|gone| gone.ending)?;
     let key = match (ours.qkd, key) {
         (_, KeyUse::Impossible) => {
@@ -159,7 +159,7 @@ async fn attempt(
         (Some(qkd), KeyUse::Preferred | KeyUse::Required) => {
             let peer = qkd.sae_of(&present)?;
             let drawn = qkd.draw(&peer).await;
-            lane.drew_for.send_replace(Some(peer));
+            pool.drew_for.send_replace(Some(peer));
             Some(drawn?)
         }
         _ => None,

@@ -7,33 +7,33 @@ use qshield_tls::{Established, Session, Transcript};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::link_config::{Basis, Terms, qkd_for};
-use super::rekey::Setback;
-use crate::server::gateway::Current;
+use super::link_config::{LinkConfig, SessionParams, qkd_for};
+use super::rekey::RekeyFailure;
+use crate::server::gateway::ListenerState;
 use crate::state::service::Violation;
-use crate::telemetry::outcome::{Ending, Outcome};
+use crate::telemetry::outcome::{CloseReason, Outcome};
 use crate::upstream::qkd::Qkd;
 
 /// The share of a session's greatest age after which it asks for the next.
-const RIPE: f64 = 0.8;
+const REKEY_AT_AGE: f64 = 0.8;
 
-pub(super) struct Warden {
-    pub(super) settings: Current,
+pub(super) struct SessionMonitor {
+    pub(super) settings: ListenerState,
     pub(super) transcript: Arc<Transcript>,
-    basis: Basis,
-    ripe_at: Option<Instant>,
+    params: SessionParams,
+    rekey_at: Option<Instant>,
     too_old_at: Option<Instant>,
     peer_expires_at: Option<Instant>,
-    wish: Option<Cause>,
+    rekey_cause: Option<Cause>,
     /// What is wrong with the session, and when that closes the link.
-    breach: Option<(Instant, Ending)>,
+    violation: Option<(Instant, CloseReason)>,
     /// A breach that stands whatever the settings.
-    doom: Option<(Instant, Ending)>,
+    fatal: Option<(Instant, CloseReason)>,
     /// Why it takes no more streams. This is never called off.
-    pub(super) leaving: Option<Ending>,
+    pub(super) leaving: Option<CloseReason>,
     can_rekey: bool,
     /// Keeps a fleet's step from being confirmed before the link has followed it.
-    unsettled: Option<watch::Receiver<()>>,
+    pending_step: Option<watch::Receiver<()>>,
 }
 
 /// Why a link re-keys.
@@ -47,28 +47,31 @@ pub(super) enum Cause {
     Peer,
 }
 
-impl Warden {
-    pub(super) fn new(settings: Current, transcript: Arc<Transcript>) -> Result<Self, Ending> {
-        let basis = Basis::of(&settings, &transcript).map_err(|gone| gone.ending)?;
-        let (ripe_at, too_old_at, peer_expires_at, wish, breach, doom, leaving) =
+impl SessionMonitor {
+    pub(super) fn new(
+        settings: ListenerState,
+        transcript: Arc<Transcript>,
+    ) -> Result<Self, CloseReason> {
+        let params = SessionParams::of(&settings, &transcript).map_err(|gone| gone.ending)?;
+        let (rekey_at, too_old_at, peer_expires_at, rekey_cause, violation, fatal, leaving) =
             Default::default();
-        let unsettled = settings.service.fleet.as_ref().map(|fleet| fleet.dials.subscribe());
-        let mut warden = Self {
+        let pending_step = settings.service.fleet.as_ref().map(|fleet| fleet.dials.subscribe());
+        let mut monitor = Self {
             settings,
             transcript,
-            basis,
-            ripe_at,
+            params,
+            rekey_at,
             too_old_at,
             peer_expires_at,
-            wish,
-            breach,
-            doom,
+            rekey_cause,
+            violation,
+            fatal,
             leaving,
             can_rekey: true,
-            unsettled,
+            pending_step,
         };
-        warden.judge();
-        Ok(warden)
+        monitor.check();
+        Ok(monitor)
     }
 
     pub(super) fn session(&self) -> &Session {
@@ -80,80 +83,81 @@ impl Warden {
     }
 
     /// For a re-key that begins now, if one may.
-    pub(super) fn next_basis(&self) -> Option<Basis> {
-        Basis::of(&self.settings, &self.transcript).ok().filter(|_| self.can_rekey())
+    pub(super) fn next_params(&self) -> Option<SessionParams> {
+        SessionParams::of(&self.settings, &self.transcript).ok().filter(|_| self.can_rekey())
     }
 
-    pub(super) fn adopt(&mut self, settings: Current) {
+    pub(super) fn adopt(&mut self, settings: ListenerState) {
         self.settings = settings;
-        self.judge();
+        self.check();
     }
 
-    pub(super) fn succeed(&mut self, transcript: Arc<Transcript>, basis: Basis) {
-        (self.transcript, self.basis) = (transcript, basis);
+    pub(super) fn succeed(&mut self, transcript: Arc<Transcript>, params: SessionParams) {
+        (self.transcript, self.params) = (transcript, params);
         self.too_old_at = None;
-        self.judge();
+        self.check();
     }
 
     /// An error closes the link.
-    pub(super) fn suffer(&mut self, setback: Setback) -> Result<(), Ending> {
-        self.settle();
-        match setback {
-            Setback::Failed(_) => {}
-            Setback::Relayed(ending) => return Err(ending),
-            Setback::OtherIdentity(Ending { reason, .. }) => {
-                let ending = Ending { outcome: Outcome::Drained, reason };
+    pub(super) fn on_rekey_error(&mut self, failure: RekeyFailure) -> Result<(), CloseReason> {
+        self.release_step();
+        match failure {
+            RekeyFailure::Failed(_) => {}
+            RekeyFailure::Relayed(ending) => return Err(ending),
+            RekeyFailure::OtherIdentity(CloseReason { reason, .. }) => {
+                let ending = CloseReason { outcome: Outcome::Drained, reason };
                 self.leave(ending.clone());
-                self.doom.get_or_insert((Instant::now() + self.settings.service.drain(), ending));
+                self.fatal.get_or_insert((Instant::now() + self.settings.service.drain(), ending));
             }
         }
         Ok(())
     }
 
-    pub(super) fn leave(&mut self, why: Ending) {
+    pub(super) fn leave(&mut self, why: CloseReason) {
         self.leaving.get_or_insert(why);
     }
 
     /// Lets a fleet's step go on, since what could be done for it has been.
-    fn settle(&mut self) {
+    fn release_step(&mut self) {
         let fleet = self.settings.service.fleet.as_ref();
-        self.unsettled = fleet.map(|fleet| fleet.dials.subscribe());
+        self.pending_step = fleet.map(|fleet| fleet.dials.subscribe());
     }
 
     /// Whether the session was made under the present settings.
     pub(super) fn is_up_to_date(&self) -> bool {
-        self.basis.since == self.settings.since
+        self.params.since == self.settings.since
     }
 
     fn can_rekey(&self) -> bool {
-        self.can_rekey && self.doom.is_none()
+        self.can_rekey && self.fatal.is_none()
     }
 
-    pub(super) fn wish(&self) -> Option<Cause> {
-        let is_ripe = self.ripe_at.is_none().then_some(Cause::Age);
-        self.wish.or(is_ripe).filter(|_| self.can_rekey())
+    pub(super) fn rekey_cause(&self) -> Option<Cause> {
+        let is_due = self.rekey_at.is_none().then_some(Cause::Age);
+        self.rekey_cause.or(is_due).filter(|_| self.can_rekey())
     }
 
-    pub(super) fn breach(&self) -> Option<&Ending> {
-        self.doom.as_ref().or(self.breach.as_ref()).map(|(_, ending)| ending)
+    pub(super) fn violation(&self) -> Option<&CloseReason> {
+        self.fatal.as_ref().or(self.violation.as_ref()).map(|(_, ending)| ending)
     }
 
     /// When [`Self::tick`] next has something to do.
     pub(super) fn next_time(&self) -> Option<Instant> {
-        let deadlines = [&self.breach, &self.doom].map(|one| one.as_ref().map(|(time, _)| *time));
+        let deadlines =
+            [&self.violation, &self.fatal].map(|one| one.as_ref().map(|(time, _)| *time));
         let closing = self.settings.closing.map(|(deadline, _)| deadline);
-        let times = [self.ripe_at, self.too_old_at, self.peer_expires_at, closing];
+        let times = [self.rekey_at, self.too_old_at, self.peer_expires_at, closing];
         times.into_iter().chain(deadlines).flatten().min()
     }
 
     /// An error closes the link.
-    pub(super) fn tick(&mut self) -> Result<(), Ending> {
+    pub(super) fn tick(&mut self) -> Result<(), CloseReason> {
         let now = Instant::now();
-        self.ripe_at.take_if(|time| *time <= now);
+        self.rekey_at.take_if(|time| *time <= now);
         if self.peer_expires_at.take_if(|time| *time <= now).is_some() {
-            self.judge();
+            self.check();
         }
-        let mut deadlines = self.breach.iter().chain(&self.doom);
+        let mut deadlines = self.violation.iter().chain(&self.fatal);
         if let Some((_, ending)) = deadlines.find(|(time, _)| *time <= now) {
             return Err(ending.clone());
         }
@@ -167,33 +171,37 @@ impl Warden {
         Ok(())
     }
 
-    fn judge(&mut self) {
+    fn check(&mut self) {
         let (service, since) = (self.settings.service.clone(), self.settings.since);
-        let terms = Terms::of(&service, &self.transcript);
-        self.can_rekey = terms.is_ok();
-        let (breach, wish) = match terms {
-            Ok(terms) => self.weigh(&terms),
+        let config = LinkConfig::of(&service, &self.transcript);
+        self.can_rekey = config.is_ok();
+        let (violation, rekey_cause) = match config {
+            Ok(config) => self.evaluate(&config),
             Err(violation) => (Some((since + violation.drain, violation.ending)), None),
         };
         // Later settings may call a deadline off, but never put it off.
-        let earlier = self.breach.take().map(|(deadline, _)| deadline);
-        self.breach = breach.map(|(time, ending)| (earlier.map_or(time, |e| e.min(time)), ending));
-        self.wish = wish;
-        if let Some(ending) = self.breach().filter(|_| self.wish.is_none()).cloned() {
+        let earlier = self.violation.take().map(|(deadline, _)| deadline);
+        self.violation =
+            violation.map(|(time, ending)| (earlier.map_or(time, |e| e.min(time)), ending));
+        self.rekey_cause = rekey_cause;
+        if let Some(ending) = self.violation().filter(|_| self.rekey_cause.is_none()).cloned() {
             self.leave(ending);
         }
-        if self.wish.is_none() {
-            self.settle();
+        if self.rekey_cause.is_none() {
+            self.release_step();
         }
     }
 
-    fn weigh(&mut self, terms: &Terms<'_>) -> (Option<(Instant, Ending)>, Option<Cause>) {
-        let (since, drain, now) = (self.settings.since, terms.policy.drain(), Instant::now());
-        let age = terms.policy.max_session_age();
+    fn evaluate(
+        &mut self,
+        config: &LinkConfig<'_>,
+    ) -> (Option<(Instant, CloseReason)>, Option<Cause>) {
+        let (since, drain, now) = (self.settings.since, config.policy.drain(), Instant::now());
+        let age = config.policy.max_session_age();
         // A limit that was lowered under a session leaves it the drain to re-key in.
-        let grace = self.too_old_at.unwrap_or(self.basis.began).min(since + drain);
-        self.too_old_at = Some((self.basis.began + age).max(grace));
-        self.ripe_at = Some(self.basis.began + age.mul_f64(RIPE));
+        let grace = self.too_old_at.unwrap_or(self.params.began).min(since + drain);
+        self.too_old_at = Some((self.params.began + age).max(grace));
+        self.rekey_at = Some(self.params.began + age.mul_f64(REKEY_AT_AGE));
 
         let transcript = self.transcript.clone();
         let session = transcript.session();
@@ -202,7 +210,7 @@ impl Warden {
         });
         self.peer_expires_at = validity.filter(|left| !left.is_zero()).map(|left| now + left);
 
-        if let Err(Violation { ending, drain }) = &terms.verdict {
+        if let Err(Violation { ending, drain }) = &config.verdict {
             let may_help = !self.is_up_to_date();
             return (Some((since + *drain, ending.clone())), may_help.then_some(Cause::Policy));
         }
@@ -210,18 +218,18 @@ impl Warden {
             let ending = Outcome::Drained.because("the certificate of the link's peer has expired");
             return (Some((now + drain, ending)), Some(Cause::Certificate));
         }
-        if !session.has_qkd_key && terms.qkd.is_some_and(|qkd| qkd.is_required) {
+        if !session.has_qkd_key && config.qkd.is_some_and(|qkd| qkd.is_required) {
             // A link's first session never has a key, and gets as long as a handshake to get one.
             let is_first = self.is_up_to_date();
             let time =
                 if is_first { self.settings.service.limits.handshake_timeout() } else { drain };
             let ending = Outcome::NoQkdKey.because("the link got no QKD key, and one is required");
-            return (Some((since.max(self.basis.began) + time, ending)), Some(Cause::Qkd));
+            return (Some((since.max(self.params.began) + time, ending)), Some(Cause::Qkd));
         }
-        let latest = terms.basis(&self.settings);
-        let prefers_another = latest.first_group != self.basis.first_group
+        let latest = config.params(&self.settings);
+        let prefers_another = latest.first_group != self.params.first_group
             && latest.first_group != Some(session.group);
-        let is_renewed = latest.certificates != self.basis.certificates;
+        let is_renewed = latest.certificates != self.params.certificates;
         (
             None,
             prefers_another.then_some(Cause::Policy).or(is_renewed.then_some(Cause::Certificate)),
@@ -230,7 +238,7 @@ impl Warden {
 }
 
 /// New streams wait for their link's judgement, so it doesn't queue behind the connections'.
-pub(super) async fn next_settings(current: &mut watch::Receiver<Current>) -> Current {
+pub(super) async fn next_settings(current: &mut watch::Receiver<ListenerState>) -> ListenerState {
     if current.changed().await.is_err() {
         return std::future::pending().await;
     }

@@ -11,7 +11,7 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 
 use crate::io::socket::Socket;
 use crate::lock;
-use crate::telemetry::outcome::{Ending, Outcome};
+use crate::telemetry::outcome::{CloseReason, Outcome};
 
 /// What one stream may have in flight and unread, in each direction.
 pub(crate) const STREAM_WINDOW: u32 = 1 << 20;
@@ -33,13 +33,13 @@ pub(crate) const MAX_STRAY_FRAMES: Option<usize> = Some(1 << 16);
 const LINGER: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
-pub(crate) struct Wire {
+pub(crate) struct LinkTransport {
     stream: Arc<Mutex<LinkStream<Socket>>>,
     /// HTTP/2 takes some failures for a polite close, and loses the cause of others.
-    fault: Arc<Mutex<Option<Ending>>>,
+    fault: Arc<Mutex<Option<CloseReason>>>,
 }
 
-impl Wire {
+impl LinkTransport {
     pub(crate) fn new(first: TlsStream<Socket>) -> Self {
         // Or a new stream's first bytes would wait behind megabytes of another's.
         first.get_ref().queue_little();
@@ -52,19 +52,23 @@ impl Wire {
 
     /// Sends what a change of keys wrote, which HTTP/2 doesn't know of. Ready once the link has
     /// left `epoch`, which only polling HTTP/2 brings about.
-    pub(crate) fn poll_past(&self, epoch: u64, cx: &mut Context<'_>) -> Poll<Result<(), Ending>> {
+    pub(crate) fn poll_past(
+        &self,
+        epoch: u64,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<(), CloseReason>> {
         let _ = self.poll(|stream| stream.poll_flush(cx));
         self.verdict(Ok(()))?;
         if self.stream().epoch() == epoch { Poll::Pending } else { Poll::Ready(Ok(())) }
     }
 
     /// Why HTTP/2 has ended, if not by a proper close.
-    pub(crate) fn verdict(&self, ended: Result<(), h2::Error>) -> Result<(), Ending> {
+    pub(crate) fn verdict(&self, ended: Result<(), h2::Error>) -> Result<(), CloseReason> {
         let fault = lock(&self.fault).clone();
-        fault.map_or_else(|| ended.map_err(|error| self.blame(error)), Err)
+        fault.map_or_else(|| ended.map_err(|error| self.close_reason(error)), Err)
     }
 
-    pub(crate) fn blame(&self, error: impl std::fmt::Display) -> Ending {
+    pub(crate) fn close_reason(&self, error: impl std::fmt::Display) -> CloseReason {
         let lost = || Outcome::LinkLost.because(format_args!("the link broke: {error}"));
         lock(&self.fault).clone().unwrap_or_else(lost)
     }
@@ -90,7 +94,7 @@ impl Wire {
     }
 }
 
-fn explain(error: &io::Error) -> Ending {
+fn explain(error: &io::Error) -> CloseReason {
     match qshield_tls::Error::within(error) {
         Some(tls) if tls.failure != qshield_tls::Failure::Closed => tls.clone().into(),
         None if error.kind() == ErrorKind::InvalidData => Outcome::Malformed.because(error),
@@ -100,7 +104,7 @@ fn explain(error: &io::Error) -> Ending {
 
 type Polled<T> = Poll<io::Result<T>>;
 
-impl AsyncRead for Wire {
+impl AsyncRead for LinkTransport {
     fn poll_read(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -110,7 +114,7 @@ impl AsyncRead for Wire {
     }
 }
 
-impl AsyncWrite for Wire {
+impl AsyncWrite for LinkTransport {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Polled<usize> {
         self.poll(|stream| stream.poll_write(cx, bytes))
     }

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use humantime::format_rfc3339_seconds as date;
 use qshield_pki::{Certificate, CrlArchive, CrlFile, CrlId, SignedCrl, Trust};
 
-use super::file_cache::Reader;
+use super::file_cache::Loader;
 use crate::config::settings::Revocation;
 
 #[derive(Clone, Default)]
@@ -53,7 +53,7 @@ impl Crls {
     }
 }
 
-impl Reader<'_> {
+impl Loader<'_> {
     pub(crate) fn add_crls(&mut self, trust: Trust, settings: &Revocation) -> Result<Trust> {
         let Some(first) = settings.crl.first() else { return Ok(trust) };
         let mut crls = Vec::new();

@@ -7,7 +7,7 @@ use qshield_crypto::Algorithm;
 use qshield_pki::Usage;
 use serde::{Deserialize, Serialize};
 
-use super::file_cache::Reader;
+use super::file_cache::Loader;
 use crate::config::orders::Enforcement;
 use crate::config::settings::{CertificateFiles, Listener, Mode, Revocation};
 
@@ -39,7 +39,7 @@ pub(crate) fn chain(algorithms: &[&'static Algorithm]) -> Chain {
     algorithms.iter().map(|one| one.name().into()).collect()
 }
 
-impl Reader<'_> {
+impl Loader<'_> {
     pub(crate) fn endpoints(&mut self, listeners: &[Listener]) -> Result<Vec<Endpoint>> {
         let mut endpoints = Vec::new();
         for listener in listeners {

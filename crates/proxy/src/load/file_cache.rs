@@ -11,39 +11,39 @@ use qshield_tls::{Policy, PolicySource};
 
 use super::crls::Crls;
 use super::watched::Watched;
-use crate::auth::rate_limit::Meter;
+use crate::auth::rate_limit::RateLimiter;
 use crate::auth::token_keys::Keys;
 use crate::config::settings::{CertificateFiles, Revocation};
 use crate::node::Provision;
 
 #[derive(Clone, Default)]
-pub(crate) struct Materials {
+pub(crate) struct FileCache {
     policies: HashMap<PathBuf, Arc<Policy>>,
     credentials: HashMap<CertificateFiles, Credential>,
     cas: HashMap<PathBuf, Trust>,
     token_keys: HashMap<PathBuf, Arc<Keys>>,
     pub(crate) crls: Crls,
     /// By the route that each counts for.
-    meters: HashMap<String, Arc<Meter>>,
+    rate_limiters: HashMap<String, Arc<RateLimiter>>,
     /// Shared by all that is prepared from one reading of the operator's settings.
     pub(crate) edition: Arc<()>,
 }
 
 /// Reads whatever `read` doesn't hold yet.
-pub(crate) struct Reader<'a> {
+pub(crate) struct Loader<'a> {
     pub(crate) home: Option<&'a Path>,
     /// Leaves the home untouched.
     pub(crate) dry_run: bool,
-    pub(crate) read: Materials,
+    pub(crate) read: FileCache,
     /// Present on a node of a fleet.
     pub(crate) fleet: Option<Provision>,
-    pub(crate) in_use: &'a Materials,
+    pub(crate) in_use: &'a FileCache,
     pub(crate) watched: Watched,
     pub(crate) warnings: Vec<String>,
     pub(crate) now: SystemTime,
 }
 
-impl Materials {
+impl FileCache {
     /// The next time that one of our own chains expires, or a CRL gets too old.
     pub(crate) fn next_expiry(&self, now: SystemTime) -> Option<SystemTime> {
         let ends =
@@ -64,12 +64,12 @@ impl Materials {
     }
 }
 
-impl<'a> Reader<'a> {
+impl<'a> Loader<'a> {
     pub(crate) fn new(
         home: Option<&'a Path>,
         dry_run: bool,
-        read: Materials,
-        in_use: &'a Materials,
+        read: FileCache,
+        in_use: &'a FileCache,
     ) -> Self {
         let (watched, warnings, now) = (Watched::default(), Vec::new(), SystemTime::now());
         Self { home, dry_run, read, fleet: None, in_use, watched, warnings, now }
@@ -84,9 +84,9 @@ impl<'a> Reader<'a> {
     }
 
     /// The one in use if there is one, so that a reload refills nobody's quota.
-    pub(crate) fn meter(&mut self, route: String) -> Arc<Meter> {
-        let in_use = self.in_use.meters.get(&route).cloned();
-        self.read.meters.entry(route).or_insert(in_use.unwrap_or_default()).clone()
+    pub(crate) fn rate_limiter(&mut self, route: String) -> Arc<RateLimiter> {
+        let in_use = self.in_use.rate_limiters.get(&route).cloned();
+        self.read.rate_limiters.entry(route).or_insert(in_use.unwrap_or_default()).clone()
     }
 
     pub(crate) fn policy(&mut self, source: Option<&PolicySource>) -> Result<Arc<Policy>> {
@@ -125,7 +125,7 @@ impl<'a> Reader<'a> {
             self.watched.add(path);
             let ca = self.read.cas.get(path).cloned().map_or_else(|| Trust::load(path), Ok)?;
             let old = self.in_use.cas.get(path).map(Trust::roots);
-            self.judge_dates(ca.check_dates(self.now), ca.roots(), old)?;
+            self.check_dates(ca.check_dates(self.now), ca.roots(), old)?;
             self.read.cas.insert(path.clone(), ca.clone());
             Ok(ca)
         });
@@ -144,14 +144,14 @@ impl<'a> Reader<'a> {
         let credential = known.map_or_else(|| Credential::load(&files.chain, &files.key), Ok)?;
         credential.check_usage(usage)?;
         let old = self.in_use.credentials.get(files).map(Credential::chain);
-        self.judge_dates(credential.check_dates(self.now), credential.chain(), old)?;
+        self.check_dates(credential.check_dates(self.now), credential.chain(), old)?;
         self.read.credentials.insert(files.clone(), credential.clone());
         Ok(credential)
     }
 
     /// Certificates that ran out while in use get only a warning, or they would hold up every
     /// other change. Handshakes refuse them all the same.
-    fn judge_dates(
+    fn check_dates(
         &mut self,
         dates: Result<(), qshield_pki::Error>,
         new: &[Certificate],

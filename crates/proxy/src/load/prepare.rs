@@ -13,8 +13,8 @@ use qshield_tls::{
 };
 
 use super::endpoints::Outline;
-use super::file_cache::{Materials, Reader};
-use crate::auth::token::Mint;
+use super::file_cache::{FileCache, Loader};
+use crate::auth::token::TokenIssuer;
 use crate::config::address::UpstreamAddress;
 use crate::config::http::Tokens;
 use crate::config::links::{Links, QkdMode};
@@ -35,7 +35,7 @@ use crate::upstream::qkd::Qkd;
 /// Everything that a gateway needs in order to switch to new settings, bar the sockets.
 pub(crate) struct Prepared {
     pub(crate) settings: Settings,
-    pub(crate) materials: Materials,
+    pub(crate) cache: FileCache,
     pub(crate) fleet: Option<Provision>,
     pub(crate) outline: Outline,
     pub(crate) ruleset: Option<Ruleset>,
@@ -45,7 +45,7 @@ pub(crate) struct Prepared {
     pub(crate) renew_at: Option<SystemTime>,
 }
 
-impl Reader<'_> {
+impl Loader<'_> {
     pub(crate) fn prepare(&mut self, settings: Settings) -> Result<Prepared> {
         let ordered = self.fleet.as_ref().map(|fleet| fleet.orders.clone()).unwrap_or_default();
         let ruleset = settings.intercept.as_ref().map(|own| own.ruleset(&ordered));
@@ -72,13 +72,13 @@ impl Reader<'_> {
         warnings.sort();
         warnings.dedup();
 
-        let (now, materials) = (self.now, std::mem::take(&mut self.read));
+        let (now, cache) = (self.now, std::mem::take(&mut self.read));
         let renewal = services
             .iter()
             .any(|service| service.local_root.is_some())
             .then(|| LocalCa::renewal_time(now));
-        let renew_at = renewal.into_iter().chain(materials.next_expiry(now)).min();
-        Ok(Prepared { settings, materials, fleet, outline, ruleset, services, warnings, renew_at })
+        let renew_at = renewal.into_iter().chain(cache.next_expiry(now)).min();
+        Ok(Prepared { settings, cache, fleet, outline, ruleset, services, warnings, renew_at })
     }
 
     fn services(&mut self, listeners: &[Listener]) -> Result<Vec<Arc<Service>>> {
@@ -213,24 +213,24 @@ impl Reader<'_> {
             }
             _ => return Ok(None),
         };
-        Ok(Some(ClientAuth { trust, allow, required: !route.http.admits_strangers() }))
+        Ok(Some(ClientAuth { trust, allow, required: !route.http.admits_anonymous() }))
     }
 
     fn http(&mut self, route: &settings::Route, listener: &Listener) -> Result<HttpRoute> {
         let http = &route.http;
-        let mint = http.tokens.clone().map(|Tokens { keys, audience, lifetime }| {
-            self.token_keys(&keys).map(|keys| Mint { keys, audience, lifetime })
+        let token_issuer = http.tokens.clone().map(|Tokens { keys, audience, lifetime }| {
+            self.token_keys(&keys).map(|keys| TokenIssuer { keys, audience, lifetime })
         });
         Ok(HttpRoute {
             rules: http.rules.clone(),
             quotas: http.quotas.clone(),
-            meter: self.meter(format!(
+            rate_limiter: self.rate_limiter(format!(
                 "{} {:?} {:?}",
                 listener.listen,
                 listener.label,
                 route.sni.first()
             )),
-            mint: mint.transpose()?,
+            token_issuer: token_issuer.transpose()?,
             upstream_http: http.upstream_http.unwrap_or_default(),
             reuses_after_body: http.reuse_after_body.unwrap_or(false),
             response_timeout: http.response_timeout(),

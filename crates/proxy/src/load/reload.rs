@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, ensure};
 
-use super::file_cache::{Materials, Reader};
+use super::file_cache::{FileCache, Loader};
 use super::prepare::Prepared;
 use super::watched::Watched;
 use crate::config::file;
@@ -31,8 +31,8 @@ pub struct Checked {
 
 /// Reads and checks everything that a start would, but binds nothing and writes nothing.
 pub fn check(source: &Source, home: Option<&Path>, fleet: Option<Provision>) -> Result<Checked> {
-    let nothing = Materials::default();
-    let prepared = source.read(Reader::new(home, true, Materials::default(), &nothing), fleet).0?;
+    let nothing = FileCache::default();
+    let prepared = source.read(Loader::new(home, true, FileCache::default(), &nothing), fleet).0?;
     if let Some(AccessLogTarget::File(log)) = &prepared.settings.process.access_log {
         let has_folder = log.with_file_name(".").is_dir();
         ensure!(has_folder, "{}: the access log's folder doesn't exist; make it", log.display());
@@ -50,21 +50,20 @@ pub(crate) fn renew(
     home: Option<&Path>,
     now: SystemTime,
 ) -> Option<Result<Prepared>> {
-    let mut materials = last_good.materials.clone();
-    let is_due =
-        materials.catch_up_on_revocations() || last_good.renew_at.is_some_and(|at| at <= now);
-    is_due.then(|| prepare_again(last_good, home, materials, last_good.fleet.clone()))
+    let mut cache = last_good.cache.clone();
+    let is_due = cache.catch_up_on_revocations() || last_good.renew_at.is_some_and(|at| at <= now);
+    is_due.then(|| prepare_again(last_good, home, cache, last_good.fleet.clone()))
 }
 
-/// Reads no file that `materials` holds, so a broken one holds nothing up.
+/// Reads no file that `cache` holds, so a broken one holds nothing up.
 pub(crate) fn prepare_again(
     last_good: &Prepared,
     home: Option<&Path>,
-    materials: Materials,
+    cache: FileCache,
     fleet: Option<Provision>,
 ) -> Result<Prepared> {
     let source = Source::Flags(Box::new(last_good.settings.clone()));
-    source.read(Reader::new(home, false, materials, &last_good.materials), fleet).0
+    source.read(Loader::new(home, false, cache, &last_good.cache), fleet).0
 }
 
 impl Source {
@@ -72,10 +71,10 @@ impl Source {
     pub(crate) fn load(
         &self,
         home: Option<&Path>,
-        in_use: &Materials,
+        in_use: &FileCache,
         fleet: Option<Provision>,
     ) -> (Result<Prepared>, Watched) {
-        self.read(Reader::new(home, false, Materials::default(), in_use), fleet)
+        self.read(Loader::new(home, false, FileCache::default(), in_use), fleet)
     }
 
     pub fn settings(&self, joined: bool) -> Result<Settings> {
@@ -87,15 +86,15 @@ impl Source {
 
     fn read(
         &self,
-        mut reader: Reader<'_>,
+        mut loader: Loader<'_>,
         fleet: Option<Provision>,
     ) -> (Result<Prepared>, Watched) {
         if let Self::File(path) = self {
-            reader.watched.add(path);
+            loader.watched.add(path);
         }
         let settings = self.settings(fleet.is_some());
-        reader.fleet = fleet;
-        (settings.and_then(|settings| reader.prepare(settings)), reader.watched)
+        loader.fleet = fleet;
+        (settings.and_then(|settings| loader.prepare(settings)), loader.watched)
     }
 }
 
@@ -157,7 +156,7 @@ mod tests {
             (Some(folder.path()), folder.path().join("q.toml"), folder.path().join("p.toml"));
         std::fs::write(&config, "[[serve]]\nlisten = 0\npolicy = 'p.toml'").unwrap();
         std::fs::write(&policy, "extends = 'cnsa2'").unwrap();
-        let first = Source::File(config.clone()).load(home, &Materials::default(), None).0.unwrap();
+        let first = Source::File(config.clone()).load(home, &FileCache::default(), None).0.unwrap();
         [config, policy].iter().for_each(|path| std::fs::remove_file(path).unwrap());
 
         assert!(renew(&first, home, SystemTime::now()).is_none());

@@ -14,7 +14,7 @@ use qshield_pki::{Credential, Usage};
 use qshield_tls::Client;
 use serde::de::DeserializeOwned;
 
-use super::file_cache::{Materials, Reader};
+use super::file_cache::{FileCache, Loader};
 use crate::auth::challenge::{
     self, CHALLENGE_PATH, Challenge, EXPORTER_LABEL, PROOF_PATH, Proof, TOKEN_PATH,
 };
@@ -51,15 +51,15 @@ struct Channel {
 impl Fetch {
     /// Also gives what is worth a warning.
     pub fn run(mut self, home: Option<&Path>) -> Result<(Granted, Vec<String>)> {
-        let nothing = Materials::default();
-        let mut reader = Reader::new(home, true, Materials::default(), &nothing);
-        let credential = reader.credential(&self.identity, Usage::Client)?;
+        let nothing = FileCache::default();
+        let mut loader = Loader::new(home, true, FileCache::default(), &nothing);
+        let credential = loader.credential(&self.identity, Usage::Client)?;
         self.tls.certificates =
             Vec::from_iter((self.login == Login::MutualTls).then(|| self.identity.clone()));
         let gateways = std::slice::from_ref(&self.gateway);
         let mut settings =
-            reader.client_settings(&self.tls, gateways, false, &[HTTP1.to_owned()])?;
-        let client = Client::new(settings.swap_remove(0), &mut reader.warnings)?;
+            loader.client_settings(&self.tls, gateways, false, &[HTTP1.to_owned()])?;
+        let client = Client::new(settings.swap_remove(0), &mut loader.warnings)?;
 
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let granted = runtime
@@ -68,7 +68,7 @@ impl Fetch {
             })
             .unwrap_or_else(|_| Err(anyhow!("no token within {} seconds", TIME_LIMIT.as_secs())))
             .with_context(|| self.gateway.to_string())?;
-        Ok((granted, reader.warnings))
+        Ok((granted, loader.warnings))
     }
 
     async fn log_in(&self, client: &Client, credential: &Credential) -> Result<Granted> {

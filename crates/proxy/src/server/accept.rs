@@ -7,27 +7,27 @@ use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
 use super::connection::{Arrival, Connection};
-use super::gateway::{Current, Shared};
-use crate::io::listen::{Accepted, Bound};
+use super::gateway::{GatewayContext, ListenerState};
+use crate::io::listen::{Accepted, ListenSocket};
 use crate::io::socket::Socket;
 use crate::telemetry::access_line::Record;
-use crate::telemetry::outcome::{Ending, Outcome};
+use crate::telemetry::outcome::{CloseReason, Outcome};
 
-pub(crate) struct Accepting(JoinHandle<()>);
+pub(crate) struct AcceptLoop(JoinHandle<()>);
 
-impl Accepting {
+impl AcceptLoop {
     /// `take` gets each client, or why one had to be turned away.
     pub(crate) fn start<Taken: Future<Output = ()> + Send>(
-        socket: Arc<Bound>,
-        shared: Arc<Shared>,
-        take: impl Fn(Result<Accepted, Ending>, &Arc<Shared>) -> Taken + Send + 'static,
+        socket: Arc<ListenSocket>,
+        shared: Arc<GatewayContext>,
+        take: impl Fn(Result<Accepted, CloseReason>, &Arc<GatewayContext>) -> Taken + Send + 'static,
     ) -> Self {
         let no_files = |error| {
             Outcome::OverLimit.because(format_args!("{error}; raise the limit on open files"))
         };
         Self(tokio::spawn(async move {
             loop {
-                let accepted = socket.accept_among(&shared.crowd).await;
+                let accepted = socket.accept_among(&shared.handshakes).await;
                 take(accepted.map_err(no_files), &shared).await;
             }
         }))
@@ -35,14 +35,14 @@ impl Accepting {
 
     /// For a socket that has one listener.
     pub(crate) fn for_listener(
-        socket: Arc<Bound>,
-        listener: watch::Sender<Current>,
-        shared: Arc<Shared>,
+        socket: Arc<ListenSocket>,
+        listener: watch::Sender<ListenerState>,
+        shared: Arc<GatewayContext>,
     ) -> Self {
         Self::start(socket, shared, move |accepted, shared| {
             match accepted {
-                Ok((client, peer)) => hand_over(client, peer, &listener, shared),
-                Err(why) => turn_away(None, &why, &listener, shared),
+                Ok((client, peer)) => start_connection(client, peer, &listener, shared),
+                Err(why) => reject(None, &why, &listener, shared),
             }
             std::future::ready(())
         })
@@ -55,16 +55,16 @@ impl Accepting {
     }
 }
 
-pub(crate) fn hand_over(
+pub(crate) fn start_connection(
     client: Socket,
     peer: Option<SocketAddr>,
-    listener: &watch::Sender<Current>,
-    shared: &Arc<Shared>,
+    listener: &watch::Sender<ListenerState>,
+    shared: &Arc<GatewayContext>,
 ) {
     let room = listener.borrow().service.check_room(listener.receiver_count());
     match room {
-        Err(full) if !shared.crowd.evict_from(&listener.borrow().metrics.label) => {
-            turn_away(peer, &full, listener, shared)
+        Err(full) if !shared.handshakes.evict_from(&listener.borrow().metrics.label) => {
+            reject(peer, &full, listener, shared)
         }
         _ => {
             let connection = Connection::new(Record::new(peer), listener, shared.clone());
@@ -73,11 +73,11 @@ pub(crate) fn hand_over(
     }
 }
 
-fn turn_away(
+fn reject(
     peer: Option<SocketAddr>,
-    why: &Ending,
-    listener: &watch::Sender<Current>,
-    shared: &Shared,
+    why: &CloseReason,
+    listener: &watch::Sender<ListenerState>,
+    shared: &GatewayContext,
 ) {
     let metrics = listener.borrow().metrics.clone();
     shared.record(&metrics, &Record::new(peer), None, Some(why));

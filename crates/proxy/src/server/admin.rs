@@ -5,15 +5,15 @@ use std::sync::Arc;
 use hyper::StatusCode;
 use tokio::sync::Semaphore;
 
-use super::gateway::Shared;
+use super::gateway::GatewayContext;
 use super::one_shot::{self, TEXT};
-use crate::io::listen::Bound;
+use crate::io::listen::ListenSocket;
 use crate::lock;
 
 const MAX_CONNECTIONS: usize = 64;
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-pub(crate) async fn serve(listener: Bound, shared: Arc<Shared>) {
+pub(crate) async fn serve(listener: ListenSocket, shared: Arc<GatewayContext>) {
     let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     loop {
         let Ok((socket, _)) = listener.accept().await else { continue };
@@ -26,7 +26,7 @@ pub(crate) async fn serve(listener: Bound, shared: Arc<Shared>) {
     }
 }
 
-fn respond(path: &str, shared: &Shared) -> (StatusCode, &'static str, String) {
+fn respond(path: &str, shared: &GatewayContext) -> (StatusCode, &'static str, String) {
     match path {
         "/healthz" if *shared.stopping.borrow() => {
             (StatusCode::SERVICE_UNAVAILABLE, TEXT, "draining\n".to_owned())

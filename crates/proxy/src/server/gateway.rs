@@ -7,32 +7,32 @@ use anyhow::{Context, Result};
 use tokio::sync::{Semaphore, watch};
 use tokio::time::Instant;
 
-use super::accept::Accepting;
-use super::redirect_listener::{Door, Listeners};
+use super::accept::AcceptLoop;
+use super::redirect_listener::{Listeners, RedirectListener};
 use crate::config::address::ListenAddress;
 use crate::intercept::ruleset::Ruleset;
-use crate::io::handshake_limiter::Crowd;
-use crate::io::listen::Bound;
+use crate::io::handshake_limiter::HandshakeLimiter;
+use crate::io::listen::ListenSocket;
 use crate::link;
-use crate::link::pool_supply::Home;
+use crate::link::pool_supply::PoolOwner;
 use crate::node::Standing;
 use crate::state::service::Service;
 use crate::telemetry::access_line::{Line, Record, Traffic};
 use crate::telemetry::access_log::AccessLog;
 use crate::telemetry::metrics::{ListenerMetrics, Metrics};
-use crate::telemetry::outcome::{Ending, Outcome};
-use crate::upstream::link_pool::Lanes;
+use crate::telemetry::outcome::{CloseReason, Outcome};
+use crate::upstream::link_pool::LinkPools;
 
 pub(crate) struct Gateway {
-    shared: Arc<Shared>,
-    listeners: Vec<Running>,
-    doors: Vec<Door>,
+    shared: Arc<GatewayContext>,
+    listeners: Vec<RunningListener>,
+    redirects: Vec<RedirectListener>,
     /// Listeners that were removed and may still have connections.
-    retired: Vec<watch::Sender<Current>>,
+    retired: Vec<watch::Sender<ListenerState>>,
 }
 
 /// What every connection shares.
-pub(crate) struct Shared {
+pub(crate) struct GatewayContext {
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) access_log: AccessLog,
     pub(crate) stopping: watch::Sender<bool>,
@@ -40,7 +40,7 @@ pub(crate) struct Shared {
     pub(crate) standing: Mutex<Option<Standing>>,
     /// Connections check themselves one at a time, so that a reload doesn't stall traffic.
     pub(crate) recheck_turn: Semaphore,
-    pub(crate) crowd: Crowd,
+    pub(crate) handshakes: HandshakeLimiter,
     /// Held from before the firewall's rules change until the listeners have followed them.
     pub(crate) switching: tokio::sync::Mutex<()>,
 }
@@ -48,10 +48,10 @@ pub(crate) struct Shared {
 /// A listener's settings now. Each connection holds one receiver of this, and nothing else does,
 /// so the channel is also the register of live connections.
 #[derive(Clone)]
-pub(crate) struct Current {
+pub(crate) struct ListenerState {
     pub(crate) service: Arc<Service>,
     pub(crate) metrics: Arc<ListenerMetrics>,
-    pub(crate) lanes: Lanes,
+    pub(crate) link_pools: LinkPools,
     pub(crate) since: Instant,
     /// When and why every connection must close, once the listener has.
     pub(crate) closing: Option<(Instant, &'static str)>,
@@ -59,20 +59,20 @@ pub(crate) struct Current {
 
 pub(crate) struct Sockets {
     /// One for each service.
-    listeners: Vec<Arc<Bound>>,
-    doors: Vec<Arc<Bound>>,
+    listeners: Vec<Arc<ListenSocket>>,
+    redirects: Vec<Arc<ListenSocket>>,
 }
 
-struct Running {
-    socket: Arc<Bound>,
-    current: watch::Sender<Current>,
+struct RunningListener {
+    socket: Arc<ListenSocket>,
+    current: watch::Sender<ListenerState>,
     /// The same settings again, as the register of the links that the listener has dialled.
-    links: watch::Sender<Current>,
+    links: watch::Sender<ListenerState>,
     /// Absent behind a door.
-    accepting: Option<Accepting>,
+    accept_loop: Option<AcceptLoop>,
 }
 
-impl Shared {
+impl GatewayContext {
     pub(crate) fn new(access_log: AccessLog) -> Arc<Self> {
         let metrics = Arc::new(Metrics::new());
         Arc::new(Self {
@@ -81,7 +81,7 @@ impl Shared {
             stopping: watch::Sender::new(false),
             standing: Mutex::default(),
             recheck_turn: Semaphore::new(1),
-            crowd: Crowd::new(),
+            handshakes: HandshakeLimiter::new(),
             switching: tokio::sync::Mutex::default(),
         })
     }
@@ -92,7 +92,7 @@ impl Shared {
         metrics: &ListenerMetrics,
         record: &Record,
         traffic: Option<Traffic<'_>>,
-        ending: Option<&Ending>,
+        ending: Option<&CloseReason>,
     ) {
         let outcome = ending.map_or(Outcome::Ok, |ending| ending.outcome);
         metrics.ended(outcome, traffic.map(|traffic| traffic.bytes).unwrap_or_default());
@@ -107,8 +107,8 @@ impl Shared {
 }
 
 impl Gateway {
-    pub(crate) fn new(shared: Arc<Shared>) -> Self {
-        Self { shared, listeners: Vec::new(), doors: Vec::new(), retired: Vec::new() }
+    pub(crate) fn new(shared: Arc<GatewayContext>) -> Self {
+        Self { shared, listeners: Vec::new(), redirects: Vec::new(), retired: Vec::new() }
     }
 
     /// Opens the sockets that these services lack, and changes nothing else. Their clients wait in
@@ -118,15 +118,15 @@ impl Gateway {
         services: &[Arc<Service>],
         ruleset: Option<&Ruleset>,
     ) -> Result<Sockets> {
-        let doors = self.bind_doors(ruleset)?;
-        Ok(Sockets { listeners: self.bind_listeners(services, &doors)?, doors })
+        let redirects = self.bind_redirects(ruleset)?;
+        Ok(Sockets { listeners: self.bind_listeners(services, &redirects)?, redirects })
     }
 
     /// Switches to these services, which can't fail. Gives the address of each that is new.
     pub(crate) async fn apply(
         &mut self,
         services: &[Arc<Service>],
-        Sockets { listeners: sockets, doors }: Sockets,
+        Sockets { listeners: sockets, redirects }: Sockets,
     ) -> Vec<(ListenAddress, Arc<Service>)> {
         let mut previous = std::mem::take(&mut self.listeners);
         let mut opened = Vec::new();
@@ -141,10 +141,10 @@ impl Gateway {
                 Arc::ptr_eq(&old.socket, &socket) && old.intercepted() == service.intercepted()
             });
             let old = old.map(|index| previous.swap_remove(index));
-            let old_lanes = old.as_ref().map(|old| old.current.borrow().lanes.clone());
-            let (lanes, new_lanes) = old_lanes.unwrap_or_default().carry_over(service);
+            let old_pools = old.as_ref().map(|old| old.current.borrow().link_pools.clone());
+            let (link_pools, new_pools) = old_pools.unwrap_or_default().carry_over(service);
             let (service, since) = (service.clone(), Instant::now());
-            let current = Current { service, metrics, lanes, since, closing: None };
+            let current = ListenerState { service, metrics, link_pools, since, closing: None };
             let running = match old {
                 Some(old) => {
                     old.links.send_replace(current.clone());
@@ -153,13 +153,13 @@ impl Gateway {
                 }
                 None => {
                     opened.push((socket.address.clone(), current.service.clone()));
-                    Running::start(socket, current, &self.shared)
+                    RunningListener::start(socket, current, &self.shared)
                 }
             };
-            for lane in new_lanes {
+            for pool in new_pools {
                 let (current, listener) = (running.links.subscribe(), running.current.clone());
-                tokio::spawn(link::pool_supply::keep(Home {
-                    lane,
+                tokio::spawn(link::pool_supply::maintain_pool(PoolOwner {
+                    pool,
                     current,
                     listener,
                     shared: self.shared.clone(),
@@ -168,7 +168,7 @@ impl Gateway {
             self.listeners.push(running);
         }
 
-        self.switch_doors(doors).await;
+        self.switch_redirects(redirects).await;
 
         self.retired.retain(|current| !current.is_closed());
         for removed in previous {
@@ -190,13 +190,13 @@ impl Gateway {
         opened
     }
 
-    fn bind_doors(&self, ruleset: Option<&Ruleset>) -> Result<Vec<Arc<Bound>>> {
-        let bind = |address| match self.doors.iter().find(|old| old.socket.address == address) {
+    fn bind_redirects(&self, ruleset: Option<&Ruleset>) -> Result<Vec<Arc<ListenSocket>>> {
+        let bind = |address| match self.redirects.iter().find(|old| old.socket.address == address) {
             Some(old) => Ok(old.socket.clone()),
-            None => Bound::bind(&address, true).map(Arc::new),
+            None => ListenSocket::bind(&address, true).map(Arc::new),
         };
-        let doors = ruleset.into_iter().flat_map(Ruleset::doors).map(ListenAddress::Tcp);
-        doors
+        let redirects = ruleset.into_iter().flat_map(Ruleset::redirects).map(ListenAddress::Tcp);
+        redirects
             .map(bind)
             .collect::<Result<_>>()
             .context("a host has one sidecar, which takes CAP_NET_ADMIN and its own ports")
@@ -205,24 +205,24 @@ impl Gateway {
     fn bind_listeners(
         &self,
         services: &[Arc<Service>],
-        doors: &[Arc<Bound>],
-    ) -> Result<Vec<Arc<Bound>>> {
-        let mut sockets: Vec<Arc<Bound>> = Vec::new();
+        redirects: &[Arc<ListenSocket>],
+    ) -> Result<Vec<Arc<ListenSocket>>> {
+        let mut sockets: Vec<Arc<ListenSocket>> = Vec::new();
         for service in services {
-            let is_free = |old: &&Running| {
+            let is_free = |old: &&RunningListener| {
                 old.intercepted().is_none()
                     && !sockets.iter().any(|one| Arc::ptr_eq(one, &old.socket))
             };
             let mut unclaimed = self.listeners.iter().filter(is_free);
             let bound = match service.intercepts {
-                Some(_) => doors.iter().find(|door| door.address == service.listen),
+                Some(_) => redirects.iter().find(|redirect| redirect.address == service.listen),
                 None => unclaimed
                     .find(|old| old.current.borrow().service.listen == service.listen)
                     .map(|old| &old.socket),
             };
             sockets.push(match bound {
                 Some(socket) => socket.clone(),
-                None => Arc::new(Bound::bind(
+                None => Arc::new(ListenSocket::bind(
                     &service.listen,
                     shares_port_with_ipv4(service, services),
                 )?),
@@ -231,36 +231,40 @@ impl Gateway {
         Ok(sockets)
     }
 
-    async fn switch_doors(&mut self, sockets: Vec<Arc<Bound>>) {
-        let mut previous = std::mem::take(&mut self.doors);
+    async fn switch_redirects(&mut self, sockets: Vec<Arc<ListenSocket>>) {
+        let mut previous = std::mem::take(&mut self.redirects);
         for socket in sockets {
             let behind = self.listeners.iter().filter(|one| Arc::ptr_eq(&one.socket, &socket));
             let behind: Listeners =
                 behind.filter_map(|one| Some((one.intercepted()?, one.current.clone()))).collect();
-            self.doors.push(
+            self.redirects.push(
                 match previous.iter().position(|old| Arc::ptr_eq(&old.socket, &socket)) {
                     Some(index) => {
                         previous[index].lead_to(behind);
                         previous.swap_remove(index)
                     }
-                    None => Door::open(socket, behind, &self.shared),
+                    None => RedirectListener::open(socket, behind, &self.shared),
                 },
             );
         }
-        for door in previous {
-            door.close().await;
+        for redirect in previous {
+            redirect.close().await;
         }
     }
 
     pub(crate) fn listens_on(&self, address: &ListenAddress) -> bool {
-        let doors = self.doors.iter().map(|door| &door.socket);
-        self.listeners.iter().map(|one| &one.socket).chain(doors).any(|one| one.address == *address)
+        let redirects = self.redirects.iter().map(|redirect| &redirect.socket);
+        self.listeners
+            .iter()
+            .map(|one| &one.socket)
+            .chain(redirects)
+            .any(|one| one.address == *address)
     }
 
     /// Stops listening, and gives connections until `deadline`. A second call may shorten it.
     pub(crate) async fn stop(&mut self, deadline: Instant) {
         self.shared.stopping.send_replace(true);
-        self.switch_doors(Vec::new()).await;
+        self.switch_redirects(Vec::new()).await;
         while let Some(listener) = self.listeners.pop() {
             self.retired.extend(listener.stop_accepting().await);
         }
@@ -277,28 +281,32 @@ impl Gateway {
     }
 }
 
-impl Running {
-    fn start(socket: Arc<Bound>, current: Current, shared: &Arc<Shared>) -> Self {
+impl RunningListener {
+    fn start(
+        socket: Arc<ListenSocket>,
+        current: ListenerState,
+        shared: &Arc<GatewayContext>,
+    ) -> Self {
         let has_own_socket = current.service.intercepts.is_none();
         let (links, current) = (watch::Sender::new(current.clone()), watch::Sender::new(current));
-        let accepting = has_own_socket
-            .then(|| Accepting::for_listener(socket.clone(), current.clone(), shared.clone()));
-        Self { socket, current, links, accepting }
+        let accept_loop = has_own_socket
+            .then(|| AcceptLoop::for_listener(socket.clone(), current.clone(), shared.clone()));
+        Self { socket, current, links, accept_loop }
     }
 
     fn intercepted(&self) -> Option<SocketAddr> {
         self.current.borrow().service.intercepted()
     }
 
-    async fn stop_accepting(self) -> [watch::Sender<Current>; 2] {
-        if let Some(accepting) = self.accepting {
-            accepting.stop().await;
+    async fn stop_accepting(self) -> [watch::Sender<ListenerState>; 2] {
+        if let Some(accept_loop) = self.accept_loop {
+            accept_loop.stop().await;
         }
         [self.current, self.links]
     }
 }
 
-fn close_by(current: &watch::Sender<Current>, deadline: Instant, why: &'static str) {
+fn close_by(current: &watch::Sender<ListenerState>, deadline: Instant, why: &'static str) {
     current.send_modify(|current| {
         current.closing = current.closing.into_iter().chain([(deadline, why)]).min();
     });

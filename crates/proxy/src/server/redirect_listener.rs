@@ -7,27 +7,31 @@ use std::sync::{Arc, Mutex};
 
 use tokio::sync::watch;
 
-use super::accept::{Accepting, hand_over};
-use super::gateway::{Current, Shared};
-use crate::io::listen::{Accepted, Bound};
+use super::accept::{AcceptLoop, start_connection};
+use super::gateway::{GatewayContext, ListenerState};
+use crate::io::listen::{Accepted, ListenSocket};
 use crate::lock;
 use crate::telemetry::access_line::Record;
 use crate::telemetry::metrics::ListenerMetrics;
-use crate::telemetry::outcome::{Ending, Outcome};
+use crate::telemetry::outcome::{CloseReason, Outcome};
 
-pub(crate) type Listeners = HashMap<SocketAddr, watch::Sender<Current>>;
+pub(crate) type Listeners = HashMap<SocketAddr, watch::Sender<ListenerState>>;
 
-pub(crate) struct Door {
-    pub(crate) socket: Arc<Bound>,
+pub(crate) struct RedirectListener {
+    pub(crate) socket: Arc<ListenSocket>,
     listeners: Arc<Mutex<Listeners>>,
-    accepting: Accepting,
+    accept_loop: AcceptLoop,
 }
 
-impl Door {
-    pub(crate) fn open(socket: Arc<Bound>, listeners: Listeners, shared: &Arc<Shared>) -> Self {
+impl RedirectListener {
+    pub(crate) fn open(
+        socket: Arc<ListenSocket>,
+        listeners: Listeners,
+        shared: &Arc<GatewayContext>,
+    ) -> Self {
         let listeners = Arc::new(Mutex::new(listeners));
-        let accepting = accept(socket.clone(), listeners.clone(), shared.clone());
-        Self { socket, listeners, accepting }
+        let accept_loop = accept(socket.clone(), listeners.clone(), shared.clone());
+        Self { socket, listeners, accept_loop }
     }
 
     pub(crate) fn lead_to(&self, listeners: Listeners) {
@@ -35,22 +39,26 @@ impl Door {
     }
 
     pub(crate) async fn close(self) {
-        self.accepting.stop().await;
+        self.accept_loop.stop().await;
     }
 }
 
-fn accept(socket: Arc<Bound>, listeners: Arc<Mutex<Listeners>>, shared: Arc<Shared>) -> Accepting {
+fn accept(
+    socket: Arc<ListenSocket>,
+    listeners: Arc<Mutex<Listeners>>,
+    shared: Arc<GatewayContext>,
+) -> AcceptLoop {
     let metrics = Arc::new(shared.metrics.listener(socket.address.to_string().into(), None));
-    Accepting::start(socket, shared, move |accepted, shared| {
+    AcceptLoop::start(socket, shared, move |accepted, shared| {
         dispatch(accepted, listeners.clone(), metrics.clone(), shared.clone())
     })
 }
 
 async fn dispatch(
-    accepted: Result<Accepted, Ending>,
+    accepted: Result<Accepted, CloseReason>,
     listeners: Arc<Mutex<Listeners>>,
     metrics: Arc<ListenerMetrics>,
-    shared: Arc<Shared>,
+    shared: Arc<GatewayContext>,
 ) {
     let (client, peer) = match accepted {
         Ok(accepted) => accepted,
@@ -66,7 +74,7 @@ async fn dispatch(
         listener = find();
     }
     if let Some(listener) = listener {
-        return hand_over(client, peer, &listener, &shared);
+        return start_connection(client, peer, &listener, &shared);
     }
     let dialled = dialled.map_or_else(|| metrics.label.to_string(), |one| one.to_string());
     let ending = Outcome::NoRoute.because(format_args!(

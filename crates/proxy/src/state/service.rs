@@ -15,7 +15,7 @@ use crate::config::settings::IpNet;
 use crate::config::settings::{Limits, Listener, Protocol};
 use crate::http::HttpRoute;
 use crate::link::link_config::LinkServer;
-use crate::telemetry::outcome::{Ending, Outcome};
+use crate::telemetry::outcome::{CloseReason, Outcome};
 use crate::telemetry::usage::{ListenerTally, Tally};
 use crate::upstream::Upstreams;
 
@@ -53,7 +53,7 @@ pub(crate) struct Route {
 /// Why a live connection would now be refused, and how long it has left.
 #[derive(Clone)]
 pub(crate) struct Violation {
-    pub(crate) ending: Ending,
+    pub(crate) ending: CloseReason,
     pub(crate) drain: Duration,
 }
 
@@ -62,12 +62,15 @@ type Side<'a> = Option<&'a dyn Established>;
 
 impl Violation {
     /// A revoked key may be in a thief's hands, so it gets no time.
-    pub(crate) fn new(Ending { outcome, reason }: Ending, policy: &Policy) -> Self {
+    pub(crate) fn new(CloseReason { outcome, reason }: CloseReason, policy: &Policy) -> Self {
         match outcome {
-            Outcome::Revoked => Self { ending: Ending { outcome, reason }, drain: Duration::ZERO },
-            _ => {
-                Self { ending: Ending { outcome: Outcome::Drained, reason }, drain: policy.drain() }
+            Outcome::Revoked => {
+                Self { ending: CloseReason { outcome, reason }, drain: Duration::ZERO }
             }
+            _ => Self {
+                ending: CloseReason { outcome: Outcome::Drained, reason },
+                drain: policy.drain(),
+            },
         }
     }
 }
@@ -101,7 +104,7 @@ impl Service {
     }
 
     /// For one more connection, beside those that are `open`.
-    pub(crate) fn check_room(&self, open: usize) -> Result<(), Ending> {
+    pub(crate) fn check_room(&self, open: usize) -> Result<(), CloseReason> {
         let limit = self.limits.max_connections();
         if open < limit {
             return Ok(());

@@ -8,7 +8,7 @@ use qshield_tls::{Established, Offer, Session};
 use serde::Serialize;
 
 use super::metrics::Role;
-use super::outcome::{Ending, Outcome};
+use super::outcome::{CloseReason, Outcome};
 use crate::io::link_state::Link;
 
 /// What is known of a connection beyond its two streams.
@@ -122,7 +122,7 @@ impl<'a> Line<'a> {
         listener: &'a str,
         record: &'a Record,
         traffic: Option<Traffic<'a>>,
-        ending: Option<&'a Ending>,
+        ending: Option<&'a CloseReason>,
         suppressed: u64,
     ) -> Self {
         let front = traffic.and_then(|traffic| traffic.front).or(record.session.as_deref());

@@ -14,10 +14,10 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 use tracing_appender::non_blocking::{NonBlocking, NonBlockingBuilder, WorkerGuard};
 
-use super::outcome::{Ending, Outcome};
+use super::outcome::{CloseReason, Outcome};
 use crate::config::settings::AccessLogTarget;
 use crate::lock;
-use crate::token_bucket::Pace;
+use crate::token_bucket::TokenBucket;
 
 /// Past this many waiting lines, new ones are dropped and counted. Traffic never waits for a disk.
 const QUEUE_LINES: usize = 16_384;
@@ -79,7 +79,7 @@ impl AccessLog {
         &self,
         listener: &str,
         peer: Option<SocketAddr>,
-        failure: Option<&Ending>,
+        failure: Option<&CloseReason>,
     ) -> Option<u64> {
         let subject = || peer.map_or_else(|| "a local client".to_owned(), |peer| peer.to_string());
         self.admit_about(listener, subject, failure)
@@ -89,9 +89,9 @@ impl AccessLog {
         &self,
         listener: &str,
         subject: impl FnOnce() -> String,
-        failure: Option<&Ending>,
+        failure: Option<&CloseReason>,
     ) -> Option<u64> {
-        let Some(Ending { outcome, reason }) = failure else { return Some(0) };
+        let Some(CloseReason { outcome, reason }) = failure else { return Some(0) };
         let mut throttles = lock(&self.throttles);
         let skipped = throttles.entry(*outcome).or_default().admit(Instant::now())?;
         // Health checks and port scans connect and leave all day.
@@ -112,20 +112,20 @@ impl AccessLog {
 }
 
 struct Throttle {
-    pace: Pace,
+    bucket: TokenBucket,
     skipped: u64,
 }
 
 impl Default for Throttle {
     fn default() -> Self {
-        Self { pace: Pace::new(FAILURE_BURST, FAILURE_INTERVAL), skipped: 0 }
+        Self { bucket: TokenBucket::new(FAILURE_BURST, FAILURE_INTERVAL), skipped: 0 }
     }
 }
 
 impl Throttle {
     /// If a line may be written, gives the number skipped since the last.
     fn admit(&mut self, now: Instant) -> Option<u64> {
-        if self.pace.admit(now).is_err() {
+        if self.bucket.admit(now).is_err() {
             self.skipped += 1;
             return None;
         }

@@ -12,7 +12,7 @@ use prometheus_client::registry::{Metric, Registry};
 use qshield_pki::{Credential, SignedCrl};
 use qshield_tls::Session;
 
-use super::outcome::{Ending, Outcome};
+use super::outcome::{CloseReason, Outcome};
 use super::usage::{PathTrouble, Tally};
 use crate::node::Standing;
 
@@ -67,11 +67,11 @@ pub(crate) enum Role {
 }
 
 /// Holds a gauge up by one until dropped.
-pub(crate) struct Raised(Gauge);
+pub(crate) struct GaugeGuard(Gauge);
 
 /// Keeps a gauge on the page until dropped.
-pub(crate) struct Shown<const N: usize>(Family<Labels<N>, Gauge>, Labels<N>);
-pub(crate) type ShownLink = Shown<6>;
+pub(crate) struct GaugeSeries<const N: usize>(Family<Labels<N>, Gauge>, Labels<N>);
+pub(crate) type LinkSeries = GaugeSeries<6>;
 
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
 enum Value {
@@ -232,7 +232,7 @@ impl Metrics {
 }
 
 impl ListenerMetrics {
-    pub(crate) fn handshake(&self, role: Role, result: Result<&Session, &Ending>) {
+    pub(crate) fn handshake(&self, role: Role, result: Result<&Session, &CloseReason>) {
         let session = result.ok();
         let outcome = result.map_or_else(|ending| ending.outcome, |_| Outcome::Ok);
         let signature = session.and_then(Session::signature);
@@ -284,7 +284,7 @@ impl ListenerMetrics {
         }
     }
 
-    pub(crate) fn rekey(&self, role: Role, result: Result<&Session, &Ending>) {
+    pub(crate) fn rekey(&self, role: Role, result: Result<&Session, &CloseReason>) {
         let outcome = result.map_or_else(|ending| ending.outcome, |_| Outcome::Ok);
         let [listener, role] = self.with("role", role.name());
         let group = ("group", Value::Fixed(result.map_or("none", |session| session.group.name())));
@@ -298,7 +298,7 @@ impl ListenerMetrics {
         id: u64,
         session: &Session,
         rekeys: u64,
-    ) -> ShownLink {
+    ) -> LinkSeries {
         let [listener, role] = self.with("role", role.name());
         let labels = [
             listener,
@@ -308,7 +308,7 @@ impl ListenerMetrics {
             ("signature", Value::Fixed(session.signature().map_or("none", |key| key.name()))),
             ("qkd", Value::Fixed(if session.has_qkd_key { "true" } else { "false" })),
         ];
-        Shown::new(&self.all.links, labels, rekeys)
+        GaugeSeries::new(&self.all.links, labels, rekeys)
     }
 
     pub(crate) fn qkd_key(&self, outcome: &'static str) {
@@ -320,10 +320,11 @@ impl ListenerMetrics {
         &self,
         upstream: &Arc<str>,
         stock: Option<u64>,
-    ) -> [Option<Shown<2>>; 2] {
+    ) -> [Option<GaugeSeries<2>>; 2] {
         let labels = [self.listener(), ("upstream", Value::Configured(upstream.clone()))];
-        let stored = stock.map(|stock| Shown::new(&self.all.qkd_stock, labels.clone(), stock));
-        [stored, Some(Shown::new(&self.all.qkd_up, labels, stock.is_some().into()))]
+        let stored =
+            stock.map(|stock| GaugeSeries::new(&self.all.qkd_stock, labels.clone(), stock));
+        [stored, Some(GaugeSeries::new(&self.all.qkd_up, labels, stock.is_some().into()))]
     }
 
     pub(crate) fn upstream_failed(&self, upstream: &Arc<str>, outcome: Outcome) {
@@ -355,12 +356,12 @@ impl ListenerMetrics {
         }
     }
 
-    pub(crate) fn count_live(&self) -> Raised {
-        Raised::new(&self.live)
+    pub(crate) fn count_live(&self) -> GaugeGuard {
+        GaugeGuard::new(&self.live)
     }
 
-    pub(crate) fn count_draining(&self) -> Raised {
-        Raised::new(&self.draining)
+    pub(crate) fn count_draining(&self) -> GaugeGuard {
+        GaugeGuard::new(&self.draining)
     }
 
     fn downgraded(&self, event: &'static str) {
@@ -393,27 +394,27 @@ impl Role {
     }
 }
 
-impl<const N: usize> Shown<N> {
+impl<const N: usize> GaugeSeries<N> {
     fn new(family: &Family<Labels<N>, Gauge>, labels: Labels<N>, value: u64) -> Self {
         family.get_or_create(&labels).set(value.try_into().unwrap_or(i64::MAX));
         Self(family.clone(), labels)
     }
 }
 
-impl<const N: usize> Drop for Shown<N> {
+impl<const N: usize> Drop for GaugeSeries<N> {
     fn drop(&mut self) {
         self.0.remove(&self.1);
     }
 }
 
-impl Raised {
+impl GaugeGuard {
     fn new(gauge: &Gauge) -> Self {
         gauge.inc();
         Self(gauge.clone())
     }
 }
 
-impl Drop for Raised {
+impl Drop for GaugeGuard {
     fn drop(&mut self) {
         self.0.dec();
     }

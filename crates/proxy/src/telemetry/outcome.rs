@@ -42,7 +42,7 @@ pub(crate) enum Outcome {
 
 /// An outcome other than [`Outcome::Ok`], explained.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Ending {
+pub(crate) struct CloseReason {
     pub(crate) outcome: Outcome,
     pub(crate) reason: String,
 }
@@ -87,14 +87,14 @@ impl Outcome {
         matches!(self, Self::NoQkdKey | Self::WrongQkdKey)
     }
 
-    pub(crate) fn because(self, reason: impl ToString) -> Ending {
+    pub(crate) fn because(self, reason: impl ToString) -> CloseReason {
         let printable = |letter: char| if letter.is_control() { '?' } else { letter };
         let reason = reason.to_string().chars().take(MAX_REASON_CHARS).map(printable).collect();
-        Ending { outcome: self, reason }
+        CloseReason { outcome: self, reason }
     }
 }
 
-impl From<qshield_tls::Error> for Ending {
+impl From<qshield_tls::Error> for CloseReason {
     fn from(error: qshield_tls::Error) -> Self {
         let outcome = match error.failure {
             Failure::Policy => Outcome::RefusedPolicy,
@@ -113,7 +113,7 @@ impl From<qshield_tls::Error> for Ending {
 }
 
 /// For failures before any byte is relayed.
-impl From<io::Error> for Ending {
+impl From<io::Error> for CloseReason {
     fn from(error: io::Error) -> Self {
         Outcome::Abandoned
             .because(format_args!("the connection ended before it was set up: {error}"))

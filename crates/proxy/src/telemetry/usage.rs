@@ -9,7 +9,7 @@ use qshield_tls::{Offer, Peer, Session};
 use serde::{Deserialize, Serialize};
 
 use super::access_line::Record;
-use super::outcome::{Ending, Outcome};
+use super::outcome::{CloseReason, Outcome};
 use crate::config::settings::Listener;
 use crate::load::endpoints::{Chain, chain};
 use crate::lock;
@@ -110,7 +110,7 @@ impl ListenerTally {
         &self,
         service: &Service,
         record: &Record,
-        result: Result<&Session, &Ending>,
+        result: Result<&Session, &CloseReason>,
     ) {
         let peer = result.ok().and_then(|session| session.peer.as_deref());
         self.count(peer, result.map(Negotiated::of));
@@ -138,7 +138,7 @@ impl ListenerTally {
         &self,
         address: &str,
         is_node: bool,
-        result: Result<Option<&Session>, &Ending>,
+        result: Result<Option<&Session>, &CloseReason>,
     ) {
         match result {
             Err(ending) => self.failed(ending),
@@ -166,7 +166,7 @@ impl ListenerTally {
         self.count(session.peer.as_deref(), Ok(Negotiated::of(session)));
     }
 
-    pub(crate) fn failed(&self, ending: &Ending) {
+    pub(crate) fn failed(&self, ending: &CloseReason) {
         self.count(None, Err(ending));
     }
 
@@ -176,7 +176,7 @@ impl ListenerTally {
         self.count(Some(caller), Ok(negotiated));
     }
 
-    fn count(&self, client: Option<&Peer>, result: Result<Negotiated, &Ending>) {
+    fn count(&self, client: Option<&Peer>, result: Result<Negotiated, &CloseReason>) {
         let outcome = result.as_ref().map_or_else(|ending| ending.outcome, |_| Outcome::Ok);
         let mut used = Use {
             label: self.label.clone(),

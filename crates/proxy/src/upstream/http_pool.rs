@@ -17,13 +17,13 @@ use tokio::task::AbortHandle;
 
 use crate::http::HTTP2;
 use crate::http::body::{Upload, cause};
-use crate::http::client_io::UpstreamWire;
-use crate::http::config_snapshot::Site;
+use crate::http::client_io::UpstreamIo;
+use crate::http::config_snapshot::ResolvedRoute;
 use crate::http::exchange::{Exchange, Sending};
 use crate::io::socket::Stream;
 use crate::lock;
 use crate::telemetry::metrics::ListenerMetrics;
-use crate::telemetry::outcome::{Ending, Outcome};
+use crate::telemetry::outcome::{CloseReason, Outcome};
 
 const MAX_IDLE: usize = 1024;
 /// An older connection takes no more requests, so traffic follows DNS and returns after a failover.
@@ -48,19 +48,19 @@ struct Multiplexed {
     /// Tenants share none: uploads that the service doesn't read would use up its window for all.
     account: Option<Arc<str>>,
     sender: http2::SendRequest<Upload>,
-    link: Arc<Link>,
+    pooled: Arc<PooledConnection>,
     /// How many requests the service takes at once.
     streams: Arc<AtomicUsize>,
 }
 
 /// One connection to an upstream.
-pub(crate) struct Link {
+pub(crate) struct PooledConnection {
     pub(crate) name: Arc<str>,
     pub(crate) transcript: Option<Transcript>,
     opened: Instant,
     is_shared: bool,
     /// It has a stream that will never end, so it takes no more and closes after its last request.
-    is_spoilt: AtomicBool,
+    is_broken: AtomicBool,
     task: FirstTask,
 }
 
@@ -71,7 +71,7 @@ struct FirstTask(Arc<OnceLock<AbortHandle>>);
 /// The right to send one request on a connection.
 pub(crate) struct Lease {
     sender: Sender,
-    pub(crate) link: Arc<Link>,
+    pub(crate) pooled: Arc<PooledConnection>,
     pub(crate) is_reused: bool,
 }
 
@@ -84,19 +84,19 @@ impl Pool {
     /// `fresh` passes over what is kept.
     pub(crate) async fn lease(
         &self,
-        site: Site<'_>,
+        resolved: ResolvedRoute<'_>,
         exchange: &Exchange,
         is_http2: bool,
         fresh: bool,
         now: Instant,
-    ) -> Result<Lease, Ending> {
+    ) -> Result<Lease, CloseReason> {
         // Boxed, so that a request on a kept connection doesn't pay for their size.
         if is_http2 {
-            return Box::pin(self.share(site, exchange, fresh, now)).await;
+            return Box::pin(self.share(resolved, exchange, fresh, now)).await;
         }
         match (!fresh).then(|| self.take_idle(now)).flatten() {
             Some(lease) => Ok(lease),
-            None => Box::pin(dial_http1(site, &exchange.view.metrics)).await,
+            None => Box::pin(dial_http1(resolved, &exchange.snapshot.metrics)).await,
         }
     }
 
@@ -124,24 +124,25 @@ impl Pool {
 
     async fn share(
         &self,
-        site: Site<'_>,
+        resolved: ResolvedRoute<'_>,
         exchange: &Exchange,
         fresh: bool,
         now: Instant,
-    ) -> Result<Lease, Ending> {
+    ) -> Result<Lease, CloseReason> {
         let waited =
-            tokio::time::timeout(site.service.limits.dial_timeout(), self.multiplexed.lock()).await;
+            tokio::time::timeout(resolved.service.limits.dial_timeout(), self.multiplexed.lock())
+                .await;
         let mut open = waited
             .map_err(|_| Outcome::DialTimeout.because("no answer within the dial timeout"))?;
-        open.retain(|one| !one.sender.is_closed() && one.link.takes_requests(now));
+        open.retain(|one| !one.sender.is_closed() && one.pooled.takes_requests(now));
         let account = exchange.account();
         let fits = |one: &&Multiplexed| {
-            one.account == account && one.has_room() && (!fresh || one.link.opened > now)
+            one.account == account && one.has_room() && (!fresh || one.pooled.opened > now)
         };
         if let Some(found) = open.iter().find(fits) {
             return Ok(found.lease(true));
         }
-        let new = dial_http2(site, &exchange.view.metrics, account).await?;
+        let new = dial_http2(resolved, &exchange.snapshot.metrics, account).await?;
         if open.len() >= MAX_IDLE {
             open.pop_front();
         }
@@ -152,12 +153,12 @@ impl Pool {
 impl Multiplexed {
     fn has_room(&self) -> bool {
         // The pool holds a link once, and each request on it twice.
-        Arc::strong_count(&self.link) / 2
+        Arc::strong_count(&self.pooled) / 2
             < self.streams.load(Ordering::Relaxed).clamp(1, MAX_STREAMS as usize)
     }
 
     fn lease(&self, is_reused: bool) -> Lease {
-        Lease { sender: Sender::Http2(self.sender.clone()), link: self.link.clone(), is_reused }
+        Lease { sender: Sender::Http2(self.sender.clone()), pooled: self.pooled.clone(), is_reused }
     }
 }
 
@@ -174,41 +175,41 @@ impl Lease {
 
     fn is_usable(&self, now: Instant) -> bool {
         matches!(&self.sender, Sender::Http1(sender) if !sender.is_closed())
-            && self.link.takes_requests(now)
+            && self.pooled.takes_requests(now)
     }
 }
 
-impl Link {
+impl PooledConnection {
     fn new(name: Arc<str>, stream: &Stream, is_shared: bool) -> Arc<Self> {
-        let (transcript, is_spoilt) =
+        let (transcript, is_broken) =
             (stream.established().map(Transcript::of), AtomicBool::new(false));
         Arc::new(Self {
             name,
             transcript,
             opened: Instant::now(),
             is_shared,
-            is_spoilt,
+            is_broken,
             task: FirstTask::default(),
         })
     }
 
     /// Gives up a request in the middle. hyper alone would first wait to send what it holds.
-    pub(crate) fn break_off(&self, sending: Sending) {
+    pub(crate) fn abort_request(&self, sending: Sending) {
         if !self.is_shared {
             self.task.abort();
         } else if sending == Sending::AwaitsService {
-            self.is_spoilt.store(true, Ordering::Relaxed);
+            self.is_broken.store(true, Ordering::Relaxed);
         }
     }
 
     fn takes_requests(&self, now: Instant) -> bool {
-        now < self.opened + MAX_AGE && !self.is_spoilt.load(Ordering::Relaxed)
+        now < self.opened + MAX_AGE && !self.is_broken.load(Ordering::Relaxed)
     }
 }
 
-impl Drop for Link {
+impl Drop for PooledConnection {
     fn drop(&mut self) {
-        if *self.is_spoilt.get_mut() {
+        if *self.is_broken.get_mut() {
             self.task.abort();
         }
     }
@@ -226,32 +227,36 @@ impl<F: Future<Output: Send> + Send + 'static> Executor<F> for FirstTask {
     }
 }
 
-async fn dial_http1(site: Site<'_>, metrics: &Arc<ListenerMetrics>) -> Result<Lease, Ending> {
-    let (stream, name) = site.route.upstreams.connect(site.service, &[], metrics).await?;
-    let link = Link::new(name, &stream, false);
+async fn dial_http1(
+    resolved: ResolvedRoute<'_>,
+    metrics: &Arc<ListenerMetrics>,
+) -> Result<Lease, CloseReason> {
+    let (stream, name) = resolved.route.upstreams.connect(resolved.service, &[], metrics).await?;
+    let pooled = PooledConnection::new(name, &stream, false);
     let (sender, connection) = http1::Builder::new()
         .max_header_size(MAX_HEAD_BYTES as usize)
         .max_buf_size(MAX_BUFFER_BYTES)
-        .handshake(TokioIo::new(UpstreamWire::new(stream)))
+        .handshake(TokioIo::new(UpstreamIo::new(stream)))
         .await
         .map_err(|error| Outcome::DialFailed.because(cause(&error)))?;
-    link.task.execute(connection.with_upgrades());
-    Ok(Lease { sender: Sender::Http1(sender), link, is_reused: false })
+    pooled.task.execute(connection.with_upgrades());
+    Ok(Lease { sender: Sender::Http1(sender), pooled, is_reused: false })
 }
 
 async fn dial_http2(
-    site: Site<'_>,
+    resolved: ResolvedRoute<'_>,
     metrics: &Arc<ListenerMetrics>,
     account: Option<Arc<str>>,
-) -> Result<Multiplexed, Ending> {
-    let (stream, name) = site.http.http2_upstreams.connect(site.service, &[], metrics).await?;
+) -> Result<Multiplexed, CloseReason> {
+    let (stream, name) =
+        resolved.http.http2_upstreams.connect(resolved.service, &[], metrics).await?;
     if matches!(&stream, Stream::Tls(tls) if tls.alpn() != Some(HTTP2.as_bytes())) {
         return Err(
             Outcome::DialFailed.because(format_args!("upstream {name} doesn't offer HTTP/2"))
         );
     }
-    let link = Link::new(name, &stream, true);
-    let (sender, mut connection) = http2::Builder::new(link.task.clone())
+    let pooled = PooledConnection::new(name, &stream, true);
+    let (sender, mut connection) = http2::Builder::new(pooled.task.clone())
         .max_header_list_size(MAX_HEAD_BYTES)
         .max_send_buf_size(MAX_BUFFER_BYTES)
         .initial_stream_window_size(STREAM_WINDOW)
@@ -266,5 +271,5 @@ async fn dial_http2(
         Pin::new(&mut connection).poll(cx)
     }));
 
-    Ok(Multiplexed { account, sender, link, streams })
+    Ok(Multiplexed { account, sender, pooled, streams })
 }

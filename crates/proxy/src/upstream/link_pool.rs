@@ -8,96 +8,97 @@ use qshield_qkd::SaeId;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
-use crate::io::link_request::Ask;
-use crate::io::link_state::{Link, Seat};
+use crate::io::link_request::LinkRequest;
+use crate::io::link_state::{Link, StreamPermit};
 use crate::io::proxy_protocol::Endpoints;
 use crate::io::socket::Stream;
 use crate::io::tunnel::Tunnel;
 use crate::link::transport::STREAMS_PER_LINK;
-use crate::server::gateway::Current;
+use crate::server::gateway::ListenerState;
 use crate::state::service::Service;
-use crate::telemetry::outcome::{Ending, Outcome};
+use crate::telemetry::outcome::{CloseReason, Outcome};
 
 /// A listener's lanes. Each outlives reloads for as long as its upstream is listed.
 #[derive(Clone, Default)]
-pub(crate) struct Lanes(Arc<[Arc<Lane>]>);
+pub(crate) struct LinkPools(Arc<[Arc<LinkPool>]>);
 
-pub(crate) struct Lane {
+pub(crate) struct LinkPool {
     pub(crate) upstream: Arc<str>,
-    pub(crate) state: watch::Sender<LaneState>,
+    pub(crate) state: watch::Sender<LinkPoolState>,
     /// The peer that a QKD key was last drawn for.
     pub(crate) drew_for: watch::Sender<Option<SaeId>>,
 }
 
 #[derive(Default)]
-pub(crate) struct LaneState {
+pub(crate) struct LinkPoolState {
     /// Those that take streams, or will after a re-key. The oldest is filled first.
-    pub(crate) berths: Vec<Berth>,
+    pub(crate) links: Vec<PooledLink>,
     /// A connection waits for another link.
     pub(crate) is_wanted: bool,
-    pub(crate) last_failure: Option<Failure>,
+    pub(crate) last_failure: Option<DialFailure>,
     /// No more links will be dialled.
     pub(crate) is_closed: bool,
 }
 
-pub(crate) struct Failure {
+pub(crate) struct DialFailure {
     pub(crate) at: Instant,
     /// When the settings that it was dialled by took effect.
     pub(crate) since: Instant,
-    pub(crate) ending: Ending,
+    pub(crate) ending: CloseReason,
 }
 
 /// A link, and the means to open streams on it.
 #[derive(Clone)]
-pub(crate) struct Berth {
+pub(crate) struct PooledLink {
     pub(crate) link: Arc<Link>,
     pub(crate) opener: SendRequest<Bytes>,
 }
 
-impl Lanes {
+impl LinkPools {
     /// Those that `service` needs, and which of them are new.
-    pub(crate) fn carry_over(&self, service: &Service) -> (Self, Vec<Arc<Lane>>) {
+    pub(crate) fn carry_over(&self, service: &Service) -> (Self, Vec<Arc<LinkPool>>) {
         let mut new = Vec::new();
         let upstreams = service.routes.iter().flat_map(|route| route.upstreams.linked());
-        let lanes = upstreams.map(|upstream| {
+        let link_pools = upstreams.map(|upstream| {
             let mut known = self.0.iter().chain(&new);
-            known.find(|lane| lane.upstream == *upstream).cloned().unwrap_or_else(|| {
+            known.find(|pool| pool.upstream == *upstream).cloned().unwrap_or_else(|| {
                 let (state, drew_for) = Default::default();
-                new.push_mut(Arc::new(Lane { upstream: upstream.clone(), state, drew_for })).clone()
+                new.push_mut(Arc::new(LinkPool { upstream: upstream.clone(), state, drew_for }))
+                    .clone()
             })
         });
-        (Self(lanes.collect()), new)
+        (Self(link_pools.collect()), new)
     }
 
-    pub(crate) fn has(&self, lane: &Arc<Lane>) -> bool {
-        self.0.iter().any(|ours| Arc::ptr_eq(ours, lane))
+    pub(crate) fn has(&self, pool: &Arc<LinkPool>) -> bool {
+        self.0.iter().any(|ours| Arc::ptr_eq(ours, pool))
     }
 
     pub(crate) async fn open(
         &self,
         upstream: &str,
-        settings: &Current,
+        settings: &ListenerState,
         endpoints: Option<Endpoints>,
-    ) -> Result<Stream, Ending> {
-        let lane = self.0.iter().find(|lane| *lane.upstream == *upstream);
-        lane.ok_or_else(unlisted)?.open(settings, endpoints).await
+    ) -> Result<Stream, CloseReason> {
+        let pool = self.0.iter().find(|pool| *pool.upstream == *upstream);
+        pool.ok_or_else(unlisted)?.open(settings, endpoints).await
     }
 }
 
-pub(crate) fn unlisted() -> Ending {
+pub(crate) fn unlisted() -> CloseReason {
     Outcome::DialFailed.because("it is no longer listed")
 }
 
-impl Lane {
+impl LinkPool {
     /// On a warm link this waits for nothing, and the stream takes writes at once.
     async fn open(
         &self,
-        settings: &Current,
+        settings: &ListenerState,
         endpoints: Option<Endpoints>,
-    ) -> Result<Stream, Ending> {
+    ) -> Result<Stream, CloseReason> {
         let (asked_at, limits) = (Instant::now(), &settings.service.limits);
         let mut changes = self.state.subscribe();
-        let seated = async {
+        let reserved = async {
             loop {
                 changes.mark_unchanged();
                 if let Some(found) = self.find(settings.since, asked_at).transpose() {
@@ -109,18 +110,22 @@ impl Lane {
         // A dial has limits of its own: on connecting, the handshake, the greeting and a first key.
         let limit = limits.dial_timeout() + 3 * limits.handshake_timeout();
         let late = |_| Outcome::DialTimeout.because("no link became ready in time");
-        let (seat, berth) = timeout(limit, seated).await.map_err(late)??;
-        Ok(seat.carry(Box::new(berth.ask(&Ask::Stream(endpoints))?)))
+        let (permit, pooled) = timeout(limit, reserved).await.map_err(late)??;
+        Ok(permit.carry(Box::new(pooled.request(&LinkRequest::Stream(endpoints))?)))
     }
 
-    fn find(&self, since: Instant, asked_at: Instant) -> Result<Option<(Seat, Berth)>, Ending> {
+    fn find(
+        &self,
+        since: Instant,
+        asked_at: Instant,
+    ) -> Result<Option<(StreamPermit, PooledLink)>, CloseReason> {
         let mut found = Ok(None);
         self.state.send_if_modified(|state| {
             let mut is_coming = false;
-            for berth in state.berths.iter().filter(|one| one.link.streams() < STREAMS_PER_LINK) {
-                match berth.link.seat(since) {
-                    Ok(Some(seat)) => {
-                        found = Ok(Some((seat, berth.clone())));
+            for pooled in state.links.iter().filter(|one| one.link.streams() < STREAMS_PER_LINK) {
+                match pooled.link.permit(since) {
+                    Ok(Some(permit)) => {
+                        found = Ok(Some((permit, pooled.clone())));
                         return false;
                     }
                     Ok(None) => is_coming = true,
@@ -141,10 +146,10 @@ impl Lane {
     }
 
     /// Says that a link takes streams, for the first time or again.
-    pub(crate) fn offer(&self, berth: &Berth) {
+    pub(crate) fn offer(&self, pooled: &PooledLink) {
         self.state.send_modify(|state| {
-            if !state.berths.iter().any(|ours| ours.link.id == berth.link.id) {
-                state.berths.push(berth.clone());
+            if !state.links.iter().any(|ours| ours.link.id == pooled.link.id) {
+                state.links.push(pooled.clone());
             }
             // Whoever still finds no room asks again.
             state.is_wanted = false;
@@ -152,18 +157,19 @@ impl Lane {
     }
 
     pub(crate) fn remove(&self, link: &Link) {
-        self.state.send_modify(|state| state.berths.retain(|berth| berth.link.id != link.id));
+        self.state.send_modify(|state| state.links.retain(|pooled| pooled.link.id != link.id));
     }
 
     pub(crate) fn leads(&self, link: &Link) -> bool {
-        self.state.borrow().berths.first().is_none_or(|berth| berth.link.id == link.id)
+        self.state.borrow().links.first().is_none_or(|pooled| pooled.link.id == link.id)
     }
 }
 
-impl Berth {
-    pub(crate) fn ask(&self, ask: &Ask) -> Result<Tunnel, Ending> {
+impl PooledLink {
+    pub(crate) fn request(&self, request: &LinkRequest) -> Result<Tunnel, CloseReason> {
         let silence = self.link.silence.clone().notified_owned();
-        let sent = self.opener.clone().send_request(ask.encode(), *ask == Ask::Notices);
+        let sent =
+            self.opener.clone().send_request(request.encode(), *request == LinkRequest::Notices);
         let (answer, outgoing) = sent.map_err(|error| {
             let lost = || Outcome::LinkLost.because(format_args!("the link broke: {error}"));
             self.link.ending().cloned().unwrap_or_else(lost)

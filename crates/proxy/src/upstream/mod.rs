@@ -15,13 +15,13 @@ use crate::config::settings::{ClientTls, Forward, Protocol};
 use crate::io::proxy_protocol::{self, Endpoints};
 use crate::io::socket::{Socket, Stream};
 use crate::link::link_config::LinkClient;
-use crate::server::gateway::Current;
+use crate::server::gateway::ListenerState;
 use crate::state::service::{Service, Violation};
 use crate::telemetry::metrics::ListenerMetrics;
-use crate::telemetry::outcome::{Ending, Outcome};
+use crate::telemetry::outcome::{CloseReason, Outcome};
 use link_pool::unlisted;
 use qkd::Qkd;
-use target::{Errand, Target};
+use target::{DialOptions, Target};
 
 pub(crate) struct Upstreams {
     targets: Vec<Target>,
@@ -35,11 +35,11 @@ pub(crate) struct Upstreams {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum Way<'a> {
+pub(crate) enum DialMode<'a> {
     /// A connection of its own, with these bytes first on the wire.
     Direct(&'a [u8]),
     /// A stream on a link. The endpoints go with it in place of a PROXY header.
-    Linked(&'a Current, Option<Endpoints>),
+    Linked(&'a ListenerState, Option<Endpoints>),
 }
 
 impl Upstreams {
@@ -88,8 +88,8 @@ impl Upstreams {
     pub(crate) async fn dial_link(
         &self,
         upstream: &str,
-        settings: &Current,
-    ) -> Result<(TlsStream<Socket>, ServerName<'static>), Ending> {
+        settings: &ListenerState,
+    ) -> Result<(TlsStream<Socket>, ServerName<'static>), CloseReason> {
         let target = self.targets.iter().find(|one| self.is_linked && *one.name == *upstream);
         let Some(target @ Target { client: Some(client), .. }) = target else {
             return Err(unlisted());
@@ -97,9 +97,13 @@ impl Upstreams {
         // Each stream brings its own addresses.
         let header = if self.send_proxy { proxy_protocol::header(None, None)? } else { Vec::new() };
         let limits = &settings.service.limits;
-        let errand =
-            Errand { limits, header: &header, protocol: Protocol::Tcp, metrics: &settings.metrics };
-        let first = target.connect_tls(client, &errand).await?;
+        let options = DialOptions {
+            limits,
+            header: &header,
+            protocol: Protocol::Tcp,
+            metrics: &settings.metrics,
+        };
+        let first = target.connect_tls(client, &options).await?;
         Ok((*first, client.server_name().clone()))
     }
 
@@ -109,8 +113,8 @@ impl Upstreams {
         service: &Service,
         header: &[u8],
         metrics: &Arc<ListenerMetrics>,
-    ) -> Result<(Stream, Arc<str>), Ending> {
-        self.reach(&self.targets, service, Way::Direct(header), metrics).await
+    ) -> Result<(Stream, Arc<str>), CloseReason> {
+        self.reach(&self.targets, service, DialMode::Direct(header), metrics).await
     }
 
     /// Tries each of `targets`, which are among its own, in order; those that failed lately last.
@@ -118,22 +122,24 @@ impl Upstreams {
         &self,
         targets: &[Target],
         service: &Service,
-        way: Way<'_>,
+        mode: DialMode<'_>,
         metrics: &Arc<ListenerMetrics>,
-    ) -> Result<(Stream, Arc<str>), Ending> {
+    ) -> Result<(Stream, Arc<str>), CloseReason> {
         let fleet = service.fleet.as_ref().filter(|_| self.any_client().is_some());
         let _dialling = fleet.map(|fleet| fleet.dials.subscribe());
         let (healthy, suspect): (Vec<_>, Vec<_>) = targets.iter().partition(|one| one.is_healthy());
         let mut last = Outcome::DialFailed;
         let mut reasons = Vec::new();
         for target in healthy.into_iter().chain(suspect) {
-            let reached = match way {
-                Way::Direct(header) => {
+            let reached = match mode {
+                DialMode::Direct(header) => {
                     let Service { limits, protocol, .. } = service;
-                    target.connect(&Errand { limits, header, protocol: *protocol, metrics }).await
+                    target
+                        .connect(&DialOptions { limits, header, protocol: *protocol, metrics })
+                        .await
                 }
-                Way::Linked(settings, endpoints) => {
-                    settings.lanes.open(&target.name, settings, endpoints).await
+                DialMode::Linked(settings, endpoints) => {
+                    settings.link_pools.open(&target.name, settings, endpoints).await
                 }
             };
             if let Some(fleet) = fleet {
@@ -148,7 +154,7 @@ impl Upstreams {
                     target.set_failed(false);
                     return Ok((stream, target.name.clone()));
                 }
-                Err(Ending { outcome, reason }) => {
+                Err(CloseReason { outcome, reason }) => {
                     metrics.upstream_failed(&target.name, outcome);
                     if self.targets.len() > 1 && target.is_healthy() {
                         tracing::warn!(

@@ -4,7 +4,7 @@ use qshield_qkd::{Key, KeyId, Manager, SaeId};
 use qshield_tls::Session;
 
 use crate::config::links::QkdPeer;
-use crate::telemetry::outcome::{Ending, Outcome};
+use crate::telemetry::outcome::{CloseReason, Outcome};
 
 pub(crate) struct Qkd {
     pub(crate) manager: Manager,
@@ -14,7 +14,7 @@ pub(crate) struct Qkd {
 
 impl Qkd {
     /// From the peer's verified name, so that no peer can have us take keys meant for another.
-    pub(crate) fn sae_of(&self, session: &Session) -> Result<SaeId, Ending> {
+    pub(crate) fn sae_of(&self, session: &Session) -> Result<SaeId, CloseReason> {
         let name = session.peer.as_deref().map_or("", |peer| &peer.identity);
         match self.peers.iter().find(|peer| peer.name.eq_ignore_ascii_case(name)) {
             Some(peer) => Ok(peer.sae.clone()),
@@ -30,11 +30,11 @@ impl Qkd {
         Some(self.manager.status(peer).await.ok()?.keys_in_stock())
     }
 
-    pub(crate) async fn draw(&self, peer: &SaeId) -> Result<(KeyId, Key), Ending> {
+    pub(crate) async fn draw(&self, peer: &SaeId) -> Result<(KeyId, Key), CloseReason> {
         self.manager.draw(peer).await.map_err(|error| Outcome::NoQkdKey.because(error))
     }
 
-    pub(crate) async fn redeem(&self, session: &Session, id: &KeyId) -> Result<Key, Ending> {
+    pub(crate) async fn redeem(&self, session: &Session, id: &KeyId) -> Result<Key, CloseReason> {
         let redeemed = self.manager.redeem(&self.sae_of(session)?, id).await;
         redeemed.map_err(|error| Outcome::NoQkdKey.because(error))
     }

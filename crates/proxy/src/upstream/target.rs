@@ -17,11 +17,11 @@ use crate::io::postgres;
 use crate::io::socket::{Socket, Stream};
 use crate::lock;
 use crate::telemetry::metrics::{ListenerMetrics, Role};
-use crate::telemetry::outcome::{Ending, Outcome};
+use crate::telemetry::outcome::{CloseReason, Outcome};
 use crate::telemetry::path_watch::PathWatch;
 
 /// How long an upstream that failed is tried last.
-const PENALTY: Duration = Duration::from_secs(5);
+const FAILURE_BACKOFF: Duration = Duration::from_secs(5);
 /// How long the secondary group goes first once it has got through, so that not all must stall.
 const SECONDARY_TIME: Duration = Duration::from_mins(1);
 /// Each costs PostgreSQL a process, and comes from someone who has proved nothing.
@@ -38,7 +38,7 @@ pub(crate) struct Target {
 }
 
 /// What one connection to it needs.
-pub(crate) struct Errand<'a> {
+pub(crate) struct DialOptions<'a> {
     pub(crate) limits: &'a Limits,
     /// Goes first on the wire.
     pub(crate) header: &'a [u8],
@@ -46,7 +46,7 @@ pub(crate) struct Errand<'a> {
     pub(crate) metrics: &'a Arc<ListenerMetrics>,
 }
 
-type Secured = Result<Box<TlsStream<Socket>>, Ending>;
+type Secured = Result<Box<TlsStream<Socket>>, CloseReason>;
 
 impl Target {
     pub(crate) fn new(
@@ -70,26 +70,26 @@ impl Target {
         }
     }
 
-    pub(crate) async fn connect(&self, errand: &Errand<'_>) -> Result<Stream, Ending> {
+    pub(crate) async fn connect(&self, options: &DialOptions<'_>) -> Result<Stream, CloseReason> {
         match &self.client {
             // Boxed, so that a cleartext upstream doesn't pay for its size.
-            Some(client) => Box::pin(self.connect_tls(client, errand)).await.map(Stream::Tls),
-            None => self.dial(errand).await.map(Stream::Plain),
+            Some(client) => Box::pin(self.connect_tls(client, options)).await.map(Stream::Tls),
+            None => self.dial(options).await.map(Stream::Plain),
         }
     }
 
     /// Only silence leads to the secondary group. A refusal never does.
-    pub(crate) async fn connect_tls(&self, client: &Client, errand: &Errand<'_>) -> Secured {
+    pub(crate) async fn connect_tls(&self, client: &Client, options: &DialOptions<'_>) -> Secured {
         let has_stalled =
             lock(&self.stalled_at).is_some_and(|time| time.elapsed() < SECONDARY_TIME);
-        let first = self.handshake(client, errand, has_stalled).await;
+        let first = self.handshake(client, options, has_stalled).await;
         match (first, client.policy().secondary_key_exchange()) {
             (Err(_), _) if has_stalled => {
                 *lock(&self.stalled_at) = None;
-                self.handshake(client, errand, false).await
+                self.handshake(client, options, false).await
             }
             (Err(stall), Some(group)) if stall.outcome == Outcome::HandshakeTimeout => {
-                let second = self.handshake(client, errand, true).await.map_err(|then| {
+                let second = self.handshake(client, options, true).await.map_err(|then| {
                     stall.outcome.because(format_args!(
                         "{}; and with {group}, {}",
                         stall.reason, then.reason
@@ -109,14 +109,17 @@ impl Target {
     }
 
     pub(crate) fn is_healthy(&self) -> bool {
-        lock(&self.failed_at).is_none_or(|time| time.elapsed() > PENALTY)
+        lock(&self.failed_at).is_none_or(|time| time.elapsed() > FAILURE_BACKOFF)
     }
 
     pub(crate) fn set_failed(&self, has_failed: bool) {
         *lock(&self.failed_at) = has_failed.then(Instant::now);
     }
 
-    async fn dial(&self, &Errand { limits, header, .. }: &Errand<'_>) -> Result<Socket, Ending> {
+    async fn dial(
+        &self,
+        &DialOptions { limits, header, .. }: &DialOptions<'_>,
+    ) -> Result<Socket, CloseReason> {
         let mut socket = match timeout(limits.dial_timeout(), self.dialler.dial(limits)).await {
             Ok(Ok(transport)) => Socket::new(transport),
             Ok(Err(error)) if error.kind() != io::ErrorKind::TimedOut => {
@@ -131,12 +134,17 @@ impl Target {
         Ok(socket)
     }
 
-    async fn handshake(&self, client: &Client, errand: &Errand<'_>, is_secondary: bool) -> Secured {
+    async fn handshake(
+        &self,
+        client: &Client,
+        options: &DialOptions<'_>,
+        is_secondary: bool,
+    ) -> Secured {
         let (mut socket, time_limit) =
-            (self.dial(errand).await?, errand.limits.handshake_timeout());
-        socket.watch(PathWatch::new(errand.metrics, Role::Client, time_limit));
+            (self.dial(options).await?, options.limits.handshake_timeout());
+        socket.watch(PathWatch::new(options.metrics, Role::Client, time_limit));
         let handshake = Box::pin(async {
-            if errand.protocol == Protocol::Postgres {
+            if options.protocol == Protocol::Postgres {
                 postgres::request_tls(&mut socket).await?;
             }
             let mut stream = Box::new(match is_secondary {
@@ -150,7 +158,7 @@ impl Target {
             Ok(stream)
         });
         let stream: Secured = timeout(time_limit, handshake).await.unwrap_or_else(|_| {
-            let advice = if errand.limits.mss.is_none() {
+            let advice = if options.limits.mss.is_none() {
                 " (if the path drops large packets, set `mss`)"
             } else {
                 ""
@@ -158,9 +166,9 @@ impl Target {
             Err(Outcome::HandshakeTimeout
                 .because(format_args!("it didn't finish the handshake in time{advice}")))
         });
-        errand.metrics.handshake(Role::Client, stream.as_ref().map(|stream| stream.session()));
+        options.metrics.handshake(Role::Client, stream.as_ref().map(|stream| stream.session()));
         if is_secondary && stream.is_ok() {
-            errand.metrics.took_secondary();
+            options.metrics.took_secondary();
         }
         stream
     }

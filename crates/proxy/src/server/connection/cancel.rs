@@ -12,10 +12,10 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{Connection, in_time};
 use crate::io::socket::Stream;
-use crate::server::gateway::Current;
+use crate::server::gateway::ListenerState;
 use crate::state::service::Route;
 use crate::telemetry::access_line::Traffic;
-use crate::telemetry::outcome::{Ending, Outcome};
+use crate::telemetry::outcome::{CloseReason, Outcome};
 use crate::upstream::target::Target;
 
 const MAX_DIALS_AT_ONCE: usize = 16;
@@ -33,11 +33,11 @@ impl Connection {
         &mut self,
         mut request: CancelRequest,
         routes: &[&Route],
-        settings: &Current,
-    ) -> Result<(), Ending> {
+        settings: &ListenerState,
+    ) -> Result<(), CloseReason> {
         // Anyone can send one, so it gives way to other connections as a handshake does.
         let sending = self.send_to_all(&request, routes, settings);
-        let sent = self.shared.crowd.join(self.metrics.label.clone(), sending).await;
+        let sent = self.shared.handshakes.join(self.metrics.label.clone(), sending).await;
         let (upstream, name) = sent.inspect_err(|_| self.keep_session_of(&request.client))?;
         // The client waits for this, so that the request can't cancel its next query.
         let _ = in_time(settings.service.limits.handshake_timeout(), async {
@@ -59,8 +59,8 @@ impl Connection {
         &self,
         request: &CancelRequest,
         routes: &[&Route],
-        settings: &Current,
-    ) -> Result<(Stream, Arc<str>), Ending> {
+        settings: &ListenerState,
+    ) -> Result<(Stream, Arc<str>), CloseReason> {
         let (mut seen, mut targets) = (HashSet::new(), Vec::new());
         for route in routes {
             let new = route.upstreams.targets().iter().filter(|target| seen.insert(&target.name));
@@ -86,8 +86,8 @@ impl Connection {
         route: &Route,
         target: &Target,
         request: &CancelRequest,
-        settings: &Current,
-    ) -> Result<(Stream, Arc<str>), Ending> {
+        settings: &ListenerState,
+    ) -> Result<(Stream, Arc<str>), CloseReason> {
         let is_anonymous = request.client.session().is_none() && route.server.is_some();
         let _permit =
             if is_anonymous { target.cleartext_cancels.acquire().await.ok() } else { None };

@@ -14,11 +14,11 @@ use tokio::time::timeout;
 
 use self::cancel::CancelRequest;
 use self::supervision::Drain;
-use super::gateway::{Current, Shared};
+use super::gateway::{GatewayContext, ListenerState};
 use super::page;
 use crate::config::address::canonical;
 use crate::config::settings::Protocol;
-use crate::http::http_connection::Conversation;
+use crate::http::http_connection::HttpConnection;
 use crate::io::link_state::Link;
 use crate::io::postgres::{self, Answer, ClientKind, Opening};
 use crate::io::proxy_protocol;
@@ -26,21 +26,21 @@ use crate::io::relay::Relay;
 use crate::io::socket::{Socket, Stream};
 use crate::io::tunnel::Tunnel;
 use crate::link;
-use crate::link::server::Host;
+use crate::link::server::LinkOrigin;
 use crate::state::service::{Route, Service};
 use crate::telemetry::access_line::Record;
 use crate::telemetry::metrics::{ListenerMetrics, Role};
-use crate::telemetry::outcome::{Ending, Outcome};
+use crate::telemetry::outcome::{CloseReason, Outcome};
 use crate::telemetry::path_watch::PathWatch;
-use crate::upstream::Way;
+use crate::upstream::DialMode;
 use crate::upstream::target::Target;
 
 pub(crate) struct Connection {
     record: Record,
-    current: watch::Receiver<Current>,
-    listener: watch::Sender<Current>,
+    current: watch::Receiver<ListenerState>,
+    listener: watch::Sender<ListenerState>,
     metrics: Arc<ListenerMetrics>,
-    shared: Arc<Shared>,
+    shared: Arc<GatewayContext>,
     idle_timeout: Option<Duration>,
     drain: Option<Box<Drain>>,
 }
@@ -57,9 +57,9 @@ pub(crate) enum Arrival {
 
 enum Ready {
     /// With the settings that it was admitted by, and the address that it dialled.
-    Link(Box<(TlsStream<Socket>, Current, Option<SocketAddr>)>),
+    Link(Box<(TlsStream<Socket>, ListenerState, Option<SocketAddr>)>),
     Relay(Box<Relay>),
-    Http(Box<Conversation>),
+    Http(Box<HttpConnection>),
     /// A cancel request, which has been forwarded and logged.
     Done,
 }
@@ -84,8 +84,8 @@ struct Admitted<'a> {
 impl Connection {
     pub(crate) fn new(
         record: Record,
-        listener: &watch::Sender<Current>,
-        shared: Arc<Shared>,
+        listener: &watch::Sender<ListenerState>,
+        shared: Arc<GatewayContext>,
     ) -> Self {
         let current = listener.subscribe();
         let metrics = current.borrow().metrics.clone();
@@ -106,7 +106,7 @@ impl Connection {
         match Box::pin(self.establish(client)).await {
             Ok(Ready::Relay(mut relay)) => {
                 let ending =
-                    self.supervise(&mut *relay).await.err().map(|ending| self.blame(ending));
+                    self.supervise(&mut *relay).await.err().map(|ending| self.close_reason(ending));
                 self.shared.record(
                     &self.metrics,
                     &self.record,
@@ -114,13 +114,13 @@ impl Connection {
                     ending.as_ref(),
                 );
             }
-            Ok(Ready::Http(mut conversation)) => {
-                let ending = Box::pin(self.supervise(&mut *conversation)).await.err();
-                conversation.close(ending.as_ref());
+            Ok(Ready::Http(mut connection)) => {
+                let ending = Box::pin(self.supervise(&mut *connection)).await.err();
+                connection.close(ending.as_ref());
                 self.shared.record(
                     &self.metrics,
                     &self.record,
-                    Some(conversation.traffic()),
+                    Some(connection.traffic()),
                     ending.as_ref(),
                 );
             }
@@ -128,7 +128,7 @@ impl Connection {
                 drop(live);
                 let (first, settings, dialled) = *admitted;
                 let Self { record: Record { peer, via, .. }, current, listener, shared, .. } = self;
-                let host = Host { peer, via, dialled, current, listener, shared };
+                let host = LinkOrigin { peer, via, dialled, current, listener, shared };
                 Box::pin(link::server::serve(first, settings, host)).await;
             }
             Ok(Ready::Done) => {}
@@ -137,13 +137,13 @@ impl Connection {
     }
 
     /// A stream that fails with its link sees only that the link is gone, and not why.
-    fn blame(&self, ending: Ending) -> Ending {
+    fn close_reason(&self, ending: CloseReason) -> CloseReason {
         let is_abort = matches!(ending.outcome, Outcome::ClientAborted | Outcome::UpstreamAborted);
         let of_link = self.record.link.as_ref().and_then(|link| link.ending());
         of_link.filter(|_| is_abort).cloned().unwrap_or(ending)
     }
 
-    async fn establish(&mut self, client: Arrival) -> Result<Ready, Ending> {
+    async fn establish(&mut self, client: Arrival) -> Result<Ready, CloseReason> {
         let mut first = self.current.borrow_and_update().clone();
         let mut service = first.service.clone();
         let time_limit = service.limits.handshake_timeout();
@@ -156,7 +156,7 @@ impl Connection {
                 let (shared, label) = (self.shared.clone(), self.metrics.label.clone());
                 let admitted = {
                     let admission = pin!(self.admit(socket, &service));
-                    in_time(time_limit, shared.crowd.join(label, admission)).await
+                    in_time(time_limit, shared.handshakes.join(label, admission)).await
                 };
                 let admitted = match admitted {
                     Ok(Admission::Client(admitted)) => Ok(admitted),
@@ -190,7 +190,7 @@ impl Connection {
             }
             Stream::Tls(client) if route.http.is_some() => {
                 let (listener, shared) = (self.listener.clone(), self.shared.clone());
-                return Ok(Ready::Http(Box::new(Conversation::new(
+                return Ok(Ready::Http(Box::new(HttpConnection::new(
                     client,
                     self.record.peer,
                     first,
@@ -269,7 +269,7 @@ impl Connection {
         self.record.upstream = Some(name);
     }
 
-    fn count_handshake(&self, service: &Service, client: Result<&Stream, &Ending>) {
+    fn count_handshake(&self, service: &Service, client: Result<&Stream, &CloseReason>) {
         let handshake = client.map(Stream::session).transpose();
         if let Some(handshake) = handshake.filter(|_| service.takes_tls()) {
             self.metrics.handshake(Role::Server, handshake);
@@ -284,7 +284,7 @@ impl Connection {
         client: Stream,
         dialled: Option<SocketAddr>,
         service: &'a Service,
-    ) -> Result<Admitted<'a>, Ending> {
+    ) -> Result<Admitted<'a>, CloseReason> {
         let route = service.route_of(client.established()).map_err(|gone| gone.ending)?;
         self.record.policy = route.policy().cloned();
         if let Some((fleet, session)) = service.fleet.as_ref().zip(client.session()) {
@@ -298,7 +298,7 @@ impl Connection {
         &mut self,
         mut socket: Socket,
         service: &'a Service,
-    ) -> Result<Admission<'a>, Ending> {
+    ) -> Result<Admission<'a>, CloseReason> {
         let mut dialled = None;
         if service.is_proxy(self.record.peer)
             && let Some((source, destination)) = proxy_protocol::read(&mut socket).await?
@@ -370,7 +370,7 @@ impl Connection {
                         .because("the client asks for a link; give `link` here too"));
                 }
             };
-        self.shared.crowd.wait_for_turn(self.record.peer).await;
+        self.shared.handshakes.wait_for_turn(self.record.peer).await;
         hello.get_ref().fit_window(|| server.flight_len(hello.offer()));
         let mut client = Box::new(server.accept(hello).await?);
         client.io_mut().handshake_done();
@@ -392,7 +392,7 @@ impl Connection {
         client: &Stream,
         route: &Route,
         first: &Service,
-    ) -> Result<Option<Current>, Ending> {
+    ) -> Result<Option<ListenerState>, CloseReason> {
         if client.link().is_some() || !self.current.has_changed().unwrap_or(false) {
             return Ok(None);
         }
@@ -411,9 +411,9 @@ impl Connection {
         client: &Stream,
         route: &Route,
         only: Option<&Target>,
-        settings: &Current,
+        settings: &ListenerState,
         dialled: Option<SocketAddr>,
-    ) -> Result<(Stream, Arc<str>), Ending> {
+    ) -> Result<(Stream, Arc<str>), CloseReason> {
         let upstreams = &route.upstreams;
         let dialled = || dialled.or_else(|| client.socket().local_address().map(canonical));
         let endpoints = self
@@ -422,23 +422,23 @@ impl Connection {
             .filter(|_| upstreams.send_proxy)
             .and_then(|peer| Some((peer, dialled()?)));
         let header;
-        let way = if upstreams.is_linked {
-            Way::Linked(settings, endpoints)
+        let mode = if upstreams.is_linked {
+            DialMode::Linked(settings, endpoints)
         } else if upstreams.send_proxy {
             header = proxy_protocol::header(endpoints, client.session())?;
-            Way::Direct(&header)
+            DialMode::Direct(&header)
         } else {
-            Way::Direct(&[])
+            DialMode::Direct(&[])
         };
         let targets = only.map_or(upstreams.targets(), std::slice::from_ref);
-        upstreams.reach(targets, &settings.service, way, &self.metrics).await
+        upstreams.reach(targets, &settings.service, mode, &self.metrics).await
     }
 }
 
 pub(crate) async fn in_time<T>(
     limit: Duration,
-    step: impl Future<Output = Result<T, Ending>>,
-) -> Result<T, Ending> {
+    step: impl Future<Output = Result<T, CloseReason>>,
+) -> Result<T, CloseReason> {
     timeout(limit, step).await.unwrap_or_else(|_| {
         let limit = humantime::format_duration(limit);
         Err(Outcome::HandshakeTimeout

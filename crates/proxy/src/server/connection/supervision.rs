@@ -8,28 +8,28 @@ use tokio::time::Instant;
 
 use super::Connection;
 use crate::io::relay::{Relay, until};
-use crate::server::gateway::{Current, Shared};
+use crate::server::gateway::{GatewayContext, ListenerState};
 use crate::state::service::{Service, Violation};
-use crate::telemetry::metrics::Raised;
-use crate::telemetry::outcome::{Ending, Outcome};
+use crate::telemetry::metrics::GaugeGuard;
+use crate::telemetry::outcome::{CloseReason, Outcome};
 
 /// When and why a connection must close.
 pub(super) struct Drain {
     deadline: Instant,
-    ending: Ending,
-    _counted: Raised,
+    ending: CloseReason,
+    _counted: GaugeGuard,
 }
 
 /// What carries an established connection's traffic.
-pub(crate) trait Carrier {
+pub(crate) trait Supervised {
     /// Runs until the connection ends. It may be cancelled and called again.
-    async fn carry(&mut self, idle_timeout: Option<Duration>) -> Result<(), Ending>;
+    async fn carry(&mut self, idle_timeout: Option<Duration>) -> Result<(), CloseReason>;
 
     /// Judges it by new settings.
     fn recheck(&self, service: &Service, upstream: Option<&str>) -> Result<(), Violation>;
 
     /// Ends it as soon as that cuts nothing short, if the protocol shows when that is.
-    fn wind_down(&mut self) {}
+    fn shut_down_gracefully(&mut self) {}
 
     /// Whether it will wind down by itself, after one more request.
     fn takes_last_request(&self) -> bool {
@@ -39,13 +39,16 @@ pub(crate) trait Carrier {
 
 impl Connection {
     /// Carries the traffic, and answers to each change of settings on the way.
-    pub(super) async fn supervise(&mut self, carrier: &mut impl Carrier) -> Result<(), Ending> {
+    pub(super) async fn supervise(
+        &mut self,
+        traffic: &mut impl Supervised,
+    ) -> Result<(), CloseReason> {
         // Settings may have changed while the upstream was dialled.
         let mut changed =
             self.current.has_changed().unwrap_or(false) || self.current.borrow().closing.is_some();
         loop {
             if changed {
-                self.recheck(carrier);
+                self.recheck(traffic);
             }
             if let Some(drain) =
                 self.drain.as_ref().filter(|drain| drain.deadline <= Instant::now())
@@ -56,17 +59,18 @@ impl Connection {
                 biased;
                 () = until(self.drain.as_ref().map(|drain| drain.deadline)) => false,
                 () = turn_after_change(&mut self.current, &self.shared) => true,
-                ended = carrier.carry(self.idle_timeout) => return ended,
+                ended = traffic.carry(self.idle_timeout) => return ended,
             };
         }
     }
 
     /// Starts, shortens or calls off the drain. A later reload never lengthens one.
-    fn recheck(&mut self, carrier: &mut impl Carrier) {
-        let Current { service, since, closing, .. } = self.current.borrow_and_update().clone();
+    fn recheck(&mut self, traffic: &mut impl Supervised) {
+        let ListenerState { service, since, closing, .. } =
+            self.current.borrow_and_update().clone();
         self.idle_timeout = service.limits.idle_timeout();
         let violation =
-            carrier.recheck(&service, self.record.upstream.as_deref()).err().map(|violation| {
+            traffic.recheck(&service, self.record.upstream.as_deref()).err().map(|violation| {
                 let earlier = self.drain.as_ref().map(|drain| drain.deadline);
                 let deadline = since + violation.drain;
                 (earlier.map_or(deadline, |earlier| earlier.min(deadline)), violation.ending)
@@ -79,17 +83,17 @@ impl Connection {
                     Box::new(Drain { deadline, ending, _counted: self.metrics.count_draining() })
                 },
             );
-        if self.drain.is_some() && (is_closing || !carrier.takes_last_request()) {
-            carrier.wind_down();
+        if self.drain.is_some() && (is_closing || !traffic.takes_last_request()) {
+            traffic.shut_down_gracefully();
         }
     }
 }
 
-impl Carrier for Relay {
+impl Supervised for Relay {
     fn carry(
         &mut self,
         idle_timeout: Option<Duration>,
-    ) -> impl Future<Output = Result<(), Ending>> {
+    ) -> impl Future<Output = Result<(), CloseReason>> {
         self.run(idle_timeout)
     }
 
@@ -115,7 +119,7 @@ impl Carrier for Relay {
 }
 
 /// Waits for new settings, and then behind the other connections that have yet to judge them.
-async fn turn_after_change(current: &mut watch::Receiver<Current>, shared: &Shared) {
+async fn turn_after_change(current: &mut watch::Receiver<ListenerState>, shared: &GatewayContext) {
     if current.changed().await.is_err() {
         return std::future::pending().await;
     }
