@@ -1,4 +1,4 @@
-//! The life of the process: start, reload, stop.
+//! Starting, reloading and stopping a gateway.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -14,16 +14,18 @@ use tracing::{error, info, warn};
 use crate::config::address::ListenAddress;
 use crate::config::settings::{InitialWindow, Process};
 use crate::intercept::reconciler::FirewallReconciler;
+use crate::io::inherited;
 use crate::io::listen::ListenSocket;
-use crate::io::{inherited, window};
 use crate::load::file_cache::FileCache;
 use crate::load::prepare::Prepared;
 use crate::load::reload::{self, Schedule, Source};
 use crate::load::watched::Watched;
+use crate::load::window_advice;
 use crate::node::{Agent, ConfigUpdate, Store, UpdateReceiver};
 use crate::process::prepare_process;
 use crate::server::admin;
-use crate::server::gateway::{Gateway, GatewayContext};
+use crate::server::gateway::Gateway;
+use crate::state::context::GatewayContext;
 use crate::state::service::Service;
 use crate::telemetry::access_log::AccessLog;
 
@@ -93,7 +95,7 @@ pub async fn run_in_place(
     };
     let hangup = signal(SignalKind::hangup())?;
     let stop = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
-    let _hook = window::hook(daemon.process.initial_window, &daemon.last_good.services);
+    let _hook = window_advice::hook(daemon.process.initial_window, &daemon.last_good.services);
     daemon.open().await?;
     if let Some(reply) = first_update {
         let _ = reply.send(Ok(Vec::new()));

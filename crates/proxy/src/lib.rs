@@ -19,6 +19,7 @@ mod server;
 mod state;
 mod telemetry;
 mod token_bucket;
+mod tracker;
 mod upstream;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

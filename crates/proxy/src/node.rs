@@ -1,53 +1,27 @@
-//! How an agent steers a gateway that is a node of a fleet.
+//! The interface between a fleet's agent and its node's gateway.
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use qshield_pki::{Credential, Trust};
-use qshield_tls::Policy;
-use serde_json::json;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinHandle;
 
-use crate::config::intercept::Addresses;
-pub use crate::load::endpoints::{Chain, Endpoint, Outline};
+pub use crate::load::endpoints::{Endpoint, Outline};
+pub use crate::load::fleet_config::Provision;
 use crate::lock;
-use crate::server::gateway::GatewayContext;
-use crate::telemetry::usage::Tally;
+use crate::state::context::GatewayContext;
+pub use crate::telemetry::node_status::Standing;
+pub use crate::telemetry::usage::Chain;
+use crate::tracker::Tracker;
 
 /// A dial that takes longer is stuck, and mustn't hold up a rollout.
 const OLD_DIALS_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Runs beside the gateway, which opens no listener before its first order, and stops if it fails.
+/// Runs beside the gateway, which opens no listener before its first update, and stops if it fails.
 pub type Agent =
     Box<dyn FnOnce(Steering) -> Pin<Box<dyn Future<Output = Result<()>> + Send>> + Send>;
-
-/// What a fleet gives a node in place of a policy, certificates and CAs of its own.
-#[derive(Clone)]
-pub struct Provision {
-    pub policy: Arc<Policy>,
-    /// In order of preference.
-    pub credentials: Vec<Credential>,
-    pub trust: Arc<Trust>,
-    /// What to intercept, if the node takes orders.
-    pub orders: Addresses,
-    /// Gives connections that no longer comply no drain.
-    pub at_once: bool,
-    pub tally: Arc<Tally>,
-}
-
-/// What a node tells its own operator.
-pub struct Standing {
-    pub name: String,
-    pub revision: u32,
-    pub step: &'static str,
-    pub policy: String,
-    /// The one that it is connected to.
-    pub control_plane: Option<String>,
-    pub certificate_expires: SystemTime,
-}
 
 /// The agent's end.
 pub struct Steering {
@@ -58,7 +32,7 @@ pub struct Steering {
     shared: Arc<GatewayContext>,
 }
 
-/// The gateway's end. Without an agent it gives no orders.
+/// The gateway's end. Without an agent it gives no updates.
 pub(crate) struct UpdateReceiver {
     updates: mpsc::Receiver<ConfigUpdate>,
     outline: watch::Sender<Option<Outline>>,
@@ -71,40 +45,8 @@ pub(crate) type Store = Box<dyn FnOnce() -> Result<()> + Send>;
 pub(crate) struct ConfigUpdate {
     pub(crate) provision: Provision,
     pub(crate) store: Store,
-    /// Takes the registers of the dials that began under the settings before.
-    pub(crate) reply: oneshot::Sender<Result<Vec<watch::Sender<()>>>>,
-}
-
-impl Provision {
-    /// Whether a gateway would act the same under both.
-    pub fn is_like(&self, other: &Self) -> bool {
-        let leaves = self.credentials.iter().map(Credential::leaf);
-        self.policy == other.policy
-            && leaves.eq(other.credentials.iter().map(Credential::leaf))
-            && self.trust.is_like(&other.trust)
-            && self.orders == other.orders
-    }
-
-    pub(crate) fn policy_now(&self) -> Arc<Policy> {
-        if self.at_once { Arc::new(self.policy.without_drain()) } else { self.policy.clone() }
-    }
-}
-
-impl Standing {
-    pub(crate) fn to_json(&self) -> String {
-        let left = self.certificate_expires.duration_since(SystemTime::now()).unwrap_or_default();
-        let fields = json!({
-            "schema": 1,
-            "name": self.name,
-            "revision": self.revision,
-            "step": self.step,
-            "policy": self.policy,
-            "control_plane": self.control_plane,
-            "certificate_expires": humantime::format_rfc3339_seconds(self.certificate_expires).to_string(),
-            "certificate_seconds_left": left.as_secs(),
-        });
-        format!("{fields}\n")
-    }
+    /// Takes the dials that began under the settings before.
+    pub(crate) reply: oneshot::Sender<Result<Vec<Tracker>>>,
 }
 
 impl Steering {
@@ -121,8 +63,8 @@ impl Steering {
         let _ = self.updates.send(ConfigUpdate { provision, store: Box::new(store), reply }).await;
         let dials = answer.await.context("the gateway is stopping")??;
         let settled = async {
-            for register in &dials {
-                register.closed().await;
+            for tracker in &dials {
+                tracker.emptied().await;
             }
         };
         let _ = tokio::time::timeout(OLD_DIALS_TIMEOUT, settled).await;

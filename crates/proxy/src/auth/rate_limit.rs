@@ -2,32 +2,14 @@
 
 use std::collections::HashMap;
 use std::num::NonZeroU32;
-use std::str::FromStr;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use qshield_pki::Label;
-
+use crate::config::http_quota::{Quota, Rate};
 use crate::lock;
 
 /// Only a CA can add an account, by issuing for a new tenant or name.
 const MAX_ACCOUNTS: usize = 65_536;
-
-#[derive(Clone, Debug)]
-pub(crate) struct Quota {
-    /// Empty for each tenant that no other names.
-    pub(crate) tenants: Vec<Label>,
-    pub(crate) rate: Option<Rate>,
-    /// The rate's count if not given.
-    pub(crate) burst: Option<NonZeroU32>,
-    pub(crate) concurrent: Option<NonZeroU32>,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Rate {
-    count: NonZeroU32,
-    period: Duration,
-}
 
 /// What a route's callers have used. It outlasts a reload.
 #[derive(Default)]
@@ -55,13 +37,6 @@ pub(crate) enum LimitExceeded {
     Concurrent(NonZeroU32),
     /// The route as a whole is full.
     Route,
-}
-
-impl Quota {
-    pub(crate) fn find<'a>(all: &'a [Self], tenant: Option<&Label>) -> Option<&'a Self> {
-        let named = tenant.and_then(|tenant| all.iter().find(|one| one.tenants.contains(tenant)));
-        named.or_else(|| all.iter().find(|one| one.tenants.is_empty()))
-    }
 }
 
 impl RateLimiter {
@@ -126,24 +101,6 @@ impl Drop for Permit {
         if let Some(account) = self.1.as_ref().and_then(|name| usage.accounts.get_mut(name)) {
             account.open -= 1;
         }
-    }
-}
-
-impl FromStr for Rate {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let parse = || {
-            let (count, unit) = text.split_once('/')?;
-            let period =
-                humantime::parse_duration(&format!("1{}", unit.trim().to_lowercase())).ok();
-            let period = period
-                .filter(|period| [1, 60, 3600, 86_400].map(Duration::from_secs).contains(period));
-            Some(Self { count: count.trim().parse().ok()?, period: period? })
-        };
-        parse().ok_or_else(|| {
-            format!("{text:?} isn't a rate; write one such as \"100/s\", \"600/min\" or \"1000/h\"")
-        })
     }
 }
 

@@ -4,10 +4,13 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
+use super::http_quota::Quota;
 use super::http_rule::{Admits, Rule};
 use super::settings::{Conflict, Protocol, Route, Switched, conflict};
-use crate::auth::rate_limit::Quota;
-use crate::http::{HTTP1, HTTP2};
+
+/// Their names in ALPN.
+pub(crate) const HTTP1: &str = "http/1.1";
+pub(crate) const HTTP2: &str = "h2";
 
 /// Each is its default where not given.
 #[derive(Clone, Default)]

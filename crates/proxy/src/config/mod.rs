@@ -4,6 +4,7 @@ pub(crate) mod address;
 pub(crate) mod file;
 pub(crate) mod http;
 pub(crate) mod http_path;
+pub(crate) mod http_quota;
 pub(crate) mod http_rule;
 pub(crate) mod intercept;
 pub(crate) mod links;

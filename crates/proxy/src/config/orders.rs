@@ -4,8 +4,6 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::intercept::ruleset::Ruleset;
-
 #[derive(Clone, Deserialize, PartialEq, Serialize)]
 pub struct Leave {
     /// Those that an inbound order may take. Empty for any.
@@ -37,17 +35,6 @@ impl Leave {
                 Some(format!("port {port} isn't in its `order_ports`"))
             }
             _ => self.family_fault(address),
-        }
-    }
-}
-
-impl Ruleset {
-    pub(crate) fn enforcement(&self) -> Enforcement {
-        Enforcement {
-            leave: self.leave.clone(),
-            outbound: self.addresses.outbound.keys().copied().collect(),
-            inbound: self.addresses.inbound.keys().copied().collect(),
-            refused: self.refused.clone(),
         }
     }
 }

@@ -10,18 +10,21 @@ use hyper::body::{Body, Frame, Incoming, SizeHint};
 
 use super::exchange::{Exchange, Sending};
 use super::headers;
-use crate::telemetry::outcome::Outcome;
+use crate::telemetry::outcome::{Outcome, cause};
 
 type Error = Box<dyn std::error::Error + Send + Sync>;
 
-/// A request's body. It is absent if there is none, and then the request can be sent again. It ends
-/// with the answer, or a service that stopped reading would keep the request open for ever.
-pub(crate) struct Upload(pub(crate) Option<(Incoming, Weak<Exchange>)>);
+/// A request's body. It ends with the answer, or a service that stopped reading would keep the request
+/// open for ever.
+pub(super) struct Upload {
+    pub(super) source: Incoming,
+    pub(super) exchange: Weak<Exchange>,
+}
 
 /// The upstream's answer, or our own.
-pub(crate) struct Download {
-    pub(crate) source: Either<Incoming, Full<Bytes>>,
-    pub(crate) exchange: Arc<Exchange>,
+pub(super) struct Download {
+    pub(super) source: Either<Incoming, Full<Bytes>>,
+    pub(super) exchange: Arc<Exchange>,
 }
 
 impl Body for Upload {
@@ -32,7 +35,7 @@ impl Body for Upload {
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
-        let Some((source, exchange)) = &mut self.get_mut().0 else { return Poll::Ready(None) };
+        let Self { source, exchange } = self.get_mut();
         let Some(exchange) = exchange.upgrade() else {
             return Poll::Ready(Some(Err("the answer ended before the request did".into())));
         };
@@ -62,11 +65,11 @@ impl Body for Upload {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.0.as_ref().is_none_or(|(source, _)| source.is_end_stream())
+        self.source.is_end_stream()
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.0.as_ref().map_or(SizeHint::with_exact(0), |(source, _)| source.size_hint())
+        self.source.size_hint()
     }
 }
 
@@ -109,12 +112,4 @@ impl Drop for Download {
 
 fn length(frame: &Frame<Bytes>) -> u64 {
     frame.data_ref().map_or(0, |data| data.len() as u64)
-}
-
-/// hyper's own message leaves out its cause.
-pub(crate) fn cause(error: &dyn std::error::Error) -> String {
-    match error.source() {
-        Some(source) => format!("{error}: {}", cause(source)),
-        None => error.to_string(),
-    }
 }

@@ -15,18 +15,18 @@ use crate::auth::token::{Token, TokenIssuer};
 use crate::config::http_rule::{self, Rule, Verdict};
 use crate::telemetry::outcome::{CloseReason, Outcome};
 
-pub(crate) struct Caller {
-    pub(crate) peer: Peer,
+pub(super) struct Caller {
+    pub(super) peer: Peer,
     /// For a token, the key exchange that it was handed out over.
     login_group: Option<&'static Algorithm>,
     /// Whose quota it uses: its tenant's, or else its own.
-    pub(crate) account: Arc<str>,
+    pub(super) account: Arc<str>,
     /// What the backend is told.
-    pub(crate) headers: Vec<(&'static HeaderName, HeaderValue)>,
+    pub(super) headers: Vec<(&'static HeaderName, HeaderValue)>,
 }
 
 impl Caller {
-    pub(crate) fn new(peer: Peer, login_group: Option<&'static Algorithm>) -> Arc<Self> {
+    pub(super) fn new(peer: Peer, login_group: Option<&'static Algorithm>) -> Arc<Self> {
         let tenant = peer.claims.tenant.as_ref().map(|tenant| tenant.as_str());
         let roles: Vec<&str> = peer.claims.roles.iter().map(|role| role.as_str()).collect();
         let headers = [
@@ -41,7 +41,7 @@ impl Caller {
         Arc::new(Self { peer, login_group, account, headers })
     }
 
-    pub(crate) fn from_token(
+    pub(super) fn from_token(
         header: &HeaderValue,
         token_issuer: Option<&TokenIssuer>,
     ) -> Result<Arc<Self>, Refusal> {
@@ -53,17 +53,17 @@ impl Caller {
         Ok(Self::new(peer, Some(group)))
     }
 
-    pub(crate) fn has_token(&self) -> bool {
+    pub(super) fn has_token(&self) -> bool {
         self.login_group.is_some()
     }
 
-    pub(crate) fn is_legacy(&self) -> bool {
+    pub(super) fn is_legacy(&self) -> bool {
         !self.peer.lineage.is_quantum_safe()
             || self.login_group.is_some_and(|group| !group.is_quantum_safe())
     }
 
     /// Whether a route takes its proof: in date `at` the request's start, and not revoked `now`.
-    pub(crate) fn check(
+    pub(super) fn check(
         &self,
         server: &Server,
         at: SystemTime,
@@ -93,7 +93,7 @@ impl Caller {
 }
 
 /// Says whether the backend may be told who called.
-pub(crate) fn authorize(
+pub(super) fn authorize(
     rules: &[Rule],
     caller: Option<&Caller>,
     is_legacy: bool,

@@ -7,26 +7,27 @@ use hyper::StatusCode;
 use hyper::header::RETRY_AFTER;
 use qshield_tls::{Established, Peer, Server};
 
-use super::HttpRoute;
 use super::caller::Caller;
 use super::exchange::RequestHead;
 use super::refusal::Refusal;
-use crate::auth::rate_limit::{LimitExceeded, Permit, Quota};
+use crate::auth::rate_limit::{LimitExceeded, Permit};
 use crate::config::http_path;
-use crate::server::gateway::ListenerState;
-use crate::state::service::{Route, Service, Violation};
+use crate::config::http_quota::Quota;
+use crate::state::listener::ListenerState;
+use crate::state::recheck::{ClientSide, UpstreamSide, Violation};
+use crate::state::service::{HttpRoute, Route, Service};
 use crate::telemetry::metrics::ListenerMetrics;
 use crate::telemetry::outcome::Outcome;
 
 static ANONYMOUS: LazyLock<Arc<str>> = LazyLock::new(|| "anonymous clients".into());
 
-pub(crate) struct ConfigSnapshot {
-    pub(crate) service: Arc<Service>,
-    pub(crate) metrics: Arc<ListenerMetrics>,
+pub(super) struct ConfigSnapshot {
+    pub(super) service: Arc<Service>,
+    pub(super) metrics: Arc<ListenerMetrics>,
     admission: Result<Admission, Violation>,
     /// Why it drains, if a step of a rollout left it behind. Until then it may make a last request,
     /// since its client may already be sending one.
-    pub(crate) outdated: Option<Violation>,
+    pub(super) outdated: Option<Violation>,
 }
 
 #[derive(Clone)]
@@ -37,18 +38,18 @@ struct Admission {
 
 /// A route that is known to speak HTTP.
 #[derive(Clone, Copy)]
-pub(crate) struct ResolvedRoute<'a> {
-    pub(crate) service: &'a Service,
-    pub(crate) route: &'a Route,
-    pub(crate) server: &'a Server,
-    pub(crate) http: &'a HttpRoute,
+pub(super) struct ResolvedRoute<'a> {
+    pub(super) service: &'a Service,
+    pub(super) route: &'a Route,
+    pub(super) server: &'a Server,
+    pub(super) http: &'a HttpRoute,
     /// Whoever showed a certificate in the handshake.
-    pub(crate) certified: Option<&'a Arc<Caller>>,
-    pub(crate) is_outdated: bool,
+    pub(super) certified: Option<&'a Arc<Caller>>,
+    pub(super) is_outdated: bool,
 }
 
 impl ConfigSnapshot {
-    pub(crate) fn new(
+    pub(super) fn new(
         admitted: Result<(&Route, Option<Peer>), Violation>,
         current: &ListenerState,
     ) -> Arc<Self> {
@@ -65,10 +66,11 @@ impl ConfigSnapshot {
     }
 
     /// The same connection under new settings.
-    pub(crate) fn renewed(&self, client: &dyn Established, current: &ListenerState) -> Arc<Self> {
-        match current.service.recheck_client(Some(client), true) {
+    pub(super) fn renewed(&self, client: &dyn Established, current: &ListenerState) -> Arc<Self> {
+        match current.service.recheck(ClientSide::Http(client), UpstreamSide::None) {
             Err(violation)
-                if current.service.spares(&self.service, &violation) && self.admission.is_ok() =>
+                if current.service.allows_new_work(&self.service, &violation)
+                    && self.admission.is_ok() =>
             {
                 Arc::new(Self {
                     service: current.service.clone(),
@@ -81,7 +83,7 @@ impl ConfigSnapshot {
         }
     }
 
-    pub(crate) fn resolved(&self) -> Result<ResolvedRoute<'_>, Violation> {
+    pub(super) fn resolved(&self) -> Result<ResolvedRoute<'_>, Violation> {
         let (service, admission) =
             (&*self.service, self.admission.as_ref().map_err(Violation::clone)?);
         match service.routes.get(admission.route) {
@@ -102,7 +104,7 @@ impl ConfigSnapshot {
 
 impl ResolvedRoute<'_> {
     /// The handshake met this route's policy and no other's, so the request must stay on it.
-    pub(crate) fn check_host<'a>(&self, head: &'a RequestHead) -> Result<&'a str, Refusal> {
+    pub(super) fn check_host<'a>(&self, head: &'a RequestHead) -> Result<&'a str, Refusal> {
         let host = head.authority.as_ref().map_err(|why| *why).and_then(http_path::host);
         let host = host.map_err(Refusal::bad_request)?;
         if self.service.route(Some(host)).is_some_and(|route| std::ptr::eq(route, self.route)) {
@@ -113,7 +115,7 @@ impl ResolvedRoute<'_> {
         Err(Refusal::new(StatusCode::MISDIRECTED_REQUEST, Outcome::Misdirected.because(reason)))
     }
 
-    pub(crate) fn take_quota(
+    pub(super) fn take_quota(
         &self,
         caller: Option<&Caller>,
         now: Instant,

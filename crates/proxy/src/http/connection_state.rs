@@ -8,7 +8,6 @@ use std::time::{Instant, SystemTime};
 use aws_lc_rs::constant_time::verify_slices_are_equal;
 use hyper::header::HeaderValue;
 use qshield_tls::{Established, Session, Transcript};
-use tokio::sync::watch;
 
 use super::caller::{self, Caller};
 use super::config_snapshot::{ConfigSnapshot, ResolvedRoute};
@@ -17,19 +16,19 @@ use super::login::LoginState;
 use super::refusal::{Refusal, header_text};
 use crate::config::http_path;
 use crate::lock;
-use crate::server::gateway::{GatewayContext, ListenerState};
-use crate::state::service::Violation;
+use crate::state::context::GatewayContext;
+use crate::state::listener::{ListenerHandle, ListenerState};
+use crate::state::recheck::{ClientSide, UpstreamSide, Violation};
 
-pub(crate) struct ConnectionState {
-    /// A sender can look without being counted as a connection.
-    current: watch::Sender<ListenerState>,
-    pub(crate) shared: Arc<GatewayContext>,
-    pub(crate) peer: Option<SocketAddr>,
-    pub(crate) forwarded_for: Option<HeaderValue>,
+pub(super) struct ConnectionState {
+    listener: Arc<ListenerHandle>,
+    pub(super) shared: Arc<GatewayContext>,
+    pub(super) peer: Option<SocketAddr>,
+    pub(super) forwarded_for: Option<HeaderValue>,
     transcript: Transcript,
-    pub(crate) login: Mutex<LoginState>,
+    pub(super) login: Mutex<LoginState>,
     /// The connection is no more use, and should close once its requests are answered.
-    pub(crate) should_close: AtomicBool,
+    pub(super) should_close: AtomicBool,
     state: Mutex<State>,
 }
 
@@ -44,19 +43,19 @@ struct State {
 
 impl ConnectionState {
     /// `first` is the settings that the handshake ran under.
-    pub(crate) fn new(
+    pub(super) fn new(
         client: &dyn Established,
         peer: Option<SocketAddr>,
         login: LoginState,
         first: ListenerState,
-        current: watch::Sender<ListenerState>,
+        listener: Arc<ListenerHandle>,
         shared: Arc<GatewayContext>,
     ) -> Arc<Self> {
         let admitted = client.session().peer.as_deref().cloned();
         let admission = first.service.route_of(Some(client)).map(|route| (route, admitted));
         let snapshot = ConfigSnapshot::new(admission, &first);
         Arc::new(Self {
-            current,
+            listener,
             shared,
             peer,
             forwarded_for: peer.map(|peer| header_text(&peer.ip().to_string())),
@@ -72,15 +71,15 @@ impl ConnectionState {
         })
     }
 
-    pub(crate) fn session(&self) -> &Session {
+    pub(super) fn session(&self) -> &Session {
         self.transcript.session()
     }
 
     /// The connection under the settings of this moment, so that no request slips in after a reload.
-    pub(crate) fn snapshot(&self) -> Arc<ConfigSnapshot> {
+    pub(super) fn snapshot(&self) -> Arc<ConfigSnapshot> {
         let mut state = lock(&self.state);
-        if !Arc::ptr_eq(&state.snapshot.service, &self.current.borrow().service) {
-            let current = self.current.borrow().clone();
+        if !Arc::ptr_eq(&state.snapshot.service, &self.listener.state.borrow().service) {
+            let current = self.listener.state.borrow().clone();
             state.snapshot = state.snapshot.renewed(&self.transcript, &current);
             state.token = None;
         }
@@ -88,7 +87,7 @@ impl ConnectionState {
     }
 
     /// Decides on a request, and counts it as open if it may go to the backend.
-    pub(crate) fn admit(
+    pub(super) fn admit(
         &self,
         exchange: &Arc<Exchange>,
         resolved: ResolvedRoute<'_>,
@@ -114,14 +113,14 @@ impl ConnectionState {
     }
 
     /// A client whose own certificate has run out may have a new one for its next connection.
-    pub(crate) fn check(
+    pub(super) fn check(
         &self,
         caller: &Caller,
         resolved: ResolvedRoute<'_>,
         at: SystemTime,
         now: SystemTime,
     ) -> Result<(), Refusal> {
-        // Its chain is why it drains, or else is good. A revoked one isn't spared.
+        // Skip the chain check during a drain: the chain is the reason for it. Revocation still applies.
         if resolved.is_outdated && !caller.has_token() && at <= caller.peer.lineage.not_after {
             return Ok(());
         }
@@ -130,8 +129,8 @@ impl ConnectionState {
         })
     }
 
-    /// Judges the connection and each open request again. Gives the most urgent violation.
-    pub(crate) fn recheck(&self) -> Result<(), Violation> {
+    /// Checks the connection and each open request again. Gives the most urgent violation.
+    pub(super) fn recheck(&self) -> Result<(), Violation> {
         let snapshot = self.snapshot();
         let open = self.open_requests();
         let of_requests =
@@ -146,7 +145,7 @@ impl ConnectionState {
     }
 
     /// Whether new settings would have admitted a request at its start.
-    pub(crate) fn recheck_request(
+    pub(super) fn recheck_request(
         &self,
         exchange: &Exchange,
         snapshot: &Arc<ConfigSnapshot>,
@@ -176,26 +175,22 @@ impl ConnectionState {
         };
         admitted().map_err(|refusal| Violation::new(refusal.ending, resolved.server.policy()))?;
         let Some(pooled) = exchange.pooled() else { return Ok(()) };
-        let upstream = pooled.transcript.as_ref().map(|transcript| transcript as &dyn Established);
-        resolved.service.recheck_upstream(
-            resolved.route,
-            Some(&self.transcript),
-            upstream,
-            Some(&pooled.name),
-        )
+        let session = pooled.transcript.as_ref().map(|transcript| transcript as &dyn Established);
+        let upstream = UpstreamSide::Direct { session, name: Some(&pooled.name) };
+        resolved.service.recheck(ClientSide::Checked(&self.transcript), upstream).map(drop)
     }
 
-    pub(crate) fn open_requests(&self) -> Vec<Arc<Exchange>> {
+    pub(super) fn open_requests(&self) -> Vec<Arc<Exchange>> {
         lock(&self.state).open.iter().filter_map(Weak::upgrade).collect()
     }
 
     /// When the last request ended, unless one is open.
-    pub(crate) fn idle_since(&self) -> Option<Instant> {
+    pub(super) fn idle_since(&self) -> Option<Instant> {
         let state = lock(&self.state);
         state.open.is_empty().then_some(state.last_ended)
     }
 
-    pub(crate) fn request_ended(&self, now: Instant) {
+    pub(super) fn request_ended(&self, now: Instant) {
         let mut state = lock(&self.state);
         state.open.retain(|exchange| exchange.strong_count() > 0);
         state.last_ended = now;

@@ -18,28 +18,28 @@ use crate::telemetry::outcome::{CloseReason, Outcome};
 use crate::upstream::http_pool::{Lease, PooledConnection};
 
 /// The answer's body holds this, so it is dropped, and logged, when that ends.
-pub(crate) struct Exchange {
-    pub(crate) connection: Arc<ConnectionState>,
-    pub(crate) snapshot: Arc<ConfigSnapshot>,
-    pub(crate) head: RequestHead,
-    pub(crate) started: Instant,
-    pub(crate) time: SystemTime,
+pub(super) struct Exchange {
+    pub(super) connection: Arc<ConnectionState>,
+    pub(super) snapshot: Arc<ConfigSnapshot>,
+    pub(super) head: RequestHead,
+    pub(super) started: Instant,
+    pub(super) time: SystemTime,
     progress: Mutex<Progress>,
 }
 
 /// The parts of a request that its admission rests on.
-pub(crate) struct RequestHead {
-    pub(crate) method: Method,
-    pub(crate) uri: Uri,
-    pub(crate) version: Version,
-    pub(crate) is_grpc: bool,
-    pub(crate) authority: Result<HeaderValue, &'static str>,
-    pub(crate) token: Option<HeaderValue>,
+pub(super) struct RequestHead {
+    pub(super) method: Method,
+    pub(super) uri: Uri,
+    pub(super) version: Version,
+    pub(super) is_grpc: bool,
+    pub(super) authority: Result<HeaderValue, &'static str>,
+    pub(super) token: Option<HeaderValue>,
 }
 
 /// How far the request's body has got.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(crate) enum Sending {
+pub(super) enum Sending {
     #[default]
     Done,
     AwaitsClient,
@@ -47,23 +47,23 @@ pub(crate) enum Sending {
 }
 
 #[derive(Default)]
-pub(crate) struct Progress {
-    pub(crate) caller: Option<Arc<Caller>>,
-    pub(crate) is_downgrade: bool,
+pub(super) struct Progress {
+    pub(super) caller: Option<Arc<Caller>>,
+    pub(super) is_downgrade: bool,
     is_named: bool,
     permit: Option<Permit>,
-    pub(crate) pooled: Option<Arc<PooledConnection>>,
+    pub(super) pooled: Option<Arc<PooledConnection>>,
     lease: Option<Lease>,
-    pub(crate) status: Option<StatusCode>,
+    pub(super) status: Option<StatusCode>,
     sending: Sending,
     is_answered: bool,
-    pub(crate) ending: Option<CloseReason>,
-    pub(crate) bytes: (u64, u64),
+    pub(super) ending: Option<CloseReason>,
+    pub(super) bytes: (u64, u64),
     last_upload: Option<Instant>,
 }
 
 impl Exchange {
-    pub(crate) fn new(connection: Arc<ConnectionState>, head: RequestHead) -> Arc<Self> {
+    pub(super) fn new(connection: Arc<ConnectionState>, head: RequestHead) -> Arc<Self> {
         let progress =
             Progress { is_downgrade: connection.session().is_downgrade(), ..Progress::default() };
         let (snapshot, started, time) = (connection.snapshot(), Instant::now(), SystemTime::now());
@@ -71,28 +71,28 @@ impl Exchange {
     }
 
     /// Notes who called, and says whether anything classical stands behind the request.
-    pub(crate) fn identify(&self, caller: Option<Arc<Caller>>) -> bool {
+    pub(super) fn identify(&self, caller: Option<Arc<Caller>>) -> bool {
         let mut progress = lock(&self.progress);
         progress.is_downgrade |= caller.as_ref().is_some_and(|caller| caller.is_legacy());
         progress.caller = caller;
         progress.is_downgrade
     }
 
-    pub(crate) fn admit(&self, permit: Permit, is_named: bool) {
+    pub(super) fn admit(&self, permit: Permit, is_named: bool) {
         let mut progress = lock(&self.progress);
         (progress.permit, progress.is_named) = (Some(permit), is_named);
     }
 
-    pub(crate) fn is_downgrade(&self) -> bool {
+    pub(super) fn is_downgrade(&self) -> bool {
         lock(&self.progress).is_downgrade
     }
 
-    pub(crate) fn is_named(&self) -> bool {
+    pub(super) fn is_named(&self) -> bool {
         lock(&self.progress).is_named
     }
 
     /// Tells the backend who called.
-    pub(crate) fn add_identity_headers(&self, to: &mut HeaderMap) {
+    pub(super) fn add_identity_headers(&self, to: &mut HeaderMap) {
         let progress = lock(&self.progress);
         if let Some(caller) = progress.caller.as_ref().filter(|_| progress.is_named) {
             for (name, value) in &caller.headers {
@@ -105,57 +105,57 @@ impl Exchange {
         }
     }
 
-    pub(crate) fn pooled(&self) -> Option<Arc<PooledConnection>> {
+    pub(super) fn pooled(&self) -> Option<Arc<PooledConnection>> {
         lock(&self.progress).pooled.clone()
     }
 
-    pub(crate) fn use_connection(&self, pooled: Arc<PooledConnection>) {
+    pub(super) fn use_connection(&self, pooled: Arc<PooledConnection>) {
         lock(&self.progress).pooled = Some(pooled);
     }
 
     /// Keeps the upstream's connection until the answer has ended.
-    pub(crate) fn hold(&self, lease: Lease) {
+    pub(super) fn hold(&self, lease: Lease) {
         lock(&self.progress).lease = Some(lease);
     }
 
-    pub(crate) fn answer(&self, status: StatusCode) {
+    pub(super) fn answer(&self, status: StatusCode) {
         lock(&self.progress).status = Some(status);
     }
 
-    pub(crate) fn set_sending(&self, sending: Sending) {
+    pub(super) fn set_sending(&self, sending: Sending) {
         lock(&self.progress).sending = sending;
     }
 
-    pub(crate) fn account(&self) -> Option<Arc<str>> {
+    pub(super) fn account(&self) -> Option<Arc<str>> {
         Some(lock(&self.progress).caller.as_ref()?.account.clone())
     }
 
-    pub(crate) fn count_in(&self, bytes: u64) {
+    pub(super) fn count_in(&self, bytes: u64) {
         let mut progress = lock(&self.progress);
         progress.bytes.0 += bytes;
         progress.last_upload = Some(Instant::now());
     }
 
-    pub(crate) fn count_out(&self, bytes: u64) {
+    pub(super) fn count_out(&self, bytes: u64) {
         lock(&self.progress).bytes.1 += bytes;
     }
 
-    pub(crate) fn last_upload(&self) -> Option<Instant> {
+    pub(super) fn last_upload(&self) -> Option<Instant> {
         lock(&self.progress).last_upload
     }
 
-    pub(crate) fn finish(&self) {
+    pub(super) fn finish(&self) {
         lock(&self.progress).is_answered = true;
     }
 
     /// The first cause stands, since later ones follow from it.
-    pub(crate) fn fail(&self, ending: CloseReason) {
+    pub(super) fn fail(&self, ending: CloseReason) {
         lock(&self.progress).ending.get_or_insert(ending);
     }
 }
 
 impl Progress {
-    pub(crate) fn outcome(&self) -> Outcome {
+    pub(super) fn outcome(&self) -> Outcome {
         self.ending.as_ref().map_or(Outcome::Ok, |ending| ending.outcome)
     }
 }
@@ -182,7 +182,9 @@ impl Drop for Exchange {
             progress.ending.get_or_insert_with(|| Outcome::UpstreamAborted.because(reason));
         }
         if progress.ending.is_some() || is_cut {
-            progress.pooled.iter().for_each(|pooled| pooled.abort_request(progress.sending));
+            progress.pooled.iter().for_each(|pooled| {
+                pooled.abort_request(progress.sending == Sending::AwaitsService)
+            });
         } else if let (Some(lease), Ok(resolved)) =
             (progress.lease.take(), self.snapshot.resolved())
         {

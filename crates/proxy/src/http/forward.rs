@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use http_body_util::{Either, Full};
+use http_body_util::{BodyExt, Either, Full};
 use hyper::body::{Body, Incoming};
 use hyper::header::{self, HeaderValue};
 use hyper::http::request::Parts;
@@ -13,7 +13,7 @@ use hyper::http::uri::Scheme;
 use hyper::upgrade::{self, OnUpgrade};
 use hyper::{Method, Request, Response, StatusCode, Uri, Version};
 
-use super::body::{Download, Upload, cause};
+use super::body::{Download, Upload};
 use super::config_snapshot::ResolvedRoute;
 use super::connection_state::ConnectionState;
 use super::exchange::{Exchange, RequestHead, Sending};
@@ -23,8 +23,9 @@ use crate::auth::challenge::RESERVED;
 use crate::config::http::UpstreamHttp;
 use crate::config::http_path;
 use crate::lock;
-use crate::state::service::Violation;
-use crate::telemetry::outcome::{CloseReason, Outcome};
+use crate::state::recheck::Violation;
+use crate::telemetry::outcome::{CloseReason, Outcome, cause};
+use crate::upstream::http_pool::RequestBody;
 
 /// The two ends of a WebSocket that the backend has accepted, for the connection to relay.
 pub(super) struct Upgrade {
@@ -100,7 +101,7 @@ pub(super) async fn handle(
     Ok(response.map(|source| Download { source, exchange }))
 }
 
-/// 421 has a client try again on a new connection, which the new settings will judge.
+/// 421 has a client try again on a new connection, under the new settings.
 fn outdated(exchange: &Exchange, Violation { ending, .. }: Violation) -> Refusal {
     exchange.connection.should_close.store(true, Ordering::Relaxed);
     let is_final = ending.outcome == Outcome::Revoked;
@@ -124,10 +125,10 @@ async fn forward(
         UpstreamHttp::Http2 => kind != Kind::WebSocket,
     };
     let client = head.extensions.remove::<OnUpgrade>().filter(|_| kind == Kind::WebSocket);
-    let body = Upload((!body.is_end_stream()).then(|| (body, Arc::downgrade(exchange))));
-    if body.0.is_some() {
+    let body = RequestBody((!body.is_end_stream()).then(|| {
         exchange.set_sending(Sending::AwaitsClient);
-    }
+        Upload { source: body, exchange: Arc::downgrade(exchange) }.boxed()
+    }));
     rewrite(&mut head, &body, exchange, resolved, kind, is_http2)?;
 
     // A gRPC call has a deadline of its own, and a stream may say nothing for hours.
@@ -171,7 +172,7 @@ async fn forward(
 /// can name it for removal.
 fn rewrite(
     head: &mut Parts,
-    body: &Upload,
+    body: &RequestBody,
     exchange: &Exchange,
     resolved: ResolvedRoute<'_>,
     kind: Kind,
@@ -227,12 +228,20 @@ async fn send(
     exchange: &Exchange,
     resolved: ResolvedRoute<'_>,
     is_http2: bool,
-    mut request: Request<Upload>,
+    mut request: Request<RequestBody>,
 ) -> Result<Response<Incoming>, Refusal> {
+    let (pool, context) =
+        (&resolved.http.pool, resolved.service.dial_context(&exchange.snapshot.metrics));
     let (mut is_retry, mut now) = (false, exchange.started);
     loop {
-        let lease = resolved.http.pool.lease(resolved, exchange, is_http2, is_retry, now);
-        let mut lease = lease.await.map_err(bad_gateway)?;
+        let lease = if is_http2 {
+            let (upstreams, account) = (&resolved.http.http2_upstreams, exchange.account());
+            // Boxed, so that a request over HTTP/1 doesn't pay for its size.
+            Box::pin(pool.lease_http2(upstreams, context, account, is_retry, now)).await
+        } else {
+            pool.lease_http1(&resolved.route.upstreams, context, is_retry, now).await
+        };
+        let mut lease = lease.map_err(bad_gateway)?;
         exchange.use_connection(lease.pooled.clone());
         // A reload since the request was admitted may have found it not yet open, or with no link.
         let snapshot = exchange.connection.snapshot();
@@ -266,8 +275,8 @@ async fn send(
     }
 }
 
-fn copy_of(request: &Request<Upload>) -> Request<Upload> {
-    let mut copy = Request::new(Upload(None));
+fn copy_of(request: &Request<RequestBody>) -> Request<RequestBody> {
+    let mut copy = Request::new(RequestBody(None));
     *copy.method_mut() = request.method().clone();
     *copy.uri_mut() = request.uri().clone();
     *copy.version_mut() = request.version();

@@ -16,25 +16,26 @@ use hyper::{Request, Response};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use qshield_tls::TlsStream;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::sync::watch;
 
-use super::HTTP2;
-use super::body::{Download, cause};
-use super::client_io::{Activity, ClientIo, UpstreamIo};
+use super::body::Download;
+use super::client_io::{Activity, ClientIo};
 use super::connection_state::ConnectionState;
 use super::exchange::Exchange;
 use super::forward::{self, Upgrade, UpgradeSlot};
 use super::login::LoginState;
 use crate::auth::challenge::EXPORTER_LABEL;
+use crate::config::http::HTTP2;
 use crate::io::relay::Relay;
 use crate::io::socket::{Socket, Stream};
 use crate::lock;
-use crate::server::connection::supervision::Supervised;
-use crate::server::gateway::{GatewayContext, ListenerState};
-use crate::state::service::{Service, Violation};
+use crate::state::context::GatewayContext;
+use crate::state::listener::{ListenerHandle, ListenerState};
+use crate::state::recheck::{Supervised, Violation};
+use crate::state::service::Service;
 use crate::telemetry::access_line::Traffic;
-use crate::telemetry::outcome::{CloseReason, Outcome};
+use crate::telemetry::outcome::{CloseReason, Outcome, cause};
 use crate::upstream::http_pool::{CONNECTION_WINDOW, MAX_BUFFER_BYTES, MAX_STREAMS, STREAM_WINDOW};
+use crate::upstream::upstream_io::UpstreamIo;
 
 const MAX_HEAD_BYTES: u32 = 32 << 10;
 /// hyper's own limit. Naming one would move every request's headers to the heap.
@@ -68,7 +69,7 @@ impl HttpConnection {
         client: Box<TlsStream<Socket>>,
         peer: Option<SocketAddr>,
         first: ListenerState,
-        current: watch::Sender<ListenerState>,
+        listener: Arc<ListenerHandle>,
         shared: Arc<GatewayContext>,
     ) -> Self {
         if first.service.limits.idle_timeout().is_some() {
@@ -77,7 +78,7 @@ impl HttpConnection {
         let is_http2 = client.alpn() == Some(HTTP2.as_bytes());
         let login = LoginState::new(client.exporter(EXPORTER_LABEL));
         let (connection, slot) = (
-            ConnectionState::new(&*client, peer, login, first, current, shared),
+            ConnectionState::new(&*client, peer, login, first, listener, shared),
             UpgradeSlot::default(),
         );
         let (io, activity) = ClientIo::new(Stream::Tls(client));

@@ -25,7 +25,7 @@ const NONCE_LIFETIME: Duration = Duration::from_secs(60);
 /// The longest chain that TLS carries and the longest signature, in base64.
 const MAX_PROOF_BYTES: usize = 192 << 10;
 const MAX_CERTIFICATES: usize = 8;
-/// Checking a proof costs about as much as a handshake, and a stranger shouldn't get many for one.
+/// Checking a proof costs about as much as a handshake, and an anonymous client shouldn't get many for one.
 const MAX_FAILURES: u8 = 3;
 
 const STALE: &str =

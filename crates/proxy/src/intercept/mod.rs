@@ -4,6 +4,7 @@
 //! any other. Only the sockets that the rules redirect to are shared.
 
 mod firewall;
+mod listeners;
 pub(crate) mod reconciler;
 pub(crate) mod ruleset;
 

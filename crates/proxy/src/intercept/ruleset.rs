@@ -7,7 +7,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use ipnet::IpNet;
 
 use crate::config::intercept::Addresses;
-use crate::config::orders::Leave;
+use crate::config::orders::{Enforcement, Leave};
 
 pub(crate) const TABLE: &str = "qshield";
 /// Making it first means that there is one to delete.
@@ -56,6 +56,15 @@ impl Ruleset {
         match address.ip() {
             IpAddr::V4(_) => (Ipv4Addr::UNSPECIFIED, self.inbound_port).into(),
             IpAddr::V6(_) => (Ipv6Addr::UNSPECIFIED, self.inbound_port).into(),
+        }
+    }
+
+    pub(crate) fn enforcement(&self) -> Enforcement {
+        Enforcement {
+            leave: self.leave.clone(),
+            outbound: self.addresses.outbound.keys().copied().collect(),
+            inbound: self.addresses.inbound.keys().copied().collect(),
+            refused: self.refused.clone(),
         }
     }
 

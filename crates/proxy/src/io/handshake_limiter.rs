@@ -1,5 +1,5 @@
-//! The connections that are still in their handshake. Anyone can open those, so they give way: to
-//! established connections for the processor, and to newer ones for room.
+//! Limits on unfinished handshakes, against denial of service. Established connections get the CPU
+//! first, and a stalled handshake is dropped when a new connection needs its place.
 
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};

@@ -3,15 +3,15 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use qshield_tls::Transcript;
+use qshield_tls::{Established, LinkStream, Session, Transcript};
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
 use super::socket::{Socket, Stream, Transport};
 use super::tunnel::Tunnel;
-use crate::link::transport::LinkTransport;
-use crate::server::gateway::ListenerState;
+use crate::telemetry::access_line::LinkSummary;
 use crate::telemetry::outcome::{CloseReason, Outcome};
+use crate::tracker::{Tracked, Tracker};
 
 static LAST_ID: AtomicU64 = AtomicU64::new(0);
 
@@ -19,8 +19,7 @@ pub(crate) struct Link {
     /// Unique in this process.
     pub(crate) id: u64,
     pub(crate) state: watch::Sender<LinkState>,
-    /// Each stream holds a receiver.
-    pub(crate) open_streams: watch::Sender<()>,
+    pub(crate) open_streams: Tracker,
     pub(crate) opened: AtomicU64,
     /// Set before its streams fail, if it ends badly.
     pub(crate) ended: OnceLock<CloseReason>,
@@ -31,7 +30,7 @@ pub(crate) struct LinkState {
     pub(crate) transcript: Arc<Transcript>,
     pub(crate) epoch: u64,
     pub(crate) admission: AdmissionState,
-    /// When the settings that the gate answers to took effect.
+    /// When the settings that `admission` was decided by took effect.
     pub(crate) checked_as_of: Instant,
 }
 
@@ -48,7 +47,7 @@ pub(crate) enum AdmissionState {
 pub(crate) struct StreamPermit {
     link: Arc<Link>,
     first: Arc<Transcript>,
-    _counted: watch::Receiver<()>,
+    _counted: Tracked,
 }
 
 /// A connection that runs over a link.
@@ -67,7 +66,7 @@ impl Link {
                 admission: AdmissionState::Paused,
                 checked_as_of,
             }),
-            open_streams: watch::Sender::new(()),
+            open_streams: Tracker::default(),
             opened: AtomicU64::new(0),
             ended: OnceLock::new(),
             silence: Arc::default(),
@@ -80,57 +79,45 @@ impl Link {
         (state.transcript.clone(), state.epoch)
     }
 
+    pub(crate) fn summary(&self) -> LinkSummary {
+        let (transcript, rekeys) = self.present();
+        let Session { group, has_qkd_key, .. } = transcript.session();
+        LinkSummary { id: self.id, group: group.name(), rekeys, qkd: *has_qkd_key }
+    }
+
     pub(crate) fn ending(&self) -> Option<&CloseReason> {
         self.ended.get()
     }
 
     pub(crate) fn streams(&self) -> usize {
-        self.open_streams.receiver_count()
+        self.open_streams.len()
     }
 
     /// For a connection that came under the settings of `since`. Gives none while it must wait.
-    pub(crate) fn permit(
+    pub(crate) fn reserve_stream(
         self: &Arc<Self>,
         since: Instant,
     ) -> Result<Option<StreamPermit>, CloseReason> {
-        // Counted under the lock, so that a link that has shut its gate sees every stream.
+        // Counted under the lock, so that a link that has stopped taking streams sees every stream.
         let state = self.state.borrow();
         match &state.admission {
             AdmissionState::Closed(ending) => Err(ending.clone()),
             AdmissionState::Open if state.checked_as_of >= since => {
                 self.opened.fetch_add(1, Ordering::Relaxed);
                 let (link, first) = (self.clone(), state.transcript.clone());
-                Ok(Some(StreamPermit { link, first, _counted: self.open_streams.subscribe() }))
+                Ok(Some(StreamPermit { link, first, _counted: self.open_streams.track() }))
             }
             AdmissionState::Open | AdmissionState::Paused => Ok(None),
         }
     }
 
-    /// For a stream that the peer has opened. Gives the very settings that the link vouched for it by.
-    pub(crate) async fn admit(
-        self: &Arc<Self>,
-        mut tunnel: Box<Tunnel>,
-        current: &mut watch::Receiver<ListenerState>,
-    ) -> Result<(Stream, ListenerState), CloseReason> {
-        let mut changes = self.state.subscribe();
-        loop {
-            let settings = current.borrow_and_update().clone();
-            match self.permit(settings.since)? {
-                Some(_) if current.has_changed().unwrap_or(false) => {}
-                Some(permit) => return Ok((permit.carry(tunnel), settings)),
-                None => drop(tunnel.attending(changes.changed()).await),
-            }
-        }
-    }
-
-    /// Says whether `transport` has moved to another session.
-    pub(crate) fn follow(&self, transport: &LinkTransport) -> bool {
-        let stream = transport.stream();
+    /// Says whether `stream` has moved to another session.
+    pub(crate) fn follow(&self, stream: &LinkStream<Socket>) -> bool {
         self.state.send_if_modified(|state| {
             let is_news = state.epoch != stream.epoch();
             if is_news {
                 (state.epoch, state.transcript) = (stream.epoch(), stream.transcript().clone());
-                // The new session has yet to be judged.
+                // The new session has yet to be checked.
                 if state.admission == AdmissionState::Open {
                     state.admission = AdmissionState::Paused;
                 }

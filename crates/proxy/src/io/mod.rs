@@ -10,5 +10,6 @@ pub(crate) mod postgres;
 pub(crate) mod proxy_protocol;
 pub(crate) mod relay;
 pub(crate) mod socket;
+pub(crate) mod timeouts;
 pub(crate) mod tunnel;
 pub(crate) mod window;

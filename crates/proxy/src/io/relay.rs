@@ -8,16 +8,17 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::Instant;
 
 use super::socket::Stream;
+use super::timeouts::until;
 use crate::telemetry::access_line::Traffic;
 use crate::telemetry::outcome::{CloseReason, Outcome};
 
 const CHUNK_BYTES: usize = 256 << 10;
 /// After this many reads a busy connection lets the others run.
 const READS_PER_TURN: usize = 8;
-/// How long the last words of a peer that has reset may take to reach the other.
+/// How long the last bytes from a peer that has reset may take to reach the other.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 /// Nothing reads a socket after its end-of-file, or while its bytes wait for the other side, so it
 /// is asked this often whether it has failed.
@@ -323,14 +324,6 @@ impl Direction {
 fn is_alert(error: &io::Error) -> bool {
     qshield_tls::Error::within(error)
         .is_some_and(|tls| tls.failure == qshield_tls::Failure::PeerRefused)
-}
-
-/// Sleeps until the deadline, or for ever if there is none.
-pub(crate) async fn until(deadline: Option<Instant>) {
-    match deadline {
-        Some(deadline) => sleep_until(deadline).await,
-        None => std::future::pending().await,
-    }
 }
 
 #[cfg(test)]

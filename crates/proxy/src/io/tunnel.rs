@@ -1,4 +1,4 @@
-//! One stream of a link, with the manners of a TCP socket.
+//! One stream of a link, which behaves as a TCP socket does.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
@@ -11,9 +11,9 @@ use h2::client::ResponseFuture;
 use h2::{Reason, RecvStream, SendStream};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::futures::OwnedNotified;
-use tokio::sync::watch;
 
 use super::link_request::reason_in;
+use crate::tracker::{Tracked, Tracker};
 
 /// How long what was written before an abort may take to get onto the link.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
@@ -28,8 +28,8 @@ pub(crate) struct Tunnel {
     /// Taken only by `drop`.
     outgoing: Option<SendStream<Bytes>>,
     is_shut_down: bool,
-    /// Each chunk that hasn't left yet holds a receiver.
-    queued: watch::Sender<()>,
+    /// The chunks that haven't left yet.
+    queued: Tracker,
     fault: Option<String>,
 }
 
@@ -43,7 +43,7 @@ enum Incoming {
 
 struct Chunk {
     bytes: Box<[u8]>,
-    _queued: watch::Receiver<()>,
+    _queued: Tracked,
 }
 
 impl AsRef<[u8]> for Chunk {
@@ -197,7 +197,7 @@ impl AsyncWrite for Tunnel {
         if bytes.is_empty() {
             return Poll::Ready(Ok(0));
         }
-        let _queued = self.queued.subscribe();
+        let _queued = self.queued.track();
         let outgoing = self.outgoing()?;
         outgoing.reserve_capacity(bytes.len());
         while outgoing.capacity() == 0 {
@@ -226,12 +226,12 @@ impl Drop for Tunnel {
         let is_whole = self.is_shut_down && matches!(self.incoming, Incoming::Ended);
         let Some(mut outgoing) = self.outgoing.take().filter(|_| !is_whole) else { return };
         // A reset throws away what is queued, such as the error message before it.
-        match tokio::runtime::Handle::try_current().ok().filter(|_| !self.queued.is_closed()) {
+        match tokio::runtime::Handle::try_current().ok().filter(|_| !self.queued.is_empty()) {
             None => outgoing.send_reset(Reason::CONNECT_ERROR),
             Some(runtime) => {
                 let queued = self.queued.clone();
                 runtime.spawn(async move {
-                    let _ = tokio::time::timeout(FLUSH_TIMEOUT, queued.closed()).await;
+                    let _ = tokio::time::timeout(FLUSH_TIMEOUT, queued.emptied()).await;
                     outgoing.send_reset(Reason::CONNECT_ERROR);
                 });
             }

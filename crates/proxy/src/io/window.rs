@@ -1,34 +1,17 @@
 //! Fitting a handshake's largest flight into TCP's first window, which saves a round trip.
 
-use std::sync::Arc;
+use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use qshield_net::{TcpState, WindowHook, segments_for, set_initial_window};
 use tokio::net::TcpStream;
-use tracing::warn;
-
-use crate::config::settings::InitialWindow;
-use crate::state::service::Service;
-
-/// Linux's own window, and the payload of a segment on Ethernet.
-const USUAL_SEGMENTS: usize = 10;
-const USUAL_MSS: u32 = 1448;
 
 /// The hook belongs to the whole process.
 static IS_HOOKED: AtomicBool = AtomicBool::new(false);
 
-/// Comes before any listener is made. Without the privilege it says so, and the gateway goes on.
-pub(crate) fn hook(setting: InitialWindow, services: &[Arc<Service>]) -> Option<WindowHook> {
-    let hook = (setting == InitialWindow::Auto).then(WindowHook::install)?.inspect_err(|error| {
-        let needed = services.iter().map(|service| segments_for(largest_flight(service), mss(service)));
-        warn!(
-            "the initial window stays as it is: {error}. As root, this does the same for the default IPv4 route: \
-             ip route change $(ip route show default | head -n 1) initcwnd {}",
-            needed.fold(USUAL_SEGMENTS as u32, Ord::max)
-        );
-    });
-    IS_HOOKED.store(hook.is_ok(), Ordering::Relaxed);
-    hook.ok()
+/// Comes before any listener is made.
+pub(crate) fn install_hook() -> io::Result<WindowHook> {
+    WindowHook::install().inspect(|_| IS_HOOKED.store(true, Ordering::Relaxed))
 }
 
 /// Comes before the socket's first write. It never shrinks a window that a route has raised.
@@ -41,31 +24,4 @@ pub(crate) fn fit(stream: &TcpStream, flight: impl FnOnce() -> usize) {
         // A failure costs only the round trip.
         let _ = set_initial_window(stream, needed);
     }
-}
-
-pub(crate) fn warnings(
-    setting: InitialWindow,
-    services: &[Arc<Service>],
-) -> impl Iterator<Item = String> {
-    services.iter().filter(move |_| setting == InitialWindow::Off).filter_map(|service| {
-        let (flight, room) = (largest_flight(service), USUAL_SEGMENTS * mss(service) as usize);
-        (flight > room).then(|| {
-            format!(
-                "{} sends a handshake of about {flight} bytes, and TCP starts with {room}, so each full one \
-                 takes another round trip; `--initial-window auto` (or `initial_window`) saves it",
-                service.listen
-            )
-        })
-    })
-}
-
-/// A link's handshake is made once, so its client's doesn't count.
-fn largest_flight(service: &Service) -> usize {
-    let dialling = service.routes.iter().filter(|route| !route.upstreams.is_linked);
-    dialling.map(|route| route.upstreams.flight_len()).fold(service.largest_answer(), Ord::max)
-}
-
-fn mss(service: &Service) -> u32 {
-    // Timestamps take 12 bytes of each segment.
-    service.limits.mss.map_or(USUAL_MSS, |clamp| USUAL_MSS.min(clamp.0 - 12))
 }

@@ -22,7 +22,7 @@ use super::rekey_scheduler::{RekeyContext, RekeyScheduler};
 use super::session_monitor::{SessionMonitor, next_settings};
 use super::transport::LinkTransport;
 use crate::io::link_state::{AdmissionState, Link};
-use crate::io::relay::until;
+use crate::io::timeouts::until;
 use crate::telemetry::outcome::{CloseReason, Outcome};
 use crate::upstream::link_pool::PooledLink;
 
@@ -50,7 +50,7 @@ struct Client {
     last_used: (u64, Instant),
 }
 
-/// Runs a link until it closes. `opening` is dropped once the link is in its lane, or told why not.
+/// Runs a link until it closes. `opening` is dropped once the link is in its pool, or told why not.
 pub(super) async fn run(
     established: EstablishedLink,
     owner: PoolOwner,
@@ -125,8 +125,8 @@ impl Client {
                     Err(ending) => self.monitor.leave(ending),
                 },
                 outcome = rekey::outcome_of(&mut self.scheduler.pending) => self.on_rekey_done(outcome)?,
-                () = self.owner.listener.closed(), if is_stopping => self.leave("its listener closed"),
-                () = self.link.open_streams.closed(), if may_close => {
+                () = self.owner.listener.connections.emptied(), if is_stopping => self.leave("its listener closed"),
+                () = self.link.open_streams.emptied(), if may_close => {
                     (self.pooled, self.notices) = Default::default();
                 }
                 has_closed = traffic => match (has_closed?, &self.pooled) {
@@ -140,9 +140,8 @@ impl Client {
 
     /// Catches up with a switch of keys and with the time, and acts on them.
     fn update(&mut self) -> Result<(), CloseReason> {
-        if self.link.follow(&self.transport)
-            && let Some(plan) = self.scheduler.succeeded()
-        {
+        let has_switched = self.link.follow(&self.transport.stream());
+        if has_switched && let Some(plan) = self.scheduler.succeeded() {
             self.monitor.succeed(self.link.present().0, plan.params);
             self.log.rekeyed(&self.monitor.settings, plan.cause);
             self.log_if_unkeyed();
@@ -213,7 +212,7 @@ impl Client {
         } else if !self.monitor.settings.link_pools.has(&self.owner.pool) {
             self.leave("its upstream is no longer listed");
         } else if is_surplus || opened > MAX_STREAMS_EVER {
-            self.leave("the link has served its time");
+            self.leave("the link was idle, or has carried its most streams");
         } else if self.paused_until.is_some_and(|time| time <= now) {
             self.monitor
                 .leave(Outcome::HandshakeTimeout.because("a re-key wasn't finished in time"));

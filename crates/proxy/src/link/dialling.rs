@@ -10,9 +10,9 @@ use super::session_monitor::SessionMonitor;
 use super::transport::{self, LinkTransport};
 use crate::io::link_request::LinkRequest;
 use crate::io::link_state::Link;
+use crate::io::timeouts::in_time;
 use crate::io::tunnel::Tunnel;
-use crate::server::connection::in_time;
-use crate::server::gateway::ListenerState;
+use crate::state::listener::ListenerState;
 use crate::telemetry::outcome::{CloseReason, Outcome};
 use crate::upstream::link_pool::PooledLink;
 
@@ -55,7 +55,8 @@ pub(super) async fn dial(
 ) -> Result<EstablishedLink, CloseReason> {
     let service = settings.service.clone();
     let route = service.route(None).ok_or_else(|| Outcome::NoRoute.because("its route is gone"))?;
-    let (first, name) = route.upstreams.dial_link(upstream, &settings).await?;
+    let (first, name) =
+        route.upstreams.dial_link(upstream, service.dial_context(&settings.metrics)).await?;
     let mut transport = LinkTransport::new(first);
     let transcript = transport.stream().transcript().clone();
     let link = Link::new(transcript.clone(), settings.since);

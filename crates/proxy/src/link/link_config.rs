@@ -4,25 +4,14 @@ use std::sync::Arc;
 
 use qshield_crypto::Algorithm;
 use qshield_pki::{Credential, Usage};
-use qshield_tls::{Client, Established, Policy, Server, Transcript};
+use qshield_tls::{Established, Policy, Transcript};
 use tokio::time::Instant;
 
-use crate::server::gateway::ListenerState;
-use crate::state::service::{Service, Violation};
+use crate::state::listener::ListenerState;
+use crate::state::recheck::{ClientSide, UpstreamSide, Violation};
+use crate::state::service::{LinkServer, Service};
+use crate::upstream::LinkClient;
 use crate::upstream::qkd::Qkd;
-
-/// A route's settings for the links that it takes.
-pub(crate) struct LinkServer {
-    pub(crate) server: Server,
-    pub(crate) qkd: Option<Arc<Qkd>>,
-}
-
-/// A route's settings for the links that it dials.
-#[derive(Clone, Copy)]
-pub(crate) struct LinkClient<'a> {
-    pub(crate) client: &'a Client,
-    pub(crate) qkd: Option<&'a Arc<Qkd>>,
-}
 
 pub(super) struct LinkConfig<'a> {
     pub(super) policy: &'a Arc<Policy>,
@@ -43,41 +32,24 @@ pub(super) struct SessionParams {
     pub(super) certificates: Vec<Vec<u8>>,
 }
 
-const TURNED_OFF: &str = "links were turned off";
-
-pub(super) fn server_for<'a>(
-    service: &'a Service,
-    session: &Transcript,
-) -> Result<&'a LinkServer, Violation> {
-    let route = service.route_of(Some(session))?;
-    route.link.as_ref().ok_or_else(|| service.violation(TURNED_OFF))
-}
-
-pub(super) fn client_for(service: &Service) -> Result<LinkClient<'_>, Violation> {
-    let client = service.route(None).and_then(|route| route.upstreams.link_client());
-    client.ok_or_else(|| service.violation(TURNED_OFF))
-}
-
 pub(super) fn qkd_for<'a>(service: &'a Service, session: &Transcript) -> Option<&'a Arc<Qkd>> {
     match session.session().our_end {
-        Usage::Server => server_for(service, session).ok()?.qkd.as_ref(),
-        _ => client_for(service).ok()?.qkd,
+        Usage::Server => service.link_server(session).ok()?.qkd.as_ref(),
+        _ => service.link_client().ok()?.qkd,
     }
 }
 
 impl<'a> LinkConfig<'a> {
-    /// An error is one that no re-key can mend.
+    /// An error is one that no re-key can fix.
     pub(super) fn of(service: &'a Service, session: &Transcript) -> Result<Self, Violation> {
         if session.session().our_end == Usage::Server {
-            let LinkServer { server, qkd } = server_for(service, session)?;
+            let LinkServer { server, qkd } = service.link_server(session)?;
             let (policy, credentials) = (server.policy(), server.credentials().collect());
-            let verdict = server.recheck(session).map(drop);
-            let verdict = verdict.map_err(|error| Violation::new(error.into(), policy));
+            let verdict = service.recheck(ClientSide::Link(session), UpstreamSide::None).map(drop);
             return Ok(Self { policy, qkd: qkd.as_ref(), credentials, verdict });
         }
-        let LinkClient { client, qkd } = client_for(service)?;
-        let verdict =
-            service.routes.iter().try_for_each(|one| one.upstreams.recheck(Some(session)));
+        let LinkClient { client, qkd } = service.link_client()?;
+        let verdict = service.recheck(ClientSide::Cleartext, UpstreamSide::Link(session)).map(drop);
         Ok(Self {
             policy: client.policy(),
             qkd,

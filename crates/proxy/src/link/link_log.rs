@@ -9,7 +9,8 @@ use serde::Serialize;
 
 use super::session_monitor::Cause;
 use crate::io::link_state::Link;
-use crate::server::gateway::{GatewayContext, ListenerState};
+use crate::state::context::GatewayContext;
+use crate::state::listener::ListenerState;
 use crate::telemetry::access_line::{Tls, timestamp};
 use crate::telemetry::metrics::{LinkSeries, Role};
 use crate::telemetry::outcome::{CloseReason, Outcome};

@@ -10,10 +10,10 @@ use super::transport::LinkTransport;
 use crate::telemetry::outcome::{CloseReason, Outcome};
 
 const MAX_PING_INTERVAL: Duration = Duration::from_secs(5);
-/// A link that was silent for this many beats takes no new streams.
+/// A link that was silent for this many intervals takes no new streams.
 const SILENT_INTERVALS: u32 = 2;
 
-/// It counts beats and not time, so that a process that was itself paused blames nobody.
+/// It counts intervals and not time, so that a process that was itself paused blames nobody.
 pub(super) struct Keepalive {
     pings: Option<PingPong>,
     pub(super) next: Instant,

@@ -1,4 +1,4 @@
-//! Keeping a lane supplied with links.
+//! Keeping a pool supplied with links.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,12 +7,13 @@ use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, timeout};
 
 use super::backoff::Backoff;
-use super::link_config::client_for;
 use super::session_monitor::next_settings;
 use super::{client, dialling};
-use crate::io::relay::until;
-use crate::server::gateway::{GatewayContext, ListenerState};
+use crate::io::timeouts::until;
+use crate::state::context::GatewayContext;
+use crate::state::listener::{ListenerHandle, ListenerState};
 use crate::telemetry::outcome::CloseReason;
+use crate::tracker::Tracked;
 use crate::upstream::link_pool::{DialFailure, LinkPool};
 
 /// Between dials that connections wait for. With none waiting, the waits grow to the longest.
@@ -22,15 +23,26 @@ const LONGEST_WAIT: Duration = Duration::from_secs(10);
 const WAIT_AFTER_KEY_FAILURE: Duration = Duration::from_secs(1);
 const STOCK_INTERVAL: Duration = Duration::from_secs(10);
 
-/// The listener that a lane and its links belong to.
+/// The listener that a pool and its links belong to.
 #[derive(Clone)]
 pub(crate) struct PoolOwner {
-    pub(crate) pool: Arc<LinkPool>,
-    /// Holding this keeps the gateway from exiting.
-    pub(crate) current: watch::Receiver<ListenerState>,
-    /// The register of the listener's connections.
-    pub(crate) listener: watch::Sender<ListenerState>,
-    pub(crate) shared: Arc<GatewayContext>,
+    pub(super) pool: Arc<LinkPool>,
+    pub(super) current: watch::Receiver<ListenerState>,
+    pub(super) listener: Arc<ListenerHandle>,
+    pub(super) shared: Arc<GatewayContext>,
+    /// Keeps the gateway from exiting.
+    _tracked: Tracked,
+}
+
+impl PoolOwner {
+    pub(crate) fn new(
+        pool: Arc<LinkPool>,
+        listener: Arc<ListenerHandle>,
+        shared: Arc<GatewayContext>,
+    ) -> Self {
+        let (current, _tracked) = (listener.state.subscribe(), listener.dialled_links.track());
+        Self { pool, current, listener, shared, _tracked }
+    }
 }
 
 /// Runs until the upstream is no longer listed, or the listener has closed and emptied.
@@ -41,7 +53,7 @@ pub(crate) async fn maintain_pool(owner: PoolOwner) {
         while settings.link_pools.has(&owner.pool) {
             tokio::select! {
                 next = next_settings(&mut current) => settings = next,
-                () = owner.listener.closed(), if settings.closing.is_some() => break,
+                () = owner.listener.connections.emptied(), if settings.closing.is_some() => break,
             }
         }
     };
@@ -104,7 +116,7 @@ async fn supply(mut owner: PoolOwner) {
 }
 
 async fn establish(owner: &PoolOwner, settings: ListenerState) -> Result<(), CloseReason> {
-    let _dialling = settings.service.fleet.as_ref().map(|fleet| fleet.dials.subscribe());
+    let _dialling = settings.service.track_dial();
     let established = Box::pin(dialling::dial(&owner.pool.upstream, settings)).await?;
     let (opening, refusal) = oneshot::channel();
     tokio::spawn(client::run(established, owner.clone(), opening));
@@ -119,7 +131,7 @@ async fn watch_stock(owner: &PoolOwner) {
         let _ = timeout(STOCK_INTERVAL, drew_for.changed()).await;
         let (settings, peer) =
             (owner.current.borrow().clone(), drew_for.borrow_and_update().clone());
-        let qkd = client_for(&settings.service).ok().and_then(|ours| ours.qkd);
+        let qkd = settings.service.link_client().ok().and_then(|ours| ours.qkd);
         let stock = match qkd.zip(peer) {
             Some((qkd, peer)) => Some(qkd.stock(&peer).await),
             None => None,

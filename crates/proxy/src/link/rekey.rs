@@ -13,11 +13,10 @@ use qshield_tls::{
     Binding, Client, Established, Hello, RekeyError, ServerName, Successor, Transcript,
 };
 
-use super::link_config::server_for;
 use super::transport::LinkTransport;
 use crate::io::link_request::{LinkRequest, reason_in, refusal};
 use crate::io::tunnel::Tunnel;
-use crate::server::gateway::ListenerState;
+use crate::state::listener::ListenerState;
 use crate::telemetry::access_line::Record;
 use crate::telemetry::metrics::Role;
 use crate::telemetry::outcome::{CloseReason, Outcome};
@@ -76,7 +75,7 @@ pub(super) async fn accept(
     settings: ListenerState,
 ) -> Result<(), RekeyFailure> {
     let service = &settings.service;
-    let ours = server_for(service, &present).map_err(|gone| gone.ending)?;
+    let ours = service.link_server(&*present).map_err(|gone| gone.ending)?;
     let key = match (&ours.qkd, key) {
         (Some(qkd), Some(id)) => qkd.redeem(present.session(), &id).await.map(Some),
         (Some(qkd), None) if qkd.is_required => {
@@ -100,7 +99,7 @@ pub(super) async fn accept(
     let session = new.as_ref().map(|new| new.session());
     settings.metrics.handshake(Role::Server, session);
     if let Some(fleet) = service.fleet.as_ref().filter(|_| session.is_ok()) {
-        fleet.tally.accepted(service, &record, session);
+        fleet.tally.accepted(service.route_name(&record), &record, session);
     }
     Ok(binding.accept(new?, |next| transport.stream().expect(Some(next))).await?)
 }

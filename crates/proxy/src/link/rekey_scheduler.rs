@@ -9,11 +9,11 @@ use qshield_tls::{Binding, ServerName, Session, Successor};
 use tokio::time::{Instant, timeout};
 
 use super::backoff::Backoff;
-use super::link_config::{SessionParams, client_for};
+use super::link_config::SessionParams;
 use super::notice::Notice;
 use super::rekey::{self, PendingRekey, RekeyFailure};
 use super::session_monitor::{Cause, SessionMonitor};
-use crate::server::gateway::ListenerState;
+use crate::state::listener::ListenerState;
 use crate::telemetry::outcome::{CloseReason, Outcome};
 use crate::token_bucket::TokenBucket;
 use crate::upstream::link_pool::LinkPool;
@@ -79,7 +79,7 @@ impl RekeyScheduler {
         self.not_before.into_iter().chain(self.no_key_before).min()
     }
 
-    /// New settings at either end may have mended what failed.
+    /// New settings at either end may have fixed what failed.
     pub(super) fn retry_now(&mut self) {
         self.not_before = None;
         self.retries.reset();
@@ -150,7 +150,7 @@ async fn attempt(
     settings: ListenerState,
     present: Session,
 ) -> Result<Successor, RekeyFailure> {
-    let ours = client_for(&settings.service).map_err(|gone| gone.ending)?;
+    let ours = settings.service.link_client().map_err(|gone| gone.ending)?;
     let key = match (ours.qkd, key) {
         (_, KeyUse::Impossible) => {
             let reason = "a QKD key is required, but the server has no key manager; give it --qkd";

@@ -25,11 +25,11 @@ use crate::config::address::canonical;
 use crate::io::link_request::{LinkRequest, refusal};
 use crate::io::link_state::{AdmissionState, Link};
 use crate::io::proxy_protocol::Endpoints;
-use crate::io::relay::until;
-use crate::io::socket::Socket;
+use crate::io::socket::{Socket, Stream};
+use crate::io::timeouts::{in_time, until};
 use crate::io::tunnel::Tunnel;
-use crate::server::connection::{Arrival, Connection, in_time};
-use crate::server::gateway::{GatewayContext, ListenerState};
+use crate::state::context::GatewayContext;
+use crate::state::listener::{ListenerHandle, ListenerState};
 use crate::telemetry::access_line::Record;
 use crate::telemetry::outcome::{CloseReason, Outcome};
 use crate::token_bucket::TokenBucket;
@@ -44,8 +44,18 @@ pub(crate) struct LinkOrigin {
     /// The address that the peer dialled.
     pub(crate) dialled: Option<SocketAddr>,
     pub(crate) current: watch::Receiver<ListenerState>,
-    pub(crate) listener: watch::Sender<ListenerState>,
+    pub(crate) listener: Arc<ListenerHandle>,
     pub(crate) shared: Arc<GatewayContext>,
+    /// Starts a connection for a stream.
+    pub(crate) on_stream: fn(IncomingStream, Record, &Arc<ListenerHandle>, &Arc<GatewayContext>),
+}
+
+/// A stream that a link's client has opened.
+pub(crate) struct IncomingStream {
+    pub(crate) link: Arc<Link>,
+    tunnel: Box<Tunnel>,
+    /// The address that its client dialled.
+    pub(crate) dialled: Option<SocketAddr>,
 }
 
 struct Server {
@@ -99,11 +109,28 @@ pub(crate) async fn serve(
     server.link.end(ended.as_ref().err());
     drop(http2);
     server.log.closed(&server.monitor.settings, ended.as_ref().err());
-    let Server { transport, origin, .. } = { server };
+    let Server { transport, .. } = { server };
     if ended.is_ok() {
         transport.linger().await;
     }
-    drop(origin);
+}
+
+impl IncomingStream {
+    /// Waits until its link complies with the latest settings, and gives those very settings.
+    pub(crate) async fn admit(
+        mut self,
+        current: &mut watch::Receiver<ListenerState>,
+    ) -> Result<(Stream, ListenerState), CloseReason> {
+        let mut changes = self.link.state.subscribe();
+        loop {
+            let settings = current.borrow_and_update().clone();
+            match self.link.reserve_stream(settings.since)? {
+                Some(_) if current.has_changed().unwrap_or(false) => {}
+                Some(permit) => return Ok((permit.carry(self.tunnel), settings)),
+                None => drop(self.tunnel.attending(changes.changed()).await),
+            }
+        }
+    }
 }
 
 impl Server {
@@ -143,7 +170,8 @@ impl Server {
 
     /// Catches up with a switch of keys and with the time.
     fn update(&mut self) -> Result<(), CloseReason> {
-        if self.link.follow(&self.transport) {
+        let has_switched = self.link.follow(&self.transport.stream());
+        if has_switched {
             let unplanned = || Outcome::Malformed.because("the link changed its keys unasked");
             let (params, cause) = self.planned.take().ok_or_else(unplanned)?;
             self.monitor.succeed(self.link.present().0, params);
@@ -247,7 +275,7 @@ impl Server {
 
     fn take_stream(&mut self, (request, mut respond): Exchange, endpoints: Option<Endpoints>) {
         self.log_if_unkeyed();
-        let LinkOrigin { peer, via, dialled, listener, shared, .. } = &self.origin;
+        let LinkOrigin { peer, via, dialled, listener, shared, on_stream, .. } = &self.origin;
         let settings = &self.monitor.settings;
         // Only a listed proxy may say where its streams came from.
         let is_proxy = via.is_none() && settings.service.is_proxy(*peer);
@@ -255,15 +283,19 @@ impl Server {
             Some((source, to)) => (Record { via: *peer, ..Record::new(Some(source)) }, Some(to)),
             None => (Record { via: *via, ..Record::new(*peer) }, *dialled),
         };
-        if let Err(ending) = settings.service.check_room(listener.receiver_count()) {
+        if let Err(ending) = settings.service.check_room(listener.connections.len()) {
             let answer = refusal(StatusCode::SERVICE_UNAVAILABLE, &ending.reason);
             let _ = respond.send_response(answer, true);
             return shared.record(&settings.metrics, &record, None, Some(&ending));
         }
         let Ok(outgoing) = respond.send_response(Response::new(()), false) else { return };
         let tunnel = Box::new(Tunnel::answered(outgoing, request.into_body()));
-        let arrival = Arrival::Stream { link: self.link.clone(), tunnel, dialled };
-        tokio::spawn(Connection::new(record, listener, shared.clone()).run(arrival));
+        on_stream(
+            IncomingStream { link: self.link.clone(), tunnel, dialled },
+            record,
+            listener,
+            shared,
+        );
     }
 }
 

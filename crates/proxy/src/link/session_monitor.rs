@@ -1,4 +1,4 @@
-//! Judging a link, at either end: when it should re-key, take no more streams, or close.
+//! Deciding, at either end, when a link should re-key, take no more streams, or close.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -9,9 +9,10 @@ use tokio::time::Instant;
 
 use super::link_config::{LinkConfig, SessionParams, qkd_for};
 use super::rekey::RekeyFailure;
-use crate::server::gateway::ListenerState;
-use crate::state::service::Violation;
+use crate::state::listener::ListenerState;
+use crate::state::recheck::Violation;
 use crate::telemetry::outcome::{CloseReason, Outcome};
+use crate::tracker::Tracked;
 use crate::upstream::qkd::Qkd;
 
 /// The share of a session's greatest age after which it asks for the next.
@@ -27,13 +28,13 @@ pub(super) struct SessionMonitor {
     rekey_cause: Option<Cause>,
     /// What is wrong with the session, and when that closes the link.
     violation: Option<(Instant, CloseReason)>,
-    /// A breach that stands whatever the settings.
+    /// A violation that stands whatever the settings.
     fatal: Option<(Instant, CloseReason)>,
     /// Why it takes no more streams. This is never called off.
     pub(super) leaving: Option<CloseReason>,
     can_rekey: bool,
     /// Keeps a fleet's step from being confirmed before the link has followed it.
-    pending_step: Option<watch::Receiver<()>>,
+    pending_step: Option<Tracked>,
 }
 
 /// Why a link re-keys.
@@ -55,7 +56,7 @@ impl SessionMonitor {
         let params = SessionParams::of(&settings, &transcript).map_err(|gone| gone.ending)?;
         let (rekey_at, too_old_at, peer_expires_at, rekey_cause, violation, fatal, leaving) =
             Default::default();
-        let pending_step = settings.service.fleet.as_ref().map(|fleet| fleet.dials.subscribe());
+        let pending_step = settings.service.track_dial();
         let mut monitor = Self {
             settings,
             transcript,
@@ -119,8 +120,7 @@ impl SessionMonitor {
 
     /// Lets a fleet's step go on, since what could be done for it has been.
     fn release_step(&mut self) {
-        let fleet = self.settings.service.fleet.as_ref();
-        self.pending_step = fleet.map(|fleet| fleet.dials.subscribe());
+        self.pending_step = self.settings.service.track_dial();
     }
 
     /// Whether the session was made under the present settings.
@@ -237,7 +237,7 @@ impl SessionMonitor {
     }
 }
 
-/// New streams wait for their link's judgement, so it doesn't queue behind the connections'.
+/// New streams wait for their link's check, so it doesn't queue behind the connections' checks.
 pub(super) async fn next_settings(current: &mut watch::Receiver<ListenerState>) -> ListenerState {
     if current.changed().await.is_err() {
         return std::future::pending().await;

@@ -14,45 +14,43 @@ use crate::lock;
 use crate::telemetry::outcome::{CloseReason, Outcome};
 
 /// What one stream may have in flight and unread, in each direction.
-pub(crate) const STREAM_WINDOW: u32 = 1 << 20;
+pub(super) const STREAM_WINDOW: u32 = 1 << 20;
 /// More than all streams' windows together, so that a stalled stream holds up no other.
-pub(crate) const LINK_WINDOW: u32 = 1 << 30;
-/// A client opens another link past this many streams.
-pub(crate) const STREAMS_PER_LINK: usize = 256;
+pub(super) const LINK_WINDOW: u32 = 1 << 30;
 /// With room for the link's own requests, and for streams whose last frames are still queued.
-pub(crate) const MAX_STREAMS: u32 = 512;
-pub(crate) const FRAME_BYTES: u32 = 64 << 10;
-pub(crate) const SEND_BUFFER_BYTES: usize = 256 << 10;
-pub(crate) const MAX_HEADER_BYTES: u32 = 16 << 10;
+pub(super) const MAX_STREAMS: u32 = 512;
+pub(super) const FRAME_BYTES: u32 = 64 << 10;
+pub(super) const SEND_BUFFER_BYTES: usize = 256 << 10;
+pub(super) const MAX_HEADER_BYTES: u32 = 16 << 10;
 /// Reset streams that are remembered, so that their frames in flight are no error.
-pub(crate) const REMEMBERED_RESETS: usize = 16_384;
-pub(crate) const RESET_MEMORY: Duration = Duration::from_secs(10);
+pub(super) const REMEMBERED_RESETS: usize = 16_384;
+pub(super) const RESET_MEMORY: Duration = Duration::from_secs(10);
 /// Frames for streams that don't exist, in a link's life. Each queues an answer.
-pub(crate) const MAX_STRAY_FRAMES: Option<usize> = Some(1 << 16);
+pub(super) const MAX_STRAY_FRAMES: Option<usize> = Some(1 << 16);
 /// How long the peer may take to close its side of a link that has ended well.
 const LINGER: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
-pub(crate) struct LinkTransport {
+pub(super) struct LinkTransport {
     stream: Arc<Mutex<LinkStream<Socket>>>,
     /// HTTP/2 takes some failures for a polite close, and loses the cause of others.
     fault: Arc<Mutex<Option<CloseReason>>>,
 }
 
 impl LinkTransport {
-    pub(crate) fn new(first: TlsStream<Socket>) -> Self {
+    pub(super) fn new(first: TlsStream<Socket>) -> Self {
         // Or a new stream's first bytes would wait behind megabytes of another's.
         first.get_ref().queue_little();
         Self { stream: Arc::new(Mutex::new(LinkStream::new(first))), fault: Arc::default() }
     }
 
-    pub(crate) fn stream(&self) -> MutexGuard<'_, LinkStream<Socket>> {
+    pub(super) fn stream(&self) -> MutexGuard<'_, LinkStream<Socket>> {
         lock(&self.stream)
     }
 
     /// Sends what a change of keys wrote, which HTTP/2 doesn't know of. Ready once the link has
     /// left `epoch`, which only polling HTTP/2 brings about.
-    pub(crate) fn poll_past(
+    pub(super) fn poll_past(
         &self,
         epoch: u64,
         cx: &mut Context<'_>,
@@ -63,18 +61,18 @@ impl LinkTransport {
     }
 
     /// Why HTTP/2 has ended, if not by a proper close.
-    pub(crate) fn verdict(&self, ended: Result<(), h2::Error>) -> Result<(), CloseReason> {
+    pub(super) fn verdict(&self, ended: Result<(), h2::Error>) -> Result<(), CloseReason> {
         let fault = lock(&self.fault).clone();
         fault.map_or_else(|| ended.map_err(|error| self.close_reason(error)), Err)
     }
 
-    pub(crate) fn close_reason(&self, error: impl std::fmt::Display) -> CloseReason {
+    pub(super) fn close_reason(&self, error: impl std::fmt::Display) -> CloseReason {
         let lost = || Outcome::LinkLost.because(format_args!("the link broke: {error}"));
         lock(&self.fault).clone().unwrap_or_else(lost)
     }
 
     /// Closing with bytes unread would reset the connection, and the peer could lose our last ones.
-    pub(crate) async fn linger(mut self) {
+    pub(super) async fn linger(mut self) {
         let closing = async {
             self.shutdown().await?;
             tokio::io::copy(&mut self, &mut tokio::io::sink()).await

@@ -1,18 +1,13 @@
 //! What a node's own settings ask of a fleet's policy.
 
-use std::borrow::Cow;
-
 use anyhow::Result;
-use qshield_crypto::Algorithm;
 use qshield_pki::Usage;
 use serde::{Deserialize, Serialize};
 
 use super::file_cache::Loader;
 use crate::config::orders::Enforcement;
 use crate::config::settings::{CertificateFiles, Listener, Mode, Revocation};
-
-/// The names of the algorithms in a chain, its key's first.
-pub type Chain = Vec<Cow<'static, str>>;
+use crate::telemetry::usage::{Chain, chain};
 
 #[derive(Clone, PartialEq)]
 pub struct Outline {
@@ -33,10 +28,6 @@ pub struct Endpoint {
     pub roots: Chain,
     /// The nodes that it dials.
     pub peers: Vec<String>,
-}
-
-pub(crate) fn chain(algorithms: &[&'static Algorithm]) -> Chain {
-    algorithms.iter().map(|one| one.name().into()).collect()
 }
 
 impl Loader<'_> {

@@ -10,11 +10,11 @@ use qshield_pki::{Certificate, Credential, Trust, Usage};
 use qshield_tls::{Policy, PolicySource};
 
 use super::crls::Crls;
+use super::fleet_config::Provision;
 use super::watched::Watched;
 use crate::auth::rate_limit::RateLimiter;
 use crate::auth::token_keys::Keys;
 use crate::config::settings::{CertificateFiles, Revocation};
-use crate::node::Provision;
 
 #[derive(Clone, Default)]
 pub(crate) struct FileCache {
@@ -25,8 +25,8 @@ pub(crate) struct FileCache {
     pub(crate) crls: Crls,
     /// By the route that each counts for.
     rate_limiters: HashMap<String, Arc<RateLimiter>>,
-    /// Shared by all that is prepared from one reading of the operator's settings.
-    pub(crate) edition: Arc<()>,
+    /// Rises with each reading of the operator's settings. What a fleet changes leaves it as it is.
+    pub(crate) generation: u64,
 }
 
 /// Reads whatever `read` doesn't hold yet.
@@ -44,6 +44,11 @@ pub(crate) struct Loader<'a> {
 }
 
 impl FileCache {
+    /// An empty one, for reading everything again.
+    pub(crate) fn next_generation(&self) -> Self {
+        Self { generation: self.generation + 1, ..Self::default() }
+    }
+
     /// The next time that one of our own chains expires, or a CRL gets too old.
     pub(crate) fn next_expiry(&self, now: SystemTime) -> Option<SystemTime> {
         let ends =

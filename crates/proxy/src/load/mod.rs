@@ -3,7 +3,9 @@
 pub(crate) mod crls;
 pub(crate) mod endpoints;
 pub(crate) mod file_cache;
+pub(crate) mod fleet_config;
 pub(crate) mod prepare;
 pub(crate) mod reload;
 pub(crate) mod token_fetch;
 pub(crate) mod watched;
+pub(crate) mod window_advice;

@@ -14,20 +14,19 @@ use qshield_tls::{
 
 use super::endpoints::Outline;
 use super::file_cache::{FileCache, Loader};
+use super::fleet_config::Provision;
+use super::window_advice;
 use crate::auth::token::TokenIssuer;
 use crate::config::address::UpstreamAddress;
-use crate::config::http::Tokens;
+use crate::config::http::{HTTP1, HTTP2, Tokens};
 use crate::config::links::{Links, QkdMode};
 use crate::config::settings::{
     self, ClientTls, Forward, Listener, Mode, Protocol, Revocation, Settings,
 };
 use crate::config::warnings;
-use crate::http::{HTTP1, HTTP2, HttpRoute};
 use crate::intercept::ruleset::Ruleset;
-use crate::io::{postgres, window};
-use crate::link::link_config::LinkServer;
-use crate::node::Provision;
-use crate::state::service::{InFleet, Route, Service};
+use crate::io::postgres;
+use crate::state::service::{HttpRoute, InFleet, LinkServer, Route, Service};
 use crate::upstream::Upstreams;
 use crate::upstream::http_pool::Pool;
 use crate::upstream::qkd::Qkd;
@@ -68,7 +67,7 @@ impl Loader<'_> {
         let fleet = self.fleet.take().map(|fleet| Provision { at_once: false, ..fleet });
         let mut warnings = std::mem::take(&mut self.warnings);
         warnings.extend(warnings::about_settings(&settings));
-        warnings.extend(window::warnings(settings.process.initial_window, &services));
+        warnings.extend(window_advice::warnings(settings.process.initial_window, &services));
         warnings.sort();
         warnings.dedup();
 
@@ -120,7 +119,7 @@ impl Loader<'_> {
         let fleet = self
             .fleet
             .as_ref()
-            .map(|fleet| InFleet::new(fleet.tally.clone(), self.read.edition.clone(), listener));
+            .map(|fleet| InFleet::new(fleet.tally.clone(), self.read.generation, listener));
         Ok(Service {
             label,
             listen,

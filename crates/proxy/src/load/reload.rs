@@ -6,11 +6,11 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Result, ensure};
 
 use super::file_cache::{FileCache, Loader};
+use super::fleet_config::Provision;
 use super::prepare::Prepared;
 use super::watched::Watched;
 use crate::config::file;
 use crate::config::settings::{AccessLogTarget, Settings};
-use crate::node::Provision;
 
 /// A refused reload may have failed for a passing cause, such as a port still in use.
 const RETRY_AFTER: Duration = Duration::from_secs(5);
@@ -74,7 +74,7 @@ impl Source {
         in_use: &FileCache,
         fleet: Option<Provision>,
     ) -> (Result<Prepared>, Watched) {
-        self.read(Loader::new(home, false, FileCache::default(), in_use), fleet)
+        self.read(Loader::new(home, false, in_use.next_generation(), in_use), fleet)
     }
 
     pub fn settings(&self, joined: bool) -> Result<Settings> {

@@ -20,8 +20,8 @@ use crate::auth::challenge::{
 };
 use crate::auth::token::{Granted, PREFIX, decode, encode};
 use crate::config::address::UpstreamAddress;
+use crate::config::http::HTTP1;
 use crate::config::settings::{CertificateFiles, ClientTls, Limits};
-use crate::http::HTTP1;
 use crate::io::dial::{Dialler, Origin};
 use crate::io::socket::Socket;
 

@@ -3,13 +3,13 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
 use super::connection::{Arrival, Connection};
-use super::gateway::{GatewayContext, ListenerState};
 use crate::io::listen::{Accepted, ListenSocket};
 use crate::io::socket::Socket;
+use crate::state::context::GatewayContext;
+use crate::state::listener::ListenerHandle;
 use crate::telemetry::access_line::Record;
 use crate::telemetry::outcome::{CloseReason, Outcome};
 
@@ -36,7 +36,7 @@ impl AcceptLoop {
     /// For a socket that has one listener.
     pub(crate) fn for_listener(
         socket: Arc<ListenSocket>,
-        listener: watch::Sender<ListenerState>,
+        listener: Arc<ListenerHandle>,
         shared: Arc<GatewayContext>,
     ) -> Self {
         Self::start(socket, shared, move |accepted, shared| {
@@ -58,12 +58,12 @@ impl AcceptLoop {
 pub(crate) fn start_connection(
     client: Socket,
     peer: Option<SocketAddr>,
-    listener: &watch::Sender<ListenerState>,
+    listener: &Arc<ListenerHandle>,
     shared: &Arc<GatewayContext>,
 ) {
-    let room = listener.borrow().service.check_room(listener.receiver_count());
+    let room = listener.state.borrow().service.check_room(listener.connections.len());
     match room {
-        Err(full) if !shared.handshakes.evict_from(&listener.borrow().metrics.label) => {
+        Err(full) if !shared.handshakes.evict_from(&listener.state.borrow().metrics.label) => {
             reject(peer, &full, listener, shared)
         }
         _ => {
@@ -76,9 +76,9 @@ pub(crate) fn start_connection(
 fn reject(
     peer: Option<SocketAddr>,
     why: &CloseReason,
-    listener: &watch::Sender<ListenerState>,
+    listener: &Arc<ListenerHandle>,
     shared: &GatewayContext,
 ) {
-    let metrics = listener.borrow().metrics.clone();
+    let metrics = listener.state.borrow().metrics.clone();
     shared.record(&metrics, &Record::new(peer), None, Some(why));
 }

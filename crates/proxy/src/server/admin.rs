@@ -5,10 +5,10 @@ use std::sync::Arc;
 use hyper::StatusCode;
 use tokio::sync::Semaphore;
 
-use super::gateway::GatewayContext;
 use super::one_shot::{self, TEXT};
 use crate::io::listen::ListenSocket;
 use crate::lock;
+use crate::state::context::GatewayContext;
 
 const MAX_CONNECTIONS: usize = 64;
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";

@@ -1,60 +1,27 @@
 //! The running listeners, and switching them to new settings.
 
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use tokio::sync::{Semaphore, watch};
 use tokio::time::Instant;
 
 use super::accept::AcceptLoop;
 use super::redirect_listener::{Listeners, RedirectListener};
 use crate::config::address::ListenAddress;
 use crate::intercept::ruleset::Ruleset;
-use crate::io::handshake_limiter::HandshakeLimiter;
 use crate::io::listen::ListenSocket;
-use crate::link;
-use crate::link::pool_supply::PoolOwner;
-use crate::node::Standing;
+use crate::link::pool_supply::{PoolOwner, maintain_pool};
+use crate::state::context::GatewayContext;
+use crate::state::listener::{ListenerHandle, ListenerState};
 use crate::state::service::Service;
-use crate::telemetry::access_line::{Line, Record, Traffic};
-use crate::telemetry::access_log::AccessLog;
-use crate::telemetry::metrics::{ListenerMetrics, Metrics};
-use crate::telemetry::outcome::{CloseReason, Outcome};
-use crate::upstream::link_pool::LinkPools;
 
 pub(crate) struct Gateway {
     shared: Arc<GatewayContext>,
     listeners: Vec<RunningListener>,
     redirects: Vec<RedirectListener>,
     /// Listeners that were removed and may still have connections.
-    retired: Vec<watch::Sender<ListenerState>>,
-}
-
-/// What every connection shares.
-pub(crate) struct GatewayContext {
-    pub(crate) metrics: Arc<Metrics>,
-    pub(crate) access_log: AccessLog,
-    pub(crate) stopping: watch::Sender<bool>,
-    /// Present on a node of a fleet.
-    pub(crate) standing: Mutex<Option<Standing>>,
-    /// Connections check themselves one at a time, so that a reload doesn't stall traffic.
-    pub(crate) recheck_turn: Semaphore,
-    pub(crate) handshakes: HandshakeLimiter,
-    /// Held from before the firewall's rules change until the listeners have followed them.
-    pub(crate) switching: tokio::sync::Mutex<()>,
-}
-
-/// A listener's settings now. Each connection holds one receiver of this, and nothing else does,
-/// so the channel is also the register of live connections.
-#[derive(Clone)]
-pub(crate) struct ListenerState {
-    pub(crate) service: Arc<Service>,
-    pub(crate) metrics: Arc<ListenerMetrics>,
-    pub(crate) link_pools: LinkPools,
-    pub(crate) since: Instant,
-    /// When and why every connection must close, once the listener has.
-    pub(crate) closing: Option<(Instant, &'static str)>,
+    retired: Vec<Arc<ListenerHandle>>,
 }
 
 pub(crate) struct Sockets {
@@ -65,45 +32,9 @@ pub(crate) struct Sockets {
 
 struct RunningListener {
     socket: Arc<ListenSocket>,
-    current: watch::Sender<ListenerState>,
-    /// The same settings again, as the register of the links that the listener has dialled.
-    links: watch::Sender<ListenerState>,
-    /// Absent behind a door.
+    handle: Arc<ListenerHandle>,
+    /// Absent for an intercepted address, whose connections come from a `RedirectListener`.
     accept_loop: Option<AcceptLoop>,
-}
-
-impl GatewayContext {
-    pub(crate) fn new(access_log: AccessLog) -> Arc<Self> {
-        let metrics = Arc::new(Metrics::new());
-        Arc::new(Self {
-            metrics,
-            access_log,
-            stopping: watch::Sender::new(false),
-            standing: Mutex::default(),
-            recheck_turn: Semaphore::new(1),
-            handshakes: HandshakeLimiter::new(),
-            switching: tokio::sync::Mutex::default(),
-        })
-    }
-
-    /// Counts and logs a connection that has ended.
-    pub(crate) fn record(
-        &self,
-        metrics: &ListenerMetrics,
-        record: &Record,
-        traffic: Option<Traffic<'_>>,
-        ending: Option<&CloseReason>,
-    ) {
-        let outcome = ending.map_or(Outcome::Ok, |ending| ending.outcome);
-        metrics.ended(outcome, traffic.map(|traffic| traffic.bytes).unwrap_or_default());
-        let never_worked = traffic.is_none() || outcome == Outcome::PeerRefused;
-        if let Some(suppressed) =
-            self.access_log.admit(&metrics.label, record.peer, ending.filter(|_| never_worked))
-        {
-            self.access_log
-                .write(|| Line::new(&metrics.label, record, traffic, ending, suppressed));
-        }
-    }
 }
 
 impl Gateway {
@@ -141,49 +72,43 @@ impl Gateway {
                 Arc::ptr_eq(&old.socket, &socket) && old.intercepted() == service.intercepted()
             });
             let old = old.map(|index| previous.swap_remove(index));
-            let old_pools = old.as_ref().map(|old| old.current.borrow().link_pools.clone());
-            let (link_pools, new_pools) = old_pools.unwrap_or_default().carry_over(service);
+            let old_pools = old.as_ref().map(|old| old.handle.state.borrow().link_pools.clone());
+            let linked = service.routes.iter().flat_map(|route| route.upstreams.linked());
+            let (link_pools, new_pools) = old_pools.unwrap_or_default().carry_over(linked);
             let (service, since) = (service.clone(), Instant::now());
-            let current = ListenerState { service, metrics, link_pools, since, closing: None };
+            let state = ListenerState { service, metrics, link_pools, since, closing: None };
             let running = match old {
                 Some(old) => {
-                    old.links.send_replace(current.clone());
-                    old.current.send_replace(current);
+                    old.handle.state.send_replace(state);
                     old
                 }
                 None => {
-                    opened.push((socket.address.clone(), current.service.clone()));
-                    RunningListener::start(socket, current, &self.shared)
+                    opened.push((socket.address.clone(), state.service.clone()));
+                    RunningListener::start(socket, state, &self.shared)
                 }
             };
             for pool in new_pools {
-                let (current, listener) = (running.links.subscribe(), running.current.clone());
-                tokio::spawn(link::pool_supply::maintain_pool(PoolOwner {
-                    pool,
-                    current,
-                    listener,
-                    shared: self.shared.clone(),
-                }));
+                let owner = PoolOwner::new(pool, running.handle.clone(), self.shared.clone());
+                tokio::spawn(maintain_pool(owner));
             }
             self.listeners.push(running);
         }
 
         self.switch_redirects(redirects).await;
 
-        self.retired.retain(|current| !current.is_closed());
+        self.retired.retain(|handle| !handle.is_empty());
         for removed in previous {
             match removed.intercepted() {
                 Some(address) => tracing::info!("no longer intercepting {address}"),
                 None => tracing::info!("no longer listening on {}", removed.socket.address),
             }
-            let deadline = Instant::now() + removed.current.borrow().service.drain();
-            for register in removed.stop_accepting().await {
-                close_by(&register, deadline, "its listener was removed");
-                self.retired.push(register);
-            }
+            let deadline = Instant::now() + removed.handle.service().drain();
+            let handle = removed.stop_accepting().await;
+            handle.close_by(deadline, "its listener was removed");
+            self.retired.push(handle);
         }
         let certificates = self.listeners.iter().zip(services).flat_map(|(listener, service)| {
-            let label = listener.current.borrow().metrics.label.clone();
+            let label = listener.handle.state.borrow().metrics.label.clone();
             service.credentials().map(move |credential| (label.clone(), credential))
         });
         self.shared.metrics.applied(certificates);
@@ -217,7 +142,7 @@ impl Gateway {
             let bound = match service.intercepts {
                 Some(_) => redirects.iter().find(|redirect| redirect.address == service.listen),
                 None => unclaimed
-                    .find(|old| old.current.borrow().service.listen == service.listen)
+                    .find(|old| old.handle.service().listen == service.listen)
                     .map(|old| &old.socket),
             };
             sockets.push(match bound {
@@ -236,7 +161,7 @@ impl Gateway {
         for socket in sockets {
             let behind = self.listeners.iter().filter(|one| Arc::ptr_eq(&one.socket, &socket));
             let behind: Listeners =
-                behind.filter_map(|one| Some((one.intercepted()?, one.current.clone()))).collect();
+                behind.filter_map(|one| Some((one.intercepted()?, one.handle.clone()))).collect();
             self.redirects.push(
                 match previous.iter().position(|old| Arc::ptr_eq(&old.socket, &socket)) {
                     Some(index) => {
@@ -266,17 +191,17 @@ impl Gateway {
         self.shared.stopping.send_replace(true);
         self.switch_redirects(Vec::new()).await;
         while let Some(listener) = self.listeners.pop() {
-            self.retired.extend(listener.stop_accepting().await);
+            self.retired.push(listener.stop_accepting().await);
         }
-        for current in &self.retired {
-            close_by(current, deadline, "the gateway stopped");
+        for handle in &self.retired {
+            handle.close_by(deadline, "the gateway stopped");
         }
     }
 
     /// After [`Self::stop`], waits until no connection is left.
     pub(crate) async fn emptied(&self) {
-        for current in &self.retired {
-            current.closed().await;
+        for handle in &self.retired {
+            handle.emptied().await;
         }
     }
 }
@@ -284,32 +209,26 @@ impl Gateway {
 impl RunningListener {
     fn start(
         socket: Arc<ListenSocket>,
-        current: ListenerState,
+        state: ListenerState,
         shared: &Arc<GatewayContext>,
     ) -> Self {
-        let has_own_socket = current.service.intercepts.is_none();
-        let (links, current) = (watch::Sender::new(current.clone()), watch::Sender::new(current));
+        let has_own_socket = state.service.intercepts.is_none();
+        let handle = ListenerHandle::new(state);
         let accept_loop = has_own_socket
-            .then(|| AcceptLoop::for_listener(socket.clone(), current.clone(), shared.clone()));
-        Self { socket, current, links, accept_loop }
+            .then(|| AcceptLoop::for_listener(socket.clone(), handle.clone(), shared.clone()));
+        Self { socket, handle, accept_loop }
     }
 
     fn intercepted(&self) -> Option<SocketAddr> {
-        self.current.borrow().service.intercepted()
+        self.handle.service().intercepted()
     }
 
-    async fn stop_accepting(self) -> [watch::Sender<ListenerState>; 2] {
+    async fn stop_accepting(self) -> Arc<ListenerHandle> {
         if let Some(accept_loop) = self.accept_loop {
             accept_loop.stop().await;
         }
-        [self.current, self.links]
+        self.handle
     }
-}
-
-fn close_by(current: &watch::Sender<ListenerState>, deadline: Instant, why: &'static str) {
-    current.send_modify(|current| {
-        current.closing = current.closing.into_iter().chain([(deadline, why)]).min();
-    });
 }
 
 fn shares_port_with_ipv4(service: &Service, all: &[Arc<Service>]) -> bool {

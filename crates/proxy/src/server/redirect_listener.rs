@@ -5,17 +5,16 @@ use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 
-use tokio::sync::watch;
-
 use super::accept::{AcceptLoop, start_connection};
-use super::gateway::{GatewayContext, ListenerState};
 use crate::io::listen::{Accepted, ListenSocket};
 use crate::lock;
+use crate::state::context::GatewayContext;
+use crate::state::listener::ListenerHandle;
 use crate::telemetry::access_line::Record;
 use crate::telemetry::metrics::ListenerMetrics;
 use crate::telemetry::outcome::{CloseReason, Outcome};
 
-pub(crate) type Listeners = HashMap<SocketAddr, watch::Sender<ListenerState>>;
+pub(crate) type Listeners = HashMap<SocketAddr, Arc<ListenerHandle>>;
 
 pub(crate) struct RedirectListener {
     pub(crate) socket: Arc<ListenSocket>,
@@ -64,7 +63,7 @@ async fn dispatch(
         Ok(accepted) => accepted,
         Err(why) => return shared.record(&metrics, &Record::new(None), None, Some(&why)),
     };
-    // A direct connection has the door's own address, which no listener has.
+    // A direct connection has this socket's own address, which no listener has.
     let dialled = peer.and_then(|peer| client.original_destination(peer.is_ipv4()));
     let find = || dialled.and_then(|dialled| lock(&listeners).get(&dialled).cloned());
     let mut listener = find();

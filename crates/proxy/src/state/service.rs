@@ -6,18 +6,24 @@ use std::time::Duration;
 
 use qshield_crypto::Algorithm;
 use qshield_pki::Credential;
-use qshield_tls::{Established, Peer, Policy, Server, matches_dns};
-use tokio::sync::watch;
+use qshield_tls::{Policy, Server, matches_dns};
 
+use crate::auth::rate_limit::RateLimiter;
+use crate::auth::token::TokenIssuer;
 use crate::config::address::ListenAddress;
+use crate::config::http::UpstreamHttp;
+use crate::config::http_quota::Quota;
+use crate::config::http_rule::Rule;
 use crate::config::intercept::Intercepted;
-use crate::config::settings::IpNet;
-use crate::config::settings::{Limits, Listener, Protocol};
-use crate::http::HttpRoute;
-use crate::link::link_config::LinkServer;
+use crate::config::settings::{IpNet, Limits, Listener, Protocol};
+use crate::telemetry::access_line::Record;
+use crate::telemetry::metrics::ListenerMetrics;
 use crate::telemetry::outcome::{CloseReason, Outcome};
 use crate::telemetry::usage::{ListenerTally, Tally};
-use crate::upstream::Upstreams;
+use crate::tracker::{Tracked, Tracker};
+use crate::upstream::http_pool::Pool;
+use crate::upstream::qkd::Qkd;
+use crate::upstream::{DialContext, Upstreams};
 
 pub(crate) struct Service {
     pub(crate) label: Option<String>,
@@ -35,9 +41,10 @@ pub(crate) struct Service {
 /// What a listener needs on a node of a fleet.
 pub(crate) struct InFleet {
     pub(crate) tally: ListenerTally,
-    /// Each dial under way holds a receiver.
-    pub(crate) dials: watch::Sender<()>,
-    edition: Arc<()>,
+    /// The dials, and the links, that still go by these settings. A rollout's step waits for them.
+    pub(crate) dials: Tracker,
+    /// Of the operator's settings.
+    generation: u64,
 }
 
 pub(crate) struct Route {
@@ -50,34 +57,29 @@ pub(crate) struct Route {
     pub(crate) http: Option<HttpRoute>,
 }
 
-/// Why a live connection would now be refused, and how long it has left.
-#[derive(Clone)]
-pub(crate) struct Violation {
-    pub(crate) ending: CloseReason,
-    pub(crate) drain: Duration,
+/// What a route adds when its listener speaks HTTP.
+pub(crate) struct HttpRoute {
+    pub(crate) rules: Vec<Rule>,
+    pub(crate) quotas: Vec<Quota>,
+    pub(crate) rate_limiter: Arc<RateLimiter>,
+    pub(crate) token_issuer: Option<TokenIssuer>,
+    pub(crate) upstream_http: UpstreamHttp,
+    pub(crate) reuses_after_body: bool,
+    pub(crate) response_timeout: Option<Duration>,
+    /// The route's upstreams again, asked for HTTP/2.
+    pub(crate) http2_upstreams: Upstreams,
+    pub(crate) pool: Pool,
 }
 
-/// One side of a live connection; absent if that side is cleartext.
-type Side<'a> = Option<&'a dyn Established>;
-
-impl Violation {
-    /// A revoked key may be in a thief's hands, so it gets no time.
-    pub(crate) fn new(CloseReason { outcome, reason }: CloseReason, policy: &Policy) -> Self {
-        match outcome {
-            Outcome::Revoked => {
-                Self { ending: CloseReason { outcome, reason }, drain: Duration::ZERO }
-            }
-            _ => Self {
-                ending: CloseReason { outcome: Outcome::Drained, reason },
-                drain: policy.drain(),
-            },
-        }
-    }
+/// A route's settings for the links that it takes.
+pub(crate) struct LinkServer {
+    pub(crate) server: Server,
+    pub(crate) qkd: Option<Arc<Qkd>>,
 }
 
 impl InFleet {
-    pub(crate) fn new(tally: Arc<Tally>, edition: Arc<()>, listener: &Listener) -> Self {
-        Self { tally: ListenerTally::new(tally, listener), dials: watch::Sender::new(()), edition }
+    pub(crate) fn new(tally: Arc<Tally>, generation: u64, listener: &Listener) -> Self {
+        Self { tally: ListenerTally::new(tally, listener), dials: Tracker::default(), generation }
     }
 }
 
@@ -89,12 +91,17 @@ impl Service {
     /// Whether it has the same routes as `earlier`, and differs only in what the fleet gave.
     pub(crate) fn continues(&self, earlier: &Self) -> bool {
         let both = self.fleet.as_ref().zip(earlier.fleet.as_ref());
-        both.is_some_and(|(ours, theirs)| Arc::ptr_eq(&ours.edition, &theirs.edition))
+        both.is_some_and(|(ours, theirs)| ours.generation == theirs.generation)
     }
 
-    /// Whether a connection that `earlier` admitted may still start work, although it must drain.
-    pub(crate) fn spares(&self, earlier: &Self, violation: &Violation) -> bool {
-        self.continues(earlier) && !violation.drain.is_zero()
+    pub(crate) fn dial_context<'a>(&'a self, metrics: &'a Arc<ListenerMetrics>) -> DialContext<'a> {
+        let fleet = self.fleet.as_ref().map(|fleet| (&fleet.tally, &fleet.dials));
+        DialContext { limits: &self.limits, protocol: self.protocol, metrics, fleet }
+    }
+
+    /// Holds up a rollout's next step until the result is dropped.
+    pub(crate) fn track_dial(&self) -> Option<Tracked> {
+        self.fleet.as_ref().map(|fleet| fleet.dials.track())
     }
 
     pub(crate) fn is_proxy(&self, peer: Option<SocketAddr>) -> bool {
@@ -123,6 +130,11 @@ impl Service {
         self.routes.iter().all(|route| route.server.is_some())
     }
 
+    /// The first server name of the route that a handshake asked for.
+    pub(crate) fn route_name(&self, record: &Record) -> Option<&String> {
+        self.route(record.offer.as_ref()?.server_name())?.sni.first()
+    }
+
     /// An exact name wins over a wildcard, and that over the route for all other names.
     pub(crate) fn route(&self, server_name: Option<&str>) -> Option<&Route> {
         let with = |fits: fn(&str, &str) -> bool| {
@@ -132,72 +144,6 @@ impl Service {
         with(str::eq_ignore_ascii_case)
             .or_else(|| with(matches_dns))
             .or_else(|| self.routes.iter().find(|route| route.sni.is_empty()))
-    }
-
-    /// Judges a live connection's client as these settings would have when it was made. Gives its
-    /// route, and whom it would be admitted as.
-    pub(crate) fn recheck_client(
-        &self,
-        client: Side<'_>,
-        speaks_http: bool,
-    ) -> Result<(&Route, Option<Peer>), Violation> {
-        let route = self.route_of(client)?;
-        let peer = self.recheck_on(route, client)?;
-        if speaks_http != route.http.is_some() {
-            return Err(self.violation("its listener's protocol changed"));
-        }
-        Ok((route, peer))
-    }
-
-    /// Judges the way from a client's route to the upstream that it reached, other than by a link.
-    pub(crate) fn recheck_upstream(
-        &self,
-        route: &Route,
-        client: Side<'_>,
-        upstream: Side<'_>,
-        upstream_name: Option<&str>,
-    ) -> Result<(), Violation> {
-        route.upstreams.recheck(upstream)?;
-        if route
-            .upstreams
-            .link_client()
-            .and_then(|ours| ours.qkd)
-            .is_some_and(|qkd| qkd.is_required)
-        {
-            return Err(self.violation("a QKD key is now required, and only a link has one"));
-        }
-        // The client picked its SNI. If its upstream now stands behind other routes only, their
-        // rules guard it.
-        let lists_it =
-            |route: &&Route| upstream_name.is_some_and(|name| route.upstreams.lists(name));
-        let guards = self.routes.iter().filter(|_| !lists_it(&route)).filter(lists_it);
-        let verdicts = guards.map(|guard| match guard.http {
-            Some(_) => Err(self.violation("its upstream moved to another route")),
-            None => self.recheck_on(guard, client).and_then(|_| guard.upstreams.recheck(upstream)),
-        });
-        verdicts.reduce(Result::or).unwrap_or(Ok(()))
-    }
-
-    pub(crate) fn route_of(&self, client: Side<'_>) -> Result<&Route, Violation> {
-        let server_name = client.and_then(|client| client.session().server_name.as_deref());
-        self.route(server_name).ok_or_else(|| self.violation("its route was removed"))
-    }
-
-    pub(crate) fn violation(&self, reason: &str) -> Violation {
-        Violation { ending: Outcome::Drained.because(reason), drain: self.drain() }
-    }
-
-    fn recheck_on(&self, route: &Route, client: Side<'_>) -> Result<Option<Peer>, Violation> {
-        match (&route.server, client) {
-            (_, Some(client)) if route.requires_qkd() && !client.session().has_qkd_key => {
-                Err(self.violation("a QKD key is now required"))
-            }
-            (Some(server), Some(client)) => server
-                .recheck(client)
-                .map_err(|error| Violation::new(error.into(), server.policy())),
-            (None, None) => Ok(None),
-            _ => Err(self.violation("its listener changed between serve and connect")),
-        }
     }
 
     /// How long connections may live once their route or listener is gone.

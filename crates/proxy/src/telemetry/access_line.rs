@@ -4,12 +4,11 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
-use qshield_tls::{Established, Offer, Session};
+use qshield_tls::{Offer, Session};
 use serde::Serialize;
 
 use super::metrics::Role;
 use super::outcome::{CloseReason, Outcome};
-use crate::io::link_state::Link;
 
 /// What is known of a connection beyond its two streams.
 pub(crate) struct Record {
@@ -24,7 +23,7 @@ pub(crate) struct Record {
     pub(crate) offer: Option<Arc<Offer>>,
     /// Kept only until the relay starts.
     pub(crate) session: Option<Box<Session>>,
-    pub(crate) link: Option<Arc<Link>>,
+    pub(crate) link: Option<LinkSummary>,
 }
 
 /// What a connection that got as far as carrying data was made of, and carried.
@@ -57,7 +56,7 @@ pub(crate) struct Line<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     upstream_tls: Option<Tls<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    link: Option<OnLink>,
+    link: Option<LinkSummary>,
     bytes_in: u64,
     bytes_out: u64,
     duration_ms: u128,
@@ -87,12 +86,12 @@ pub(crate) struct Tls<'a> {
 }
 
 /// A connection's link, as it was when the connection ended.
-#[derive(Serialize)]
-struct OnLink {
-    id: u64,
-    group: &'static str,
-    rekeys: u64,
-    qkd: bool,
+#[derive(Clone, Copy, Serialize)]
+pub(crate) struct LinkSummary {
+    pub(crate) id: u64,
+    pub(crate) group: &'static str,
+    pub(crate) rekeys: u64,
+    pub(crate) qkd: bool,
 }
 
 #[derive(Serialize)]
@@ -149,11 +148,7 @@ impl<'a> Line<'a> {
             tls,
             upstream: record.upstream.as_deref(),
             upstream_tls: front.and(back).map(|back| Tls::of(Some(back))),
-            link: record.link.as_ref().map(|link| {
-                let (transcript, rekeys) = link.present();
-                let Session { group, has_qkd_key, .. } = transcript.session();
-                OnLink { id: link.id, group: group.name(), rekeys, qkd: *has_qkd_key }
-            }),
+            link: record.link,
             bytes_in,
             bytes_out,
             duration_ms: record.started.elapsed().as_millis(),

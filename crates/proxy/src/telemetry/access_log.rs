@@ -74,7 +74,7 @@ impl AccessLog {
     }
 
     /// Whether a line may be written, and if so how many like it were left out. `failure` is given
-    /// for the kinds that a stranger can cause at will.
+    /// for the kinds that an anonymous client can cause at will.
     pub(crate) fn admit(
         &self,
         listener: &str,

@@ -12,9 +12,9 @@ use prometheus_client::registry::{Metric, Registry};
 use qshield_pki::{Credential, SignedCrl};
 use qshield_tls::Session;
 
+use super::node_status::Standing;
 use super::outcome::{CloseReason, Outcome};
 use super::usage::{PathTrouble, Tally};
-use crate::node::Standing;
 
 type Labels<const N: usize> = [(&'static str, Value); N];
 

@@ -3,6 +3,7 @@
 pub(crate) mod access_line;
 pub(crate) mod access_log;
 pub(crate) mod metrics;
+pub(crate) mod node_status;
 pub(crate) mod outcome;
 pub(crate) mod path_watch;
 pub mod usage;

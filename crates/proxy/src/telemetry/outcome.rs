@@ -119,3 +119,11 @@ impl From<io::Error> for CloseReason {
             .because(format_args!("the connection ended before it was set up: {error}"))
     }
 }
+
+/// hyper's own message leaves out its cause.
+pub(crate) fn cause(error: &dyn std::error::Error) -> String {
+    match error.source() {
+        Some(source) => format!("{error}: {}", cause(source)),
+        None => error.to_string(),
+    }
+}

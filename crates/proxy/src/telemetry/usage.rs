@@ -5,23 +5,25 @@ use std::collections::HashMap;
 use std::hash::Hash;
 use std::sync::{Arc, Mutex};
 
+use qshield_crypto::Algorithm;
 use qshield_tls::{Offer, Peer, Session};
 use serde::{Deserialize, Serialize};
 
 use super::access_line::Record;
 use super::outcome::{CloseReason, Outcome};
 use crate::config::settings::Listener;
-use crate::load::endpoints::{Chain, chain};
 use crate::lock;
-use crate::state::service::Service;
 
 /// Kinds of use, and peers, between two reports.
 pub const MAX_ENTRIES: usize = 1024;
-/// Of the peers, so that strangers who are refused can't crowd out those who are served.
+/// Of the peers, so that those who are refused can't displace those who are served.
 const MAX_REFUSED: usize = 128;
 const MAX_PEER_BYTES: usize = 256;
 
 type Name = Cow<'static, str>;
+
+/// The names of the algorithms in a chain, its key's first.
+pub type Chain = Vec<Cow<'static, str>>;
 
 #[derive(Default)]
 pub struct Tally(Mutex<Counts>);
@@ -65,7 +67,7 @@ pub struct Negotiated {
 /// A peer whose algorithms the fleet doesn't set.
 #[derive(Clone, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
 pub struct Sighting {
-    /// As in the route's [`Endpoint`](crate::steering::Endpoint).
+    /// As in the route's [`Endpoint`](crate::node::Endpoint).
     pub listener: Arc<str>,
     pub route: Option<String>,
     /// Its verified name, or else its address.
@@ -78,7 +80,7 @@ pub struct Sighting {
     pub negotiated: Option<Negotiated>,
 }
 
-/// The tally, seen from one listener.
+/// The counters, seen from one listener.
 pub(crate) struct ListenerTally {
     pub(crate) all: Arc<Tally>,
     label: Option<Arc<str>>,
@@ -108,7 +110,7 @@ impl ListenerTally {
 
     pub(crate) fn accepted(
         &self,
-        service: &Service,
+        route: Option<&String>,
         record: &Record,
         result: Result<&Session, &CloseReason>,
     ) {
@@ -125,7 +127,7 @@ impl ListenerTally {
             || record.peer.map_or("a local socket".to_owned(), |peer| peer.ip().to_string());
         self.sight(Sighting {
             listener: self.name.clone(),
-            route: service.route(offer.server_name()).and_then(|route| route.sni.first().cloned()),
+            route: route.cloned(),
             peer: peer.map_or_else(address, |peer| peer.identity.clone()),
             offer: Some(offer.essence()),
             chain: peer.map(|peer| chain(&peer.lineage.algorithms)).unwrap_or_default(),
@@ -227,6 +229,10 @@ fn add<K: Eq + Hash>(counts: &mut HashMap<K, u32>, key: K) -> bool {
         *count = count.saturating_add(1);
     }
     has_room
+}
+
+pub(crate) fn chain(algorithms: &[&'static Algorithm]) -> Chain {
+    algorithms.iter().map(|one| one.name().into()).collect()
 }
 
 #[cfg(test)]

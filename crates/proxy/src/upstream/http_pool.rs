@@ -5,9 +5,12 @@ use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use hyper::body::Incoming;
+use bytes::Bytes;
+use http_body_util::combinators::BoxBody;
+use hyper::body::{Body, Frame, Incoming, SizeHint};
 use hyper::client::conn::{TrySendError, http1, http2};
 use hyper::rt::Executor;
 use hyper::{Request, Response};
@@ -15,15 +18,13 @@ use hyper_util::rt::TokioIo;
 use qshield_tls::Transcript;
 use tokio::task::AbortHandle;
 
-use crate::http::HTTP2;
-use crate::http::body::{Upload, cause};
-use crate::http::client_io::UpstreamIo;
-use crate::http::config_snapshot::ResolvedRoute;
-use crate::http::exchange::{Exchange, Sending};
+use super::upstream_io::UpstreamIo;
+use super::{DialContext, Upstreams};
+use crate::config::http::HTTP2;
 use crate::io::socket::Stream;
 use crate::lock;
-use crate::telemetry::metrics::ListenerMetrics;
-use crate::telemetry::outcome::{CloseReason, Outcome};
+use crate::telemetry::outcome::{CloseReason, Outcome, cause};
+use crate::tracker::{Tracked, Tracker};
 
 const MAX_IDLE: usize = 1024;
 /// An older connection takes no more requests, so traffic follows DNS and returns after a failover.
@@ -36,6 +37,11 @@ pub(crate) const STREAM_WINDOW: u32 = 256 << 10;
 /// frames may wait unread: h2 counts each as 256 bytes, and closes the connection at half of this.
 pub(crate) const CONNECTION_WINDOW: u32 = STREAM_WINDOW * MAX_STREAMS;
 
+type BodyError = Box<dyn std::error::Error + Send + Sync>;
+
+/// Absent if the request has none, and then it can be sent again.
+pub(crate) struct RequestBody(pub(crate) Option<BoxBody<Bytes, BodyError>>);
+
 #[derive(Default)]
 pub(crate) struct Pool {
     /// The one used last is at the back.
@@ -47,10 +53,11 @@ pub(crate) struct Pool {
 struct Multiplexed {
     /// Tenants share none: uploads that the service doesn't read would use up its window for all.
     account: Option<Arc<str>>,
-    sender: http2::SendRequest<Upload>,
+    sender: http2::SendRequest<RequestBody>,
     pooled: Arc<PooledConnection>,
     /// How many requests the service takes at once.
     streams: Arc<AtomicUsize>,
+    open_streams: Tracker,
 }
 
 /// One connection to an upstream.
@@ -76,27 +83,23 @@ pub(crate) struct Lease {
 }
 
 enum Sender {
-    Http1(http1::SendRequest<Upload>),
-    Http2(http2::SendRequest<Upload>),
+    Http1(http1::SendRequest<RequestBody>),
+    Http2 { sender: http2::SendRequest<RequestBody>, _stream: Tracked },
 }
 
 impl Pool {
     /// `fresh` passes over what is kept.
-    pub(crate) async fn lease(
+    pub(crate) async fn lease_http1(
         &self,
-        resolved: ResolvedRoute<'_>,
-        exchange: &Exchange,
-        is_http2: bool,
+        upstreams: &Upstreams,
+        context: DialContext<'_>,
         fresh: bool,
         now: Instant,
     ) -> Result<Lease, CloseReason> {
-        // Boxed, so that a request on a kept connection doesn't pay for their size.
-        if is_http2 {
-            return Box::pin(self.share(resolved, exchange, fresh, now)).await;
-        }
         match (!fresh).then(|| self.take_idle(now)).flatten() {
             Some(lease) => Ok(lease),
-            None => Box::pin(dial_http1(resolved, &exchange.snapshot.metrics)).await,
+            // Boxed, so that a request on a kept connection doesn't pay for its size.
+            None => Box::pin(dial_http1(upstreams, context)).await,
         }
     }
 
@@ -122,27 +125,28 @@ impl Pool {
         idle.remove(index)
     }
 
-    async fn share(
+    /// `account` is whose quota the request uses.
+    pub(crate) async fn lease_http2(
         &self,
-        resolved: ResolvedRoute<'_>,
-        exchange: &Exchange,
+        upstreams: &Upstreams,
+        context: DialContext<'_>,
+        account: Option<Arc<str>>,
         fresh: bool,
         now: Instant,
     ) -> Result<Lease, CloseReason> {
         let waited =
-            tokio::time::timeout(resolved.service.limits.dial_timeout(), self.multiplexed.lock())
-                .await;
+            tokio::time::timeout(context.limits.dial_timeout(), self.multiplexed.lock()).await;
         let mut open = waited
             .map_err(|_| Outcome::DialTimeout.because("no answer within the dial timeout"))?;
         open.retain(|one| !one.sender.is_closed() && one.pooled.takes_requests(now));
-        let account = exchange.account();
+
         let fits = |one: &&Multiplexed| {
             one.account == account && one.has_room() && (!fresh || one.pooled.opened > now)
         };
         if let Some(found) = open.iter().find(fits) {
             return Ok(found.lease(true));
         }
-        let new = dial_http2(resolved, &exchange.snapshot.metrics, account).await?;
+        let new = dial_http2(upstreams, context, account).await?;
         if open.len() >= MAX_IDLE {
             open.pop_front();
         }
@@ -150,26 +154,47 @@ impl Pool {
     }
 }
 
+impl Body for RequestBody {
+    type Data = Bytes;
+    type Error = BodyError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
+        self.0.as_mut().map_or(Poll::Ready(None), |body| Pin::new(body).poll_frame(cx))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.0.as_ref().is_none_or(Body::is_end_stream)
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.0.as_ref().map_or(SizeHint::with_exact(0), Body::size_hint)
+    }
+}
+
 impl Multiplexed {
     fn has_room(&self) -> bool {
-        // The pool holds a link once, and each request on it twice.
-        Arc::strong_count(&self.pooled) / 2
+        self.open_streams.len()
             < self.streams.load(Ordering::Relaxed).clamp(1, MAX_STREAMS as usize)
     }
 
     fn lease(&self, is_reused: bool) -> Lease {
-        Lease { sender: Sender::Http2(self.sender.clone()), pooled: self.pooled.clone(), is_reused }
+        let sender =
+            Sender::Http2 { sender: self.sender.clone(), _stream: self.open_streams.track() };
+        Lease { sender, pooled: self.pooled.clone(), is_reused }
     }
 }
 
 impl Lease {
     pub(crate) async fn send(
         &mut self,
-        request: Request<Upload>,
-    ) -> Result<Response<Incoming>, TrySendError<Request<Upload>>> {
+        request: Request<RequestBody>,
+    ) -> Result<Response<Incoming>, TrySendError<Request<RequestBody>>> {
         match &mut self.sender {
             Sender::Http1(sender) => sender.try_send_request(request).await,
-            Sender::Http2(sender) => sender.try_send_request(request).await,
+            Sender::Http2 { sender, .. } => sender.try_send_request(request).await,
         }
     }
 
@@ -194,10 +219,10 @@ impl PooledConnection {
     }
 
     /// Gives up a request in the middle. hyper alone would first wait to send what it holds.
-    pub(crate) fn abort_request(&self, sending: Sending) {
+    pub(crate) fn abort_request(&self, is_upload_stuck: bool) {
         if !self.is_shared {
             self.task.abort();
-        } else if sending == Sending::AwaitsService {
+        } else if is_upload_stuck {
             self.is_broken.store(true, Ordering::Relaxed);
         }
     }
@@ -227,11 +252,8 @@ impl<F: Future<Output: Send> + Send + 'static> Executor<F> for FirstTask {
     }
 }
 
-async fn dial_http1(
-    resolved: ResolvedRoute<'_>,
-    metrics: &Arc<ListenerMetrics>,
-) -> Result<Lease, CloseReason> {
-    let (stream, name) = resolved.route.upstreams.connect(resolved.service, &[], metrics).await?;
+async fn dial_http1(upstreams: &Upstreams, context: DialContext<'_>) -> Result<Lease, CloseReason> {
+    let (stream, name) = upstreams.connect(context).await?;
     let pooled = PooledConnection::new(name, &stream, false);
     let (sender, connection) = http1::Builder::new()
         .max_header_size(MAX_HEAD_BYTES as usize)
@@ -244,12 +266,11 @@ async fn dial_http1(
 }
 
 async fn dial_http2(
-    resolved: ResolvedRoute<'_>,
-    metrics: &Arc<ListenerMetrics>,
+    upstreams: &Upstreams,
+    context: DialContext<'_>,
     account: Option<Arc<str>>,
 ) -> Result<Multiplexed, CloseReason> {
-    let (stream, name) =
-        resolved.http.http2_upstreams.connect(resolved.service, &[], metrics).await?;
+    let (stream, name) = upstreams.connect(context).await?;
     if matches!(&stream, Stream::Tls(tls) if tls.alpn() != Some(HTTP2.as_bytes())) {
         return Err(
             Outcome::DialFailed.because(format_args!("upstream {name} doesn't offer HTTP/2"))
@@ -271,5 +292,5 @@ async fn dial_http2(
         Pin::new(&mut connection).poll(cx)
     }));
 
-    Ok(Multiplexed { account, sender, pooled, streams })
+    Ok(Multiplexed { account, sender, pooled, streams, open_streams: Tracker::default() })
 }

@@ -8,17 +8,18 @@ use qshield_qkd::SaeId;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
+use crate::config::settings::Limits;
 use crate::io::link_request::LinkRequest;
 use crate::io::link_state::{Link, StreamPermit};
 use crate::io::proxy_protocol::Endpoints;
 use crate::io::socket::Stream;
 use crate::io::tunnel::Tunnel;
-use crate::link::transport::STREAMS_PER_LINK;
-use crate::server::gateway::ListenerState;
-use crate::state::service::Service;
 use crate::telemetry::outcome::{CloseReason, Outcome};
 
-/// A listener's lanes. Each outlives reloads for as long as its upstream is listed.
+/// A client opens another link past this many streams.
+const STREAMS_PER_LINK: usize = 256;
+
+/// A listener's pools, one for each upstream. Each outlives reloads for as long as its upstream is listed.
 #[derive(Clone, Default)]
 pub(crate) struct LinkPools(Arc<[Arc<LinkPool>]>);
 
@@ -55,10 +56,13 @@ pub(crate) struct PooledLink {
 }
 
 impl LinkPools {
-    /// Those that `service` needs, and which of them are new.
-    pub(crate) fn carry_over(&self, service: &Service) -> (Self, Vec<Arc<LinkPool>>) {
+    /// Those for these upstreams, and which of them are new.
+    pub(crate) fn carry_over<'a>(
+        &self,
+        upstreams: impl Iterator<Item = &'a Arc<str>>,
+    ) -> (Self, Vec<Arc<LinkPool>>) {
         let mut new = Vec::new();
-        let upstreams = service.routes.iter().flat_map(|route| route.upstreams.linked());
+
         let link_pools = upstreams.map(|upstream| {
             let mut known = self.0.iter().chain(&new);
             known.find(|pool| pool.upstream == *upstream).cloned().unwrap_or_else(|| {
@@ -77,11 +81,12 @@ impl LinkPools {
     pub(crate) async fn open(
         &self,
         upstream: &str,
-        settings: &ListenerState,
+        limits: &Limits,
+        since: Instant,
         endpoints: Option<Endpoints>,
     ) -> Result<Stream, CloseReason> {
         let pool = self.0.iter().find(|pool| *pool.upstream == *upstream);
-        pool.ok_or_else(unlisted)?.open(settings, endpoints).await
+        pool.ok_or_else(unlisted)?.open(limits, since, endpoints).await
     }
 }
 
@@ -93,15 +98,16 @@ impl LinkPool {
     /// On a warm link this waits for nothing, and the stream takes writes at once.
     async fn open(
         &self,
-        settings: &ListenerState,
+        limits: &Limits,
+        since: Instant,
         endpoints: Option<Endpoints>,
     ) -> Result<Stream, CloseReason> {
-        let (asked_at, limits) = (Instant::now(), &settings.service.limits);
+        let asked_at = Instant::now();
         let mut changes = self.state.subscribe();
         let reserved = async {
             loop {
                 changes.mark_unchanged();
-                if let Some(found) = self.find(settings.since, asked_at).transpose() {
+                if let Some(found) = self.find(since, asked_at).transpose() {
                     return found;
                 }
                 let _ = changes.changed().await;
@@ -123,7 +129,7 @@ impl LinkPool {
         self.state.send_if_modified(|state| {
             let mut is_coming = false;
             for pooled in state.links.iter().filter(|one| one.link.streams() < STREAMS_PER_LINK) {
-                match pooled.link.permit(since) {
+                match pooled.link.reserve_stream(since) {
                     Ok(Some(permit)) => {
                         found = Ok(Some((permit, pooled.clone())));
                         return false;

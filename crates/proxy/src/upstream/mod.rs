@@ -4,21 +4,23 @@ pub(crate) mod http_pool;
 pub(crate) mod link_pool;
 pub(crate) mod qkd;
 pub(crate) mod target;
+pub(crate) mod upstream_io;
 
 use std::sync::Arc;
 
 use qshield_pki::Credential;
-use qshield_tls::{Client, Established, Policy, ServerName, TlsStream};
+use qshield_tls::{Client, Policy, ServerName, TlsStream};
+use tokio::time::Instant;
 
 use crate::config::intercept::Intercepted;
-use crate::config::settings::{ClientTls, Forward, Protocol};
+use crate::config::settings::{ClientTls, Forward, Limits, Protocol};
 use crate::io::proxy_protocol::{self, Endpoints};
 use crate::io::socket::{Socket, Stream};
-use crate::link::link_config::LinkClient;
-use crate::server::gateway::ListenerState;
-use crate::state::service::{Service, Violation};
 use crate::telemetry::metrics::ListenerMetrics;
 use crate::telemetry::outcome::{CloseReason, Outcome};
+use crate::telemetry::usage::ListenerTally;
+use crate::tracker::Tracker;
+use link_pool::LinkPools;
 use link_pool::unlisted;
 use qkd::Qkd;
 use target::{DialOptions, Target};
@@ -34,12 +36,30 @@ pub(crate) struct Upstreams {
     qkd: Option<Arc<Qkd>>,
 }
 
+/// A route's settings for the links that it dials.
+#[derive(Clone, Copy)]
+pub(crate) struct LinkClient<'a> {
+    pub(crate) client: &'a Client,
+    pub(crate) qkd: Option<&'a Arc<Qkd>>,
+}
+
+/// The listener that a dial is for.
+#[derive(Clone, Copy)]
+pub(crate) struct DialContext<'a> {
+    pub(crate) limits: &'a Limits,
+    pub(crate) protocol: Protocol,
+    pub(crate) metrics: &'a Arc<ListenerMetrics>,
+    /// On a node of a fleet, its usage counters and its dials under way.
+    pub(crate) fleet: Option<(&'a ListenerTally, &'a Tracker)>,
+}
+
 #[derive(Clone, Copy)]
 pub(crate) enum DialMode<'a> {
     /// A connection of its own, with these bytes first on the wire.
     Direct(&'a [u8]),
-    /// A stream on a link. The endpoints go with it in place of a PROXY header.
-    Linked(&'a ListenerState, Option<Endpoints>),
+    /// A stream on a link that complies with the settings of `since`. The endpoints go with it in
+    /// place of a PROXY header.
+    Linked { pools: &'a LinkPools, since: Instant, endpoints: Option<Endpoints> },
 }
 
 impl Upstreams {
@@ -88,7 +108,7 @@ impl Upstreams {
     pub(crate) async fn dial_link(
         &self,
         upstream: &str,
-        settings: &ListenerState,
+        DialContext { limits, metrics, .. }: DialContext<'_>,
     ) -> Result<(TlsStream<Socket>, ServerName<'static>), CloseReason> {
         let target = self.targets.iter().find(|one| self.is_linked && *one.name == *upstream);
         let Some(target @ Target { client: Some(client), .. }) = target else {
@@ -96,54 +116,42 @@ impl Upstreams {
         };
         // Each stream brings its own addresses.
         let header = if self.send_proxy { proxy_protocol::header(None, None)? } else { Vec::new() };
-        let limits = &settings.service.limits;
-        let options = DialOptions {
-            limits,
-            header: &header,
-            protocol: Protocol::Tcp,
-            metrics: &settings.metrics,
-        };
+
+        let options = DialOptions { limits, header: &header, protocol: Protocol::Tcp, metrics };
         let first = target.connect_tls(client, &options).await?;
         Ok((*first, client.server_name().clone()))
     }
 
-    /// `header` goes first on the wire.
     pub(crate) async fn connect(
         &self,
-        service: &Service,
-        header: &[u8],
-        metrics: &Arc<ListenerMetrics>,
+        context: DialContext<'_>,
     ) -> Result<(Stream, Arc<str>), CloseReason> {
-        self.reach(&self.targets, service, DialMode::Direct(header), metrics).await
+        self.reach(&self.targets, DialMode::Direct(&[]), context).await
     }
 
     /// Tries each of `targets`, which are among its own, in order; those that failed lately last.
     pub(crate) async fn reach(
         &self,
         targets: &[Target],
-        service: &Service,
         mode: DialMode<'_>,
-        metrics: &Arc<ListenerMetrics>,
+        DialContext { limits, protocol, metrics, fleet }: DialContext<'_>,
     ) -> Result<(Stream, Arc<str>), CloseReason> {
-        let fleet = service.fleet.as_ref().filter(|_| self.any_client().is_some());
-        let _dialling = fleet.map(|fleet| fleet.dials.subscribe());
+        let fleet = fleet.filter(|_| self.any_client().is_some());
+        let _dialling = fleet.map(|(_, dials)| dials.track());
         let (healthy, suspect): (Vec<_>, Vec<_>) = targets.iter().partition(|one| one.is_healthy());
         let mut last = Outcome::DialFailed;
         let mut reasons = Vec::new();
         for target in healthy.into_iter().chain(suspect) {
             let reached = match mode {
                 DialMode::Direct(header) => {
-                    let Service { limits, protocol, .. } = service;
-                    target
-                        .connect(&DialOptions { limits, header, protocol: *protocol, metrics })
-                        .await
+                    target.connect(&DialOptions { limits, header, protocol, metrics }).await
                 }
-                DialMode::Linked(settings, endpoints) => {
-                    settings.link_pools.open(&target.name, settings, endpoints).await
+                DialMode::Linked { pools, since, endpoints } => {
+                    pools.open(&target.name, limits, since, endpoints).await
                 }
             };
-            if let Some(fleet) = fleet {
-                fleet.tally.dialled(
+            if let Some((usage, _)) = fleet {
+                usage.dialled(
                     &target.name,
                     self.names_no_ca,
                     reached.as_ref().map(Stream::session),
@@ -173,13 +181,9 @@ impl Upstreams {
         Err(last.because(reasons.join("; ")))
     }
 
-    /// A connection stays with its upstream even if that is no longer listed, while it complies.
-    pub(crate) fn recheck(&self, upstream: Option<&dyn Established>) -> Result<(), Violation> {
-        let Some(client) = self.any_client() else { return Ok(()) };
-        upstream
-            .ok_or_else(|| Outcome::Drained.because("its upstream must now speak TLS"))
-            .and_then(|upstream| Ok(client.recheck(upstream, self.server_name.as_ref())?))
-            .map_err(|ending| Violation::new(ending, client.policy()))
+    /// The TLS settings that they share, if they take TLS, and the name that the operator expects.
+    pub(crate) fn tls(&self) -> Option<(&Client, Option<&ServerName<'static>>)> {
+        Some((self.any_client()?, self.server_name.as_ref()))
     }
 
     pub(crate) fn policy(&self) -> Option<&Arc<Policy>> {

@@ -6,8 +6,8 @@ use std::time::Duration;
 use qshield_text::toml_file::{self, FileError, Table};
 
 use super::{label, switch};
-use crate::auth::rate_limit::Quota;
 use crate::config::http::{Http, Tokens};
+use crate::config::http_quota::Quota;
 use crate::config::http_rule::{self, Admits, PathPattern, Rule};
 
 const TOKEN_LIFETIME: Duration = Duration::from_mins(10);

@@ -10,9 +10,10 @@ use std::sync::Arc;
 use futures_util::{StreamExt, stream};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::{Connection, in_time};
+use super::Connection;
 use crate::io::socket::Stream;
-use crate::server::gateway::ListenerState;
+use crate::io::timeouts::in_time;
+use crate::state::listener::ListenerState;
 use crate::state::service::Route;
 use crate::telemetry::access_line::Traffic;
 use crate::telemetry::outcome::{CloseReason, Outcome};
@@ -50,7 +51,7 @@ impl Connection {
             back: upstream.session(),
             bytes: (request.packet.len() as u64, 0),
         };
-        self.shared.record(&self.metrics, &self.record, Some(traffic), None);
+        self.log(Some(traffic), None);
         Ok(())
     }
 

@@ -10,11 +10,9 @@ use std::time::Duration;
 
 use qshield_tls::{Hello, TlsStream};
 use tokio::sync::watch;
-use tokio::time::timeout;
 
 use self::cancel::CancelRequest;
 use self::supervision::Drain;
-use super::gateway::{GatewayContext, ListenerState};
 use super::page;
 use crate::config::address::canonical;
 use crate::config::settings::Protocol;
@@ -24,21 +22,28 @@ use crate::io::postgres::{self, Answer, ClientKind, Opening};
 use crate::io::proxy_protocol;
 use crate::io::relay::Relay;
 use crate::io::socket::{Socket, Stream};
-use crate::io::tunnel::Tunnel;
+use crate::io::timeouts::in_time;
 use crate::link;
-use crate::link::server::LinkOrigin;
+use crate::link::server::{IncomingStream, LinkOrigin};
+use crate::state::context::GatewayContext;
+use crate::state::listener::{ListenerHandle, ListenerState};
+use crate::state::recheck::{ClientSide, UpstreamSide};
 use crate::state::service::{Route, Service};
-use crate::telemetry::access_line::Record;
+use crate::telemetry::access_line::{Record, Traffic};
 use crate::telemetry::metrics::{ListenerMetrics, Role};
 use crate::telemetry::outcome::{CloseReason, Outcome};
 use crate::telemetry::path_watch::PathWatch;
+use crate::tracker::Tracked;
 use crate::upstream::DialMode;
 use crate::upstream::target::Target;
 
 pub(crate) struct Connection {
     record: Record,
     current: watch::Receiver<ListenerState>,
-    listener: watch::Sender<ListenerState>,
+    listener: Arc<ListenerHandle>,
+    /// Among its listener's connections.
+    tracked: Tracked,
+    link: Option<Arc<Link>>,
     metrics: Arc<ListenerMetrics>,
     shared: Arc<GatewayContext>,
     idle_timeout: Option<Duration>,
@@ -47,12 +52,7 @@ pub(crate) struct Connection {
 
 pub(crate) enum Arrival {
     Socket(Socket),
-    /// `dialled` is the address that the client dialled.
-    Stream {
-        link: Arc<Link>,
-        tunnel: Box<Tunnel>,
-        dialled: Option<SocketAddr>,
-    },
+    Stream(IncomingStream),
 }
 
 enum Ready {
@@ -84,15 +84,17 @@ struct Admitted<'a> {
 impl Connection {
     pub(crate) fn new(
         record: Record,
-        listener: &watch::Sender<ListenerState>,
+        listener: &Arc<ListenerHandle>,
         shared: Arc<GatewayContext>,
     ) -> Self {
-        let current = listener.subscribe();
+        let current = listener.state.subscribe();
         let metrics = current.borrow().metrics.clone();
         Self {
             record,
             current,
             listener: listener.clone(),
+            tracked: listener.connections.track(),
+            link: None,
             metrics,
             shared,
             idle_timeout: None,
@@ -105,41 +107,48 @@ impl Connection {
         // Boxed, so that the handshake's state is freed and not carried by an idle connection.
         match Box::pin(self.establish(client)).await {
             Ok(Ready::Relay(mut relay)) => {
-                let ending =
-                    self.supervise(&mut *relay).await.err().map(|ending| self.close_reason(ending));
-                self.shared.record(
-                    &self.metrics,
-                    &self.record,
-                    Some(relay.traffic()),
-                    ending.as_ref(),
-                );
+                let ending = self.supervise(&mut *relay).await.err();
+                let ending = ending.map(|ending| self.close_reason(ending));
+                self.log(Some(relay.traffic()), ending.as_ref());
             }
-            Ok(Ready::Http(mut connection)) => {
-                let ending = Box::pin(self.supervise(&mut *connection)).await.err();
-                connection.close(ending.as_ref());
-                self.shared.record(
-                    &self.metrics,
-                    &self.record,
-                    Some(connection.traffic()),
-                    ending.as_ref(),
-                );
+            Ok(Ready::Http(mut http)) => {
+                let ending = Box::pin(self.supervise(&mut *http)).await.err();
+                http.close(ending.as_ref());
+                self.log(Some(http.traffic()), ending.as_ref());
             }
             Ok(Ready::Link(admitted)) => {
                 drop(live);
                 let (first, settings, dialled) = *admitted;
                 let Self { record: Record { peer, via, .. }, current, listener, shared, .. } = self;
-                let host = LinkOrigin { peer, via, dialled, current, listener, shared };
-                Box::pin(link::server::serve(first, settings, host)).await;
+                let on_stream = Self::start_for_stream;
+                let origin =
+                    LinkOrigin { peer, via, dialled, current, listener, shared, on_stream };
+                Box::pin(link::server::serve(first, settings, origin)).await;
+                drop(self.tracked);
             }
             Ok(Ready::Done) => {}
-            Err(ending) => self.shared.record(&self.metrics, &self.record, None, Some(&ending)),
+            Err(ending) => self.log(None, Some(&ending)),
         }
+    }
+
+    fn start_for_stream(
+        stream: IncomingStream,
+        record: Record,
+        listener: &Arc<ListenerHandle>,
+        shared: &Arc<GatewayContext>,
+    ) {
+        tokio::spawn(Self::new(record, listener, shared.clone()).run(Arrival::Stream(stream)));
+    }
+
+    fn log(&mut self, traffic: Option<Traffic<'_>>, ending: Option<&CloseReason>) {
+        self.record.link = self.link.as_deref().map(Link::summary);
+        self.shared.record(&self.metrics, &self.record, traffic, ending);
     }
 
     /// A stream that fails with its link sees only that the link is gone, and not why.
     fn close_reason(&self, ending: CloseReason) -> CloseReason {
         let is_abort = matches!(ending.outcome, Outcome::ClientAborted | Outcome::UpstreamAborted);
-        let of_link = self.record.link.as_ref().and_then(|link| link.ending());
+        let of_link = self.link.as_ref().and_then(|link| link.ending());
         of_link.filter(|_| is_abort).cloned().unwrap_or(ending)
     }
 
@@ -172,11 +181,11 @@ impl Connection {
                 self.count_handshake(&service, admitted.as_ref().map(|one| &one.client));
                 admitted?
             }
-            Arrival::Stream { link, tunnel, dialled } => {
-                self.record.link = Some(link.clone());
+            Arrival::Stream(stream) => {
+                self.link = Some(stream.link.clone());
+                let dialled = stream.dialled;
                 let client;
-                (client, first) =
-                    in_time(time_limit, link.admit(tunnel, &mut self.current)).await?;
+                (client, first) = in_time(time_limit, stream.admit(&mut self.current)).await?;
                 service = first.service.clone();
                 self.admit_stream(client, dialled, &service)?
             }
@@ -265,7 +274,7 @@ impl Connection {
     }
 
     fn note_upstream(&mut self, upstream: &Stream, name: Arc<str>) {
-        self.record.link = upstream.link().cloned().or(self.record.link.take());
+        self.link = upstream.link().cloned().or(self.link.take());
         self.record.upstream = Some(name);
     }
 
@@ -274,7 +283,7 @@ impl Connection {
         if let Some(handshake) = handshake.filter(|_| service.takes_tls()) {
             self.metrics.handshake(Role::Server, handshake);
             if let Some(fleet) = &service.fleet {
-                fleet.tally.accepted(service, &self.record, handshake);
+                fleet.tally.accepted(service.route_name(&self.record), &self.record, handshake);
             }
         }
     }
@@ -384,7 +393,7 @@ impl Connection {
         Ok(Admission::Client(Admitted { client, route, dialled, startup: None, opens_link }))
     }
 
-    /// Judges a handshake that settings changed under. After a reload it gets no drain. The steps
+    /// Checks a handshake during which the settings changed. After a reload it gets no drain. The steps
     /// of a rollout follow each other too closely for that, so there it drains like any other
     /// connection, and dials by the new settings, which this gives. Links know only the newest.
     fn catch_up(
@@ -399,8 +408,11 @@ impl Connection {
         let latest = self.current.borrow().clone();
         let is_linked =
             latest.service.routes.iter().chain([route]).any(|one| one.upstreams.is_linked);
-        match latest.service.recheck_client(client.established(), false) {
-            Err(violation) if !latest.service.spares(first, &violation) => Err(violation.ending),
+        match latest.service.recheck(ClientSide::of_relay(client.established()), UpstreamSide::None)
+        {
+            Err(violation) if !latest.service.allows_new_work(first, &violation) => {
+                Err(violation.ending)
+            }
             _ => Ok((latest.service.continues(first) || is_linked).then_some(latest)),
         }
     }
@@ -423,7 +435,7 @@ impl Connection {
             .and_then(|peer| Some((peer, dialled()?)));
         let header;
         let mode = if upstreams.is_linked {
-            DialMode::Linked(settings, endpoints)
+            DialMode::Linked { pools: &settings.link_pools, since: settings.since, endpoints }
         } else if upstreams.send_proxy {
             header = proxy_protocol::header(endpoints, client.session())?;
             DialMode::Direct(&header)
@@ -431,17 +443,6 @@ impl Connection {
             DialMode::Direct(&[])
         };
         let targets = only.map_or(upstreams.targets(), std::slice::from_ref);
-        upstreams.reach(targets, &settings.service, mode, &self.metrics).await
+        upstreams.reach(targets, mode, settings.service.dial_context(&self.metrics)).await
     }
-}
-
-pub(crate) async fn in_time<T>(
-    limit: Duration,
-    step: impl Future<Output = Result<T, CloseReason>>,
-) -> Result<T, CloseReason> {
-    timeout(limit, step).await.unwrap_or_else(|_| {
-        let limit = humantime::format_duration(limit);
-        Err(Outcome::HandshakeTimeout
-            .because(format_args!("the handshake wasn't finished within {limit}")))
-    })
 }

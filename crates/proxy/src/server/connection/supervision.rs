@@ -1,15 +1,17 @@
-//! Holding an open connection to each change of settings.
+//! Checking an open connection again at each change of settings, and draining it if it fails.
 
 use std::time::Duration;
 
-use qshield_tls::Established;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::Connection;
-use crate::io::relay::{Relay, until};
-use crate::server::gateway::{GatewayContext, ListenerState};
-use crate::state::service::{Service, Violation};
+use crate::io::relay::Relay;
+use crate::io::timeouts::until;
+use crate::state::context::GatewayContext;
+use crate::state::listener::ListenerState;
+use crate::state::recheck::{ClientSide, Supervised, UpstreamSide, Violation};
+use crate::state::service::Service;
 use crate::telemetry::metrics::GaugeGuard;
 use crate::telemetry::outcome::{CloseReason, Outcome};
 
@@ -18,23 +20,6 @@ pub(super) struct Drain {
     deadline: Instant,
     ending: CloseReason,
     _counted: GaugeGuard,
-}
-
-/// What carries an established connection's traffic.
-pub(crate) trait Supervised {
-    /// Runs until the connection ends. It may be cancelled and called again.
-    async fn carry(&mut self, idle_timeout: Option<Duration>) -> Result<(), CloseReason>;
-
-    /// Judges it by new settings.
-    fn recheck(&self, service: &Service, upstream: Option<&str>) -> Result<(), Violation>;
-
-    /// Ends it as soon as that cuts nothing short, if the protocol shows when that is.
-    fn shut_down_gracefully(&mut self) {}
-
-    /// Whether it will wind down by itself, after one more request.
-    fn takes_last_request(&self) -> bool {
-        false
-    }
 }
 
 impl Connection {
@@ -98,32 +83,25 @@ impl Supervised for Relay {
     }
 
     fn recheck(&self, service: &Service, upstream: Option<&str>) -> Result<(), Violation> {
-        // A link judges its own session, and re-keys or closes for all of its streams.
-        let back = self.upstream.established();
-        if let Some(link) = self.client.link() {
-            let client: &dyn Established = &*link.present().0;
-            return service.recheck_upstream(
-                service.route_of(Some(client))?,
-                Some(client),
-                back,
-                upstream,
-            );
-        }
-        let client = self.client.established();
-        let (route, _) = service.recheck_client(client, false)?;
-        if self.upstream.link().is_some() {
-            return Ok(());
-        }
-        service.recheck_upstream(route, client, back, upstream)
+        let link_session = self.client.link().map(|link| link.present().0);
+        let client = match &link_session {
+            Some(session) => ClientSide::Checked(&**session),
+            None => ClientSide::of_relay(self.client.established()),
+        };
+        let upstream = match self.upstream.link() {
+            Some(_) => UpstreamSide::None,
+            None => UpstreamSide::Direct { session: self.upstream.established(), name: upstream },
+        };
+        service.recheck(client, upstream).map(drop)
     }
 }
 
-/// Waits for new settings, and then behind the other connections that have yet to judge them.
+/// Waits for new settings, and then behind the other connections that have yet to check them.
 async fn turn_after_change(current: &mut watch::Receiver<ListenerState>, shared: &GatewayContext) {
     if current.changed().await.is_err() {
         return std::future::pending().await;
     }
-    // Not seen until it is judged, in case this wait is cancelled.
+    // Not seen until it is checked, in case this wait is cancelled.
     current.mark_changed();
     let _turn = shared.recheck_turn.acquire().await;
     tokio::task::yield_now().await;

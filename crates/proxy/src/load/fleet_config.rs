@@ -1,0 +1,37 @@
+//! What a fleet gives a node in place of a policy, certificates and CAs of its own.
+
+use std::sync::Arc;
+
+use qshield_pki::{Credential, Trust};
+use qshield_tls::Policy;
+
+use crate::config::intercept::Addresses;
+use crate::telemetry::usage::Tally;
+
+#[derive(Clone)]
+pub struct Provision {
+    pub policy: Arc<Policy>,
+    /// In order of preference.
+    pub credentials: Vec<Credential>,
+    pub trust: Arc<Trust>,
+    /// What to intercept, if the node takes orders.
+    pub orders: Addresses,
+    /// Gives connections that no longer comply no drain.
+    pub at_once: bool,
+    pub tally: Arc<Tally>,
+}
+
+impl Provision {
+    /// Whether a gateway would act the same under both.
+    pub fn is_like(&self, other: &Self) -> bool {
+        let leaves = self.credentials.iter().map(Credential::leaf);
+        self.policy == other.policy
+            && leaves.eq(other.credentials.iter().map(Credential::leaf))
+            && self.trust.is_like(&other.trust)
+            && self.orders == other.orders
+    }
+
+    pub(crate) fn policy_now(&self) -> Arc<Policy> {
+        if self.at_once { Arc::new(self.policy.without_drain()) } else { self.policy.clone() }
+    }
+}

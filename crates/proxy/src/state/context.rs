@@ -1,0 +1,59 @@
+//! What every connection of a gateway shares.
+
+use std::sync::{Arc, Mutex};
+
+use tokio::sync::{Semaphore, watch};
+
+use crate::io::handshake_limiter::HandshakeLimiter;
+use crate::telemetry::access_line::{Line, Record, Traffic};
+use crate::telemetry::access_log::AccessLog;
+use crate::telemetry::metrics::{ListenerMetrics, Metrics};
+use crate::telemetry::node_status::Standing;
+use crate::telemetry::outcome::{CloseReason, Outcome};
+
+pub(crate) struct GatewayContext {
+    pub(crate) metrics: Arc<Metrics>,
+    pub(crate) access_log: AccessLog,
+    pub(crate) stopping: watch::Sender<bool>,
+    /// Present on a node of a fleet.
+    pub(crate) standing: Mutex<Option<Standing>>,
+    /// Connections check themselves one at a time, so that a reload doesn't stall traffic.
+    pub(crate) recheck_turn: Semaphore,
+    pub(crate) handshakes: HandshakeLimiter,
+    /// Held from before the firewall's rules change until the listeners have followed them.
+    pub(crate) switching: tokio::sync::Mutex<()>,
+}
+
+impl GatewayContext {
+    pub(crate) fn new(access_log: AccessLog) -> Arc<Self> {
+        let metrics = Arc::new(Metrics::new());
+        Arc::new(Self {
+            metrics,
+            access_log,
+            stopping: watch::Sender::new(false),
+            standing: Mutex::default(),
+            recheck_turn: Semaphore::new(1),
+            handshakes: HandshakeLimiter::new(),
+            switching: tokio::sync::Mutex::default(),
+        })
+    }
+
+    /// Counts and logs a connection that has ended.
+    pub(crate) fn record(
+        &self,
+        metrics: &ListenerMetrics,
+        record: &Record,
+        traffic: Option<Traffic<'_>>,
+        ending: Option<&CloseReason>,
+    ) {
+        let outcome = ending.map_or(Outcome::Ok, |ending| ending.outcome);
+        metrics.ended(outcome, traffic.map(|traffic| traffic.bytes).unwrap_or_default());
+        let never_worked = traffic.is_none() || outcome == Outcome::PeerRefused;
+        if let Some(suppressed) =
+            self.access_log.admit(&metrics.label, record.peer, ending.filter(|_| never_worked))
+        {
+            self.access_log
+                .write(|| Line::new(&metrics.label, record, traffic, ending, suppressed));
+        }
+    }
+}
