@@ -5,12 +5,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
+use qshield_base::toml_file;
 use qshield_proxy::settings::{
     self, AccessLogTarget, CertificateFiles, Conflict, InitialWindow, IpNet, Limits, Listener,
     Mode, Mss, Process, Protocol, Revocation, Settings, Switched,
 };
 use qshield_proxy::{ListenAddress, Source};
-use qshield_text::toml_file;
 use qshield_tls::PolicySource;
 
 #[derive(Args)]

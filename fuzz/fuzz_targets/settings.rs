@@ -5,11 +5,11 @@
 use std::fmt::Display;
 use std::str::FromStr;
 
+use qshield_base::{toml_file, units};
 use qshield_discover::files::Rules;
 use qshield_discover::{Sites, hosts};
 use qshield_fuzz::{first_line, parts, saved};
 use qshield_proxy::{fuzzing, settings};
-use qshield_text::{toml_file, units};
 use qshield_tls::PolicySource;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| match first_line(input) {

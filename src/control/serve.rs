@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::Args;
+use qshield_base::toml_file;
 use qshield_control::Address;
 use qshield_control::plane::{
     self, DatabaseUrl, MAX_CERTIFICATE_LIFETIME, MAX_EXPIRED_GRACE, Settings, Unattended,
 };
 use qshield_proxy::ListenAddress;
 use qshield_proxy::settings::{CertificateFiles, Conflict, IpNet, network};
-use qshield_text::toml_file;
 use serde_json::json;
 
 use crate::output::Output;

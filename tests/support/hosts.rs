@@ -36,7 +36,7 @@ pub fn shell(script: &str) -> String {
 impl Host {
     pub fn new(name: &str, number: u8) -> Self {
         let unshared = std::thread::spawn(|| {
-            qshield_net::enter_new_network().unwrap();
+            qshield_sys::enter_new_network().unwrap();
             File::open("/proc/thread-self/ns/net").unwrap()
         });
         let ips = [format!("10.9.0.{number}"), format!("fd09::{number}")];

@@ -102,7 +102,7 @@ impl Setup<'_> {
             .stdin(Stdio::null())
             .stdout(Stdio::null());
         let child = starting_on(cpu, || {
-            qshield_net::end_with_this_thread(command.stderr(Stdio::piped())).spawn()
+            qshield_sys::end_with_this_thread(command.stderr(Stdio::piped())).spawn()
         })??;
         let mut gateway =
             Gateway { child, address: (Ipv4Addr::UNSPECIFIED, 0).into(), _policy: policy };

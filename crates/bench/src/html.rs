@@ -1,7 +1,7 @@
 //! A report as one page, that runs no script and loads nothing.
 
 use maud::{Markup, html};
-use qshield_text::page;
+use qshield_base::page;
 use serde_json::Value;
 
 use crate::report::{Plot, Report, text};

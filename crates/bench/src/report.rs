@@ -1,6 +1,6 @@
 //! A benchmark's result, from which its table, its JSON and its page all come.
 
-use qshield_text::page::figure;
+use qshield_base::page::figure;
 use serde_json::{Value, json};
 
 use crate::machine;

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use ipnet::IpNet;
+use qshield_base::toml_file::{self, FileError, Table};
 use qshield_pki::Label;
-use qshield_text::toml_file::{self, FileError, Table};
 use regex::bytes::RegexBuilder;
 
 use crate::finding::Finding;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
 
-use qshield_text::toml_file::{self, FileError, Table};
+use qshield_base::toml_file::{self, FileError, Table};
 use serde_json::json;
 
 use crate::primitive::{Operation, Primitive};

@@ -2,8 +2,8 @@
 
 use std::fmt;
 
+use qshield_base::toml_file::suggestion;
 use qshield_crypto::algorithm::{self, Algorithm, Purpose, RSA, same_name};
-use qshield_text::toml_file::suggestion;
 
 /// The algorithm table has one row for RSA, whose sizes and costs go by its modulus.
 const RSA_BITS: [(&str, usize); 3] = [("RSA-2048", 2048), ("RSA-3072", 3072), ("RSA-4096", 4096)];

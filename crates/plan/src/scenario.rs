@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use qshield_text::toml_file::suggestion;
+use qshield_base::toml_file::suggestion;
 use unicode_normalization::UnicodeNormalization;
 
 use crate::connection::Connection;

@@ -3,8 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
+use qshield_base::toml_file::suggestion;
 use qshield_crypto::algorithm::{X25519, same_name};
-use qshield_text::toml_file::suggestion;
 
 use crate::calibration::{Calibration, Cycles};
 use crate::primitive::{Operation, Primitive};

@@ -1,7 +1,7 @@
 //! A plan in words and tables, for the terminal and the page.
 
-use qshield_text::page::figure;
-use qshield_text::units::with_prefix;
+use qshield_base::page::figure;
+use qshield_base::units::with_prefix;
 
 use crate::plan::{DemandPlan, HostPlan, LinkPlan, Plan, SuitePlan};
 

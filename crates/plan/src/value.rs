@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use qshield_text::{toml_file, units};
+use qshield_base::{toml_file, units};
 
 const MAX_NAME_LETTERS: usize = 200;
 

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
+use qshield_base::toml_file::{FileError, suggestion};
 use qshield_crypto::Algorithm;
 use qshield_crypto::algorithm::{self as alg, same_name};
-use qshield_text::toml_file::{FileError, suggestion};
 
 use crate::provider::{AES_256_GCM, Suite, TLS12_SUITES, TLS13_SUITES};
 use crate::{list, policy_file};

@@ -3,9 +3,9 @@
 use std::path::Path;
 use std::time::Duration;
 
+use qshield_base::toml_file::{self, FileError, Table, suggestion};
 use qshield_crypto::Algorithm;
 use qshield_crypto::algorithm::{self, Purpose, same_name};
-use qshield_text::toml_file::{self, FileError, Table, suggestion};
 
 use crate::provider::{Suite, TLS13_SUITES};
 use crate::{Policy, Version, distinct, list};

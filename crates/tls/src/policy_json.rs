@@ -1,8 +1,8 @@
 //! A policy as a control plane sends and stores it: spelt out, with no base to extend.
 
+use qshield_base::toml_file;
 use qshield_crypto::Algorithm;
 use qshield_crypto::algorithm::Purpose;
-use qshield_text::toml_file;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use crate::policy_file::{secondary, session_age, suite, usable};

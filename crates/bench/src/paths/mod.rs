@@ -92,7 +92,7 @@ impl Plan {
     /// Gives the name of its congestion control.
     fn enter_new_network(&self) -> Result<String> {
         const CONGESTION_CONTROL: &str = "/proc/sys/net/ipv4/tcp_congestion_control";
-        qshield_net::enter_new_network()?;
+        qshield_sys::enter_new_network()?;
         // Otherwise one connection's loss would slow the next one's start.
         fs::write("/proc/sys/net/ipv4/tcp_no_metrics_save", "1")
             .context("can't set the new network's TCP options; /proc/sys must be writable")?;
@@ -115,7 +115,7 @@ impl Case<'_> {
     fn measure(&self, plan: &Plan) -> Result<(Run<()>, Vec<Flow>)> {
         let enter = |own, peer| {
             plan.enter_new_network()?;
-            anyhow::Ok(qshield_net::open_tun(own, peer, self.path.mtu)?)
+            anyhow::Ok(qshield_sys::open_tun(own, peer, self.path.mtu)?)
         };
         let flags = format!(
             "--workers 1 --handshake-timeout {}ms --dial-timeout {0}ms --initial-window {} {}",

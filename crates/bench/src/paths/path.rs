@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-use qshield_text::units;
+use qshield_base::units;
 
 const MAX_ROUND_TRIP: Duration = Duration::from_secs(5);
 

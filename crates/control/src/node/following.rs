@@ -207,7 +207,7 @@ impl Node<'_> {
 
 /// None where a sandbox hides them, and then no flow of this node is proposed.
 fn host_addresses() -> Vec<IpAddr> {
-    let all = qshield_net::own_addresses().unwrap_or_default().into_iter();
+    let all = qshield_sys::own_addresses().unwrap_or_default().into_iter();
     all.filter(|ip| can_be_intercepted(*ip)).take(wire::MAX_HOST_ADDRESSES).collect()
 }
 

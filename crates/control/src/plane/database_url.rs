@@ -37,7 +37,7 @@ impl DatabaseUrl {
         let (url, names_root) = Self::parse(text, |name| env::var(name).ok())?;
         if names_root {
             // sqlx adds `sslrootcert` to the system's roots, and has no setting to leave those out.
-            qshield_net::set_environment(&[("SSL_CERT_FILE", "/dev/null"), ("SSL_CERT_DIR", "")])?;
+            qshield_sys::set_environment(&[("SSL_CERT_FILE", "/dev/null"), ("SSL_CERT_DIR", "")])?;
         }
         Ok(url)
     }

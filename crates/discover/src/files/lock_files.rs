@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use qshield_text::toml_file::{FileError, Table};
+use qshield_base::toml_file::{FileError, Table};
 
 use super::rules::short_text;
 use super::sighting::{Sighting, Sightings, Traits};

@@ -36,7 +36,7 @@ pub(super) fn read(module: &Path, login: &Login<'_>, found: &mut Sightings) -> R
         })?;
     for (slot, token) in tokens(&library, login)? {
         let label = text(token.label().as_bytes());
-        let codes = qshield_net::pkcs11_mechanisms(&path, slot.id())
+        let codes = qshield_sys::pkcs11_mechanisms(&path, slot.id())
             .with_context(|| format!("can't list the mechanisms of token {label}"))?;
         let session =
             library.open_ro_session(slot).with_context(|| format!("can't open token {label}"))?;

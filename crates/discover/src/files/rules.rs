@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
+use qshield_base::toml_file::{self, FileError, Table};
 use qshield_crypto::algorithm::{self, same_name};
-use qshield_text::toml_file::{self, FileError, Table};
 
 use super::lock_files::Packages;
 use super::sighting::Traits;

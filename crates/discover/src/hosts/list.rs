@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use qshield_text::csv_file::{MAX_TITLE_ROWS, SEPARATORS, heading, normalised, rows};
+use qshield_base::csv_file::{MAX_TITLE_ROWS, SEPARATORS, heading, normalised, rows};
 
 use super::ports::Ports;
 use super::target::{Target, without_password};

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use jiff::Timestamp;
-use qshield_net::Tap;
+use qshield_sys::Tap;
 
 use super::flows::Flows;
 use crate::finding::{Finding, Source};

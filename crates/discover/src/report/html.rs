@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use maud::{Markup, html};
-use qshield_text::page;
+use qshield_base::page;
 
 use super::roadmap::PHASES;
 use crate::changes::Change;

@@ -1,7 +1,7 @@
 //! Demands from a spreadsheet.
 
-use qshield_text::csv_file::{MAX_TITLE_ROWS, Row, SEPARATORS, heading, rows};
-use qshield_text::units::may_be_thousands;
+use qshield_base::csv_file::{MAX_TITLE_ROWS, Row, SEPARATORS, heading, rows};
+use qshield_base::units::may_be_thousands;
 
 use super::demands::scaled;
 use crate::scenario::{Asked, Scenario};

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use qshield_text::toml_file::{FileError, Table};
-use qshield_text::units;
+use qshield_base::toml_file::{FileError, Table};
+use qshield_base::units;
 
 use super::network::Matrix;
 use super::{demand_csv, needed, read_data, text};

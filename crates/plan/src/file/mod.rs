@@ -11,8 +11,8 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use qshield_text::toml_file::{self, FileError, Table};
-use qshield_text::units;
+use qshield_base::toml_file::{self, FileError, Table};
+use qshield_base::units;
 
 use crate::host::Profile;
 use crate::scenario::Scenario;
@@ -122,5 +122,5 @@ fn read_data(path: &Path) -> Result<String, String> {
     if text.len() as u64 > MAX_DATA_BYTES {
         return Err(format!("{name}: larger than the limit of 32 MiB"));
     }
-    Ok(qshield_text::csv_file::normalised(&text))
+    Ok(qshield_base::csv_file::normalised(&text))
 }

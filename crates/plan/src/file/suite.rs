@@ -1,6 +1,6 @@
 //! A `[[suite]]` table.
 
-use qshield_text::toml_file::{FileError, Table};
+use qshield_base::toml_file::{FileError, Table};
 
 use super::needed;
 use crate::primitive::Primitive;

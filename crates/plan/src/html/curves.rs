@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 
 use maud::{Markup, html};
-use qshield_text::page::figure;
-use qshield_text::units::with_prefix;
+use qshield_base::page::figure;
+use qshield_base::units::with_prefix;
 
 use super::px;
 use crate::plan::DemandPlan;

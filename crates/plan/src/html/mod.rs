@@ -4,7 +4,7 @@ mod curves;
 mod map;
 
 use maud::{Markup, html};
-use qshield_text::page::{self, figure};
+use qshield_base::page::{self, figure};
 
 use crate::plan::{Needs, Plan};
 

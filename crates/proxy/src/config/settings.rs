@@ -7,8 +7,8 @@ use std::str::FromStr;
 use std::time::Duration;
 
 pub use ipnet::IpNet;
+use qshield_base::toml_file;
 use qshield_pki::SubjectName;
-use qshield_text::toml_file;
 use qshield_tls::{AllowedName, PolicySource, ServerName};
 
 use super::address::{ListenAddress, UpstreamAddress};

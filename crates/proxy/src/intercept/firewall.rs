@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpListener};
 
 use anyhow::{Context, Result, ensure};
-use qshield_net::{list_nft_table, own_addresses, reset_connections, run_nft};
+use qshield_sys::{list_nft_table, own_addresses, reset_connections, run_nft};
 use serde_json::Value;
 
 use super::ruleset::{REMOVAL, Ruleset, TABLE, first_redirect};

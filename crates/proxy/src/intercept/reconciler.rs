@@ -10,7 +10,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use qshield_net::{NftChanges, NftSession, check_nft, run_nft};
+use qshield_sys::{NftChanges, NftSession, check_nft, run_nft};
 use tokio::task::spawn_blocking;
 use tracing::{error, info, warn};
 

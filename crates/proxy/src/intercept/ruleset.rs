@@ -69,7 +69,7 @@ impl Ruleset {
     }
 
     pub fn warnings(&self) -> Vec<String> {
-        let own = qshield_net::own_addresses().unwrap_or_default();
+        let own = qshield_sys::own_addresses().unwrap_or_default();
         let elsewhere = self.addresses.inbound.keys().filter(|one| !own.contains(&one.ip()));
         let mut all: Vec<_> = elsewhere
             .map(|one| format!("inbound {one} does nothing until this host has that address"))

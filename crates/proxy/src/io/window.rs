@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use qshield_net::{TcpState, WindowHook, segments_for, set_initial_window};
+use qshield_sys::{TcpState, WindowHook, segments_for, set_initial_window};
 use tokio::net::TcpStream;
 
 /// The hook belongs to the whole process.

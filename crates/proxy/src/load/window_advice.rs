@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use qshield_net::{WindowHook, segments_for};
+use qshield_sys::{WindowHook, segments_for};
 use tracing::warn;
 
 use crate::config::settings::InitialWindow;

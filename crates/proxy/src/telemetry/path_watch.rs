@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use qshield_net::TcpState;
+use qshield_sys::TcpState;
 use tokio::net::TcpStream;
 use tokio::time::Instant;
 

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use qshield_text::toml_file::{self, FileError, Table};
+use qshield_base::toml_file::{self, FileError, Table};
 
 use super::{label, switch};
 use crate::config::http::{Http, Tokens};

@@ -5,7 +5,7 @@ use std::net::{Ipv6Addr, SocketAddr};
 use std::num::NonZeroU16;
 
 use ipnet::IpNet;
-use qshield_text::toml_file::{FileError, Table};
+use qshield_base::toml_file::{FileError, Table};
 
 use super::{certificates, limits, locate, paths, policy, revocation, switch};
 use crate::config::address::canonical;
@@ -54,7 +54,7 @@ pub(crate) fn read(mut table: Table<'_>, joined: bool) -> Result<Intercept> {
 fn leave(table: &mut Table<'_>, own_port: u16) -> Result<Option<Leave>> {
     match (table.one("orders", switch)?, table.list("order_ports", port)?) {
         (Some(true), ports) => {
-            let own = qshield_net::own_addresses().unwrap_or_default();
+            let own = qshield_sys::own_addresses().unwrap_or_default();
             let has_ipv6 = own.contains(&Ipv6Addr::LOCALHOST.into());
             Ok(Some(Leave { ports: ports.unwrap_or_default(), own_port, has_ipv6 }))
         }

@@ -7,8 +7,8 @@ mod links;
 use std::convert::Infallible;
 use std::path::{Path, PathBuf};
 
+use qshield_base::toml_file::{self, FileError, Table};
 use qshield_pki::SubjectName;
-use qshield_text::toml_file::{self, FileError, Table};
 use qshield_tls::PolicySource;
 
 use super::address::{ListenAddress, UpstreamAddress};
