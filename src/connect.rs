@@ -1,8 +1,9 @@
 use std::path::PathBuf;
 
 use clap::Args;
+use qshield_net::address::{ListenAddress, UpstreamAddress};
+use qshield_proxy::Source;
 use qshield_proxy::settings::{self, ClientTls, Conflict, Forward, Mode};
-use qshield_proxy::{ListenAddress, Source, UpstreamAddress};
 use qshield_tls::ServerName;
 
 use crate::join::JoinFlags;

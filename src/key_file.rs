@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
 use clap::Args;
+use qshield_base::files;
 use qshield_crypto::keyring::Keyring;
 use qshield_crypto::{Encoding, Error, Key};
 use qshield_pki::ca::Passphrase;
-use qshield_pki::files;
 use zeroize::Zeroizing;
 
 use crate::{passphrase, streams};

@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use clap::Args;
 use qshield_base::toml_file;
+use qshield_net::address::ListenAddress;
+use qshield_proxy::Source;
 use qshield_proxy::settings::{
     self, AccessLogTarget, CertificateFiles, Conflict, InitialWindow, IpNet, Limits, Listener,
     Mode, Mss, Process, Protocol, Revocation, Settings, Switched,
 };
-use qshield_proxy::{ListenAddress, Source};
 use qshield_tls::PolicySource;
 
 #[derive(Args)]

@@ -154,7 +154,7 @@ fn main() -> ExitCode {
 
 fn exit_code(result: anyhow::Result<ExitCode>) -> ExitCode {
     result.unwrap_or_else(|error| {
-        eprintln!("error: {}", output::printable(&format!("{error:#}")));
+        eprintln!("error: {}", qshield_base::text::printable(&format!("{error:#}")));
         ExitCode::FAILURE
     })
 }

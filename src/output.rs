@@ -6,6 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
+use qshield_base::text::printable;
 use qshield_crypto::age::OutputFile;
 use serde_json::{Map, Value};
 
@@ -99,13 +100,6 @@ fn touch(path: &Path) -> io::Result<()> {
 
 fn unwritable(path: &Path) -> String {
     format!("can't write {}", path.display())
-}
-
-/// Names come from strangers, and a terminal would obey control characters and turn text around.
-pub(crate) fn printable(text: &str) -> String {
-    let turns_text =
-        |letter: char| matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    text.replace(|letter: char| letter.is_control() || turns_text(letter), "\u{fffd}")
 }
 
 /// A JSON object's fields as rows. Those that are null or empty are left out, and each object

@@ -3,16 +3,14 @@
 use std::io::{self, IsTerminal};
 use std::path::Path;
 
+use qshield_base::files;
 use qshield_pki::ca::Passphrase;
-use qshield_pki::files;
 
 /// From the first line of the file if there is one, as OpenSSL reads it; else from the terminal.
 pub(crate) fn read(file: Option<&Path>, whose: &str) -> Result<Passphrase, String> {
     let Some(path) = file else { return ask(&format!("Passphrase of {whose}: ")) };
-    let bytes = files::read(path, 1 << 20).map_err(|error| error.to_string())?;
-    let text =
-        str::from_utf8(&bytes).map_err(|_| format!("{}: save it as UTF-8", path.display()))?;
-    let line = text.trim_start_matches('\u{feff}').split(['\r', '\n']).next().unwrap_or_default();
+    let text = files::read_text(path, 1 << 20).map_err(|error| error.to_string())?;
+    let line = text.split(['\r', '\n']).next().unwrap_or_default();
     if line.trim().is_empty() {
         return Err(format!(
             "{}: the first line is empty; put the passphrase there",

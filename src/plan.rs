@@ -2,9 +2,10 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
+use qshield_base::text::printable;
 use qshield_plan::{Options, Plan, Question, Scenario, Suite, value};
 
-use crate::output::{Output, print_text, printable, save, table};
+use crate::output::{Output, print_text, save, table};
 
 /// A longer table shows only its worst rows.
 const MAX_ROWS: usize = 40;

@@ -1,18 +1,19 @@
 use std::fs::File;
 use std::path::PathBuf;
-use std::sync::{Mutex, PoisonError};
 use std::thread;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
+use parking_lot::Mutex;
+use qshield_base::text::printable;
 use qshield_crypto::Error;
 use qshield_crypto::age::{self, Rewrapped};
 use serde_json::json;
 use walkdir::{DirEntry, WalkDir};
 
 use crate::encrypt::{Identities, Recipients};
-use crate::output::{Output, printable};
+use crate::output::Output;
 use crate::streams::{self, Streams};
 
 /// Each file waits for the disk several times, so more workers than cores still help.
@@ -78,20 +79,20 @@ impl Rewrap {
             progress.set_length(self.files().count() as u64);
         }
         let (files, tally) = (Mutex::new(self.files()), Mutex::new(Tally::default()));
-        let next = || files.lock().unwrap_or_else(PoisonError::into_inner).next();
+        let next = || files.lock().next();
         let work = || {
             while let Some(file) = next() {
                 let outcome = file.map_err(Into::into).and_then(|file| self.visit(&file, rewrap));
                 if let Err(error) = &outcome {
                     progress.suspend(|| eprintln!("error: {}", printable(&format!("{error:#}"))));
                 }
-                tally.lock().unwrap_or_else(PoisonError::into_inner).count(&outcome);
+                tally.lock().count(&outcome);
                 progress.inc(1);
             }
         };
         thread::scope(|scope| (0..WORKERS).for_each(|_| drop(scope.spawn(work))));
         progress.finish_and_clear();
-        Ok(tally.into_inner().unwrap_or_else(PoisonError::into_inner))
+        Ok(tally.into_inner())
     }
 
     /// Sorting reads each folder before any of its files is replaced.

@@ -1,9 +1,10 @@
 use std::path::PathBuf;
 
 use clap::Args;
+use qshield_net::address::{ListenAddress, UpstreamAddress};
 use qshield_pki::SubjectName;
+use qshield_proxy::Source;
 use qshield_proxy::settings::{Conflict, Forward, Mode, Protocol, Route, ServerTls};
-use qshield_proxy::{ListenAddress, Source, UpstreamAddress};
 use qshield_tls::AllowedName;
 
 use crate::join::JoinFlags;

@@ -3,10 +3,11 @@
 use std::collections::HashMap;
 use std::io::{self, Write};
 use std::net::SocketAddr;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use tracing::{Span, info_span};
 
 use crate::warnings::Warnings;
@@ -87,10 +88,8 @@ impl NodeLog {
             }
             let is_still =
                 |now: &mut Heard| now.attachments.len() == so_far && now.failure.is_none();
-            let waited = self.news.wait_timeout_while(heard, PATIENCE, is_still);
-            let (now, wait) = waited.unwrap_or_else(PoisonError::into_inner);
+            let wait = self.news.wait_while_for(&mut heard, is_still, PATIENCE);
             ensure!(!wait.timed_out(), "only {so_far} of {count} nodes attached");
-            heard = now;
         }
     }
 
@@ -113,7 +112,7 @@ impl NodeLog {
     }
 
     fn heard(&self) -> MutexGuard<'_, Heard> {
-        self.heard.lock().unwrap_or_else(PoisonError::into_inner)
+        self.heard.lock()
     }
 }
 

@@ -73,7 +73,7 @@ impl Nodes {
 /// each. That cost comes from sharing a process, and no node of its own has it.
 fn runtime(disk_threads: NonZeroUsize) -> Result<Runtime> {
     // For the limit on open files, and the randomness.
-    drop(qshield_proxy::prepare_process(Some(1))?);
+    drop(qshield_net::prepare_process(Some(1))?);
     Ok(Builder::new_multi_thread().max_blocking_threads(disk_threads.get()).enable_all().build()?)
 }
 

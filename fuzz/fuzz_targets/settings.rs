@@ -26,8 +26,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| match first_line(input) {
 });
 
 fn flag(text: &str) {
-    reads_back::<qshield_proxy::ListenAddress>(text);
-    reads_back::<qshield_proxy::UpstreamAddress>(text);
+    reads_back::<qshield_net::address::ListenAddress>(text);
+    reads_back::<qshield_net::address::UpstreamAddress>(text);
     reads_back::<qshield_control::Address>(text);
     reads_back::<qshield_qkd::ManagerUrl>(text);
     reads_back::<qshield_qkd::SaeId>(text);

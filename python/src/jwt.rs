@@ -11,7 +11,6 @@ use crate::detached;
 use crate::errors::{self, Refused};
 use crate::keys::{self, Encoded};
 use crate::signature::SigningKey;
-use crate::turns::in_turn;
 
 /// The public keys that an issuer's tokens may be signed with.
 #[pyclass(frozen, module = "qshield")]
@@ -57,7 +56,7 @@ pub(crate) fn sign_token(
             .map_err(|error| Refused::new_err(format!("the claims can't be used: {error}")))?;
         all = others.into_iter().fold(all, |all, (name, value)| all.with(name, value));
     }
-    in_turn(py, 0, || all.sign(&key.0))
+    detached(py, || all.sign(&key.0))
 }
 
 /// Gives a token's claims if its signature, issuer, audience and expiry are all good.
@@ -76,6 +75,6 @@ pub(crate) fn verify_token<'py>(
         Err(_) => KeySet::new(keys)?.0,
     };
     let verifier = Verifier::new(keys, issuer, audience).with_leeway(leeway);
-    let claims = in_turn(py, 0, || Ok(Value::Object(verifier.verify(token)?).to_string()))?;
+    let claims = detached(py, || Ok(Value::Object(verifier.verify(token)?).to_string()))?;
     py.import("json")?.call_method1("loads", (claims,))
 }

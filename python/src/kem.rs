@@ -3,8 +3,8 @@ use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyBytes;
 use qshield_crypto as library;
 
+use crate::detached;
 use crate::keys::{self, Encoded};
-use crate::turns::in_turn;
 
 /// A private key that decapsulates secrets and opens messages.
 #[pyclass(frozen, module = "qshield")]
@@ -28,10 +28,8 @@ impl KemKey {
     fn generate(py: Python<'_>, algorithm: Option<&str>) -> PyResult<Self> {
         let named =
             algorithm.map(|name| keys::named(name, library::KemKey::algorithms())).transpose()?;
-        in_turn(py, 0, || {
-            named.map_or_else(library::KemKey::generate, library::KemKey::generate_for)
-        })
-        .map(Self)
+        detached(py, || named.map_or_else(library::KemKey::generate, library::KemKey::generate_for))
+            .map(Self)
     }
 
     /// The names that `generate` takes.
@@ -71,7 +69,7 @@ impl KemKey {
 
     /// Recovers a ciphertext's secret. A changed ciphertext usually gives another secret, and no error.
     fn decapsulate(&self, py: Python<'_>, ciphertext: PyBackedBytes) -> PyResult<SharedSecret> {
-        in_turn(py, 0, || self.0.decapsulate(&ciphertext.to_vec().into())).map(SharedSecret)
+        detached(py, || self.0.decapsulate(&ciphertext.to_vec().into())).map(SharedSecret)
     }
 
     /// Decrypts what the public key sealed under the same context.
@@ -83,7 +81,7 @@ impl KemKey {
         context: Option<&[u8]>,
         aad: Option<&[u8]>,
     ) -> PyResult<Vec<u8>> {
-        in_turn(py, sealed.len(), || {
+        detached(py, || {
             self.0.open_with_aad(&sealed, context.unwrap_or_default(), aad.unwrap_or_default())
         })
     }
@@ -105,7 +103,7 @@ impl KemPublicKey {
     #[staticmethod]
     fn from_bytes(py: Python<'_>, algorithm: &str, data: PyBackedBytes) -> PyResult<Self> {
         let algorithm = keys::named(algorithm, library::KemKey::algorithms())?;
-        in_turn(py, 0, || library::KemPublicKey::from_bytes(algorithm, &data)).map(Self)
+        detached(py, || library::KemPublicKey::from_bytes(algorithm, &data)).map(Self)
     }
 
     /// Writes the key as "pem", "der", "jwk" or "age".
@@ -127,7 +125,7 @@ impl KemPublicKey {
 
     /// Gives a ciphertext to send, and the fresh secret that the private key recovers from it.
     fn encapsulate<'py>(&self, py: Python<'py>) -> PyResult<(Bound<'py, PyBytes>, SharedSecret)> {
-        let (ciphertext, secret) = in_turn(py, 0, || self.0.encapsulate())?;
+        let (ciphertext, secret) = detached(py, || self.0.encapsulate())?;
         Ok((PyBytes::new(py, ciphertext.as_bytes()), SharedSecret(secret)))
     }
 
@@ -140,7 +138,7 @@ impl KemPublicKey {
         context: Option<&[u8]>,
         aad: Option<&[u8]>,
     ) -> PyResult<Vec<u8>> {
-        in_turn(py, message.len(), || {
+        detached(py, || {
             self.0.seal_with_aad(&message, context.unwrap_or_default(), aad.unwrap_or_default())
         })
     }

@@ -1,7 +1,8 @@
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::SystemTime;
 
+use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyBytes;
@@ -9,8 +10,7 @@ use qshield_crypto::keyring::{self as library, Entry};
 use qshield_crypto::{Error, KemKey, KeyId, SigningKey};
 
 use crate::keys::{self, Encoded};
-use crate::signature::{VerifyingKey, signing};
-use crate::turns::in_turn;
+use crate::signature::VerifyingKey;
 use crate::{detached, errors};
 
 /// Keys that take over from one another. The primary one seals or signs, and the others only open
@@ -157,7 +157,7 @@ impl Keyring {
         message: PyBackedBytes,
         context: Option<&[u8]>,
     ) -> PyResult<Vec<u8>> {
-        in_turn(py, message.len(), || self.ring().seal(&message, context.unwrap_or_default()))
+        detached(py, || self.ring().seal(&message, context.unwrap_or_default()))
     }
 
     /// Decrypts what the ring sealed, or what one of its keys sealed before it joined.
@@ -168,7 +168,7 @@ impl Keyring {
         sealed: PyBackedBytes,
         context: Option<&[u8]>,
     ) -> PyResult<Vec<u8>> {
-        in_turn(py, sealed.len(), || self.ring().open(&sealed, context.unwrap_or_default()))
+        detached(py, || self.ring().open(&sealed, context.unwrap_or_default()))
     }
 
     /// Signs with the primary key, and labels the signature with that key and its algorithm.
@@ -180,9 +180,7 @@ impl Keyring {
         context: Option<&[u8]>,
     ) -> PyResult<Vec<u8>> {
         let ring = self.ring();
-        signing(py, ring.primary().key().algorithm(), message.len(), || {
-            ring.sign(&message, context.unwrap_or_default())
-        })
+        detached(py, || ring.sign(&message, context.unwrap_or_default()))
     }
 
     /// Gives the key that signed, or raises InvalidSignature.
@@ -194,7 +192,7 @@ impl Keyring {
         signature: PyBackedBytes,
         context: Option<&[u8]>,
     ) -> PyResult<VerifyingKey> {
-        let verified = in_turn(py, message.len(), || {
+        let verified = detached(py, || {
             Ok(self.ring().verify(&message, context.unwrap_or_default(), &signature))
         })?;
         verified.map(VerifyingKey).map_err(errors::raise_unverified)
@@ -212,7 +210,7 @@ impl Keyring {
     }
 
     fn ring(&self) -> Arc<library::Keyring> {
-        self.present.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        self.present.lock().clone()
     }
 
     fn change(
@@ -234,7 +232,7 @@ impl Keyring {
         detached(py, || {
             let _turn = self.changing.lock();
             let ring = Arc::new(next(Arc::unwrap_or_clone(self.ring()))?);
-            *self.present.lock().unwrap_or_else(PoisonError::into_inner) = ring;
+            *self.present.lock() = ring;
             Ok(())
         })
     }

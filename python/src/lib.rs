@@ -9,7 +9,6 @@ mod kem;
 mod keyring;
 mod keys;
 mod signature;
-mod turns;
 
 use pyo3::prelude::*;
 

@@ -4,7 +4,6 @@ use pyo3::types::PyBytes;
 use qshield_crypto as library;
 
 use crate::keys::{self, Encoded};
-use crate::turns::in_turn;
 use crate::{detached, errors};
 
 /// A private key that signs.
@@ -74,9 +73,7 @@ impl SigningKey {
         message: PyBackedBytes,
         context: Option<&[u8]>,
     ) -> PyResult<Vec<u8>> {
-        signing(py, self.0.algorithm(), message.len(), || {
-            self.0.sign_with_context(&message, context.unwrap_or_default())
-        })
+        detached(py, || self.0.sign_with_context(&message, context.unwrap_or_default()))
     }
 
     fn __repr__(&self) -> String {
@@ -127,7 +124,7 @@ impl VerifyingKey {
         signature: PyBackedBytes,
         context: Option<&[u8]>,
     ) -> PyResult<()> {
-        in_turn(py, message.len(), || {
+        detached(py, || {
             Ok(self.0.verify_with_context(&message, context.unwrap_or_default(), &signature)?)
         })
     }
@@ -142,19 +139,5 @@ impl VerifyingKey {
 
     fn __repr__(&self) -> String {
         format!("{:?}", self.0)
-    }
-}
-
-/// SLH-DSA takes up to seconds to sign, which would hold up the short calls.
-pub(crate) fn signing(
-    py: Python<'_>,
-    algorithm: &library::Algorithm,
-    bytes: usize,
-    sign: impl Send + FnOnce() -> Result<Vec<u8>, library::Error>,
-) -> PyResult<Vec<u8>> {
-    if algorithm.name().starts_with("SLH-DSA") {
-        detached(py, sign)
-    } else {
-        in_turn(py, bytes, sign)
     }
 }

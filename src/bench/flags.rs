@@ -7,8 +7,8 @@ use clap::{Args, Subcommand, ValueEnum, value_parser};
 use qshield_bench::paths::Path;
 use qshield_bench::{Chain, MAX_CONCURRENCY, MAX_COUNT, Subject};
 use qshield_crypto::Algorithm;
+use qshield_net::address::UpstreamAddress;
 use qshield_plan::Primitive;
-use qshield_proxy::UpstreamAddress;
 use qshield_proxy::settings::{self, Mss};
 use qshield_tls::ServerName;
 

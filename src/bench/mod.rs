@@ -5,14 +5,17 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-pub(crate) use flags::BenchCommand;
 use flags::{Calibrate, Common, Handshake, Named, Own, Paths, Window};
+use qshield_base::files;
+use qshield_base::text::printable;
 use qshield_bench::handshake::{self, Server};
 use qshield_bench::{MAX_CONCURRENCY, Pace, Report, Subject, calibrate, paths, primitives, timing};
-use qshield_pki::{Credential, Trust, files};
-use qshield_proxy::UpstreamAddress;
+use qshield_net::address::UpstreamAddress;
+use qshield_pki::{Credential, Trust};
 
-use crate::output::{print_text, printable, save, table};
+use crate::output::{print_text, save, table};
+
+pub(crate) use flags::BenchCommand;
 
 impl BenchCommand {
     pub(crate) fn execute(self) -> Result<()> {

@@ -4,14 +4,16 @@ use std::collections::BTreeSet;
 use std::time::SystemTime;
 
 use anyhow::{Result, anyhow, ensure};
-pub(crate) use flags::CaCommand;
 use flags::{Common, Grant, Init, Issue, Publish, Revoke, Roll, RootKeyFlags, Sign};
+use qshield_base::text::printable;
 use qshield_pki::ca::{Ca, KeySource, Plan, Record, RootKey, Status};
 use qshield_pki::{Certificate, Claims, Reason, Request, Subject, SubjectName};
 use serde_json::{Value, json};
 
-use crate::output::{plain, printable};
+use crate::output::plain;
 use crate::{describe, passphrase};
+
+pub(crate) use flags::CaCommand;
 
 const ROOT_KEY: &str = "the root's key";
 

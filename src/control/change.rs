@@ -2,13 +2,14 @@
 
 use anyhow::{Result, bail};
 use clap::Args;
+use qshield_base::text::printable;
 use qshield_control::{Client, Rejected, label, labels};
 use qshield_tls::PolicySource;
 use serde_json::{Value, json};
 
 use super::follow::{self, Follow};
 use super::{items, lines, period, print_lines, rows};
-use crate::output::{Output, plain, printable};
+use crate::output::{Output, plain};
 
 #[derive(Args)]
 struct Choice {

@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
+use qshield_base::files;
 use qshield_control::plane::Folder;
 use qshield_control::{Client, evidence};
-use qshield_pki::files;
 use serde_json::{Value, json};
 
 use super::period::Period;

@@ -4,13 +4,14 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::Args;
+use qshield_base::text::printable;
 use qshield_control::{Client, label, labels};
 use qshield_proxy::settings;
 use serde_json::json;
 
 use super::follow::Follow;
 use super::{items, lines, print_lines};
-use crate::output::{Output, plain, printable};
+use crate::output::{Output, plain};
 
 #[derive(Args)]
 pub(super) struct Invite {

@@ -144,7 +144,7 @@ fn rows<const N: usize>(list: &Value, columns: [(&str, &str); N]) -> Vec<[String
 fn lines<const N: usize>(list: &Value, columns: [(&str, &str); N]) -> Vec<String> {
     let rows: Vec<_> = rows(list, columns)
         .into_iter()
-        .map(|row| row.map(|cell| crate::output::printable(&cell)))
+        .map(|row| row.map(|cell| qshield_base::text::printable(&cell)))
         .collect();
     crate::output::table(&rows).lines().map(str::to_owned).collect()
 }

@@ -11,7 +11,7 @@ use qshield_control::Address;
 use qshield_control::plane::{
     self, DatabaseUrl, MAX_CERTIFICATE_LIFETIME, MAX_EXPIRED_GRACE, Settings, Unattended,
 };
-use qshield_proxy::ListenAddress;
+use qshield_net::address::ListenAddress;
 use qshield_proxy::settings::{CertificateFiles, Conflict, IpNet, network};
 use serde_json::json;
 

@@ -5,17 +5,18 @@ use std::io::{self, IsTerminal, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
-pub(crate) use flags::KeyCommand;
 use flags::{Choice, Convert, Destination, Generate, Public};
+use qshield_base::files;
 use qshield_crypto::jwt::KeySet;
 use qshield_crypto::keyring::Keyring;
 use qshield_crypto::{Encoding, Key};
 use qshield_pki::ca::Passphrase;
-use qshield_pki::files;
 use serde_json::json;
 
 use crate::key_file::Held;
 use crate::{passphrase, streams};
+
+pub(crate) use flags::KeyCommand;
 
 impl KeyCommand {
     pub(crate) fn execute(self) -> Result<()> {

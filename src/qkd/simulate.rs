@@ -3,8 +3,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use clap::{Args, value_parser};
+use qshield_net::address::ListenAddress;
+use qshield_net::prepare_process;
 use qshield_proxy::settings::Conflict;
-use qshield_proxy::{ListenAddress, prepare_process};
 use qshield_qkd::SaeId;
 use qshield_qkd::simulator::{self, Fibre, MAX_STOCK, Settings, Site};
 

@@ -4,13 +4,15 @@ use std::time::SystemTime;
 
 use anyhow::{Result, bail};
 use clap::Args;
+use qshield_base::text::printable;
+use qshield_net::prepare_process;
 use qshield_pki::{Credential, Trust, Usage};
-use qshield_proxy::{prepare_process, settings};
+use qshield_proxy::settings;
 use qshield_qkd::{KEY_BITS, Manager, ManagerSettings, ManagerUrl, SaeId};
 use qshield_tls::{PolicySource, ServerName};
 use serde_json::json;
 
-use crate::output::{Output, printable};
+use crate::output::Output;
 
 #[derive(Args)]
 pub(crate) struct Status {

@@ -5,6 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
+use qshield_base::text::printable;
 use qshield_control::Client;
 use qshield_discover::{
     Change, Finding, Horizon, Pattern, Profile, Scan, Sites, Threshold, Years, report,
@@ -12,7 +13,7 @@ use qshield_discover::{
 use serde_json::json;
 
 use super::table;
-use crate::output::{check_savable, print_text, printable, save};
+use crate::output::{check_savable, print_text, save};
 
 /// Well inside the control plane's limit on a request.
 const BATCH_BYTES: usize = 128 << 10;

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use clap::Args;
+use qshield_base::text::printable;
 use qshield_discover::passive::Live;
 use qshield_discover::{Inventory, Sites};
 use qshield_proxy::settings;
@@ -14,7 +15,6 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::delivery::{Delivery, RiskFlags};
 use super::{PatternFlags, table};
-use crate::output::printable;
 
 #[derive(Args)]
 pub(crate) struct Watch {

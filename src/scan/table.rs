@@ -1,8 +1,9 @@
 //! A scan for a terminal.
 
+use qshield_base::text::printable;
 use qshield_discover::{Change, Finding, Outcome, Profile, Risk, Scan};
 
-use crate::output::{printable, table};
+use crate::output::table;
 
 /// The findings that get their reasons and advice. JSON and HTML have everyone's.
 const EXPLAINED: usize = 10;

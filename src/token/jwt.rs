@@ -117,10 +117,9 @@ impl Verify {
 
 fn text(path: &std::path::Path) -> Result<String> {
     let bytes = streams::read_all(path, 1 << 20, "a token is at most 64 KiB")?;
-    let text = String::from_utf8(bytes)
-        .ok()
+    let text = qshield_base::text::decode(&bytes)
         .with_context(|| format!("{}: save it as UTF-8", streams::name(path)))?;
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
+    Ok(text.into_owned())
 }
 
 fn claim(text: &str) -> Result<(String, String), &'static str> {

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::{Args, Subcommand, ValueEnum};
-use qshield_proxy::UpstreamAddress;
+use qshield_net::address::UpstreamAddress;
 use qshield_proxy::settings::{self, CertificateFiles, ClientTls, Revocation};
 use qshield_proxy::token::{Fetch, Keys, Login};
 use qshield_tls::{PolicySource, ServerName};

@@ -1,21 +1,16 @@
 //! Strict reading of the TOML files that operators write. Each error has its line.
 
 use std::fmt::Display;
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
+use crate::files::{FileError, read_text};
+
 const MAX_FILE_BYTES: u64 = 4 << 20;
 const MAX_DURATION: Duration = Duration::from_secs(366 * 24 * 60 * 60);
-
-/// A mistake in a file, as `FILE:LINE: what and how to mend it`.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct FileError(String);
 
 /// A table being read. It learns the valid keys from what is asked of it.
 pub struct Table<'a> {
@@ -31,14 +26,7 @@ pub fn read<T>(
     path: &Path,
     interpret: impl FnOnce(Table<'_>) -> Result<T, FileError>,
 ) -> Result<T, FileError> {
-    let mut text = String::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text))
-        .map_err(|error| FileError(format!("{}: can't read it: {error}", path.display())))?;
-    if text.len() as u64 > MAX_FILE_BYTES {
-        return Err(FileError(format!("{}: larger than the limit of 4 MiB", path.display())));
-    }
-    parse(path, &text, interpret)
+    parse(path, &read_text(path, MAX_FILE_BYTES)?, interpret)
 }
 
 /// As [`read`], for text already in memory.

@@ -30,9 +30,3 @@ pub(crate) fn system_time(time: Millis) -> SystemTime {
 pub(crate) fn date(time: Millis) -> String {
     humantime::format_rfc3339_seconds(system_time(time)).to_string()
 }
-
-/// A random time below `limit`, so that nodes don't all act at once.
-pub(crate) fn jitter(limit: Duration) -> Duration {
-    let random = qshield_pki::random().map_or(u16::MAX, u16::from_le_bytes);
-    limit.mul_f64(f64::from(random) / 65_536.0)
-}

@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use qshield_base::files;
 use qshield_crypto::SigningKey;
-use qshield_pki::files;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 

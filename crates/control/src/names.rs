@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
+use qshield_net::address::UpstreamAddress;
 use qshield_pki::{Holder, Label, SubjectName};
-use qshield_proxy::UpstreamAddress;
 use serde::{Deserialize, Serialize};
 
 /// What nodes and commands ask for in their hello.

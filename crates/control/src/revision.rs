@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
+use qshield_base::distinct;
 use qshield_crypto::SigningKey;
 use qshield_proxy::intercept::Addresses;
-use qshield_tls::{Policy, Session, distinct};
+use qshield_tls::{Policy, Session};
 use serde::{Deserialize, Serialize};
 
 use crate::clock::Millis;

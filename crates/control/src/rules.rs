@@ -1,8 +1,9 @@
 //! Which policy each node of a fleet has, which certificates follow from that, and which flows are
 //! protected.
 
+use qshield_base::distinct;
 use qshield_crypto::algorithm::{self, Algorithm};
-use qshield_tls::{Policy, distinct};
+use qshield_tls::Policy;
 use serde::{Deserialize, Serialize};
 
 use crate::flow::{Flow, Protection};

@@ -5,7 +5,8 @@ use std::str::FromStr;
 
 use anyhow::{Result, anyhow};
 use base64ct::{Base64UrlUnpadded, Encoding};
-use qshield_pki::{PublicKey, Trust, files};
+use qshield_base::files;
+use qshield_pki::{PublicKey, Trust};
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 

@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use ipnet::IpNet;
-use qshield_base::toml_file::{self, FileError, Table};
+use qshield_base::files::FileError;
+use qshield_base::toml_file::{self, Table};
 use qshield_pki::Label;
 use regex::bytes::RegexBuilder;
 

@@ -2,6 +2,7 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use aws_lc_rs::digest::{Context, SHA256};
+use qshield_base::files;
 use qshield_crypto::Algorithm;
 use rustls_pki_types::{CertificateDer, ServerName};
 use x509_cert::certificate::{CertificateInner, Raw, Version};
@@ -18,7 +19,7 @@ use x509_cert::name::Name;
 
 use crate::public_key::{known, name_of};
 use crate::{
-    Claims, Error, IssuerId, PublicKey, Rejection, Serial, SubjectName, Usage, files, pem, signed,
+    Claims, Error, IssuerId, PublicKey, Rejection, Serial, SubjectName, Usage, pem, signed,
 };
 
 /// A parsed certificate. Parsing says nothing about whether it is trusted.
@@ -31,7 +32,8 @@ pub struct Certificate {
 impl Certificate {
     /// Every certificate in a file, in order. There is at least one.
     pub fn load_all(path: &Path) -> Result<Vec<Self>, Error> {
-        Self::parse_all(&files::read(path, files::MAX_BYTES)?).map_err(|why| Error::file(path, why))
+        Self::parse_all(&files::read(path, crate::MAX_FILE_BYTES)?)
+            .map_err(|why| Error::file(path, why))
     }
 
     pub fn parse_all(bytes: &[u8]) -> Result<Vec<Self>, String> {

@@ -2,10 +2,11 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use qshield_base::files;
 use qshield_crypto::{Algorithm, Encoding, SigningKey};
 use zeroize::Zeroizing;
 
-use crate::{Certificate, Error, Rejection, Usage, files, pem};
+use crate::{Certificate, Error, Rejection, Usage, pem};
 
 /// A TLS handshake message stops at 64 KiB; this leaves room for its framing.
 const MAX_CHAIN_BYTES: usize = 63 << 10;
@@ -130,7 +131,8 @@ impl Credential {
 }
 
 pub fn load_key(path: &Path) -> Result<SigningKey, Error> {
-    pem::decode_key(&files::read(path, files::MAX_BYTES)?).map_err(|why| Error::file(path, why))
+    pem::decode_key(&files::read(path, crate::MAX_FILE_BYTES)?)
+        .map_err(|why| Error::file(path, why))
 }
 
 pub fn key_pem(key: &SigningKey) -> Result<Zeroizing<String>, Error> {

@@ -5,8 +5,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use qshield_base::files;
+
 use crate::revocation::MAX_FILE_BYTES;
-use crate::{CrlFile, CrlId, Error, Serial, SignedCrl, files};
+use crate::{CrlFile, CrlId, Error, Serial, SignedCrl};
 
 const FORMAT: u32 = 1;
 /// Beside a CRL, a line for each revocation that it has dropped: the serial, and seconds since 1970.
@@ -45,7 +47,7 @@ impl CrlArchive {
         if !crl.dropped.is_empty() {
             files::write_public(&path.with_extension(DROPPED), &write_dropped(&crl.dropped))?;
         }
-        files::write_public(&path, &crl.crl.to_pem()?)
+        Ok(files::write_public(&path, &crl.crl.to_pem()?)?)
     }
 
     /// `like` gives the CA that must have signed it.

@@ -1,11 +1,13 @@
 use std::fmt::Display;
-use std::path::{Path, PathBuf};
+use std::path::Path;
+
+use qshield_base::files::FileError;
 
 /// A failure to read or make a certificate or key. It never quotes a key.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("{}: {problem}", path.display())]
-    File { path: PathBuf, problem: String },
+    #[error(transparent)]
+    File(#[from] FileError),
     #[error("{0}")]
     Key(#[from] qshield_crypto::Error),
     #[error("can't encode the certificate: {0}")]
@@ -18,7 +20,7 @@ pub enum Error {
 
 impl Error {
     pub(crate) fn file(path: &Path, problem: impl Display) -> Self {
-        Self::File { path: path.to_owned(), problem: problem.to_string() }
+        FileError::new(path, problem).into()
     }
 }
 

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use pkcs8::PrivateKeyInfoRef;
+use qshield_base::files;
 use qshield_crypto::algorithm::Purpose;
 use qshield_crypto::{KemKey, Key, SigningKey};
 use x509_cert::der::Decode;
@@ -10,7 +11,7 @@ use x509_cert::der::asn1::Any;
 use x509_cert::der::oid::db::rfc5912::ID_RSASSA_PSS;
 
 use crate::public_key::{identifying_oid, known, name_of};
-use crate::{Certificate, Crl, Error, PublicKey, Request, files, pem, request, revocation};
+use crate::{Certificate, Crl, Error, PublicKey, Request, pem, request, revocation};
 
 /// Everything in a file. It holds nothing secret.
 #[derive(Debug, Default)]

@@ -11,7 +11,7 @@ mod crl_archive;
 mod crl_scope;
 mod error;
 mod examine;
-pub mod files;
+
 mod inspect;
 mod lineage;
 mod local_ca;
@@ -42,3 +42,6 @@ pub use request::Request;
 pub use revocation::{CrlFile, CrlId, SignedCrl};
 pub use subject::{Subject, SubjectName, Usage};
 pub use trust::{Trust, Verified};
+
+/// Twenty times a system's whole CA bundle.
+const MAX_FILE_BYTES: u64 = 4 << 20;

@@ -4,10 +4,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use qshield_base::files;
 use qshield_crypto::{Algorithm, algorithm};
 
 use crate::authority::random;
-use crate::{Authority, Credential, Error, SubjectName, Trust, Usage, files};
+use crate::{Authority, Credential, Error, SubjectName, Trust, Usage};
 
 const FORMAT: u32 = 1;
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
@@ -139,7 +140,7 @@ fn publish(path: &Path, pem: &str) -> Result<(), Error> {
     if fs::read(path).is_ok_and(|old| old == pem.as_bytes()) {
         Ok(())
     } else {
-        files::write_public(path, pem)
+        Ok(files::write_public(path, pem)?)
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use qshield_base::files;
 use x509_cert::der::Decode;
 use x509_cert::der::oid::AssociatedOid;
 use x509_cert::der::oid::db::rfc4519::COMMON_NAME;
@@ -10,7 +11,7 @@ use x509_cert::name::Name;
 use x509_cert::request::{CertReq, ExtensionReq};
 
 use crate::public_key::name_of;
-use crate::{Error, PublicKey, Rejection, SubjectName, files, pem, signed};
+use crate::{Error, PublicKey, Rejection, SubjectName, pem, signed};
 
 pub(crate) const LABELS: [&str; 2] = ["CERTIFICATE REQUEST", "NEW CERTIFICATE REQUEST"];
 
@@ -31,7 +32,7 @@ pub struct Request {
 impl Request {
     /// Reads a file with one request, which its own key must have signed.
     pub fn load(path: &Path) -> Result<Self, Error> {
-        let bytes = files::read(path, files::MAX_BYTES)?;
+        let bytes = files::read(path, crate::MAX_FILE_BYTES)?;
         let parse = || match <[Self; 1]>::try_from(Self::parse_all(&bytes)?) {
             Ok([request]) => request.verify().map(|()| request).map_err(|why| why.to_string()),
             Err(several) => Err(format!("{} requests in it; keep one to a file", several.len())),

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use crate::{
-    BACKDATE, Certificate, Crl, Error, IssuerId, Link, Rejection, Serial, files, pem, signed,
-};
+use qshield_base::files;
+
+use crate::{BACKDATE, Certificate, Crl, Error, IssuerId, Link, Rejection, Serial, pem, signed};
 
 /// About a million entries.
 pub(crate) const MAX_FILE_BYTES: u64 = 64 << 20;

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
 
-use qshield_base::toml_file::{self, FileError, Table};
+use qshield_base::files::FileError;
+use qshield_base::toml_file::{self, Table};
 use serde_json::json;
 
 use crate::primitive::{Operation, Primitive};

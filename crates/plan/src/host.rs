@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::rc::Rc;
 
-use qshield_base::toml_file::FileError;
+use qshield_base::files::FileError;
 
 use crate::calibration::Calibration;
 

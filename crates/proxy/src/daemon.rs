@@ -5,13 +5,14 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
+use qshield_net::address::ListenAddress;
+use qshield_net::prepare_process;
 use qshield_pki::LocalCa;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{error, info, warn};
 
-use crate::config::address::ListenAddress;
 use crate::config::settings::{InitialWindow, Process};
 use crate::intercept::reconciler::FirewallReconciler;
 use crate::io::inherited;
@@ -22,7 +23,6 @@ use crate::load::reload::{self, Schedule, Source};
 use crate::load::watched::Watched;
 use crate::load::window_advice;
 use crate::node::{Agent, ConfigUpdate, Store, UpdateReceiver};
-use crate::process::prepare_process;
 use crate::server::admin;
 use crate::server::gateway::Gateway;
 use crate::state::context::GatewayContext;

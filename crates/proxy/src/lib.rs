@@ -14,23 +14,20 @@ mod io;
 mod link;
 mod load;
 pub mod node;
-mod process;
+
 mod server;
 mod state;
 mod telemetry;
-mod token_bucket;
+
 mod tracker;
 mod upstream;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-pub use config::address::{ListenAddress, UpstreamAddress, source_of};
 pub use config::settings;
 pub use daemon::{run, run_in_place};
 pub use io::inherited::claim_inherited_sockets;
 pub use load::reload::{Checked, Source, check};
 pub use node as steering;
-pub use process::prepare_process;
+
 pub use telemetry::usage as tally;
 
 /// Bearer tokens, for the commands that make their keys and fetch them.
@@ -38,9 +35,4 @@ pub mod token {
     pub use crate::auth::token::Granted;
     pub use crate::auth::token_keys::Keys;
     pub use crate::load::token_fetch::{Fetch, Login};
-}
-
-/// One task's panic mustn't take every other connection with it.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -8,13 +8,13 @@ use anyhow::{Context, Result, bail};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinHandle;
 
+use crate::state::context::GatewayContext;
+use crate::tracker::Tracker;
+
 pub use crate::load::endpoints::{Endpoint, Outline};
 pub use crate::load::fleet_config::Provision;
-use crate::lock;
-use crate::state::context::GatewayContext;
 pub use crate::telemetry::node_status::Standing;
 pub use crate::telemetry::usage::Chain;
-use crate::tracker::Tracker;
 
 /// A dial that takes longer is stuck, and mustn't hold up a rollout.
 const OLD_DIALS_TIMEOUT: Duration = Duration::from_secs(1);
@@ -73,7 +73,7 @@ impl Steering {
 
     pub fn publish(&self, standing: Standing) {
         self.shared.metrics.stand(&standing);
-        *lock(&self.shared.standing) = Some(standing);
+        *self.shared.standing.lock() = Some(standing);
     }
 }
 

@@ -2,6 +2,7 @@
 
 use base64ct::{Base64, Base64Unpadded, Encoding};
 use hyper::StatusCode;
+use qshield_base::text::sanitize;
 use serde_json::Value;
 use zeroize::Zeroizing;
 
@@ -111,14 +112,11 @@ fn without_keys(text: &str) -> String {
     masked.flatten().collect()
 }
 
-/// Makes a stranger's words fit for a log.
+/// Makes a peer's text fit for a log.
 pub(crate) fn one_line(text: &str) -> String {
     let words = text.split_whitespace().collect::<Vec<_>>().join(" ");
-    let is_plain = |one: char| one == ' ' || one.is_ascii_graphic() || one.is_alphanumeric();
-    let mut characters = words.chars().map(|one| if is_plain(one) { one } else { '?' });
-    let mut line: String = characters.by_ref().take(MAX_QUOTED_CHARACTERS).collect();
-    line.extend(characters.next().map(|_| '…'));
-    line
+    let ellipsis = if words.chars().count() > MAX_QUOTED_CHARACTERS { "…" } else { "" };
+    sanitize(&words, MAX_QUOTED_CHARACTERS) + ellipsis
 }
 
 #[cfg(test)]

@@ -1,8 +1,9 @@
 //! Remembers keys by their hashes, so that a faulty key manager can't make us use one twice.
 
-use std::sync::{LazyLock, Mutex};
+use std::sync::LazyLock;
 
 use aws_lc_rs::digest::{Context, SHA256};
+use parking_lot::Mutex;
 
 use crate::recent::Recent;
 use crate::{Key, ManagerUrl};

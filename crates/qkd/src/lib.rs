@@ -12,8 +12,6 @@ pub mod simulator;
 mod url;
 mod wire;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 pub use ids::{KeyId, SaeId};
 pub use manager::{Error, Manager, ManagerSettings};
 pub use url::ManagerUrl;
@@ -23,9 +21,3 @@ pub type Key = zeroize::Zeroizing<[u8; 32]>;
 
 /// The size of a [`Key`], as the standard counts.
 pub const KEY_BITS: u64 = 256;
-
-type AnyError = Box<dyn std::error::Error + Send + Sync>;
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

@@ -3,11 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use http_body_util::{BodyExt, LengthLimitError, Limited};
-use hyper::client::conn::http1;
+use http_body_util::LengthLimitError;
 use hyper::header::{ACCEPT, HOST};
 use hyper::{Request, StatusCode};
-use hyper_util::rt::TokioIo;
+use qshield_net::{BoxError, http1};
 use qshield_pki::{Credential, Trust};
 use qshield_tls::{
     Client, ClientSettings, Failure, Policy, ServerName, Session, SetupError, TlsStream,
@@ -18,7 +17,7 @@ use zeroize::Zeroizing;
 
 use crate::answer::{self, Call};
 use crate::ledger::{LEDGER, Receipt};
-use crate::{AnyError, KEY_BITS, Key, KeyId, ManagerUrl, SaeId, Status, lock};
+use crate::{KEY_BITS, Key, KeyId, ManagerUrl, SaeId, Status};
 
 /// For an answer's head, and again for its body.
 const MAX_ANSWER_BYTES: usize = 64 << 10;
@@ -96,7 +95,7 @@ impl Manager {
     ) -> Result<(KeyId, Key), Error> {
         let (body, _) = self.call(call, peer).await?;
         let (id, key) = answer::key(&body, call).map_err(|problem| self.error(&problem))?;
-        if !lock(&LEDGER).admit(&key, receipt, &self.url) {
+        if !LEDGER.lock().admit(&key, receipt, &self.url) {
             return Err(self.error(
                 "it sent a key that was handed out before, and no key is used twice; report that \
                  to whoever runs it",
@@ -149,24 +148,13 @@ impl Manager {
         &self,
         stream: TlsStream<TcpStream>,
         path: &str,
-    ) -> Result<(StatusCode, Body), AnyError> {
+    ) -> Result<(StatusCode, Body), BoxError> {
         let request = Request::get(path).header(HOST, &self.url.authority);
-        let request = request.header(ACCEPT, "application/json").body(String::new())?;
-        let (mut sender, connection) = http1::Builder::new()
-            .max_header_size(MAX_ANSWER_BYTES)
-            .handshake(TokioIo::new(stream))
-            .await?;
-        let exchange = async move {
-            let (head, body) = sender.send_request(request).await?.into_parts();
-            let body = Limited::new(body, MAX_ANSWER_BYTES).collect().await?;
-            Ok::<_, AnyError>((head.status, body.to_bytes()))
-        };
-        match tokio::join!(exchange, connection) {
-            // With the connection gone, this takes over hyper's buffer and so wipes it too.
-            (Ok((code, body)), _) => Ok((code, Zeroizing::new(body.into()))),
-            (Err(_), Err(cause)) => Err(cause.into()),
-            (Err(error), Ok(())) => Err(error),
-        }
+        let request = request.header(ACCEPT, "application/json").body(Default::default())?;
+        let (code, body) =
+            http1::Client::new(stream).await?.send(request, MAX_ANSWER_BYTES).await?;
+        // With the client dropped, this takes over hyper's buffer and so wipes it too.
+        Ok((code, Zeroizing::new(body.into())))
     }
 
     fn error(&self, problem: &str) -> Error {

@@ -1,10 +1,10 @@
 //! What a client offered, and what a policy makes of it.
 
+use qshield_base::distinct;
 use qshield_crypto::algorithm::{self, Algorithm, Purpose};
-
 use serde::{Deserialize, Serialize};
 
-use crate::{Policy, Suite, Version, credentials, distinct, list};
+use crate::{Policy, Suite, Version, credentials, list};
 
 /// Real clients list a few dozen at most; a hostile one could list thousands.
 const MAX_NAMES: usize = 64;

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
-use qshield_base::toml_file::{FileError, suggestion};
+use qshield_base::files::FileError;
+use qshield_base::toml_file::suggestion;
 use qshield_crypto::Algorithm;
 use qshield_crypto::algorithm::{self as alg, same_name};
 

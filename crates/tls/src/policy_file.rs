@@ -3,12 +3,14 @@
 use std::path::Path;
 use std::time::Duration;
 
-use qshield_base::toml_file::{self, FileError, Table, suggestion};
+use qshield_base::distinct;
+use qshield_base::files::FileError;
+use qshield_base::toml_file::{self, Table, suggestion};
 use qshield_crypto::Algorithm;
 use qshield_crypto::algorithm::{self, Purpose, same_name};
 
 use crate::provider::{Suite, TLS13_SUITES};
-use crate::{Policy, Version, distinct, list};
+use crate::{Policy, Version, list};
 
 pub(crate) fn read(path: &Path) -> Result<Policy, FileError> {
     toml_file::read(path, |table| parse(table, path))

@@ -1,12 +1,12 @@
 //! A policy as a control plane sends and stores it: spelt out, with no base to extend.
 
-use qshield_base::toml_file;
+use qshield_base::{distinct, toml_file};
 use qshield_crypto::Algorithm;
 use qshield_crypto::algorithm::Purpose;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use crate::policy_file::{secondary, session_age, suite, usable};
-use crate::{Policy, Version, distinct};
+use crate::{Policy, Version};
 
 const MAX_NAME_BYTES: usize = 255;
 

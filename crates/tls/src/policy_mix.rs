@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
+use qshield_base::distinct;
 use qshield_crypto::Algorithm;
 use qshield_crypto::algorithm::{SLH_DSA_SHA2_128F, X25519HQC3};
 
-use crate::distinct;
 use crate::provider::AES_256_GCM;
 use crate::{Policy, Version};
 

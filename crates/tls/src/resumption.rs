@@ -3,9 +3,10 @@
 //! Each new ticket carries the first handshake's chain forward, so rustls alone would let a peer
 //! resume for ever. Both stores here belong to one set of settings and die with it.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use parking_lot::{Mutex, MutexGuard};
 use qshield_crypto::Algorithm;
 use rustls::NamedGroup;
 use rustls::client::{ClientSessionStore, Tls12ClientSessionValue, Tls13ClientSessionValue};
@@ -109,7 +110,7 @@ impl Memory {
     }
 
     fn state(&self) -> MutexGuard<'_, Remembered> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock()
     }
 }
 

@@ -48,7 +48,7 @@ struct Spent {
 
 impl Lab {
     pub(super) fn start(suites: &[Suite]) -> Result<Self> {
-        let runtime = qshield_proxy::prepare_process(Some(1))?;
+        let runtime = qshield_net::prepare_process(Some(1))?;
         let backend = runtime.block_on(async { start_backend() })?;
         let cases =
             suites.iter().map(|suite| Case::start(suite, backend)).collect::<Result<Vec<_>>>()?;

@@ -8,8 +8,8 @@ use std::time::Duration;
 use anyhow::{Error, Result};
 use gateway::Lab;
 use operations::Timer;
+use qshield_base::distinct;
 use qshield_plan::{Calibration, Primitive, Role, Suite};
-use qshield_tls::distinct;
 use serde_json::json;
 
 use crate::machine;

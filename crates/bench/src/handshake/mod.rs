@@ -9,10 +9,10 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use client::Bytes;
-pub(crate) use client::Dialler;
+use qshield_base::distinct;
 use qshield_crypto::algorithm::{Algorithm, X25519};
 use qshield_pki::{Credential, Trust};
-use qshield_tls::{ServerName, distinct};
+use qshield_tls::ServerName;
 use serde_json::{Value, json};
 
 use crate::chain::{Chain, Issued, NAME};
@@ -21,6 +21,8 @@ use crate::gateway::{Gateway, Setup, start_backend};
 use crate::load::{Pace, Run};
 use crate::machine::{self, cpu_time};
 use crate::report::{Plot, Report};
+
+pub(crate) use client::Dialler;
 
 /// The cases take turns, so that a drifting machine favours none.
 const LEAST_ROUNDS: u32 = 5;
@@ -70,7 +72,7 @@ pub fn run(plan: &Plan) -> Result<Report> {
         plan.pace.rate.is_none_or(|rate| rate * plan.pace.duration.as_secs_f64() >= rounds.into()),
         "each case needs {rounds} connections or more; raise `--rate` or `--duration`"
     );
-    qshield_proxy::prepare_process(Some(plan.threads))?.block_on(async {
+    qshield_net::prepare_process(Some(plan.threads))?.block_on(async {
         let mut issued = Vec::new();
         let mut cases = plan.cases(&mut issued)?;
         let progress = machine::progress(cases.len() * (rounds as usize + 1));

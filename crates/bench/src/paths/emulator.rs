@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use rustix::event::{PollFd, PollFlags, poll};
@@ -55,7 +55,7 @@ impl Emulator<'_> {
                 Ok(_) | Err(rustix::io::Errno::INTR) => {}
                 Err(error) => return Err(error.into()),
             }
-            let flows = &mut *self.flows.lock().unwrap_or_else(PoisonError::into_inner);
+            let flows = &mut *self.flows.lock();
             // All that was sent is taken before anything is delivered, or it would seem an answer.
             for (from, lane) in lanes.iter_mut().enumerate() {
                 loop {

@@ -5,16 +5,14 @@ mod flows;
 mod path;
 
 use std::net::Ipv4Addr;
-use std::sync::PoisonError;
 use std::sync::atomic::Ordering;
 use std::{fs, thread};
 
 use anyhow::{Context, Result, anyhow};
 use emulator::Emulator;
 use flows::Flow;
-pub use path::Path;
+use qshield_base::distinct;
 use qshield_crypto::algorithm::{Algorithm, X25519};
-use qshield_tls::distinct;
 use serde_json::{Value, json};
 
 use crate::chain::{Chain, Issued};
@@ -22,6 +20,8 @@ use crate::gateway::{Setup, first_byte, start_backend};
 use crate::load::{Pace, Run};
 use crate::report::{Plot, Report};
 use crate::stats::Samples;
+
+pub use path::Path;
 
 /// From the range that is set aside for benchmarks.
 const CLIENT: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
@@ -129,7 +129,7 @@ impl Case<'_> {
             is_mutual: plan.is_mutual,
             flags: &flags,
         };
-        let runtime = qshield_proxy::prepare_process(Some(1))?;
+        let runtime = qshield_net::prepare_process(Some(1))?;
         let _in_runtime = runtime.enter();
         let server_end = enter(SERVER, CLIENT)?;
         let server = setup.serve(SERVER, start_backend()?, None)?;
@@ -142,7 +142,7 @@ impl Case<'_> {
             flows: Default::default(),
             is_over: false.into(),
         };
-        let take_flows = || emulator.flows.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let take_flows = || emulator.flows.lock().take();
         thread::scope(|scope| {
             let carrying = scope.spawn(|| emulator.run(plan.seed));
             let drive = |pace: Pace| runtime.block_on(pace.drive(|| first_byte(client.address)));

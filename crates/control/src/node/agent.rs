@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, anyhow, bail};
+use qshield_base::text::sanitize;
 use qshield_crypto::SigningKey;
 use qshield_pki::{Certificate, Credential, Trust};
 use qshield_proxy::steering::{Provision, Standing, Steering};
@@ -23,7 +24,7 @@ use crate::names::{Labels, Member};
 use crate::revision::Verified;
 use crate::rules::{Algorithms, STANDBY};
 use crate::wire::{self, Directive, FromPlane, Proof, Request, Status, Wire};
-use crate::{Address, clock, plain};
+use crate::{Address, clock};
 
 pub(super) struct Node<'a> {
     pub(super) identity: Identity,
@@ -301,9 +302,9 @@ impl<'a> Node<'a> {
             match timeout(HANDSHAKE_PATIENCE, wire.receive()).await.context("no answer")?? {
                 FromPlane::Issued(issued) => issued,
                 FromPlane::Refused(why) if has_proof && !self.has_started() => {
-                    bail!(Gone(plain(&why, 1000)))
+                    bail!(Gone(sanitize(&why, 1000)))
                 }
-                FromPlane::Refused(why) => bail!(plain(&why, 1000)),
+                FromPlane::Refused(why) => bail!(sanitize(&why, 1000)),
                 _ => bail!("the control plane's answer makes no sense"),
             };
         let (mut wallet, folder, member) =

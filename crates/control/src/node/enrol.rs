@@ -4,8 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use qshield_base::files;
+use qshield_base::text::sanitize;
 use qshield_crypto::SigningKey;
-use qshield_pki::{files, key_pem, load_key};
+use qshield_pki::{key_pem, load_key};
 use qshield_tls::Failure;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
@@ -17,7 +19,7 @@ use crate::channel::{Dialler, HANDSHAKE_PATIENCE};
 use crate::rules::STANDBY;
 use crate::token::Kind;
 use crate::wire::{self, FromPlane, Request, Wire};
-use crate::{Token, plain, sha256};
+use crate::{Token, sha256};
 
 /// Long enough for a control plane that was started at the same time.
 pub(super) const FIRST_CONTACT: Duration = Duration::from_secs(20);
@@ -46,7 +48,7 @@ pub(super) async fn enrol(token: &Token, folder: &Folder) -> Result<()> {
             (member, control_roots, issued, directive)
         }
         FromPlane::Refused(why) => {
-            bail!("the control plane refused to enrol {}: {}", token.name, plain(&why, 1000))
+            bail!("the control plane refused to enrol {}: {}", token.name, sanitize(&why, 1000))
         }
         _ => bail!("the control plane's answer makes no sense"),
     };

@@ -4,8 +4,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use qshield_pki::files;
-use qshield_tls::distinct;
+use qshield_base::{distinct, files};
 use serde::{Deserialize, Serialize};
 
 use crate::names::Member;

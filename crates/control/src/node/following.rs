@@ -4,8 +4,10 @@ use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail};
+use qshield_base::backoff::jitter;
+use qshield_base::distinct;
+use qshield_base::text::sanitize;
 use qshield_proxy::intercept::can_be_intercepted;
-use qshield_tls::distinct;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, interval_at, sleep, sleep_until, timeout};
 use tracing::{info, warn};
@@ -17,7 +19,7 @@ use super::{Gone, outbox};
 use crate::channel::HANDSHAKE_PATIENCE;
 use crate::names::MAX_ADDRESSES;
 use crate::wire::{self, Description, Directive, FromNode, FromPlane, Request, Wire};
-use crate::{Address, clock, plain};
+use crate::{Address, clock};
 
 /// How long a start waits to hear of a newer revision before it opens on the stored one.
 const CATCH_UP: Duration = Duration::from_secs(2);
@@ -75,7 +77,7 @@ impl Node<'_> {
             self.outbox.tick(self.revision(), false);
             self.complain(&error, &mut complaint);
             let pause = FIRST_PAUSE.saturating_mul(1 << rounds.min(10)).min(LONGEST_PAUSE);
-            sleep(pause / 2 + clock::jitter(pause / 2)).await;
+            sleep(pause / 2 + jitter(pause / 2)).await;
         }
     }
 
@@ -107,7 +109,7 @@ impl Node<'_> {
         wire.send(&Request::Attach { member, held }).await?;
         match timeout(HANDSHAKE_PATIENCE, wire.receive()).await.context("no answer")?? {
             FromPlane::Directive(directive) => Ok((wire, directive)),
-            FromPlane::Refused(why) => bail!(plain(&why, 1000)),
+            FromPlane::Refused(why) => bail!(sanitize(&why, 1000)),
             _ => bail!("the control plane's answer makes no sense"),
         }
     }
@@ -125,8 +127,7 @@ impl Node<'_> {
         let mut addresses = host_addresses();
         let (mut outline, mut stopping) =
             (self.steering.outline.clone(), self.steering.stopping.clone());
-        let mut ticks =
-            interval_at(Instant::now() + clock::jitter(outbox::INTERVAL), outbox::INTERVAL);
+        let mut ticks = interval_at(Instant::now() + jitter(outbox::INTERVAL), outbox::INTERVAL);
         ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         let (mut told_status, mut told_description) = (None, None);
         let (mut heard, mut renew_after, mut is_stopping) = (Instant::now(), Instant::now(), false);

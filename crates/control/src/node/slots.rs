@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use qshield_pki::files;
+use qshield_base::files;
 use serde::{Deserialize, Serialize};
 
 use super::folder::Folder;

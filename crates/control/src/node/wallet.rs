@@ -4,8 +4,9 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use qshield_base::files;
 use qshield_crypto::{Algorithm, SigningKey};
-use qshield_pki::{BACKDATE, Certificate, Credential, Holder, Trust, files};
+use qshield_pki::{BACKDATE, Certificate, Credential, Holder, Trust};
 
 use super::folder::Folder;
 use crate::names::Member;

@@ -116,7 +116,7 @@ impl Plane {
         let row: Option<(String, Millis, String)> = fetch_optional!(
             db,
             "SELECT role, expires_at, seal FROM grants WHERE name = $1 AND expires_at > $2",
-            crate::plain(&token.name, 64),
+            qshield_base::text::sanitize(&token.name, 64),
             clock::now()
         );
         let row = row.filter(|(role, expires_at, seal)| {

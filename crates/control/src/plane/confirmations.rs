@@ -1,10 +1,11 @@
 //! Writing what nodes confirm, many to a transaction.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use parking_lot::Mutex;
 use qshield_pki::Holder;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
@@ -12,8 +13,8 @@ use tokio::time::{sleep, timeout};
 use super::Plane;
 use super::store::{execute, for_holders};
 use super::upkeep::Trouble;
+use crate::clock;
 use crate::wire::Status;
-use crate::{clock, lock};
 
 /// How soon one replica sees what another has written.
 const SHARED_POLL: Duration = Duration::from_millis(20);
@@ -34,12 +35,12 @@ struct Pending {
 
 impl Confirmations {
     pub(super) fn add(&self, holder: Holder, status: Status) {
-        lock(&self.pending).entry(holder).or_default().status = Some(status);
+        self.pending.lock().entry(holder).or_default().status = Some(status);
         self.wake.notify_one();
     }
 
     pub(super) fn leave(&self, holder: Holder) {
-        lock(&self.pending).entry(holder).or_default().has_left = true;
+        self.pending.lock().entry(holder).or_default().has_left = true;
         self.wake.notify_one();
     }
 }
@@ -58,12 +59,12 @@ pub(super) async fn keep_writing(plane: Arc<Plane>) {
 async fn write(plane: &Plane) -> Result<()> {
     let head = plane.head();
     let may_time_out = head.is_forced && !head.is_finished;
-    if lock(&plane.confirmations.pending).is_empty() && !may_time_out {
+    if plane.confirmations.pending.lock().is_empty() && !may_time_out {
         return Ok(());
     }
     // Taken only once it is our turn, so that the batch is as large as it can be.
     let mut tx = plane.store.write().await?;
-    let batch = std::mem::take(&mut *lock(&plane.confirmations.pending));
+    let batch = std::mem::take(&mut *plane.confirmations.pending.lock());
     let written = async {
         let (mut alike, mut left, now) =
             (HashMap::<&Status, Vec<String>>::new(), Vec::new(), clock::now());
@@ -71,7 +72,7 @@ async fn write(plane: &Plane) -> Result<()> {
             if let Some(status) = status {
                 alike.entry(status).or_default().push(holder.to_string());
             }
-            if *has_left && !lock(&plane.sessions).contains_key(holder) {
+            if *has_left && !plane.sessions.lock().contains_key(holder) {
                 left.push(holder.to_string());
             }
         }
@@ -96,7 +97,7 @@ async fn write(plane: &Plane) -> Result<()> {
     };
     let result = written.await;
     if result.is_err() {
-        let mut pending = lock(&plane.confirmations.pending);
+        let mut pending = plane.confirmations.pending.lock();
         for (holder, old) in batch {
             let entry = pending.entry(holder).or_default();
             entry.status = entry.status.take().or(old.status);

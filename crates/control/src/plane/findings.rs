@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use qshield_base::text::sanitize;
 use qshield_discover::{Finding, Risk, Source, Status};
 use serde::Serialize;
 
@@ -10,7 +11,7 @@ use super::store::{Connection, execute, fetch_all, fetch_one};
 use super::traffic::NO_TENANT;
 use super::{Plane, refuse};
 use crate::clock::{self, DAY, Millis};
-use crate::{plain, sha256};
+use crate::sha256;
 
 /// After it was last sent.
 pub(super) const KEPT: Millis = 90 * DAY;
@@ -69,7 +70,7 @@ impl Plane {
                 "INSERT INTO findings VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT (id) DO UPDATE \
                  SET tenant = $2, risk = $3, status = $4, seen_at = $5, sent_at = $6, body = $7 WHERE findings.seen_at <= $5",
                 own_id,
-                plain(finding.tenant.as_deref().unwrap_or(NO_TENANT), 64),
+                sanitize(finding.tenant.as_deref().unwrap_or(NO_TENANT), 64),
                 rank(finding.risk),
                 finding.status.name(),
                 finding.last_seen.map_or(now, |time| time.as_millisecond().min(now)),
@@ -110,7 +111,7 @@ pub(super) async fn worst(
     let rows: Vec<(String,)> = fetch_all!(
         db,
         "SELECT body FROM findings WHERE $1 = '' OR tenant = $1 ORDER BY risk DESC, seen_at DESC, id LIMIT $2",
-        plain(tenant.unwrap_or_default(), 64),
+        sanitize(tenant.unwrap_or_default(), 64),
         limit
     );
     rows.iter().map(|(body,)| Ok(serde_json::from_str(body)?)).collect()
@@ -136,7 +137,7 @@ pub(super) async fn by_tenant(db: &mut Connection, tenant: Option<&str>) -> Resu
     let rows: Vec<(String, i64, String, i64)> = fetch_all!(
         db,
         "SELECT tenant, risk, status, COUNT(*) FROM findings WHERE $1 = '' OR tenant = $1 GROUP BY 1, 2, 3 ORDER BY 2 DESC LIMIT $2",
-        plain(tenant.unwrap_or_default(), 64),
+        sanitize(tenant.unwrap_or_default(), 64),
         MAX_TENANT_ROWS
     );
     let mut tenants = BTreeMap::<String, Tenant>::new();

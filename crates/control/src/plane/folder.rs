@@ -4,7 +4,8 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use qshield_pki::{Credential, Trust, files};
+use qshield_base::files;
+use qshield_pki::{Credential, Trust};
 
 use super::keys;
 use super::revocations::Seals;

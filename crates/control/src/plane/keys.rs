@@ -7,10 +7,11 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail};
 use aws_lc_rs::hmac;
+use qshield_base::files;
 use qshield_crypto::{Algorithm, SigningKey};
 use qshield_pki::{
     Authority, BACKDATE, Certificate, Claims, Credential, PublicKey, Subject, SubjectName, Trust,
-    Usage, files, key_pem, load_key,
+    Usage, key_pem, load_key,
 };
 use serde_json::Value;
 use zeroize::Zeroizing;

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 use axum::Router;
+use qshield_base::text::sanitize;
 use qshield_tls::{Failure, Hello, Server};
 use tokio::net::{TcpListener, TcpStream};
-
 use tokio::time::{Instant, sleep, timeout};
 use tracing::warn;
 
@@ -18,7 +18,6 @@ use super::{Plane, api, session};
 use crate::channel::HANDSHAKE_PATIENCE;
 use crate::names::CONTROL_PLANE;
 use crate::wire::{self, Wire};
-use crate::{lock, plain};
 
 const WARNINGS_PER_SECOND: u32 = 10;
 
@@ -28,7 +27,7 @@ pub(super) async fn accept(
     mut servers: Servers,
 ) -> Result<()> {
     let router = api::router(plane.clone());
-    let warnings = Arc::new(std::sync::Mutex::new((Instant::now(), 0)));
+    let warnings = Arc::new(parking_lot::Mutex::new((Instant::now(), 0)));
     loop {
         let Ok((socket, peer)) = listener.accept().await else {
             // Most likely there is no descriptor left.
@@ -37,7 +36,7 @@ pub(super) async fn accept(
         };
         let Some(slot) = plane.strangers.admit(peer.ip()) else {
             complain(
-                &mut lock(&warnings),
+                &mut warnings.lock(),
                 peer,
                 &anyhow::anyhow!("turned away, since too many connections are being set up"),
             );
@@ -48,7 +47,7 @@ pub(super) async fn accept(
         let servers = [servers.channel.clone(), servers.web.clone()];
         tokio::spawn(async move {
             if let Err(error) = converse(plane, router, servers, socket, slot).await {
-                complain(&mut lock(&warnings), peer, &error);
+                complain(&mut warnings.lock(), peer, &error);
             }
         });
     }
@@ -94,6 +93,6 @@ fn complain((second, count): &mut (Instant, u32), peer: SocketAddr, error: &anyh
     }
     *count = count.saturating_add(1);
     if *count <= WARNINGS_PER_SECOND {
-        warn!("{peer}: {}", plain(&format!("{error:#}"), 1000));
+        warn!("{peer}: {}", sanitize(&format!("{error:#}"), 1000));
     }
 }

@@ -43,26 +43,27 @@ mod upkeep;
 mod vetting;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use anyhow::Result;
+use parking_lot::Mutex;
 use qshield_pki::Holder;
 use qshield_tls::Policy;
 use tokio::sync::{Notify, mpsc, watch};
 
+use self::confirmations::Confirmations;
+use self::head::Head;
+use self::keys::Keys;
+use self::store::Store;
+use crate::Address;
+use crate::clock::Millis;
+
 pub(crate) use self::api::USER_HEADER;
 pub use self::backup::back_up;
-use self::confirmations::Confirmations;
 pub use self::database_url::DatabaseUrl;
 pub use self::flows::Unattended;
 pub use self::folder::Folder;
-use self::head::Head;
-use self::keys::Keys;
 pub use self::serve::{MAX_CERTIFICATE_LIFETIME, MAX_EXPIRED_GRACE, Settings, serve};
-use self::store::Store;
-
-use crate::Address;
-use crate::clock::Millis;
 
 struct Plane {
     settings: Settings,
@@ -119,7 +120,7 @@ impl Plane {
     }
 
     fn addresses(&self) -> Vec<Address> {
-        crate::lock(&self.addresses).clone()
+        self.addresses.lock().clone()
     }
 }
 

@@ -227,7 +227,7 @@ impl Plane {
 
     pub(super) async fn describe(&self, node: &NodePeer, description: &Description) -> Result<()> {
         let (version, endpoints) = (
-            crate::plain(&description.version, 32),
+            qshield_base::text::sanitize(&description.version, 32),
             serde_json::to_string(&description.endpoints)?,
         );
         let latest = clock::now() + clock::span(super::MAX_CERTIFICATE_LIFETIME);
@@ -251,7 +251,7 @@ impl Plane {
     /// Removes nodes, in one revision, and withdraws invites. All of them or none.
     pub(super) async fn remove(&self, actor: &str, names: &[String]) -> Result<Value> {
         let names = names.iter().map(|name| node_name(name).map_err(refusal));
-        let names = qshield_tls::distinct(names.collect::<Result<Vec<_>>>()?);
+        let names = qshield_base::distinct(names.collect::<Result<Vec<_>>>()?);
         self.collect_from(|name| names.iter().any(|one| one == name), LAST_REPORT_PATIENCE).await?;
         let mut tx = self.store.write().await?;
         let head = self.head_to_build_on(&mut tx).await?;
@@ -281,7 +281,8 @@ impl Plane {
             }
         }
         if !removed.is_empty() {
-            let (summary, now) = (crate::plain(&removed.join(", "), 500), clock::now());
+            let (summary, now) =
+                (qshield_base::text::sanitize(&removed.join(", "), 500), clock::now());
             let mut next = head.reached().continued(Act { actor, action: "remove", summary, now });
             next.removed.extend(holders.into_iter().map(|holder| (holder, now)));
             // On its own it has no later step to hold back, so it waits for no node that is away.

@@ -1,5 +1,5 @@
 //! What the next revision says. Nothing here reads or writes.
-use qshield_tls::distinct;
+use qshield_base::distinct;
 
 use crate::clock::{DAY, Millis};
 use crate::revision::{self, Revision, Step};

@@ -87,7 +87,7 @@ impl Plane {
         let act = Act {
             actor: audit::SELF,
             action: "recover",
-            summary: crate::plain(&summary, 500),
+            summary: qshield_base::text::sanitize(&summary, 500),
             now: clock::now(),
         };
         let held = Reached { revision: was, step: step.max(was.first_step), is_finished: false };

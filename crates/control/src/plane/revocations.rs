@@ -4,16 +4,15 @@
 //! If the home's copy was lost too, nothing says which tokens ended after the backup, so all are revoked.
 
 use std::collections::BTreeMap;
-use std::sync::Mutex;
 
 use anyhow::Result;
+use parking_lot::Mutex;
 use serde_json::json;
 use tracing::{error, warn};
 
 use super::store::{Connection, Store, execute, fetch_all, fetch_one, fetch_optional};
 use super::{Folder, Keys, Plane, audit};
 use crate::clock::{self, DAY, Millis};
-use crate::lock;
 
 /// The audit log's action for tokens that were revoked because of a restore.
 pub(super) const RESTORE: &str = "restore";
@@ -68,7 +67,7 @@ impl Revocations {
     }
 
     pub(super) fn has(&self, seal: &str) -> bool {
-        lock(&self.known).contains_key(&seal.to_ascii_lowercase())
+        self.known.lock().contains_key(&seal.to_ascii_lowercase())
     }
 
     /// For a restore that this home can't make up for. Tokens made since the start stay.
@@ -122,7 +121,7 @@ impl Plane {
         let stored: Vec<(String, Millis)> =
             fetch_all!(tx, "SELECT seal, expires_at FROM revocations");
         let mut all = Seals::from_iter(stored);
-        let mut lost = lock(&self.revocations.known).clone();
+        let mut lost = self.revocations.known.lock().clone();
         lost.retain(|seal, expires_at| *expires_at >= oldest && !all.contains_key(seal));
         insert(&mut tx, &lost).await?;
         let why = "the database has tokens that had been revoked or used, as after a restore";
@@ -131,7 +130,7 @@ impl Plane {
         tx.commit().await?;
 
         all.extend(lost);
-        lock(&self.revocations.known).clone_from(&all);
+        self.revocations.known.lock().clone_from(&all);
         tokio::task::block_in_place(|| self.folder.store_revocations(&all))?;
         if !is_marked {
             let mut tx = self.store.write().await?;

@@ -3,10 +3,11 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use parking_lot::Mutex;
 use qshield_crypto::algorithm::ML_DSA_65;
 use qshield_proxy::settings::CertificateFiles;
 use tokio::net::{TcpListener, TcpSocket};
@@ -48,7 +49,7 @@ pub struct Settings {
 /// Runs until SIGTERM or SIGINT.
 pub fn serve(settings: Settings) -> Result<()> {
     // At least two, since signing takes one over.
-    let runtime = qshield_proxy::prepare_process(Some(cores().max(2)))?;
+    let runtime = qshield_net::prepare_process(Some(cores().max(2)))?;
     let result = runtime.block_on(async { tokio::spawn(run(settings)).await? });
     runtime.shutdown_timeout(Duration::from_millis(500));
     result

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
+use qshield_base::distinct;
 use qshield_crypto::Algorithm;
 use qshield_pki::{BACKDATE, Credential, SubjectName, Trust, Usage};
-use qshield_tls::{ClientAuth, Policy, Server, ServerSettings, distinct};
+use qshield_tls::{ClientAuth, Policy, Server, ServerSettings};
 use tokio::time::Instant;
 use tracing::warn;
 
@@ -128,7 +129,7 @@ mod tests {
         let keys = Keys::load(&folder).unwrap();
         let names = [SubjectName::Dns("control.example".to_owned())];
         let own = issue(&keys, &names, |one| !one.is_quantum_safe()).unwrap();
-        qshield_pki::files::write_secret(&file, &own[0].to_pem().unwrap()).unwrap();
+        qshield_base::files::write_secret(&file, &own[0].to_pem().unwrap()).unwrap();
         let settings = Settings {
             home: home.path().to_owned(),
             listen: (Ipv4Addr::LOCALHOST, 0).into(),

@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
+use qshield_base::backoff::jitter;
+use qshield_base::text::sanitize;
 use qshield_tls::Server;
 use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, interval_at, sleep_until, timeout};
@@ -18,8 +20,8 @@ use crate::channel::HANDSHAKE_PATIENCE;
 use crate::names::Member;
 use crate::revision::{Position, Step, fits};
 use crate::rules::STANDBY;
+use crate::sha256;
 use crate::wire::{self, Directive, FromNode, FromPlane, Request, Status, Wire};
-use crate::{clock, lock, plain, sha256};
 
 /// The longest that a session outlives a ban on its algorithms, before it is spread out with others.
 const REKEY_PATIENCE: Duration = Duration::from_secs(5);
@@ -108,7 +110,7 @@ async fn attach(
     let (holder, place) = (node.holder, watch::Sender::new(()));
     let mut replaced = place.subscribe();
     if member.holder() == holder {
-        lock(&plane.sessions).insert(holder, place);
+        plane.sessions.lock().insert(holder, place);
     }
     let result = async {
         if !Box::pin(plane.admit(&node, &member, position)).await? {
@@ -138,7 +140,7 @@ async fn attach(
         }
     };
     let result = result.await;
-    let mut sessions = lock(&plane.sessions);
+    let mut sessions = plane.sessions.lock();
     if sessions.get(&holder).is_some_and(|place| place.subscribe().same_channel(&replaced)) {
         sessions.remove(&holder);
         plane.confirmations.leave(holder);
@@ -220,7 +222,7 @@ impl Session<'_> {
                         confirmed.revision
                     );
                 }
-                let refused = refused.map(|(number, why)| (number, plain(&why, 1000)));
+                let refused = refused.map(|(number, why)| (number, sanitize(&why, 1000)));
                 self.confirmed = Some(confirmed);
                 self.plane.confirmations.add(self.node.holder, Status { confirmed, refused });
             }
@@ -268,7 +270,7 @@ impl Session<'_> {
         if !fits(self.wire.stream.session(), &policy) {
             let is_slow = head.revision().rules.certificates_for(&self.member.labels).first()
                 == Some(&STANDBY);
-            let others = u32::try_from(lock(&self.plane.sessions).len()).unwrap_or(u32::MAX);
+            let others = u32::try_from(self.plane.sessions.lock().len()).unwrap_or(u32::MAX);
             self.rekey_spread = REKEY_SPACING[usize::from(!is_slow)].saturating_mul(others);
             self.schedule_rekey();
         }
@@ -276,7 +278,7 @@ impl Session<'_> {
     }
 
     fn schedule_rekey(&mut self) {
-        self.rekey_at = Some(Instant::now() + REKEY_DELAY + clock::jitter(self.rekey_spread));
+        self.rekey_at = Some(Instant::now() + REKEY_DELAY + jitter(self.rekey_spread));
     }
 
     /// A slower processor than the spacing allows for would fall behind, and turn nodes away.

@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use crate::lock;
+use parking_lot::Mutex;
 
 const MAX_IN_ALL: usize = 4096;
 /// Nodes behind one address take turns, since those turned away try again.
@@ -25,13 +25,13 @@ pub(super) struct Slot(Arc<Mutex<Counts>>, IpAddr);
 
 impl Strangers {
     pub(super) fn count(&self) -> usize {
-        lock(&self.0).all
+        self.0.lock().all
     }
 
     /// This host's own commands get in even when the room is full.
     pub(super) fn admit(&self, peer: IpAddr) -> Option<Slot> {
-        let source = qshield_proxy::source_of(peer);
-        let counts = &mut *lock(&self.0);
+        let source = qshield_net::address::source_of(peer);
+        let counts = &mut *self.0.lock();
         let is_full = counts.all >= MAX_IN_ALL && !source.is_loopback();
         if is_full || counts.by_source.get(&source) >= Some(&MAX_PER_SOURCE) {
             return None;
@@ -44,7 +44,7 @@ impl Strangers {
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        let counts = &mut *lock(&self.0);
+        let counts = &mut *self.0.lock();
         counts.all -= 1;
         if let Entry::Occupied(mut entry) = counts.by_source.entry(self.1) {
             *entry.get_mut() -= 1;
@@ -73,6 +73,6 @@ mod tests {
         );
         assert!(strangers.admit([127, 0, 0, 1].into()).is_some());
         drop(held);
-        assert!(lock(&strangers.0).by_source.is_empty() && flood(8).len() == 512);
+        assert!(strangers.0.lock().by_source.is_empty() && flood(8).len() == 512);
     }
 }

@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::hash::{BuildHasher, Hash, RandomState};
 
 use anyhow::Result;
+use qshield_base::text::sanitize;
 use qshield_crypto::algorithm;
 use qshield_proxy::tally::Use;
 use serde::Serialize;
@@ -11,7 +12,6 @@ use serde::Serialize;
 use super::store::{Connection, execute, fetch_all};
 use crate::clock::{self, DAY, HOUR, MINUTE, Millis};
 use crate::names::Member;
-use crate::plain;
 
 pub(super) const KEPT: Millis = 400 * DAY;
 /// Older counts are kept by the hour.
@@ -169,8 +169,8 @@ pub(super) async fn add(
              DO UPDATE SET count = traffic.count + excluded.count",
             at,
             i64::from(revision),
-            plain(service, 253),
-            plain(tenant, 64),
+            sanitize(service, 253),
+            sanitize(tenant, 64),
             &*used.outcome,
             group,
             signature,

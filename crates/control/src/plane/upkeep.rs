@@ -4,15 +4,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use qshield_tls::distinct;
+use qshield_base::distinct;
 use tokio::time::{Instant, sleep};
 use tracing::{error, info};
 
 use super::store::{Store, execute, fetch_all};
 use super::{Plane, findings, serve, sightings, traffic};
+use crate::Address;
 use crate::clock::{self, DAY, MINUTE, Millis};
 use crate::names::MAX_ADDRESSES;
-use crate::{Address, lock};
 
 pub(super) const INTERVAL: Duration = Duration::from_secs(2);
 /// How long a stopped replica's addresses still go to nodes and into tokens.
@@ -106,7 +106,7 @@ pub(super) async fn announce(plane: &Plane) -> Result<()> {
     if all != plane.addresses() {
         let local = serve::local_address(plane.settings.listen).to_string().parse();
         plane.folder.store_addresses(&distinct(local.into_iter().chain(all.iter().cloned())))?;
-        *lock(&plane.addresses) = all;
+        *plane.addresses.lock() = all;
     }
     Ok(())
 }

@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use qshield_base::toml_file::{FileError, Table};
+use qshield_base::files::FileError;
+use qshield_base::toml_file::Table;
 
 use super::rules::short_text;
 use super::sighting::{Sighting, Sightings, Traits};

@@ -18,23 +18,24 @@ mod walk;
 mod words;
 
 use std::path::{Path, PathBuf};
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::LazyLock;
 
 use anyhow::Result;
 use jiff::Timestamp;
+use parking_lot::{Mutex, MutexGuard};
 use regex::bytes::{Regex, RegexBuilder};
+use sighting::{MAX_IN_A_FILE, Sighting, Sightings};
+use suppression::Suppressions;
+use tree_id::TreeId;
+
+use crate::in_file::{Kind, Tree};
+use crate::inventory::Inventory;
 
 pub use baseline::Baseline;
 pub use content::Origin;
 pub use pkcs11::Login;
 pub use rules::Rules;
 pub use walk::Selection;
-
-use crate::in_file::{Kind, Tree};
-use crate::inventory::Inventory;
-use sighting::{MAX_IN_A_FILE, Sighting, Sightings};
-use suppression::Suppressions;
-use tree_id::TreeId;
 
 pub struct Files<'a> {
     rules: &'a Rules,
@@ -75,8 +76,7 @@ impl<'a> Files<'a> {
     }
 
     pub fn finish(self) -> Inventory {
-        let Results { mut inventory, tree, id } =
-            self.results.into_inner().unwrap_or_else(PoisonError::into_inner);
+        let Results { mut inventory, tree, id } = self.results.into_inner();
         if tree.name.is_none() {
             inventory.set_tree_id(&id.to_string());
         }
@@ -85,7 +85,7 @@ impl<'a> Files<'a> {
     }
 
     fn results(&self) -> MutexGuard<'_, Results> {
-        self.results.lock().unwrap_or_else(PoisonError::into_inner)
+        self.results.lock()
     }
 
     /// One spelling for each file, so that a baseline fits however its folder was named.

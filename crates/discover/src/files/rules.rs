@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use qshield_base::toml_file::{self, FileError, Table};
+use qshield_base::files::FileError;
+use qshield_base::toml_file::{self, Table};
 use qshield_crypto::algorithm::{self, same_name};
 
 use super::lock_files::Packages;

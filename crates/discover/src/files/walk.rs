@@ -3,11 +3,12 @@
 use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use ignore::{DirEntry, WalkBuilder, WalkState};
+use parking_lot::Mutex;
 
 use super::{Files, Origin};
 
@@ -52,10 +53,10 @@ impl Files<'_> {
                     self.results().inventory.warn(warning);
                 }
                 let hash = hasher.hash_one(entry.path());
-                kept.lock().unwrap_or_else(PoisonError::into_inner).insert(hash);
+                kept.lock().insert(hash);
             })?;
         }
-        let kept = kept.into_inner().unwrap_or_else(PoisonError::into_inner);
+        let kept = kept.into_inner();
         let origin_of = |path: &Path| {
             let is_kept = selection.reads_ignored || kept.contains(&hasher.hash_one(path));
             if is_kept { Origin::Walked } else { Origin::Ignored }
@@ -117,7 +118,7 @@ fn walk(
         let blocked = blocked.clone();
         move |folder: &Path| {
             let special = obeys.then(|| special_ignore_file(folder)).flatten();
-            special.map(|file| blocked.lock().map(|mut all| all.push(file))).is_none()
+            special.map(|file| blocked.lock().push(file)).is_none()
         }
     };
     ensure!(can_enter(root), "{}: {BLOCKED}", root.display());
@@ -141,7 +142,7 @@ fn walk(
             WalkState::Continue
         })
     });
-    Ok(std::mem::take(&mut blocked.lock().unwrap_or_else(PoisonError::into_inner)))
+    Ok(std::mem::take(&mut blocked.lock()))
 }
 
 /// The walker would wait on a pipe, and read a device without end.

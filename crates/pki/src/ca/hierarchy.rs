@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use qshield_base::files;
 use qshield_crypto::{Algorithm, Encoding, SigningKey};
 use zeroize::Zeroizing;
 
@@ -15,7 +16,7 @@ use super::{
 use crate::authority::random;
 use crate::credential::key_pem;
 use crate::local_ca::BACKDATE;
-use crate::{Authority, Certificate, Credential, Crl, Error, Reason, Serial, files, pem};
+use crate::{Authority, Certificate, Credential, Crl, Error, Reason, Serial, pem};
 
 const ROOT_SUFFIX: &str = " Root CA";
 
@@ -136,7 +137,7 @@ impl Ca {
                 "this needs the root's key, which isn't here; name its file with `--root-key`",
             ));
         }
-        let bytes = files::read(&path, files::MAX_BYTES)?;
+        let bytes = files::read(&path, crate::MAX_FILE_BYTES)?;
         let read = || -> Result<SigningKey, String> {
             match pem::find_key(&bytes)? {
                 (der, true) => SigningKey::import_with_passphrase(&der, &(source.passphrase)()?),
@@ -156,7 +157,7 @@ impl Ca {
         previous: Option<&Crl>,
     ) -> Result<(), Error> {
         let crl = Crl::sign(root, revoked, self.now..self.root.not_after(), previous)?;
-        files::write_public(&self.path(ROOT_CRL), &crl.to_pem()?)
+        Ok(files::write_public(&self.path(ROOT_CRL), &crl.to_pem()?)?)
     }
 
     fn add_issuer(
@@ -176,7 +177,7 @@ impl Ca {
 
         let path = self.path(ISSUING).join(format!("{number}.crt"));
         files::write_secret(&path.with_extension("key"), &key_pem(issuer.0.key())?)?;
-        self.change_crls(|| files::write_new(&path, &issuer.certificate().to_pem()?))
+        self.change_crls(|| Ok(files::write_new(&path, &issuer.certificate().to_pem()?)?))
     }
 
     fn numbered(&self, extension: &str) -> Result<BTreeMap<u32, PathBuf>, Error> {

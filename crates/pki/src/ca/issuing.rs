@@ -4,12 +4,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use humantime::format_rfc3339_seconds as date;
+use qshield_base::files;
 use qshield_crypto::{Algorithm, SigningKey};
 
 use super::Ca;
 use crate::credential::key_pem;
 use crate::local_ca::BACKDATE;
-use crate::{Certificate, Error, PublicKey, Request, Subject, files, pem};
+use crate::{Certificate, Error, PublicKey, Request, Subject, pem};
 
 /// With more, a certificate's tokens and headers would outgrow a request's head.
 const MAX_ROLES: usize = 64;
@@ -95,7 +96,7 @@ fn check_replaceable(path: &Path) -> Result<(), Error> {
         ));
     }
     let is_leafs_chain = || {
-        let bytes = files::read(path, files::MAX_BYTES).ok()?;
+        let bytes = files::read(path, crate::MAX_FILE_BYTES).ok()?;
         let first = Certificate::parse_all(&bytes).ok()?.swap_remove(0);
         Some(!first.is_ca() && pem::labels(&bytes).iter().all(|label| label == pem::CERTIFICATE))
     };

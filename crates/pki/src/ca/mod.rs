@@ -13,11 +13,13 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use qshield_base::files;
+
+use crate::{Certificate, Error};
+
 pub use hierarchy::{Passphrase, Plan, RootKey};
 pub use issuing::{Issued, KeySource};
 pub use records::{Record, Status};
-
-use crate::{Certificate, Error, files};
 
 pub const YEAR: Duration = Duration::from_hours(8766);
 /// What a CA or a certificate may be given.

@@ -6,8 +6,10 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::SystemTime;
 
+use qshield_base::files;
+
 use super::{Ca, ISSUED, REVOKED, first_certificate};
-use crate::{Certificate, Error, Reason, Serial, files};
+use crate::{Certificate, Error, Reason, Serial};
 
 pub struct Record {
     pub certificate: Certificate,
@@ -68,7 +70,10 @@ impl Ca {
             return Ok(());
         }
         let time = humantime::format_rfc3339_seconds(self.now);
-        files::write_new(&path, &format!("{time} {}\n", reason.map_or("unspecified", Reason::name)))
+        Ok(files::write_new(
+            &path,
+            &format!("{time} {}\n", reason.map_or("unspecified", Reason::name)),
+        )?)
     }
 
     /// Of servers' and clients' certificates. The root's CRL is the record for issuing CAs.

@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use qshield_base::files;
+
 use super::{CRLS_DUE, Ca, ROOT_CRL, Record, RootKey, first_certificate};
-use crate::{Certificate, Crl, CrlFile, Error, Reason, Serial, files};
+use crate::{Certificate, Crl, CrlFile, Error, Reason, Serial};
 
 const CRL_LIFETIME: Duration = Duration::from_hours(7 * 24);
 

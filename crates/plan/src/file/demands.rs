@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use qshield_base::toml_file::{FileError, Table};
+use qshield_base::files::FileError;
+use qshield_base::toml_file::Table;
 use qshield_base::units;
 
 use super::network::Matrix;

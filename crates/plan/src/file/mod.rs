@@ -11,7 +11,8 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use qshield_base::toml_file::{self, FileError, Table};
+use qshield_base::files::FileError;
+use qshield_base::toml_file::{self, Table};
 use qshield_base::units;
 
 use crate::host::Profile;

@@ -4,7 +4,8 @@ use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use qshield_base::toml_file::{FileError, Table};
+use qshield_base::files::FileError;
+use qshield_base::toml_file::Table;
 
 use super::topology::Topology;
 use super::{needed, text};

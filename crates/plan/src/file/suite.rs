@@ -1,6 +1,7 @@
 //! A `[[suite]]` table.
 
-use qshield_base::toml_file::{FileError, Table};
+use qshield_base::files::FileError;
+use qshield_base::toml_file::Table;
 
 use super::needed;
 use crate::primitive::Primitive;

@@ -2,11 +2,13 @@
 
 use std::collections::HashMap;
 use std::num::NonZeroU32;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
+use qshield_base::token_bucket::TokenBucket;
+
 use crate::config::http_quota::{Quota, Rate};
-use crate::lock;
 
 /// Only a CA can add an account, by issuing for a new tenant or name.
 const MAX_ACCOUNTS: usize = 65_536;
@@ -22,8 +24,7 @@ struct Usage {
 }
 
 struct Account {
-    /// When the requests let through so far will have been paid off.
-    paid_at: Instant,
+    bucket: TokenBucket,
     open: u32,
 }
 
@@ -48,7 +49,7 @@ impl RateLimiter {
         route_limit: usize,
         now: Instant,
     ) -> Result<Permit, LimitExceeded> {
-        let mut usage = lock(&self.0);
+        let mut usage = self.0.lock();
         if usage.open >= route_limit {
             return Err(LimitExceeded::Route);
         }
@@ -66,12 +67,15 @@ impl Usage {
             accounts.len() >= MAX_ACCOUNTS && !accounts.contains_key(name)
         };
         if is_full(&self.accounts) {
-            self.accounts.retain(|_, account| account.open > 0 || account.paid_at > now);
+            self.accounts.retain(|_, account| account.open > 0 || !account.bucket.is_full(now));
         }
         if is_full(&self.accounts) {
             return Err(LimitExceeded::Route);
         }
-        Ok(self.accounts.entry(name.clone()).or_insert(Account { paid_at: now, open: 0 }))
+        Ok(self
+            .accounts
+            .entry(name.clone())
+            .or_insert(Account { bucket: TokenBucket::new(0, Duration::ZERO), open: 0 }))
     }
 }
 
@@ -81,13 +85,8 @@ impl Account {
             return Err(LimitExceeded::Concurrent(limit));
         }
         if let Some(Rate { count, period }) = quota.rate {
-            let interval = period / count.get();
-            let credit = interval * (quota.burst.unwrap_or(count).get() - 1);
-            let debt = self.paid_at.saturating_duration_since(now);
-            if debt > credit {
-                return Err(LimitExceeded::Rate(debt - credit));
-            }
-            self.paid_at = now + debt + interval;
+            self.bucket.set_rate(quota.burst.unwrap_or(count).get(), period / count.get());
+            self.bucket.admit(now).map_err(|retry_at| LimitExceeded::Rate(retry_at - now))?;
         }
         self.open += 1;
         Ok(())
@@ -96,7 +95,7 @@ impl Account {
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        let mut usage = lock(&self.0.0);
+        let mut usage = self.0.0.lock();
         usage.open -= 1;
         if let Some(account) = self.1.as_ref().and_then(|name| usage.accounts.get_mut(name)) {
             account.open -= 1;

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow, ensure};
 use aws_lc_rs::hmac::{self, HMAC_SHA384};
-use qshield_pki::files;
+use qshield_base::files;
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
@@ -78,15 +78,14 @@ impl Stored {
         struct Versioned {
             version: u32,
         }
-        let bytes = files::read(path, 1 << 20)?;
-        let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+        let text = files::read_text(path, 1 << 20)?;
         // The parser's own message could quote a key.
         let damaged = || {
             anyhow!("{}: not a file of token keys, or a damaged one; copy it again", path.display())
         };
-        let Versioned { version } = serde_json::from_slice(bytes).map_err(|_| damaged())?;
+        let Versioned { version } = serde_json::from_str(&text).map_err(|_| damaged())?;
         ensure!(version == VERSION, "{}: a newer qshield made this file; upgrade", path.display());
-        let stored: Self = serde_json::from_slice(bytes).map_err(|_| damaged())?;
+        let stored: Self = serde_json::from_str(&text).map_err(|_| damaged())?;
         let key = |text: &Zeroizing<String>| {
             let bytes =
                 decode(text).map(Zeroizing::new).filter(|bytes| bytes.len() == KEY_BYTES)?;

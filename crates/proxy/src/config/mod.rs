@@ -1,6 +1,5 @@
 //! What an operator asked for, by flags or in a file. Nothing here opens a socket or loads a certificate.
 
-pub(crate) mod address;
 pub(crate) mod file;
 pub(crate) mod http;
 pub(crate) mod http_path;

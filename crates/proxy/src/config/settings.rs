@@ -6,14 +6,16 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
-pub use ipnet::IpNet;
 use qshield_base::toml_file;
+use qshield_net::address::{ListenAddress, UpstreamAddress};
 use qshield_pki::SubjectName;
 use qshield_tls::{AllowedName, PolicySource, ServerName};
 
-use super::address::{ListenAddress, UpstreamAddress};
 use super::http::Http;
 use super::intercept::{Intercept, Intercepted};
+
+pub use ipnet::IpNet;
+
 pub use super::links::{Links, ManagerUrl, Qkd, QkdMode, QkdPeer};
 
 const MAX_WORKERS: usize = 1024;

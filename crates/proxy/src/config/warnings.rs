@@ -1,9 +1,9 @@
 //! Settings that work, and may not do what the operator expects.
 
+use qshield_net::address::{ListenAddress, UpstreamAddress};
 use qshield_pki::Credential;
 use qshield_tls::matches_dns;
 
-use super::address::{ListenAddress, UpstreamAddress};
 use super::http::Http;
 use super::settings::{Forward, Mode, Protocol, Settings};
 

@@ -2,15 +2,15 @@
 
 use std::io;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Sleep, sleep};
 
 use crate::io::socket::Stream;
-use crate::lock;
 
 /// A refused client may be in mid-upload. Closing at once would reset it before it read why.
 const LINGER_TIME: Duration = Duration::from_secs(1);
@@ -35,7 +35,7 @@ impl ClientIo {
     }
 
     fn count(&self, read: usize, written: usize) {
-        let mut activity = lock(&self.activity);
+        let mut activity = self.activity.lock();
         let bytes = (activity.bytes.0 + read as u64, activity.bytes.1 + written as u64);
         *activity = Activity { bytes, last_moved: Instant::now() };
     }

@@ -2,11 +2,12 @@
 
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::time::{Instant, SystemTime};
 
 use aws_lc_rs::constant_time::verify_slices_are_equal;
 use hyper::header::HeaderValue;
+use parking_lot::Mutex;
 use qshield_tls::{Established, Session, Transcript};
 
 use super::caller::{self, Caller};
@@ -15,7 +16,6 @@ use super::exchange::{Exchange, RequestHead};
 use super::login::LoginState;
 use super::refusal::{Refusal, header_text};
 use crate::config::http_path;
-use crate::lock;
 use crate::state::context::GatewayContext;
 use crate::state::listener::{ListenerHandle, ListenerState};
 use crate::state::recheck::{ClientSide, UpstreamSide, Violation};
@@ -77,7 +77,7 @@ impl ConnectionState {
 
     /// The connection under the settings of this moment, so that no request slips in after a reload.
     pub(super) fn snapshot(&self) -> Arc<ConfigSnapshot> {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         if !Arc::ptr_eq(&state.snapshot.service, &self.listener.state.borrow().service) {
             let current = self.listener.state.borrow().clone();
             state.snapshot = state.snapshot.renewed(&self.transcript, &current);
@@ -108,7 +108,7 @@ impl ConnectionState {
             &path,
         )?;
         exchange.admit(resolved.take_quota(caller.as_deref(), exchange.started)?, is_named);
-        lock(&self.state).open.push(Arc::downgrade(exchange));
+        self.state.lock().open.push(Arc::downgrade(exchange));
         Ok(())
     }
 
@@ -181,17 +181,17 @@ impl ConnectionState {
     }
 
     pub(super) fn open_requests(&self) -> Vec<Arc<Exchange>> {
-        lock(&self.state).open.iter().filter_map(Weak::upgrade).collect()
+        self.state.lock().open.iter().filter_map(Weak::upgrade).collect()
     }
 
     /// When the last request ended, unless one is open.
     pub(super) fn idle_since(&self) -> Option<Instant> {
-        let state = lock(&self.state);
+        let state = self.state.lock();
         state.open.is_empty().then_some(state.last_ended)
     }
 
     pub(super) fn request_ended(&self, now: Instant) {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         state.open.retain(|exchange| exchange.strong_count() > 0);
         state.last_ended = now;
     }
@@ -204,7 +204,7 @@ impl ConnectionState {
         resolved: ResolvedRoute<'_>,
     ) -> Result<Option<Arc<Caller>>, Refusal> {
         let Some(token) = &head.token else { return Ok(resolved.certified.cloned()) };
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         let is_current = Arc::ptr_eq(&state.snapshot, snapshot);
         if let Some((known, caller)) = state.token.as_ref().filter(|_| is_current)
             && verify_slices_are_equal(known.as_bytes(), token.as_bytes()).is_ok()

@@ -1,10 +1,11 @@
 //! One request and its answer, from the first byte to its line in the log.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
 use hyper::header::HeaderValue;
 use hyper::{HeaderMap, Method, StatusCode, Uri, Version};
+use parking_lot::Mutex;
 
 use super::caller::Caller;
 use super::config_snapshot::ConfigSnapshot;
@@ -12,7 +13,6 @@ use super::connection_state::ConnectionState;
 use super::headers;
 use super::request_line::RequestLine;
 use crate::auth::rate_limit::Permit;
-use crate::lock;
 use crate::telemetry::access_line::verdict;
 use crate::telemetry::outcome::{CloseReason, Outcome};
 use crate::upstream::http_pool::{Lease, PooledConnection};
@@ -72,28 +72,28 @@ impl Exchange {
 
     /// Notes who called, and says whether anything classical stands behind the request.
     pub(super) fn identify(&self, caller: Option<Arc<Caller>>) -> bool {
-        let mut progress = lock(&self.progress);
+        let mut progress = self.progress.lock();
         progress.is_downgrade |= caller.as_ref().is_some_and(|caller| caller.is_legacy());
         progress.caller = caller;
         progress.is_downgrade
     }
 
     pub(super) fn admit(&self, permit: Permit, is_named: bool) {
-        let mut progress = lock(&self.progress);
+        let mut progress = self.progress.lock();
         (progress.permit, progress.is_named) = (Some(permit), is_named);
     }
 
     pub(super) fn is_downgrade(&self) -> bool {
-        lock(&self.progress).is_downgrade
+        self.progress.lock().is_downgrade
     }
 
     pub(super) fn is_named(&self) -> bool {
-        lock(&self.progress).is_named
+        self.progress.lock().is_named
     }
 
     /// Tells the backend who called.
     pub(super) fn add_identity_headers(&self, to: &mut HeaderMap) {
-        let progress = lock(&self.progress);
+        let progress = self.progress.lock();
         if let Some(caller) = progress.caller.as_ref().filter(|_| progress.is_named) {
             for (name, value) in &caller.headers {
                 to.insert(*name, value.clone());
@@ -106,51 +106,51 @@ impl Exchange {
     }
 
     pub(super) fn pooled(&self) -> Option<Arc<PooledConnection>> {
-        lock(&self.progress).pooled.clone()
+        self.progress.lock().pooled.clone()
     }
 
     pub(super) fn use_connection(&self, pooled: Arc<PooledConnection>) {
-        lock(&self.progress).pooled = Some(pooled);
+        self.progress.lock().pooled = Some(pooled);
     }
 
     /// Keeps the upstream's connection until the answer has ended.
     pub(super) fn hold(&self, lease: Lease) {
-        lock(&self.progress).lease = Some(lease);
+        self.progress.lock().lease = Some(lease);
     }
 
     pub(super) fn answer(&self, status: StatusCode) {
-        lock(&self.progress).status = Some(status);
+        self.progress.lock().status = Some(status);
     }
 
     pub(super) fn set_sending(&self, sending: Sending) {
-        lock(&self.progress).sending = sending;
+        self.progress.lock().sending = sending;
     }
 
     pub(super) fn account(&self) -> Option<Arc<str>> {
-        Some(lock(&self.progress).caller.as_ref()?.account.clone())
+        Some(self.progress.lock().caller.as_ref()?.account.clone())
     }
 
     pub(super) fn count_in(&self, bytes: u64) {
-        let mut progress = lock(&self.progress);
+        let mut progress = self.progress.lock();
         progress.bytes.0 += bytes;
         progress.last_upload = Some(Instant::now());
     }
 
     pub(super) fn count_out(&self, bytes: u64) {
-        lock(&self.progress).bytes.1 += bytes;
+        self.progress.lock().bytes.1 += bytes;
     }
 
     pub(super) fn last_upload(&self) -> Option<Instant> {
-        lock(&self.progress).last_upload
+        self.progress.lock().last_upload
     }
 
     pub(super) fn finish(&self) {
-        lock(&self.progress).is_answered = true;
+        self.progress.lock().is_answered = true;
     }
 
     /// The first cause stands, since later ones follow from it.
     pub(super) fn fail(&self, ending: CloseReason) {
-        lock(&self.progress).ending.get_or_insert(ending);
+        self.progress.lock().ending.get_or_insert(ending);
     }
 }
 
@@ -162,8 +162,7 @@ impl Progress {
 
 impl Drop for Exchange {
     fn drop(&mut self) {
-        let mut progress =
-            std::mem::take(self.progress.get_mut().unwrap_or_else(PoisonError::into_inner));
+        let mut progress = std::mem::take(self.progress.get_mut());
         let now = Instant::now();
         self.connection.request_ended(now);
 

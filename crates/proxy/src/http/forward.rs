@@ -1,8 +1,8 @@
 //! A request, top to bottom: check it, admit it, pass it on, and pass the answer back.
 
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use http_body_util::{BodyExt, Either, Full};
@@ -12,6 +12,7 @@ use hyper::http::request::Parts;
 use hyper::http::uri::Scheme;
 use hyper::upgrade::{self, OnUpgrade};
 use hyper::{Method, Request, Response, StatusCode, Uri, Version};
+use parking_lot::Mutex;
 
 use super::body::{Download, Upload};
 use super::config_snapshot::ResolvedRoute;
@@ -22,7 +23,6 @@ use super::{headers, login};
 use crate::auth::challenge::RESERVED;
 use crate::config::http::UpstreamHttp;
 use crate::config::http_path;
-use crate::lock;
 use crate::state::recheck::Violation;
 use crate::telemetry::outcome::{CloseReason, Outcome, cause};
 use crate::upstream::http_pool::RequestBody;
@@ -158,7 +158,7 @@ async fn forward(
         };
         let client = client.filter(|_| to_websocket).ok_or_else(unasked)?;
         headers::ask_for_websocket(response.headers_mut());
-        *lock(slot) = Some(Upgrade {
+        *slot.lock() = Some(Upgrade {
             client,
             upstream: upgrade::on(&mut response),
             exchange: exchange.clone(),

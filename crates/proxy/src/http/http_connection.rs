@@ -3,8 +3,8 @@
 use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
@@ -14,6 +14,7 @@ use hyper::service::Service as HyperService;
 use hyper::upgrade::Upgraded;
 use hyper::{Request, Response};
 use hyper_util::rt::{TokioExecutor, TokioIo};
+use parking_lot::Mutex;
 use qshield_tls::TlsStream;
 use tokio::io::{AsyncRead, AsyncWrite};
 
@@ -27,7 +28,6 @@ use crate::auth::challenge::EXPORTER_LABEL;
 use crate::config::http::HTTP2;
 use crate::io::relay::Relay;
 use crate::io::socket::{Socket, Stream};
-use crate::lock;
 use crate::state::context::GatewayContext;
 use crate::state::listener::{ListenerHandle, ListenerState};
 use crate::state::recheck::{Supervised, Violation};
@@ -132,7 +132,7 @@ impl HttpConnection {
             KEEP_ALIVE_TIMEOUT,
         );
         idle_timeout
-            .map_or(unused, |limit| unused.min((lock(&self.activity).last_moved + limit, limit)))
+            .map_or(unused, |limit| unused.min((self.activity.lock().last_moved + limit, limit)))
     }
 
     fn poll_hyper(&mut self, cx: &mut Context<'_>) -> Poll<hyper::Result<()>> {
@@ -206,8 +206,8 @@ impl HttpConnection {
 
     pub(crate) fn traffic(&self) -> Traffic<'_> {
         let (requests, tunnelled) = match &self.stage {
-            Stage::Tunnel(relay, _) => (lock(&self.activity).bytes, relay.bytes()),
-            _ => (lock(&self.activity).bytes, (0, 0)),
+            Stage::Tunnel(relay, _) => (self.activity.lock().bytes, relay.bytes()),
+            _ => (self.activity.lock().bytes, (0, 0)),
         };
         Traffic {
             front: Some(self.connection.session()),
@@ -221,7 +221,7 @@ impl Supervised for HttpConnection {
     async fn carry(&mut self, idle_timeout: Option<Duration>) -> Result<(), CloseReason> {
         if matches!(self.stage, Stage::Http1(_) | Stage::Http2(_)) {
             self.answer_requests(idle_timeout).await?;
-            self.stage = Stage::Switching(lock(&self.slot).take(), None);
+            self.stage = Stage::Switching(self.slot.lock().take(), None);
         }
         self.open_tunnel().await?;
         match &mut self.stage {

@@ -18,7 +18,6 @@ use super::exchange::Exchange;
 use super::refusal::{Refusal, json};
 use crate::auth::challenge::{self, CHALLENGE_PATH, Challenge, PROOF_PATH, Proof, TOKEN_PATH};
 use crate::auth::token::{decode, encode};
-use crate::lock;
 use crate::telemetry::outcome::Outcome;
 
 const NONCE_LIFETIME: Duration = Duration::from_secs(60);
@@ -63,7 +62,7 @@ pub(super) async fn answer(
 
     let caller: Arc<Caller> = match path {
         CHALLENGE_PATH => {
-            let nonce = lock(&connection.login).challenge(exchange.started);
+            let nonce = connection.login.lock().challenge(exchange.started);
             connection.should_close.fetch_or(nonce.is_err(), Ordering::Relaxed);
             return Ok(json(&Challenge { nonce: encode(&nonce?) }));
         }
@@ -78,7 +77,7 @@ pub(super) async fn answer(
     exchange.identify(Some(caller.clone()));
     connection.check(&caller, resolved, now, now)?;
     exchange.admit(resolved.take_quota(Some(&caller), Instant::now())?, true);
-    lock(&connection.login).attempts = 0;
+    connection.login.lock().attempts = 0;
     Ok(json(&token_issuer.seal(&caller.peer, connection.session().group, now)))
 }
 
@@ -89,7 +88,7 @@ async fn prove(
     body: Incoming,
 ) -> Result<Peer, Refusal> {
     // Taken first, so that a connection can have only one proof on its way in.
-    let (nonce, exporter) = lock(&exchange.connection.login).redeem(exchange.started)?;
+    let (nonce, exporter) = exchange.connection.login.lock().redeem(exchange.started)?;
     let read =
         tokio::time::timeout(resolved.service.limits.handshake_timeout(), read_proof(body)).await;
     let bytes = read.ok().flatten().ok_or_else(|| {

@@ -2,8 +2,9 @@
 
 use std::net::SocketAddr;
 
+use qshield_net::address::{ListenAddress, UpstreamAddress};
+
 use super::ruleset::Ruleset;
-use crate::config::address::{ListenAddress, UpstreamAddress};
 use crate::config::intercept::{Addresses, Callers, Intercept, Intercepted};
 use crate::config::settings::{ClientTls, Forward, Listener, Mode, Protocol, Route, ServerTls};
 

@@ -4,19 +4,19 @@
 //! flushes it. The other is owned by an `nft` process of the sidecar's, so no flush touches it, but
 //! it ends with that process.
 
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, SyncSender};
-use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use parking_lot::Mutex;
 use qshield_sys::{NftChanges, NftSession, check_nft, run_nft};
 use tokio::task::spawn_blocking;
 use tracing::{error, info, warn};
 
 use super::firewall::{Listing, UNCHANGED};
 use super::ruleset::{REMOVAL, Ruleset};
-use crate::lock;
 
 /// Some hosts change their other tables all the time.
 const PAUSE: Duration = Duration::from_millis(500);
@@ -70,7 +70,7 @@ impl FirewallReconciler {
         work: impl FnOnce(&mut Tables) -> Result<()> + Send + 'static,
     ) -> Result<()> {
         let Some(tables) = self.0.clone() else { return Ok(()) };
-        spawn_blocking(move || work(&mut lock(&tables))).await?
+        spawn_blocking(move || work(&mut tables.lock())).await?
     }
 }
 
@@ -149,7 +149,7 @@ fn start_watching() -> Result<Arc<Mutex<Tables>>> {
 fn watch(woken: &Receiver<()>, tables: &Mutex<Tables>) {
     let mut is_failing = false;
     while is_failing || woken.recv().is_ok() {
-        let restored = lock(tables).restore();
+        let restored = tables.lock().restore();
         if let (Err(cause), false) = (&restored, is_failing) {
             error!("can't check the sidecar's table, and will keep trying: {cause:#}");
         }

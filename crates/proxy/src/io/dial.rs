@@ -4,13 +4,13 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use qshield_net::address::{UpstreamAddress, is_loopback};
 use socket2::SockRef;
 use tokio::net::{TcpSocket, UnixStream, lookup_host};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 
 use super::socket::{Transport, set_keepalive};
-use crate::config::address::{UpstreamAddress, is_loopback};
 use crate::config::settings::Limits;
 
 /// The system's resolver gives no time to live, and is too slow to ask for each connection.

@@ -5,15 +5,15 @@ use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
 use std::ops::Bound::{Excluded, Unbounded};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use parking_lot::Mutex;
+use qshield_net::address::source_of;
 use tokio::sync::{Semaphore, oneshot};
 use tokio::time::Instant;
 
-use crate::config::address::source_of;
-use crate::lock;
 use crate::telemetry::outcome::{CloseReason, Outcome};
 
 /// A handshake younger than this may only be far away.
@@ -55,7 +55,7 @@ impl HandshakeLimiter {
     ) -> Result<T, CloseReason> {
         let place = (listener, self.arrivals.fetch_add(1, Ordering::Relaxed));
         let (holder, evicted) = oneshot::channel();
-        lock(&self.waiting).insert(place.clone(), (Instant::now(), holder));
+        self.waiting.lock().insert(place.clone(), (Instant::now(), holder));
         let _leaving = Registration(self, place);
         tokio::select! {
             biased;
@@ -66,7 +66,7 @@ impl HandshakeLimiter {
 
     /// Ends the oldest stalled handshake of a listener. Says whether there was one.
     pub(crate) fn evict_from(&self, listener: &Arc<str>) -> bool {
-        let mut waiting = lock(&self.waiting);
+        let mut waiting = self.waiting.lock();
         let oldest = waiting.range((listener.clone(), 0)..=(listener.clone(), u64::MAX)).next();
         let stalled = oldest.filter(|(_, (since, _))| since.elapsed() >= STALLED_AFTER);
         stalled.map(|(place, _)| place.clone()).and_then(|place| waiting.remove(&place)).is_some()
@@ -76,7 +76,7 @@ impl HandshakeLimiter {
     pub(crate) fn evict_any(&self) -> bool {
         let after = |listener: Option<&Arc<str>>| {
             let start = listener.map_or(Unbounded, |one| Excluded((one.clone(), u64::MAX)));
-            lock(&self.waiting).range((start, Unbounded)).next().map(|(place, _)| place.0.clone())
+            self.waiting.lock().range((start, Unbounded)).next().map(|(place, _)| place.0.clone())
         };
         std::iter::successors(after(None), |last| after(Some(last)))
             .any(|one| self.evict_from(&one))
@@ -94,7 +94,7 @@ impl HandshakeLimiter {
 
 impl Drop for Registration<'_> {
     fn drop(&mut self) {
-        lock(&self.0.waiting).remove(&self.1);
+        self.0.waiting.lock().remove(&self.1);
     }
 }
 
@@ -119,12 +119,12 @@ mod tests {
             let (handshakes, order) = (handshakes.clone(), order.clone());
             tasks.spawn(async move {
                 handshakes.wait_for_turn(Some(peer)).await;
-                lock(&order).push(peer);
+                order.lock().push(peer);
             });
             tokio::task::yield_now().await;
         }
         drop(held);
         tasks.join_all().await;
-        assert!(lock(&order)[..3 * turns].contains(&other));
+        assert!(order.lock()[..3 * turns].contains(&other));
     }
 }

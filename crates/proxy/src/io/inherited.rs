@@ -4,10 +4,9 @@ use std::io;
 use std::sync::LazyLock;
 
 use listenfd::ListenFd;
+use qshield_net::address::ListenAddress;
 use socket2::Socket;
 use tracing::warn;
-
-use crate::config::address::ListenAddress;
 
 static SOCKETS: LazyLock<Vec<Option<(ListenAddress, Socket)>>> = LazyLock::new(|| {
     let mut given = ListenFd::from_env();

@@ -6,11 +6,12 @@ use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
-use std::sync::Mutex;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use parking_lot::Mutex;
+use qshield_net::address::{ListenAddress, canonical};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 use socket2::{Domain, SockRef, Type};
@@ -19,9 +20,7 @@ use tokio::net::{TcpListener, UnixListener};
 use super::handshake_limiter::HandshakeLimiter;
 use super::inherited;
 use super::socket::{Socket, Transport, set_keepalive};
-use crate::config::address::{ListenAddress, canonical};
 use crate::config::settings::Limits;
-use crate::lock;
 
 /// The kernel lowers this to its own limit.
 const BACKLOG: i32 = 65_535;
@@ -136,7 +135,7 @@ impl ListenSocket {
     }
 
     fn reject(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        lock(&SPARE).take();
+        SPARE.lock().take();
         let dropped = self.poll_accept(cx).map_ok(drop);
         keep_spare();
         dropped
@@ -167,7 +166,7 @@ impl Drop for ListenSocket {
 }
 
 fn keep_spare() {
-    let mut spare = lock(&SPARE);
+    let mut spare = SPARE.lock();
     *spare = spare.take().or_else(|| File::open("/dev/null").ok());
 }
 

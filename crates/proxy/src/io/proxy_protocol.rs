@@ -4,10 +4,10 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 
 use ppp::v2::{self, Addresses, Builder, Command, Header, Type, WriteToHeader};
+use qshield_net::address::canonical;
 use qshield_tls::Session;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use crate::config::address::canonical;
 use crate::telemetry::outcome::{CloseReason, Outcome};
 
 const SSL_GROUP: u8 = 0x26;

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use qshield_net::address::canonical;
 use qshield_tls::{Established, Session, TlsStream};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite, DuplexStream, ReadBuf};
@@ -16,7 +17,6 @@ use tokio::net::{TcpStream, UnixStream};
 use super::link_state::{Link, Linked};
 use super::tunnel::Tunnel;
 use super::window;
-use crate::config::address::canonical;
 use crate::telemetry::path_watch::PathWatch;
 
 /// A socket that resets its peer when closed, unless it was shut down first. So every way of giving

@@ -1,7 +1,6 @@
 //! Links: many connections on one TLS connection that changes its keys in place.
 //! docs/link-protocol.md has the protocol.
 
-pub(crate) mod backoff;
 pub(crate) mod client;
 pub(crate) mod dialling;
 #[cfg(feature = "fuzzing")]

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use qshield_base::backoff::Backoff;
 use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, timeout};
 
-use super::backoff::Backoff;
 use super::session_monitor::next_settings;
 use super::{client, dialling};
 use crate::io::timeouts::until;
@@ -94,7 +94,7 @@ async fn supply(mut owner: PoolOwner) {
         let failure = establish(&owner, settings).await.err();
         let spent_key = failure.as_ref().is_some_and(|ending| ending.outcome.is_about_qkd());
         if_wanted = Instant::now() + if spent_key { WAIT_AFTER_KEY_FAILURE } else { SHORTEST_WAIT };
-        if_empty = backoff.next().max(if_wanted);
+        if_empty = (Instant::now() + backoff.next_delay()).max(if_wanted);
         let was_failing = std::mem::replace(&mut is_failing, failure.is_some());
         let upstream = &owner.pool.upstream;
         match failure {

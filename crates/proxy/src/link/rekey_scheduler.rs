@@ -5,17 +5,17 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use h2::client::SendRequest;
+use qshield_base::backoff::Backoff;
+use qshield_base::token_bucket::TokenBucket;
 use qshield_tls::{Binding, ServerName, Session, Successor};
 use tokio::time::{Instant, timeout};
 
-use super::backoff::Backoff;
 use super::link_config::SessionParams;
 use super::notice::Notice;
 use super::rekey::{self, PendingRekey, RekeyFailure};
 use super::session_monitor::{Cause, SessionMonitor};
 use crate::state::listener::ListenerState;
 use crate::telemetry::outcome::{CloseReason, Outcome};
-use crate::token_bucket::TokenBucket;
 use crate::upstream::link_pool::LinkPool;
 
 /// Long, since on a full link each of a re-key's flights waits its turn behind every stream.
@@ -135,10 +135,12 @@ impl RekeyScheduler {
         let Some(Plan { cause, key, .. }) = self.plan.take() else { return (Cause::Peer, false) };
         let falls_back = key == KeyUse::Preferred && ending.outcome.is_about_qkd();
         match key {
-            _ if falls_back => self.no_key_before = Some(self.key_retries.next()),
-            KeyUse::None => self.not_before = Some(self.retries.next()),
+            _ if falls_back => {
+                self.no_key_before = Some(Instant::now() + self.key_retries.next_delay())
+            }
+            KeyUse::None => self.not_before = Some(Instant::now() + self.retries.next_delay()),
             // Each try may use a key up.
-            _ => self.not_before = Some(self.key_retries.next()),
+            _ => self.not_before = Some(Instant::now() + self.key_retries.next_delay()),
         }
         (cause, falls_back)
     }

@@ -2,15 +2,15 @@
 
 use std::io::{self, ErrorKind, IoSlice};
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use parking_lot::{Mutex, MutexGuard};
 use qshield_tls::{LinkStream, TlsStream};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 
 use crate::io::socket::Socket;
-use crate::lock;
 use crate::telemetry::outcome::{CloseReason, Outcome};
 
 /// What one stream may have in flight and unread, in each direction.
@@ -45,7 +45,7 @@ impl LinkTransport {
     }
 
     pub(super) fn stream(&self) -> MutexGuard<'_, LinkStream<Socket>> {
-        lock(&self.stream)
+        self.stream.lock()
     }
 
     /// Sends what a change of keys wrote, which HTTP/2 doesn't know of. Ready once the link has
@@ -62,13 +62,13 @@ impl LinkTransport {
 
     /// Why HTTP/2 has ended, if not by a proper close.
     pub(super) fn verdict(&self, ended: Result<(), h2::Error>) -> Result<(), CloseReason> {
-        let fault = lock(&self.fault).clone();
+        let fault = self.fault.lock().clone();
         fault.map_or_else(|| ended.map_err(|error| self.close_reason(error)), Err)
     }
 
     pub(super) fn close_reason(&self, error: impl std::fmt::Display) -> CloseReason {
         let lost = || Outcome::LinkLost.because(format_args!("the link broke: {error}"));
-        lock(&self.fault).clone().unwrap_or_else(lost)
+        self.fault.lock().clone().unwrap_or_else(lost)
     }
 
     /// Closing with bytes unread would reset the connection, and the peer could lose our last ones.
@@ -86,7 +86,7 @@ impl LinkTransport {
     ) -> Poll<io::Result<T>> {
         let polled = step(Pin::new(&mut *self.stream()));
         if let Poll::Ready(Err(error)) = &polled {
-            lock(&self.fault).get_or_insert_with(|| explain(error));
+            self.fault.lock().get_or_insert_with(|| explain(error));
         }
         polled
     }

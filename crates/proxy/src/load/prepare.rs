@@ -6,6 +6,7 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 use qshield_crypto::Algorithm;
+use qshield_net::address::UpstreamAddress;
 use qshield_pki::{Credential, LocalCa, SubjectName, Trust, Usage};
 use qshield_qkd::{Manager, ManagerSettings};
 use qshield_tls::{
@@ -17,7 +18,6 @@ use super::file_cache::{FileCache, Loader};
 use super::fleet_config::Provision;
 use super::window_advice;
 use crate::auth::token::TokenIssuer;
-use crate::config::address::UpstreamAddress;
 use crate::config::http::{HTTP1, HTTP2, Tokens};
 use crate::config::links::{Links, QkdMode};
 use crate::config::settings::{

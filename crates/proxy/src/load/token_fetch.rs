@@ -4,14 +4,12 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use bytes::Bytes;
-use http_body_util::{BodyExt, Full, Limited};
 use hyper::Request;
-use hyper::client::conn::http1::{self, SendRequest};
 use hyper::header::{CONTENT_TYPE, HOST};
-use hyper_util::rt::TokioIo;
+use qshield_net::address::UpstreamAddress;
+use qshield_net::http1;
 use qshield_pki::{Credential, Usage};
-use qshield_tls::Client;
+use qshield_tls::{Client, TlsStream};
 use serde::de::DeserializeOwned;
 
 use super::file_cache::{FileCache, Loader};
@@ -19,7 +17,6 @@ use crate::auth::challenge::{
     self, CHALLENGE_PATH, Challenge, EXPORTER_LABEL, PROOF_PATH, Proof, TOKEN_PATH,
 };
 use crate::auth::token::{Granted, PREFIX, decode, encode};
-use crate::config::address::UpstreamAddress;
 use crate::config::http::HTTP1;
 use crate::config::settings::{CertificateFiles, ClientTls, Limits};
 use crate::io::dial::{Dialler, Origin};
@@ -44,7 +41,7 @@ pub enum Login {
 }
 
 struct Channel {
-    sender: SendRequest<Full<Bytes>>,
+    http: http1::Client<TlsStream<Socket>>,
     host: String,
 }
 
@@ -77,11 +74,10 @@ impl Fetch {
         let stream = client.connect(Socket::new(transport.context("can't connect")?)).await?;
         let name = stream.session().server_name.clone().unwrap_or_default();
         let exporter = stream.exporter(EXPORTER_LABEL);
-        let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
-        tokio::spawn(connection);
+        let http = http1::Client::new(stream).await?;
         let is_ipv6 = name.contains(':');
         let mut channel =
-            Channel { sender, host: if is_ipv6 { format!("[{name}]") } else { name.to_string() } };
+            Channel { http, host: if is_ipv6 { format!("[{name}]") } else { name.to_string() } };
 
         let granted: Granted = match self.login {
             Login::MutualTls => channel.post(TOKEN_PATH, Vec::new()).await?,
@@ -110,18 +106,13 @@ impl Channel {
     async fn post<T: DeserializeOwned>(&mut self, path: &str, body: Vec<u8>) -> Result<T> {
         let request =
             Request::post(path).header(HOST, &self.host).header(CONTENT_TYPE, "application/json");
-        self.sender.ready().await?;
-        let (head, body) = self.sender.send_request(request.body(body.into())?).await?.into_parts();
-        let bytes = Limited::new(body, MAX_ANSWER_BYTES)
-            .collect()
-            .await
-            .map_err(|why| anyhow!(why))?
-            .to_bytes();
+        let response = self.http.send(request.body(body.into())?, MAX_ANSWER_BYTES).await;
+        let (status, bytes) = response.map_err(anyhow::Error::from_boxed)?;
         let unexpected = "it doesn't answer as a qshield route with `tokens` would";
-        if head.status.is_success() {
+        if status.is_success() {
             return serde_json::from_slice(&bytes).map_err(|_| anyhow!(unexpected));
         }
         let refusal: serde_json::Value = serde_json::from_slice(&bytes).unwrap_or_default();
-        bail!("{}: {}", head.status, refusal["message"].as_str().unwrap_or(unexpected))
+        bail!("{}: {}", status, refusal["message"].as_str().unwrap_or(unexpected))
     }
 }

@@ -3,27 +3,23 @@
 use std::sync::Arc;
 
 use hyper::StatusCode;
-use tokio::sync::Semaphore;
+use qshield_net::accept::{self, Limit};
 
 use super::one_shot::{self, TEXT};
 use crate::io::listen::ListenSocket;
-use crate::lock;
 use crate::state::context::GatewayContext;
 
 const MAX_CONNECTIONS: usize = 64;
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 pub(crate) async fn serve(listener: ListenSocket, shared: Arc<GatewayContext>) {
-    let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    loop {
-        let Ok((socket, _)) = listener.accept().await else { continue };
-        let Ok(slot) = slots.clone().try_acquire_owned() else { continue };
+    let handle = |(socket, _)| {
         let shared = shared.clone();
-        tokio::spawn(async move {
-            one_shot::answer_once(socket, |request| respond(request.uri().path(), &shared)).await;
-            drop(slot);
-        });
-    }
+        async move {
+            one_shot::answer_once(socket, |request| respond(request.uri().path(), &shared)).await
+        }
+    };
+    accept::serve(|| listener.accept(), Limit::Close(MAX_CONNECTIONS), handle).await
 }
 
 fn respond(path: &str, shared: &GatewayContext) -> (StatusCode, &'static str, String) {
@@ -35,7 +31,7 @@ fn respond(path: &str, shared: &GatewayContext) -> (StatusCode, &'static str, St
         "/metrics" => {
             (StatusCode::OK, OPEN_METRICS, shared.metrics.render(shared.access_log.dropped()))
         }
-        "/node" if let Some(standing) = &*lock(&shared.standing) => {
+        "/node" if let Some(standing) = &*shared.standing.lock() => {
             (StatusCode::OK, "application/json", standing.to_json())
         }
         _ => (

@@ -4,11 +4,11 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use qshield_net::address::ListenAddress;
 use tokio::time::Instant;
 
 use super::accept::AcceptLoop;
 use super::redirect_listener::{Listeners, RedirectListener};
-use crate::config::address::ListenAddress;
 use crate::intercept::ruleset::Ruleset;
 use crate::io::listen::ListenSocket;
 use crate::link::pool_supply::{PoolOwner, maintain_pool};

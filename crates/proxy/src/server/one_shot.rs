@@ -5,14 +5,12 @@ use std::time::Duration;
 
 use hyper::body::Incoming;
 use hyper::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, HeaderValue};
-use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Request, Response, StatusCode};
-use hyper_util::rt::TokioIo;
+use qshield_net::http1;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 const TIME_LIMIT: Duration = Duration::from_secs(10);
-const MAX_HEAD_BYTES: usize = 64 << 10;
 
 pub(crate) const TEXT: &str = "text/plain; charset=utf-8";
 
@@ -33,11 +31,7 @@ pub(crate) async fn answer_once(
         }
         std::future::ready(Ok::<_, Infallible>(response))
     });
-    let connection = http1::Builder::new()
-        .keep_alive(false)
-        .half_close(true)
-        .max_buf_size(MAX_HEAD_BYTES)
-        .serve_connection(TokioIo::new(io), service);
+    let connection = http1::serve_once(io, service);
     // A client that is slow or doesn't speak HTTP loses only its own answer.
     let _ = tokio::time::timeout(TIME_LIMIT, connection).await;
 }

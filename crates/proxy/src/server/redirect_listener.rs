@@ -3,11 +3,12 @@
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 use super::accept::{AcceptLoop, start_connection};
 use crate::io::listen::{Accepted, ListenSocket};
-use crate::lock;
 use crate::state::context::GatewayContext;
 use crate::state::listener::ListenerHandle;
 use crate::telemetry::access_line::Record;
@@ -34,7 +35,7 @@ impl RedirectListener {
     }
 
     pub(crate) fn lead_to(&self, listeners: Listeners) {
-        *lock(&self.listeners) = listeners;
+        *self.listeners.lock() = listeners;
     }
 
     pub(crate) async fn close(self) {
@@ -65,7 +66,7 @@ async fn dispatch(
     };
     // A direct connection has this socket's own address, which no listener has.
     let dialled = peer.and_then(|peer| client.original_destination(peer.is_ipv4()));
-    let find = || dialled.and_then(|dialled| lock(&listeners).get(&dialled).cloned());
+    let find = || dialled.and_then(|dialled| listeners.lock().get(&dialled).cloned());
     let mut listener = find();
     if listener.is_none() && dialled != client.local_address() {
         // A new rule redirects a moment before its listener is here.

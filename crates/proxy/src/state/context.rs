@@ -1,7 +1,8 @@
 //! What every connection of a gateway shares.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tokio::sync::{Semaphore, watch};
 
 use crate::io::handshake_limiter::HandshakeLimiter;

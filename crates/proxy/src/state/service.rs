@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use qshield_crypto::Algorithm;
+use qshield_net::address::ListenAddress;
 use qshield_pki::Credential;
 use qshield_tls::{Policy, Server, matches_dns};
 
 use crate::auth::rate_limit::RateLimiter;
 use crate::auth::token::TokenIssuer;
-use crate::config::address::ListenAddress;
 use crate::config::http::UpstreamHttp;
 use crate::config::http_quota::Quota;
 use crate::config::http_rule::Rule;

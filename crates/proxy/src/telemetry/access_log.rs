@@ -6,18 +6,18 @@ use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use parking_lot::Mutex;
+use qshield_base::token_bucket::TokenBucket;
 use serde::Serialize;
 use tracing_appender::non_blocking::{NonBlocking, NonBlockingBuilder, WorkerGuard};
 
 use super::outcome::{CloseReason, Outcome};
 use crate::config::settings::AccessLogTarget;
-use crate::lock;
-use crate::token_bucket::TokenBucket;
 
 /// Past this many waiting lines, new ones are dropped and counted. Traffic never waits for a disk.
 const QUEUE_LINES: usize = 16_384;
@@ -92,7 +92,7 @@ impl AccessLog {
         failure: Option<&CloseReason>,
     ) -> Option<u64> {
         let Some(CloseReason { outcome, reason }) = failure else { return Some(0) };
-        let mut throttles = lock(&self.throttles);
+        let mut throttles = self.throttles.lock();
         let skipped = throttles.entry(*outcome).or_default().admit(Instant::now())?;
         // Health checks and port scans connect and leave all day.
         if self.warns && *outcome != Outcome::Abandoned {

@@ -2,6 +2,7 @@
 
 use std::io;
 
+use qshield_base::text::sanitize;
 use qshield_tls::Failure;
 
 /// A peer chooses part of a reason, such as the names in its certificate.
@@ -88,8 +89,7 @@ impl Outcome {
     }
 
     pub(crate) fn because(self, reason: impl ToString) -> CloseReason {
-        let printable = |letter: char| if letter.is_control() { '?' } else { letter };
-        let reason = reason.to_string().chars().take(MAX_REASON_CHARS).map(printable).collect();
+        let reason = sanitize(&reason.to_string(), MAX_REASON_CHARS);
         CloseReason { outcome: self, reason }
     }
 }

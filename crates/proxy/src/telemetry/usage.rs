@@ -3,8 +3,9 @@
 use std::borrow::Cow;
 use std::collections::HashMap;
 use std::hash::Hash;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use qshield_crypto::Algorithm;
 use qshield_tls::{Offer, Peer, Session};
 use serde::{Deserialize, Serialize};
@@ -12,7 +13,6 @@ use serde::{Deserialize, Serialize};
 use super::access_line::Record;
 use super::outcome::{CloseReason, Outcome};
 use crate::config::settings::Listener;
-use crate::lock;
 
 /// Kinds of use, and peers, between two reports.
 pub const MAX_ENTRIES: usize = 1024;
@@ -89,17 +89,17 @@ pub(crate) struct ListenerTally {
 
 impl Tally {
     pub fn is_empty(&self) -> bool {
-        lock(&self.0).uses.is_empty()
+        self.0.lock().uses.is_empty()
     }
 
     pub(crate) fn add_trouble(&self, more: PathTrouble) {
-        let trouble = &mut lock(&self.0).trouble;
+        let trouble = &mut self.0.lock().trouble;
         trouble.retransmissions = trouble.retransmissions.saturating_add(more.retransmissions);
         trouble.stalls = trouble.stalls.saturating_add(more.stalls);
     }
 
     pub fn take(&self) -> Counts {
-        std::mem::take(&mut lock(&self.0))
+        std::mem::take(&mut self.0.lock())
     }
 }
 
@@ -186,7 +186,7 @@ impl ListenerTally {
             outcome: outcome.name().into(),
             negotiated: result.ok(),
         };
-        let uses = &mut lock(&self.all.0).uses;
+        let uses = &mut self.all.0.lock().uses;
         // Only tenants have no bound, and what was negotiated matters more than for whom.
         if uses.len() >= MAX_ENTRIES / 2 && !uses.contains_key(&used) {
             used.tenant = used.tenant.map(|_| "(others)".to_owned());
@@ -196,7 +196,7 @@ impl ListenerTally {
 
     fn sight(&self, mut sighting: Sighting) {
         sighting.peer.truncate(sighting.peer.floor_char_boundary(MAX_PEER_BYTES));
-        let counts = &mut *lock(&self.all.0);
+        let counts = &mut *self.all.0.lock();
         if sighting.negotiated.is_some() {
             let is_listed = add(&mut counts.sightings, sighting);
             counts.unlisted = counts.unlisted.saturating_add((!is_listed).into());

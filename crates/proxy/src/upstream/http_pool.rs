@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
@@ -15,6 +15,7 @@ use hyper::client::conn::{TrySendError, http1, http2};
 use hyper::rt::Executor;
 use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
 use qshield_tls::Transcript;
 use tokio::task::AbortHandle;
 
@@ -22,7 +23,6 @@ use super::upstream_io::UpstreamIo;
 use super::{DialContext, Upstreams};
 use crate::config::http::HTTP2;
 use crate::io::socket::Stream;
-use crate::lock;
 use crate::telemetry::outcome::{CloseReason, Outcome, cause};
 use crate::tracker::{Tracked, Tracker};
 
@@ -104,7 +104,7 @@ impl Pool {
     }
 
     pub(crate) fn give_back(&self, lease: Lease, now: Instant) {
-        let mut idle = lock(&self.idle);
+        let mut idle = self.idle.lock();
         while idle.len() >= MAX_IDLE || idle.front().is_some_and(|oldest| !oldest.is_usable(now)) {
             idle.pop_front();
         }
@@ -115,7 +115,7 @@ impl Pool {
 
     /// One that isn't ready is still finishing its last request, or closing.
     fn take_idle(&self, now: Instant) -> Option<Lease> {
-        let mut idle = lock(&self.idle);
+        let mut idle = self.idle.lock();
         while idle.back().is_some_and(|last| !last.is_usable(now)) {
             idle.pop_back();
         }

@@ -1,21 +1,21 @@
 //! One upstream: dialling it, its handshake, and what has gone wrong with it lately.
 
 use std::io;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
+use qshield_net::address::UpstreamAddress;
 use qshield_tls::{Client, TlsStream};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout};
 
-use crate::config::address::UpstreamAddress;
 use crate::config::intercept::Intercepted;
 use crate::config::settings::{Limits, Protocol};
 use crate::io::dial::{Dialler, Origin};
 use crate::io::postgres;
 use crate::io::socket::{Socket, Stream};
-use crate::lock;
 use crate::telemetry::metrics::{ListenerMetrics, Role};
 use crate::telemetry::outcome::{CloseReason, Outcome};
 use crate::telemetry::path_watch::PathWatch;
@@ -81,11 +81,11 @@ impl Target {
     /// Only silence leads to the secondary group. A refusal never does.
     pub(crate) async fn connect_tls(&self, client: &Client, options: &DialOptions<'_>) -> Secured {
         let has_stalled =
-            lock(&self.stalled_at).is_some_and(|time| time.elapsed() < SECONDARY_TIME);
+            self.stalled_at.lock().is_some_and(|time| time.elapsed() < SECONDARY_TIME);
         let first = self.handshake(client, options, has_stalled).await;
         match (first, client.policy().secondary_key_exchange()) {
             (Err(_), _) if has_stalled => {
-                *lock(&self.stalled_at) = None;
+                *self.stalled_at.lock() = None;
                 self.handshake(client, options, false).await
             }
             (Err(stall), Some(group)) if stall.outcome == Outcome::HandshakeTimeout => {
@@ -95,7 +95,7 @@ impl Target {
                         stall.reason, then.reason
                     ))
                 })?;
-                let before = lock(&self.stalled_at).replace(Instant::now());
+                let before = self.stalled_at.lock().replace(Instant::now());
                 if before.is_none_or(|time| time.elapsed() >= SECONDARY_TIME) {
                     tracing::warn!(
                         "upstream {} stalled, so new handshakes offer the secondary group {group} for a minute",
@@ -109,11 +109,11 @@ impl Target {
     }
 
     pub(crate) fn is_healthy(&self) -> bool {
-        lock(&self.failed_at).is_none_or(|time| time.elapsed() > FAILURE_BACKOFF)
+        self.failed_at.lock().is_none_or(|time| time.elapsed() > FAILURE_BACKOFF)
     }
 
     pub(crate) fn set_failed(&self, has_failed: bool) {
-        *lock(&self.failed_at) = has_failed.then(Instant::now);
+        *self.failed_at.lock() = has_failed.then(Instant::now);
     }
 
     async fn dial(

@@ -6,71 +6,53 @@ use std::time::Duration;
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use hyper::header::{CACHE_CONTROL, CONTENT_TYPE};
-use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Request, Response, StatusCode};
-use hyper_util::rt::TokioIo;
+use qshield_net::accept::{self, Limit};
+use qshield_net::{BoxError, http1};
 use qshield_tls::{Hello, Server};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tracing::warn;
 
 use super::call::Refusal;
 use super::station::{Answer, Station};
-use crate::AnyError;
 use crate::answer::one_line;
 
-/// Further clients wait in the kernel's queue.
 const MAX_CONNECTIONS: usize = 256;
 const TIME_LIMIT: Duration = Duration::from_secs(10);
-/// For a request's head, and again for its body.
+
 const MAX_REQUEST_BYTES: usize = 64 << 10;
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 pub(super) async fn serve(listener: TcpListener, server: Server, station: Station) {
     let (id, shared) = (station.end.manager_id(), Arc::new((server, station)));
-    let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    while let Ok(place) = room.clone().acquire_owned().await {
-        let (socket, from) = match listener.accept().await {
-            Ok(accepted) => accepted,
-            Err(error) => {
-                warn!("{id} can't accept a connection: {error}");
-                sleep(ACCEPT_PAUSE).await;
-                continue;
-            }
-        };
+    let handle = |(socket, from)| {
         let (id, shared) = (id.clone(), shared.clone());
-        tokio::spawn(async move {
+        async move {
             let outcome = timeout(TIME_LIMIT, converse(socket, &shared.0, &shared.1)).await;
             let late =
                 || format!("its request wasn't over within {} seconds", TIME_LIMIT.as_secs());
             if let Err(error) = outcome.unwrap_or_else(|_| Err(late().into())) {
                 warn!("{id} dropped {from}: {}", one_line(&error.to_string()));
             }
-            drop(place);
-        });
-    }
+        }
+    };
+    accept::serve(|| listener.accept(), Limit::Queue(MAX_CONNECTIONS), handle).await
 }
 
-async fn converse(socket: TcpStream, server: &Server, station: &Station) -> Result<(), AnyError> {
+async fn converse(socket: TcpStream, server: &Server, station: &Station) -> Result<(), BoxError> {
     socket.set_nodelay(true)?;
     let stream = server.accept(Hello::read(socket, &[]).await?).await?;
     let caller = stream.session().peer.as_ref().ok_or("it has no certificate")?.identity.clone();
     let service = service_fn(|request| respond(station, &caller, request));
-    let connection = http1::Builder::new()
-        .keep_alive(false)
-        .half_close(true)
-        .max_buf_size(MAX_REQUEST_BYTES)
-        .serve_connection(TokioIo::new(stream), service);
-    Ok(connection.await?)
+    Ok(http1::serve_once(stream, service).await?)
 }
 
 async fn respond(
     station: &Station,
     caller: &str,
     request: Request<Incoming>,
-) -> Result<Response<String>, AnyError> {
+) -> Result<Response<String>, BoxError> {
     let (head, body) = request.into_parts();
     let answer = match Limited::new(body, MAX_REQUEST_BYTES).collect().await {
         Ok(body) => station.answer(caller, &head.method, &head.uri, &body.to_bytes()),

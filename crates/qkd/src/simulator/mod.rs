@@ -10,20 +10,22 @@ mod trial_ca;
 
 use std::net::SocketAddr;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
+use parking_lot::Mutex;
+use pool::Pool;
 use qshield_tls::{ClientAuth, Policy, Server, ServerSettings};
+use station::Station;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{info, warn};
+use trial_ca::TrialCa;
 
 use crate::{Manager, SaeId};
+
 pub use fibre::Fibre;
-use pool::Pool;
-use station::Station;
-use trial_ca::TrialCa;
 
 pub const MAX_STOCK: u64 = 100_000;
 

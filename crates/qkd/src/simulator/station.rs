@@ -1,10 +1,11 @@
 //! One of the two key managers: what it answers to whom.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Instant;
 
 use base64ct::{Base64, Encoding};
 use hyper::{Method, StatusCode, Uri};
+use parking_lot::Mutex;
 use serde::Serialize;
 use tracing::info;
 
@@ -12,7 +13,7 @@ use super::call::{self, Call, MAX_BITS, MAX_KEYS, MIN_BITS, Refusal};
 use super::pool::{Denial, Pool, Secret};
 use super::{End, MAX_STOCK};
 use crate::wire::{KeyContainer, NamedKey};
-use crate::{KEY_BITS, Status, lock};
+use crate::{KEY_BITS, Status};
 
 pub(super) struct Station {
     pub(super) end: End,
@@ -48,7 +49,7 @@ impl Station {
             return Err(Refusal::bad_request(format!("the only peer of {own_sae} is {peer_sae}")));
         }
 
-        let (mut pool, now) = (lock(pool), Instant::now());
+        let (mut pool, now) = (pool.lock(), Instant::now());
         let (verb, keys) = match call {
             Call::Status => return Ok(Answer::Status(self.status(pool.stock(now)))),
             Call::Draw { number, bytes_each } => ("drew", pool.draw(*end, number, bytes_each, now)),

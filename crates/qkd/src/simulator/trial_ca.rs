@@ -5,8 +5,9 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use qshield_base::files;
 use qshield_crypto::algorithm::ECDSA_P256;
-use qshield_pki::{Authority, BACKDATE, Credential, Error, SubjectName, Trust, Usage, files};
+use qshield_pki::{Authority, BACKDATE, Credential, Error, SubjectName, Trust, Usage};
 
 use super::End;
 use crate::SaeId;

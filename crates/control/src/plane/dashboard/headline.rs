@@ -1,7 +1,8 @@
 //! The figures that a reader should see first.
 
 use maud::{Markup, html};
-use qshield_tls::{Policy, distinct};
+use qshield_base::distinct;
+use qshield_tls::Policy;
 
 use super::chart::{self, MEASURES};
 use super::facts::Facts;

@@ -4,19 +4,20 @@ mod proposals;
 mod unattended;
 
 use anyhow::Result;
+use qshield_base::text::sanitize;
 use serde_json::{Value, json};
 
 use self::proposals::Survey;
-pub(super) use self::proposals::{Listed, State};
-pub use self::unattended::Unattended;
-pub(super) use self::unattended::keep_protecting;
 use super::planning::Act;
 use super::rollout::Manner;
 use super::store::Connection;
 use super::{Plane, refusal, refuse};
 use crate::flow::{Flow, Undone};
-use crate::plain;
 use crate::rules::Rules;
+
+pub(super) use self::proposals::{Listed, State};
+pub use self::unattended::Unattended;
+pub(super) use self::unattended::keep_protecting;
 
 /// Each is in every revision, which every node gets.
 pub(super) const MAX_FLOWS: usize = 500;
@@ -76,7 +77,7 @@ impl Plane {
     ) -> Result<Value> {
         let mut tx = self.store.write().await?;
         let survey = self.survey_to_build_on(&mut tx).await?;
-        let (old, mut flows) = (survey.head.revision(), qshield_tls::distinct(survey.pick(ids)?));
+        let (old, mut flows) = (survey.head.revision(), qshield_base::distinct(survey.pick(ids)?));
         // Turning a proposal down mustn't force someone's change of policy.
         let is_in_force =
             |flow| old.from.iter().chain([&old.rules]).any(|rules| rules.protects(flow));
@@ -110,7 +111,7 @@ impl Plane {
         } else {
             let (summary, now) =
                 (Vec::from_iter(flows.iter().map(Flow::to_string)).join(", "), survey.now());
-            let act = Act { actor, action, summary: plain(&summary, 500), now };
+            let act = Act { actor, action, summary: sanitize(&summary, 500), now };
             let mut next = self.next_rollout(&survey.head, rules, act, manner)?;
             if action == UNPROTECT {
                 next.note_undone(flows.iter().map(|flow| Undone { flow: flow.clone(), at: now }));

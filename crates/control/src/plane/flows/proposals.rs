@@ -5,10 +5,12 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use anyhow::Result;
+use qshield_base::text::sanitize;
 use qshield_discover::{Finding, Source};
 use qshield_proxy::intercept::{Leave, can_be_intercepted};
 use serde::Serialize;
 
+use crate::Address;
 use crate::clock::{self, DAY, Millis};
 use crate::flow::{Flow, Protection};
 use crate::plane::head::Head;
@@ -16,7 +18,6 @@ use crate::plane::nodes::{self, Facts};
 use crate::plane::store::Connection;
 use crate::plane::{findings, refusal, vetting};
 use crate::rules::Rules;
-use crate::{Address, plain};
 
 /// By then an address may be another host's.
 const PROPOSED_FOR: Millis = 7 * DAY;
@@ -105,8 +106,8 @@ impl Survey {
         };
         let address = SocketAddr::new(address.ip(), address.port());
         let note = Note {
-            protocol: Some(plain(&finding.full_protocol(), 64)),
-            reason: finding.risk_reasons.first().map(|reason| plain(reason, 200)),
+            protocol: Some(sanitize(&finding.full_protocol(), 64)),
+            reason: finding.risk_reasons.first().map(|reason| sanitize(reason, 200)),
             last_seen: finding.last_seen.map(|time| clock::date(time.as_millisecond())),
         };
         for &source in finding.clients.iter().filter(|ip| ip.is_ipv4() == address.is_ipv4()) {
@@ -150,7 +151,7 @@ impl Survey {
         let all: HashMap<_, _> = self.all().into_iter().map(|flow| (flow.id(), flow)).collect();
         let pick = |id: &String| {
             all.get(&id.trim().to_ascii_lowercase()).copied().cloned().ok_or_else(|| {
-                let id = plain(id, 64);
+                let id = sanitize(id, 64);
                 refusal(format!("no flow has the id {id}; `qshield control flows` lists them"))
             })
         };
@@ -199,7 +200,7 @@ impl Survey {
         let others = client.addresses.iter().copied();
         let others = others
             .filter(|ip| ip.is_ipv4() == flow.address.is_ipv4() && self.is_only_claim(client, *ip));
-        let mut from = qshield_tls::distinct(seen.into_iter().chain(others));
+        let mut from = qshield_base::distinct(seen.into_iter().chain(others));
         from.truncate(MAX_SOURCES);
         if from.is_empty() {
             return Err(format!("{} has no address of its own in that family", client.name));
@@ -269,7 +270,7 @@ impl Survey {
             if let Some((_, why)) =
                 node.enforcement.refused.iter().find(|(one, _)| *one == flow.address)
             {
-                return Err(format!("{} can't take it: {}", node.name, plain(why, 300)));
+                return Err(format!("{} can't take it: {}", node.name, sanitize(why, 300)));
             }
         }
         if !from.iter().any(|ip| client.addresses.contains(ip)) {

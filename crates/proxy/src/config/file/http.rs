@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use qshield_base::toml_file::{self, FileError, Table};
+use qshield_base::files::FileError;
+use qshield_base::toml_file::{self, Table};
 
 use super::{label, switch};
 use crate::config::http::{Http, Tokens};

@@ -5,10 +5,11 @@ use std::net::{Ipv6Addr, SocketAddr};
 use std::num::NonZeroU16;
 
 use ipnet::IpNet;
-use qshield_base::toml_file::{FileError, Table};
+use qshield_base::files::FileError;
+use qshield_base::toml_file::Table;
+use qshield_net::address::canonical;
 
 use super::{certificates, limits, locate, paths, policy, revocation, switch};
-use crate::config::address::canonical;
 use crate::config::intercept::{Addresses, Callers, Intercept, can_be_intercepted};
 use crate::config::orders::Leave;
 use crate::config::settings::{self, ClientTls, Revocation};

@@ -1,6 +1,7 @@
 //! The keys about links in the file that `qshield run` takes.
 
-use qshield_base::toml_file::{FileError, Table};
+use qshield_base::files::FileError;
+use qshield_base::toml_file::Table;
 
 use super::{certificates, paths, policy, switch};
 use crate::config::links::{Links, Qkd};

@@ -7,11 +7,12 @@ mod links;
 use std::convert::Infallible;
 use std::path::{Path, PathBuf};
 
-use qshield_base::toml_file::{self, FileError, Table};
+use qshield_base::files::FileError;
+use qshield_base::toml_file::{self, Table};
+use qshield_net::address::{ListenAddress, UpstreamAddress};
 use qshield_pki::SubjectName;
 use qshield_tls::PolicySource;
 
-use super::address::{ListenAddress, UpstreamAddress};
 use super::links::Links;
 use super::settings::{
     self, AccessLogTarget, CertificateFiles, ClientTls, Conflict, Forward, Limits, Listener, Mode,

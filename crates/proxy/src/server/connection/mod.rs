@@ -8,13 +8,13 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use qshield_net::address::canonical;
 use qshield_tls::{Hello, TlsStream};
 use tokio::sync::watch;
 
 use self::cancel::CancelRequest;
 use self::supervision::Drain;
 use super::page;
-use crate::config::address::canonical;
 use crate::config::settings::Protocol;
 use crate::http::http_connection::HttpConnection;
 use crate::io::link_state::Link;

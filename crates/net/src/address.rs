@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use qshield_tls::ServerName;
+use rustls_pki_types::ServerName;
 
 /// Where to listen: `IP:PORT`, a port alone for loopback, or `unix:PATH`.
 #[derive(Clone, Debug, Eq, PartialEq)]
@@ -23,7 +23,7 @@ pub enum UpstreamAddress {
 }
 
 impl ListenAddress {
-    pub(crate) fn is_local(&self) -> bool {
+    pub fn is_local(&self) -> bool {
         match self {
             Self::Tcp(address) => is_loopback(address.ip()),
             Self::Unix(_) => true,
@@ -31,13 +31,13 @@ impl ListenAddress {
     }
 
     /// Whether the system picks the port, so that two of these never clash.
-    pub(crate) fn is_ephemeral(&self) -> bool {
+    pub fn is_ephemeral(&self) -> bool {
         matches!(self, Self::Tcp(address) if address.port() == 0)
     }
 }
 
 impl UpstreamAddress {
-    pub(crate) fn is_local(&self) -> bool {
+    pub fn is_local(&self) -> bool {
         match self {
             Self::Ip(address) => is_loopback(address.ip()),
             Self::Named(host, _) => host == "localhost",
@@ -54,7 +54,7 @@ impl UpstreamAddress {
         }
     }
 
-    pub(crate) fn leads_to(&self, listener: &ListenAddress) -> bool {
+    pub fn leads_to(&self, listener: &ListenAddress) -> bool {
         match (self, listener) {
             (Self::Unix(path), ListenAddress::Unix(own)) => path == own,
             (Self::Ip(to), ListenAddress::Tcp(own)) => {
@@ -73,7 +73,7 @@ impl UpstreamAddress {
 }
 
 /// Shows an IPv4 client of a dual-stack socket as IPv4.
-pub(crate) fn canonical(address: SocketAddr) -> SocketAddr {
+pub fn canonical(address: SocketAddr) -> SocketAddr {
     SocketAddr::new(address.ip().to_canonical(), address.port())
 }
 
@@ -86,7 +86,7 @@ pub fn source_of(peer: IpAddr) -> IpAddr {
     }
 }
 
-pub(crate) fn is_loopback(ip: IpAddr) -> bool {
+pub fn is_loopback(ip: IpAddr) -> bool {
     ip.to_canonical().is_loopback()
 }
 

@@ -1,0 +1,72 @@
+//! HTTP/1 for qshield's own small APIs. Proxied traffic has its own settings, in `proxy`.
+
+use std::pin::pin;
+
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
+use hyper::client::conn::http1 as client;
+use hyper::server::conn::http1 as server;
+use hyper::service::HttpService;
+use hyper::{Request, StatusCode};
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite};
+
+use crate::BoxError;
+
+const MAX_HEAD_BYTES: usize = 64 << 10;
+
+/// One connection. It has no task, so dropping it frees its buffers at once.
+pub struct Client<S: AsyncRead + AsyncWrite> {
+    sender: client::SendRequest<Full<Bytes>>,
+    /// Absent once it has closed.
+    connection: Option<client::Connection<TokioIo<S>, Full<Bytes>>>,
+}
+
+impl<S: AsyncRead + AsyncWrite + Unpin> Client<S> {
+    pub async fn new(stream: S) -> hyper::Result<Self> {
+        let handshake =
+            client::Builder::new().max_header_size(MAX_HEAD_BYTES).handshake(TokioIo::new(stream));
+        let (sender, connection) = handshake.await?;
+        Ok(Self { sender, connection: Some(connection) })
+    }
+
+    /// Reads the whole response. A body over `limit` bytes is a [`http_body_util::LengthLimitError`].
+    pub async fn send(
+        &mut self,
+        request: Request<Full<Bytes>>,
+        limit: usize,
+    ) -> Result<(StatusCode, Bytes), BoxError> {
+        let mut exchange = pin!(async {
+            self.sender.ready().await?;
+            let (head, body) = self.sender.send_request(request).await?.into_parts();
+            Ok((head.status, Limited::new(body, limit).collect().await?.to_bytes()))
+        });
+        let closed = tokio::select! {
+            biased;
+            response = &mut exchange => return response,
+            closed = self.connection.as_mut().ok_or("the connection is closed")? => closed,
+        };
+        self.connection = None;
+        // The connection's own error says more than the request's.
+        exchange.await.map_err(|error| closed.err().map_or(error, BoxError::from))
+    }
+}
+
+pub fn server() -> server::Builder {
+    let mut builder = server::Builder::new();
+    builder.max_buf_size(MAX_HEAD_BYTES);
+    builder
+}
+
+/// Answers one request, and closes. The caller sets the timeout.
+pub async fn serve_once(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    service: impl HttpService<Incoming, ResBody = String>,
+) -> hyper::Result<()> {
+    server()
+        .keep_alive(false)
+        .half_close(true)
+        .serve_connection(TokioIo::new(stream), service)
+        .await
+}
