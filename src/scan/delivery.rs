@@ -123,6 +123,10 @@ impl Delivery {
             scan.findings.len()
         );
         let unreadable = scan.files.as_ref().map_or(0, |tree| tree.skipped.unreadable);
+        let found_no_file = scan
+            .files
+            .as_ref()
+            .is_some_and(|tree| tree.read + tree.ignored + tree.skipped.binary == 0);
         if doubtful > 0 {
             Some(format!(
                 "{failing}; {doubtful} of them only because they couldn't be judged, which --allow-unknown lets pass"
@@ -136,6 +140,8 @@ impl Delivery {
                 "no port was open, so nothing was judged; --allow-unknown lets that pass --fail-on"
                     .to_owned(),
             )
+        } else if scan.findings.is_empty() && found_no_file && !self.allow_unknown {
+            Some("there was no file to read; --allow-unknown lets that pass --fail-on".to_owned())
         } else {
             None
         }

@@ -91,6 +91,19 @@ fn postgresql_passes_only_with_hostssl_and_either_way_is_reached_as_suggested() 
 
 #[test]
 #[ignore = "needs real peers; run scripts/system-tests"]
+fn postgresql_that_takes_cleartext_only_from_its_own_user_doesnt_pass() {
+    let (sandbox, mut database) = (Sandbox::new(), Postgres::start("on"));
+    let rule = "COPY (SELECT 'host app app all scram-sha-256') TO PROGRAM 'cat > pg_hba.conf'";
+    Process::run(psql(&sandbox, database.address, "", rule)).assert_success();
+    database.stop();
+    database.start_again();
+    let (finding, passes) = probe(&sandbox, &format!("postgres://{}", database.address));
+    assert!(!passes && finding["supported"]["accepts_cleartext"].is_null(), "{finding}");
+    assert!(finding["notes"].to_string().contains("check pg_hba.conf"));
+}
+
+#[test]
+#[ignore = "needs real peers; run scripts/system-tests"]
 fn an_smtp_server_passes_only_if_it_requires_starttls_and_takes_mail_through_connect() {
     for is_required in [false, true] {
         let (sandbox, address) = (Sandbox::new(), backend::lasting_address());

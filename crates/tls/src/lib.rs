@@ -32,7 +32,7 @@ pub use hello::Hello;
 pub use link::{Binding, LinkStream, RekeyError, Successor};
 pub use mixing::QkdKey;
 pub use offer::Offer;
-pub use peek::peek_at_chain;
+pub use peek::{peek_at_answer, peek_at_chain};
 pub use policy::{Policy, PolicySource, Version};
 pub use policy_file::group_named;
 pub use provider::{Suite, exchange_keys};

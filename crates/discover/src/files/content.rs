@@ -115,6 +115,9 @@ impl Files<'_> {
     }
 
     fn read_text(&self, path: &Path, text: &[u8], is_ignored: bool, found: &mut Sightings) {
+        if let Some(pointer) = unread::lfs_pointer(path, text) {
+            return found.push(pointer);
+        }
         match Grammar::of(path, text) {
             Some(_) if is_ignored => {}
             Some(_) if text.len() > MAX_SOURCE_BYTES => {
@@ -137,8 +140,8 @@ impl Files<'_> {
             None if text.starts_with(SAVED_SCAN) => {}
             None => {
                 settings::read(path, text, found);
-                if !is_ignored && unread::is_other_source(path, text) {
-                    found.extend(unread::other_source(text, self.rules));
+                if !is_ignored {
+                    found.extend(unread::other_source(path, text, self.rules));
                 }
             }
         }

@@ -1,20 +1,32 @@
 //! Files that have no reader, and whether they could hold keys or code.
 
+use std::ops::Range;
 use std::path::Path;
 
 use infer::MatcherType;
 
 use super::sighting::Sighting;
-use super::{Pattern, Rules, compile};
+use super::{Pattern, Rules, compile, group};
 use crate::in_file::Kind;
 
 /// Key stores that no magic number gives away.
 const KEY_ENDINGS: &str =
     "bcfks bks der gpg jceks jks kdb kdbx key keystore p12 pem pfx pgp pvk snk";
-const UNPARSED_LANGUAGES: &str = "astro bash bat bicep cbl clj cljs cmd coffee cr cs cshtml d dart elm \
-    erl ex exs f90 fs gradle groovy hs ipynb jl jsp ksh kt kts lua m ml mm nim pas php pl pm ps1 psm1 \
-    pyx r rake rb sc scala sh sol sql svelte swift tcl tf vb vbs vue zig zsh";
+const UNPARSED_LANGUAGES: &str = "aspx astro bash bat bicep cbl clj cljs cmake cmd coffee cr cs cshtml \
+    d dart elm erb erl ex exs f90 fs gradle groovy hcl hs ino ipynb jl jsp ksh kt kts lua m mk ml mm nim \
+    nix pas php pl pm ps1 psm1 pyx r rake rb sc scala sh sol sql svelte swift tcl tf vb vbs vue zig zsh";
+const MEDIA_ENDINGS: &str = "avi bmp flac gif ico jpeg jpg mkv mov mp3 mp4 ogg otf png psd tif tiff ttf wav webm webp woff woff2";
 
+/// Build and CI files, which run shell commands.
+static BUILD_FILE: Pattern = Pattern::new(|| {
+    compile(
+        r"(?i)(?:\A|[/.])(?:docker|container|(?:gnu)?make|jenkins|just|rake|vagrant)file(?:\.[^/]*)?\z|(?:\.github/workflows/[^/]*|\.gitlab-ci)\.ya?ml\z",
+    )
+});
+static INLINE_SCRIPT: Pattern = Pattern::new(|| compile(r"(?is)<script\b.*?(?:</script|\z)"));
+static LFS_POINTER: Pattern = Pattern::new(|| {
+    compile(r"(?m)\Aversion https://git-lfs\.\S+\s[^\x00]{0,900}^size (?<size>\d+)$")
+});
 /// Finder's settings, time zones and gettext's translations.
 static PLAIN_DATA: Pattern =
     Pattern::new(|| compile(r"\A(?:\x00\x00\x00\x01Bud1|TZif|\xde\x12\x04\x95|\x95\x04\x12\xde)"));
@@ -57,22 +69,40 @@ pub(super) fn sized(what: &str, size: u64, reason: &str) -> Sighting {
     Sighting::unknown(Kind::Unread, format!("{what}, {size} bytes"), reason)
 }
 
-/// Whether it is code in a language that has no parser here.
-pub(super) fn is_other_source(path: &Path, text: &[u8]) -> bool {
-    has_ending(path, UNPARSED_LANGUAGES) || text.starts_with(b"#!/")
+/// A file that Git LFS hasn't fetched, unless it is named as a picture, a recording or a font.
+pub(super) fn lfs_pointer(path: &Path, text: &[u8]) -> Option<Sighting> {
+    let pointer = LFS_POINTER.captures(text).filter(|_| !has_ending(path, MEDIA_ENDINGS))?;
+    let size = group(&pointer, "size").parse().unwrap_or_default();
+    Some(sized("Git LFS file", size, "only its pointer is here; run `git lfs pull`"))
 }
 
-/// Each algorithm that such code names, where it first does. Only a parser could say how it is used.
-pub(super) fn other_source(text: &[u8], rules: &Rules) -> Vec<Sighting> {
-    let (uses_library, mut found) = (CRYPTO_LIBRARY.is_match(text), Vec::<Sighting>::new());
-    for word in WORD.captures_iter(text).filter_map(|one| one.name("word")) {
+/// The parts of a file that are code in a language with no parser here.
+fn unparsed_code(path: &Path, text: &[u8]) -> Vec<Range<usize>> {
+    if has_ending(path, "htm html xhtml") {
+        return INLINE_SCRIPT.find_iter(text).map(|script| script.range()).collect();
+    }
+    let is_code = has_ending(path, UNPARSED_LANGUAGES)
+        || text.starts_with(b"#!/")
+        || BUILD_FILE.is_match(path.as_os_str().as_encoded_bytes());
+    Vec::from_iter(is_code.then_some(0..text.len()))
+}
+
+/// Each algorithm that unparsed code names, where it first does. Only a parser could say how it is used.
+pub(super) fn other_source(path: &Path, text: &[u8], rules: &Rules) -> Vec<Sighting> {
+    let (parts, mut found) = (unparsed_code(path, text), Vec::<Sighting>::new());
+    let uses_library = parts.iter().any(|part| CRYPTO_LIBRARY.is_match(&text[part.clone()]));
+    let words = parts.into_iter().flat_map(|part| {
+        let words = WORD.captures_iter(&text[part.clone()]).filter_map(|one| one.name("word"));
+        words.map(move |word| (part.start + word.start(), word))
+    });
+    for (offset, word) in words {
         let algorithms = rules.vocabulary.read(word.as_bytes()).algorithms(uses_library);
         let classical = algorithms.into_iter().filter(|one| one.status == crate::Status::Classical);
         for name in classical.filter_map(|one| one.name) {
             let evidence = format!("code that names {name}");
             if found.iter().all(|one| one.evidence != evidence) {
                 let reason = "its language isn't parsed, so the use wasn't judged";
-                found.push(Sighting::unknown(Kind::Unread, evidence, reason).at(word.start()));
+                found.push(Sighting::unknown(Kind::Unread, evidence, reason).at(offset));
             }
         }
     }

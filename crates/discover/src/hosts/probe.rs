@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use qshield_crypto::Algorithm;
-use qshield_tls::{ServerName, peek_at_chain};
+use qshield_tls::{ServerName, peek_at_answer, peek_at_chain};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::Mutex;
@@ -183,12 +183,26 @@ impl Prober {
         group: &'static Algorithm,
         takes_post_quantum: bool,
     ) -> Option<Vec<Vec<u8>>> {
+        let (stream, name, deadline) = self.open_for_handshake(service).await?;
+        timeout_at(deadline, peek_at_chain(stream, name, group, takes_post_quantum)).await.ok()?
+    }
+
+    /// Whether PostgreSQL begins to authenticate the probe's user over TLS.
+    pub(super) async fn postgres_asks_for_login(&self, group: &'static Algorithm) -> Option<bool> {
+        let (stream, name, deadline) = self.open_for_handshake(Service::Postgres).await?;
+        let answer = peek_at_answer(stream, name, group, without_tls::POSTGRES_STARTUP);
+        Some(timeout_at(deadline, answer).await.ok()?? == b'R')
+    }
+
+    async fn open_for_handshake(
+        &self,
+        service: Service,
+    ) -> Option<(impl Stream, ServerName<'static>, Instant)> {
         let Talk { stream, deadline, .. } = self.open(service).await.ok()?;
         let name = self.sni.clone().and_then(|name| name.try_into().ok());
         let name = name.unwrap_or(ServerName::IpAddress(self.address.ip().into()));
         let (from, to) = stream.into_split();
-        let bounded = tokio::io::join(from.take(2 * MAX_ANSWER_BYTES as u64), to);
-        timeout_at(deadline, peek_at_chain(bounded, name, group, takes_post_quantum)).await.ok()?
+        Some((tokio::io::join(from.take(2 * MAX_ANSWER_BYTES as u64), to), name, deadline))
     }
 }
 

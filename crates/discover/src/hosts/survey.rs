@@ -44,8 +44,6 @@ impl<'a> Survey<'a> {
         self.record(&first);
         if finding.starttls.is_some() {
             self.support.accepts_cleartext = self.prober.accepts_cleartext(self.service).await;
-            let note = without_tls::note(self.service, self.support.accepts_cleartext);
-            note.into_iter().for_each(|note| finding.note(note));
         }
         let is_legacy = first.choice.is_some_and(|choice| names::is_legacy(choice.version));
         if !is_legacy {
@@ -53,6 +51,11 @@ impl<'a> Survey<'a> {
             self.read_chains(&mut finding).await;
         } else {
             finding.judge_chain(&first.chain);
+        }
+        if finding.starttls.is_some() {
+            self.confirm_cleartext_refusal().await;
+            let note = without_tls::note(self.service, self.support.accepts_cleartext);
+            note.into_iter().for_each(|note| finding.note(note));
         }
         self.list_legacy().await;
         match answered {
@@ -122,10 +125,27 @@ impl<'a> Survey<'a> {
         }
     }
 
+    /// If PostgreSQL refuses the probe's user over TLS too, its refusal of cleartext shows nothing.
+    async fn confirm_cleartext_refusal(&mut self) {
+        if self.service == Service::Postgres && self.support.accepts_cleartext == Some(false) {
+            let is_confirmed = match self.shared_group() {
+                Some(group) => self.prober.postgres_asks_for_login(group).await == Some(true),
+                None => false,
+            };
+            self.support.accepts_cleartext = is_confirmed.then_some(false);
+        }
+    }
+
+    /// The first of its groups that qshield implements.
+    fn shared_group(&self) -> Option<&'static Algorithm> {
+        let names = self.support.key_exchanges.iter();
+        names
+            .filter_map(|name| names::exchange_algorithm(name))
+            .find(|group| group.is_implemented())
+    }
+
     async fn read_chains(&mut self, finding: &mut Finding) {
-        let groups =
-            self.support.key_exchanges.iter().filter_map(|name| names::exchange_algorithm(name));
-        let Some(group) = groups.into_iter().find(|group| Algorithm::is_implemented(group)) else {
+        let Some(group) = self.shared_group() else {
             return finding
                 .note("qshield speaks none of its groups, so its certificates weren't seen");
         };

@@ -5,7 +5,8 @@ use super::starttls::{asks, expect, is_last_reply, xmpp_features};
 use super::target::Service;
 
 /// Protocol 3.0, for a user that no server has.
-const POSTGRES_STARTUP: &[u8] = b"\0\0\0\x2e\0\x03\0\0user\0qshield-probe\0database\0postgres\0\0";
+pub(super) const POSTGRES_STARTUP: &[u8] =
+    b"\0\0\0\x2e\0\x03\0\0user\0qshield-probe\0database\0postgres\0\0";
 
 /// None if the answer doesn't tell. `host` is a checked name or an address.
 pub(super) async fn is_accepted(
@@ -53,6 +54,9 @@ pub(super) fn note(service: Service, accepts: Option<bool>) -> Option<&'static s
             "it refused cleartext from this host for a made-up user; pg_hba.conf may allow it for others"
         }
         (_, Some(_)) => return None,
+        (Service::Postgres, None) => {
+            "a probe can't tell whether it also takes cleartext without logging in; check pg_hba.conf for `host` lines"
+        }
         (Service::Mysql, None) => {
             "a probe can't tell whether it also takes cleartext without logging in; check require_secure_transport"
         }

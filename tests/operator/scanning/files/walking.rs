@@ -3,6 +3,7 @@
 use std::os::unix::fs::symlink;
 use std::os::unix::net::UnixListener;
 
+use base64ct::{Base64, Encoding};
 use serde_json::json;
 
 use super::USES_RSA;
@@ -56,6 +57,7 @@ fn what_cant_be_read_is_counted_and_is_unknown_if_it_could_hold_anything() {
 fn what_wasnt_read_fails_every_level_until_it_is_excused() {
     let sandbox = Sandbox::new();
     let jar = b"PK\x03\x04\x14\0\0\0\x08\0";
+    let pointer = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 2510\n";
     for (name, content, code) in [
         ("app.jar", &jar[..], 3),
         ("named-as-a-picture.png", jar, 3),
@@ -65,6 +67,13 @@ fn what_wasnt_read_fails_every_level_until_it_is_excused() {
         ("manual.pdf", b"%PDF-1.7\n", 3),
         ("Keys.cs", b"var key = RSA.Create(2048);", 3),
         ("make-key", b"#!/bin/sh\nssh-keygen -t ed25519", 3),
+        ("make-key.sh", b"openssl genrsa -out key 2048", 3),
+        ("Dockerfile.web", b"RUN openssl ecparam -genkey", 3),
+        (".github/workflows/ci.yml", b"- run: ssh-keygen -t rsa", 3),
+        ("login.html", b"<script>crypto.subtle.generateKey({name: 'RSA-OAEP'})</script>", 3),
+        ("about.html", b"<script>menu()</script><p>We left RSA behind</p>", 0),
+        ("keys.p12", pointer, 3),
+        ("logo.png", pointer, 0),
         ("Hello.kt", b"fun main() = println(\"an idea\")", 0),
         ("sign.sh", b"openssl genpkey -algorithm ML-DSA-65", 0),
         ("photo.jpg", b"\xff\xd8\xff\xe0\0\x10JFIF\0", 0),
@@ -83,6 +92,31 @@ fn what_wasnt_read_fails_every_level_until_it_is_excused() {
     sandbox.ok("scan files --fail-on unknown --baseline known.json");
     sandbox.write("app.jar", [&jar[..], b"and a key"].concat());
     sandbox.fails("scan files --fail-on critical --baseline known.json", 3, "1 of ");
+}
+
+#[test]
+fn a_folder_with_no_file_doesnt_pass() {
+    let sandbox = Sandbox::new();
+    std::fs::create_dir(sandbox.path("checkout")).unwrap();
+    sandbox.fails("scan files checkout --fail-on critical", 3, "no file to read");
+    sandbox.ok("scan files checkout --fail-on critical --allow-unknown");
+}
+
+#[test]
+fn a_whole_file_in_base64_is_searched_for_keys() {
+    let sandbox = Sandbox::new();
+    sandbox.ok("key generate --algorithm Ed25519 --out key");
+    sandbox.ok("key convert key --to jwk --out jwk");
+    let account = json!({ "type": "service_account", "private_key": sandbox.read("key") });
+    let key_store = b"\xfe\xed\xfe\xed\0\0\0\x02\0\x05X.509\0\0\0\x01?".to_vec();
+    for (file, kind) in [
+        (format!("{account:#}").into_bytes(), "private-key"),
+        (sandbox.read("jwk").trim().into(), "private-key"),
+        (key_store, "certificate"),
+    ] {
+        sandbox.write("secret.yaml", format!("data:\n  file: {}\n", Base64::encode_string(&file)));
+        assert_eq!(rows(&sandbox.json("scan files secret.yaml")["findings"], &["kind"]), [kind]);
+    }
 }
 
 #[test]

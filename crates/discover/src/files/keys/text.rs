@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use base64ct::{Base64Unpadded, Encoding};
 use qshield_crypto::algorithm::{DSA, ECDSA, RSA};
 
-use super::{age, der, ssh};
+use super::{age, der, jwk, ssh};
 use crate::files::sighting::{Sighting, Sightings, Traits};
 use crate::files::{Pattern, compile, group};
 use crate::in_file::{Kind, Use};
@@ -14,10 +14,11 @@ use crate::in_file::{Kind, Use};
 const MAX_TIME: Duration = Duration::from_secs(20);
 const UNREADABLE: &str = "it is damaged, an example, or in a format that qshield doesn't read";
 
-/// In base64, `M` starts a sequence, `AAAA` a length in SSH, and `LS0t` or `QmFn` a PEM file.
+/// In base64, `M` starts a sequence and `AAAA` a length in SSH. The rest start a whole file: PEM, PEM
+/// with attributes, JSON, JKS or JCEKS.
 static START: Pattern = Pattern::new(|| {
     compile(
-        r"-----BEGIN (?<label>[A-Z0-9 .#]{1,40})-----|(?:(?<der>M[A-I])|(?<ssh>AAAA[A-P]))[A-Za-z0-9+/]{30,}|(?:LS0tLS1CRUdJTi|QmFnIEF0dHJpYnV0ZX)(?:[A-Za-z0-9+/]+(?:\r?\n[ \t]*)?)+",
+        r"-----BEGIN (?<label>[A-Z0-9 .#]{1,40})-----|(?:(?<der>M[A-I])|(?<ssh>AAAA[A-P]))[A-Za-z0-9+/]{30,}|(?:LS0tLS1CRUdJTi|QmFnIEF0dHJpYnV0ZX|eyJ|ewo[gJ]|ew0K|/u3\+7QAAAA|zs7OzgAAAA)(?:[A-Za-z0-9+/]+(?:\r?\n[ \t]*)?)+",
     )
 });
 static BOUNDARY: Pattern = Pattern::new(|| compile("-----(?:BEGIN|END) "));
@@ -88,8 +89,13 @@ impl Blocks<'_> {
     fn nested(&self, digits: &[u8]) -> Vec<Sighting> {
         let mut found = Sightings::default();
         let digits = Vec::from_iter(digits.iter().copied().filter(is_base64));
-        if let Some(text) = decode(&digits[..digits.len() / 4 * 4]).filter(|_| !self.is_nested) {
-            Self { is_nested: true, ..*self }.read(&text, &mut found);
+        // Whatever follows the last line may have been taken for digits too.
+        let file = decode(&digits).or_else(|| decode(&digits[..digits.len() / 4 * 4]));
+        if let Some(file) = file.filter(|_| !self.is_nested)
+            && !super::in_binary(&file, self.passphrase, &mut found)
+        {
+            Self { is_nested: true, ..*self }.read(&file, &mut found);
+            jwk::read(&file, &mut found);
         }
         found.kept
     }
