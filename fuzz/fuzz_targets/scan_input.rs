@@ -2,8 +2,9 @@
 
 #![no_main]
 
+use qshield_discover::hosts;
 use qshield_discover::logs::Logs;
-use qshield_discover::{Inventory, Scan, hosts, report};
+use qshield_findings::{Inventory, Scan, report};
 use qshield_fuzz::{assess, first_line, saved};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| match first_line(input) {

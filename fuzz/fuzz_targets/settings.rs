@@ -7,7 +7,8 @@ use std::str::FromStr;
 
 use qshield_base::{toml_file, units};
 use qshield_discover::files::Rules;
-use qshield_discover::{Sites, hosts};
+use qshield_discover::hosts;
+use qshield_findings::Sites;
 use qshield_fuzz::{first_line, parts, saved};
 use qshield_proxy::{fuzzing, settings};
 use qshield_tls::PolicySource;
@@ -38,7 +39,7 @@ fn flag(text: &str) {
     macro_rules! parse {
         ($($kind:ty),*) => { $(let _ = text.parse::<$kind>();)* };
     }
-    parse!(hosts::Target, hosts::Ports, qshield_discover::logs::Field, qshield_discover::Years);
+    parse!(hosts::Target, hosts::Ports, qshield_discover::logs::Field, qshield_findings::Years);
     parse!(settings::InitialWindow, settings::Mss, settings::QkdPeer, settings::Switched);
     parse!(qshield_plan::Suite, qshield_pki::Holder, qshield_control::Token, PolicySource);
     parse!(

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::LazyLock;
 
-use qshield_discover::{Inventory, Scan, Sites};
+use qshield_findings::{Inventory, Scan, Sites};
 use tokio::runtime::{Builder, Runtime};
 
 const SEPARATOR: &[u8] = b"\n--\n";

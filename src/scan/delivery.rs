@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use qshield_base::text::printable;
 use qshield_control::Client;
-use qshield_discover::{
+use qshield_findings::{
     Change, Finding, Horizon, Pattern, Profile, Scan, Sites, Threshold, Years, report,
 };
 use serde_json::json;

@@ -9,7 +9,7 @@ use anyhow::Result;
 use clap::Args;
 use qshield_base::text::printable;
 use qshield_discover::passive::Live;
-use qshield_discover::{Inventory, Sites};
+use qshield_findings::{Inventory, Sites};
 use qshield_proxy::settings;
 use signal_hook::consts::{SIGINT, SIGTERM};
 

@@ -14,7 +14,7 @@ use anyhow::Result;
 use clap::{Args, Subcommand};
 use qshield_discover::logs::{Field, Logs};
 use qshield_discover::passive::Captures;
-use qshield_discover::{Finding, Inventory, Pattern, Scan};
+use qshield_findings::{Finding, Inventory, Pattern, Scan};
 
 use crate::streams::{name, open};
 use delivery::{Delivery, RiskFlags};

@@ -1,7 +1,7 @@
 //! A scan for a terminal.
 
 use qshield_base::text::printable;
-use qshield_discover::{Change, Finding, Outcome, Profile, Risk, Scan};
+use qshield_findings::{Change, Finding, Outcome, Profile, Risk, Scan};
 
 use crate::output::table;
 

@@ -8,12 +8,12 @@ use std::sync::LazyLock;
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use qshield_crypto::algorithm;
+use qshield_findings::algorithms::{self};
+use qshield_findings::{Finding, Inventory, Source, Status, text};
 use regex::bytes::Regex;
 use serde_json::Value;
 
-use crate::finding::{Finding, Source, Status, text};
-use crate::inventory::Inventory;
-use crate::names;
+use crate::wire::names::{self};
 
 const MAX_LINE_BYTES: u64 = 1 << 20;
 
@@ -255,7 +255,8 @@ fn of_tls([version, exchange, signature, cipher, sni]: [Option<String>; 5]) -> F
     let cipher = cipher.map(|name| code(&name).map_or(name, names::cipher));
     let exchange = exchange.filter(|name| code(name) != Some(0)).map(|name| {
         let known = code(&name).map(names::group).or_else(|| {
-            names::exchange_algorithm(name.trim_start_matches("Curve")).map(ToString::to_string)
+            algorithms::exchange_algorithm(name.trim_start_matches("Curve"))
+                .map(ToString::to_string)
         });
         known.unwrap_or(name)
     });
@@ -270,8 +271,8 @@ fn of_tls([version, exchange, signature, cipher, sni]: [Option<String>; 5]) -> F
     finding.cipher = cipher;
     finding.judge_exchange(is_legacy);
     // A quantum-safe key says nothing of the chain above it.
-    let is_classical =
-        is_legacy || signature.as_deref().map(names::signature_status) == Some(Status::Classical);
+    let is_classical = is_legacy
+        || signature.as_deref().map(algorithms::signature_status) == Some(Status::Classical);
     let authentication = if is_classical { Status::Classical } else { Status::Unknown };
     Finding { version, signature, sni, authentication, ..finding }
 }

@@ -1,6 +1,6 @@
 //! One past each of the control plane's limits. Long lists are put straight into its database.
 
-use qshield_discover::Finding;
+use qshield_findings::Finding;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use qshield_base::text::sanitize;
-use qshield_discover::{Finding, Risk, Source, Status};
+use qshield_findings::{Finding, Risk, Source, Status};
 use serde::Serialize;
 
 use super::store::{Connection, execute, fetch_all, fetch_one};

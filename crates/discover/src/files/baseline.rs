@@ -6,10 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use aws_lc_rs::digest::{SHA256, digest};
-
-use crate::finding::Finding;
-use crate::in_file::{Kind, Standing};
-use crate::inventory::Scan;
+use qshield_findings::{Finding, Kind, Scan, Standing};
 
 /// Where and what each finding was, by its fingerprint.
 pub struct Baseline(HashMap<String, (PathBuf, String)>);

@@ -5,10 +5,11 @@ use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
+use qshield_findings::Kind;
+
 use super::sighting::{Sighting, Sightings};
 use super::source::{self, Grammar, MAX_SOURCE_BYTES};
 use super::{Files, keys, lock_files, settings, unread};
-use crate::in_file::Kind;
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 /// Enough for the header of an age file with forty hybrid recipients.

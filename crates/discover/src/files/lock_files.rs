@@ -5,11 +5,11 @@ use std::path::Path;
 
 use qshield_base::files::FileError;
 use qshield_base::toml_file::Table;
+use qshield_findings::{Kind, Use};
 
 use super::rules::short_text;
 use super::sighting::{Sighting, Sightings, Traits};
 use super::{Pattern, compile, group};
-use crate::in_file::{Kind, Use};
 
 const ECOSYSTEMS: [&str; 6] = ["pypi", "npm", "cargo", "go", "maven", "conan"];
 

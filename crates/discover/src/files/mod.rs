@@ -23,13 +23,12 @@ use std::sync::LazyLock;
 use anyhow::Result;
 use jiff::Timestamp;
 use parking_lot::{Mutex, MutexGuard};
+use qshield_findings::{Inventory, Kind, Tree};
 use regex::bytes::{Regex, RegexBuilder};
+
 use sighting::{MAX_IN_A_FILE, Sighting, Sightings};
 use suppression::Suppressions;
 use tree_id::TreeId;
-
-use crate::in_file::{Kind, Tree};
-use crate::inventory::Inventory;
 
 pub use baseline::Baseline;
 pub use content::Origin;

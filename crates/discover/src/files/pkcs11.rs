@@ -10,11 +10,10 @@ use cryptoki::session::{Session, UserType};
 use cryptoki::slot::{Slot, TokenInfo};
 use cryptoki::types::AuthPin;
 use qshield_crypto::algorithm;
+use qshield_findings::{Kind, Use, text};
 
 use super::keys;
 use super::sighting::{MAX_IN_A_FILE, Sighting, Sightings, Traits};
-use crate::finding::text;
-use crate::in_file::{Kind, Use};
 
 #[derive(Default)]
 pub struct Login<'a> {

@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 use qshield_base::files::FileError;
 use qshield_base::toml_file::{self, Table};
 use qshield_crypto::algorithm::{self, same_name};
+use qshield_findings::Use;
 
 use super::lock_files::Packages;
 use super::sighting::Traits;
 use super::source::Language;
 use super::words::{Known, Meaning, Vocabulary};
-use crate::in_file::Use;
 
 const BUILT_IN: [&str; 2] =
     [include_str!("../../rules/source.toml"), include_str!("../../rules/packages.toml")];

@@ -1,10 +1,8 @@
 //! What the reader of one format hands back, and how that becomes a finding.
 
 use qshield_crypto::algorithm::{Algorithm, Purpose};
-
-use crate::finding::{ChainLink, Finding, Source, Status, text};
-use crate::in_file::{InFile, Kind, Use};
-use crate::names::{is_kyber_draft, kyber_note};
+use qshield_findings::algorithms::{is_kyber_draft, kyber_note};
+use qshield_findings::{ChainLink, Finding, InFile, Kind, Source, Status, Use, text};
 
 pub(super) const MAX_IN_A_FILE: usize = 10_000;
 const LEAST_MODULUS_BITS: usize = 2048;

@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 
 use qshield_crypto::algorithm::same_name;
+use qshield_findings::InFile;
 
 use super::{Lines, Pattern, compile, group};
-use crate::in_file::InFile;
 
 static MARK: Pattern = Pattern::new(|| {
     compile(

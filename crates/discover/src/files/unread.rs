@@ -4,10 +4,10 @@ use std::ops::Range;
 use std::path::Path;
 
 use infer::MatcherType;
+use qshield_findings::{Kind, Status};
 
 use super::sighting::Sighting;
 use super::{Pattern, Rules, compile, group};
-use crate::in_file::Kind;
 
 /// Key stores that no magic number gives away.
 const KEY_ENDINGS: &str =
@@ -97,7 +97,7 @@ pub(super) fn other_source(path: &Path, text: &[u8], rules: &Rules) -> Vec<Sight
     });
     for (offset, word) in words {
         let algorithms = rules.vocabulary.read(word.as_bytes()).algorithms(uses_library);
-        let classical = algorithms.into_iter().filter(|one| one.status == crate::Status::Classical);
+        let classical = algorithms.into_iter().filter(|one| one.status == Status::Classical);
         for name in classical.filter_map(|one| one.name) {
             let evidence = format!("code that names {name}");
             if found.iter().all(|one| one.evidence != evidence) {

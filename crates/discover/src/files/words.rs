@@ -3,10 +3,9 @@
 use std::collections::HashMap;
 
 use qshield_crypto::algorithm::same_name;
+use qshield_findings::{Status, Use};
 
 use super::sighting::Traits;
-use crate::finding::Status;
-use crate::in_file::Use;
 
 const MAX_NUMBER_DIGITS: usize = 4;
 

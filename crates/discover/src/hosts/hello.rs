@@ -4,8 +4,9 @@ use std::sync::LazyLock;
 
 use aws_lc_rs::kem::{DecapsulationKey, ML_KEM_768};
 use qshield_crypto::algorithm::{self, Purpose};
+use qshield_findings::algorithms::PRE_SHARED;
 
-use crate::names::{self, PRE_SHARED, SSL3, TLS12, TLS13};
+use crate::wire::names::{self, SSL3, TLS12, TLS13};
 
 const HYBRID: u16 = 0x11ec;
 const X25519: u16 = 0x001d;

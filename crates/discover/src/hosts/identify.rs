@@ -2,14 +2,16 @@
 
 use std::collections::VecDeque;
 
+use qshield_findings::algorithms::{self};
+use qshield_findings::{Finding, Status, Support};
+
 use super::hello::{Hello, ssl2_hello};
 use super::probe::{Closed, Miss, Prober};
 use super::survey::{FirstAnswer, Survey};
 use super::target::Service;
-use crate::finding::{Finding, Status, Support};
-use crate::names::{self, TLS12};
 use crate::passive::cleartext::{is_text, recognise};
-use crate::wire::ssh::{Lists, Opening};
+use crate::wire::names::{self, TLS12};
+use crate::wire::ssh::{Lists, Opening, ssh_finding};
 use crate::wire::tls::Said;
 
 /// What to try on a port that hangs up without a word that tells its protocol.
@@ -164,7 +166,7 @@ async fn ssh(prober: &Prober) -> Result<Finding, Miss> {
     };
     talk.hear(is_enough).await?;
     let server = Opening::in_stream(&talk.heard).ok_or_else(|| talk.unexpected())?;
-    let Some(theirs) = &server.lists else { return Ok(Finding::of_ssh(None, Some(&server))) };
+    let Some(theirs) = &server.lists else { return Ok(ssh_finding(None, Some(&server))) };
     // A modern client's order, and then whatever else the server has.
     let after = |ours: &[&str], theirs: &[String]| {
         ours.iter().map(ToString::to_string).chain(theirs.to_vec()).collect()
@@ -177,10 +179,8 @@ async fn ssh(prober: &Prober) -> Result<Finding, Miss> {
             &theirs.ciphers,
         ),
     };
-    let mut finding = Finding::of_ssh(
-        Some(&Opening { banner: String::new(), lists: Some(lists) }),
-        Some(&server),
-    );
+    let mut finding =
+        ssh_finding(Some(&Opening { banner: String::new(), lists: Some(lists) }), Some(&server));
     finding.supported = Some(Box::new(Support {
         versions: ["SSH-2.0"]
             .into_iter()
@@ -191,7 +191,10 @@ async fn ssh(prober: &Prober) -> Result<Finding, Miss> {
         signatures: theirs.host_keys.clone(),
         ciphers: theirs.ciphers.clone(),
         accepts_classical: Some(
-            theirs.exchanges.iter().any(|name| names::exchange_status(name) == Status::Classical),
+            theirs
+                .exchanges
+                .iter()
+                .any(|name| algorithms::exchange_status(name) == Status::Classical),
         ),
         complete: true,
         ..Support::default()

@@ -20,16 +20,15 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
+use qshield_findings::{Finding, Inventory, Source};
 use tokio::task::JoinSet;
 
-use crate::finding::{Finding, Source};
-use crate::inventory::Inventory;
-pub use list::read_targets;
-pub use ports::Ports;
 use probe::{Closed, Pacer, Prober};
 use target::Host;
+
+pub use list::read_targets;
+pub use ports::Ports;
 pub use target::Target;
-pub(crate) use target::is_host_name;
 
 /// Addresses times ports, in one scan.
 const MAX_ENDPOINTS: u128 = 1 << 20;

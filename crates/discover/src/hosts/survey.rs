@@ -1,15 +1,18 @@
 //! Listing what a TLS server supports, by taking away each thing that it chooses.
 
 use qshield_crypto::Algorithm;
+use qshield_findings::algorithms::{self};
+use qshield_findings::{Finding, Status, Support};
 use tokio::time::Instant;
 
 use super::hello::{Hello, ssl2_hello};
 use super::probe::{Miss, Prober};
 use super::target::Service;
 use super::without_tls;
-use crate::finding::{Finding, Status, Support};
-use crate::names::{self, SSL3, TLS12};
+use crate::wire::chain::record_chain;
+use crate::wire::names::{self, SSL3, TLS12};
 use crate::wire::tls::{Choice, Said};
+use crate::wire::tls_verdict::tls_finding;
 
 /// The time that one endpoint may keep us waiting, in timeouts.
 const PATIENCE: u32 = 12;
@@ -38,7 +41,7 @@ impl<'a> Survey<'a> {
     }
 
     pub(super) async fn complete(mut self, first: Said, answered: FirstAnswer) -> Finding {
-        let mut finding = Finding::of_tls("tls", &Said::default(), &first);
+        let mut finding = tls_finding("tls", &Said::default(), &first);
         finding.starttls = (self.service != Service::Tls).then(|| self.service.name().to_owned());
         (finding.sni, finding.resumed) = (self.prober.sni.clone(), None);
         self.record(&first);
@@ -50,7 +53,7 @@ impl<'a> Survey<'a> {
             self.list_tls13().await;
             self.read_chains(&mut finding).await;
         } else {
-            finding.judge_chain(&first.chain);
+            record_chain(&mut finding, &first.chain);
         }
         if finding.starttls.is_some() {
             self.confirm_cleartext_refusal().await;
@@ -71,11 +74,11 @@ impl<'a> Survey<'a> {
         let takes_classical = support
             .key_exchanges
             .iter()
-            .any(|name| names::exchange_status(name) == Status::Classical);
+            .any(|name| algorithms::exchange_status(name) == Status::Classical);
         support.accepts_classical =
             (takes_classical || support.complete).then_some(takes_classical);
-        for name in support.key_exchanges.iter().filter(|name| names::is_kyber_draft(name)) {
-            finding.note(names::kyber_note(name));
+        for name in support.key_exchanges.iter().filter(|name| algorithms::is_kyber_draft(name)) {
+            finding.note(algorithms::kyber_note(name));
         }
         if !support.complete {
             finding.note("it stopped answering, so it may support more than is listed");
@@ -140,7 +143,7 @@ impl<'a> Survey<'a> {
     fn shared_group(&self) -> Option<&'static Algorithm> {
         let names = self.support.key_exchanges.iter();
         names
-            .filter_map(|name| names::exchange_algorithm(name))
+            .filter_map(|name| algorithms::exchange_algorithm(name))
             .find(|group| group.is_implemented())
     }
 
@@ -152,13 +155,14 @@ impl<'a> Survey<'a> {
         let Some(chain) = self.prober.chain(self.service, group, true).await else {
             return finding.note("it didn't show its certificates");
         };
-        finding.judge_chain(&chain);
+        record_chain(finding, &chain);
         add(&mut self.support.signatures, finding.signature.clone());
-        if finding.signature.as_deref().map(names::signature_status) == Some(Status::QuantumSafe)
+        if finding.signature.as_deref().map(algorithms::signature_status)
+            == Some(Status::QuantumSafe)
             && let Some(chain) = self.prober.chain(self.service, group, false).await
         {
             let mut other = Finding::default();
-            other.judge_chain(&chain);
+            record_chain(&mut other, &chain);
             if add(&mut self.support.signatures, other.signature) {
                 finding.note("it shows a classical certificate to clients that take no other");
             }
@@ -206,8 +210,8 @@ impl<'a> Survey<'a> {
     }
 
     fn record(&mut self, said: &Said) {
-        let mut seen = Finding::of_tls("tls", &Said::default(), said);
-        seen.judge_chain(said.chain.get(..1).unwrap_or_default());
+        let mut seen = tls_finding("tls", &Said::default(), said);
+        record_chain(&mut seen, said.chain.get(..1).unwrap_or_default());
         add(&mut self.support.versions, seen.version);
         add(&mut self.support.key_exchanges, seen.key_exchange);
         add(&mut self.support.ciphers, seen.cipher);

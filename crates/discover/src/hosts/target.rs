@@ -4,6 +4,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::str::FromStr;
 
 use ipnet::IpNet;
+use qshield_findings::is_host_name;
 
 use super::ports::Ports;
 
@@ -168,18 +169,4 @@ fn parse(text: &str) -> Result<Target, String> {
         (Err(_), _) => return Err(unclear()),
     };
     Target { host, ports: ports.map(str::parse).transpose()?, service: None }.with_scheme(scheme)
-}
-
-/// A last label that is a number is a mistyped address, which a resolver would guess at.
-pub(crate) fn is_host_name(text: &str) -> bool {
-    let name = text.strip_suffix('.').unwrap_or(text);
-    let fits = |label: &str| {
-        (1..=63).contains(&label.len())
-            && !label.starts_with('-')
-            && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
-    };
-    let last = name.rsplit('.').next().unwrap_or_default();
-    let is_number =
-        last.starts_with("0x") || last.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-');
-    name.len() <= 253 && name.split('.').all(fits) && !is_number
 }

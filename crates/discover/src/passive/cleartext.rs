@@ -2,11 +2,11 @@
 
 use std::sync::LazyLock;
 
+use qshield_findings::{Finding, text};
 use regex::bytes::{Regex, RegexSet};
 
 use super::logins;
 use super::sensitive::{Detectors, built_in};
-use crate::finding::{Finding, text};
 
 /// Only this much of each stream tells its protocol.
 const LOOKED_AT: usize = 2048;

@@ -4,7 +4,7 @@ use super::dtls::{Dtls, is_dtls};
 use super::packet::Packet;
 use super::quic::{Quic, is_quic};
 use super::stream::{Judged, midstream};
-use crate::finding::Finding;
+use crate::wire::tls_verdict::tls_finding;
 
 pub(super) enum Datagrams {
     Quic(Quic),
@@ -59,7 +59,7 @@ impl Datagrams {
             return None;
         }
         let finding = match ours.offer.is_some() || theirs.choice.is_some() {
-            true => Finding::of_tls(protocol, &ours, &theirs),
+            true => tls_finding(protocol, &ours, &theirs),
             false => midstream(Some(protocol)),
         };
         Some(Judged { finding, client, chain: theirs.chain })

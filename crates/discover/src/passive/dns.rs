@@ -2,10 +2,10 @@
 
 use std::net::IpAddr;
 
+use qshield_findings::text;
 use simple_dns::rdata::RData;
 
 use super::generations::Generations;
-use crate::finding::text;
 
 pub(super) const PORT: u16 = 53;
 /// A longer one could spend seconds on following its own pointers.

@@ -6,12 +6,10 @@ use std::io::Read;
 use anyhow::{Result, bail};
 use pcap_parser::traits::PcapNGPacketBlock;
 use pcap_parser::{Block, PcapBlockOwned, PcapError, create_reader};
+use qshield_findings::{Finding, Inventory, Pattern, Source};
 
 use super::flows::Flows;
 use super::packet::link_layer;
-use crate::finding::{Finding, Source};
-use crate::inventory::Inventory;
-use crate::sites::Pattern;
 
 const MAX_BLOCK_BYTES: usize = 4 << 20;
 const MAX_INTERFACES: usize = 4096;

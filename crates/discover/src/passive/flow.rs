@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use etherparse::IpNumber;
+use qshield_findings::{Finding, Status};
 
 use super::assembly::Assembly;
 use super::datagram::{Datagrams, is_late_quic, is_opening};
@@ -11,7 +12,6 @@ use super::packet::{Packet, Tcp};
 use super::sensitive::Detectors;
 use super::stream::{Judged, MAX_PREAMBLE_BYTES, Ripeness, Streams, midstream};
 use super::{cleartext, unrecognised};
-use crate::finding::{Finding, Status};
 
 /// A stream is judged after each of this many segments, and then each time that their number doubles.
 const EAGER_TRIES: u32 = 8;

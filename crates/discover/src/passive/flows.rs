@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 
 use etherparse::IpNumber;
 use jiff::Timestamp;
+use qshield_findings::{Finding, Inventory, Pattern, Source, Transport};
 
 use super::dns::{self, Names};
 use super::flow::Flow;
@@ -12,9 +13,7 @@ use super::generations::Generations;
 use super::packet::{self, Packet};
 use super::sensitive::Detectors;
 use super::stream::Judged;
-use crate::finding::{Finding, Source, Transport};
-use crate::inventory::Inventory;
-use crate::sites::Pattern;
+use crate::wire::chain::record_chain;
 
 /// A generation ends at any of these. A flow that a whole one passes by is judged and forgotten.
 const MAX_FLOWS: usize = 100_000;
@@ -165,7 +164,7 @@ impl Sink {
         };
         // Reading certificates is the dearest step, so it is done once for each finding.
         if !self.inventory.has_chain_for(&finding) {
-            finding.judge_chain(&judged.chain);
+            record_chain(&mut finding, &judged.chain);
         }
         self.inventory.add(finding);
     }

@@ -5,12 +5,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use jiff::Timestamp;
+use qshield_findings::{Finding, Inventory, Pattern, Source};
 use qshield_sys::Tap;
 
 use super::flows::Flows;
-use crate::finding::{Finding, Source};
-use crate::inventory::Inventory;
-use crate::sites::Pattern;
 
 const TICK: Duration = Duration::from_millis(250);
 /// Offloading makes frames far larger than the MTU.

@@ -3,9 +3,8 @@
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
+use qshield_findings::Pattern;
 use regex::bytes::Regex;
-
-use crate::sites::Pattern;
 
 /// Whether a match is the real thing.
 type Check = fn(&[u8]) -> bool;

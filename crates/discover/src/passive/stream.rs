@@ -1,11 +1,13 @@
 //! Judging a TCP connection by the start of its two streams, on whatever port.
 
+use qshield_findings::{Finding, Status};
+
 use super::sensitive::Detectors;
 use super::{cleartext, dns};
-use crate::finding::{Finding, Status};
 use crate::wire::Reader;
-use crate::wire::ssh::Opening;
+use crate::wire::ssh::{Opening, ssh_finding};
 use crate::wire::tls::{ALERT, HANDSHAKE, Said, record_header};
+use crate::wire::tls_verdict::tls_finding;
 
 /// TLS may begin this far into a stream. Until then, cleartext might yet be a preamble.
 pub(super) const MAX_PREAMBLE_BYTES: usize = 8 << 10;
@@ -44,7 +46,7 @@ impl Streams<'_> {
             let has_lists = [&client, &server]
                 .iter()
                 .all(|end| end.as_ref().is_some_and(|end| end.lists.is_some()));
-            return judged(Finding::of_ssh(client.as_ref(), server.as_ref()), self.guess)
+            return judged(ssh_finding(client.as_ref(), server.as_ref()), self.guess)
                 .filter(|_| has_lists || is_final);
         }
         if let Some((judged, is_settled)) = self.as_tls(detectors) {
@@ -90,7 +92,7 @@ impl Streams<'_> {
             .find(|end| ends[*end].1.offer.is_some() || ends[1 - end].1.choice.is_some())?;
         ends.swap(0, client);
         let [(asked, ours), (answered, theirs)] = ends;
-        let mut finding = Finding::of_tls("tls", &ours, &theirs);
+        let mut finding = tls_finding("tls", &ours, &theirs);
         let is_direct = (ours.offer.is_some() && asked.is_empty())
             || (theirs.choice.is_some() && answered.is_empty() && asked.is_empty());
         if !is_direct {

@@ -2,11 +2,11 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use qshield_findings::{Finding, Scan, Status};
 
 use super::Captures;
 use super::assembly::Assembly;
 use super::dns::Names;
-use crate::{Finding, Status};
 
 /// Whether the client sent it, and its bytes.
 type Turn<'a> = (bool, &'a [u8]);
@@ -85,7 +85,7 @@ fn pcap(link_type: u32, frames: &[Vec<u8>]) -> Vec<u8> {
     [header, frames.iter().flat_map(entry).collect()].concat()
 }
 
-fn read(file: &[u8]) -> anyhow::Result<crate::Scan> {
+fn read(file: &[u8]) -> anyhow::Result<Scan> {
     let mut captures = Captures::new(&["ticket=T-[0-9]{4}".parse().unwrap()]);
     captures.read("test", file)?;
     Ok(captures.finish().into_scan(|_| {}))

@@ -3,10 +3,10 @@
 use std::net::IpAddr;
 
 use etherparse::IpNumber;
+use qshield_findings::{Finding, Status};
 
 use super::dns;
 use super::packet::Packet;
-use crate::finding::{Finding, Status};
 
 const STUN_COOKIE: [u8; 4] = [0x21, 0x12, 0xa4, 0x42];
 

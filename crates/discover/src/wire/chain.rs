@@ -4,47 +4,41 @@ use std::cmp::Reverse;
 
 use aws_lc_rs::digest::{SHA256, digest};
 use qshield_crypto::algorithm;
+use qshield_findings::algorithms::signature_status;
+use qshield_findings::{ChainLink, Finding, Status, text};
 use qshield_pki::Certificate;
 
-use crate::finding::{ChainLink, Finding, Status, text};
-use crate::names::signature_status;
-
-impl Finding {
-    /// Nothing is verified: this tells what a client is shown, and not whether it should trust that.
-    pub(crate) fn judge_chain(&mut self, chain: &[Vec<u8>]) {
-        self.chain = chain.iter().filter_map(|der| link(der)).collect();
-        let is_whole = self.chain.len() == chain.len();
-        if !is_whole {
-            self.note("a certificate in its chain couldn't be read");
-        }
-        let Some(leaf) = self.chain.first() else { return };
-        if chain.first().is_some_and(|der| fingerprint(der) == leaf.sha256) {
-            self.signature = leaf.key.clone().or(self.signature.take());
-        }
-        let parts = self.chain.iter().flat_map(|link| {
-            let bits = link.key_bits.map(|bits| format!("-{bits}")).unwrap_or_default();
-            let key = link.key.as_deref().unwrap_or("an unknown algorithm");
-            let holder = link
-                .subject
-                .split(',')
-                .find(|part| part.starts_with("CN="))
-                .unwrap_or(&link.subject);
-            let own = (key, link.key_bits, format!("{key}{bits}, the key of {holder}"));
-            // Nobody checks a root's signature on itself.
-            let signed = (link.subject != link.issuer).then(|| {
-                (&*link.signature, None, format!("{}, the signature on {holder}", link.signature))
-            });
-            [own].into_iter().chain(signed)
+/// Nothing is verified: this tells what a client is shown, and not whether it should trust that.
+pub(crate) fn record_chain(finding: &mut Finding, chain: &[Vec<u8>]) {
+    finding.chain = chain.iter().filter_map(|der| link(der)).collect();
+    let is_whole = finding.chain.len() == chain.len();
+    if !is_whole {
+        finding.note("a certificate in its chain couldn't be read");
+    }
+    let Some(leaf) = finding.chain.first() else { return };
+    if chain.first().is_some_and(|der| fingerprint(der) == leaf.sha256) {
+        finding.signature = leaf.key.clone().or(finding.signature.take());
+    }
+    let parts = finding.chain.iter().flat_map(|link| {
+        let bits = link.key_bits.map(|bits| format!("-{bits}")).unwrap_or_default();
+        let key = link.key.as_deref().unwrap_or("an unknown algorithm");
+        let holder =
+            link.subject.split(',').find(|part| part.starts_with("CN=")).unwrap_or(&link.subject);
+        let own = (key, link.key_bits, format!("{key}{bits}, the key of {holder}"));
+        // Nobody checks a root's signature on itself.
+        let signed = (link.subject != link.issuer).then(|| {
+            (&*link.signature, None, format!("{}, the signature on {holder}", link.signature))
         });
-        let weakest = parts.min_by_key(|(name, bits, _)| {
-            let category = algorithm::by_name(name).map(|row| row.category());
-            (Reverse(signature_status(name)), category, bits.unwrap_or(usize::MAX))
-        });
-        if let Some((name, _, words)) = weakest {
-            let unread = if is_whole { Status::QuantumSafe } else { Status::Unknown };
-            (self.authentication, self.weakest_link) =
-                (signature_status(name).max(unread), Some(words));
-        }
+        [own].into_iter().chain(signed)
+    });
+    let weakest = parts.min_by_key(|(name, bits, _)| {
+        let category = algorithm::by_name(name).map(|row| row.category());
+        (Reverse(signature_status(name)), category, bits.unwrap_or(usize::MAX))
+    });
+    if let Some((name, _, words)) = weakest {
+        let unread = if is_whole { Status::QuantumSafe } else { Status::Unknown };
+        (finding.authentication, finding.weakest_link) =
+            (signature_status(name).max(unread), Some(words));
     }
 }
 

@@ -2,10 +2,10 @@
 //! length, and all of it takes a stream that stops short.
 
 pub(crate) mod chain;
+pub(crate) mod names;
 mod reader;
 pub(crate) mod ssh;
 pub(crate) mod tls;
-mod tls_verdict;
+pub(crate) mod tls_verdict;
 
 pub(crate) use reader::Reader;
-pub(crate) use tls_verdict::UNABLE_CLIENT;

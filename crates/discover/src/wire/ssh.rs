@@ -1,8 +1,9 @@
 //! The opening of an SSH connection: a banner, and lists of algorithms.
 
+use qshield_findings::algorithms::{self, signature_status};
+use qshield_findings::{Finding, Status, text};
+
 use super::Reader;
-use crate::finding::{Finding, Status, text};
-use crate::names::signature_status;
 
 const KEXINIT: u8 = 20;
 const MAX_NAMES: usize = 128;
@@ -60,36 +61,31 @@ fn lists(mut stream: Reader<'_>) -> Option<Lists> {
     Some(Lists { exchanges: list()?, host_keys: list()?, ciphers: list()? })
 }
 
-impl Finding {
-    pub(crate) fn of_ssh(client: Option<&Opening>, server: Option<&Opening>) -> Self {
-        let is_version_1 = client.iter().chain(&server).any(|one| one.is_version_1());
-        let mut finding = Self {
-            protocol: Some("ssh".to_owned()),
-            version: Some(if is_version_1 { "SSH-1.5" } else { "SSH-2.0" }.to_owned()),
-            banner: server.map(|server| server.banner.clone()),
-            ..Self::default()
+pub(crate) fn ssh_finding(client: Option<&Opening>, server: Option<&Opening>) -> Finding {
+    let is_version_1 = client.iter().chain(&server).any(|one| one.is_version_1());
+    let mut finding = Finding {
+        protocol: Some("ssh".to_owned()),
+        version: Some(if is_version_1 { "SSH-1.5" } else { "SSH-2.0" }.to_owned()),
+        banner: server.map(|server| server.banner.clone()),
+        ..Finding::default()
+    };
+    let [ours, theirs] = [client, server].map(|one| one.and_then(|one| one.lists.as_ref()));
+    if is_version_1 {
+        finding.key_exchange = Some(algorithms::RSA_TRANSPORT.to_owned());
+        finding.signature = Some("RSA".to_owned());
+    } else if let Some((ours, theirs)) = ours.zip(theirs) {
+        let first = |list: fn(&Lists) -> &Vec<String>| {
+            list(ours).iter().find(|name| list(theirs).contains(name)).cloned()
         };
-        let [ours, theirs] = [client, server].map(|one| one.and_then(|one| one.lists.as_ref()));
-        if is_version_1 {
-            finding.key_exchange = Some(crate::names::RSA_TRANSPORT.to_owned());
-            finding.signature = Some("RSA".to_owned());
-        } else if let Some((ours, theirs)) = ours.zip(theirs) {
-            let first = |list: fn(&Lists) -> &Vec<String>| {
-                list(ours).iter().find(|name| list(theirs).contains(name)).cloned()
-            };
-            finding.key_exchange = first(|lists| &lists.exchanges);
-            finding.signature = first(|lists| &lists.host_keys);
-            finding.cipher = first(|lists| &lists.ciphers);
-            finding.reason = finding
-                .key_exchange
-                .is_none()
-                .then(|| "the two ends share no key exchange".to_owned());
-        } else {
-            finding.reason = Some("both ends' lists of algorithms weren't seen".to_owned());
-        }
-        finding.authentication =
-            finding.signature.as_deref().map_or(Status::Unknown, signature_status);
-        finding.judge_exchange(false);
-        finding
+        finding.key_exchange = first(|lists| &lists.exchanges);
+        finding.signature = first(|lists| &lists.host_keys);
+        finding.cipher = first(|lists| &lists.ciphers);
+        finding.reason =
+            finding.key_exchange.is_none().then(|| "the two ends share no key exchange".to_owned());
+    } else {
+        finding.reason = Some("both ends' lists of algorithms weren't seen".to_owned());
     }
+    finding.authentication = finding.signature.as_deref().map_or(Status::Unknown, signature_status);
+    finding.judge_exchange(false);
+    finding
 }

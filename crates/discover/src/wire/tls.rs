@@ -1,8 +1,9 @@
 //! The part of a TLS or DTLS handshake that goes in the clear.
 
+use qshield_findings::text;
+
 use super::Reader;
-use crate::finding::text;
-use crate::names::{self, SSL2, TLS12};
+use crate::wire::names::{self, SSL2, TLS12};
 
 pub(crate) const CHANGE_CIPHER: u8 = 20;
 pub(crate) const ALERT: u8 = 21;

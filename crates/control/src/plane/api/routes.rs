@@ -9,7 +9,7 @@ use axum::extract::{DefaultBodyLimit, Path, Query, State};
 use axum::routing::{delete, get, post, put};
 use axum::{Extension, Json, Router};
 use qshield_base::toml_file;
-use qshield_discover::Finding;
+use qshield_findings::Finding;
 use qshield_tls::Policy;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;

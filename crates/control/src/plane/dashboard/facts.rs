@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use qshield_discover::Finding;
+use qshield_findings::Finding;
 
 use super::usage::Usage;
 use super::view::{Timeline, View};

@@ -1,7 +1,7 @@
 //! The panels on what scans have found.
 
 use maud::{Markup, html};
-use qshield_discover::Risk;
+use qshield_findings::Risk;
 
 use super::facts::Facts;
 use super::parts::Column::{Figure, Text};

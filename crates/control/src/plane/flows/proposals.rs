@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use qshield_base::text::sanitize;
-use qshield_discover::{Finding, Source};
+use qshield_findings::{Finding, Source};
 use qshield_proxy::intercept::{Leave, can_be_intercepted};
 use serde::Serialize;
 

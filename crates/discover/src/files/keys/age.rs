@@ -1,10 +1,10 @@
 //! age's identities and recipients, and whom an age file is encrypted to.
 
 use qshield_crypto::algorithm::{X_WING, X25519};
+use qshield_findings::{Kind, Status, Use};
 
 use crate::files::sighting::{Sighting, Sightings, Traits};
 use crate::files::{Pattern, compile, group};
-use crate::in_file::{Kind, Use};
 
 const REPLACEMENT: &str =
     "an X-Wing recipient, from `qshield key generate --algorithm age` or `age-keygen -pq`";
@@ -63,7 +63,7 @@ pub(super) fn recipients(file: &[u8]) -> Vec<Sighting> {
 
 fn sighting(kind: Kind, traits: Option<Traits>, evidence: &str) -> Sighting {
     let Some(mut traits) = traits else { return Sighting::unknown(kind, evidence, PLUGIN) };
-    if traits.status == crate::Status::Classical {
+    if traits.status == Status::Classical {
         traits.replacement = Some(REPLACEMENT.to_owned());
     }
     Sighting::new(kind, traits, evidence)

@@ -1,11 +1,11 @@
 //! PKCS#12 files and Java's key stores.
 
 use p12_keystore::{Pkcs12Archive, Pkcs12Limits};
+use qshield_findings::Kind;
 
 use super::der::{self, LOCKED, STILL_LOCKED};
 use crate::files::sighting::{MAX_IN_A_FILE, Sighting};
 use crate::files::{Pattern, compile};
-use crate::in_file::Kind;
 
 /// Rounds of key derivation for one file: over that of five keys at OWASP's 600,000 each.
 const MAX_KDF_COST: u64 = 4_000_000;

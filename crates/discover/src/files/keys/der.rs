@@ -1,14 +1,13 @@
 //! DER objects, told apart by their shape. An algorithm's name comes from its OID alone.
 
 use qshield_crypto::{Encoding, Key, algorithm};
+use qshield_findings::{Kind, Status, Use};
 use qshield_pki::Certificate;
 use x509_cert::der::asn1::{AnyRef, ObjectIdentifier};
 use x509_cert::der::{Decode, Encode, Tag, Tagged};
 
 use super::{bits_of, container};
 use crate::files::sighting::{MAX_IN_A_FILE, Sighting, Traits};
-use crate::finding::Status;
-use crate::in_file::{Kind, Use};
 use crate::wire::chain::link;
 
 pub(super) const LOCKED: &str = "it is encrypted; give its passphrase with --passphrase-file";

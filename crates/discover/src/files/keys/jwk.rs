@@ -4,13 +4,13 @@ use std::collections::VecDeque;
 
 use base64ct::{Base64UrlUnpadded, Encoding};
 use qshield_crypto::algorithm;
+use qshield_findings::{Kind, Use};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::bits_of;
 use crate::files::sighting::{Sighting, Sightings, Traits};
 use crate::files::{Pattern, compile};
-use crate::in_file::{Kind, Use};
 
 /// With a chain of post-quantum certificates in it.
 const MAX_KEY_BYTES: usize = 128 << 10;

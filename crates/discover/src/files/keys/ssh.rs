@@ -1,12 +1,11 @@
 //! SSH's keys and certificates.
 
 use qshield_crypto::algorithm::{self, Algorithm};
+use qshield_findings::algorithms::signature_status;
+use qshield_findings::{Kind, Status, Use};
 
 use super::bits_of;
 use crate::files::sighting::{Sighting, Traits};
-use crate::finding::Status;
-use crate::in_file::{Kind, Use};
-use crate::names::signature_status;
 use crate::wire::Reader;
 
 const REPLACEMENT: &str = "an ML-DSA key, once both ends support one";

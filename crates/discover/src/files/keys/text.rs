@@ -4,11 +4,11 @@ use std::time::{Duration, Instant};
 
 use base64ct::{Base64Unpadded, Encoding};
 use qshield_crypto::algorithm::{DSA, ECDSA, RSA};
+use qshield_findings::{Kind, Use};
 
 use super::{age, der, jwk, ssh};
 use crate::files::sighting::{Sighting, Sightings, Traits};
 use crate::files::{Pattern, compile, group};
-use crate::in_file::{Kind, Use};
 
 /// Each encrypted key chooses what a try at it costs.
 const MAX_TIME: Duration = Duration::from_secs(20);

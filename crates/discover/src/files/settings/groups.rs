@@ -1,12 +1,11 @@
 //! Judging a list of key exchanges by the one that would be chosen from it.
 
 use qshield_crypto::algorithm::{X25519MLKEM768, by_name};
+use qshield_findings::algorithms::{equivalent, exchange_algorithm, exchange_status};
+use qshield_findings::{Status, Use};
 
 use super::Setting;
 use crate::files::sighting::{Sighting, Traits};
-use crate::finding::Status;
-use crate::in_file::Use;
-use crate::names::{equivalent, exchange_algorithm, exchange_status};
 
 /// Those that OpenSSH's releases have had in their default lists.
 const SSH_HYBRIDS: [&str; 3] =

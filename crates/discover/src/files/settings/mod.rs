@@ -8,10 +8,10 @@ mod versions;
 
 use std::path::Path;
 
+use qshield_findings::{Kind, Status, Use};
+
 use super::sighting::{Sighting, Sightings, Traits};
 use super::{Pattern, compile, group};
-use crate::finding::Status;
-use crate::in_file::{Kind, Use};
 use directives::{DIRECTIVES, HAPROXY_LINE, HAPROXY_OPTION, OPENSSL_SECTION, SSH_1};
 
 const PROSE: [&str; 11] =

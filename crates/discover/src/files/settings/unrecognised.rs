@@ -4,12 +4,11 @@
 use std::path::Path;
 
 use qshield_crypto::algorithm::X25519MLKEM768;
+use qshield_findings::algorithms::{equivalent, exchange_status};
+use qshield_findings::{Kind, Status, Use};
 
 use crate::files::sighting::{Sighting, Sightings, Traits};
 use crate::files::{Pattern, compile, group};
-use crate::finding::Status;
-use crate::in_file::{Kind, Use};
-use crate::names::{equivalent, exchange_status};
 
 /// These tell what happened, and set nothing.
 const RECORDS: [&str; 8] = ["log", "txt", "csv", "tsv", "jsonl", "ndjson", "sarif", "out"];

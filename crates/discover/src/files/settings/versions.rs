@@ -1,8 +1,9 @@
 //! Judging the protocol versions that a setting allows.
 
+use qshield_findings::Use;
+
 use super::Setting;
 use crate::files::sighting::{Sighting, Traits};
-use crate::in_file::Use;
 
 const VERSIONS: [&str; 6] = ["SSLv2", "SSLv3", "TLSv1.0", "TLSv1.1", "TLSv1.2", "TLSv1.3"];
 const TLS10: usize = 2;

@@ -17,9 +17,9 @@ pub(super) use language::{Grammar, Language};
 use super::rules::{Rules, Symbols, dotted};
 use super::sighting::{Sighting, Sightings, Traits};
 use super::{Lines, Pattern, compile};
-use crate::finding::{Status, text as shortened};
-use crate::in_file::{Kind, Use};
 use outline::{Outline, Reference, Span};
+use qshield_findings::{Kind, Use};
+use qshield_findings::{Status, text as shortened};
 
 /// A syntax tree can take 240 times its source's size.
 pub(super) const MAX_SOURCE_BYTES: usize = 1 << 20;

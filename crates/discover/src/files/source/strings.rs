@@ -1,12 +1,12 @@
 //! Telling the standard name of an algorithm from a message that only mentions one.
 
 use qshield_crypto::algorithm;
+use qshield_findings::Status;
+use qshield_findings::algorithms::exchange_status;
 
 use crate::files::sighting::Traits;
 use crate::files::words::{Reading, Vocabulary};
 use crate::files::{Pattern, compile};
-use crate::finding::Status;
-use crate::names::exchange_status;
 
 static ITEM: Pattern = Pattern::new(|| compile(r"\A\+?[A-Za-z0-9][\w./@+-]{0,79}\z"));
 /// XML Signature's identifiers, and the labels of PEM.

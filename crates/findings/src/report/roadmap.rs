@@ -1,7 +1,6 @@
 //! Sorting findings into the three phases of a migration.
 
-use crate::finding::{Finding, Risk, Status};
-use crate::in_file::Use;
+use crate::finding::{Finding, Risk, Status, Use};
 
 pub(super) struct Phase {
     pub(super) title: &'static str,

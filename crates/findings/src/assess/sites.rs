@@ -10,9 +10,9 @@ use qshield_base::toml_file::{self, Table};
 use qshield_pki::Label;
 use regex::bytes::RegexBuilder;
 
-use crate::finding::Finding;
-use crate::profiles::Profile;
-use crate::risk::{Horizon, Years};
+use super::profiles::Profile;
+use super::risk::{Horizon, Years};
+use crate::finding::{Finding, is_host_name};
 
 #[derive(Clone, Default)]
 pub struct Sites {
@@ -35,8 +35,8 @@ struct Site {
 /// Something of the user's to look for in cleartext.
 #[derive(Clone)]
 pub struct Pattern {
-    pub(crate) kind: String,
-    pub(crate) regex: regex::bytes::Regex,
+    pub kind: String,
+    pub regex: regex::bytes::Regex,
 }
 
 impl Sites {
@@ -142,7 +142,7 @@ fn path(text: &str) -> Result<PathBuf, String> {
 }
 
 fn name(text: &str) -> Result<String, String> {
-    let is_name = crate::hosts::is_host_name(text.strip_prefix("*.").unwrap_or(text));
+    let is_name = is_host_name(text.strip_prefix("*.").unwrap_or(text));
     let name = is_name.then(|| text.trim_end_matches('.').to_ascii_lowercase());
     name.ok_or_else(|| format!("{text:?} isn't a host name, such as db.example or *.example"))
 }

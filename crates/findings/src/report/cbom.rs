@@ -6,10 +6,9 @@ use qshield_crypto::algorithm::{self, Family};
 use serde_json::{Value, json};
 
 use super::without_nulls;
-use crate::finding::{ChainLink, Finding, Status};
-use crate::in_file::{InFile, Kind, Use};
+use crate::algorithms::{self, RSA_TRANSPORT};
+use crate::finding::{ChainLink, Finding, InFile, Kind, Status, Use};
 use crate::inventory::Scan;
-use crate::names::{self, RSA_TRANSPORT};
 
 /// Each asset once, by its reference, with where it was seen.
 #[derive(Default)]
@@ -195,11 +194,11 @@ impl Assets {
     }
 
     fn exchange(&mut self, name: &str, place: &Place) -> String {
-        self.exchange_with(name, names::exchange_status(name), place)
+        self.exchange_with(name, algorithms::exchange_status(name), place)
     }
 
     fn exchange_with(&mut self, name: &str, status: Status, place: &Place) -> String {
-        let primitive = match (status, names::equivalent(name).map(|row| row.family())) {
+        let primitive = match (status, algorithms::equivalent(name).map(|row| row.family())) {
             _ if name == RSA_TRANSPORT => "pke",
             (Status::Classical, _) => "key-agree",
             (Status::QuantumSafe, Some(Family::PostQuantum)) => "kem",
@@ -213,7 +212,7 @@ impl Assets {
     }
 
     fn signature(&mut self, name: &str, place: &Place) -> String {
-        self.algorithm(name, "signature", names::signature_status(name), place)
+        self.algorithm(name, "signature", algorithms::signature_status(name), place)
     }
 
     fn algorithm(&mut self, name: &str, primitive: &str, status: Status, place: &Place) -> String {
@@ -235,7 +234,7 @@ impl Assets {
         let material = json!({
             "type": "public-key",
             "size": link.key_bits,
-            "algorithmRef": link.key.as_ref().map(|name| match names::exchange_algorithm(name) {
+            "algorithmRef": link.key.as_ref().map(|name| match algorithms::exchange_algorithm(name) {
                 Some(_) => self.exchange(name, place),
                 None => self.signature(name, place),
             }),

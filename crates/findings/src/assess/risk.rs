@@ -3,9 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::finding::{Finding, Risk, Status};
-use crate::in_file::{InFile, Kind, Use};
-use crate::profiles::{Outcome, Profile};
+use super::profiles::Profile;
+use crate::finding::{Finding, InFile, Kind, Outcome, Risk, Status, Use};
 
 const SECONDS_A_YEAR: f64 = 365.25 * 86_400.0;
 const FORGED_LATER: &str =

@@ -12,7 +12,7 @@ pub use sarif::sarif;
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::{Change, Scan};
+use crate::inventory::{Change, Scan};
 
 pub fn json(scan: &Scan, changes: Option<&[Change]>) -> serde_json::Result<String> {
     #[derive(Serialize)]

@@ -6,8 +6,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 
 use super::without_nulls;
-use crate::finding::{Finding, Risk};
-use crate::in_file::{InFile, Standing};
+use crate::finding::{Finding, InFile, Risk, Standing};
 use crate::inventory::Scan;
 
 const ESCAPED_IN_PATHS: &AsciiSet =

@@ -3,11 +3,9 @@
 use std::str::FromStr;
 
 use qshield_crypto::algorithm::{self, Algorithm, Family, Purpose};
-use serde::{Deserialize, Serialize};
 
-use crate::finding::{Finding, Status};
-use crate::in_file::InFile;
-use crate::names;
+use crate::algorithms;
+use crate::finding::{Finding, InFile, Outcome, Status, Verdict};
 
 pub struct Profile {
     pub id: &'static str,
@@ -19,31 +17,6 @@ pub struct Profile {
     takes_exchange: fn(&Algorithm) -> bool,
     takes_signature: fn(&Algorithm) -> bool,
     needs_aes_256: bool,
-}
-
-#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
-pub struct Verdict {
-    pub outcome: Outcome,
-    /// The parts that fail, or else those that weren't seen.
-    pub parts: Vec<String>,
-}
-
-#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Outcome {
-    Meets,
-    Fails,
-    Unknown,
-}
-
-impl Outcome {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Meets => "meets",
-            Self::Fails => "fails",
-            Self::Unknown => "unknown",
-        }
-    }
 }
 
 impl Profile {
@@ -118,7 +91,7 @@ impl Profile {
     }
 
     fn takes_name(&self, name: &str) -> bool {
-        names::equivalent(name).is_some_and(|row| self.takes(row))
+        algorithms::equivalent(name).is_some_and(|row| self.takes(row))
     }
 
     fn takes(&self, row: &Algorithm) -> bool {
@@ -133,7 +106,8 @@ impl Profile {
             return (status != Status::Unknown).then_some(false);
         }
         let name = file.algorithm.as_deref()?;
-        if names::equivalent(name).is_some() || name.contains(|one: char| one.is_ascii_digit()) {
+        if algorithms::equivalent(name).is_some() || name.contains(|one: char| one.is_ascii_digit())
+        {
             return Some(self.takes_name(name));
         }
         // A name with no size in it, such as ML-KEM, is judged only if all its sizes agree.

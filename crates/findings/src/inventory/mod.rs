@@ -1,5 +1,7 @@
 //! Findings without duplicates, and the file that they are saved in.
 
+mod changes;
+
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
@@ -9,8 +11,9 @@ use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::finding::{Finding, MAX_CLIENTS, Source, Status, Transport};
-use crate::in_file::Tree;
+use crate::finding::{Finding, MAX_CLIENTS, Source, Status, Transport, Tree};
+
+pub use changes::Change;
 
 const SCHEMA: u64 = 1;
 const MAX_FINDINGS: usize = 50_000;
@@ -44,12 +47,12 @@ pub struct Inventory {
     /// Boxed, since a table is often half empty.
     findings: HashMap<String, Box<Finding>>,
     /// The keys of those that are new or have shown more, if anyone is asking.
-    pub(crate) news: Option<BTreeSet<String>>,
+    pub news: Option<BTreeSet<String>>,
     warnings: Vec<String>,
-    pub(crate) tree: Option<Tree>,
-    pub(crate) left_out: u64,
-    pub(crate) closed_ports: u64,
-    pub(crate) packets_dropped: u64,
+    pub tree: Option<Tree>,
+    pub left_out: u64,
+    pub closed_ports: u64,
+    pub packets_dropped: u64,
 }
 
 impl Finding {
@@ -165,7 +168,7 @@ fn without_needless(mut findings: Vec<Finding>) -> Vec<Finding> {
 
 impl Inventory {
     /// For connections that no other finding has counted.
-    pub(crate) fn add(&mut self, finding: Finding) {
+    pub fn add(&mut self, finding: Finding) {
         self.merge(finding, u64::saturating_add);
     }
 
@@ -226,21 +229,21 @@ impl Inventory {
         keys.iter().filter_map(|key| Some((**self.findings.get(key)?).clone())).collect()
     }
 
-    pub(crate) fn warn(&mut self, warning: impl Into<String>) {
+    pub fn warn(&mut self, warning: impl Into<String>) {
         let warning = warning.into();
         if self.warnings.len() < MAX_WARNINGS && !self.warnings.contains(&warning) {
             self.warnings.push(warning);
         }
     }
 
-    pub(crate) fn has_chain_for(&self, finding: &Finding) -> bool {
+    pub fn has_chain_for(&self, finding: &Finding) -> bool {
         self.findings
             .get(&place_of(finding))
             .map_or(self.findings.len() >= MAX_CHAINS, |known| !known.chain.is_empty())
     }
 
     /// For those whose name was learnt only after them.
-    pub(crate) fn name_by(&mut self, name_of: impl Fn(IpAddr) -> Option<String>) {
+    pub fn name_by(&mut self, name_of: impl Fn(IpAddr) -> Option<String>) {
         for finding in self.findings.values_mut().filter(|finding| finding.name.is_none()) {
             finding.name =
                 finding.server.parse().ok().and_then(|server: SocketAddr| name_of(server.ip()));
@@ -248,7 +251,7 @@ impl Inventory {
     }
 
     /// The ID is known only once every file has been read.
-    pub(crate) fn set_tree_id(&mut self, id: &str) {
+    pub fn set_tree_id(&mut self, id: &str) {
         for (_, mut finding) in std::mem::take(&mut self.findings) {
             finding.file.iter_mut().for_each(|file| file.tree_id = Some(id.to_owned()));
             self.findings.insert(place_of(&finding), finding);

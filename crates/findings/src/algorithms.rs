@@ -1,22 +1,15 @@
-//! Naming what was negotiated, and judging it by its name.
+//! The one classifier of algorithms, by their whole names.
 
 use std::sync::LazyLock;
 
 use qshield_crypto::algorithm::{self, Algorithm, Family, Purpose};
 use regex::bytes::Regex;
-use tls_parser::{TlsCipherKx, TlsCipherSuite};
 
 use crate::finding::{Finding, Status};
 
-pub(crate) const SSL2: u16 = 0x0002;
-pub(crate) const SSL3: u16 = 0x0300;
-pub(crate) const TLS12: u16 = 0x0303;
-pub(crate) const TLS13: u16 = 0x0304;
-const DTLS13: u16 = 0xfefc;
-
 /// The server encrypts to its RSA key, so that one broken key opens every recorded session.
-pub(crate) const RSA_TRANSPORT: &str = "rsa-transport";
-pub(crate) const PRE_SHARED: &str = "psk";
+pub const RSA_TRANSPORT: &str = "rsa-transport";
+pub const PRE_SHARED: &str = "psk";
 
 /// Other protocols' names for the same combination of algorithms as a row of the table.
 const EQUIVALENTS: [(&str, &Algorithm); 11] = [
@@ -64,90 +57,13 @@ fn whole(pattern: &str) -> Option<Regex> {
     Regex::new(&format!(r"(?ix-u)\A(?:{pattern})\z")).ok()
 }
 
-pub(crate) fn version(code: u16) -> String {
-    match code {
-        SSL2 => "SSLv2".to_owned(),
-        SSL3 => "SSLv3".to_owned(),
-        0x0301..=TLS13 => format!("TLSv1.{}", code - 0x0301),
-        0x7f00..=0x7fff => format!("TLSv1.3-draft{}", code & 0xff),
-        0xfeff | 0x0100 => "DTLSv1.0".to_owned(),
-        0xfefd => "DTLSv1.2".to_owned(),
-        DTLS13 => "DTLSv1.3".to_owned(),
-        _ => format!("{code:#06x}"),
-    }
-}
-
-/// Whether a version is known to come before TLS 1.3, and so to have no post-quantum key exchange.
-pub(crate) fn is_legacy(code: u16) -> bool {
-    matches!(code, SSL2 | SSL3..=TLS12 | 0xfeff | 0xfefd | 0x0100)
-}
-
-pub(crate) fn is_grease(code: u16) -> bool {
-    code & 0x0f0f == 0x0a0a && code >> 8 == code & 0xff
-}
-
-pub(crate) fn group(code: u16) -> String {
-    by_code(Purpose::KeyExchange, code)
-}
-
-pub(crate) fn signature_scheme(code: u16) -> String {
-    match code.to_be_bytes() {
-        _ if algorithm::by_tls_code(Purpose::Signature, code)
-            .is_some_and(Algorithm::is_quantum_safe) =>
-        {
-            by_code(Purpose::Signature, code)
-        }
-        // Before TLS 1.3 the first byte is a hash, and says nothing of the curve.
-        [1..=6, 1] | [8, 9..=11] => "RSA".to_owned(),
-        [1..=6, 2] => "DSA".to_owned(),
-        [1..=6, 3] | [8, 0x1a..=0x1c] => "ECDSA".to_owned(),
-        _ => by_code(Purpose::Signature, code),
-    }
-}
-
-fn by_code(purpose: Purpose, code: u16) -> String {
-    algorithm::by_tls_code(purpose, code)
-        .map_or_else(|| format!("{code:#06x}"), ToString::to_string)
-}
-
-pub(crate) fn cipher(code: u16) -> String {
-    TlsCipherSuite::from_id(code)
-        .map_or_else(|| format!("{code:#06x}"), |suite| suite.name.to_owned())
-}
-
-/// The kind of key exchange that a suite from before TLS 1.3 names.
-pub(crate) fn exchange_of_suite(code: u16) -> Option<&'static str> {
-    let suite = TlsCipherSuite::from_id(code)?;
-    Some(match suite.kx {
-        TlsCipherKx::Ecdhe => "ECDHE",
-        TlsCipherKx::Dhe => "DHE",
-        TlsCipherKx::Rsa => RSA_TRANSPORT,
-        TlsCipherKx::Aecdh => "ECDHE",
-        TlsCipherKx::Ecdh if suite.name.contains("anon") => "ECDHE",
-        TlsCipherKx::Dh if suite.name.contains("anon") => "DHE",
-        TlsCipherKx::Ecdh => "ECDH-static",
-        TlsCipherKx::Dh => "DH-static",
-        TlsCipherKx::Srp => "SRP",
-        TlsCipherKx::Psk => PRE_SHARED,
-        _ => return None,
-    })
-}
-
-/// The same from a suite's name, as IANA or OpenSSL writes it.
-pub(crate) fn exchange_of_suite_name(name: &str) -> Option<&'static str> {
-    match TlsCipherSuite::from_name(name) {
-        Some(suite) => exchange_of_suite(suite.id.0),
-        None => ["ECDHE", "DHE"].into_iter().find(|kind| name.starts_with(kind)),
-    }
-}
-
 /// The row of a key exchange that has this very name.
-pub(crate) fn exchange_algorithm(name: &str) -> Option<&'static Algorithm> {
+pub fn exchange_algorithm(name: &str) -> Option<&'static Algorithm> {
     by_whole_name(name).filter(|row| row.purpose() == Purpose::KeyExchange)
 }
 
 /// The row with the same algorithms, whichever protocol's name this is.
-pub(crate) fn equivalent(name: &str) -> Option<&'static Algorithm> {
+pub fn equivalent(name: &str) -> Option<&'static Algorithm> {
     let bare = |name: &'_ str| name.trim_end_matches("@openssh.com").to_ascii_lowercase();
     by_whole_name(name).or_else(|| {
         let name = bare(name);
@@ -161,7 +77,7 @@ fn by_whole_name(name: &str) -> Option<&'static Algorithm> {
 }
 
 /// Only a whole name counts: `no-mlkem` and a list of groups are unknown.
-pub(crate) fn exchange_status(name: &str) -> Status {
+pub fn exchange_status(name: &str) -> Status {
     match equivalent(name).filter(|row| row.purpose() == Purpose::KeyExchange) {
         Some(row) => status_of(row),
         None => by_pattern(name, &OTHER_SAFE_EXCHANGES, &CLASSICAL_EXCHANGES),
@@ -169,7 +85,7 @@ pub(crate) fn exchange_status(name: &str) -> Status {
 }
 
 /// Also of a certificate's key that is for key exchange.
-pub(crate) fn signature_status(name: &str) -> Status {
+pub fn signature_status(name: &str) -> Status {
     equivalent(name)
         .map_or_else(|| by_pattern(name, &OTHER_SAFE_SIGNATURES, &CLASSICAL_SIGNATURES), status_of)
 }
@@ -188,21 +104,17 @@ fn status_of(row: &Algorithm) -> Status {
     if row.family() == Family::Classical { Status::Classical } else { Status::QuantumSafe }
 }
 
-pub(crate) fn is_kyber_draft(name: &str) -> bool {
+pub fn is_kyber_draft(name: &str) -> bool {
     name.to_ascii_lowercase().contains("kyber")
 }
 
-pub(crate) fn kyber_note(name: &str) -> String {
+pub fn kyber_note(name: &str) -> String {
     format!("{name} is an obsolete draft of ML-KEM, which clients are dropping")
-}
-
-pub(crate) fn alert(code: u8) -> String {
-    format!("alert {code} ({})", tls_parser::TlsAlertDescription(code))
 }
 
 impl Finding {
     /// Sets `status` from the key exchange and the cipher. `is_legacy` says that its version has only classical ones.
-    pub(crate) fn judge_exchange(&mut self, is_legacy: bool) {
+    pub fn judge_exchange(&mut self, is_legacy: bool) {
         let name = self.key_exchange.clone();
         self.status = name.as_deref().map_or(Status::Unknown, exchange_status);
         match name.as_deref() {

@@ -6,11 +6,10 @@ use maud::{Markup, html};
 use qshield_base::page;
 
 use super::roadmap::PHASES;
-use crate::changes::Change;
-use crate::finding::{Finding, Risk, Status};
-use crate::inventory::Scan;
-use crate::names::exchange_status;
-use crate::profiles::{Outcome, Profile};
+use crate::algorithms::exchange_status;
+use crate::assess::Profile;
+use crate::finding::{Finding, Outcome, Risk, Status};
+use crate::inventory::{Change, Scan};
 
 const MAX_FINDINGS: usize = 2000;
 const MAX_BARS: usize = 8;

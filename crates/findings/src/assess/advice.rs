@@ -2,10 +2,9 @@
 
 use std::net::SocketAddr;
 
-use crate::finding::{Finding, Source, Status, Transport};
-use crate::gateway_commands::GatewayCommands;
-use crate::in_file::Kind;
-use crate::names::{self, RSA_TRANSPORT, is_kyber_draft};
+use super::commands::GatewayCommands;
+use crate::algorithms::{self, RSA_TRANSPORT, is_kyber_draft};
+use crate::finding::{Finding, Kind, Source, Status, Transport};
 
 impl Finding {
     pub(crate) fn advise(&mut self) {
@@ -59,7 +58,7 @@ impl Finding {
             ),
             Status::Classical | Status::Cleartext => {
                 let mut supported = self.supported.iter().flat_map(|all| &all.key_exchanges);
-                if supported.any(|name| names::exchange_status(name) == Status::QuantumSafe) {
+                if supported.any(|name| algorithms::exchange_status(name) == Status::QuantumSafe) {
                     advice.push("It has a post-quantum group, but doesn't choose it. Put X25519MLKEM768 first in its groups.");
                 } else if self.status == Status::Classical {
                     advice.push("Turn on TLS 1.3 and X25519MLKEM768 in the server (OpenSSL 3.5, Go 1.24), or put qshield in front.");

@@ -3,9 +3,7 @@
 
 use std::net::SocketAddr;
 
-use crate::finding::{Finding, Source, Status};
-use crate::hosts::is_host_name;
-use crate::wire::UNABLE_CLIENT;
+use crate::finding::{Finding, Source, Status, UNABLE_CLIENT, is_host_name};
 
 const STEPS: &str = "Run `ca` and `serve` below on the service's host, and `connect` on each client's, with \
     copies of root.crt and qshield-client.*. Then point the client at the port that `connect` listens on.";

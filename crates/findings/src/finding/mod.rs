@@ -1,16 +1,18 @@
 //! One way in which one endpoint is spoken to, or one use of an algorithm in a file. Its fields are
 //! a promise to whoever parses them.
 
+mod file;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::in_file::InFile;
-use crate::profiles::Verdict;
+pub use file::{InFile, Kind, Skipped, Standing, Tree, Use};
 
-pub(crate) const MAX_CLIENTS: usize = 16;
+pub const MAX_CLIENTS: usize = 16;
+pub const UNABLE_CLIENT: &str = "a client offered no post-quantum group";
 const MAX_NOTES: usize = 16;
 const MAX_TEXT_CHARS: usize = 255;
 
@@ -72,7 +74,7 @@ pub struct Finding {
     pub file: Option<Box<InFile>>,
     /// Whether its handshake came before the capture did.
     #[serde(skip)]
-    pub(crate) is_midstream: bool,
+    pub is_midstream: bool,
 }
 
 /// Ordered from best to worst.
@@ -147,17 +149,42 @@ pub struct Support {
     pub complete: bool,
 }
 
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Verdict {
+    pub outcome: Outcome,
+    /// The parts that fail, or else those that weren't seen.
+    pub parts: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Outcome {
+    Meets,
+    Fails,
+    Unknown,
+}
+
+impl Outcome {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Meets => "meets",
+            Self::Fails => "fails",
+            Self::Unknown => "unknown",
+        }
+    }
+}
+
 impl Finding {
     pub fn is_over_tcp(&self) -> bool {
         self.transport == Some(Transport::Tcp)
     }
 
-    pub(crate) fn unknown(reason: impl AsRef<str>) -> Self {
+    pub fn unknown(reason: impl AsRef<str>) -> Self {
         Self { reason: Some(text(reason.as_ref().as_bytes())), ..Self::default() }
     }
 
     /// For a capture or a log, or a part of one, that wasn't read.
-    pub(crate) fn unread(name: &str, source: Source, reason: impl AsRef<str>) -> Self {
+    pub fn unread(name: &str, source: Source, reason: impl AsRef<str>) -> Self {
         Self { server: text(name.as_bytes()), sources: [source].into(), ..Self::unknown(reason) }
     }
 
@@ -166,23 +193,23 @@ impl Finding {
         self.supported.as_ref().is_some_and(|all| all.accepts_cleartext == Some(true))
     }
 
-    pub(crate) fn cleartext(protocol: Option<&str>) -> Self {
+    pub fn cleartext(protocol: Option<&str>) -> Self {
         let (status, protocol) = (Status::Cleartext, protocol.map(str::to_owned));
         Self { protocol, status, authentication: status, ..Self::default() }
     }
 
-    pub(crate) fn note(&mut self, note: impl Into<String>) {
+    pub fn note(&mut self, note: impl Into<String>) {
         if self.notes.len() < MAX_NOTES {
             self.notes.insert(note.into());
         }
     }
 
-    pub(crate) fn speaks(&self, protocol: &str) -> bool {
+    pub fn speaks(&self, protocol: &str) -> bool {
         self.protocol.as_deref() == Some(protocol)
     }
 
     /// With TLS after it or without.
-    pub(crate) fn carries(&self, protocol: &str) -> bool {
+    pub fn carries(&self, protocol: &str) -> bool {
         self.speaks(protocol) || self.starttls.as_deref() == Some(protocol)
     }
 
@@ -228,9 +255,23 @@ impl Risk {
 }
 
 /// A stranger's bytes, cut to a bounded length.
-pub(crate) fn text(bytes: &[u8]) -> String {
+pub fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(&bytes[..bytes.len().min(4 * MAX_TEXT_CHARS)])
         .chars()
         .take(MAX_TEXT_CHARS)
         .collect()
+}
+
+/// A last label that is a number is a mistyped address, which a resolver would guess at.
+pub fn is_host_name(text: &str) -> bool {
+    let name = text.strip_suffix('.').unwrap_or(text);
+    let fits = |label: &str| {
+        (1..=63).contains(&label.len())
+            && !label.starts_with('-')
+            && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+    };
+    let last = name.rsplit('.').next().unwrap_or_default();
+    let is_number =
+        last.starts_with("0x") || last.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-');
+    name.len() <= 253 && name.split('.').all(fits) && !is_number
 }

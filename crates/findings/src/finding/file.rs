@@ -156,7 +156,7 @@ impl Kind {
 }
 
 impl Use {
-    pub(crate) fn name(self) -> &'static str {
+    pub fn name(self) -> &'static str {
         match self {
             Self::KeyExchange => "key-exchange",
             Self::Signature => "signature",

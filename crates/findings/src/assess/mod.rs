@@ -1,0 +1,11 @@
+//! Each finding's risk, its verdicts under agencies' guidance, and what to do about it.
+
+mod advice;
+mod commands;
+mod profiles;
+mod risk;
+mod sites;
+
+pub use profiles::Profile;
+pub use risk::{Horizon, Threshold, Years};
+pub use sites::{Pattern, Sites};

@@ -1,0 +1,12 @@
+//! What scans find, how much it matters, and the reports on it. Internal to qshield, with no stable
+//! API; the JSON that it writes is stable.
+
+pub mod algorithms;
+mod assess;
+mod finding;
+mod inventory;
+pub mod report;
+
+pub use assess::{Horizon, Pattern, Profile, Sites, Threshold, Years};
+pub use finding::*;
+pub use inventory::{Change, Inventory, Scan};
