@@ -8,7 +8,7 @@ use clap::{Args, ValueEnum};
 use qshield_base::text::printable;
 use qshield_control::Client;
 use qshield_findings::{
-    Change, Finding, Horizon, Pattern, Profile, Scan, Sites, Threshold, Years, report,
+    Change, Finding, Found, Horizon, Pattern, Profile, Scan, Sites, Threshold, Years, report,
 };
 use serde_json::json;
 
@@ -202,7 +202,7 @@ impl Outlet {
     fn send(&mut self, scan: &Scan) -> Result<()> {
         let Some(plane) = &mut self.plane else { return Ok(()) };
         ensure!(
-            scan.findings.iter().all(|one| one.file.is_none() || one.name.is_some()),
+            scan.findings.iter().all(|one| one.file().is_none() || one.name().is_some()),
             "nothing was sent, since the inventory can't tell unnamed scans of files apart; scan again with --name"
         );
         let size = |finding: &Finding| serde_json::to_vec(finding).map_or(0, |json| json.len());
@@ -213,8 +213,10 @@ impl Outlet {
         for finding in &scan.findings {
             // A server chooses how long these are, and mustn't keep the other findings out that way.
             let mut finding = finding.clone();
-            if size(&finding) > MAX_FINDING_BYTES {
-                (finding.supported, finding.chain) = Default::default();
+            if size(&finding) > MAX_FINDING_BYTES
+                && let Found::Network(one) = &mut finding.found
+            {
+                (one.supported, one.chain) = Default::default();
             }
             bytes += size(&finding);
             batch.push(finding);

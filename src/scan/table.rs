@@ -12,7 +12,7 @@ const EVIDENCE_WIDTH: usize = 48;
 pub(super) fn render(scan: &Scan, changes: Option<&[Change]>, profile: Option<&Profile>) -> String {
     let mut parts = Vec::new();
     let (files, endpoints): (Vec<_>, Vec<_>) =
-        scan.findings.iter().partition(|one| one.file.is_some());
+        scan.findings.iter().partition(|one| one.file().is_some());
     if !endpoints.is_empty() {
         let heading = [
             "RISK",
@@ -26,12 +26,12 @@ pub(super) fn render(scan: &Scan, changes: Option<&[Change]>, profile: Option<&P
             "",
         ];
         let mut rows = vec![heading.map(str::to_owned)];
-        rows.extend(endpoints.iter().map(|finding| row(finding, profile)));
+        rows.extend(endpoints.iter().filter_map(|finding| row(finding, profile)));
         [rows[0][7], rows[0][8]] = optional_headings(&endpoints, profile);
         parts.push(table(&rows));
     }
     let at_risk = || endpoints.iter().copied().filter(|one| one.risk != Risk::None);
-    parts.extend(at_risk().take(EXPLAINED).map(explain));
+    parts.extend(at_risk().take(EXPLAINED).filter_map(explain));
     if at_risk().count() > EXPLAINED {
         parts.push("--format json and --format html say the same of the rest.\n".to_owned());
     }
@@ -45,9 +45,11 @@ pub(super) fn render(scan: &Scan, changes: Option<&[Change]>, profile: Option<&P
 }
 
 pub(super) fn one_line(finding: &Finding) -> String {
-    let kinds = finding.sensitive.iter().map(|kind| printable(kind));
+    let kinds =
+        finding.network().into_iter().flat_map(|one| &one.sensitive).map(|kind| printable(kind));
     row(finding, None)
         .into_iter()
+        .flatten()
         .filter(|cell| !["", "-"].contains(&cell.as_str()))
         .take(6)
         .chain(kinds)
@@ -55,28 +57,29 @@ pub(super) fn one_line(finding: &Finding) -> String {
         .join("  ")
 }
 
-fn row(finding: &Finding, profile: Option<&Profile>) -> [String; 9] {
+fn row(finding: &Finding, profile: Option<&Profile>) -> Option<[String; 9]> {
+    let network = finding.network()?;
     let or_dash =
         |text: Option<&str>| text.filter(|text| !text.is_empty()).unwrap_or("-").to_owned();
-    let protocol = match (&finding.version, &finding.starttls) {
+    let protocol = match (&network.version, &network.starttls) {
         (Some(version), Some(before)) => format!("{before}+{version}"),
-        (Some(version), None) if finding.protocol.as_deref() != Some("quic") => version.clone(),
-        _ => finding.full_protocol(),
+        (Some(version), None) if network.protocol.as_deref() != Some("quic") => version.clone(),
+        _ => network.full_protocol(),
     };
-    let signature = finding.signature.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
-    let also = if finding.accepts_cleartext() { " or cleartext" } else { "" };
+    let signature = network.signature.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
+    let also = if network.accepts_cleartext() { " or cleartext" } else { "" };
     let cells = [
         finding.risk.name().to_owned(),
-        finding.server.clone(),
-        or_dash(finding.host_name()),
+        network.server.clone(),
+        or_dash(network.host_name()),
         or_dash(Some(&protocol)),
-        or_dash(finding.key_exchange.as_deref()),
-        format!("{}{also}", finding.status.name()),
-        format!("{}{signature}", finding.authentication.name()),
+        or_dash(network.key_exchange.as_deref()),
+        format!("{}{also}", network.status.name()),
+        format!("{}{signature}", network.authentication.name()),
         verdict(finding, profile),
         finding.tenant.clone().unwrap_or_default(),
     ];
-    cells.map(|cell| printable(&cell))
+    Some(cells.map(|cell| printable(&cell)))
 }
 
 fn optional_headings(all: &[&Finding], profile: Option<&Profile>) -> [String; 2] {
@@ -97,8 +100,8 @@ fn in_files(all: &[&Finding], profile: Option<&Profile>) -> Option<String> {
     let first_tree = all.first()?.tree();
     let has_several_trees = all.iter().any(|one| one.tree() != first_tree);
     let row = |finding: &&Finding| {
-        let file = finding.file.as_deref().filter(|_| !finding.is_in_baseline())?;
-        let next_step = file.replacement.as_ref().or(finding.reason.as_ref());
+        let file = finding.file().filter(|_| !finding.is_in_baseline())?;
+        let next_step = file.replacement.as_ref().or(file.reason.as_ref());
         let strength = if file.weak { " (weak)" } else { "" };
         let algorithm = file.sized_algorithm().unwrap_or("-".to_owned());
         let cells = [
@@ -132,26 +135,26 @@ fn shortened(text: &str) -> String {
     format!("{}…{}", &text[..text.floor_char_boundary(EVIDENCE_WIDTH / 3 - 1)], &text[tail..])
 }
 
-fn explain(finding: &Finding) -> String {
-    let supported = finding.supported.iter().map(|all| {
+fn explain(finding: &Finding) -> Option<String> {
+    let network = finding.network()?;
+    let supported = network.supported.iter().map(|all| {
         format!("supports {} with {}", all.versions.join(", "), all.key_exchanges.join(", "))
     });
     let weakest =
-        finding.weakest_link.iter().map(|link| format!("the weakest link in its chain is {link}"));
-    let facts =
-        finding.risk_reasons.iter().chain(&finding.notes).cloned().chain(supported).chain(weakest);
+        network.weakest_link.iter().map(|link| format!("the weakest link in its chain is {link}"));
+    let facts = finding.remarks().cloned().chain(supported).chain(weakest);
     let steps =
-        finding.advice.iter().cloned().chain(finding.commands().map(|line| format!("  {line}")));
+        finding.advice.iter().cloned().chain(network.commands().map(|line| format!("  {line}")));
     let lines = facts
         .map(|fact| format!("- {fact}"))
         .chain(steps)
         .map(|line| format!("  {}\n", printable(&line)));
-    let name = finding.host_name().map(|name| format!(" ({name})")).unwrap_or_default();
-    format!(
+    let name = network.host_name().map(|name| format!(" ({name})")).unwrap_or_default();
+    Some(format!(
         "{}\n{}",
-        printable(&format!("{}{name}: {}", finding.server, finding.risk.name())),
+        printable(&format!("{}{name}: {}", network.server, finding.risk.name())),
         lines.collect::<String>()
-    )
+    ))
 }
 
 fn changed(changes: &[Change]) -> String {

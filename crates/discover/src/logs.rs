@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use qshield_crypto::algorithm;
 use qshield_findings::algorithms::{self};
-use qshield_findings::{Finding, Inventory, Source, Status, text};
+use qshield_findings::{Finding, Inventory, NetworkFinding, Source, Status, text};
 use regex::bytes::Regex;
 use serde_json::Value;
 
@@ -131,7 +131,7 @@ impl Logs {
                 "{count} lines that may tell of connections weren't read, the first at line {first}"
             ),
         };
-        self.inventory.add(Finding::unread(name, Source::Logs, problem));
+        self.inventory.add(NetworkFinding::unread(name, Source::Logs, problem));
         Ok(())
     }
 
@@ -164,7 +164,7 @@ impl Logs {
         }
         // A proxy leaves these empty for a request that came without TLS.
         let is_cleartext = field("version").is_some() && tls.iter().all(Option::is_none);
-        let mut finding = if is_cleartext { Finding::cleartext(None) } else { of_tls(tls) };
+        let mut finding = if is_cleartext { NetworkFinding::cleartext(None) } else { of_tls(tls) };
         let server =
             word("server").or_else(|| finding.sni.clone()).unwrap_or_else(|| text(file.as_bytes()));
         finding.server = match (server.parse::<IpAddr>(), word("port").and_then(|port| code(&port)))
@@ -212,8 +212,8 @@ fn ours(line: &Value) -> impl Iterator<Item = Finding> {
             serde_json::from_value(tls["authentication"].clone()).unwrap_or_default();
         (finding.hello_retry, finding.resumed) =
             (tls["retried"].as_bool(), tls["resumed"].as_bool());
-        Some(Finding { server: word_of(server)?, tenant: word_of(&tls["tenant"]), ..finding })
-            .filter(|one| one.version.is_some())
+        finding.server = word_of(server)?;
+        finding.version.is_some().then(|| (finding, word_of(&tls["tenant"])))
     };
     let is_client = line["role"] == "client";
     let front = leg(line, &line[if is_client { "upstream" } else { "listener" }]);
@@ -227,16 +227,18 @@ fn ours(line: &Value) -> impl Iterator<Item = Finding> {
     let back = match &line["upstream_tls"] {
         Value::Null => word_of(&line["upstream"])
             .filter(|address| line["role"] == "server" && leaves_host(address))
-            .map(|server| Finding { server, ..Finding::cleartext(None) }),
+            .map(|server| (NetworkFinding { server, ..NetworkFinding::cleartext(None) }, None)),
         tls => leg(tls, &line["upstream"]),
     };
     let client = word_of(&line["peer"]).filter(|_| !is_client);
     let legs =
         [(front, client), (back, None)].into_iter().filter(|_| line["event"] == "connection");
-    legs.filter_map(|(finding, client)| Some(seen(finding?, client, line.get("time"))))
+    legs.filter_map(|(leg, client)| {
+        leg.map(|(found, tenant)| Finding { tenant, ..seen(found, client, line.get("time")) })
+    })
 }
 
-fn of_tls([version, exchange, signature, cipher, sni]: [Option<String>; 5]) -> Finding {
+fn of_tls([version, exchange, signature, cipher, sni]: [Option<String>; 5]) -> NetworkFinding {
     let version = version.map(|version| {
         match version
             .to_ascii_lowercase()
@@ -261,10 +263,10 @@ fn of_tls([version, exchange, signature, cipher, sni]: [Option<String>; 5]) -> F
         known.unwrap_or(name)
     });
     let by_suite = || cipher.as_deref().and_then(names::exchange_of_suite_name).map(str::to_owned);
-    let mut finding = Finding {
+    let mut finding = NetworkFinding {
         protocol: Some("tls".to_owned()),
         key_exchange: exchange.or_else(by_suite),
-        ..Finding::default()
+        ..NetworkFinding::default()
     };
     finding.reason = (finding.key_exchange.is_none() && !is_legacy)
         .then(|| "the log doesn't name the key exchange; add it, as nginx's $ssl_curve".to_owned());
@@ -274,10 +276,10 @@ fn of_tls([version, exchange, signature, cipher, sni]: [Option<String>; 5]) -> F
     let is_classical = is_legacy
         || signature.as_deref().map(algorithms::signature_status) == Some(Status::Classical);
     let authentication = if is_classical { Status::Classical } else { Status::Unknown };
-    Finding { version, signature, sni, authentication, ..finding }
+    NetworkFinding { version, signature, sni, authentication, ..finding }
 }
 
-fn seen(finding: Finding, client: Option<String>, time: Option<&Value>) -> Finding {
+fn seen(finding: NetworkFinding, client: Option<String>, time: Option<&Value>) -> Finding {
     let address = client.as_deref().and_then(|client| client.parse::<SocketAddr>().ok());
     let ip = address.map(|address| address.ip()).or_else(|| client?.parse().ok());
     let time = time.and_then(|time| match time.as_f64() {
@@ -285,15 +287,8 @@ fn seen(finding: Finding, client: Option<String>, time: Option<&Value>) -> Findi
         None => time.as_str()?.parse().ok(),
     });
     let (sources, clients) = ([Source::Logs].into(), ip.into_iter().collect());
-    Finding {
-        sources,
-        connections: 1,
-        first_seen: time,
-        last_seen: time,
-        client: address,
-        clients,
-        ..finding
-    }
+    let found = NetworkFinding { sources, connections: 1, client: address, clients, ..finding };
+    Finding { first_seen: time, last_seen: time, ..found.into() }
 }
 
 /// Proxies write `-` or nothing for what they don't have.

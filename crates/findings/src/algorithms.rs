@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use qshield_crypto::algorithm::{self, Algorithm, Family, Purpose};
 use regex::bytes::Regex;
 
-use crate::finding::{Finding, Status};
+use crate::finding::{NetworkFinding, Status};
 
 /// The server encrypts to its RSA key, so that one broken key opens every recorded session.
 pub const RSA_TRANSPORT: &str = "rsa-transport";
@@ -112,7 +112,7 @@ pub fn kyber_note(name: &str) -> String {
     format!("{name} is an obsolete draft of ML-KEM, which clients are dropping")
 }
 
-impl Finding {
+impl NetworkFinding {
     /// Sets `status` from the key exchange and the cipher. `is_legacy` says that its version has only classical ones.
     pub fn judge_exchange(&mut self, is_legacy: bool) {
         let name = self.key_exchange.clone();

@@ -139,8 +139,8 @@ fn a_request_one_past_a_limit_is_told_the_limit(plane: &Administered) {
     };
     let reader = |expires: &str| json!({ "name": "a", "role": "read-only", "expires": expires });
     let finding = |bytes: usize| {
-        let mut finding = Finding::default();
-        finding.server = "a".repeat(bytes - json!(finding).to_string().len());
+        let mut finding = json!(Finding::default());
+        finding["server"] = "a".repeat(bytes - finding.to_string().len()).into();
         json!({ "findings": [finding] })
     };
     let body = |bytes: usize| json!({ "policy": "a".repeat(bytes - r#"{"policy":""}"#.len()) });

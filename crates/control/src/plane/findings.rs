@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use qshield_base::text::sanitize;
-use qshield_findings::{Finding, Risk, Source, Status};
+use qshield_findings::{Finding, Risk, Status};
 use serde::Serialize;
 
 use super::store::{Connection, execute, fetch_all, fetch_one};
@@ -47,18 +47,18 @@ impl Plane {
         }
         for finding in findings {
             let body = serde_json::to_string(finding)?;
-            let tree = finding.file.as_ref().and(finding.name.as_deref());
-            if finding.server.is_empty() && tree.is_none() || body.len() > MAX_FINDING_BYTES {
+            let tree = finding.file().and(finding.name());
+            if finding.network().is_none_or(|one| one.server.is_empty()) && tree.is_none()
+                || body.len() > MAX_FINDING_BYTES
+            {
                 return refuse(
                     "each finding needs a `server`, or a `name` if it is in a file, and may have up to 32 KiB",
                 );
             }
             // A probe says how its target is now, so what an earlier one found is over.
-            let is_probe = finding.sources == [Source::Hosts].into();
-            let id = if is_probe {
-                format!("{}\n{:?}", finding.server, finding.name)
-            } else {
-                finding.key()
+            let id = match finding.network().filter(|one| one.is_probe()) {
+                Some(probe) => format!("{}\n{:?}", probe.server, probe.name),
+                None => finding.key(),
             };
             // Tenants may use the same addresses. One with none was sent before its site was known.
             let own_id = sha256(format!("{id}\n{}", finding.tenant.as_deref().unwrap_or_default()));
@@ -72,7 +72,7 @@ impl Plane {
                 own_id,
                 sanitize(finding.tenant.as_deref().unwrap_or(NO_TENANT), 64),
                 rank(finding.risk),
-                finding.status.name(),
+                finding.status().name(),
                 finding.last_seen.map_or(now, |time| time.as_millisecond().min(now)),
                 now,
                 body,
@@ -174,7 +174,7 @@ mod tests {
          INSERT INTO findings SELECT n, '', n, '', 0, 0, json_object('connections', n), '' FROM numbers"
         );
         let listed = worst(&mut db, None, MAX_LISTED).await?;
-        assert!(listed.iter().map(|one| one.connections).eq((2..=10_001).rev()));
+        assert!(listed.iter().map(|one| one.network().unwrap().connections).eq((2..=10_001).rev()));
         Ok(())
     }
 }

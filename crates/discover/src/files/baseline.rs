@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use aws_lc_rs::digest::{SHA256, digest};
-use qshield_findings::{Finding, Kind, Scan, Standing};
+use qshield_findings::{FileFinding, Finding, Found, Kind, Scan, Standing};
 
 /// Where and what each finding was, by its fingerprint.
 pub struct Baseline(HashMap<String, (PathBuf, String)>);
@@ -14,10 +14,9 @@ pub struct Baseline(HashMap<String, (PathBuf, String)>);
 impl Baseline {
     pub fn load(path: &Path) -> Result<Self> {
         let scan = Scan::load(path)?;
-        let known = scan.findings.iter().filter_map(|one| {
-            let file = one.file.as_ref()?;
-            Some((file.fingerprint.clone(), (file.path.clone().into(), nature(one))))
-        });
+        let files = scan.findings.iter().filter_map(Finding::file);
+        let known =
+            files.map(|one| (one.fingerprint.clone(), (one.path.clone().into(), nature(one))));
         let known: HashMap<_, _> = known.collect();
         ensure!(
             scan.files.is_some() || !known.is_empty(),
@@ -31,10 +30,10 @@ impl Baseline {
     pub fn mark(mut self, scan: &mut Scan, roots: &[PathBuf]) {
         let mut unmatched = Vec::new();
         for finding in &mut scan.findings {
-            let Some(file) = &mut finding.file else { continue };
+            let Found::File(file) = &mut finding.found else { continue };
             file.baseline = Some(Standing::Known);
             if self.0.remove(&file.fingerprint).is_none() {
-                unmatched.push(finding);
+                unmatched.push(file);
             }
         }
         // One that has gone from a place and come up in another has moved with its code.
@@ -46,27 +45,22 @@ impl Baseline {
                 *gone.entry(nature).or_default() += 1;
             }
         }
-        for finding in unmatched {
-            match (gone.get_mut(&nature(finding)), &mut finding.file) {
-                // Nothing says that a key elsewhere is the same key.
-                (Some(count @ 1..), Some(file))
-                    if matches!(file.kind, Kind::Code | Kind::Setting | Kind::Dependency) =>
-                {
-                    *count -= 1
-                }
-                (_, Some(file)) => file.baseline = Some(Standing::New),
-                (_, None) => {}
+        for file in unmatched {
+            // Nothing says that a key elsewhere is the same key.
+            let can_move = matches!(file.kind, Kind::Code | Kind::Setting | Kind::Dependency);
+            match gone.get_mut(&nature(file)) {
+                Some(count @ 1..) if can_move => *count -= 1,
+                _ => file.baseline = Some(Standing::New),
             }
         }
     }
 }
 
 /// For the findings of one file, in its order. Stored baselines rest on this staying as it is.
-pub(super) fn fingerprint(path: &Path, findings: &mut [Finding]) {
+pub(super) fn fingerprint(path: &Path, findings: &mut [FileFinding]) {
     let mut alike = HashMap::<String, usize>::new();
-    for finding in findings {
-        let nature = nature(finding);
-        let Some(file) = &mut finding.file else { continue };
+    for file in findings {
+        let nature = nature(file);
         let identity = format!("\0{nature}\0{}", file.scope.as_deref().unwrap_or_default());
         let ordinal = alike.entry(identity.clone()).or_default();
         *ordinal += 1;
@@ -77,9 +71,8 @@ pub(super) fn fingerprint(path: &Path, findings: &mut [Finding]) {
 }
 
 /// What it is, wherever it is. A key that has shrunk is another finding.
-fn nature(finding: &Finding) -> String {
-    let Some(file) = &finding.file else { return String::new() };
+fn nature(file: &FileFinding) -> String {
     let algorithm = file.sized_algorithm().unwrap_or_default();
-    let strength = if file.weak { "weak" } else { finding.status.name() };
+    let strength = if file.weak { "weak" } else { file.status.name() };
     [file.kind.name(), &algorithm, strength, &file.evidence].join("\0")
 }

@@ -23,7 +23,7 @@ use std::sync::LazyLock;
 use anyhow::Result;
 use jiff::Timestamp;
 use parking_lot::{Mutex, MutexGuard};
-use qshield_findings::{Inventory, Kind, Tree};
+use qshield_findings::{Finding, Found, Inventory, Kind, Tree};
 use regex::bytes::{Regex, RegexBuilder};
 
 use sighting::{MAX_IN_A_FILE, Sighting, Sightings};
@@ -127,16 +127,22 @@ impl<'a> Files<'a> {
             })
             .collect();
         let seen = findings.len();
-        findings.retain(|one| !one.file.as_ref().is_some_and(|file| suppressions.cover(file)));
+        findings.retain(|one| !suppressions.cover(one));
         baseline::fingerprint(&path, &mut findings);
 
         let mut results = self.results();
         results.tree.suppressed += (seen - findings.len()) as u64;
         results.inventory.left_out += left_out;
-        for mut finding in findings {
-            finding.name.clone_from(&results.tree.name);
-            (finding.first_seen, finding.last_seen) = (Some(self.time), Some(self.time));
-            results.inventory.add(finding);
+        let seen = Some(self.time);
+        for mut file in findings {
+            file.scan_name.clone_from(&results.tree.name);
+            let found = Found::File(file.into());
+            results.inventory.add(Finding {
+                found,
+                first_seen: seen,
+                last_seen: seen,
+                ..Finding::default()
+            });
         }
     }
 }

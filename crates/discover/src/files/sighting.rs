@@ -2,7 +2,7 @@
 
 use qshield_crypto::algorithm::{Algorithm, Purpose};
 use qshield_findings::algorithms::{is_kyber_draft, kyber_note};
-use qshield_findings::{ChainLink, Finding, InFile, Kind, Source, Status, Use, text};
+use qshield_findings::{ChainLink, FileFinding, Kind, Status, Use, text};
 
 pub(super) const MAX_IN_A_FILE: usize = 10_000;
 const LEAST_MODULUS_BITS: usize = 2048;
@@ -114,19 +114,15 @@ impl Sighting {
     }
 
     /// With no fingerprint yet.
-    pub(super) fn into_finding(self, path: &str, line: Option<usize>) -> Finding {
-        let Self { kind, traits, evidence, scope, note, certificate, .. } = self;
+    pub(super) fn into_finding(self, path: &str, line: Option<usize>) -> FileFinding {
+        let Self { kind, traits, evidence, scope, mut note, certificate, .. } = self;
         let usual = traits.usual_replacement().map(str::to_owned);
         let Traits { name, status, purpose, is_weak, replacement, bits } = traits;
-        let mut finding = Finding { status, sources: [Source::Files].into(), ..Finding::default() };
-        finding.chain.extend(certificate.map(|link| *link));
-        if status == Status::Unknown {
-            finding.reason = note.or(Some("its algorithm isn't one that qshield knows".to_owned()));
-        } else {
-            finding.notes.extend(note);
-        }
-        finding.notes.extend(name.as_deref().filter(|name| is_kyber_draft(name)).map(kyber_note));
-        finding.file = Some(Box::new(InFile {
+        let reason = (status == Status::Unknown).then(|| {
+            note.take().unwrap_or("its algorithm isn't one that qshield knows".to_owned())
+        });
+        let draft = name.as_deref().filter(|name| is_kyber_draft(name)).map(kyber_note);
+        FileFinding {
             path: path.to_owned(),
             line,
             kind,
@@ -140,8 +136,12 @@ impl Sighting {
             fingerprint: String::new(),
             baseline: None,
             tree_id: None,
-        }));
-        finding
+            scan_name: None,
+            status,
+            reason,
+            notes: note.into_iter().chain(draft).collect(),
+            certificate: certificate.map(|link| *link),
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use qshield_crypto::algorithm::same_name;
-use qshield_findings::InFile;
+use qshield_findings::FileFinding;
 
 use super::{Lines, Pattern, compile, group};
 
@@ -38,7 +38,7 @@ impl<'a> Suppressions<'a> {
         Self(marks)
     }
 
-    pub(super) fn cover(&self, file: &InFile) -> bool {
+    pub(super) fn cover(&self, file: &FileFinding) -> bool {
         let is_listed = |list: &str| {
             let mut names = list.split([',', ' ']);
             file.algorithm.as_ref().is_some_and(|own| names.any(|name| same_name(name, own)))

@@ -1,9 +1,9 @@
-//! Finding out what a port speaks.
+//! NetworkFinding out what a port speaks.
 
 use std::collections::VecDeque;
 
 use qshield_findings::algorithms::{self};
-use qshield_findings::{Finding, Status, Support};
+use qshield_findings::{NetworkFinding, Status, Support};
 
 use super::hello::{Hello, ssl2_hello};
 use super::probe::{Closed, Miss, Prober};
@@ -32,7 +32,7 @@ const SSH_EXCHANGES: [&str; 8] = [
 const SSH_HOST_KEYS: [&str; 5] =
     ["ssh-ed25519", "ecdsa-sha2-nistp256", "ecdsa-sha2-nistp384", "rsa-sha2-512", "rsa-sha2-256"];
 
-pub(super) async fn examine(prober: Prober) -> Result<Finding, Closed> {
+pub(super) async fn examine(prober: Prober) -> Result<NetworkFinding, Closed> {
     let first = prober.given.unwrap_or_else(|| Service::usual_at(prober.address.port()));
     let (mut due, mut tried, mut said_first) = (VecDeque::from([first]), Vec::new(), None);
     while let Some(service) = due.pop_front() {
@@ -48,7 +48,7 @@ pub(super) async fn examine(prober: Prober) -> Result<Finding, Closed> {
         let heard = match attempt {
             Ok(finding) => return Ok(finding),
             Err(Miss::NoTls) => {
-                let mut finding = Finding::cleartext(Some(service.name()));
+                let mut finding = NetworkFinding::cleartext(Some(service.name()));
                 finding.note("it refused to start TLS");
                 return Ok(finding);
             }
@@ -65,7 +65,7 @@ pub(super) async fn examine(prober: Prober) -> Result<Finding, Closed> {
             // Their greetings look alike.
             Some(("smtp" | "ftp", _)) => due = [Service::Smtp, Service::Ftp].into(),
             Some((name, Some((Service::Http, _)) | None)) => {
-                return Ok(Finding::cleartext(Some(name)));
+                return Ok(NetworkFinding::cleartext(Some(name)));
             }
             Some((_, Some((other, _)))) => due = [other].into(),
             // One that answers in text would wait for ever for the end of a binary probe's line.
@@ -84,9 +84,9 @@ pub(super) async fn examine(prober: Prober) -> Result<Finding, Closed> {
     Ok(said_first.unwrap_or_default())
 }
 
-fn unjudged(service: Service, miss: &Miss) -> Finding {
+fn unjudged(service: Service, miss: &Miss) -> NetworkFinding {
     let name = service.name();
-    let mut finding = Finding::unknown(match miss {
+    let mut finding = NetworkFinding::unknown(match miss {
         Miss::Closed(Closed { why, .. }) => format!("it stopped taking connections: {why}"),
         Miss::Local(error) => format!("this machine couldn't make a connection: {error}"),
         Miss::Other(heard) if heard.is_empty() => format!("it hung up when spoken to in {name}"),
@@ -107,7 +107,7 @@ fn unjudged(service: Service, miss: &Miss) -> Finding {
 }
 
 /// Offers less and less that is modern, until one hello is taken.
-async fn tls(prober: &Prober, service: Service) -> Result<Finding, Miss> {
+async fn tls(prober: &Prober, service: Service) -> Result<NetworkFinding, Miss> {
     let survey = |said, answered| Survey::new(prober, service).complete(said, answered);
     let refusal = match prober.ask(service, &Hello::modern()).await {
         Ok(said) => return Ok(survey(said, FirstAnswer::Modern).await),
@@ -137,7 +137,7 @@ async fn tls(prober: &Prober, service: Service) -> Result<Finding, Miss> {
     Err(refusal)
 }
 
-async fn http(prober: &Prober) -> Result<Finding, Miss> {
+async fn http(prober: &Prober) -> Result<NetworkFinding, Miss> {
     // A TLS server may answer a cleartext request with a cleartext error.
     if prober.given == Some(Service::Http)
         && let Ok(said) = prober.ask(Service::Tls, &Hello::modern()).await
@@ -157,7 +157,7 @@ async fn http(prober: &Prober) -> Result<Finding, Miss> {
     Err(talk.unexpected())
 }
 
-async fn ssh(prober: &Prober) -> Result<Finding, Miss> {
+async fn ssh(prober: &Prober) -> Result<NetworkFinding, Miss> {
     let mut talk = prober.open(Service::Ssh).await?;
     talk.say(b"SSH-2.0-qshield\r\n").await;
     let is_enough = |heard: &[u8]| match Opening::in_stream(heard) {

@@ -20,7 +20,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
-use qshield_findings::{Finding, Inventory, Source};
+use qshield_findings::{Finding, Inventory, NetworkFinding, Source};
 use tokio::task::JoinSet;
 
 use probe::{Closed, Pacer, Prober};
@@ -49,7 +49,7 @@ pub struct HostSettings {
 }
 
 /// What came of one of a target's endpoints.
-type Probed = (usize, SocketAddr, Result<Box<Finding>, Closed>);
+type Probed = (usize, SocketAddr, Result<Box<NetworkFinding>, Closed>);
 
 /// `progress` hears how many endpoints are done, and of how many.
 pub fn scan_hosts(
@@ -123,7 +123,7 @@ async fn scan(
     for (key @ (index, _), (address, why)) in unreached {
         if tally[index].0 && !reached.contains(&key) {
             inventory.add(stamp(
-                Finding::unknown(why),
+                NetworkFinding::unknown(why),
                 address.to_string(),
                 &targets[index],
                 &settings,
@@ -145,24 +145,21 @@ async fn scan(
             }
             _ => continue,
         };
-        inventory.add(stamp(Finding::unknown(reason), server, target, &settings));
+        inventory.add(stamp(NetworkFinding::unknown(reason), server, target, &settings));
     }
     Ok(inventory)
 }
 
-fn stamp(finding: Finding, server: String, target: &Target, settings: &HostSettings) -> Finding {
-    let (now, name) = (
-        Some(Timestamp::now()),
-        settings.server_name.clone().or_else(|| target.name().map(str::to_owned)),
-    );
-    Finding {
-        server,
-        name,
-        sources: [Source::Hosts].into(),
-        first_seen: now,
-        last_seen: now,
-        ..finding
-    }
+fn stamp(
+    found: NetworkFinding,
+    server: String,
+    target: &Target,
+    settings: &HostSettings,
+) -> Finding {
+    let name = settings.server_name.clone().or_else(|| target.name().map(str::to_owned));
+    let found = NetworkFinding { server, name, sources: [Source::Hosts].into(), ..found };
+    let now = Some(Timestamp::now());
+    Finding { first_seen: now, last_seen: now, ..found.into() }
 }
 
 /// Each target's addresses, or why it has none.

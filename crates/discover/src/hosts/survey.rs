@@ -2,7 +2,7 @@
 
 use qshield_crypto::Algorithm;
 use qshield_findings::algorithms::{self};
-use qshield_findings::{Finding, Status, Support};
+use qshield_findings::{NetworkFinding, Status, Support};
 use tokio::time::Instant;
 
 use super::hello::{Hello, ssl2_hello};
@@ -40,7 +40,7 @@ impl<'a> Survey<'a> {
         Self { prober, service, support, probes: 0, began: Instant::now() }
     }
 
-    pub(super) async fn complete(mut self, first: Said, answered: FirstAnswer) -> Finding {
+    pub(super) async fn complete(mut self, first: Said, answered: FirstAnswer) -> NetworkFinding {
         let mut finding = tls_finding("tls", &Said::default(), &first);
         finding.starttls = (self.service != Service::Tls).then(|| self.service.name().to_owned());
         (finding.sni, finding.resumed) = (self.prober.sni.clone(), None);
@@ -83,7 +83,7 @@ impl<'a> Survey<'a> {
         if !support.complete {
             finding.note("it stopped answering, so it may support more than is listed");
         }
-        Finding { supported: Some(Box::new(support)), ..finding }
+        NetworkFinding { supported: Some(Box::new(support)), ..finding }
     }
 
     async fn list_tls13(&mut self) {
@@ -147,7 +147,7 @@ impl<'a> Survey<'a> {
             .find(|group| group.is_implemented())
     }
 
-    async fn read_chains(&mut self, finding: &mut Finding) {
+    async fn read_chains(&mut self, finding: &mut NetworkFinding) {
         let Some(group) = self.shared_group() else {
             return finding
                 .note("qshield speaks none of its groups, so its certificates weren't seen");
@@ -161,7 +161,7 @@ impl<'a> Survey<'a> {
             == Some(Status::QuantumSafe)
             && let Some(chain) = self.prober.chain(self.service, group, false).await
         {
-            let mut other = Finding::default();
+            let mut other = NetworkFinding::default();
             record_chain(&mut other, &chain);
             if add(&mut self.support.signatures, other.signature) {
                 finding.note("it shows a classical certificate to clients that take no other");
@@ -169,7 +169,7 @@ impl<'a> Survey<'a> {
         }
     }
 
-    async fn try_split(&mut self, finding: &mut Finding) {
+    async fn try_split(&mut self, finding: &mut NetworkFinding) {
         self.support.tolerates_large_hello = Some(true);
         let hello = Hello::modern().encode(self.prober.sni.as_deref());
         let (first, second) = hello.split_at(hello.len() / 2);

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use qshield_findings::{Finding, text};
+use qshield_findings::{NetworkFinding, text};
 use regex::bytes::{Regex, RegexSet};
 
 use super::logins;
@@ -119,11 +119,11 @@ pub(super) fn describe(
     protocol: &str,
     [client, server]: [&[u8]; 2],
     detectors: &Detectors,
-) -> Finding {
+) -> NetworkFinding {
     static PATTERNS: LazyLock<[Option<Regex>; 7]> =
         LazyLock::new(|| LOGINS.map(|login| built_in(login.3)));
     static HOST: LazyLock<Option<Regex>> = LazyLock::new(|| built_in(r"^(?i:host): *([\w.-]+)"));
-    let mut finding = Finding::cleartext(Some(protocol));
+    let mut finding = NetworkFinding::cleartext(Some(protocol));
     for ((kind, of, is_clients, _), pattern) in LOGINS.iter().zip(&*PATTERNS) {
         let stream = if *is_clients { client } else { server };
         if *of == protocol && pattern.as_ref().is_some_and(|pattern| pattern.is_match(stream)) {
@@ -137,7 +137,10 @@ pub(super) fn describe(
     if let Some(reason) =
         logins::encryption(protocol, client, server).filter(|_| finding.sensitive.is_empty())
     {
-        return Finding { protocol: Some(protocol.to_owned()), ..Finding::unknown(reason) };
+        return NetworkFinding {
+            protocol: Some(protocol.to_owned()),
+            ..NetworkFinding::unknown(reason)
+        };
     }
     let host = HOST.as_ref().filter(|_| protocol == "http").and_then(|host| host.captures(client));
     // A pattern of the user's may be meant for this very name.
@@ -147,7 +150,7 @@ pub(super) fn describe(
 }
 
 /// Whether TLS might yet begin, however long its ends have talked.
-pub(super) fn may_upgrade(finding: &Finding, client: &[u8]) -> bool {
+pub(super) fn may_upgrade(finding: &NetworkFinding, client: &[u8]) -> bool {
     ["smtp", "imap", "pop3", "ftp", "ldap", "xmpp"].iter().any(|name| finding.speaks(name))
         || client.starts_with(b"CONNECT ")
 }

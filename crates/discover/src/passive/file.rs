@@ -6,7 +6,7 @@ use std::io::Read;
 use anyhow::{Result, bail};
 use pcap_parser::traits::PcapNGPacketBlock;
 use pcap_parser::{Block, PcapBlockOwned, PcapError, create_reader};
-use qshield_findings::{Finding, Inventory, Pattern, Source};
+use qshield_findings::{Inventory, NetworkFinding, Pattern, Source};
 
 use super::flows::Flows;
 use super::packet::link_layer;
@@ -109,7 +109,7 @@ impl Captures {
         let inventory = self.flows.inventory();
         for gap in gaps.into_iter().flatten() {
             inventory.warn(format!("{name}: {gap}"));
-            inventory.add(Finding::unread(name, Source::Capture, gap));
+            inventory.add(NetworkFinding::unread(name, Source::Capture, gap));
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use etherparse::IpNumber;
-use qshield_findings::{Finding, Status};
+use qshield_findings::{NetworkFinding, Status};
 
 use super::assembly::Assembly;
 use super::datagram::{Datagrams, is_late_quic, is_opening};
@@ -299,7 +299,7 @@ impl Flow {
         } else if is_first && !unrecognised::is_housekeeping(packet) {
             let is_text = payload.len() >= SHORTEST_TEXT && cleartext::is_text(payload);
             self.state = if is_text {
-                messages(Finding::cleartext(None), self.guess.into())
+                messages(NetworkFinding::cleartext(None), self.guess.into())
             } else {
                 unread()
             };

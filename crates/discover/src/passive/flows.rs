@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use etherparse::IpNumber;
 use jiff::Timestamp;
-use qshield_findings::{Finding, Inventory, Pattern, Source, Transport};
+use qshield_findings::{Finding, Inventory, NetworkFinding, Pattern, Source, Transport};
 
 use super::dns::{self, Names};
 use super::flow::Flow;
@@ -115,7 +115,7 @@ impl Flows {
         if let count @ 1.. = self.fragments.finish() {
             let reason =
                 format!("{count} fragmented datagrams never became whole, so they weren't read");
-            inventory.add(Finding::unread("IP fragments", source, reason));
+            inventory.add(NetworkFinding::unread("IP fragments", source, reason));
         }
         inventory.name_by(|address| names.of(address));
         if self.was_crowded {
@@ -150,14 +150,12 @@ impl Sink {
             _ => None,
         };
         let [first_seen, last_seen] = times.map(|time| Timestamp::from_microsecond(time).ok());
-        let mut finding = Finding {
+        let mut finding = NetworkFinding {
             server: if transport.is_some() { server.to_string() } else { server.ip().to_string() },
             name: judged.finding.name.or_else(|| self.names.of(server.ip())),
             transport,
             sources: [self.source].into(),
             connections: (!is_counted).into(),
-            first_seen,
-            last_seen,
             client: transport.and(Some(client)),
             clients: [client.ip()].into(),
             ..judged.finding
@@ -166,7 +164,7 @@ impl Sink {
         if !self.inventory.has_chain_for(&finding) {
             record_chain(&mut finding, &judged.chain);
         }
-        self.inventory.add(finding);
+        self.inventory.add(Finding { first_seen, last_seen, ..finding.into() });
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use jiff::Timestamp;
-use qshield_findings::{Finding, Inventory, Pattern, Source};
+use qshield_findings::{Inventory, NetworkFinding, Pattern, Source};
 use qshield_sys::Tap;
 
 use super::flows::Flows;
@@ -75,7 +75,11 @@ impl Live {
             self.flows.add(Timestamp::now().as_microsecond(), (packet.ether_type, frame));
         if !was_read && !std::mem::replace(&mut self.has_unread_frames, true) {
             let reason = "some packets were damaged, or held no IP that could be reached";
-            self.flows.inventory().add(Finding::unread("unread packets", Source::Live, reason));
+            self.flows.inventory().add(NetworkFinding::unread(
+                "unread packets",
+                Source::Live,
+                reason,
+            ));
         }
         Ok(true)
     }

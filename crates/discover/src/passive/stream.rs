@@ -1,6 +1,6 @@
 //! Judging a TCP connection by the start of its two streams, on whatever port.
 
-use qshield_findings::{Finding, Status};
+use qshield_findings::{NetworkFinding, Status};
 
 use super::sensitive::Detectors;
 use super::{cleartext, dns};
@@ -14,7 +14,7 @@ pub(super) const MAX_PREAMBLE_BYTES: usize = 8 << 10;
 
 #[derive(Clone)]
 pub(super) struct Judged {
-    pub(super) finding: Finding,
+    pub(super) finding: NetworkFinding,
     /// Which of the two ends it is.
     pub(super) client: usize,
     pub(super) chain: Vec<Vec<u8>>,
@@ -64,17 +64,18 @@ impl Streams<'_> {
                 judged(cleartext::describe(found.name, self.ordered(client), detectors), client)
             }
             None if self.bytes.iter().all(|stream| stream.is_empty() || is_dns(stream)) => {
-                judged(Finding::cleartext(Some("dns")), self.guess)
+                judged(NetworkFinding::cleartext(Some("dns")), self.guess)
             }
             None if self.bytes.iter().any(|stream| has_records(stream)) => {
                 judged(midstream(Some("tls")), self.guess).filter(|_| is_final || !self.saw_opening)
             }
             None if self.bytes.iter().all(|stream| cleartext::is_text(stream)) => {
-                judged(Finding::cleartext(None), self.guess)
+                judged(NetworkFinding::cleartext(None), self.guess)
             }
-            None if self.saw_opening => {
-                judged(Finding::unknown("its protocol isn't one that qshield knows"), self.guess)
-            }
+            None if self.saw_opening => judged(
+                NetworkFinding::unknown("its protocol isn't one that qshield knows"),
+                self.guess,
+            ),
             None => judged(midstream(None), self.guess),
         }
     }
@@ -150,9 +151,10 @@ fn has_records(stream: &[u8]) -> bool {
             .any(|rest| rest.is_empty() || record_header(rest).is_some())
 }
 
-pub(super) fn midstream(protocol: Option<&str>) -> Finding {
-    let finding = Finding::unknown("its handshake wasn't seen; probe it with `qshield scan hosts`");
-    Finding {
+pub(super) fn midstream(protocol: Option<&str>) -> NetworkFinding {
+    let finding =
+        NetworkFinding::unknown("its handshake wasn't seen; probe it with `qshield scan hosts`");
+    NetworkFinding {
         protocol: protocol.map(str::to_owned),
         is_midstream: true,
         status: Status::Unknown,

@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use qshield_findings::{Finding, Scan, Status};
+use qshield_findings::{Finding, NetworkFinding, Scan, Status};
 
 use super::Captures;
 use super::assembly::Assembly;
@@ -92,9 +92,9 @@ fn read(file: &[u8]) -> anyhow::Result<Scan> {
 }
 
 #[track_caller]
-fn only(frames: &[Vec<u8>]) -> Finding {
+fn only(frames: &[Vec<u8>]) -> NetworkFinding {
     let [finding] = read(&pcap(101, frames)).unwrap().findings.try_into().unwrap();
-    finding
+    finding.network().unwrap().clone()
 }
 
 #[test]
@@ -105,6 +105,7 @@ fn each_link_layer_and_tunnel_gives_the_same_finding() {
         [&[0x45, 0, 0, 0, 0, 0, 0, 0, 64, protocol, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2][..], rest]
             .concat()
     };
+    assert_eq!(only(&packets).status, Status::QuantumSafe);
     for (link_type, header) in [
         (0, vec![2, 0, 0, 0]),
         (1, ethernet(&[0x88, 0xa8, 0, 1, 0x81, 0, 0, 2, 0x88, 0x64, 0x11, 0, 0, 1, 0, 0, 0, 0x21])),
@@ -121,7 +122,7 @@ fn each_link_layer_and_tunnel_gives_the_same_finding() {
         let frames: Vec<_> = packets.iter().map(|packet| [&header[..], packet].concat()).collect();
         assert_eq!(
             read(&pcap(link_type, &frames)).unwrap().findings,
-            [only(&packets)],
+            read(&pcap(101, &packets)).unwrap().findings,
             "{header:?}"
         );
     }
@@ -254,11 +255,12 @@ fn datagram(port: u16, payload: &[u8]) -> Vec<u8> {
 
 /// Each finding's protocol, status and kinds of secret.
 fn summary(file: &[u8]) -> String {
-    let describe = |one: &Finding| {
+    let describe = |one: &NetworkFinding| {
         let words = [one.protocol.as_deref().unwrap_or("-"), one.status.name()];
         Vec::from_iter(words.into_iter().chain(one.sensitive.iter().map(|kind| &**kind))).join(" ")
     };
-    Vec::from_iter(read(file).unwrap().findings.iter().map(describe)).join(", ")
+    Vec::from_iter(read(file).unwrap().findings.iter().filter_map(Finding::network).map(describe))
+        .join(", ")
 }
 
 #[test]
@@ -363,10 +365,10 @@ fn a_block_has_4_mib_and_a_larger_one_is_named() {
     let after = |bytes: usize| {
         read(&pcap(101, &[&[vec![0; bytes - 16]], &connection[..]].concat())).unwrap()
     };
-    assert_eq!(after(4 << 20).findings.last().unwrap().status, Status::QuantumSafe);
+    assert_eq!(after(4 << 20).findings.last().unwrap().status(), Status::QuantumSafe);
     let cut = after((4 << 20) + 1);
     assert!(
-        cut.findings[0].status == Status::Unknown
+        cut.findings[0].status() == Status::Unknown
             && cut.warnings[0].contains("a block of over 4 MiB"),
         "{:?}",
         cut.warnings

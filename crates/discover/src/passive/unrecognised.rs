@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use etherparse::IpNumber;
-use qshield_findings::{Finding, Status};
+use qshield_findings::{NetworkFinding, Status};
 
 use super::dns;
 use super::packet::Packet;
@@ -32,18 +32,18 @@ pub(super) fn is_housekeeping(packet: &Packet<'_>) -> bool {
 }
 
 /// WireGuard has one key exchange, so any message of its handshake tells it.
-pub(super) fn wireguard(datagram: &[u8]) -> Option<(Finding, bool)> {
+pub(super) fn wireguard(datagram: &[u8]) -> Option<(NetworkFinding, bool)> {
     let is_from_client = match (datagram, datagram.len()) {
         ([1, 0, 0, 0, ..], 148) => true,
         ([2, 0, 0, 0, ..], 92) => false,
         _ => return None,
     };
-    let mut finding = Finding {
+    let mut finding = NetworkFinding {
         protocol: Some("wireguard".to_owned()),
         key_exchange: Some("X25519".to_owned()),
         status: Status::Classical,
         authentication: Status::Classical,
-        ..Finding::default()
+        ..NetworkFinding::default()
     };
     finding.note("a pre-shared key would protect it, but a capture can't show whether it has one");
     Some((finding, is_from_client))
@@ -70,7 +70,7 @@ pub(super) fn protocol(packet: &Packet<'_>) -> Option<&'static str> {
     })
 }
 
-pub(super) fn finding(protocol: Option<&str>) -> Finding {
+pub(super) fn finding(protocol: Option<&str>) -> NetworkFinding {
     let reason = match protocol {
         Some("wireguard") => "its handshake wasn't seen".to_owned(),
         Some(name) => format!("it looks like {name}, which qshield doesn't read"),
@@ -78,5 +78,9 @@ pub(super) fn finding(protocol: Option<&str>) -> Finding {
     };
     // It may be the rest of a QUIC or DTLS connection whose handshake was judged.
     let is_midstream = matches!(protocol, None | Some("wireguard"));
-    Finding { protocol: protocol.map(str::to_owned), is_midstream, ..Finding::unknown(reason) }
+    NetworkFinding {
+        protocol: protocol.map(str::to_owned),
+        is_midstream,
+        ..NetworkFinding::unknown(reason)
+    }
 }

@@ -5,11 +5,11 @@ use std::cmp::Reverse;
 use aws_lc_rs::digest::{SHA256, digest};
 use qshield_crypto::algorithm;
 use qshield_findings::algorithms::signature_status;
-use qshield_findings::{ChainLink, Finding, Status, text};
+use qshield_findings::{ChainLink, NetworkFinding, Status, text};
 use qshield_pki::Certificate;
 
 /// Nothing is verified: this tells what a client is shown, and not whether it should trust that.
-pub(crate) fn record_chain(finding: &mut Finding, chain: &[Vec<u8>]) {
+pub(crate) fn record_chain(finding: &mut NetworkFinding, chain: &[Vec<u8>]) {
     finding.chain = chain.iter().filter_map(|der| link(der)).collect();
     let is_whole = finding.chain.len() == chain.len();
     if !is_whole {

@@ -1,7 +1,7 @@
 //! The opening of an SSH connection: a banner, and lists of algorithms.
 
 use qshield_findings::algorithms::{self, signature_status};
-use qshield_findings::{Finding, Status, text};
+use qshield_findings::{NetworkFinding, Status, text};
 
 use super::Reader;
 
@@ -61,13 +61,13 @@ fn lists(mut stream: Reader<'_>) -> Option<Lists> {
     Some(Lists { exchanges: list()?, host_keys: list()?, ciphers: list()? })
 }
 
-pub(crate) fn ssh_finding(client: Option<&Opening>, server: Option<&Opening>) -> Finding {
+pub(crate) fn ssh_finding(client: Option<&Opening>, server: Option<&Opening>) -> NetworkFinding {
     let is_version_1 = client.iter().chain(&server).any(|one| one.is_version_1());
-    let mut finding = Finding {
+    let mut finding = NetworkFinding {
         protocol: Some("ssh".to_owned()),
         version: Some(if is_version_1 { "SSH-1.5" } else { "SSH-2.0" }.to_owned()),
         banner: server.map(|server| server.banner.clone()),
-        ..Finding::default()
+        ..NetworkFinding::default()
     };
     let [ours, theirs] = [client, server].map(|one| one.and_then(|one| one.lists.as_ref()));
     if is_version_1 {

@@ -1,13 +1,14 @@
 //! From what two ends said in TLS to a finding.
 
 use qshield_findings::algorithms::{self, PRE_SHARED, RSA_TRANSPORT};
-use qshield_findings::{Finding, Status, UNABLE_CLIENT};
+use qshield_findings::{NetworkFinding, Status, UNABLE_CLIENT};
 
 use super::tls::Said;
 use crate::wire::names::{self, SSL2};
 
-pub(crate) fn tls_finding(protocol: &str, client: &Said, server: &Said) -> Finding {
-    let mut finding = Finding { protocol: Some(protocol.to_owned()), ..Finding::default() };
+pub(crate) fn tls_finding(protocol: &str, client: &Said, server: &Said) -> NetworkFinding {
+    let mut finding =
+        NetworkFinding { protocol: Some(protocol.to_owned()), ..NetworkFinding::default() };
     if let Some(offer) = &client.offer {
         let real = |codes: &[u16]| -> Vec<String> {
             codes

@@ -4,23 +4,23 @@ use std::net::SocketAddr;
 
 use super::commands::GatewayCommands;
 use crate::algorithms::{self, RSA_TRANSPORT, is_kyber_draft};
-use crate::finding::{Finding, Kind, Source, Status, Transport};
+use crate::finding::{FileFinding, Kind, NetworkFinding, Source, Status, Transport};
 
-impl Finding {
-    pub(crate) fn advise(&mut self) {
-        if let Some(file) = &self.file {
-            self.advice = match &file.replacement {
-                Some(replacement) => vec![format!("Move to {replacement}.")],
-                None if file.kind == Kind::Unread => {
-                    vec![
-                        "Check it by hand, and then exclude it or add it to a baseline.".to_owned(),
-                    ]
-                }
-                None if self.status == Status::Unknown => vec!["Check it by hand.".to_owned()],
-                None => Vec::new(),
-            };
-            return;
+impl FileFinding {
+    pub(super) fn advice(&self) -> Option<String> {
+        match &self.replacement {
+            Some(replacement) => Some(format!("Move to {replacement}.")),
+            None if self.kind == Kind::Unread => {
+                Some("Check it by hand, and then exclude it or add it to a baseline.".to_owned())
+            }
+            None => (self.status == Status::Unknown).then(|| "Check it by hand.".to_owned()),
         }
+    }
+}
+
+impl NetworkFinding {
+    /// Also sets its commands.
+    pub(super) fn advise(&mut self) -> Vec<String> {
         let (mut advice, mut commands) = (Vec::new(), None);
         let can_be_probed = self.sni.is_some() || self.server.parse::<SocketAddr>().is_ok();
         let is_ssh = self.speaks("ssh");
@@ -72,7 +72,7 @@ impl Finding {
                 if self.key_exchange.as_deref().is_some_and(is_kyber_draft) {
                     advice.push("Move from the Kyber draft to X25519MLKEM768.");
                 }
-                if self.supported.as_ref().is_some_and(|all| all.accepts_classical == Some(true)) {
+                if self.accepts_classical() {
                     advice.push("Once its clients are ready, turn off its classical key exchanges.");
                 }
                 if self.authentication == Status::Classical {
@@ -86,14 +86,8 @@ impl Finding {
         if self.key_exchange.as_deref() == Some(RSA_TRANSPORT) {
             advice.push("Turn off RSA key transport: one broken key opens every recorded session.");
         }
-        self.advice = advice.into_iter().map(str::to_owned).collect();
         (self.setup_commands, self.command, self.client_command) =
             commands.map(|all| (all.setup, Some(all.serve), Some(all.connect))).unwrap_or_default();
-    }
-
-    /// The suggested commands, in the order in which they are run.
-    pub fn commands(&self) -> impl Iterator<Item = &str> {
-        let all = self.setup_commands.iter().chain(&self.command).chain(&self.client_command);
-        all.map(String::as_str)
+        advice.into_iter().map(str::to_owned).collect()
     }
 }

@@ -3,7 +3,7 @@
 
 use std::net::SocketAddr;
 
-use crate::finding::{Finding, Source, Status, UNABLE_CLIENT, is_host_name};
+use crate::finding::{NetworkFinding, Source, Status, UNABLE_CLIENT, is_host_name};
 
 const STEPS: &str = "Run `ca` and `serve` below on the service's host, and `connect` on each client's, with \
     copies of root.crt and qshield-client.*. Then point the client at the port that `connect` listens on.";
@@ -27,7 +27,7 @@ pub(crate) struct GatewayCommands {
 
 impl GatewayCommands {
     /// As they stand, the two ends carry the client's bytes unchanged, with any TLS of its own.
-    pub(crate) fn for_finding(finding: &Finding) -> Option<Self> {
+    pub(crate) fn for_finding(finding: &NetworkFinding) -> Option<Self> {
         let server: SocketAddr = finding.server.parse().ok()?;
         let (ip, port) = (server.ip(), server.port());
         let address = |address: SocketAddr| match address {

@@ -5,7 +5,7 @@ use std::str::FromStr;
 use qshield_crypto::algorithm::{self, Algorithm, Family, Purpose};
 
 use crate::algorithms;
-use crate::finding::{Finding, InFile, Outcome, Status, Verdict};
+use crate::finding::{FileFinding, Finding, Found, NetworkFinding, Outcome, Status, Verdict};
 
 pub struct Profile {
     pub id: &'static str,
@@ -62,13 +62,15 @@ impl Profile {
 
     /// By the state that it asks for in the end, whatever today's date.
     pub fn judge(&self, finding: &Finding) -> Verdict {
-        if let Some(file) = &finding.file {
-            return verdict(&[("algorithm", self.takes_in_file(finding.status, file))]);
+        match &finding.found {
+            Found::Network(network) => self.check_network(network),
+            Found::File(file) => verdict(&[("algorithm", self.takes_in_file(file))]),
         }
-        let accepts_classical =
-            finding.supported.as_ref().is_some_and(|all| all.accepts_classical == Some(true));
+    }
+
+    fn check_network(&self, finding: &NetworkFinding) -> Verdict {
         let exchange = match finding.status {
-            _ if finding.accepts_cleartext() || accepts_classical => Some(false),
+            _ if finding.accepts_cleartext() || finding.accepts_classical() => Some(false),
             Status::Unknown => None,
             Status::QuantumSafe => {
                 finding.key_exchange.as_deref().map(|name| self.takes_name(name))
@@ -101,9 +103,9 @@ impl Profile {
         }
     }
 
-    fn takes_in_file(&self, status: Status, file: &InFile) -> Option<bool> {
-        if status != Status::QuantumSafe {
-            return (status != Status::Unknown).then_some(false);
+    fn takes_in_file(&self, file: &FileFinding) -> Option<bool> {
+        if file.status != Status::QuantumSafe {
+            return (file.status != Status::Unknown).then_some(false);
         }
         let name = file.algorithm.as_deref()?;
         if algorithms::equivalent(name).is_some() || name.contains(|one: char| one.is_ascii_digit())

@@ -4,7 +4,9 @@ use std::fmt;
 use std::str::FromStr;
 
 use super::profiles::Profile;
-use crate::finding::{Finding, InFile, Kind, Outcome, Risk, Status, Use};
+use crate::finding::{
+    FileFinding, Finding, Found, Kind, NetworkFinding, Outcome, Risk, Status, Use,
+};
 
 const SECONDS_A_YEAR: f64 = 365.25 * 86_400.0;
 const FORGED_LATER: &str =
@@ -48,23 +50,21 @@ impl Horizon {
     pub(crate) fn rank(self, finding: &mut Finding) {
         let [lifetime, migration, quantum] = self.terms();
         let mut grave = Vec::new();
-        if !finding.sensitive.is_empty() {
-            let kinds: Vec<&str> = finding.sensitive.iter().map(String::as_str).collect();
-            grave.push(format!("seen in the clear: {}", kinds.join(", ")));
-        }
-        let guards_secrets = finding.file.as_deref().is_none_or(InFile::may_guard_secrets);
-        if guards_secrets
-            && (finding.status >= Status::Classical || finding.accepts_cleartext())
-            && lifetime.0 + migration.0 > quantum.0
-        {
+        let (is_exposed, (risk, reason)) = match &finding.found {
+            Found::Network(one) => {
+                let kinds = Vec::from_iter(one.sensitive.iter().map(String::as_str)).join(", ");
+                grave.extend((!kinds.is_empty()).then(|| format!("seen in the clear: {kinds}")));
+                (one.status >= Status::Classical || one.accepts_cleartext(), network_risk(one))
+            }
+            Found::File(one) => {
+                (one.status >= Status::Classical && one.may_guard_secrets(), file_risk(one))
+            }
+        };
+        if is_exposed && lifetime.0 + migration.0 > quantum.0 {
             grave.push(format!(
                 "its data must stay secret for {lifetime} and migrating takes {migration}, but a quantum computer is {quantum} away"
             ));
         }
-        let (risk, reason) = match &finding.file {
-            Some(file) => risk_in_file(finding, file),
-            None => risk_on_the_wire(finding),
-        };
         let risk = if grave.is_empty() { risk } else { Risk::Critical };
         grave.push(reason.to_owned());
         finding.risk = risk;
@@ -72,8 +72,7 @@ impl Horizon {
     }
 }
 
-fn risk_on_the_wire(finding: &Finding) -> (Risk, &str) {
-    let takes_classical = finding.supported.as_ref().and_then(|all| all.accepts_classical);
+fn network_risk(finding: &NetworkFinding) -> (Risk, &str) {
     match (finding.status, finding.authentication) {
         (Status::Cleartext, _) => (Risk::Moderate, "anyone on the path can read it today"),
         _ if finding.accepts_cleartext() => {
@@ -87,18 +86,18 @@ fn risk_on_the_wire(finding: &Finding) -> (Risk, &str) {
         }
         (_, Status::Classical) => (Risk::Low, FORGED_LATER),
         (_, Status::Unknown) => (Risk::Low, "its authentication wasn't seen"),
-        _ if takes_classical == Some(true) => {
+        _ if finding.accepts_classical() => {
             (Risk::Low, "older clients still get a classical key exchange")
         }
         _ => (Risk::None, "its key exchange and its authentication are quantum-safe"),
     }
 }
 
-fn risk_in_file<'a>(finding: &'a Finding, file: &InFile) -> (Risk, &'a str) {
+fn file_risk(file: &FileFinding) -> (Risk, &str) {
     let is_draft = file.replacement.is_some();
-    match (finding.status, file.purpose) {
+    match (file.status, file.purpose) {
         (Status::Unknown, _) => {
-            (Risk::Unknown, finding.reason.as_deref().unwrap_or("it couldn't be read"))
+            (Risk::Unknown, file.reason.as_deref().unwrap_or("it couldn't be read"))
         }
         (Status::QuantumSafe, _) if is_draft => {
             (Risk::Low, "it is quantum-safe, but not the standard")
@@ -122,18 +121,22 @@ impl Threshold {
     pub fn is_reached_by(self, finding: &Finding) -> bool {
         match self {
             Self::Risk(risk) => finding.risk >= risk,
-            Self::Status(status) => finding.status >= status || finding.accepts_cleartext(),
+            Self::Status(status) => {
+                finding.status() >= status
+                    || finding.network().is_some_and(NetworkFinding::accepts_cleartext)
+            }
             Self::Profile(profile) => profile.judge(finding).outcome == Outcome::Fails,
         }
     }
 
     /// Whether too little was seen to say that the finding passes.
     pub fn is_in_doubt_for(self, finding: &Finding) -> bool {
-        finding.status == Status::Unknown
+        finding.status() == Status::Unknown
             || match self {
                 Self::Risk(_) => false,
                 Self::Status(_) => {
-                    let probed = finding.supported.as_ref().filter(|_| finding.starttls.is_some());
+                    let upgraded = finding.network().filter(|one| one.starttls.is_some());
+                    let probed = upgraded.and_then(|one| one.supported.as_ref());
                     probed.is_some_and(|all| all.accepts_cleartext.is_none())
                 }
                 Self::Profile(profile) => profile.judge(finding).outcome == Outcome::Unknown,

@@ -12,7 +12,7 @@ use regex::bytes::RegexBuilder;
 
 use super::profiles::Profile;
 use super::risk::{Horizon, Years};
-use crate::finding::{Finding, is_host_name};
+use crate::finding::{Finding, Found, is_host_name};
 
 #[derive(Clone, Default)]
 pub struct Sites {
@@ -60,12 +60,12 @@ impl Sites {
 
     /// Gives a finding its tenant, its risk, its verdicts and its advice.
     pub fn assess(&self, finding: &mut Finding) {
-        let address =
-            finding.server.parse().ok().map(|server: SocketAddr| server.ip().to_canonical());
-        let names = finding.sni.iter().chain(&finding.name);
+        let (network, path) = (finding.network(), finding.file().map(|file| Path::new(&file.path)));
+        let address = network.and_then(|one| one.server.parse::<SocketAddr>().ok());
+        let address = address.map(|server| server.ip().to_canonical());
+        let names = finding.name().into_iter().chain(network.and_then(|one| one.name.as_deref()));
         let names: Vec<String> =
             names.map(|name| name.trim_end_matches('.').to_ascii_lowercase()).collect();
-        let path = finding.file.as_ref().map(|file| Path::new(&file.path));
         let mut fitting: Vec<_> = self
             .sites
             .iter()
@@ -87,7 +87,10 @@ impl Finding {
             .iter()
             .map(|profile| (profile.id.to_owned(), profile.judge(self)))
             .collect();
-        self.advise();
+        self.advice = match &mut self.found {
+            Found::Network(network) => network.advise(),
+            Found::File(file) => Vec::from_iter(file.advice()),
+        };
     }
 }
 

@@ -1,13 +1,14 @@
-//! What a finding in a file says. Its fields stand beside a finding's own, and are a promise too.
+//! One key, setting, use of an algorithm or dependency in a file.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::finding::Finding;
+use super::{ChainLink, Status};
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
-pub struct InFile {
+pub struct FileFinding {
     /// From the working folder, if it is under that.
     pub path: String,
     /// None in a binary file.
@@ -30,6 +31,19 @@ pub struct InFile {
     /// Tells one unnamed tree from another. Two checkouts of the same files have the same.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tree_id: Option<String>,
+
+    // In JSON, these are in the fields that a network finding has for them.
+    #[serde(skip)]
+    pub scan_name: Option<String>,
+    #[serde(skip)]
+    pub status: Status,
+    /// Why `status` is unknown.
+    #[serde(skip)]
+    pub reason: Option<String>,
+    #[serde(skip)]
+    pub notes: BTreeSet<String>,
+    #[serde(skip)]
+    pub certificate: Option<ChainLink>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
@@ -98,30 +112,7 @@ pub struct Skipped {
     pub special: u64,
 }
 
-impl Finding {
-    /// The server, or the file and its line.
-    pub fn place(&self) -> String {
-        match self.file.as_deref() {
-            Some(InFile { path, line: Some(line), .. }) => format!("{path}:{line}"),
-            Some(file) => file.path.clone(),
-            None => self.server.clone(),
-        }
-    }
-
-    /// Which tree of files it is from: its scan's name, or else something that stands for one.
-    pub fn tree(&self) -> Option<String> {
-        let file = self.file.as_deref()?;
-        // A stored scan may have no ID, but all its findings have the time at which it began.
-        let began = || self.first_seen.map(|time| time.to_string());
-        self.name.clone().or_else(|| file.tree_id.clone()).or_else(began)
-    }
-
-    pub fn is_in_baseline(&self) -> bool {
-        self.file.as_ref().is_some_and(|file| file.baseline == Some(Standing::Known))
-    }
-}
-
-impl InFile {
+impl FileFinding {
     /// Such as `RSA-2048`.
     pub fn sized_algorithm(&self) -> Option<String> {
         let bits = self.key_bits.map(|bits| format!("-{bits}")).unwrap_or_default();

@@ -1,80 +1,48 @@
-//! One way in which one endpoint is spoken to, or one use of an algorithm in a file. Its fields are
-//! a promise to whoever parses them.
+//! What a scan finds. The fields' names in JSON are stable.
 
 mod file;
+mod network;
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::net::{IpAddr, SocketAddr};
+use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-pub use file::{InFile, Kind, Skipped, Standing, Tree, Use};
+pub use file::{FileFinding, Kind, Skipped, Standing, Tree, Use};
+pub use network::{MAX_CLIENTS, NetworkFinding, Support, Transport, UNABLE_CLIENT, is_host_name};
 
-pub const MAX_CLIENTS: usize = 16;
-pub const UNABLE_CLIENT: &str = "a client offered no post-quantum group";
-const MAX_NOTES: usize = 16;
 const MAX_TEXT_CHARS: usize = 255;
 
-/// What wasn't seen is null or empty.
+/// What was found, when, and how much it matters.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default)]
 pub struct Finding {
-    /// `ip:port` where that is known. Empty for a file.
-    pub server: String,
-    /// From DNS, or from the target as it was given. For a file, its scan's name.
-    pub name: Option<String>,
-    pub protocol: Option<String>,
-    /// Where packets were seen.
-    pub transport: Option<Transport>,
-    /// The cleartext protocol that came before TLS.
-    pub starttls: Option<String>,
-    pub version: Option<String>,
-    pub key_exchange: Option<String>,
-    pub signature: Option<String>,
-    pub cipher: Option<String>,
-    pub sni: Option<String>,
-    /// Of the key exchange, or of a file's algorithm.
-    pub status: Status,
-    pub authentication: Status,
-    /// Why `status` is unknown.
-    pub reason: Option<String>,
-
+    #[serde(flatten)]
+    pub found: Found,
+    pub first_seen: Option<Timestamp>,
+    pub last_seen: Option<Timestamp>,
     pub risk: Risk,
     pub risk_reasons: Vec<String>,
-    /// Kinds, never values.
-    pub sensitive: BTreeSet<String>,
     pub tenant: Option<String>,
     pub data_lifetime_years: Option<f64>,
     pub advice: Vec<String>,
-    /// What must be run once before `command`.
-    pub setup_commands: Vec<String>,
-    pub command: Option<String>,
-    /// For each client's host.
-    pub client_command: Option<String>,
     pub profiles: BTreeMap<String, Verdict>,
-    pub notes: BTreeSet<String>,
+}
 
-    pub sources: BTreeSet<Source>,
-    pub connections: u64,
-    pub first_seen: Option<Timestamp>,
-    pub last_seen: Option<Timestamp>,
-    /// The first connection's.
-    pub client: Option<SocketAddr>,
-    pub clients: BTreeSet<IpAddr>,
-    pub client_key_shares: Vec<String>,
-    pub hello_retry: Option<bool>,
-    pub resumed: Option<bool>,
-    pub banner: Option<String>,
-    /// As the server sent it, leaf first.
-    pub chain: Vec<ChainLink>,
-    pub weakest_link: Option<String>,
-    pub supported: Option<Box<Support>>,
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+#[serde(from = "Record", into = "Record")]
+pub enum Found {
+    Network(Box<NetworkFinding>),
+    File(Box<FileFinding>),
+}
+
+/// In JSON, a finding in a file has a network finding's fields too, and most are null or empty.
+#[derive(Deserialize, Serialize)]
+struct Record {
     #[serde(flatten)]
-    pub file: Option<Box<InFile>>,
-    /// Whether its handshake came before the capture did.
-    #[serde(skip)]
-    pub is_midstream: bool,
+    network: Box<NetworkFinding>,
+    #[serde(flatten)]
+    file: Option<Box<FileFinding>>,
 }
 
 /// Ordered from best to worst.
@@ -112,13 +80,6 @@ pub enum Source {
     Files,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Transport {
-    Tcp,
-    Udp,
-}
-
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct ChainLink {
     pub subject: String,
@@ -130,23 +91,6 @@ pub struct ChainLink {
     pub signature: String,
     pub not_after: Option<Timestamp>,
     pub sha256: String,
-}
-
-/// What a probed server agreed to.
-#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
-#[serde(default)]
-pub struct Support {
-    pub versions: Vec<String>,
-    pub key_exchanges: Vec<String>,
-    pub signatures: Vec<String>,
-    pub ciphers: Vec<String>,
-    pub accepts_classical: Option<bool>,
-    /// Whether a server with STARTTLS also goes on without it.
-    pub accepts_cleartext: Option<bool>,
-    pub tolerates_large_hello: Option<bool>,
-    pub tolerates_split_hello: Option<bool>,
-    /// False if the server stopped answering, so that the lists may lack something.
-    pub complete: bool,
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
@@ -175,54 +119,110 @@ impl Outcome {
 }
 
 impl Finding {
-    pub fn is_over_tcp(&self) -> bool {
-        self.transport == Some(Transport::Tcp)
+    pub fn network(&self) -> Option<&NetworkFinding> {
+        if let Found::Network(network) = &self.found { Some(network) } else { None }
     }
 
-    pub fn unknown(reason: impl AsRef<str>) -> Self {
-        Self { reason: Some(text(reason.as_ref().as_bytes())), ..Self::default() }
+    pub fn file(&self) -> Option<&FileFinding> {
+        if let Found::File(file) = &self.found { Some(file) } else { None }
     }
 
-    /// For a capture or a log, or a part of one, that wasn't read.
-    pub fn unread(name: &str, source: Source, reason: impl AsRef<str>) -> Self {
-        Self { server: text(name.as_bytes()), sources: [source].into(), ..Self::unknown(reason) }
-    }
-
-    /// Whether a probe saw it offer TLS and go on without it too.
-    pub fn accepts_cleartext(&self) -> bool {
-        self.supported.as_ref().is_some_and(|all| all.accepts_cleartext == Some(true))
-    }
-
-    pub fn cleartext(protocol: Option<&str>) -> Self {
-        let (status, protocol) = (Status::Cleartext, protocol.map(str::to_owned));
-        Self { protocol, status, authentication: status, ..Self::default() }
-    }
-
-    pub fn note(&mut self, note: impl Into<String>) {
-        if self.notes.len() < MAX_NOTES {
-            self.notes.insert(note.into());
+    /// Of the key exchange, or of a file's algorithm.
+    pub fn status(&self) -> Status {
+        match &self.found {
+            Found::Network(network) => network.status,
+            Found::File(file) => file.status,
         }
     }
 
-    pub fn speaks(&self, protocol: &str) -> bool {
-        self.protocol.as_deref() == Some(protocol)
+    /// The risk's reasons, and then the notes.
+    pub fn remarks(&self) -> impl Iterator<Item = &String> {
+        self.risk_reasons.iter().chain(match &self.found {
+            Found::Network(network) => &network.notes,
+            Found::File(file) => &file.notes,
+        })
     }
 
-    /// With TLS after it or without.
-    pub fn carries(&self, protocol: &str) -> bool {
-        self.speaks(protocol) || self.starttls.as_deref() == Some(protocol)
+    /// The server, or the file and its line.
+    pub fn place(&self) -> String {
+        match &self.found {
+            Found::Network(network) => network.server.clone(),
+            Found::File(file) => {
+                file.line.map_or(file.path.clone(), |line| format!("{}:{line}", file.path))
+            }
+        }
     }
 
-    /// The best name that is known for the server.
-    pub fn host_name(&self) -> Option<&str> {
-        self.sni.as_deref().or(self.name.as_deref())
+    /// The best name that is known for the server, or the name of the scan of files.
+    pub fn name(&self) -> Option<&str> {
+        match &self.found {
+            Found::Network(network) => network.host_name(),
+            Found::File(file) => file.scan_name.as_deref(),
+        }
     }
 
-    /// Such as `smtp+tls`.
-    pub fn full_protocol(&self) -> String {
-        let parts: Vec<&str> =
-            self.starttls.iter().chain(&self.protocol).map(|one| &**one).collect();
-        parts.join("+")
+    /// Which tree of files it is from: its scan's name, or else something that stands for one.
+    pub fn tree(&self) -> Option<String> {
+        let file = self.file()?;
+        // A stored scan may have no ID, but all its findings have the time at which it began.
+        let began = || self.first_seen.map(|time| time.to_string());
+        file.scan_name.clone().or_else(|| file.tree_id.clone()).or_else(began)
+    }
+
+    /// A tenant's findings with the same key are one.
+    pub fn key(&self) -> String {
+        match &self.found {
+            Found::Network(network) => network.key(),
+            Found::File(file) => {
+                format!("{}\n{}", self.tree().unwrap_or_default(), file.fingerprint)
+            }
+        }
+    }
+
+    pub fn is_in_baseline(&self) -> bool {
+        self.file().is_some_and(|file| file.baseline == Some(Standing::Known))
+    }
+}
+
+impl From<NetworkFinding> for Finding {
+    fn from(network: NetworkFinding) -> Self {
+        Self { found: Found::Network(network.into()), ..Self::default() }
+    }
+}
+
+impl Default for Found {
+    fn default() -> Self {
+        Self::Network(Box::default())
+    }
+}
+
+impl From<Record> for Found {
+    fn from(Record { network, file }: Record) -> Self {
+        let Some(file) = file else { return Self::Network(network) };
+        let NetworkFinding { name, status, reason, notes, chain, .. } = *network;
+        let certificate = chain.into_iter().next();
+        Self::File(
+            FileFinding { scan_name: name, status, reason, notes, certificate, ..*file }.into(),
+        )
+    }
+}
+
+impl From<Found> for Record {
+    fn from(found: Found) -> Self {
+        let mut file = match found {
+            Found::Network(network) => return Self { network, file: None },
+            Found::File(file) => file,
+        };
+        let network = NetworkFinding {
+            name: file.scan_name.take(),
+            status: file.status,
+            reason: file.reason.take(),
+            notes: std::mem::take(&mut file.notes),
+            chain: Vec::from_iter(file.certificate.take()),
+            sources: [Source::Files].into(),
+            ..NetworkFinding::default()
+        };
+        Self { network: network.into(), file: Some(file) }
     }
 }
 
@@ -260,18 +260,4 @@ pub fn text(bytes: &[u8]) -> String {
         .chars()
         .take(MAX_TEXT_CHARS)
         .collect()
-}
-
-/// A last label that is a number is a mistyped address, which a resolver would guess at.
-pub fn is_host_name(text: &str) -> bool {
-    let name = text.strip_suffix('.').unwrap_or(text);
-    let fits = |label: &str| {
-        (1..=63).contains(&label.len())
-            && !label.starts_with('-')
-            && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
-    };
-    let last = name.rsplit('.').next().unwrap_or_default();
-    let is_number =
-        last.starts_with("0x") || last.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-');
-    name.len() <= 253 && name.split('.').all(fits) && !is_number
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use crate::finding::{Finding, Risk, Status};
+use crate::finding::{Found, Risk, Status};
 use crate::inventory::Scan;
 
 #[derive(Serialize)]
@@ -30,7 +30,7 @@ pub enum Direction {
 }
 
 /// That of an endpoint's worst finding.
-#[derive(Clone, PartialEq, Serialize)]
+#[derive(Clone, Default, PartialEq, Serialize)]
 pub struct State {
     pub status: Status,
     pub authentication: Status,
@@ -89,26 +89,28 @@ fn direction(before: &State, after: &State) -> Option<Direction> {
     }
 }
 
+/// The state of the worst finding at each.
 fn endpoints(scan: &Scan) -> BTreeMap<(&str, Option<String>), State> {
-    let mut findings: Vec<&Finding> = scan.findings.iter().collect();
-    findings.sort_by_key(|one| {
-        (one.status != Status::Unknown, one.status, one.risk, &one.key_exchange, &one.version)
+    let mut states = Vec::from_iter(scan.findings.iter().map(|finding| {
+        let (status, risk) = (finding.status(), finding.risk);
+        let mut state = State { status, risk, ..State::default() };
+        match &finding.found {
+            Found::Network(one) => {
+                state.authentication = one.authentication;
+                (state.version, state.key_exchange) =
+                    (one.version.clone(), one.key_exchange.clone());
+                ((&*one.server, one.host_name().map(str::to_owned)), state)
+            }
+            Found::File(file) => {
+                let what = file.sized_algorithm().unwrap_or_else(|| file.evidence.clone());
+                let tree = finding.name().map(|name| format!(" in {name}")).unwrap_or_default();
+                ((&*file.path, Some(format!("{what} ({}){tree}", file.kind.name()))), state)
+            }
+        }
+    }));
+    states.sort_by_cached_key(|(_, one)| {
+        let State { status, risk, key_exchange, version, .. } = one.clone();
+        (status != Status::Unknown, status, risk, key_exchange, version)
     });
-    let states = findings.into_iter().map(|one| {
-        let Finding { status, authentication, risk, .. } = *one;
-        let state = State {
-            status,
-            authentication,
-            risk,
-            version: one.version.clone(),
-            key_exchange: one.key_exchange.clone(),
-        };
-        let Some(file) = &one.file else {
-            return ((&*one.server, one.host_name().map(str::to_owned)), state);
-        };
-        let what = file.sized_algorithm().unwrap_or_else(|| file.evidence.clone());
-        let tree = one.name.as_ref().map(|name| format!(" in {name}")).unwrap_or_default();
-        ((&*file.path, Some(format!("{what} ({}){tree}", file.kind.name()))), state)
-    });
-    states.collect()
+    states.into_iter().collect()
 }

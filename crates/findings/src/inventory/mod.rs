@@ -1,6 +1,7 @@
 //! Findings without duplicates, and the file that they are saved in.
 
 mod changes;
+mod merge;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap, HashSet};
@@ -11,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::finding::{Finding, MAX_CLIENTS, Source, Status, Transport, Tree};
+use crate::finding::{Finding, Found, MAX_CLIENTS, NetworkFinding, Source, Status, Tree};
 
 pub use changes::Change;
 
@@ -55,72 +56,14 @@ pub struct Inventory {
     pub packets_dropped: u64,
 }
 
-impl Finding {
-    /// A tenant's findings with the same key are one.
-    pub fn key(&self) -> String {
-        if let Some(file) = &self.file {
-            return format!("{}\n{}", self.tree().unwrap_or_default(), file.fingerprint);
-        }
-        let Self { server, protocol, starttls, version, key_exchange, cipher, sni, status, .. } =
-            self;
-        let parts = [protocol, starttls, version, key_exchange, cipher, sni]
-            .map(|one| one.as_deref().unwrap_or_default());
-        // With no handshake, a name tells one site from another on a shared address.
-        let name =
-            self.name.as_deref().filter(|_| *status == Status::Cleartext && self.speaks("http"));
-        let udp = if self.transport == Some(Transport::Udp) { "/udp" } else { "" };
-        format!(
-            "{server}{udp}\n{}\n{}\n{}",
-            parts.join("\n"),
-            status.name(),
-            name.unwrap_or_default()
-        )
-    }
-
-    /// `other` has the same key. Leaves the count of connections to the caller.
-    fn absorb(&mut self, mut other: Self) {
-        if other.first_seen.is_some()
-            && (self.first_seen.is_none() || other.first_seen < self.first_seen)
-        {
-            (self.first_seen, self.client) = (other.first_seen, other.client.or(self.client));
-        }
-        let knows_more = |one: &Self| {
-            (
-                one.authentication != Status::Unknown,
-                one.authentication,
-                !one.chain.is_empty(),
-                one.signature.is_some(),
-            )
-        };
-        if knows_more(&other) > knows_more(self) {
-            (self.authentication, self.signature) = (other.authentication, other.signature);
-            (self.chain, self.weakest_link) = (other.chain, other.weakest_link);
-        }
-        if other.risk > self.risk {
-            (self.risk, self.risk_reasons, self.advice) =
-                (other.risk, other.risk_reasons, other.advice);
-            self.data_lifetime_years = other.data_lifetime_years;
-        }
-        self.last_seen = self.last_seen.max(other.last_seen);
-        (self.name, self.tenant) =
-            (self.name.take().or(other.name), self.tenant.take().or(other.tenant));
-        self.transport = self.transport.or(other.transport);
-        self.supported = self.supported.take().or(other.supported);
-        (self.hello_retry, self.resumed) =
-            (self.hello_retry.max(other.hello_retry), self.resumed.max(other.resumed));
-        self.sensitive.append(&mut other.sensitive);
-        self.sources.append(&mut other.sources);
-        other.notes.into_iter().for_each(|note| self.note(note));
-        self.clients.append(&mut other.clients);
-        while self.clients.len() > MAX_CLIENTS {
-            self.clients.pop_last();
-        }
-    }
-}
-
 /// Tenants may share a listener, or use the same private addresses.
 fn place_of(finding: &Finding) -> String {
     finding.key() + "\n" + finding.tenant.as_deref().unwrap_or_default()
+}
+
+/// How many kinds of sensitive data it showed, and its connections.
+fn exposure(finding: &Finding) -> (usize, u64) {
+    finding.network().map_or((0, 0), |one| (one.sensitive.len(), one.connections))
 }
 
 /// The latest scan of a name says what its files hold, even if that is nothing.
@@ -137,8 +80,8 @@ fn drop_rescanned_files(scans: &mut [Scan]) {
         let replaced_at =
             |name: &Option<String>| latest.get(name.as_ref()?).filter(|(_, last)| *last != index);
         scan.findings.retain(|one| {
-            one.file.is_none()
-                || replaced_at(&one.name).is_none_or(|(time, _)| one.last_seen > *time)
+            let replaced = one.file().and_then(|file| replaced_at(&file.scan_name));
+            replaced.is_none_or(|(time, _)| one.last_seen > *time)
         });
         scan.files.take_if(|tree| replaced_at(&tree.name).is_some());
     }
@@ -147,17 +90,17 @@ fn drop_rescanned_files(scans: &mut [Scan]) {
 /// Drops a connection with no handshake if it can't be hiding anything: its server is known to be
 /// unsafe anyway, or each of its clients made another connection that was judged.
 fn without_needless(mut findings: Vec<Finding>) -> Vec<Finding> {
-    let endpoint = |one: &Finding| (one.server.clone(), one.is_over_tcp());
-    let midstream: HashSet<_> =
-        findings.iter().filter(|one| one.is_midstream).map(endpoint).collect();
+    let endpoint = |one: &NetworkFinding| (one.server.clone(), one.is_over_tcp());
+    let all = findings.iter().filter_map(Finding::network);
+    let midstream: HashSet<_> = all.clone().filter(|one| one.is_midstream).map(endpoint).collect();
     let mut judged = HashMap::<_, (bool, BTreeSet<IpAddr>)>::new();
-    for one in findings.iter().filter(|one| !one.is_midstream && midstream.contains(&endpoint(one)))
-    {
+    for one in all.filter(|one| !one.is_midstream && midstream.contains(&endpoint(one))) {
         let (is_unsafe, clients) = judged.entry(endpoint(one)).or_default();
         *is_unsafe |= one.status != Status::QuantumSafe;
         clients.extend(&one.clients);
     }
     findings.retain(|one| {
+        let Some(one) = one.network() else { return true };
         let covers = |(is_unsafe, clients): &(bool, BTreeSet<IpAddr>)| {
             *is_unsafe || (one.clients.len() < MAX_CLIENTS && one.clients.is_subset(clients))
         };
@@ -168,8 +111,8 @@ fn without_needless(mut findings: Vec<Finding>) -> Vec<Finding> {
 
 impl Inventory {
     /// For connections that no other finding has counted.
-    pub fn add(&mut self, finding: Finding) {
-        self.merge(finding, u64::saturating_add);
+    pub fn add(&mut self, finding: impl Into<Finding>) {
+        self.merge(finding.into(), u64::saturating_add);
     }
 
     /// A probe replaces the earlier probes of its target, and periods that overlap aren't summed.
@@ -189,8 +132,8 @@ impl Inventory {
             finding.tenant = tenants.get(&finding.key()).cloned();
         }
         let probed = |one: &Finding, tenant: Option<&String>| {
-            let target = (one.server.clone(), one.name.clone(), tenant.cloned());
-            (one.sources == [Source::Hosts].into()).then_some(target)
+            let probe = one.network().filter(|one| one.is_probe())?;
+            Some((probe.server.clone(), probe.name.clone(), tenant.cloned()))
         };
         // Tenants may use the same addresses, so only a probe with no tenant gives way to another's.
         let mut latest = HashMap::new();
@@ -236,24 +179,28 @@ impl Inventory {
         }
     }
 
-    pub fn has_chain_for(&self, finding: &Finding) -> bool {
-        self.findings
-            .get(&place_of(finding))
-            .map_or(self.findings.len() >= MAX_CHAINS, |known| !known.chain.is_empty())
+    pub fn has_chain_for(&self, finding: &NetworkFinding) -> bool {
+        let known = self.findings.get(&(finding.key() + "\n")).and_then(|one| one.network());
+        known.map_or(self.findings.len() >= MAX_CHAINS, |known| !known.chain.is_empty())
     }
 
     /// For those whose name was learnt only after them.
     pub fn name_by(&mut self, name_of: impl Fn(IpAddr) -> Option<String>) {
-        for finding in self.findings.values_mut().filter(|finding| finding.name.is_none()) {
-            finding.name =
-                finding.server.parse().ok().and_then(|server: SocketAddr| name_of(server.ip()));
+        for finding in self.findings.values_mut() {
+            if let Found::Network(one) = &mut finding.found
+                && one.name.is_none()
+            {
+                one.name = one.server.parse().ok().and_then(|at: SocketAddr| name_of(at.ip()));
+            }
         }
     }
 
     /// The ID is known only once every file has been read.
     pub fn set_tree_id(&mut self, id: &str) {
         for (_, mut finding) in std::mem::take(&mut self.findings) {
-            finding.file.iter_mut().for_each(|file| file.tree_id = Some(id.to_owned()));
+            if let Found::File(file) = &mut finding.found {
+                file.tree_id = Some(id.to_owned());
+            }
             self.findings.insert(place_of(&finding), finding);
         }
     }
@@ -269,17 +216,18 @@ impl Inventory {
         if self.packets_dropped > 0 {
             let problem =
                 format!("the kernel dropped {} packets that came too fast", self.packets_dropped);
-            self.add(Finding::unread("dropped packets", Source::Live, &problem));
+            self.add(NetworkFinding::unread("dropped packets", Source::Live, &problem));
             self.warn(problem);
         }
         let mut findings = without_needless(self.findings.into_values().map(|one| *one).collect());
         findings.iter_mut().for_each(assess);
         findings.sort_by_cached_key(|one| {
-            let address = one.server.parse::<SocketAddr>().ok();
+            let address = one.network().and_then(|one| one.server.parse::<SocketAddr>().ok());
+            let (kinds, connections) = exposure(one);
             (
-                Reverse((one.risk, one.sensitive.len(), one.status, one.connections)),
+                Reverse((one.risk, kinds, one.status(), connections)),
                 address,
-                one.file.as_ref().map(|file| (file.path.clone(), file.line)),
+                one.file().map(|file| (file.path.clone(), file.line)),
                 one.key(),
             )
         });
@@ -298,8 +246,8 @@ impl Inventory {
     /// Gives up the tenth that matters least, so that a scan that runs for ever never goes blind.
     fn make_room(&mut self) {
         let mut all: Vec<_> = self.findings.drain().collect();
-        all.sort_by_key(|(_, one)| (!one.sensitive.is_empty(), one.status, one.last_seen));
-        let lost = all.drain(..MAX_FINDINGS / 10).map(|(_, one)| one.connections.max(1));
+        all.sort_by_key(|(_, one)| (exposure(one).0 > 0, one.status(), one.last_seen));
+        let lost = all.drain(..MAX_FINDINGS / 10).map(|(_, one)| exposure(&one).1.max(1));
         self.left_out = lost.fold(self.left_out, u64::saturating_add);
         self.findings.extend(all);
     }
@@ -310,12 +258,7 @@ impl Inventory {
             self.make_room();
         }
         let is_news = match self.findings.get_mut(&key) {
-            Some(known) => {
-                let is_news = !finding.sensitive.is_subset(&known.sensitive);
-                known.connections = count(known.connections, finding.connections);
-                known.absorb(finding);
-                is_news
-            }
+            Some(known) => known.absorb(finding, count),
             None => self.findings.insert(key.clone(), Box::new(finding)).is_none(),
         };
         self.news.iter_mut().filter(|_| is_news).for_each(|news| news.extend([key.clone()]));
@@ -351,16 +294,20 @@ mod tests {
     #[test]
     fn a_crowd_of_harmless_findings_pushes_no_worse_one_out_and_is_counted() {
         let mut inventory = Inventory::default();
-        let cleartext =
-            |server: &str| Finding { server: server.into(), ..Finding::cleartext(None) };
+        let cleartext = |server: &str| NetworkFinding {
+            server: server.into(),
+            ..NetworkFinding::cleartext(None)
+        };
         inventory.add(cleartext("early"));
         for number in 0..MAX_FINDINGS {
-            inventory
-                .add(Finding { status: Status::QuantumSafe, ..cleartext(&number.to_string()) });
+            inventory.add(NetworkFinding {
+                status: Status::QuantumSafe,
+                ..cleartext(&number.to_string())
+            });
         }
         inventory.add(cleartext("late"));
         let scan = inventory.into_scan(|_| {});
-        assert_eq!([&*scan.findings[0].server, &scan.findings[1].server], ["early", "late"]);
+        assert_eq!([scan.findings[0].place(), scan.findings[1].place()], ["early", "late"]);
         assert_eq!(scan.findings.len() + scan.left_out as usize, MAX_FINDINGS + 2);
         assert!(scan.findings.len() <= MAX_FINDINGS && scan.warnings[0].contains("left out"));
     }
@@ -368,7 +315,10 @@ mod tests {
     #[test]
     fn past_10_000_findings_a_new_one_is_given_no_chain() {
         let mut inventory = Inventory::default();
-        let finding = |number: usize| Finding { server: number.to_string(), ..Finding::default() };
+        let finding = |number: usize| NetworkFinding {
+            server: number.to_string(),
+            ..NetworkFinding::default()
+        };
         (1..10_000).for_each(|number| inventory.add(finding(number)));
         assert!(!inventory.has_chain_for(&finding(10_000)));
         inventory.add(finding(10_000));

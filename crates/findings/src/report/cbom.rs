@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::without_nulls;
 use crate::algorithms::{self, RSA_TRANSPORT};
-use crate::finding::{ChainLink, Finding, InFile, Kind, Status, Use};
+use crate::finding::{ChainLink, FileFinding, Finding, Found, Kind, NetworkFinding, Status, Use};
 use crate::inventory::Scan;
 
 /// Each asset once, by its reference, with where it was seen.
@@ -21,17 +21,20 @@ pub fn cbom(scan: &Scan) -> Value {
     let mut assets = Assets::default();
     let (mut services, mut dependencies) = (Vec::new(), Vec::new());
     for (index, finding) in scan.findings.iter().enumerate() {
-        if let Some(file) = &finding.file {
-            assets.add_file(finding, file);
-            continue;
-        }
+        let network = match &finding.found {
+            Found::Network(network) => network,
+            Found::File(file) => {
+                assets.add_file(&finding.key(), file);
+                continue;
+            }
+        };
         let reference = format!("service/{index}");
-        let used = assets.add_all(finding);
+        let used = assets.add_all(network);
         // An empty list says that it uses nothing. What is unknown stays out of the graph.
-        if !used.is_empty() || finding.status == Status::Cleartext {
+        if !used.is_empty() || network.status == Status::Cleartext {
             dependencies.push(json!({ "ref": reference, "dependsOn": used }));
         }
-        services.push(service(finding, &reference));
+        services.push(service(finding, network, &reference));
     }
     let components = assets.0.into_iter().map(|(reference, (mut component, places))| {
         let occurrences: Vec<Value> =
@@ -78,25 +81,25 @@ fn protocol_properties(version: &str) -> Value {
 }
 
 /// Also those with no cryptography, which an inventory must not lose.
-fn service(finding: &Finding, reference: &str) -> Value {
+fn service(finding: &Finding, network: &NetworkFinding, reference: &str) -> Value {
     let properties = [
-        ("protocol", Some(finding.full_protocol()).filter(|name| !name.is_empty())),
-        ("name", finding.host_name().map(str::to_owned)),
-        ("status", Some(finding.status.name().to_owned())),
-        ("authentication", Some(finding.authentication.name().to_owned())),
+        ("protocol", Some(network.full_protocol()).filter(|name| !name.is_empty())),
+        ("name", network.host_name().map(str::to_owned)),
+        ("status", Some(network.status.name().to_owned())),
+        ("authentication", Some(network.authentication.name().to_owned())),
         ("risk", Some(finding.risk.name().to_owned())),
-        ("reason", finding.reason.clone()),
+        ("reason", network.reason.clone()),
         ("tenant", finding.tenant.clone()),
     ];
     let properties = properties.into_iter().filter_map(|(name, value)| {
         Some(json!({ "name": format!("qshield:{name}"), "value": value? }))
     });
-    json!({ "bom-ref": reference, "name": finding.server, "properties": properties.collect::<Vec<_>>() })
+    json!({ "bom-ref": reference, "name": network.server, "properties": properties.collect::<Vec<_>>() })
 }
 
 impl Assets {
     /// Gives the references of all that the endpoint uses or supports.
-    fn add_all(&mut self, finding: &Finding) -> BTreeSet<String> {
+    fn add_all(&mut self, finding: &NetworkFinding) -> BTreeSet<String> {
         let (place, supported) = (
             &(finding.server.clone(), None),
             finding.supported.as_deref().cloned().unwrap_or_default(),
@@ -140,10 +143,10 @@ impl Assets {
         used
     }
 
-    fn add_file(&mut self, finding: &Finding, file: &InFile) {
+    fn add_file(&mut self, key: &str, file: &FileFinding) {
         let place = &(file.path.clone(), file.line);
-        let (status, name) = (finding.status, file.algorithm.as_deref());
-        if let Some(link) = finding.chain.first() {
+        let (status, name) = (file.status, file.algorithm.as_deref());
+        if let Some(link) = &file.certificate {
             self.certificate(link, place);
             return;
         }
@@ -178,7 +181,7 @@ impl Assets {
         let material =
             json!({ "type": material, "size": file.key_bits, "algorithmRef": algorithm });
         let properties = json!({ "assetType": "related-crypto-material", "relatedCryptoMaterialProperties": material });
-        let reference = format!("material/{}", finding.key().trim().replace('\n', "/"));
+        let reference = format!("material/{}", key.trim().replace('\n', "/"));
         self.add(
             reference,
             json!({ "name": file.evidence, "cryptoProperties": properties }),

@@ -8,7 +8,7 @@ use qshield_base::page;
 use super::roadmap::PHASES;
 use crate::algorithms::exchange_status;
 use crate::assess::Profile;
-use crate::finding::{Finding, Outcome, Risk, Status};
+use crate::finding::{Finding, Found, NetworkFinding, Outcome, Risk, Status};
 use crate::inventory::{Change, Scan};
 
 const MAX_FINDINGS: usize = 2000;
@@ -20,7 +20,7 @@ type Bar<'a> = (&'a str, Vec<(&'static str, usize)>);
 
 pub fn html(scan: &Scan, changes: Option<&[Change]>) -> String {
     let all = &scan.findings;
-    let (files, endpoints): (Vec<_>, Vec<_>) = all.iter().partition(|one| one.file.is_some());
+    let (files, endpoints): (Vec<_>, Vec<_>) = all.iter().partition(|one| one.file().is_some());
     let body = html! {
         p.note {
             "Made by qshield" @if let Some(time) = scan.time { " on " (time.strftime("%Y-%m-%d at %H:%M UTC")) } ". "
@@ -45,16 +45,16 @@ fn count(all: &[Finding], counts: impl Fn(&Finding) -> bool) -> usize {
 }
 
 fn headline(all: &[Finding]) -> Markup {
-    let (exposed, safe) = match all.iter().any(|one| one.file.is_some()) {
+    let (exposed, safe) = match all.iter().any(|one| one.file().is_some()) {
         true => ("classical or cleartext", "quantum-safe"),
         false => ("readable now or later", "with a quantum-safe key exchange"),
     };
     let tiles = [
         ("", all.len(), "findings"),
         ("critical", count(all, |one| one.risk == Risk::Critical), "critical"),
-        ("classical", count(all, |one| one.status >= Status::Classical), exposed),
-        ("quantum-safe", count(all, |one| one.status == Status::QuantumSafe), safe),
-        ("unknown", count(all, |one| one.status == Status::Unknown), "not judged"),
+        ("classical", count(all, |one| one.status() >= Status::Classical), exposed),
+        ("quantum-safe", count(all, |one| one.status() == Status::QuantumSafe), safe),
+        ("unknown", count(all, |one| one.status() == Status::Unknown), "not judged"),
     ];
     html! { section.tiles #headline { @for (class, count, words) in tiles { p.tile.(class) { b { (count) } " " (words) } } } }
 }
@@ -62,24 +62,23 @@ fn headline(all: &[Finding]) -> Markup {
 fn charts(all: &[Finding]) -> Markup {
     let by_risk = Risk::ALL
         .map(|risk| (risk.name(), vec![(risk.name(), count(all, |one| one.risk == risk))]));
-    let by_status = |of: fn(&Finding) -> Status, is_file: bool| {
-        let has = |one: &Finding, status| of(one) == status && one.file.is_some() == is_file;
-        Status::ALL.map(|status| (status.name(), count(all, |one| has(one, status)))).to_vec()
+    let by_status = |of: fn(&Finding) -> Option<Status>| {
+        Status::ALL
+            .map(|status| (status.name(), count(all, |one| of(one) == Some(status))))
+            .to_vec()
     };
     let mut by_part = vec![
-        ("Key exchange", by_status(|one| one.status, false)),
-        ("Authentication", by_status(|one| one.authentication, false)),
-        ("In files", by_status(|one| one.status, true)),
+        ("Key exchange", by_status(|one| Some(one.network()?.status))),
+        ("Authentication", by_status(|one| Some(one.network()?.authentication))),
+        ("In files", by_status(|one| Some(one.file()?.status))),
     ];
     by_part.retain(|(_, parts)| parts.iter().any(|(_, count)| *count > 0));
-    let in_files = grouped(all, |one| one.file.as_ref()?.algorithm.as_deref(), |one| one.status);
-    let exchanges = grouped(
-        all,
-        |one| one.key_exchange.as_deref(),
-        |one| one.key_exchange.as_deref().map_or(one.status, exchange_status),
-    );
+    let in_files = grouped(all, |one| Some((one.file()?.algorithm.as_deref()?, one.status())));
+    let exchanges = grouped(all, |one| {
+        one.network()?.key_exchange.as_deref().map(|name| (name, exchange_status(name)))
+    });
     let tenants =
-        grouped(all, |one| Some(one.tenant.as_deref().unwrap_or("(none)")), |one| one.status);
+        grouped(all, |one| Some((one.tenant.as_deref().unwrap_or("(none)"), one.status())));
     html! { section.charts #charts {
         (chart("By risk", &by_risk)) (chart("By what is protected", &by_part))
         @if !exchanges.is_empty() || in_files.is_empty() { (chart("Commonest key exchanges", &exchanges)) }
@@ -90,15 +89,11 @@ fn charts(all: &[Finding]) -> Markup {
 }
 
 /// The largest groups first.
-fn grouped(
-    all: &[Finding],
-    group: fn(&Finding) -> Option<&str>,
-    status: fn(&Finding) -> Status,
-) -> Vec<Bar<'_>> {
+fn grouped(all: &[Finding], group: fn(&Finding) -> Option<(&str, Status)>) -> Vec<Bar<'_>> {
     let mut groups = BTreeMap::<&str, [usize; 4]>::new();
-    for (name, finding) in all.iter().filter_map(|finding| Some((group(finding)?, finding))) {
+    for (name, status) in all.iter().filter_map(group) {
         let counts = groups.entry(name).or_default().iter_mut().zip(Status::ALL);
-        counts.for_each(|(count, kind)| *count += usize::from(kind == status(finding)));
+        counts.for_each(|(count, kind)| *count += usize::from(kind == status));
     }
     let mut groups = Vec::from_iter(groups);
     groups.sort_by_key(|(_, counts)| std::cmp::Reverse(counts.iter().sum::<usize>()));
@@ -132,9 +127,9 @@ fn roadmap(all: &[Finding]) -> Markup {
             p { (phase.goal) }
             @if waiting.is_empty() { p.note { @if all.is_empty() { "Nothing was found." } @else { (phase.when_done) } } }
             @for finding in waiting.iter().take(NAMED_IN_A_PHASE) {
-                p.item { (badge(finding.risk.name())) " " @match &finding.file {
-                    Some(file) => { bdi { (finding.place()) } " " bdi { (file.algorithm.as_deref().unwrap_or_default()) } }
-                    None => { bdi { (finding.host_name().unwrap_or(&finding.server)) } " " (finding.full_protocol()) }
+                p.item { (badge(finding.risk.name())) " " @match &finding.found {
+                    Found::File(file) => { bdi { (finding.place()) } " " bdi { (file.algorithm.as_deref().unwrap_or_default()) } }
+                    Found::Network(one) => { bdi { (one.host_name().unwrap_or(&one.server)) } " " (one.full_protocol()) }
                 } }
             }
             @if waiting.len() > NAMED_IN_A_PHASE { p.note { "and " (waiting.len() - NAMED_IN_A_PHASE) " more" } }
@@ -158,17 +153,18 @@ fn changed(changes: &[Change]) -> Markup {
 }
 
 fn findings(all: &[&Finding]) -> Markup {
+    let rows = all.iter().filter_map(|one| Some((one, one.network()?)));
     html! { section #findings {
         h2 { "Findings, the worst first" }
         @if all.is_empty() { p.note { "Nothing was found. That says nothing of what wasn't scanned." } } @else { div.scroll { table {
             thead { tr { th { "Risk" } th { "Endpoint" } th { "Protocol" } th { "Key exchange" } th { "Authentication" } th.wide { "Why, and what to do" } } }
-            tbody { @for one in all.iter().take(MAX_FINDINGS) { tr {
-                td { (badge(one.risk.name())) }
-                td { (endpoint(&one.server, one.host_name())) (under(one.tenant.as_deref())) }
+            tbody { @for (finding, one) in rows.take(MAX_FINDINGS) { tr {
+                td { (badge(finding.risk.name())) }
+                td { (endpoint(&one.server, one.host_name())) (under(finding.tenant.as_deref())) }
                 td { bdi { (one.full_protocol()) } (under(one.version.as_deref())) }
                 td { (badge(one.status.name())) (under(one.key_exchange.as_deref())) }
                 td { (badge(one.authentication.name())) (under(one.signature.as_deref())) }
-                td { (explanation(one)) }
+                td { (explanation(finding)) }
             } } }
         } } }
         (left_out(all.len()))
@@ -176,16 +172,16 @@ fn findings(all: &[&Finding]) -> Markup {
 }
 
 fn in_files(all: &[&Finding]) -> Markup {
-    let rows = all.iter().filter_map(|one| Some((one, one.file.as_deref()?)));
+    let rows = all.iter().filter_map(|one| Some((one, one.file()?)));
     html! { section #files {
         h2 { "In files, the worst first" }
         div.scroll { table {
             thead { tr { th { "Risk" } th { "Place" } th { "What" } th { "Algorithm" } th.wide { "Why, and what to do" } } }
             tbody { @for (one, file) in rows.take(MAX_FINDINGS) { tr {
                 td { (badge(one.risk.name())) (under(one.is_in_baseline().then_some("in the baseline"))) }
-                td { (endpoint(&one.place(), one.name.as_deref())) (under(one.tenant.as_deref())) }
+                td { (endpoint(&one.place(), one.name())) (under(one.tenant.as_deref())) }
                 td { (file.kind.name()) (under(Some(&file.evidence))) }
-                td { (badge(one.status.name())) (under(file.sized_algorithm().as_deref())) }
+                td { (badge(file.status.name())) (under(file.sized_algorithm().as_deref())) }
                 td { (explanation(one)) }
             } } }
         } }
@@ -194,6 +190,15 @@ fn in_files(all: &[&Finding]) -> Markup {
 }
 
 fn explanation(finding: &Finding) -> Markup {
+    html! { details {
+        summary { bdi { (finding.risk_reasons.first().map_or("", String::as_str)) } }
+        ul { @for line in finding.remarks().skip(finding.risk_reasons.len().min(1)) { li.note { bdi { (line) } } } }
+        ul { @for line in &finding.advice { li { (with_code(line)) } } }
+        @if let Some(network) = finding.network() { (network_details(network)) }
+    } }
+}
+
+fn network_details(finding: &NetworkFinding) -> Markup {
     let supported = finding.supported.iter().flat_map(|all| {
         [
             ("Versions", &all.versions),
@@ -207,15 +212,12 @@ fn explanation(finding: &Finding) -> Markup {
         ("Weakest link", &finding.weakest_link),
         ("Banner", &finding.banner),
     ];
-    html! { details {
-        summary { bdi { (finding.risk_reasons.first().map_or("", String::as_str)) } }
-        ul { @for line in finding.risk_reasons.iter().skip(1).chain(&finding.notes) { li.note { bdi { (line) } } } }
-        ul { @for line in &finding.advice { li { (with_code(line)) } } }
+    html! {
         @if finding.command.is_some() { pre { (Vec::from_iter(finding.commands()).join("\n")) } }
         @for (what, fact) in facts { @if let Some(fact) = fact { p.note { (what) ": " bdi { (fact) } } } }
         @for (what, list) in supported { p.note { (what) " supported: " bdi { (list.join(", ")) } } }
         @if finding.connections > 0 { p.note { "Connections: " (finding.connections) } }
-    } }
+    }
 }
 
 fn profiles(all: &[Finding]) -> Markup {

@@ -6,7 +6,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 
 use super::without_nulls;
-use crate::finding::{Finding, InFile, Risk, Standing};
+use crate::finding::{FileFinding, Finding, Found, Risk, Standing};
 use crate::inventory::Scan;
 
 const ESCAPED_IN_PATHS: &AsciiSet =
@@ -34,36 +34,35 @@ pub fn sarif(scan: &Scan) -> Value {
 
 /// Its id and its title.
 fn rule(finding: &Finding) -> (String, String) {
-    let (kind, what) = match finding.file.as_deref() {
+    let (kind, what) = match finding.file() {
         Some(file) => (file.kind.name(), file.algorithm.as_deref()),
         None => ("endpoint", None),
     };
-    let what = what.unwrap_or(finding.status.name());
+    let what = what.unwrap_or(finding.status().name());
     (format!("{kind}/{what}"), format!("{what} ({})", kind.replace('-', " ")))
 }
 
 fn result(finding: &Finding) -> Value {
-    let file = finding.file.as_deref();
+    let file = finding.file();
     let level = match finding.risk {
         Risk::Critical => "error",
         Risk::Moderate | Risk::Unknown => "warning",
         Risk::Low | Risk::None => "note",
     };
-    let subject = match file {
-        Some(file) => file
+    let subject = match &finding.found {
+        Found::File(file) => file
             .sized_algorithm()
             .map_or(file.evidence.clone(), |name| format!("{name} in {}", file.evidence)),
-        None => format!("{} on {}", finding.full_protocol(), finding.server),
+        Found::Network(one) => format!("{} on {}", one.full_protocol(), one.server),
     };
-    let reasons: Vec<&str> =
-        finding.risk_reasons.iter().chain(&finding.notes).map(|one| &**one).collect();
+    let reasons = Vec::from_iter(finding.remarks().map(String::as_str));
     let text = format!("{subject}: {}. {}", reasons.join("; "), finding.advice.join(" "));
     let state = file.and_then(|file| file.baseline).map(|standing| match standing {
         Standing::New => "new",
         Standing::Known => "unchanged",
     });
     let endpoint =
-        || json!({ "logicalLocations": [{ "name": finding.server, "kind": "resource" }] });
+        || json!({ "logicalLocations": [{ "name": finding.place(), "kind": "resource" }] });
     without_nulls(json!({
         "ruleId": rule(finding).0,
         "level": level,
@@ -73,13 +72,13 @@ fn result(finding: &Finding) -> Value {
         "baselineState": state,
         "properties": {
             "risk": finding.risk,
-            "status": finding.status,
+            "status": finding.status(),
             "replacement": file.and_then(|file| file.replacement.as_ref()),
         },
     }))
 }
 
-fn location(file: &InFile) -> Value {
+fn location(file: &FileFinding) -> Value {
     let path = utf8_percent_encode(&file.path, ESCAPED_IN_PATHS);
     let artifact = match file.path.starts_with('/') {
         true => json!({ "uri": format!("file://{path}") }),

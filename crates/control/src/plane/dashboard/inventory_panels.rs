@@ -1,7 +1,7 @@
 //! The panels on what scans have found.
 
 use maud::{Markup, html};
-use qshield_findings::Risk;
+use qshield_findings::{Found, Risk};
 
 use super::facts::Facts;
 use super::parts::Column::{Figure, Text};
@@ -71,16 +71,16 @@ pub(super) fn worst(facts: &Facts) -> Markup {
             Risk::Unknown => Tone::Unknown,
             Risk::Low | Risk::None => Tone::Good,
         };
-        let (kind, algorithm) = match &one.file {
-            Some(file) => (file.kind.name().to_owned(), file.sized_algorithm()),
-            None => (one.full_protocol(), one.key_exchange.clone()),
+        let (kind, algorithm) = match &one.found {
+            Found::File(file) => (file.kind.name().to_owned(), file.sized_algorithm()),
+            Found::Network(one) => (one.full_protocol(), one.key_exchange.clone()),
         };
         html! {
-            th scope="row" { (name(&one.place())) @if let Some(host) = one.host_name() { " " (name(host)) } }
+            th scope="row" { (name(&one.place())) @if let Some(host) = one.name() { " " (name(host)) } }
             td { (badge(tone, one.risk.name())) }
             td { (name(one.tenant.as_deref().unwrap_or_default())) }
             td { (name(&kind)) }
-            td { (name(algorithm.as_deref().unwrap_or(one.status.name()))) }
+            td { (name(algorithm.as_deref().unwrap_or(one.status().name()))) }
             td { (name(one.risk_reasons.first().map_or("", String::as_str))) }
             td { @if let Some(seen) = one.last_seen { (time(&seen.to_string())) } }
         }

@@ -99,18 +99,19 @@ impl Survey {
 
     /// Only its addresses and its port are taken from a finding, and the names from the register.
     fn consider(&mut self, finding: &Finding) {
-        let is_fit = finding.sources.contains(&Source::Live) && finding.is_over_tcp();
-        let address = finding.server.parse::<SocketAddr>().ok().filter(|one| one.port() > 0);
+        let Some(network) = finding.network() else { return };
+        let is_fit = network.sources.contains(&Source::Live) && network.is_over_tcp();
+        let address = network.server.parse::<SocketAddr>().ok().filter(|one| one.port() > 0);
         let Some(address) = address.filter(|one| is_fit && can_be_intercepted(one.ip())) else {
             return;
         };
         let address = SocketAddr::new(address.ip(), address.port());
         let note = Note {
-            protocol: Some(sanitize(&finding.full_protocol(), 64)),
+            protocol: Some(sanitize(&network.full_protocol(), 64)),
             reason: finding.risk_reasons.first().map(|reason| sanitize(reason, 200)),
             last_seen: finding.last_seen.map(|time| clock::date(time.as_millisecond())),
         };
-        for &source in finding.clients.iter().filter(|ip| ip.is_ipv4() == address.is_ipv4()) {
+        for &source in network.clients.iter().filter(|ip| ip.is_ipv4() == address.is_ipv4()) {
             let Some((client, server)) = self.owner(source).zip(self.owner(address.ip())) else {
                 continue;
             };
