@@ -1,39 +1,18 @@
 //! The qshield command: each subcommand parses, calls a crate and prints.
 
-mod bench;
-mod ca;
-mod cert;
-mod connect;
-mod control;
-mod describe;
-mod encrypt;
-mod inspect;
-mod intercept;
-mod join;
-mod key;
-mod key_file;
-mod link_flags;
-mod listener_flags;
-mod logging;
-mod manuals;
-mod output;
-mod passphrase;
-mod plan;
-mod policy;
-mod qkd;
-mod rewrap;
-mod run;
-mod scan;
-mod serve;
-mod sign;
-mod streams;
-mod token;
+mod commands;
+mod support;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use qshield_proxy::settings::Conflict;
+
+use self::commands::gateway::{connect, intercept, run, serve};
+use self::commands::library::{encrypt, key, rewrap, sign};
+use self::commands::pki::{ca, cert, inspect};
+use self::commands::{bench, control, manuals, plan, policy, qkd, scan, token};
 
 /// glibc shrinks a connection's buffer in place, and the holes that leaves more than double the
 /// memory of idle connections after a large transfer. An allocator with size classes doesn't.
@@ -111,7 +90,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    if let Err(error) = key_file::check_none_is_a_key(std::env::args_os()) {
+    if let Err(error) = support::key_file::check_none_is_a_key(std::env::args_os()) {
         bad_usage("", &error.to_string());
     }
     let cli = Cli::parse();

@@ -1,6 +1,6 @@
-use std::io;
+use std::{fmt, io};
 
-use crate::{Algorithm, KeyId, SignatureError};
+use crate::{Algorithm, KeyId};
 
 /// Why an operation failed. No message holds a secret.
 #[derive(Debug, thiserror::Error)]
@@ -68,7 +68,7 @@ pub enum Error {
     /// A token isn't accepted.
     #[cfg(feature = "jwt")]
     #[error(transparent)]
-    Token(#[from] crate::jwt::TokenError),
+    Token(#[from] TokenError),
     /// Reading or writing failed.
     #[error(transparent)]
     Io(io::Error),
@@ -82,4 +82,69 @@ impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
         error.downcast().unwrap_or_else(Self::Io)
     }
+}
+
+/// Why a signature isn't accepted.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+pub enum SignatureError {
+    /// The key didn't sign this message.
+    #[error("the signature doesn't verify")]
+    Invalid,
+    /// This half of a composite is wrong or missing while the other holds, as it would be if
+    /// someone had broken the other's algorithm.
+    #[error("the composite signature's {0} half is wrong or missing, though the other verifies")]
+    BadHalf(Half),
+    /// The algorithm is only recognised, or takes no context.
+    #[error("{0} is an unsupported algorithm")]
+    Unsupported(&'static Algorithm),
+}
+
+/// One of the two parts of a composite signature.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Half {
+    /// ML-DSA.
+    PostQuantum,
+    /// ECDSA or Ed25519.
+    Classical,
+}
+
+impl fmt::Display for Half {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::PostQuantum => "post-quantum",
+            Self::Classical => "classical",
+        })
+    }
+}
+
+/// Why a token isn't accepted. No message quotes the token.
+#[cfg(feature = "jwt")]
+#[derive(Clone, Copy, Debug, Eq, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+pub enum TokenError {
+    /// It isn't a JWT that can be checked, for the reason given.
+    #[error("the token is malformed: {0}")]
+    Malformed(&'static str),
+    /// Its header names an algorithm that isn't the key's.
+    #[error("the token's algorithm isn't that of its key")]
+    WrongAlgorithm,
+    /// It names a key that isn't in the set, and none that is there signed it.
+    #[error("none of these keys signed the token; if the issuer has rotated, get its keys again")]
+    UnknownKey,
+    /// It was changed, or another key signed it.
+    #[error("the token's signature doesn't verify")]
+    BadSignature,
+    /// Its time has passed.
+    #[error("the token has expired; get a new one")]
+    Expired,
+    /// Its `nbf` is still to come.
+    #[error("the token isn't valid yet; check both clocks")]
+    NotYetValid,
+    /// Its `iss` is another, or missing.
+    #[error("the token is from another issuer")]
+    WrongIssuer,
+    /// Its `aud` is another, or missing.
+    #[error("the token is for another audience")]
+    WrongAudience,
 }

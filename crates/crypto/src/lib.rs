@@ -7,35 +7,39 @@
 
 #[cfg(feature = "age")]
 pub mod age;
+#[cfg(feature = "age")]
+mod age_header;
 pub mod algorithm;
+mod asn1;
 #[cfg(any(feature = "age", feature = "keyring"))]
-mod draft;
-mod encoding;
+mod atomic_file;
 mod error;
 #[cfg(feature = "jwt")]
 pub mod jwt;
 mod kem;
 mod key;
+mod key_id;
 #[cfg(feature = "keyring")]
 pub mod keyring;
 mod overwrite;
 mod signature;
 
 pub use algorithm::Algorithm;
-pub use encoding::Encoding;
-#[doc(hidden)]
-pub use encoding::pem;
-pub use error::Error;
+pub use error::{Error, Half, SignatureError};
 #[cfg(feature = "hqc")]
 #[doc(hidden)]
 pub use kem::hqc;
 pub use kem::{Ciphertext, KemKey, KemPublicKey, SharedSecret};
-pub use key::{Key, KeyId};
+pub use key::Key;
+pub use key::encoding::Encoding;
+#[doc(hidden)]
+pub use key::encoding::pem;
+pub use key_id::KeyId;
 #[doc(hidden)]
 pub use overwrite::check_holds_no_key;
 #[doc(hidden)]
 pub use signature::verify;
-pub use signature::{Half, SignatureError, SigningKey, VerifyingKey};
+pub use signature::{SigningKey, VerifyingKey};
 pub use zeroize::Zeroizing;
 
 /// Seeds the random generator, whose first use takes tens of milliseconds.

@@ -11,7 +11,7 @@ use serde_json::Value;
 use zeroize::Zeroizing;
 
 use crate::Error;
-use crate::encoding::{MAX_BYTES, text_of};
+use crate::key::encoding::{MAX_BYTES, text_of};
 
 /// Java's two key stores, and an age file under a passphrase, which is how age locks an identity.
 const FILE_STARTS: [&[u8]; 3] =

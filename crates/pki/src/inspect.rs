@@ -10,8 +10,10 @@ use x509_cert::der::Decode;
 use x509_cert::der::asn1::Any;
 use x509_cert::der::oid::db::rfc5912::ID_RSASSA_PSS;
 
-use crate::public_key::{identifying_oid, known, name_of};
-use crate::{Certificate, Crl, Error, PublicKey, Request, pem, request, revocation};
+use crate::verify::revocation;
+use crate::x509::public_key::{identifying_oid, known, name_of};
+use crate::x509::{pem, request};
+use crate::{Certificate, Crl, Error, PublicKey, Request};
 
 /// Everything in a file. It holds nothing secret.
 #[derive(Debug, Default)]
@@ -115,7 +117,8 @@ mod tests {
     use qshield_crypto::algorithm::MLDSA44_ECDSA_P256;
 
     use super::*;
-    use crate::{Authority, Examination, Expectations, Serial, Usage, signed};
+    use crate::x509::signed;
+    use crate::{Authority, Examination, Expectations, Serial, Usage};
 
     /// A root, and as DER a leaf's certificate, a CRL and a key.
     static SAMPLES: LazyLock<(Certificate, [Vec<u8>; 3])> = LazyLock::new(|| {
@@ -124,7 +127,8 @@ mod tests {
         let leaf = root.issue(&["a".parse().unwrap()], Usage::Client, validity.clone()).unwrap();
         let revoked =
             BTreeMap::from([(Serial::new(&[1]), (validity.start, "superseded".parse().ok()))]);
-        let crl = Crl::sign(&root, &revoked, validity, None).unwrap();
+        let crl = Crl::sign(root.certificate(), root.credential().key(), &revoked, validity, None)
+            .unwrap();
         let key = leaf.key().export(qshield_crypto::Encoding::Der).unwrap().to_vec();
         (root.certificate().clone(), [leaf.leaf().der().to_vec(), crl.der, key])
     });

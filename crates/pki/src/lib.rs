@@ -1,47 +1,34 @@
 //! Certificates: reading, issuing, verifying and revoking them. Internal to qshield, with no
 //! stable API.
 
-mod authority;
 pub mod ca;
-mod certificate;
-mod claims;
-mod credential;
-mod crl;
-mod crl_archive;
-mod crl_scope;
 mod error;
-mod examine;
-
 mod inspect;
-mod lineage;
-mod local_ca;
-mod pem;
-mod public_key;
-mod rejection;
-mod request;
-mod revocation;
-mod signed;
-mod subject;
-mod trust;
+mod issue;
+mod verify;
+mod x509;
 
-pub use authority::{Authority, random};
-pub use certificate::Certificate;
-pub use claims::{Claims, Label};
-pub use credential::{Credential, key_pem, load_key};
-pub use crl::{Crl, Reason};
-pub use crl_archive::CrlArchive;
-pub use crl_scope::DistributionPoint;
+pub use ca::local::LocalCa;
 pub use error::Error;
-pub use examine::{Examination, Expectations};
 pub use inspect::Contents;
-pub use lineage::{Holder, IssuerId, Lineage, Link, Serial};
-pub use local_ca::{BACKDATE, LocalCa};
-pub use public_key::PublicKey;
-pub use rejection::Rejection;
-pub use request::Request;
-pub use revocation::{CrlFile, CrlId, SignedCrl};
-pub use subject::{Subject, SubjectName, Usage};
-pub use trust::{Trust, Verified};
+pub use issue::authority::{Authority, random};
+pub use issue::certified_key::{Credential, key_pem, load_key};
+pub use verify::crl_archive::CrlArchive;
+pub use verify::examine::{Examination, Expectations};
+pub use verify::revocation::{CrlFile, CrlId, SignedCrl};
+pub use verify::trust_store::{Trust, Verified};
+pub use x509::certificate::Certificate;
+pub use x509::chain_summary::{Holder, IssuerId, Lineage, Link, Serial};
+pub use x509::claims::{Claims, Label};
+pub use x509::crl::{Crl, Reason};
+pub use x509::crl_scope::DistributionPoint;
+pub use x509::public_key::PublicKey;
+pub use x509::rejection::Rejection;
+pub use x509::request::Request;
+pub use x509::subject::{Subject, SubjectName, Usage};
 
 /// Twenty times a system's whole CA bundle.
 const MAX_FILE_BYTES: u64 = 4 << 20;
+
+/// Certificates start this early, for peers whose clocks are behind.
+pub const BACKDATE: std::time::Duration = std::time::Duration::from_secs(60 * 60);

@@ -4,7 +4,6 @@ use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
 use crate::KEY_BITS;
-use crate::simulator::SIMULATED;
 
 pub(crate) const API_PATH: &str = "/api/v1/keys";
 
@@ -67,3 +66,6 @@ pub(crate) struct NamedKey {
     /// In base64.
     pub(crate) key: Zeroizing<String>,
 }
+
+/// How the simulator's KME IDs start.
+pub(crate) const SIMULATED: &str = "qshield-simulator-";

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::sync::Semaphore;
 
-use crate::notes::Notes;
+use crate::context::Notes;
 use crate::{Error, Failure};
 
 /// One for each core. Those who wait are connections in their handshake, which has a time limit.

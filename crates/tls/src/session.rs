@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use qshield_crypto::Algorithm;
+use qshield_crypto::algorithm::{self, Purpose};
 use qshield_pki::{Claims, Lineage, Usage};
 use rustls::pki_types::CertificateDer;
 use rustls::{CommonState, HandshakeKind};
 
-use crate::{Error, Failure, Policy, Suite, TlsStream, Version, provider};
+use crate::{Error, Failure, Policy, Suite, Version};
 
 /// The facts of an established connection.
 #[derive(Clone, Debug)]
@@ -48,18 +49,13 @@ pub trait Established: Send + Sync {
 
 /// A copy of that, for when the stream itself is in other hands.
 pub struct Transcript {
-    session: Session,
-    peer_chain: Vec<CertificateDer<'static>>,
+    pub(crate) session: Session,
+    pub(crate) peer_chain: Vec<CertificateDer<'static>>,
 }
 
 impl Transcript {
     pub fn of(connection: &dyn Established) -> Self {
         Self { session: connection.session().clone(), peer_chain: connection.peer_chain().to_vec() }
-    }
-
-    pub(crate) fn of_stream<IO>(stream: &TlsStream<IO>) -> Self {
-        let peer_chain = stream.connection().peer_certificates().unwrap_or_default().to_vec();
-        Self { session: stream.session().clone(), peer_chain }
     }
 }
 
@@ -76,8 +72,7 @@ impl Established for Transcript {
 impl Session {
     /// Takes what rustls knows of a finished handshake; names and certificates are added after.
     pub(crate) fn of(state: &CommonState, our_end: Usage, retried: bool) -> Result<Self, Error> {
-        let group =
-            state.negotiated_key_exchange_group().and_then(|one| provider::group_of(one.name()));
+        let group = state.negotiated_key_exchange_group().and_then(|one| group_of(one.name()));
         let suite =
             state.negotiated_cipher_suite().and_then(|one| Suite::by_code(one.suite().into()));
         let (group, suite) = group.zip(suite).ok_or_else(|| {
@@ -151,4 +146,8 @@ impl Session {
         };
         Err(Error::new(Failure::Policy, format!("policy {} forbids {forbidden}", policy.name())))
     }
+}
+
+pub(crate) fn group_of(group: rustls::NamedGroup) -> Option<&'static Algorithm> {
+    algorithm::by_tls_code(Purpose::KeyExchange, group.into())
 }

@@ -9,8 +9,9 @@ use age::{DecryptError, Decryptor, EncryptError, Encryptor, Identity, Recipient,
 use age_core::format::{self, Stanza};
 use zeroize::Zeroizing;
 
-use super::header::Header;
-use crate::encoding::{MAX_KEYS, age::write};
+use crate::age_header::Header;
+use crate::key::encoding::MAX_KEYS;
+use crate::key::encoding::age::write;
 use crate::{Error, KemKey, KemPublicKey, Key, algorithm};
 
 pub(super) const POST_QUANTUM: &[u8] = b"mlkem768x25519";

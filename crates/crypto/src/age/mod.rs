@@ -13,16 +13,16 @@
 //! ```
 
 mod file_key;
-pub(crate) mod header;
+
 mod output_file;
 mod payload;
 mod rewrap;
 
 use std::io::{Read, Write};
 
+use crate::age_header::Header;
 use age::armor::{ArmoredWriter, Format};
 use file_key::FileKey;
-use header::Header;
 pub use output_file::OutputFile;
 pub use rewrap::{Rewrap, Rewrapped};
 

@@ -30,7 +30,7 @@ impl OutputFile {
         crate::check_holds_no_key(path)?;
         Ok(Self(match fs::metadata(path).is_ok_and(|found| !found.is_file()) {
             true => Target::Device(File::options().write(true).open(path)?),
-            false => Target::Draft(crate::draft::open(path)?),
+            false => Target::Draft(crate::atomic_file::open(path)?),
         }))
     }
 

@@ -9,8 +9,8 @@ use aws_lc_rs::hkdf::{HKDF_SHA256, Salt};
 use zeroize::Zeroizing;
 
 use super::file_key::FileKey;
-use super::header::Header;
 use crate::Error;
+use crate::age_header::Header;
 
 const CHUNK_LEN: usize = 64 << 10;
 const TAG_LEN: usize = 16;

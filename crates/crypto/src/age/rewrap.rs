@@ -10,8 +10,8 @@ use aws_lc_rs::hkdf::{HKDF_SHA256, Salt};
 use aws_lc_rs::{constant_time, hmac};
 
 use super::file_key::{FileKey, POST_QUANTUM};
-use super::header::{Header, NONCE_LEN};
 use super::payload::Reader;
+use crate::age_header::{Header, NONCE_LEN};
 use crate::{Error, KemKey, KemPublicKey};
 
 const RECEIPT_LABEL: &[u8] = b"qshield rewrap receipt v1";
@@ -70,7 +70,7 @@ impl<'a> Rewrap<'a> {
             return Err(Error::Refused(why.to_owned()));
         }
         let mut plain = Hashing::new(Reader::new(&self.unwrap(&header)?, &header, rest)?);
-        let mut draft = crate::draft::open(path)?;
+        let mut draft = crate::atomic_file::open(path)?;
         // A new file key too: the old one is open to whoever has kept the old header.
         let key = super::write(self.wrap()?, &mut plain, &mut draft, header.format())?;
 

@@ -1,6 +1,6 @@
 use super::check_algorithm;
-use crate::encoding::jwk::{self, Jwk, thumbprint};
-use crate::encoding::{MAX_BYTES, check_count, text_of};
+use crate::key::encoding::jwk::{self, Jwk, thumbprint};
+use crate::key::encoding::{MAX_BYTES, check_count, text_of};
 use crate::{Encoding, Error, Key, VerifyingKey};
 
 /// The public keys that an issuer's tokens may be signed with.

@@ -22,13 +22,15 @@ mod verifier;
 use std::time::{Duration, SystemTime};
 
 use base64ct::{Base64UrlUnpadded as Base64, Encoding};
-pub use key_set::KeySet;
 use serde_json::{Map, Value, json};
-pub use verifier::{TokenError, Verifier};
 
 use crate::algorithm::{ML_DSA_44, ML_DSA_65, ML_DSA_87};
-use crate::encoding::jwk::thumbprint;
+use crate::key::encoding::jwk::thumbprint;
 use crate::{Algorithm, Error, Key, SigningKey};
+
+pub use crate::error::TokenError;
+pub use key_set::KeySet;
+pub use verifier::Verifier;
 
 /// Ten times the longest signature, and more than web servers take in a header.
 const MAX_TOKEN_BYTES: usize = 64 << 10;

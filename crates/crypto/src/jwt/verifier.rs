@@ -5,6 +5,7 @@ use serde_json::{Map, Value};
 
 use super::key_set::{KeySet, Named};
 use super::{MAX_TOKEN_BYTES, seconds_since_1970};
+use crate::error::TokenError;
 
 /// Accepts one issuer's tokens for one audience.
 #[derive(Clone, Debug)]
@@ -13,36 +14,6 @@ pub struct Verifier {
     issuer: String,
     audience: String,
     leeway: Duration,
-}
-
-/// Why a token isn't accepted. No message quotes the token.
-#[derive(Clone, Copy, Debug, Eq, PartialEq, thiserror::Error)]
-#[non_exhaustive]
-pub enum TokenError {
-    /// It isn't a JWT that can be checked, for the reason given.
-    #[error("the token is malformed: {0}")]
-    Malformed(&'static str),
-    /// Its header names an algorithm that isn't the key's.
-    #[error("the token's algorithm isn't that of its key")]
-    WrongAlgorithm,
-    /// It names a key that isn't in the set, and none that is there signed it.
-    #[error("none of these keys signed the token; if the issuer has rotated, get its keys again")]
-    UnknownKey,
-    /// It was changed, or another key signed it.
-    #[error("the token's signature doesn't verify")]
-    BadSignature,
-    /// Its time has passed.
-    #[error("the token has expired; get a new one")]
-    Expired,
-    /// Its `nbf` is still to come.
-    #[error("the token isn't valid yet; check both clocks")]
-    NotYetValid,
-    /// Its `iss` is another, or missing.
-    #[error("the token is from another issuer")]
-    WrongIssuer,
-    /// Its `aud` is another, or missing.
-    #[error("the token is for another audience")]
-    WrongAudience,
 }
 
 impl Verifier {

@@ -16,11 +16,12 @@ use std::sync::Arc;
 
 use pkcs8::der::Decode;
 use pkcs8::der::asn1::OctetStringRef;
-pub use secret::{Ciphertext, SharedSecret};
 use zeroize::Zeroizing;
 
-use crate::Error;
 use crate::algorithm::{self, Algorithm};
+use crate::{Error, asn1};
+
+pub use secret::{Ciphertext, SharedSecret};
 
 /// A private key that decapsulates secrets and opens messages. It never prints its secret, and
 /// wipes it when its last clone is dropped.
@@ -163,7 +164,7 @@ impl KemKey {
             (None, Some(seed)) if *self.algorithm() != algorithm::X25519 => {
                 Ok(seed.to_vec().into())
             }
-            _ => crate::encoding::der::octet_string(self.raw()),
+            _ => asn1::octet_string(self.raw()),
         }
     }
 

@@ -19,7 +19,7 @@ use std::fmt;
 use std::time::SystemTime;
 
 use crate::algorithm::{self, Algorithm, Family, Purpose};
-use crate::encoding::MAX_KEYS;
+use crate::key::encoding::MAX_KEYS;
 use crate::{Error, Key, KeyId};
 
 /// Keys of one purpose, encrypting or signing. The primary one seals or signs, and the others only

@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
 use super::{Entry, Keyring, State};
-use crate::encoding::{MAX_BYTES, der, text_of};
-use crate::{Algorithm, Error, KemKey, SigningKey, algorithm, draft};
+use crate::key::encoding::{MAX_BYTES, der, text_of};
+use crate::{Algorithm, Error, KemKey, SigningKey, algorithm, atomic_file};
 
 const VERSION: u32 = 1;
 const PATIENCE: Duration = Duration::from_mins(1);
@@ -141,7 +141,7 @@ impl Keyring {
     }
 
     fn write(&self, path: &Path) -> Result<(), Error> {
-        let mut draft = draft::open(path)?;
+        let mut draft = atomic_file::open(path)?;
         draft.write_all(&self.export()?)?;
         Ok(draft.commit()?)
     }

@@ -6,4 +6,4 @@ mod slh_dsa;
 mod verifying_key;
 
 pub use signing_key::SigningKey;
-pub use verifying_key::{Half, SignatureError, VerifyingKey, verify};
+pub use verifying_key::{VerifyingKey, verify};

@@ -12,9 +12,8 @@ use zeroize::Zeroizing;
 
 use super::composite::{self, Composite};
 use super::{VerifyingKey, slh_dsa};
-use crate::Error;
 use crate::algorithm::{self, Algorithm};
-use crate::encoding::der;
+use crate::{Error, asn1};
 
 /// A private key that signs. It never prints its secret, and wipes it when its last clone is
 /// dropped.
@@ -152,8 +151,8 @@ impl SigningKey {
     pub(crate) fn to_pkcs8(&self) -> Result<Zeroizing<Vec<u8>>, Error> {
         let copy = |document: aws_lc_rs::pkcs8::Document| document.as_ref().to_vec();
         let bytes = match &*self.pair {
-            Pair::SlhDsa(key) => return der::write_private(self.algorithm(), key.private_key()),
-            Pair::Composite(key) => return der::write_private(self.algorithm(), &key.private_key),
+            Pair::SlhDsa(key) => return asn1::write_private(self.algorithm(), key.private_key()),
+            Pair::Composite(key) => return asn1::write_private(self.algorithm(), &key.private_key),
             Pair::MlDsa(pair) if pair.seed().is_err() => return self.seedless_pkcs8(pair),
             Pair::MlDsa(pair) => pair.to_pkcs8v1().map(copy),
             Pair::Ecdsa(pair) => pair.to_pkcs8v1().map(copy),
@@ -166,7 +165,7 @@ impl SigningKey {
     /// aws-lc writes only seeds.
     fn seedless_pkcs8(&self, pair: &PqdsaKeyPair) -> Result<Zeroizing<Vec<u8>>, Error> {
         let expanded = pair.private_key().as_raw_bytes().map_err(|_| Error::Failed)?;
-        der::write_private(self.algorithm(), &der::octet_string(expanded.as_ref())?)
+        asn1::write_private(self.algorithm(), &asn1::octet_string(expanded.as_ref())?)
     }
 
     /// The key's algorithm.

@@ -5,39 +5,14 @@ use aws_lc_rs::signature::{self, ParsedPublicKey, PqdsaVerifier, VerificationAlg
 
 use super::composite::Composite;
 use super::slh_dsa;
-use crate::Error;
 use crate::algorithm::{self, Algorithm};
+use crate::{Error, SignatureError};
 
 /// A public key that verifies signatures.
 #[derive(Clone, Eq, PartialEq)]
 pub struct VerifyingKey {
     pub(super) algorithm: &'static Algorithm,
     pub(super) bytes: Arc<[u8]>,
-}
-
-/// Why a signature isn't accepted.
-#[derive(Clone, Copy, Debug, Eq, PartialEq, thiserror::Error)]
-#[non_exhaustive]
-pub enum SignatureError {
-    /// The key didn't sign this message.
-    #[error("the signature doesn't verify")]
-    Invalid,
-    /// This half of a composite is wrong or missing while the other holds, as it would be if
-    /// someone had broken the other's algorithm.
-    #[error("the composite signature's {0} half is wrong or missing, though the other verifies")]
-    BadHalf(Half),
-    /// The algorithm is only recognised, or takes no context.
-    #[error("{0} is an unsupported algorithm")]
-    Unsupported(&'static Algorithm),
-}
-
-/// One of the two parts of a composite signature.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Half {
-    /// ML-DSA.
-    PostQuantum,
-    /// ECDSA or Ed25519.
-    Classical,
 }
 
 static VERIFIERS: [(&Algorithm, &dyn VerificationAlgorithm); 8] = [
@@ -128,14 +103,5 @@ pub fn verify(
 impl fmt::Debug for VerifyingKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "VerifyingKey({}, {})", self.algorithm, self.id())
-    }
-}
-
-impl fmt::Display for Half {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::PostQuantum => "post-quantum",
-            Self::Classical => "classical",
-        })
     }
 }

@@ -13,10 +13,10 @@ use super::{
     CRLS, CRLS_DUE, Ca, ISSUED, ISSUING, REVOKED, ROOT_CERTIFICATE, ROOT_CRL, ROOT_KEY, UNFINISHED,
     first_certificate,
 };
-use crate::authority::random;
-use crate::credential::key_pem;
-use crate::local_ca::BACKDATE;
-use crate::{Authority, Certificate, Credential, Crl, Error, Reason, Serial, pem};
+use crate::issue::authority::random;
+use crate::issue::certified_key::key_pem;
+use crate::x509::pem;
+use crate::{Authority, BACKDATE, Certificate, Credential, Crl, Error, Reason, Serial};
 
 const ROOT_SUFFIX: &str = " Root CA";
 
@@ -156,7 +156,13 @@ impl Ca {
         revoked: &BTreeMap<Serial, (SystemTime, Option<Reason>)>,
         previous: Option<&Crl>,
     ) -> Result<(), Error> {
-        let crl = Crl::sign(root, revoked, self.now..self.root.not_after(), previous)?;
+        let crl = Crl::sign(
+            root.certificate(),
+            root.credential().key(),
+            revoked,
+            self.now..self.root.not_after(),
+            previous,
+        )?;
         Ok(files::write_public(&self.path(ROOT_CRL), &crl.to_pem()?)?)
     }
 

@@ -8,9 +8,9 @@ use qshield_base::files;
 use qshield_crypto::{Algorithm, SigningKey};
 
 use super::Ca;
-use crate::credential::key_pem;
-use crate::local_ca::BACKDATE;
-use crate::{Certificate, Error, PublicKey, Request, Subject, pem};
+use crate::issue::certified_key::key_pem;
+use crate::x509::pem;
+use crate::{BACKDATE, Certificate, Error, PublicKey, Request, Subject};
 
 /// With more, a certificate's tokens and headers would outgrow a request's head.
 const MAX_ROLES: usize = 64;

@@ -5,6 +5,7 @@
 
 mod hierarchy;
 mod issuing;
+pub(crate) mod local;
 mod records;
 mod revoking;
 

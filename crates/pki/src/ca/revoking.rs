@@ -87,8 +87,10 @@ impl Ca {
         for (issuer, revoked) in issuers.iter().zip(&lists) {
             let previous = published.iter().find(|crl| crl.names_issuer(&issuer.certificate));
             let validity = self.now..self.now + lifetime;
+            let authority = issuer.unlock()?;
             crls.push(Arc::new(Crl::sign(
-                &issuer.unlock()?,
+                authority.certificate(),
+                authority.credential().key(),
                 revoked,
                 validity,
                 previous.map(Arc::as_ref),

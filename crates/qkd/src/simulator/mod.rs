@@ -23,6 +23,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing::{info, warn};
 use trial_ca::TrialCa;
 
+use crate::wire::SIMULATED;
 use crate::{Manager, SaeId};
 
 pub use fibre::Fibre;
@@ -63,9 +64,6 @@ impl End {
         format!("{SIMULATED}{}", self.letter())
     }
 }
-
-/// How the simulator's KME IDs start.
-pub(crate) const SIMULATED: &str = "qshield-simulator-";
 
 /// Serves until a signal stops it.
 pub async fn run(settings: Settings, home: &Path) -> Result<()> {

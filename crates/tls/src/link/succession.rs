@@ -183,3 +183,10 @@ impl From<io::Error> for RekeyError {
         Self::Failed(tls.unwrap_or_else(broken))
     }
 }
+
+impl Transcript {
+    pub(crate) fn of_stream<IO>(stream: &TlsStream<IO>) -> Self {
+        let peer_chain = stream.connection().peer_certificates().unwrap_or_default().to_vec();
+        Self { session: stream.session().clone(), peer_chain }
+    }
+}

@@ -1,0 +1,249 @@
+//! Signing certificates.
+
+use std::ops::Range;
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use qshield_crypto::{Algorithm, SigningKey};
+use x509_cert::attr::AttributeTypeAndValue;
+use x509_cert::builder::profile::BuilderProfile;
+use x509_cert::builder::{self, Builder, CertificateBuilder};
+use x509_cert::der::asn1::{Any, BitString};
+use x509_cert::der::oid::db::rfc4519::COMMON_NAME;
+use x509_cert::der::{Document, Encode, Tag};
+use x509_cert::ext::pkix::{
+    AuthorityKeyIdentifier, BasicConstraints, ExtendedKeyUsage, KeyUsage, KeyUsages,
+    SubjectAltName, SubjectKeyIdentifier,
+};
+use x509_cert::ext::{Extension, ToExtension};
+use x509_cert::name::{Name, RdnSequence, RelativeDistinguishedName};
+use x509_cert::serial_number::SerialNumber;
+use x509_cert::spki::{self, DynSignatureAlgorithmIdentifier, SubjectPublicKeyInfoRef};
+use x509_cert::time::Validity;
+use x509_cert::{AlgorithmIdentifier, TbsCertificate};
+
+use crate::x509::public_key::signature_identifier;
+use crate::{
+    Certificate, Claims, Credential, Error, Holder, PublicKey, Subject, SubjectName, Usage,
+};
+
+/// The longest common name that X.509 allows.
+const MAX_COMMON_NAME: usize = 64;
+
+/// A CA's certificate and key.
+#[derive(Debug)]
+pub struct Authority(pub(crate) Credential);
+
+impl Authority {
+    /// A root that signs certificates for servers and clients directly.
+    pub fn root(
+        algorithm: &'static Algorithm,
+        common_name: &str,
+        validity: Range<SystemTime>,
+    ) -> Result<Self, Error> {
+        Self::new(None, algorithm, common_name, 0, validity)
+    }
+
+    /// Makes a CA that may have `depth` more below it. With no parent it is a root.
+    pub fn new(
+        parent: Option<&Self>,
+        algorithm: &'static Algorithm,
+        common_name: &str,
+        depth: u8,
+        validity: Range<SystemTime>,
+    ) -> Result<Self, Error> {
+        let (key, subject) = (SigningKey::generate_for(algorithm)?, name(common_name)?);
+
+        let issuer = parent.map_or(&subject, |parent| parent.certificate().subject()).clone();
+        let signer = parent.map_or(&key, |parent| parent.0.key());
+        let profile = Profile::of_ca(issuer, subject, depth)?;
+        let certificate = sign(profile, None, validity, &PublicKey::of(&key)?, signer)?;
+        Credential::new(common_name.to_owned(), vec![certificate], key).map(Self)
+    }
+
+    /// Reads a file that holds a CA's key and certificate.
+    pub fn load(path: &Path) -> Result<Self, Error> {
+        Credential::load(path, path).map(Self)
+    }
+
+    /// A stand-in for a root of which only the name and key are known. A trusted certificate's own
+    /// signature is never looked at, so a throwaway key makes it.
+    pub(crate) fn stand_in(common_name: &str, key: &PublicKey) -> Result<Certificate, Error> {
+        let (subject, now) = (name(common_name)?, SystemTime::now());
+        let signer = SigningKey::generate_for(&qshield_crypto::algorithm::ED25519)?;
+        let profile = Profile::of_ca(subject.clone(), subject, 0)?;
+        sign(profile, None, now..now + Duration::from_hours(24), key, &signer)
+    }
+
+    pub fn credential(&self) -> &Credential {
+        &self.0
+    }
+
+    pub fn certificate(&self) -> &Certificate {
+        self.0.leaf()
+    }
+
+    /// Makes a key of this CA's algorithm, and a certificate for it.
+    pub fn issue(
+        &self,
+        names: &[SubjectName],
+        usage: Usage,
+        validity: Range<SystemTime>,
+    ) -> Result<Credential, Error> {
+        let key = SigningKey::generate_for(self.0.key().algorithm())?;
+        let subject =
+            Subject { names: names.to_vec(), usages: vec![usage], claims: Claims::default() };
+        let certificate = self.certify(&PublicKey::of(&key)?, &subject, validity)?;
+        Credential::new(format!("local CA ({})", key.algorithm()), vec![certificate], key)
+    }
+
+    /// Signs a certificate for a server or a client.
+    pub fn certify(
+        &self,
+        key: &PublicKey,
+        subject: &Subject,
+        validity: Range<SystemTime>,
+    ) -> Result<Certificate, Error> {
+        self.certify_holder(None, key, subject, validity)
+    }
+
+    /// As [`Self::certify`], with a serial that starts with `holder`.
+    pub fn certify_holder(
+        &self,
+        holder: Option<Holder>,
+        key: &PublicKey,
+        Subject { names, usages, claims }: &Subject,
+        validity: Range<SystemTime>,
+    ) -> Result<Certificate, Error> {
+        // Peers go by the alternative names. This one is for people, where it fits.
+        let first = names.first().map(ToString::to_string);
+        let subject = name(
+            first.as_deref().filter(|name| name.len() <= MAX_COMMON_NAME).unwrap_or("qshield"),
+        )?;
+        let names = names.iter().map(SubjectName::encode).collect::<Result<_, _>>()?;
+        let usages = Usage::BOTH.into_iter().filter(|one| usages.contains(one)).map(Usage::oid);
+        let constraints = BasicConstraints { ca: false, path_len_constraint: None };
+        let mut extensions = vec![
+            (true, &constraints).to_extension(&subject, &[])?,
+            (true, &KeyUsage(KeyUsages::DigitalSignature.into())).to_extension(&subject, &[])?,
+            (false, &ExtendedKeyUsage(usages.collect())).to_extension(&subject, &[])?,
+            (false, &SubjectAltName(names)).to_extension(&subject, &[])?,
+        ];
+        if let Some(attributes) = claims.encode()? {
+            extensions.push((false, &attributes).to_extension(&subject, &[])?);
+        }
+        let profile = Profile { issuer: self.certificate().subject().clone(), subject, extensions };
+        sign(profile, holder, validity, key, self.0.key())
+    }
+}
+
+pub fn random<const N: usize>() -> Result<[u8; N], Error> {
+    let mut bytes = [0; N];
+    aws_lc_rs::rand::fill(&mut bytes).map_err(|_| qshield_crypto::Error::Failed)?;
+    Ok(bytes)
+}
+
+/// Built from parts, so that a comma or a plus in the text stays text.
+fn name(common_name: &str) -> Result<Name, Error> {
+    let value = Any::new(Tag::Utf8String, common_name.as_bytes())?;
+    let part = RelativeDistinguishedName::try_from(vec![AttributeTypeAndValue {
+        oid: COMMON_NAME,
+        value,
+    }])?;
+    Ok(Name::hazmat_from_rdn_sequence(RdnSequence::from(vec![part])))
+}
+
+fn sign(
+    profile: Profile,
+    holder: Option<Holder>,
+    validity: Range<SystemTime>,
+    subject_key: &PublicKey,
+    issuer_key: &SigningKey,
+) -> Result<Certificate, Error> {
+    let serial = match holder {
+        Some(holder) => holder.serial(random()?),
+        None => {
+            let mut serial = random::<16>()?;
+            // Positive and of one length, with 126 random bits.
+            serial[0] = serial[0] & 0x3f | 0x40;
+            serial.to_vec()
+        }
+    };
+    let validity = Validity::new(validity.start.try_into()?, validity.end.try_into()?);
+    let issuer =
+        Issuer { key: PublicKey::of(issuer_key)?, signature: signature_identifier(issuer_key)? };
+
+    let serial = SerialNumber::new(&serial)?;
+    let mut builder = CertificateBuilder::new(profile, serial, validity, subject_key.0.clone())?;
+    let signature = issuer_key.sign(&builder.finalize(&issuer)?)?;
+    let certificate = builder.assemble(BitString::from_bytes(&signature)?, &issuer)?;
+    Ok(Certificate::from_der(certificate.to_der()?.into())?)
+}
+
+struct Profile {
+    issuer: Name,
+    subject: Name,
+    extensions: Vec<Extension>,
+}
+
+impl Profile {
+    fn of_ca(issuer: Name, subject: Name, depth: u8) -> Result<Self, Error> {
+        let constraints = BasicConstraints { ca: true, path_len_constraint: Some(depth) };
+        let usage = KeyUsage(KeyUsages::KeyCertSign | KeyUsages::CRLSign);
+        let extensions = vec![
+            (true, &constraints).to_extension(&subject, &[])?,
+            (true, &usage).to_extension(&subject, &[])?,
+        ];
+        Ok(Self { issuer, subject, extensions })
+    }
+}
+
+impl BuilderProfile for Profile {
+    fn get_issuer(&self, _subject: &Name) -> Name {
+        self.issuer.clone()
+    }
+
+    fn get_subject(&self) -> Name {
+        self.subject.clone()
+    }
+
+    fn build_extensions(
+        &self,
+        subject_key: SubjectPublicKeyInfoRef<'_>,
+        issuer_key: SubjectPublicKeyInfoRef<'_>,
+        _certificate: &TbsCertificate,
+    ) -> builder::Result<Vec<Extension>> {
+        let key_ids = [
+            SubjectKeyIdentifier::try_from(subject_key)?.to_extension(&self.subject, &[])?,
+            AuthorityKeyIdentifier::try_from(issuer_key)?.to_extension(&self.subject, &[])?,
+        ];
+        Ok([&self.extensions[..], &key_ids].concat())
+    }
+}
+
+/// Describes the signing key to the certificate builder.
+#[derive(Clone)]
+struct Issuer {
+    key: PublicKey,
+    signature: AlgorithmIdentifier,
+}
+
+impl signature::Keypair for Issuer {
+    type VerifyingKey = Self;
+
+    fn verifying_key(&self) -> Self {
+        self.clone()
+    }
+}
+
+impl spki::EncodePublicKey for Issuer {
+    fn to_public_key_der(&self) -> spki::Result<Document> {
+        Ok(Document::encode_msg(&self.key.0)?)
+    }
+}
+
+impl DynSignatureAlgorithmIdentifier for Issuer {
+    fn signature_algorithm_identifier(&self) -> spki::Result<AlgorithmIdentifier> {
+        Ok(self.signature.clone())
+    }
+}

@@ -1,0 +1,4 @@
+//! Keys with their certificates, and signing with them.
+
+pub(crate) mod authority;
+pub(crate) mod certified_key;

@@ -1,0 +1,286 @@
+use std::path::Path;
+use std::time::SystemTime;
+
+use aws_lc_rs::digest::{Context, SHA256};
+use qshield_base::files;
+use qshield_crypto::Algorithm;
+use rustls_pki_types::{CertificateDer, ServerName};
+use x509_cert::certificate::{CertificateInner, Raw, Version};
+use x509_cert::der::asn1::{AnyRef, ObjectIdentifier};
+use x509_cert::der::oid::AssociatedOid;
+use x509_cert::der::oid::db::rfc5280;
+use x509_cert::der::{self, Decode, Encode};
+use x509_cert::ext::Extension;
+use x509_cert::ext::pkix::{
+    AuthorityKeyIdentifier, BasicConstraints, ExtendedKeyUsage, KeyUsage, SubjectAltName,
+    SubjectDirectoryAttributes, SubjectKeyIdentifier,
+};
+use x509_cert::name::Name;
+
+use super::public_key::{known, name_of};
+use super::{pem, signed};
+use crate::{Claims, Error, IssuerId, PublicKey, Rejection, Serial, SubjectName, Usage};
+
+/// A parsed certificate. Parsing says nothing about whether it is trusted.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Certificate {
+    der: CertificateDer<'static>,
+    parsed: CertificateInner<Raw>,
+}
+
+impl Certificate {
+    /// Every certificate in a file, in order. There is at least one.
+    pub fn load_all(path: &Path) -> Result<Vec<Self>, Error> {
+        Self::parse_all(&files::read(path, crate::MAX_FILE_BYTES)?)
+            .map_err(|why| Error::file(path, why))
+    }
+
+    pub fn parse_all(bytes: &[u8]) -> Result<Vec<Self>, String> {
+        let advice = || match pem::labels(bytes)[..] {
+            [] => {
+                "; convert PKCS#12 with `openssl pkcs12 -noenc`, and PKCS#7 with `openssl pkcs7 -print_certs`"
+            }
+            _ => "",
+        };
+        pem::decode(bytes, &[pem::CERTIFICATE], "certificate", |der| Self::from_der(der.into()))
+            .map_err(|problem| problem + advice())
+    }
+
+    pub fn from_der(der: CertificateDer<'static>) -> der::Result<Self> {
+        let parsed = CertificateInner::from_der(&der)
+            .or_else(|error| CertificateInner::from_der(&with_small_arcs(&der).ok_or(error)?))?;
+        Ok(Self { parsed, der })
+    }
+
+    pub fn der(&self) -> &CertificateDer<'static> {
+        &self.der
+    }
+
+    pub fn to_pem(&self) -> Result<String, Error> {
+        pem::encode(pem::CERTIFICATE, &self.der)
+    }
+
+    pub fn serial(&self) -> Serial {
+        Serial::new(self.parsed.tbs_certificate().serial_number().as_bytes())
+    }
+
+    pub fn subject(&self) -> &Name {
+        self.parsed.tbs_certificate().subject()
+    }
+
+    pub fn issuer(&self) -> &Name {
+        self.parsed.tbs_certificate().issuer()
+    }
+
+    pub fn not_before(&self) -> SystemTime {
+        self.parsed.tbs_certificate().validity().not_before.to_system_time()
+    }
+
+    pub fn not_after(&self) -> SystemTime {
+        self.parsed.tbs_certificate().validity().not_after.to_system_time()
+    }
+
+    pub fn common_name(&self) -> Option<String> {
+        Some(self.subject().common_name().ok()??.value().into_owned())
+    }
+
+    pub fn subject_names(&self) -> Vec<SubjectName> {
+        SubjectName::decode(&self.extension::<SubjectAltName>().unwrap_or_default().0).collect()
+    }
+
+    /// The names that can identify a client: its URI names, then its DNS names.
+    pub fn names(&self) -> Vec<String> {
+        let mut names = self.subject_names();
+        names.retain(|name| !matches!(name, SubjectName::Ip(_)));
+        names.sort_by_key(|name| matches!(name, SubjectName::Dns(_)));
+        names.iter().map(ToString::to_string).collect()
+    }
+
+    pub fn claims(&self) -> Claims {
+        Claims::decode(&self.extension::<SubjectDirectoryAttributes>().unwrap_or_default().0)
+    }
+
+    /// Whether a client that asked for this name would accept the certificate's names.
+    pub fn is_valid_for(&self, name: &ServerName<'_>) -> bool {
+        webpki::EndEntityCert::try_from(&self.der)
+            .is_ok_and(|leaf| leaf.verify_is_valid_for_subject_name(name).is_ok())
+    }
+
+    pub fn public_key(&self) -> PublicKey {
+        PublicKey(self.parsed.tbs_certificate().subject_public_key_info().clone())
+    }
+
+    pub(crate) fn key_algorithm(&self) -> Result<&'static Algorithm, Rejection> {
+        self.public_key().algorithm()
+    }
+
+    pub fn signature_algorithm(&self) -> Result<&'static Algorithm, Rejection> {
+        known(self.parsed.signature_algorithm().oid)
+    }
+
+    /// The name of its signature's algorithm, known or not, and the signature's length.
+    pub fn signature(&self) -> (String, usize) {
+        (name_of(self.parsed.signature_algorithm().oid), self.parsed.signature().raw_bytes().len())
+    }
+
+    pub(crate) fn check_signature(&self, issuer: &Self) -> Result<(), Rejection> {
+        signed::verify(&self.der, &issuer.public_key())?;
+        let agree = self.parsed.signature_algorithm() == self.parsed.tbs_certificate().signature();
+        agree.then_some(()).ok_or_else(|| Rejection::invalid("it names two signature algorithms"))
+    }
+
+    pub(crate) fn key_id(&self) -> Option<SubjectKeyIdentifier> {
+        self.extension()
+    }
+
+    pub fn issuer_id(&self) -> IssuerId {
+        let mut hash = Context::new(&SHA256);
+        hash.update(&self.subject().to_der().unwrap_or_default());
+        hash.update(self.public_key().bytes());
+        let mut id = [0; 32];
+        id.copy_from_slice(hash.finish().as_ref());
+        IssuerId(id)
+    }
+
+    /// Whether names and key identifiers point at `issuer`. It checks no signature.
+    pub(crate) fn names_issuer(&self, issuer: &Self) -> bool {
+        issuer.answers_to(self.issuer(), self.extension().as_ref())
+    }
+
+    pub(crate) fn answers_to(&self, name: &Name, key: Option<&AuthorityKeyIdentifier>) -> bool {
+        let wanted = key.and_then(|key| key.key_identifier.as_ref());
+        name == self.subject()
+            && wanted.zip(self.key_id()).is_none_or(|(wanted, id)| *wanted == id.0)
+    }
+
+    pub(crate) fn is_self_issued(&self) -> bool {
+        self.names_issuer(self)
+    }
+
+    pub(crate) fn is_version_3(&self) -> bool {
+        self.parsed.tbs_certificate().version() == Version::V3
+    }
+
+    pub fn is_ca(&self) -> bool {
+        self.extension::<BasicConstraints>().is_some_and(|constraints| constraints.ca)
+    }
+
+    pub fn may_sign_handshakes(&self) -> bool {
+        let usage = self.parsed.tbs_certificate().get_extension::<KeyUsage>();
+        usage.is_ok_and(|usage| usage.is_none_or(|(_, usage)| usage.digital_signature()))
+    }
+
+    /// Whether its key may carry a secret or agree on one, and not only sign.
+    pub fn may_protect_secrets(&self) -> bool {
+        let is_rsa = self.public_key().algorithm().is_ok_and(|row| row.name() == "RSA");
+        match self.extension::<KeyUsage>() {
+            // Some CAs set keyEncipherment on curves too, where it means nothing.
+            Some(usage) => {
+                usage.key_agreement()
+                    || is_rsa && (usage.key_encipherment() || usage.data_encipherment())
+            }
+            None => is_rsa,
+        }
+    }
+
+    pub(crate) fn may_sign_crls(&self) -> bool {
+        self.extension::<KeyUsage>().is_none_or(|usage| usage.crl_sign())
+    }
+
+    pub(crate) fn extensions(&self) -> &[Extension] {
+        self.parsed.tbs_certificate().extensions().map_or(&[], Vec::as_slice)
+    }
+
+    /// Whether it may stand above this many intermediates as their root. Version 1 can't say, and
+    /// counts as a CA if it is self-issued.
+    pub(crate) fn may_issue(&self, intermediates: usize) -> bool {
+        let signs_certificates = self.extension::<KeyUsage>().map(|usage| usage.key_cert_sign());
+        match self.extension::<BasicConstraints>() {
+            Some(BasicConstraints { ca, path_len_constraint: limit }) => {
+                ca && signs_certificates != Some(false)
+                    && limit.is_none_or(|limit| intermediates <= limit.into())
+            }
+            None if self.parsed.tbs_certificate().version() == Version::V1 => self.is_self_issued(),
+            None => signs_certificates == Some(true),
+        }
+    }
+
+    pub(crate) fn check_dates(&self, now: SystemTime) -> Result<(), Rejection> {
+        if now > self.not_after() {
+            Err(Rejection::Expired(self.not_after()))
+        } else if now < self.not_before() {
+            Err(Rejection::NotYetValid(self.not_before()))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Whether it may be the leaf at this end of a TLS connection.
+    pub fn check_usage(&self, usage: Usage) -> Result<(), Rejection> {
+        if !self.may_sign_handshakes() {
+            return Err(Rejection::invalid(
+                "its key usage doesn't include digitalSignature; reissue it with that usage",
+            ));
+        }
+        self.has_purpose(&[usage.oid()]).then_some(()).ok_or(Rejection::WrongUsage(usage))
+    }
+
+    /// Whether, as a CA, its extended key usage lets it vouch for this end.
+    pub(crate) fn may_issue_for(&self, usage: Usage) -> bool {
+        self.has_purpose(&[usage.oid(), rfc5280::ANY_EXTENDED_KEY_USAGE])
+    }
+
+    fn has_purpose(&self, any_of: &[ObjectIdentifier]) -> bool {
+        match self.parsed.tbs_certificate().get_extension::<ExtendedKeyUsage>() {
+            Ok(None) => true,
+            Ok(Some((_, purposes))) => purposes.0.iter().any(|purpose| any_of.contains(purpose)),
+            Err(_) => false,
+        }
+    }
+
+    pub(crate) fn extension<'a, T: Decode<'a> + AssociatedOid>(&'a self) -> Option<T> {
+        Some(self.parsed.tbs_certificate().get_extension().ok()??.1)
+    }
+}
+
+/// x509-cert refuses an OID with an arc past 32 bits, as those made from a UUID have. This copy
+/// has each such extension under another unknown OID. Signatures are checked on the original.
+fn with_small_arcs(der: &[u8]) -> Option<Vec<u8>> {
+    let parts = |sequence| Vec::<AnyRef<'_>>::from_der(sequence).ok();
+    let fields: Vec<AnyRef<'_>> = parts(der)?.first()?.decode_as().ok()?;
+    let mut copy = der.to_vec();
+    for extension in parts(fields.last()?.value())? {
+        let oid = extension.decode_as::<Vec<AnyRef<'_>>>().ok()?.first()?.value();
+        if ObjectIdentifier::from_bytes(oid).is_err() {
+            let start = der.element_offset(oid.first()?)?;
+            // 2.25.105.105 and so on. One that kept any of the original could become a known OID.
+            copy[start..][..oid.len()].fill(0x69);
+        }
+    }
+    Some(copy)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use qshield_crypto::algorithm::ED25519;
+
+    use super::*;
+    use crate::Authority;
+
+    #[test]
+    fn an_extension_that_webpki_would_pass_over_gives_no_names() {
+        let validity = || SystemTime::now()..SystemTime::now() + Duration::from_secs(60);
+        let root = Authority::root(&ED25519, "Root", validity()).unwrap();
+        let leaf = root.issue(&["a".parse().unwrap()], Usage::Client, validity()).unwrap();
+        let der = leaf.leaf().der().to_vec();
+        let oid = der.windows(5).position(|bytes| bytes == b"\x06\x03\x55\x1d\x11").unwrap() + 2;
+        for high_bits in 0..8 {
+            let mut changed = der.clone();
+            (0..3).for_each(|index| changed[oid + index] |= (high_bits >> index & 1) << 7);
+            let names = Certificate::from_der(changed.into()).map(|parsed| parsed.names());
+            assert_eq!(names.unwrap_or_default().is_empty(), high_bits != 0);
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! What passes between one handshake and rustls's callbacks.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use qshield_crypto::Algorithm;
+use zeroize::Zeroizing;
+
+use crate::{Error, Failure, Peer};
+
+tokio::task_local! {
+    static NOTES: RefCell<Notes>;
+}
+
+/// What rustls's callbacks learn during one handshake. They are shared between connections and
+/// told nothing of which one they serve, so this travels with the task.
+#[derive(Default)]
+pub(crate) struct Notes {
+    pub(crate) verdict: Option<Result<Peer, Error>>,
+    /// When the client's chain expires, as verified now or as sealed in its ticket.
+    pub(crate) peer_not_after: Option<SystemTime>,
+    pub(crate) presented: Option<Arc<[&'static Algorithm]>>,
+    /// Taken by the key exchange that mixes it in.
+    pub(crate) qkd_key: Option<QkdKey>,
+}
+
+impl Notes {
+    pub(crate) async fn during<T>(self, handshake: impl Future<Output = T>) -> (T, Self) {
+        NOTES
+            .scope(RefCell::new(self), async { (handshake.await, NOTES.with(RefCell::take)) })
+            .await
+    }
+
+    /// As [`Self::during`]. Also says whether a key went in, and fails if one was given and didn't.
+    pub(crate) async fn mixing<T>(
+        qkd_key: Option<QkdKey>,
+        handshake: impl Future<Output = Result<T, Error>>,
+    ) -> (Result<(T, bool), Error>, Self) {
+        let has_key = qkd_key.is_some();
+        let (outcome, notes) = Self { qkd_key, ..Self::default() }.during(handshake).await;
+        let outcome = match (outcome, notes.qkd_key.is_some()) {
+            (Ok(_), true) => Err(Error::new(Failure::Policy, "the QKD key wasn't mixed in")),
+            (Err(error), false) if has_key && error.failure == Failure::Malformed => {
+                let reason = format!("{error}; do the two key managers give the same key?");
+                Err(Error::new(Failure::QkdKey, reason))
+            }
+            (outcome, _) => outcome.map(|finished| (finished, has_key)),
+        };
+        (outcome, notes)
+    }
+
+    /// For a step that runs on another thread.
+    pub(crate) fn lend_to<T>(self, step: impl FnOnce() -> T) -> (T, Self) {
+        NOTES.sync_scope(RefCell::new(self), || (step(), NOTES.with(RefCell::take)))
+    }
+
+    pub(crate) fn with<T>(use_notes: impl FnOnce(&mut Self) -> T) -> Option<T> {
+        NOTES.try_with(|notes| use_notes(&mut notes.borrow_mut())).ok()
+    }
+}
+
+pub type QkdKey = Zeroizing<[u8; 32]>;

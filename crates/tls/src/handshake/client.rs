@@ -1,0 +1,273 @@
+//! The client's end of a handshake.
+
+use std::sync::Arc;
+
+use qshield_crypto::Algorithm;
+use qshield_pki::{Credential, Trust, Usage};
+use rustls::client::{
+    KeyShareSelection, KeyShareSelector, ResolvesClientCert, Resumption, Tls12Resumption,
+};
+use rustls::crypto::SupportedKxGroup;
+use rustls::pki_types::ServerName;
+use rustls::sign::CertifiedKey;
+use rustls::{ClientConfig, ClientConnection, Connection, SignatureScheme};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+
+use super::resumption::Memory;
+use super::verifier::Verifier;
+use super::{credentials, flight};
+use crate::context::Notes;
+use crate::groups::{protocols_from, provider};
+use crate::session::group_of;
+use crate::{
+    Error, Established, Failure, Policy, QkdKey, Session, SetupError, TlsStream, Version, link,
+    list, stream,
+};
+
+pub struct ClientSettings {
+    pub policy: Arc<Policy>,
+    pub trust: Arc<Trust>,
+    pub server_name: ServerName<'static>,
+    /// In order of preference; may be empty.
+    pub credentials: Vec<Credential>,
+    pub resumption: bool,
+    pub alpn: Vec<String>,
+    /// Whether the server is a node of the fleet that sets this client's policy.
+    pub follows_fleet: bool,
+}
+
+/// Connects to one server, and remembers its group and tickets.
+pub struct Client {
+    policy: Arc<Policy>,
+    server_name: ServerName<'static>,
+    config: Arc<ClientConfig>,
+    /// Offers the policy's secondary group alone.
+    secondary: Option<Arc<ClientConfig>>,
+    verifier: Arc<Verifier>,
+    memory: Arc<Memory>,
+    credentials: Arc<ClientCredentials>,
+    for_links: bool,
+}
+
+impl Client {
+    pub fn new(settings: ClientSettings, warnings: &mut Vec<String>) -> Result<Self, SetupError> {
+        Self::build(settings, false, warnings)
+    }
+
+    /// Speaks only the links' protocol, and never resumes.
+    pub fn for_links(
+        settings: ClientSettings,
+        warnings: &mut Vec<String>,
+    ) -> Result<Self, SetupError> {
+        let alpn = vec![link::ALPN.to_owned()];
+        Self::build(ClientSettings { resumption: false, alpn, ..settings }, true, warnings)
+    }
+
+    fn build(
+        settings: ClientSettings,
+        for_links: bool,
+        warnings: &mut Vec<String>,
+    ) -> Result<Self, SetupError> {
+        let ClientSettings {
+            policy,
+            trust,
+            server_name,
+            credentials,
+            resumption,
+            alpn,
+            follows_fleet,
+        } = settings;
+        let verifier = Verifier::new(trust, policy.clone(), Vec::new(), true)?;
+        let verifier = Arc::new(verifier.following_fleet(follows_fleet));
+        let memory = Memory::new(resumption);
+        let credentials = credentials::permitted(credentials, &policy, warnings)?;
+        let credentials =
+            credentials.into_iter().map(|one| (credentials::certified_key(&one), one));
+        let credentials = Arc::new(ClientCredentials(credentials.collect(), memory.clone()));
+
+        let oldest = if for_links { Version::Tls13 } else { policy.min_version() };
+        let offering = |groups: &[&'static Algorithm], oldest, resumption| {
+            let mut config =
+                ClientConfig::builder_with_provider(provider(&policy, groups, for_links))
+                    .with_protocol_versions(protocols_from(oldest))?
+                    .dangerous()
+                    .with_custom_certificate_verifier(verifier.clone())
+                    .with_client_cert_resolver(credentials.clone());
+            config.alpn_protocols = alpn.iter().map(|name| name.clone().into_bytes()).collect();
+            config.kx_selector = &RememberedShare;
+            config.resumption = resumption;
+            Ok::<_, SetupError>(Arc::new(config))
+        };
+        let remembering =
+            Resumption::store(memory.clone()).tls12_resumption(Tls12Resumption::Disabled);
+        let config = offering(policy.key_exchange(), oldest, remembering)?;
+        // With no ticket, which would make its hello large again.
+        let alone = |group| offering(&[group], Version::Tls13, Resumption::disabled());
+        let secondary = policy.secondary_key_exchange().map(alone).transpose()?;
+        Ok(Self {
+            policy,
+            server_name,
+            config,
+            secondary,
+            verifier,
+            memory,
+            credentials,
+            for_links,
+        })
+    }
+
+    pub fn policy(&self) -> &Arc<Policy> {
+        &self.policy
+    }
+
+    /// The credentials in use, in order of preference.
+    pub fn credentials(&self) -> impl Iterator<Item = &Credential> {
+        self.credentials.0.iter().map(|(_, credential)| credential)
+    }
+
+    /// The most bytes that it sends at once: its hello, or its certificates.
+    pub fn flight_len(&self) -> usize {
+        let share = self.policy.key_exchange().first().and_then(|group| group.public_key_len());
+        self.credentials().map(flight::of_client).fold(share.unwrap_or(0), Ord::max)
+    }
+
+    pub fn server_name(&self) -> &ServerName<'static> {
+        &self.server_name
+    }
+
+    pub async fn connect<IO: AsyncRead + AsyncWrite + Unpin>(
+        &self,
+        io: IO,
+    ) -> Result<TlsStream<IO>, Error> {
+        self.handshake(&self.config, &self.server_name, io, None).await
+    }
+
+    /// For after a stall. It offers only the policy's secondary group, if there is one.
+    pub async fn connect_secondary<IO: AsyncRead + AsyncWrite + Unpin>(
+        &self,
+        io: IO,
+    ) -> Result<TlsStream<IO>, Error> {
+        self.handshake(self.secondary.as_ref().unwrap_or(&self.config), &self.server_name, io, None)
+            .await
+    }
+
+    /// For a link's later sessions, which keep the name that it was dialled by.
+    pub async fn connect_to<IO: AsyncRead + AsyncWrite + Unpin>(
+        &self,
+        name: &ServerName<'static>,
+        io: IO,
+        qkd_key: Option<QkdKey>,
+    ) -> Result<TlsStream<IO>, Error> {
+        self.handshake(&self.config, name, io, qkd_key).await
+    }
+
+    async fn handshake<IO: AsyncRead + AsyncWrite + Unpin>(
+        &self,
+        config: &Arc<ClientConfig>,
+        name: &ServerName<'static>,
+        mut io: IO,
+        qkd_key: Option<QkdKey>,
+    ) -> Result<TlsStream<IO>, Error> {
+        let connection =
+            Box::new(Connection::from(ClientConnection::new(config.clone(), name.clone())?));
+        let is_slow = self.credentials().any(credentials::signs_slowly);
+        let (outcome, notes) =
+            Notes::mixing(qkd_key, stream::handshake(&mut io, connection, is_slow)).await;
+        let verified = notes.verdict.transpose()?;
+        let ((connection, retried), has_qkd_key) = outcome.map_err(|error| self.explain(error))?;
+        let mut session =
+            Session { has_qkd_key, ..Session::of(&connection, Usage::Client, retried)? };
+        if self.for_links && connection.alpn_protocol().is_none() {
+            let reason = "the server doesn't speak links; run qshield serve --link there";
+            return Err(Error::new(Failure::Policy, reason));
+        }
+
+        // A resumed handshake verifies nothing, so the ticket's chain is judged here.
+        let shown = connection.peer_certificates().and_then(<[_]>::split_first);
+        let verify = || self.verifier.verify(shown, Some(name), session.established);
+        let peer = verified.map_or_else(verify, Ok)?;
+        self.memory.expire_tickets_by(peer.lineage.not_after);
+        if !session.resumed {
+            self.memory.set_presented(notes.presented.clone());
+        }
+        session.our_chain = if session.resumed { self.memory.presented() } else { notes.presented };
+        session.peer = Some(Box::new(peer));
+        session.server_name = Some(name.to_str().into());
+        session.check_against(&self.policy)?;
+
+        let mut stream = TlsStream::new(io, connection, session);
+        stream.flush().await?;
+        Ok(stream)
+    }
+
+    /// Whether these settings would have accepted a server at the time that the connection was
+    /// made: under `name` if one is given, else under the name that it was dialled by.
+    pub fn recheck(
+        &self,
+        stream: &dyn Established,
+        name: Option<&ServerName<'_>>,
+    ) -> Result<(), Error> {
+        let session = stream.session();
+        self.verifier.refuse_if_revoked(session, Usage::Server)?;
+        session.check_against(&self.policy)?;
+        let dialled =
+            session.server_name.as_deref().and_then(|name| ServerName::try_from(name).ok());
+        let name = name.or(dialled.as_ref()).unwrap_or(&self.server_name);
+        self.verifier.verify(stream.peer_chain().split_first(), Some(name), session.established)?;
+        Ok(())
+    }
+
+    fn explain(&self, mut error: Error) -> Error {
+        if matches!(error.failure, Failure::PeerRefused | Failure::Policy) {
+            let (name, groups) = (self.policy.name(), list(self.policy.key_exchange()));
+            let version = self.policy.min_version();
+            error.reason += &format!(" (policy {name} offers {groups}, from {version})");
+        }
+        error
+    }
+}
+
+#[derive(Debug)]
+struct ClientCredentials(Vec<(Arc<CertifiedKey>, Credential)>, Arc<Memory>);
+
+impl ResolvesClientCert for ClientCredentials {
+    fn resolve(
+        &self,
+        _issuers: &[&[u8]],
+        schemes: &[SignatureScheme],
+    ) -> Option<Arc<CertifiedKey>> {
+        let (key, credential) =
+            self.0.iter().find(|(key, _)| key.key.choose_scheme(schemes).is_some())?;
+        Notes::with(|notes| notes.presented = Some(credential.algorithms().clone()));
+        self.1.expire_tickets_by(credential.not_after());
+        Some(key.clone())
+    }
+
+    fn has_certs(&self) -> bool {
+        !self.0.is_empty()
+    }
+}
+
+/// Sends a share for the group that the server chose last time.
+#[derive(Debug)]
+struct RememberedShare;
+
+impl KeyShareSelector for RememberedShare {
+    fn select_key_shares(
+        &self,
+        remembered: Option<usize>,
+        groups: &[&'static dyn SupportedKxGroup],
+    ) -> KeyShareSelection {
+        let classical = |group: &&dyn SupportedKxGroup| {
+            group_of(group.name()).is_some_and(|one| !one.is_quantum_safe())
+        };
+        let first = KeyShareSelection::new().with(0);
+        match remembered.or_else(|| groups.iter().position(classical)) {
+            // Servers tend to take a share that is there. Keeping the best one on offer lets a
+            // server that has learnt it move up.
+            Some(index) if groups.get(index).is_some_and(classical) => first.with(index),
+            Some(index) => KeyShareSelection::new().with(index),
+            None => first,
+        }
+    }
+}

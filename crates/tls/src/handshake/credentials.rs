@@ -1,0 +1,89 @@
+//! Our own certificates, as rustls uses them.
+
+use std::sync::Arc;
+
+use qshield_pki::Credential;
+use rustls::sign::{CertifiedKey, Signer, SigningKey};
+use rustls::{SignatureAlgorithm, SignatureScheme};
+
+use crate::policy::SLH_DSA;
+use crate::policy::offer::tls12_kind;
+use crate::{Policy, SetupError};
+
+/// Keeps the credentials that the policy permits, and warns of each that it doesn't. They may stay
+/// configured, so that tightening a policy takes no other change.
+pub(crate) fn permitted(
+    credentials: Vec<Credential>,
+    policy: &Policy,
+    warnings: &mut Vec<String>,
+) -> Result<Vec<Credential>, SetupError> {
+    let mut kept = Vec::new();
+    let mut forbidden = Vec::new();
+    for credential in credentials {
+        match policy.forbidden_in(credential.algorithms()) {
+            None => kept.push(credential),
+            Some(algorithm) => forbidden.push(format!(
+                "{}: the chain uses {algorithm}, which policy {} forbids",
+                credential.origin(),
+                policy.name()
+            )),
+        }
+    }
+    if kept.is_empty() && !forbidden.is_empty() {
+        return Err(SetupError(format!(
+            "{}; give a chain made only of {}, or choose another policy",
+            forbidden.join("; "),
+            policy.signature_names()
+        )));
+    }
+    for credential in kept.iter().filter(|one| signs_slowly(one)) {
+        let name = credential.key().algorithm().name();
+        warnings.extend(name.strip_suffix('s').map(|set| {
+            format!(
+                "{}: {name} takes a core for long at each handshake; use {set}f for a leaf",
+                credential.origin()
+            )
+        }));
+    }
+    warnings.extend(forbidden.into_iter().map(|problem| format!("{problem}; it won't be used")));
+    Ok(kept)
+}
+
+/// SLH-DSA takes from milliseconds to seconds.
+pub(crate) fn signs_slowly(credential: &Credential) -> bool {
+    SLH_DSA.contains(&credential.key().algorithm())
+}
+
+pub(crate) fn certified_key(credential: &Credential) -> Arc<CertifiedKey> {
+    let chain = credential.chain().iter().map(|certificate| certificate.der().clone()).collect();
+    Arc::new(CertifiedKey::new(chain, Arc::new(Key(credential.key().clone()))))
+}
+
+#[derive(Debug)]
+struct Key(Arc<qshield_crypto::SigningKey>);
+
+impl SigningKey for Key {
+    fn choose_scheme(&self, offered: &[SignatureScheme]) -> Option<Box<dyn Signer>> {
+        let mut ours = self.0.algorithm().tls_codes().iter().copied().map(SignatureScheme::from);
+        let scheme = ours.find(|scheme| offered.contains(scheme))?;
+        Some(Box::new(KeyAndScheme(self.0.clone(), scheme)))
+    }
+
+    fn algorithm(&self) -> SignatureAlgorithm {
+        tls12_kind(self.0.algorithm())
+    }
+}
+
+#[derive(Debug)]
+struct KeyAndScheme(Arc<qshield_crypto::SigningKey>, SignatureScheme);
+
+impl Signer for KeyAndScheme {
+    fn sign(&self, message: &[u8]) -> Result<Vec<u8>, rustls::Error> {
+        let signature = self.0.sign_tls(self.1.into(), message);
+        signature.map_err(|error| rustls::Error::General(error.to_string()))
+    }
+
+    fn scheme(&self) -> SignatureScheme {
+        self.1
+    }
+}

@@ -1,0 +1,116 @@
+//! Unverified TLS 1.3 handshakes, for the scanner alone.
+
+use std::io::{Read, Write};
+use std::sync::{Arc, OnceLock};
+
+use qshield_crypto::algorithm::{self, Algorithm, Purpose};
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::{
+    ClientConfig, ClientConnection, Connection, DigitallySignedStruct, Error, SignatureScheme,
+};
+use tokio::io::{AsyncRead, AsyncWrite};
+
+use crate::Policy;
+use crate::groups::provider;
+use crate::stream::{Polled, pending_if_blocked, poll_send};
+
+/// Keeps the chain, and verifies nothing.
+#[derive(Debug)]
+struct Collector {
+    takes_post_quantum: bool,
+    /// Otherwise it fails the handshake at the chain.
+    finishes: bool,
+    chain: OnceLock<Vec<Vec<u8>>>,
+}
+
+/// Gives the chain, leaf first and unverified. `group` must be one that qshield implements.
+pub async fn peek_at_chain(
+    io: impl AsyncRead + AsyncWrite + Unpin,
+    name: ServerName<'static>,
+    group: &'static Algorithm,
+    takes_post_quantum: bool,
+) -> Option<Vec<Vec<u8>>> {
+    let collector =
+        Arc::new(Collector { takes_post_quantum, finishes: false, chain: OnceLock::new() });
+    exchange(io, name, group, collector.clone(), b"").await;
+    collector.chain.get().cloned()
+}
+
+/// Gives the first byte of an unverified server's answer, so `request` must hold no secret.
+pub async fn peek_at_answer(
+    io: impl AsyncRead + AsyncWrite + Unpin,
+    name: ServerName<'static>,
+    group: &'static Algorithm,
+    request: &[u8],
+) -> Option<u8> {
+    let collector = Collector { takes_post_quantum: true, finishes: true, chain: OnceLock::new() };
+    exchange(io, name, group, Arc::new(collector), request).await
+}
+
+async fn exchange(
+    mut io: impl AsyncRead + AsyncWrite + Unpin,
+    name: ServerName<'static>,
+    group: &'static Algorithm,
+    collector: Arc<Collector>,
+    request: &[u8],
+) -> Option<u8> {
+    let config = ClientConfig::builder_with_provider(provider(&Policy::default(), &[group], false))
+        .with_protocol_versions(&[&rustls::version::TLS13])
+        .ok()?
+        .dangerous()
+        .with_custom_certificate_verifier(collector)
+        .with_no_client_auth();
+    let mut connection: Connection = ClientConnection::new(Arc::new(config), name).ok()?.into();
+    connection.writer().write_all(request).ok()?;
+    let mut answer = [0];
+    while connection.reader().read_exact(&mut answer).is_err() {
+        std::future::poll_fn(|cx| poll_send(&mut io, &mut connection, cx)).await.ok()?;
+        let read = std::future::poll_fn(|cx| {
+            pending_if_blocked(connection.read_tls(&mut Polled { io: &mut io, cx }))
+        });
+        read.await.ok().filter(|count| *count > 0)?;
+        connection.process_new_packets().ok()?;
+    }
+    Some(answer[0])
+}
+
+impl ServerCertVerifier for Collector {
+    fn verify_server_cert(
+        &self,
+        leaf: &CertificateDer<'_>,
+        others: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        let _ = self
+            .chain
+            .set([leaf].into_iter().chain(others).take(16).map(|der| der.to_vec()).collect());
+        self.finishes.then(ServerCertVerified::assertion).ok_or(Error::HandshakeNotComplete)
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer<'_>,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        Err(Error::HandshakeNotComplete)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer<'_>,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        Ok(HandshakeSignatureValid::assertion())
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        let signatures = algorithm::all().filter(|row| row.purpose() == Purpose::Signature);
+        let taken = signatures.filter(|row| self.takes_post_quantum || !row.is_quantum_safe());
+        taken.flat_map(Algorithm::tls_codes).map(|code| SignatureScheme::from(*code)).collect()
+    }
+}

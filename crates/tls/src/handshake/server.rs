@@ -1,0 +1,273 @@
+//! The server's end of a handshake.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use qshield_pki::{Credential, Trust, Usage};
+use rustls::pki_types::ServerName;
+use rustls::server::NoServerSessionStorage;
+use rustls::sign::SingleCertAndKey;
+use rustls::{AlertDescription, Connection, ServerConfig};
+use tokio::io::{AsyncRead, AsyncWrite};
+
+use super::hello::send_queued_alert;
+use super::resumption::Tickets;
+use super::verifier::Verifier;
+use super::{credentials, flight};
+use crate::context::Notes;
+use crate::groups::{protocols_from, provider};
+use crate::offload::{SERVER_PATIENCE, run_step};
+use crate::policy::offer::Choice;
+use crate::{
+    AllowedName, Error, Established, Failure, Hello, Offer, Peer, Policy, QkdKey, Session,
+    SetupError, TlsStream, Version, link, list, stream,
+};
+
+pub struct ServerSettings {
+    pub policy: Arc<Policy>,
+    /// In order of preference.
+    pub credentials: Vec<Credential>,
+    pub client_auth: Option<ClientAuth>,
+    pub resumption: bool,
+    pub alpn: Vec<String>,
+}
+
+/// Which clients a server admits.
+pub struct ClientAuth {
+    pub trust: Arc<Trust>,
+    /// Empty admits every client that `trust` does.
+    pub allow: Vec<AllowedName>,
+    /// If not, a client may show none. One that it does show must still be good.
+    pub required: bool,
+}
+
+/// Accepts connections under one policy, set of certificates and trust.
+pub struct Server {
+    policy: Arc<Policy>,
+    chains: Vec<Chain>,
+    verifier: Option<Arc<Verifier>>,
+}
+
+/// rustls ranks groups by its own lights, so each config offers one group and one chain, and
+/// the choice among them is ours.
+struct Chain {
+    credential: Credential,
+    not_after: SystemTime,
+    configs: Vec<Configured>,
+}
+
+type Configured = (Choice, Arc<ServerConfig>);
+
+impl Server {
+    pub fn new(settings: ServerSettings, warnings: &mut Vec<String>) -> Result<Self, SetupError> {
+        Self::build(settings, false, warnings)
+    }
+
+    /// Speaks only the links' protocol, never resumes, and admits no client without a certificate.
+    pub fn for_links(
+        policy: Arc<Policy>,
+        credentials: Vec<Credential>,
+        trust: Arc<Trust>,
+        allow: Vec<AllowedName>,
+    ) -> Result<Self, SetupError> {
+        let client_auth = Some(ClientAuth { trust, allow, required: true });
+        let alpn = vec![link::ALPN.to_owned()];
+        let settings = ServerSettings { policy, credentials, client_auth, resumption: false, alpn };
+        Self::build(settings, true, &mut Vec::new())
+    }
+
+    fn build(
+        settings: ServerSettings,
+        for_links: bool,
+        warnings: &mut Vec<String>,
+    ) -> Result<Self, SetupError> {
+        let ServerSettings { policy, credentials, client_auth, resumption, alpn } = settings;
+        let verifier = client_auth
+            .map(|auth| Verifier::new(auth.trust, policy.clone(), auth.allow, auth.required));
+        let verifier = verifier.transpose()?.map(Arc::new);
+        let credentials = credentials::permitted(credentials, &policy, warnings)?;
+
+        let mut chains = Vec::new();
+        for credential in credentials {
+            let key = Arc::new(SingleCertAndKey::from(credentials::certified_key(&credential)));
+            // Keys of the chain's own, so that a resumed session is known to stem from this chain.
+            let tickets = resumption.then(Tickets::new).transpose()?;
+            let mut configs = Vec::new();
+            for choice in choices(&policy).filter(|one| !for_links || one.version == Version::Tls13)
+            {
+                // With TLS 1.3 on as well, a TLS 1.2 hello gets the mark that exposes a downgrade.
+                let builder = ServerConfig::builder_with_provider(provider(
+                    &policy,
+                    &[choice.group],
+                    for_links,
+                ))
+                .with_protocol_versions(protocols_from(choice.version))?;
+                let mut config = match &verifier {
+                    Some(verifier) => builder.with_client_cert_verifier(verifier.clone()),
+                    None => builder.with_no_client_auth(),
+                }
+                .with_cert_resolver(key.clone());
+                config.alpn_protocols = alpn.iter().map(|name| name.clone().into_bytes()).collect();
+                config.session_storage = Arc::new(NoServerSessionStorage {});
+                config.send_tls13_tickets = 0;
+                // Resuming TLS 1.2 would skip the key exchange.
+                if let (Some(tickets), Version::Tls13) = (&tickets, choice.version) {
+                    config.ticketer = tickets.clone();
+                    config.send_tls13_tickets = 1;
+                }
+                configs.push((choice, Arc::new(config)));
+            }
+            chains.push(Chain { not_after: credential.not_after(), credential, configs });
+        }
+        Ok(Self { policy, chains, verifier })
+    }
+
+    pub fn policy(&self) -> &Arc<Policy> {
+        &self.policy
+    }
+
+    /// Absent where clients aren't asked for a certificate.
+    pub fn verifier(&self) -> Option<&Verifier> {
+        self.verifier.as_deref()
+    }
+
+    /// The credentials in use, in order of preference.
+    pub fn credentials(&self) -> impl Iterator<Item = &Credential> {
+        self.chains.iter().map(|chain| &chain.credential)
+    }
+
+    /// The bytes that a full handshake would answer this hello with.
+    pub fn flight_len(&self, offer: &Offer) -> usize {
+        let chosen = self.choose(offer, SystemTime::now());
+        chosen.map_or(0, |(chain, (choice, _))| flight::of_server(&chain.credential, choice.group))
+    }
+
+    /// The most, over its chains, for a client that takes the preferred group.
+    pub fn largest_flight_len(&self) -> usize {
+        let group = self.policy.key_exchange().first();
+        self.credentials().filter_map(|one| Some(flight::of_server(one, group?))).max().unwrap_or(0)
+    }
+
+    pub async fn accept<IO: AsyncRead + AsyncWrite + Unpin>(
+        &self,
+        hello: Hello<IO>,
+    ) -> Result<TlsStream<IO>, Error> {
+        self.accept_with(hello, None).await
+    }
+
+    /// For a link's later sessions.
+    pub async fn accept_with<IO: AsyncRead + AsyncWrite + Unpin>(
+        &self,
+        hello: Hello<IO>,
+        qkd_key: Option<QkdKey>,
+    ) -> Result<TlsStream<IO>, Error> {
+        let (chain, (_, config)) = match self.choose(&hello.offer, SystemTime::now()) {
+            Ok(chosen) => chosen,
+            Err(error) => {
+                let speaks = |version: Version| hello.offer.versions.contains(&version.code());
+                let alert = if speaks(Version::Tls13) || speaks(self.policy.min_version()) {
+                    AlertDescription::HandshakeFailure
+                } else {
+                    AlertDescription::ProtocolVersion
+                };
+                hello.refuse(alert).await;
+                return Err(error);
+            }
+        };
+
+        let Hello { mut io, accepted, offer } = hello;
+        let (config, is_slow) = (config.clone(), credentials::signs_slowly(&chain.credential));
+        let handshake = async {
+            let begin =
+                || accepted.into_connection(config).map(|one| Box::new(Connection::from(one)));
+            let (error, alert) = match run_step(is_slow, SERVER_PATIENCE, begin).await? {
+                Ok(connection) => return stream::handshake(&mut io, connection, is_slow).await,
+                Err(failure) => failure,
+            };
+            send_queued_alert(&mut io, alert).await;
+            Err(Error::from(error))
+        };
+        let (outcome, notes) = Notes::mixing(qkd_key, pin!(handshake)).await;
+        let verified = notes.verdict.transpose()?;
+        let ((connection, retried), has_qkd_key) = outcome?;
+
+        let mut session =
+            Session { has_qkd_key, ..Session::of(&connection, Usage::Server, retried)? };
+        session.server_name.clone_from(&offer.server_name);
+        session.our_chain = Some(chain.credential.algorithms().clone());
+        if let Some(verifier) = &self.verifier {
+            // A resumed handshake verifies nothing, so the ticket's chain is judged here.
+            let shown = connection.peer_certificates().and_then(<[_]>::split_first);
+            let peer = match verified {
+                Some(peer) => Some(peer),
+                None => verifier.verify_client(shown, session.established)?,
+            };
+            session.peer = peer.map(Box::new);
+        }
+        Ok(TlsStream::new(io, connection, session))
+    }
+
+    /// Whom these settings would have admitted the connection as, at the time that it was made.
+    /// Revocation goes by the present.
+    pub fn recheck(&self, stream: &dyn Established) -> Result<Option<Peer>, Error> {
+        let session = stream.session();
+        self.verifier()
+            .map_or(Ok(()), |verifier| verifier.refuse_if_revoked(session, Usage::Client))?;
+        let shown = stream.peer_chain().split_first();
+        let peer =
+            self.verifier().map(|verifier| verifier.verify_client(shown, session.established));
+        let peer = peer.transpose()?.flatten();
+        session.check_against(&self.policy).map(|()| peer)
+    }
+
+    fn choose(&self, offer: &Offer, now: SystemTime) -> Result<(&Chain, &Configured), Error> {
+        let refuse = |problem: String| Error::new(Failure::Policy, problem);
+        let choice = offer.choose(&self.policy).map_err(|lack| {
+            let advice = match offer.admitted_by() {
+                none if none.is_empty() => "no built-in policy would admit it".to_owned(),
+                names => format!("policy {} would admit it", names.join(" or ")),
+            };
+            refuse(format!("policy {} {lack}; {advice}", self.policy.name()))
+        })?;
+
+        // A name that no chain has is answered like no name: the client may not check it.
+        let name = offer.server_name().filter(|_| self.chains.len() > 1);
+        let name = name.and_then(|name| ServerName::try_from(name).ok());
+        let has_name = |chain: &&Chain| {
+            name.as_ref().is_some_and(|name| chain.credential.leaf().is_valid_for(name))
+        };
+        let mut candidates: Vec<&Chain> = self.chains.iter().filter(has_name).collect();
+        if candidates.is_empty() {
+            candidates.extend(&self.chains);
+        }
+
+        let key = |chain: &Chain| chain.credential.key().algorithm();
+        let mut verifiable = candidates
+            .iter()
+            .filter(|chain| offer.can_verify(key(chain), &self.policy, choice.version));
+        let Some(chain) = verifiable.clone().find(|chain| now <= chain.not_after) else {
+            return Err(refuse(match verifiable.next() {
+                Some(expired) => format!("{} has expired; renew it", expired.credential.origin()),
+                None => format!(
+                    "the certificates here are {}, and the client offered {} over {}; add one that it can verify",
+                    list(candidates.iter().map(|chain| key(chain))),
+                    list(offer.signature_names()),
+                    choice.version
+                ),
+            }));
+        };
+        let config = chain.configs.iter().find(|(configured, _)| *configured == choice);
+        config
+            .map(|config| (*chain, config))
+            .ok_or_else(|| refuse(format!("can't use {}", choice.group)))
+    }
+}
+
+fn choices(policy: &Policy) -> impl Iterator<Item = Choice> {
+    policy.key_exchange().iter().flat_map(|&group| {
+        let tls12 = policy.min_version() == Version::Tls12 && !group.is_quantum_safe();
+        let versions = [Some(Version::Tls13), tls12.then_some(Version::Tls12)];
+        versions.into_iter().flatten().map(move |version| Choice { version, group })
+    })
+}

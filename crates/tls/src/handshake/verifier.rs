@@ -1,0 +1,343 @@
+//! Deciding whether a peer's certificate admits it.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use qshield_crypto::algorithm::{self, Algorithm, Family, Purpose};
+use qshield_pki::{Certificate, Rejection, Trust, Usage};
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::crypto::{self, WebPkiSupportedAlgorithms};
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
+use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, SignatureScheme};
+
+use crate::context::Notes;
+use crate::policy::offer::FOLLOWS_FLEET;
+use crate::{AllowedName, Error, Failure, Peer, Policy, Session, SetupError, list};
+
+/// The names of the CAs only help a client pick a certificate, so a long list isn't sent.
+const MAX_HINT_BYTES: usize = 8 << 10;
+
+/// Judges the peers of one route or upstream.
+#[derive(Debug)]
+pub struct Verifier {
+    trust: Arc<Trust>,
+    policy: Arc<Policy>,
+    /// Empty admits every client of the CA.
+    allow: Vec<AllowedName>,
+    required: bool,
+    follows_fleet: bool,
+    hints: Vec<DistinguishedName>,
+    algorithms: WebPkiSupportedAlgorithms,
+}
+
+/// An [`Error`], and the form of it from which rustls picks an alert.
+pub(crate) struct Refusal(Error, CertificateError);
+
+impl Verifier {
+    pub(crate) fn new(
+        trust: Arc<Trust>,
+        policy: Arc<Policy>,
+        allow: Vec<AllowedName>,
+        required: bool,
+    ) -> Result<Self, SetupError> {
+        if !trust.has_permitted_root(&|algorithm| policy.permits_signature(algorithm)) {
+            return Err(SetupError(format!(
+                "{}: policy {} forbids every CA in it, so no peer could connect; trust a CA that uses {}",
+                trust.origin(),
+                policy.name(),
+                policy.signature_names()
+            )));
+        }
+        let subjects = trust.anchors().iter().map(|anchor| anchor.subject.as_ref());
+        let hints = if subjects.clone().map(<[u8]>::len).sum::<usize>() <= MAX_HINT_BYTES {
+            subjects.map(DistinguishedName::in_sequence).collect()
+        } else {
+            Vec::new()
+        };
+        let algorithms = crypto::aws_lc_rs::default_provider().signature_verification_algorithms;
+        Ok(Self { trust, policy, allow, required, follows_fleet: false, hints, algorithms })
+    }
+
+    pub(crate) fn following_fleet(self, follows_fleet: bool) -> Self {
+        Self { follows_fleet, ..self }
+    }
+
+    /// Verifies a server's chain for `server_name`, or a client's if there is none.
+    pub(crate) fn verify(
+        &self,
+        chain: Option<(&CertificateDer<'_>, &[CertificateDer<'_>])>,
+        server_name: Option<&ServerName<'_>>,
+        now: SystemTime,
+    ) -> Result<Peer, Refusal> {
+        let Some((leaf, intermediates)) = chain else {
+            return Err(Refusal(
+                rustls::Error::NoCertificatesPresented.into(),
+                CertificateError::BadEncoding,
+            ));
+        };
+        let usage = if server_name.is_some() { Usage::Server } else { Usage::Client };
+        let permitted = |algorithm: &Algorithm| self.policy.permits_signature(algorithm);
+        let verified = self
+            .trust
+            .verify(leaf, intermediates, usage, &permitted, now)
+            .and_then(|verified| {
+                self.trust.check_standing(&verified.lineage, SystemTime::now()).map(|()| verified)
+            })
+            .map_err(|rejection| self.refusal(usage, &rejection))?;
+        Ok(Peer {
+            identity: match server_name {
+                Some(name) => server_identity(&verified.leaf, name)?,
+                None => self.client_identity(&verified.leaf)?,
+            },
+            common_name: verified.leaf.common_name(),
+            claims: verified.leaf.claims(),
+            lineage: verified.lineage,
+        })
+    }
+
+    pub(crate) fn verify_client(
+        &self,
+        chain: Option<(&CertificateDer<'_>, &[CertificateDer<'_>])>,
+        now: SystemTime,
+    ) -> Result<Option<Peer>, Refusal> {
+        (self.required || chain.is_some()).then(|| self.verify(chain, None, now)).transpose()
+    }
+
+    /// For a live connection, before all else: a chain that is forbidden too mustn't get a drain.
+    pub(crate) fn refuse_if_revoked(&self, session: &Session, usage: Usage) -> Result<(), Error> {
+        match session
+            .peer
+            .as_ref()
+            .map(|peer| self.trust.check_standing(&peer.lineage, SystemTime::now()))
+        {
+            Some(Err(why @ Rejection::Revoked(..))) => Err(self.refusal(usage, &why).0),
+            _ => Ok(()),
+        }
+    }
+
+    /// Admits a client that shows its chain outside the handshake, and signs `message` with it.
+    pub fn verify_proof(
+        &self,
+        chain: &[Certificate],
+        message: &[u8],
+        signature: &[u8],
+        now: SystemTime,
+    ) -> Result<Peer, Error> {
+        let encoded: Vec<_> = chain.iter().map(|one| one.der().clone()).collect();
+        let peer = self.verify(encoded.split_first(), None, now)?;
+        let signed = chain.first().map(|leaf| leaf.public_key().verify(message, signature));
+        let signed = signed.unwrap_or(Err(Rejection::BadSignature));
+        signed.map(|()| peer).map_err(|why| self.refusal(Usage::Client, &why).0)
+    }
+
+    /// Whether a client that was verified earlier, perhaps by another gateway, is admitted here.
+    /// Its chain must be in date `at` that time, and not revoked `now`.
+    pub fn readmit(&self, peer: &Peer, at: SystemTime, now: SystemTime) -> Result<(), Error> {
+        let lineage = &peer.lineage;
+        self.trust
+            .check_standing(lineage, now)
+            .and_then(|()| match self.policy.forbidden_in(&lineage.algorithms) {
+                Some(link) => Err(Rejection::Forbidden(link)),
+                None if at > lineage.not_after => Err(Rejection::Expired(lineage.not_after)),
+                None => Ok(()),
+            })
+            .map_err(|why| self.refusal(Usage::Client, &why).0)?;
+        // A common name has a prefix, and matches no pattern but the one for anyone.
+        let matches = |allowed: &AllowedName| {
+            allowed.admits_anyone()
+                || (!peer.identity.starts_with("CN=") && allowed.matches(&peer.identity))
+        };
+        if self.allow.is_empty() || self.allow.iter().any(matches) {
+            return Ok(());
+        }
+        Err(Error::new(Failure::NotAllowed, format!("{} isn't on the allow list", peer.identity)))
+    }
+
+    fn client_identity(&self, leaf: &Certificate) -> Result<String, Refusal> {
+        let names = leaf.names();
+        let listed =
+            names.iter().find(|name| self.allow.iter().any(|allowed| allowed.matches(name)));
+        if let Some(name) = listed {
+            Ok(name.clone())
+        } else if self.allow.is_empty() || self.allow.iter().any(AllowedName::admits_anyone) {
+            // The prefix keeps a common name from passing for a verified DNS or URI name.
+            let common_name = || format!("CN={}", leaf.common_name().unwrap_or_default());
+            Ok(names.into_iter().next().unwrap_or_else(common_name))
+        } else {
+            let reason = format!(
+                "the client \"{}\" is trusted, but its DNS and URI names ({}) aren't on the allow list",
+                leaf.subject(),
+                list(names)
+            );
+            let alert = CertificateError::ApplicationVerificationFailure;
+            Err(Refusal(Error::new(Failure::NotAllowed, reason), alert))
+        }
+    }
+
+    fn refusal(&self, usage: Usage, rejection: &Rejection) -> Refusal {
+        let alert = match rejection {
+            Rejection::Expired(_) | Rejection::NotYetValid(_) => CertificateError::Expired,
+            Rejection::UnknownIssuer(_) => CertificateError::UnknownIssuer,
+            Rejection::Revoked(..) => CertificateError::Revoked,
+            Rejection::NoCrl(_) | Rejection::NoCrlInScope(_) | Rejection::StaleCrl(..) => {
+                CertificateError::UnknownRevocationStatus
+            }
+            Rejection::BadSignature | Rejection::BadHalf(_) => CertificateError::BadSignature,
+            Rejection::WrongUsage(_) => CertificateError::InvalidPurpose,
+            _ => CertificateError::BadEncoding,
+        };
+        let reason = match rejection {
+            Rejection::Forbidden(link) => {
+                format!(
+                    "the {usage}'s chain uses {link}, which policy {} forbids",
+                    self.policy.name()
+                )
+            }
+            _ => format!("refused the {usage}: {rejection}"),
+        };
+        let failure = match rejection {
+            Rejection::Revoked(..) => Failure::Revoked,
+            Rejection::BadHalf(_) => Failure::CompositeHalf,
+            _ => Failure::Certificate,
+        };
+        Refusal(Error::new(failure, reason), alert)
+    }
+
+    /// rustls goes first. It knows neither SLH-DSA nor composites, and says little of a failure.
+    fn verify_transcript(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        crypto::verify_tls13_signature(message, certificate, signed, &self.algorithms).or_else(
+            |error| {
+                let leaf = Certificate::from_der(certificate.clone().into_owned());
+                let key = leaf.map_err(|_| error.clone())?.public_key();
+                let scheme = algorithm::by_tls_code(Purpose::Signature, signed.scheme.into());
+                let (failure, reason) = match key.algorithm() {
+                    Ok(own) if own.is_quantum_safe() && scheme == Some(own) => {
+                        match key.verify(message, signed.signature()) {
+                            Ok(()) => return Ok(HandshakeSignatureValid::assertion()),
+                            Err(why @ Rejection::BadHalf(_)) => {
+                                (Failure::CompositeHalf, why.to_string())
+                            }
+                            Err(why) => (Failure::Certificate, why.to_string()),
+                        }
+                    }
+                    Ok(own) if own.family() == Family::Hybrid => (
+                        Failure::CompositeHalf,
+                        format!("its key is {own}, which never passes on one half"),
+                    ),
+                    _ => return Err(error),
+                };
+                let refusal =
+                    Error::new(failure, format!("refused the peer's handshake: {reason}"));
+                Notes::with(|notes| notes.verdict = Some(Err(refusal)));
+                Err(CertificateError::BadSignature.into())
+            },
+        )
+    }
+
+    fn verify_in_handshake(
+        &self,
+        chain: (&CertificateDer<'_>, &[CertificateDer<'_>]),
+        server_name: Option<&ServerName<'_>>,
+    ) -> Result<(), rustls::Error> {
+        let (verdict, outcome) = match self.verify(Some(chain), server_name, SystemTime::now()) {
+            Ok(peer) => (Ok(peer), Ok(())),
+            Err(Refusal(error, alert)) => (Err(error), Err(alert.into())),
+        };
+        Notes::with(|notes| {
+            notes.peer_not_after = verdict.as_ref().ok().map(|peer| peer.lineage.not_after);
+            notes.verdict = Some(verdict);
+        });
+        outcome
+    }
+}
+
+fn server_identity(leaf: &Certificate, name: &ServerName<'_>) -> Result<String, Refusal> {
+    if leaf.is_valid_for(name) {
+        return Ok(name.to_str().into_owned());
+    }
+    let reason = format!(
+        "the server's certificate isn't for {}; its names are {}; set the server name to one of them",
+        name.to_str(),
+        list(leaf.names())
+    );
+    Err(Refusal(Error::new(Failure::Certificate, reason), CertificateError::NotValidForName))
+}
+
+/// rustls's two verifier traits share these methods.
+macro_rules! verify_handshake_signatures {
+    () => {
+        fn verify_tls12_signature(
+            &self,
+            message: &[u8],
+            certificate: &CertificateDer<'_>,
+            signature: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, rustls::Error> {
+            crypto::verify_tls12_signature(message, certificate, signature, &self.algorithms)
+        }
+
+        fn verify_tls13_signature(
+            &self,
+            message: &[u8],
+            certificate: &CertificateDer<'_>,
+            signature: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, rustls::Error> {
+            self.verify_transcript(message, certificate, signature)
+        }
+
+        fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+            let codes = self.policy.signatures().iter().flat_map(|one| one.tls_codes());
+            let mark = self.follows_fleet.then_some(FOLLOWS_FLEET);
+            codes.copied().chain(mark).map(SignatureScheme::from).collect()
+        }
+    };
+}
+
+impl ServerCertVerifier for Verifier {
+    fn verify_server_cert(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        server_name: &ServerName<'_>,
+        _ocsp_response: &[u8],
+        _now: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        self.verify_in_handshake((leaf, intermediates), Some(server_name))?;
+        Ok(ServerCertVerified::assertion())
+    }
+
+    verify_handshake_signatures!();
+}
+
+impl ClientCertVerifier for Verifier {
+    fn client_auth_mandatory(&self) -> bool {
+        self.required
+    }
+
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        &self.hints
+    }
+
+    fn verify_client_cert(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        _now: UnixTime,
+    ) -> Result<ClientCertVerified, rustls::Error> {
+        self.verify_in_handshake((leaf, intermediates), None)?;
+        Ok(ClientCertVerified::assertion())
+    }
+
+    verify_handshake_signatures!();
+}
+
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Self {
+        refusal.0
+    }
+}

@@ -1,0 +1,100 @@
+//! Making and verifying evidence.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use qshield_base::files;
+use qshield_control::plane::Folder;
+use qshield_control::{Client, evidence};
+use serde_json::{Value, json};
+
+use super::period::Period;
+use super::{items, lines, observe, print_lines};
+use crate::support::output::{Output, plain};
+
+/// The last 30 days', unless a period is given
+#[derive(Args)]
+pub(super) struct Evidence {
+    #[command(flatten)]
+    period: Period,
+    /// Write the signed report to this new file; --format json prints it
+    #[arg(long, short, value_name = "FILE")]
+    out: Option<PathBuf>,
+    /// Check a report instead; this needs no control plane
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["from", "to", "out"])]
+    verify: Option<PathBuf>,
+    /// The fleet's revision.pub, or the hex in it [default: the one in the home]
+    #[arg(long, value_name = "FILE|HEX", requires = "verify")]
+    key: Option<PathBuf>,
+    #[command(flatten)]
+    output: Output,
+}
+
+impl Evidence {
+    pub(super) fn execute(
+        self,
+        home: Result<&Path>,
+        client: impl FnOnce() -> Result<Client>,
+    ) -> Result<()> {
+        if let Some(file) = &self.verify {
+            let own =
+                || home.ok().map(|home| Folder::of(home).public_key()).filter(|path| path.exists());
+            let key = self
+                .key
+                .or_else(own)
+                .context("give --key, with the revision.pub that the fleet's owner gave you")?;
+            let report = evidence::verify(file, &evidence::key(&key)?)?;
+            let said = [
+                vec!["verified: the fleet signed this, and it is unaltered".to_owned()],
+                summary(&report),
+            ]
+            .concat();
+            return print_lines(&self.output, said, json!({ "verified": true, "report": report }));
+        }
+
+        if let Some(file) = &self.out {
+            ensure!(!file.exists(), "{} exists; choose a new name", file.display());
+        }
+        let signed = client()?.get(&format!("/v1/evidence?{}", self.period.query()))?;
+        match &self.out {
+            Some(file) => {
+                files::write_public(file, &(serde_json::to_string_pretty(&signed)? + "\n"))?
+            }
+            None if !self.output.is_json() => {
+                eprintln!("this is a summary; --out FILE writes the signed report")
+            }
+            None => {}
+        }
+        print_lines(&self.output, summary(&signed["report"]), signed)
+    }
+}
+
+fn summary(report: &Value) -> Vec<String> {
+    let exceptions = items(&report["exceptions"]).map(|one| format!("- {}", plain(&one["detail"])));
+    let mut sections = vec![
+        vec![format!(
+            "from {} to {}; {} nodes",
+            plain(&report["from"]),
+            plain(&report["to"]),
+            report["nodes"]
+        )],
+        lines(
+            &report["policies"],
+            [("REVISION", "revision"), ("FROM", "time"), ("BY", "actor"), ("WHAT", "summary")],
+        ),
+        observe::tenants(&report["traffic"]["tenants"]),
+        [format!("exceptions: {}", items(&report["exceptions"]).count())]
+            .into_iter()
+            .chain(exceptions)
+            .collect(),
+        vec![format!("gaps in reporting: {}", report["gaps"]["count"])],
+    ];
+    if report["gaps"]["count"] != 0 {
+        sections.push(lines(
+            &report["gaps"]["longest"],
+            [("NODE", "node"), ("FROM", "from"), ("TO", "to")],
+        ));
+    }
+    sections.join(&String::new())
+}

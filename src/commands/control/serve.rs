@@ -1,0 +1,125 @@
+//! The commands that use the control plane's files, and not its API.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use clap::Args;
+use qshield_base::toml_file;
+use qshield_control::Address;
+use qshield_control::plane::{
+    self, DatabaseUrl, MAX_CERTIFICATE_LIFETIME, MAX_EXPIRED_GRACE, Settings, Unattended,
+};
+use qshield_net::address::ListenAddress;
+use qshield_proxy::settings::{CertificateFiles, Conflict, IpNet, network};
+use serde_json::json;
+
+use crate::support::logging;
+use crate::support::output::Output;
+use crate::usage;
+
+#[derive(Args)]
+pub(super) struct Serve {
+    /// For nodes, commands and the dashboard: IP:PORT, or a port alone for loopback
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7443", value_parser = tcp)]
+    listen: SocketAddr,
+    /// Where nodes reach this replica, as HOST:PORT; repeat it for several [default: --listen]
+    #[arg(long, value_name = "ADDR", value_delimiter = ',')]
+    advertise: Vec<Address>,
+    /// postgres://USER:PASSWORD@HOST/DATABASE, which replicas share. A server on another host must pass
+    /// sslmode=verify-full, unless the URL has another mode [default: SQLite in the home]
+    #[arg(long, value_name = "URL", env = "QSHIELD_DATABASE", hide_env_values = true)]
+    database: Option<String>,
+    /// A chain to show browsers and other outside clients [default: one from the fleet's keys]
+    #[arg(long, value_name = "FILE")]
+    cert: Vec<PathBuf>,
+    /// The key for each --cert, unless the same file holds it
+    #[arg(long, value_name = "FILE")]
+    key: Vec<PathBuf>,
+    /// How long a node's certificates last, at most 7d; it renews them at half that
+    #[arg(long, value_name = "TIME", default_value = "7d", value_parser = lifetime)]
+    certificate_lifetime: Duration,
+    /// How long after they expire a node may still renew them, at most 30d
+    #[arg(long, value_name = "TIME", default_value = "30d", value_parser = grace)]
+    expired_grace: Duration,
+    /// Protect a proposed flow with no approval if both of its ends are in these networks...
+    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = network, requires = "auto_protect_port")]
+    auto_protect_network: Vec<IpNet>,
+    /// ...and it goes to one of these ports
+    #[arg(long, value_name = "PORT", value_delimiter = ',', requires = "auto_protect_network")]
+    auto_protect_port: Vec<u16>,
+}
+
+#[derive(Args)]
+pub(super) struct Backup {
+    /// The new file. The key folder is apart, and never changes: copy it once
+    #[arg(value_name = "FILE")]
+    file: PathBuf,
+    #[command(flatten)]
+    output: Output,
+}
+
+impl Serve {
+    pub(super) fn execute(self, home: &Path) -> Result<()> {
+        let Self {
+            listen,
+            advertise,
+            database,
+            cert,
+            key,
+            certificate_lifetime,
+            expired_grace,
+            ..
+        } = self;
+        let unattended =
+            Unattended { networks: self.auto_protect_network, ports: self.auto_protect_port };
+        if listen.ip().is_unspecified() && advertise.is_empty() {
+            let problem =
+                format!("no node can dial {listen}; give the HOST:PORT that they reach it at");
+            usage("control serve", Conflict("advertise", problem));
+        }
+        let certificates =
+            CertificateFiles::pair(cert, key).unwrap_or_else(|bad| usage("control serve", bad));
+        let database = database.map(|url| DatabaseUrl::prepare(&zeroize::Zeroizing::new(url)));
+        let (home, database) = (home.to_owned(), database.transpose().context("--database")?);
+        let _flush_at_exit = logging::start();
+        plane::serve(Settings {
+            home,
+            listen,
+            advertise,
+            database,
+            certificates,
+            certificate_lifetime,
+            expired_grace,
+            unattended,
+        })
+    }
+}
+
+impl Backup {
+    pub(super) fn execute(self, home: &Path) -> Result<()> {
+        plane::back_up(home, &self.file)?;
+        self.output.print_fields(json!({ "backup": self.file.display().to_string() }))
+    }
+}
+
+fn tcp(text: &str) -> Result<SocketAddr, String> {
+    match text.parse()? {
+        ListenAddress::Tcp(address) => Ok(address),
+        ListenAddress::Unix(_) => {
+            Err("nodes reach a control plane over TCP; give IP:PORT".to_owned())
+        }
+    }
+}
+
+fn lifetime(text: &str) -> Result<Duration, String> {
+    let fits = |time: &Duration| (Duration::from_secs(3)..=MAX_CERTIFICATE_LIFETIME).contains(time);
+    Some(toml_file::duration(text)?).filter(fits).ok_or_else(|| "give 3s to 7d".to_owned())
+}
+
+fn grace(text: &str) -> Result<Duration, String> {
+    Some(toml_file::duration(text)?)
+        .filter(|time| *time <= MAX_EXPIRED_GRACE)
+        .ok_or_else(|| "give at most 30d".to_owned())
+}

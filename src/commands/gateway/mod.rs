@@ -1,0 +1,9 @@
+//! The commands that run a gateway, and the flags that they share.
+
+pub(crate) mod connect;
+pub(crate) mod intercept;
+pub(crate) mod join;
+pub(crate) mod link_flags;
+pub(crate) mod listener_flags;
+pub(crate) mod run;
+pub(crate) mod serve;

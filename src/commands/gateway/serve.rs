@@ -1,0 +1,64 @@
+use std::path::PathBuf;
+
+use clap::Args;
+use qshield_net::address::{ListenAddress, UpstreamAddress};
+use qshield_pki::SubjectName;
+use qshield_proxy::Source;
+use qshield_proxy::settings::{Conflict, Forward, Mode, Protocol, Route, ServerTls};
+use qshield_tls::AllowedName;
+
+use super::join::JoinFlags;
+use super::link_flags::LinkFlags;
+use super::listener_flags::{ListenerFlags, TlsFlags};
+
+#[derive(Args)]
+pub(crate) struct Serve {
+    /// IP:PORT, a port alone for loopback, or unix:PATH
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8443")]
+    listen: ListenAddress,
+    /// The service, as HOST:PORT or unix:PATH; repeat it for failover. Without it, a page shows
+    /// each visitor what was negotiated
+    #[arg(long, value_name = "ADDR")]
+    to: Vec<UpstreamAddress>,
+    #[command(flatten)]
+    tls: TlsFlags,
+    /// A name for the automatic certificate, beside localhost
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    name: Vec<SubjectName>,
+    /// Require a client certificate from a CA in this file
+    #[arg(long, value_name = "FILE")]
+    client_ca: Vec<PathBuf>,
+    /// Admit only clients with this DNS or URI name; needs --client-ca or a fleet, where '*' is every node
+    #[arg(long, value_name = "NAME")]
+    allow: Vec<AllowedName>,
+    /// Admit anyone, with no certificate. Beyond loopback, a service needs this or --client-ca
+    #[arg(long)]
+    public: bool,
+    #[command(flatten)]
+    pub(crate) join: JoinFlags,
+    #[command(flatten)]
+    links: LinkFlags,
+    #[command(flatten)]
+    listener: ListenerFlags,
+}
+
+impl Serve {
+    pub(crate) fn source(self, joined: bool) -> Result<Source, Conflict> {
+        let tls = ServerTls {
+            certificates: self.tls.certificates()?,
+            policy: self.tls.policy,
+            names: self.name,
+            client_ca: self.client_ca,
+            revocation: self.tls.crls.into(),
+            allow: self.allow,
+            public: self.public,
+            alpn: self.tls.alpn,
+            links: self.links.links()?,
+        };
+        let forward =
+            Forward { to: self.to, send_proxy: self.listener.send_proxy, ..Forward::default() };
+        let route = Route { tls, forward, ..Route::default() };
+        route.check(Protocol::Tcp, joined)?;
+        self.listener.source(self.listen, Mode::Serve(vec![route]), joined)
+    }
+}

@@ -1,0 +1,114 @@
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use anyhow::{Result, bail};
+use clap::Args;
+use qshield_base::text::printable;
+use qshield_net::prepare_process;
+use qshield_pki::{Credential, Trust, Usage};
+use qshield_proxy::settings;
+use qshield_qkd::{KEY_BITS, Manager, ManagerSettings, ManagerUrl, SaeId};
+use qshield_tls::{PolicySource, ServerName};
+use serde_json::json;
+
+use crate::support::output::Output;
+
+#[derive(Args)]
+pub(crate) struct Status {
+    /// The key manager, as https://HOST[:PORT]
+    #[arg(value_name = "URL")]
+    url: ManagerUrl,
+    /// The SAE ID of the other end, whose shared keys are counted
+    #[arg(long, value_name = "ID")]
+    peer: SaeId,
+    /// Trust only the CAs in this file
+    #[arg(long, value_name = "FILE", required = true)]
+    ca: Vec<PathBuf>,
+    /// The certificate chain that the key manager knows this end by
+    #[arg(long, value_name = "FILE")]
+    cert: PathBuf,
+    /// Its key, unless the same file holds it
+    #[arg(long, value_name = "FILE")]
+    key: Option<PathBuf>,
+    /// The name to expect in the key manager's certificate [default: the URL's host]
+    #[arg(long, value_name = "NAME", value_parser = settings::server_name)]
+    server_name: Option<ServerName<'static>>,
+    /// One from `qshield policy list`, or a policy file
+    #[arg(long, value_name = "NAME|FILE", default_value = Manager::DEFAULT_POLICY)]
+    policy: PolicySource,
+    #[command(flatten)]
+    output: Output,
+}
+
+impl Status {
+    pub(super) fn execute(self) -> Result<()> {
+        let manager = self.manager()?;
+        let (status, session) = prepare_process(Some(1))?.block_on(manager.examine(&self.peer))?;
+
+        let problems = holding([
+            (
+                !status.gives_our_size(),
+                format!("it gives no keys of {KEY_BITS} bits; change its limits on a key's size"),
+            ),
+            (
+                status.keys_in_stock() == 0,
+                format!("it has no key in stock for {}; check the quantum channel", self.peer),
+            ),
+        ]);
+        let notes = holding([
+            (status.is_simulated(), "it is a simulator, and gives no quantum security"),
+            (
+                !session.group.is_quantum_safe(),
+                "keys reach us under a classical key exchange; keep this path where nobody can \
+                 record it",
+            ),
+        ]);
+        self.output.print_fields(json!({
+            "url": self.url.to_string(),
+            "tls_version": session.version().name(),
+            "key_exchange": session.group.name(),
+            "signature": session.signature().map(|algorithm| algorithm.name()),
+            "kme_id": status.source_kme_id,
+            "peer_kme_id": status.target_kme_id,
+            "sae_id": status.master_sae_id,
+            "peer_sae_id": status.slave_sae_id,
+            "keys_in_stock": status.keys_in_stock(),
+            "capacity": status.capacity(),
+            "problems": problems,
+            "notes": notes,
+            "ready": problems.is_empty(),
+        }))?;
+        match problems.first() {
+            Some(problem) => bail!("key manager {}: {problem}", self.url),
+            None => Ok(()),
+        }
+    }
+
+    fn manager(&self) -> Result<Manager> {
+        let now = SystemTime::now();
+        let credential = Credential::load(&self.cert, self.key.as_ref().unwrap_or(&self.cert))?;
+        credential.check_usage(Usage::Client)?;
+        credential.check_dates(now)?;
+        let cas: Vec<_> = self.ca.iter().map(|path| Trust::load(path)).collect::<Result<_, _>>()?;
+        cas.iter().try_for_each(|ca| ca.check_dates(now))?;
+
+        let settings = ManagerSettings {
+            url: self.url.clone(),
+            server_name: self.server_name.clone(),
+            policy: Arc::new(self.policy.load()?),
+            trust: Arc::new(Trust::union(cas)),
+            credentials: vec![credential],
+        };
+        let mut warnings = Vec::new();
+        let manager = Manager::new(settings, &mut warnings)?;
+        for warning in warnings {
+            eprintln!("warning: {}", printable(&warning));
+        }
+        Ok(manager)
+    }
+}
+
+fn holding<T>(findings: impl IntoIterator<Item = (bool, T)>) -> Vec<T> {
+    findings.into_iter().filter_map(|(holds, text)| holds.then_some(text)).collect()
+}

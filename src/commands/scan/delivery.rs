@@ -1,0 +1,235 @@
+//! The flags that every scan shares: how findings are ranked, and where they go.
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, ValueEnum};
+use qshield_base::text::printable;
+use qshield_control::Client;
+use qshield_findings::{
+    Change, Finding, Found, Horizon, Pattern, Profile, Scan, Sites, Threshold, Years, report,
+};
+use serde_json::json;
+
+use super::table;
+use crate::support::output::{check_savable, print_text, save};
+
+/// Well inside the control plane's limit on a request.
+const BATCH_BYTES: usize = 128 << 10;
+const MAX_FINDING_BYTES: usize = 32 << 10;
+const FOUND_SOMETHING: u8 = 3;
+
+#[derive(Args)]
+#[command(next_help_heading = "Risk")]
+pub(super) struct RiskFlags {
+    /// A TOML file that gives networks, names and paths a tenant and a data lifetime
+    #[arg(long, value_name = "FILE")]
+    sites: Option<PathBuf>,
+    /// How long data must stay secret, where no site says [default: 5]
+    #[arg(long, value_name = "YEARS")]
+    data_lifetime: Option<Years>,
+    /// How long a migration takes [default: 3]
+    #[arg(long, value_name = "YEARS")]
+    migration_time: Option<Years>,
+    /// How long until there is a quantum computer [default: 10]
+    #[arg(long, value_name = "YEARS")]
+    years_to_quantum: Option<Years>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Output")]
+pub(super) struct Delivery {
+    /// [default: table, or by the ending of --out]
+    #[arg(long, value_enum, ignore_case = true)]
+    format: Option<Format>,
+    /// Write to this file, and not to standard output
+    #[arg(long, short, value_name = "FILE")]
+    out: Option<PathBuf>,
+    /// Add a column to the table that judges by this guidance
+    #[arg(long, value_name = "cnsa2|nist|bsi")]
+    profile: Option<&'static Profile>,
+    /// Exit with 3 if a finding is this bad: critical, moderate, unknown, low, cleartext, classical, or fails a profile. What couldn't be judged fails every level
+    #[arg(long, value_name = "LEVEL", value_delimiter = ',')]
+    fail_on: Vec<Threshold>,
+    /// Let findings that couldn't be judged pass --fail-on, unless its level is unknown or low
+    #[arg(long, requires = "fail_on")]
+    allow_unknown: bool,
+    /// Also send the findings to the control plane, as `qshield control` would reach it
+    #[arg(long)]
+    pub(super) send: bool,
+    /// The token for --send [default: QSHIELD_TOKEN, or else the control plane in the home]
+    #[arg(long, value_name = "FILE", requires = "send")]
+    token_file: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    Table,
+    Json,
+    /// CycloneDX 1.6
+    Cbom,
+    /// SARIF 2.1.0
+    Sarif,
+    Html,
+}
+
+pub(super) struct Outlet {
+    flags: Delivery,
+    plane: Option<Client>,
+}
+
+impl RiskFlags {
+    pub(super) fn is_given(&self) -> bool {
+        self.sites.is_some() || self.horizon() != Horizon::default()
+    }
+
+    pub(super) fn sites(&self, patterns: Vec<Pattern>) -> Result<Sites> {
+        let mut sites = self.sites.as_deref().map(Sites::read).transpose()?.unwrap_or_default();
+        sites.horizon = self.horizon().or(sites.horizon);
+        sites.patterns.extend(patterns);
+        Ok(sites)
+    }
+
+    fn horizon(&self) -> Horizon {
+        let Self { data_lifetime, migration_time, years_to_quantum, .. } = *self;
+        Horizon { data_lifetime, migration_time, years_to_quantum }
+    }
+}
+
+impl Delivery {
+    /// Called before a scan, so that a long one isn't lost to a mistake here.
+    pub(super) fn open(self, home: Option<&Path>) -> Result<Outlet> {
+        self.out.as_deref().map(check_savable).transpose()?;
+        let home = home.context("give the control plane's home with --home, or a token");
+        let plane = self
+            .send
+            .then(|| crate::commands::control::connect(self.token_file.as_deref(), home))
+            .transpose()?;
+        Ok(Outlet { flags: self, plane })
+    }
+
+    /// Why the scan doesn't pass `--fail-on`, if it doesn't.
+    fn gate(&self, scan: &Scan) -> Option<String> {
+        let levels = Some(&self.fail_on).filter(|levels| !levels.is_empty())?;
+        let new = scan.findings.iter().filter(|one| !one.is_in_baseline());
+        let (bad, rest): (Vec<_>, Vec<_>) =
+            new.partition(|one| levels.iter().any(|level| level.is_reached_by(one)));
+        let is_in_doubt = |one: &&&Finding| levels.iter().any(|level| level.is_in_doubt_for(one));
+        let doubtful = if self.allow_unknown { 0 } else { rest.iter().filter(is_in_doubt).count() };
+        let failing = format!(
+            "{} of {} findings don't pass --fail-on",
+            bad.len() + doubtful,
+            scan.findings.len()
+        );
+        let unreadable = scan.files.as_ref().map_or(0, |tree| tree.skipped.unreadable);
+        let found_no_file = scan
+            .files
+            .as_ref()
+            .is_some_and(|tree| tree.read + tree.ignored + tree.skipped.binary == 0);
+        if doubtful > 0 {
+            Some(format!(
+                "{failing}; {doubtful} of them only because they couldn't be judged, which --allow-unknown lets pass"
+            ))
+        } else if !bad.is_empty() {
+            Some(failing)
+        } else if scan.left_out > 0 || unreadable > 0 {
+            Some("what was left out or unreadable can't pass --fail-on".to_owned())
+        } else if scan.findings.is_empty() && scan.closed_ports > 0 && !self.allow_unknown {
+            Some(
+                "no port was open, so nothing was judged; --allow-unknown lets that pass --fail-on"
+                    .to_owned(),
+            )
+        } else if scan.findings.is_empty() && found_no_file && !self.allow_unknown {
+            Some("there was no file to read; --allow-unknown lets that pass --fail-on".to_owned())
+        } else {
+            None
+        }
+    }
+
+    fn format(&self) -> Format {
+        let name =
+            self.out.as_deref().map(|out| out.to_string_lossy().to_lowercase()).unwrap_or_default();
+        let endings = [
+            (".cdx.json", Format::Cbom),
+            (".sarif", Format::Sarif),
+            (".sarif.json", Format::Sarif),
+            (".json", Format::Json),
+            (".html", Format::Html),
+        ];
+        let by_name = endings
+            .into_iter()
+            .find(|(ending, _)| name.ends_with(ending))
+            .map(|(_, format)| format);
+        self.format.or(by_name).unwrap_or(Format::Table)
+    }
+}
+
+impl Outlet {
+    pub(super) fn deliver(&mut self, scan: &Scan, changes: Option<&[Change]>) -> Result<ExitCode> {
+        scan.warnings.iter().for_each(|warning| eprintln!("warning: {}", printable(warning)));
+        self.write(scan, changes)?;
+        self.send(scan)?;
+        let Some(complaint) = self.flags.gate(scan) else { return Ok(ExitCode::SUCCESS) };
+        eprintln!("{complaint}");
+        Ok(FOUND_SOMETHING.into())
+    }
+
+    /// Whether a scan that is still running has anywhere to go.
+    pub(super) fn takes_updates(&self) -> bool {
+        self.flags.out.is_some() || self.plane.is_some()
+    }
+
+    pub(super) fn update(&mut self, scan: &Scan) -> Result<()> {
+        self.flags.out.as_ref().map_or(Ok(()), |_| self.write(scan, None))?;
+        self.send(scan)
+    }
+
+    fn write(&self, scan: &Scan, changes: Option<&[Change]>) -> Result<()> {
+        let text = match self.flags.format() {
+            Format::Table => table::render(scan, changes, self.flags.profile),
+            Format::Json => report::json(scan, changes)?,
+            Format::Cbom => serde_json::to_string_pretty(&report::cbom(scan))? + "\n",
+            Format::Sarif => serde_json::to_string_pretty(&report::sarif(scan))? + "\n",
+            Format::Html => report::html(scan, changes),
+        };
+        match &self.flags.out {
+            Some(out) => save(out, &text),
+            None => print_text(&text),
+        }
+    }
+
+    fn send(&mut self, scan: &Scan) -> Result<()> {
+        let Some(plane) = &mut self.plane else { return Ok(()) };
+        ensure!(
+            scan.findings.iter().all(|one| one.file().is_none() || one.name().is_some()),
+            "nothing was sent, since the inventory can't tell unnamed scans of files apart; scan again with --name"
+        );
+        let size = |finding: &Finding| serde_json::to_vec(finding).map_or(0, |json| json.len());
+        let mut post =
+            |body| plane.call("POST", "/v1/findings", &body).context("not all findings were sent");
+        let (mut batch, mut bytes) = (Vec::new(), 0);
+        let mut replaces = scan.files.as_ref().and_then(|tree| tree.name.as_ref());
+        for finding in &scan.findings {
+            // A server chooses how long these are, and mustn't keep the other findings out that way.
+            let mut finding = finding.clone();
+            if size(&finding) > MAX_FINDING_BYTES
+                && let Found::Network(one) = &mut finding.found
+            {
+                (one.supported, one.chain) = Default::default();
+            }
+            bytes += size(&finding);
+            batch.push(finding);
+            if bytes >= BATCH_BYTES {
+                post(
+                    json!({ "findings": std::mem::take(&mut batch), "replaces": replaces.take() }),
+                )?;
+                bytes = 0;
+            }
+        }
+        if !batch.is_empty() || replaces.is_some() {
+            post(json!({ "findings": batch, "replaces": replaces }))?;
+        }
+        Ok(())
+    }
+}

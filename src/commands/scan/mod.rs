@@ -1,0 +1,122 @@
+//! `qshield scan` and `qshield report`.
+
+mod delivery;
+mod files;
+mod hosts;
+mod live;
+mod table;
+
+use std::io::BufReader;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Args, Subcommand};
+use delivery::{Delivery, RiskFlags};
+use qshield_discover::logs::{Field, Logs};
+use qshield_discover::passive::Captures;
+use qshield_findings::{Finding, Inventory, Pattern, Scan};
+
+use crate::support::streams::{name, open};
+
+#[derive(Subcommand)]
+pub(crate) enum ScanCommand {
+    /// Probe TLS and SSH servers
+    Hosts(hosts::Hosts),
+    /// Read pcap or pcapng files
+    Capture(Capture),
+    /// Watch an interface
+    Live(live::Watch),
+    /// Read JSON access logs, qshield's or another proxy's
+    Logs(AccessLogs),
+    /// Read keys, settings, source code and lock files, or a PKCS#11 module
+    Files(files::Tree),
+}
+
+#[derive(Args)]
+pub(crate) struct Capture {
+    /// In the order that they were written; - is standard input
+    #[arg(value_name = "FILE", required = true)]
+    files: Vec<PathBuf>,
+    #[command(flatten)]
+    patterns: PatternFlags,
+    #[command(flatten)]
+    risk: RiskFlags,
+    #[command(flatten)]
+    delivery: Delivery,
+}
+
+#[derive(Args)]
+struct PatternFlags {
+    /// Something of yours that makes cleartext critical. Its kind is reported, never what matched
+    #[arg(long, value_name = "KIND=REGEX")]
+    pattern: Vec<Pattern>,
+}
+
+#[derive(Args)]
+pub(crate) struct AccessLogs {
+    /// With one JSON object to a line; - is standard input
+    #[arg(value_name = "FILE", required = true)]
+    files: Vec<PathBuf>,
+    /// Where another proxy's lines keep a field, as in key_exchange=tls.group
+    #[arg(long, value_name = "FIELD=NAME")]
+    field: Vec<Field>,
+    #[command(flatten)]
+    risk: RiskFlags,
+    #[command(flatten)]
+    delivery: Delivery,
+}
+
+#[derive(Args)]
+pub(crate) struct Report {
+    /// Scans that were saved as JSON
+    #[arg(value_name = "SCAN.json", required = true)]
+    scans: Vec<PathBuf>,
+    /// Also show what has changed since this scan
+    #[arg(long, value_name = "SCAN.json")]
+    since: Vec<PathBuf>,
+    #[command(flatten)]
+    risk: RiskFlags,
+    #[command(flatten)]
+    delivery: Delivery,
+}
+
+impl ScanCommand {
+    pub(crate) fn execute(self, home: Option<&Path>) -> Result<ExitCode> {
+        match self {
+            Self::Hosts(hosts) => hosts.execute(home),
+            Self::Files(tree) => tree.execute(home),
+            Self::Live(watch) => watch.execute(home),
+            Self::Capture(Capture { files, patterns, risk, delivery }) => {
+                let (sites, mut outlet) = (risk.sites(patterns.pattern)?, delivery.open(home)?);
+                let mut captures = Captures::new(&sites.patterns);
+                files.iter().try_for_each(|path| captures.read(&name(path), open(path)?))?;
+                outlet.deliver(&captures.finish().into_scan(|one| sites.assess(one)), None)
+            }
+            Self::Logs(AccessLogs { files, field, risk, delivery }) => {
+                let (sites, mut outlet) = (risk.sites(Vec::new())?, delivery.open(home)?);
+                let mut logs = Logs::new(field);
+                files
+                    .iter()
+                    .try_for_each(|path| logs.read(&name(path), BufReader::new(open(path)?)))?;
+                outlet.deliver(&logs.finish().into_scan(|one| sites.assess(one)), None)
+            }
+        }
+    }
+}
+
+impl Report {
+    pub(crate) fn execute(self, home: Option<&Path>) -> Result<ExitCode> {
+        let (ranks_anew, sites) = (self.risk.is_given(), self.risk.sites(Vec::new())?);
+        // With nothing new to go by, each finding keeps the risk that its own scan gave it.
+        let assess =
+            |one: &mut Finding| if ranks_anew { sites.assess(one) } else { one.conclude() };
+        let merge = |paths: &[PathBuf]| -> Result<Scan> {
+            let scans = paths.iter().map(|path| Scan::load(path)).collect::<Result<_>>()?;
+            Ok(Inventory::merged(scans).into_scan(assess))
+        };
+        let (scan, earlier) = (merge(&self.scans)?, merge(&self.since)?);
+        let changes = (!self.since.is_empty()).then(|| scan.changes_since(&earlier));
+        self.delivery.open(home)?.deliver(&scan, changes.as_deref())
+    }
+}
