@@ -8,11 +8,11 @@ use std::sync::Arc;
 use anyhow::{Error, Result};
 use qshield_control::Token;
 use qshield_proxy::Source;
+use qshield_proxy::node::Agent;
 use qshield_proxy::settings::{
     AccessLogTarget, ClientTls, Forward, Limits, Listener, Mode, Process, Protocol, Route,
     ServerTls, Settings,
 };
-use qshield_proxy::steering::Agent;
 use qshield_tls::ServerName;
 use tokio::net::TcpListener;
 use tokio::runtime::{Builder, Runtime};
@@ -55,7 +55,7 @@ impl Nodes {
             let (source, home, log) = (source(mode)?, homes.join(name(index)), log.clone());
             let (agent, span) =
                 (qshield_control::node::agent(home.clone(), Some(invite)), node_log::span(index));
-            let agent: Agent = Box::new(move |steering| Box::pin(agent(steering).instrument(span)));
+            let agent: Agent = Box::new(move |gateway| Box::pin(agent(gateway).instrument(span)));
             runtime.spawn(async move {
                 let node = qshield_proxy::run_in_place(source, Some(home), Some(agent));
                 let why = node.instrument(node_log::span(index)).await.err();

@@ -5,7 +5,7 @@
 use std::time::SystemTime;
 
 use qshield_fuzz::saved;
-use qshield_pki::{Contents, CrlFile, Examination, Expectations, Trust};
+use qshield_pki::{Contents, CrlFile, Examination, Expectations, TrustStore};
 
 libfuzzer_sys::fuzz_target!(|file: &[u8]| {
     let path = saved("file", file);
@@ -16,7 +16,7 @@ libfuzzer_sys::fuzz_target!(|file: &[u8]| {
         let _ = (one.names(), one.claims(), one.signature(), one.issuer_id(), one.serial());
         let _ = (one.may_sign_handshakes(), one.may_protect_secrets(), one.subject().to_string());
     }
-    let _ = Trust::of("file", found.certificates.clone());
+    let _ = TrustStore::of("file", found.certificates.clone());
     let expected = Expectations {
         roots: found.certificates.last().map(|root| vec![root.clone()]),
         crls: crls.unwrap_or_default(),

@@ -41,7 +41,7 @@ fn flag(text: &str) {
     }
     parse!(hosts::Target, hosts::Ports, qshield_discover::logs::Field, qshield_findings::Years);
     parse!(settings::InitialWindow, settings::Mss, settings::QkdPeer, settings::Switched);
-    parse!(qshield_plan::Suite, qshield_pki::Holder, qshield_control::Token, PolicySource);
+    parse!(qshield_plan::Suite, qshield_pki::NodeId, qshield_control::Token, PolicySource);
     parse!(
         qshield_bench::Chain,
         qshield_bench::Subject,

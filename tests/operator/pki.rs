@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use qshield_crypto::Algorithm;
-use qshield_pki::{Authority, Credential, Usage};
+use qshield_pki::{Authority, CertifiedKey, Usage};
 
 use crate::support::Sandbox;
 
@@ -23,16 +23,16 @@ impl<'a> Ca<'a> {
         Self { sandbox, authority }
     }
 
-    pub fn server(&self, file: &str, name: &str) -> Credential {
+    pub fn server(&self, file: &str, name: &str) -> CertifiedKey {
         self.issue(file, name, Usage::Server, SystemTime::now() + DAY)
     }
 
-    pub fn client(&self, file: &str, name: &str) -> Credential {
+    pub fn client(&self, file: &str, name: &str) -> CertifiedKey {
         self.issue(file, name, Usage::Client, SystemTime::now() + DAY)
     }
 
     /// Writes a key and its certificate to `file`. `name` may be several, with spaces between.
-    pub fn issue(&self, file: &str, name: &str, usage: Usage, until: SystemTime) -> Credential {
+    pub fn issue(&self, file: &str, name: &str, usage: Usage, until: SystemTime) -> CertifiedKey {
         let names = Vec::from_iter(name.split(' ').map(|name| name.parse().unwrap()));
         let issued = self.authority.issue(&names, usage, until - DAY * 2..until).unwrap();
         self.sandbox.write(file, issued.to_pem().unwrap());

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use qshield_pki::Credential;
+use qshield_pki::CertifiedKey;
 use rustls::sign::{CertifiedKey, Signer, SigningKey, SingleCertAndKey};
 use rustls::{SignatureAlgorithm, SignatureScheme};
 
@@ -24,7 +24,7 @@ pub enum Forgery {
 }
 
 #[derive(Clone, Debug)]
-pub struct Identity(pub Credential, Forgery);
+pub struct Identity(pub CertifiedKey, Forgery);
 
 impl Identity {
     /// `name` is one file with a key and its chain, or the prefix of two.
@@ -36,7 +36,7 @@ impl Identity {
                 format!("{name}.{suffix}")
             })
         };
-        Self(Credential::load(&file("crt"), &file("key")).unwrap(), forgery)
+        Self(CertifiedKey::load(&file("crt"), &file("key")).unwrap(), forgery)
     }
 
     pub fn signature(&self, message: &[u8]) -> Vec<u8> {

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::{Duration, UNIX_EPOCH};
 
 use qshield_crypto::algorithm::{ECDSA_P256, ML_DSA_65, ML_DSA_87};
-use qshield_pki::{LocalCa, Trust, Usage};
+use qshield_pki::{LocalCa, TrustStore, Usage};
 use serde_json::Value;
 
 use crate::api::{ANY_CLIENT, Mirror, ask, bearer};
@@ -61,7 +61,7 @@ fn a_local_ca_issues_under_the_roots_that_clients_already_trust() {
     let sandbox = version_1();
     let home = sandbox.path("gateway-home");
     let bundle = sandbox.read("gateway-home/local-ca/ca.crt");
-    let trust = Trust::load(&LocalCa::bundle_path(&home)).unwrap();
+    let trust = TrustStore::load(&LocalCa::bundle_path(&home)).unwrap();
     // In 2027, since its roots last only ten years.
     let now = UNIX_EPOCH + Duration::from_hours(500_000);
     let ca = LocalCa::open(&home, &[], now).unwrap();

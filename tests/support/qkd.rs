@@ -5,7 +5,7 @@ mod mock;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use qshield_pki::{Credential, Trust};
+use qshield_pki::{CertifiedKey, TrustStore};
 use qshield_qkd::{Manager, ManagerSettings, SaeId};
 use qshield_tls::Policy;
 use serde_json::Value;
@@ -79,8 +79,8 @@ impl Site {
             url: self.url().parse().unwrap(),
             server_name: None,
             policy: Arc::new(Policy::named(Manager::DEFAULT_POLICY).unwrap()),
-            trust: Arc::new(Trust::load(&sandbox.path(&self.ca)).unwrap()),
-            credentials: vec![Credential::load(&cert, &cert).unwrap()],
+            trust: Arc::new(TrustStore::load(&sandbox.path(&self.ca)).unwrap()),
+            credentials: vec![CertifiedKey::load(&cert, &cert).unwrap()],
         };
         Manager::new(settings, &mut Vec::new()).unwrap()
     }

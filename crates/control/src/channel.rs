@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use qshield_pki::{Credential, Trust};
+use qshield_pki::{CertifiedKey, TrustStore};
 use qshield_tls::{Client, ClientSettings, Policy, ServerName, TlsStream};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -22,8 +22,8 @@ impl Dialler {
     /// Credentials that the policy forbids are passed over.
     pub(crate) fn new(
         policy: Policy,
-        trust: Arc<Trust>,
-        credentials: Vec<Credential>,
+        trust: Arc<TrustStore>,
+        credentials: Vec<CertifiedKey>,
         alpn: &str,
     ) -> Result<Self> {
         let settings = ClientSettings {
@@ -39,7 +39,7 @@ impl Dialler {
     }
 
     /// Rests on no lattice, for a party that doesn't know yet whether they have fallen.
-    pub(crate) fn cautious(trust: Arc<Trust>, alpn: &str) -> Result<Self> {
+    pub(crate) fn cautious(trust: Arc<TrustStore>, alpn: &str) -> Result<Self> {
         Self::new(Policy::control_channel([]), trust, Vec::new(), alpn)
     }
 

@@ -5,7 +5,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use qshield_net::address::UpstreamAddress;
-use qshield_pki::{Holder, Label, SubjectName};
+use qshield_pki::{Label, NodeId, SubjectName};
 use serde::{Deserialize, Serialize};
 
 /// What nodes and commands ask for in their hello.
@@ -32,10 +32,10 @@ pub(crate) struct Member {
 }
 
 impl Member {
-    pub(crate) fn holder(&self) -> Holder {
+    pub(crate) fn holder(&self) -> NodeId {
         let text = serde_json::json!([self.name, self.labels, self.nonce]).to_string();
         let hash = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, text.as_bytes());
-        Holder::new(hash.as_ref().first_chunk().copied().unwrap_or_default())
+        NodeId::new(hash.as_ref().first_chunk().copied().unwrap_or_default())
     }
 }
 

@@ -147,7 +147,7 @@ impl Revision {
 }
 
 pub(crate) fn fits(session: &Session, policy: &Policy) -> bool {
-    let chain = session.peer.as_ref().map_or(&[][..], |peer| &peer.lineage.algorithms);
+    let chain = session.peer.as_ref().map_or(&[][..], |peer| &peer.chain_summary.algorithms);
     session.check_against(policy).is_ok() && policy.forbidden_in(chain).is_none()
 }
 

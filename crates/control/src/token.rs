@@ -6,7 +6,7 @@ use std::str::FromStr;
 use anyhow::{Result, anyhow};
 use base64ct::{Base64UrlUnpadded, Encoding};
 use qshield_base::files;
-use qshield_pki::{PublicKey, Trust};
+use qshield_pki::{PublicKey, TrustStore};
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
@@ -58,9 +58,9 @@ impl Token {
         Ok(format!("{PREFIX}{body}{}", &sha256(&body)[..CHECK_DIGITS]))
     }
 
-    pub(crate) fn trust(&self) -> Result<Trust> {
+    pub(crate) fn trust(&self) -> Result<TrustStore> {
         let name = ca_name("control plane", STANDBY, &self.revision_key);
-        Ok(Trust::pinned("the token", &name, &PublicKey::new(STANDBY, &self.control_key)?)?)
+        Ok(TrustStore::pinned("the token", &name, &PublicKey::new(STANDBY, &self.control_key)?)?)
     }
 }
 

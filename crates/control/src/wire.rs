@@ -6,8 +6,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use bytes::BytesMut;
 use qshield_proxy::intercept::Enforcement;
-use qshield_proxy::steering::Endpoint;
-use qshield_proxy::tally::{Sighting, Use};
+use qshield_proxy::node::Endpoint;
+use qshield_proxy::usage::{ObservedPeer, UsageKey};
 use qshield_tls::TlsStream;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -142,10 +142,10 @@ pub(crate) struct Report {
     /// Since it ended.
     pub(crate) age_ms: u32,
     pub(crate) answers: Option<u32>,
-    pub(crate) uses: Vec<(Use, u32)>,
-    pub(crate) sightings: Vec<(Sighting, u32)>,
+    pub(crate) uses: Vec<(UsageKey, u32)>,
+    pub(crate) sightings: Vec<(ObservedPeer, u32)>,
     pub(crate) unlisted: u32,
-    pub(crate) trouble: qshield_proxy::tally::PathTrouble,
+    pub(crate) trouble: qshield_proxy::usage::PathProblems,
 }
 
 pub(crate) struct Wire<S = TlsStream<TcpStream>> {

@@ -69,8 +69,8 @@ pub async fn run_in_place(
     let load = |fleet| source.load(home.as_deref(), &FileCache::default(), fleet);
     let (prepared, files, first_update) = if joined {
         loop {
-            let ConfigUpdate { provision, store, reply } = updates.next_update().await?;
-            let (prepared, files) = load(Some(provision));
+            let ConfigUpdate { fleet_config, store, reply } = updates.next_update().await?;
+            let (prepared, files) = load(Some(fleet_config));
             match prepared.and_then(|prepared| store().map(|()| prepared)) {
                 Ok(prepared) => break (prepared, files, Some(reply)),
                 Err(error) => drop(reply.send(Err(error))),
@@ -174,12 +174,12 @@ impl Daemon {
     /// Nothing is stored that can't be enforced, and nothing is enforced that isn't stored.
     async fn apply_update(
         &mut self,
-        ConfigUpdate { provision, store, reply }: ConfigUpdate,
+        ConfigUpdate { fleet_config, store, reply }: ConfigUpdate,
     ) -> Result<()> {
         let (home, last_good) = (self.home.clone(), self.last_good.clone());
         let prepared = spawn_blocking(move || {
             let cache = last_good.cache.clone();
-            reload::prepare_again(&last_good, home.as_deref(), cache, Some(provision))
+            reload::prepare_again(&last_good, home.as_deref(), cache, Some(fleet_config))
         });
         let earlier = self.last_good.services.iter().filter_map(|service| service.fleet.as_ref());
         let dials = earlier.map(|fleet| fleet.dials.clone()).collect();
@@ -261,7 +261,7 @@ impl Daemon {
     }
 
     fn announce(&self, old_warnings: &[String], opened: Vec<(ListenAddress, Arc<Service>)>) {
-        self.updates.describe(&self.last_good.outline);
+        self.updates.describe(&self.last_good.description);
         self.shared.metrics.hold_crls(self.last_good.cache.crls.in_use(), SystemTime::now());
         for warning in self.last_good.warnings.iter().filter(|new| !old_warnings.contains(new)) {
             warn!("{warning}");

@@ -26,9 +26,8 @@ pub use config::settings;
 pub use daemon::{run, run_in_place};
 pub use io::inherited::claim_inherited_sockets;
 pub use load::reload::{Checked, Source, check};
-pub use node as steering;
 
-pub use telemetry::usage as tally;
+pub use telemetry::usage;
 
 /// Bearer tokens, for the commands that make their keys and fetch them.
 pub mod token {

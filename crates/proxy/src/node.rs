@@ -11,9 +11,9 @@ use tokio::task::JoinHandle;
 use crate::state::context::GatewayContext;
 use crate::tracker::Tracker;
 
-pub use crate::load::endpoints::{Endpoint, Outline};
-pub use crate::load::fleet_config::Provision;
-pub use crate::telemetry::node_status::Standing;
+pub use crate::load::endpoints::{Endpoint, NodeDescription};
+pub use crate::load::fleet_config::FleetConfig;
+pub use crate::telemetry::node_status::NodeStatus;
 pub use crate::telemetry::usage::Chain;
 
 /// A dial that takes longer is stuck, and mustn't hold up a rollout.
@@ -21,13 +21,13 @@ const OLD_DIALS_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Runs beside the gateway, which opens no listener before its first update, and stops if it fails.
 pub type Agent =
-    Box<dyn FnOnce(Steering) -> Pin<Box<dyn Future<Output = Result<()>> + Send>> + Send>;
+    Box<dyn FnOnce(GatewayHandle) -> Pin<Box<dyn Future<Output = Result<()>> + Send>> + Send>;
 
 /// The agent's end.
-pub struct Steering {
+pub struct GatewayHandle {
     updates: mpsc::Sender<ConfigUpdate>,
     /// Absent until the listeners have opened.
-    pub outline: watch::Receiver<Option<Outline>>,
+    pub description: watch::Receiver<Option<NodeDescription>>,
     pub stopping: watch::Receiver<bool>,
     shared: Arc<GatewayContext>,
 }
@@ -35,7 +35,7 @@ pub struct Steering {
 /// The gateway's end. Without an agent it gives no updates.
 pub(crate) struct UpdateReceiver {
     updates: mpsc::Receiver<ConfigUpdate>,
-    outline: watch::Sender<Option<Outline>>,
+    description: watch::Sender<Option<NodeDescription>>,
     agent: Option<JoinHandle<Result<()>>>,
 }
 
@@ -43,24 +43,25 @@ pub(crate) struct UpdateReceiver {
 pub(crate) type Store = Box<dyn FnOnce() -> Result<()> + Send>;
 
 pub(crate) struct ConfigUpdate {
-    pub(crate) provision: Provision,
+    pub(crate) fleet_config: FleetConfig,
     pub(crate) store: Store,
     /// Takes the dials that began under the settings before.
     pub(crate) reply: oneshot::Sender<Result<Vec<Tracker>>>,
 }
 
-impl Steering {
+impl GatewayHandle {
     /// Applies it whole or not at all. `store` runs once it is known to work, and before it is in
     /// force. Returns when no handshake of ours still offers what the settings before did, or after
     /// `OLD_DIALS_TIMEOUT`.
     pub async fn enforce(
         &self,
-        provision: Provision,
+        fleet_config: FleetConfig,
         store: impl FnOnce() -> Result<()> + Send + 'static,
     ) -> Result<()> {
         let (reply, answer) = oneshot::channel();
         // If the gateway is gone, so is the reply.
-        let _ = self.updates.send(ConfigUpdate { provision, store: Box::new(store), reply }).await;
+        let _ =
+            self.updates.send(ConfigUpdate { fleet_config, store: Box::new(store), reply }).await;
         let dials = answer.await.context("the gateway is stopping")??;
         let settled = async {
             for tracker in &dials {
@@ -71,22 +72,22 @@ impl Steering {
         Ok(())
     }
 
-    pub fn publish(&self, standing: Standing) {
-        self.shared.metrics.stand(&standing);
-        *self.shared.standing.lock() = Some(standing);
+    pub fn publish(&self, node_status: NodeStatus) {
+        self.shared.metrics.set_node_status(&node_status);
+        *self.shared.node_status.lock() = Some(node_status);
     }
 }
 
 impl UpdateReceiver {
     pub(crate) fn start(agent: Option<Agent>, shared: &Arc<GatewayContext>) -> Self {
-        let ((sender, updates), outline) = (mpsc::channel(1), watch::Sender::new(None));
-        let steering = Steering {
+        let ((sender, updates), description) = (mpsc::channel(1), watch::Sender::new(None));
+        let gateway = GatewayHandle {
             updates: sender,
-            outline: outline.subscribe(),
+            description: description.subscribe(),
             stopping: shared.stopping.subscribe(),
             shared: shared.clone(),
         };
-        Self { updates, outline, agent: agent.map(|agent| tokio::spawn(agent(steering))) }
+        Self { updates, description, agent: agent.map(|agent| tokio::spawn(agent(gateway))) }
     }
 
     pub(crate) async fn next_update(&mut self) -> Result<ConfigUpdate> {
@@ -98,9 +99,10 @@ impl UpdateReceiver {
         bail!("the fleet's agent stopped")
     }
 
-    pub(crate) fn describe(&self, outline: &Outline) {
-        self.outline
-            .send_if_modified(|known| known.replace(outline.clone()).as_ref() != Some(outline));
+    pub(crate) fn describe(&self, description: &NodeDescription) {
+        self.description.send_if_modified(|known| {
+            known.replace(description.clone()).as_ref() != Some(description)
+        });
     }
 
     /// Waits for the agent's last report.

@@ -7,7 +7,7 @@ use http_body_util::LengthLimitError;
 use hyper::header::{ACCEPT, HOST};
 use hyper::{Request, StatusCode};
 use qshield_net::{BoxError, http1};
-use qshield_pki::{Credential, Trust};
+use qshield_pki::{CertifiedKey, TrustStore};
 use qshield_tls::{
     Client, ClientSettings, Failure, Policy, ServerName, Session, SetupError, TlsStream,
 };
@@ -29,9 +29,9 @@ pub struct ManagerSettings {
     /// The name to expect in its certificate, if not the URL's host.
     pub server_name: Option<ServerName<'static>>,
     pub policy: Arc<Policy>,
-    pub trust: Arc<Trust>,
+    pub trust: Arc<TrustStore>,
     /// The key manager takes our SAE ID from the one that is shown.
-    pub credentials: Vec<Credential>,
+    pub credentials: Vec<CertifiedKey>,
 }
 
 /// A key manager's client. Each call has a connection of its own and is never repeated, since a

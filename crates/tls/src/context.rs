@@ -10,13 +10,13 @@ use zeroize::Zeroizing;
 use crate::{Error, Failure, Peer};
 
 tokio::task_local! {
-    static NOTES: RefCell<Notes>;
+    static CONTEXT: RefCell<HandshakeContext>;
 }
 
 /// What rustls's callbacks learn during one handshake. They are shared between connections and
 /// told nothing of which one they serve, so this travels with the task.
 #[derive(Default)]
-pub(crate) struct Notes {
+pub(crate) struct HandshakeContext {
     pub(crate) verdict: Option<Result<Peer, Error>>,
     /// When the client's chain expires, as verified now or as sealed in its ticket.
     pub(crate) peer_not_after: Option<SystemTime>,
@@ -25,10 +25,10 @@ pub(crate) struct Notes {
     pub(crate) qkd_key: Option<QkdKey>,
 }
 
-impl Notes {
+impl HandshakeContext {
     pub(crate) async fn during<T>(self, handshake: impl Future<Output = T>) -> (T, Self) {
-        NOTES
-            .scope(RefCell::new(self), async { (handshake.await, NOTES.with(RefCell::take)) })
+        CONTEXT
+            .scope(RefCell::new(self), async { (handshake.await, CONTEXT.with(RefCell::take)) })
             .await
     }
 
@@ -38,8 +38,8 @@ impl Notes {
         handshake: impl Future<Output = Result<T, Error>>,
     ) -> (Result<(T, bool), Error>, Self) {
         let has_key = qkd_key.is_some();
-        let (outcome, notes) = Self { qkd_key, ..Self::default() }.during(handshake).await;
-        let outcome = match (outcome, notes.qkd_key.is_some()) {
+        let (outcome, context) = Self { qkd_key, ..Self::default() }.during(handshake).await;
+        let outcome = match (outcome, context.qkd_key.is_some()) {
             (Ok(_), true) => Err(Error::new(Failure::Policy, "the QKD key wasn't mixed in")),
             (Err(error), false) if has_key && error.failure == Failure::Malformed => {
                 let reason = format!("{error}; do the two key managers give the same key?");
@@ -47,16 +47,16 @@ impl Notes {
             }
             (outcome, _) => outcome.map(|finished| (finished, has_key)),
         };
-        (outcome, notes)
+        (outcome, context)
     }
 
     /// For a step that runs on another thread.
     pub(crate) fn lend_to<T>(self, step: impl FnOnce() -> T) -> (T, Self) {
-        NOTES.sync_scope(RefCell::new(self), || (step(), NOTES.with(RefCell::take)))
+        CONTEXT.sync_scope(RefCell::new(self), || (step(), CONTEXT.with(RefCell::take)))
     }
 
-    pub(crate) fn with<T>(use_notes: impl FnOnce(&mut Self) -> T) -> Option<T> {
-        NOTES.try_with(|notes| use_notes(&mut notes.borrow_mut())).ok()
+    pub(crate) fn with<T>(update: impl FnOnce(&mut Self) -> T) -> Option<T> {
+        CONTEXT.try_with(|context| update(&mut context.borrow_mut())).ok()
     }
 }
 

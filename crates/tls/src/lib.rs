@@ -25,7 +25,7 @@ pub use policy::offer::Offer;
 pub use policy::suite::Suite;
 pub use policy::{Policy, PolicySource, Version};
 pub use rustls::pki_types::ServerName;
-pub use session::{Established, Peer, Session, Transcript};
+pub use session::{Established, Peer, Session, SessionSnapshot};
 pub use stream::TlsStream;
 
 /// Joins names for a message.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::sync::Semaphore;
 
-use crate::context::Notes;
+use crate::context::HandshakeContext;
 use crate::{Error, Failure};
 
 /// One for each core. Those who wait are connections in their handshake, which has a time limit.
@@ -16,7 +16,7 @@ static TURNS: LazyLock<Semaphore> = LazyLock::new(|| {
 
 /// How long a server waits for a turn. With no limit, a crowd would have it sign only for peers that
 /// are about to give up, and no handshake would ever finish.
-pub(crate) const SERVER_PATIENCE: Duration = Duration::from_secs(4);
+pub(crate) const SERVER_SIGNING_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// rustls signs in the middle of a call that can't wait, so the whole call moves.
 pub(crate) async fn run_step<T: Send + 'static>(
@@ -35,16 +35,16 @@ pub(crate) async fn run_step<T: Send + 'static>(
                 "too many handshakes are waiting for SLH-DSA; add cores, or use links",
             )
         })?;
-        let notes = Notes::with(std::mem::take).unwrap_or_default();
+        let context = HandshakeContext::with(std::mem::take).unwrap_or_default();
         let finished = tokio::task::spawn_blocking(move || {
             // Held here, since the work goes on even if its connection is given up.
             let _turn = turn;
-            notes.lend_to(step)
+            context.lend_to(step)
         });
-        let (result, notes) = finished
+        let (result, context) = finished
             .await
             .map_err(|_| Error::new(Failure::Closed, "the signing thread stopped"))?;
-        Notes::with(|own| *own = notes);
+        HandshakeContext::with(|own| *own = context);
         Ok(result)
     })
     .await

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use qshield_crypto::Algorithm;
 use qshield_crypto::algorithm::{self, Purpose};
-use qshield_pki::{Claims, Lineage, Usage};
+use qshield_pki::{ChainSummary, Claims, Usage};
 use rustls::pki_types::CertificateDer;
 use rustls::{CommonState, HandshakeKind};
 
@@ -36,7 +36,7 @@ pub struct Peer {
     pub identity: String,
     pub common_name: Option<String>,
     pub claims: Claims,
-    pub lineage: Lineage,
+    pub chain_summary: ChainSummary,
 }
 
 /// What it takes to judge a connection again.
@@ -48,18 +48,18 @@ pub trait Established: Send + Sync {
 }
 
 /// A copy of that, for when the stream itself is in other hands.
-pub struct Transcript {
+pub struct SessionSnapshot {
     pub(crate) session: Session,
     pub(crate) peer_chain: Vec<CertificateDer<'static>>,
 }
 
-impl Transcript {
+impl SessionSnapshot {
     pub fn of(connection: &dyn Established) -> Self {
         Self { session: connection.session().clone(), peer_chain: connection.peer_chain().to_vec() }
     }
 }
 
-impl Established for Transcript {
+impl Established for SessionSnapshot {
     fn session(&self) -> &Session {
         &self.session
     }
@@ -127,7 +127,7 @@ impl Session {
         if end == self.our_end {
             self.our_chain.as_deref().unwrap_or_default()
         } else {
-            self.peer.as_ref().map_or(&[], |peer| &peer.lineage.algorithms)
+            self.peer.as_ref().map_or(&[], |peer| &peer.chain_summary.algorithms)
         }
     }
 

@@ -11,7 +11,7 @@ use rustls::{Connection, HandshakeKind};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf, copy, sink};
 use tokio::time::timeout;
 
-use crate::offload::{SERVER_PATIENCE, run_step};
+use crate::offload::{SERVER_SIGNING_TIMEOUT, run_step};
 use crate::{Error, Established, Session, Version};
 
 /// The most that one write encrypts, and so the most that a stalled peer can make us hold.
@@ -136,7 +136,7 @@ pub(crate) async fn handshake<IO: AsyncRead + AsyncWrite + Unpin>(
         // A server has signed by the time that the group is settled. A client signs last.
         let is_client = matches!(*connection, Connection::Client(_));
         // Giving up at the client would waste the signature that its server has made.
-        let patience = if is_client { Duration::MAX } else { SERVER_PATIENCE };
+        let patience = if is_client { Duration::MAX } else { SERVER_SIGNING_TIMEOUT };
         let may_sign = is_client || connection.negotiated_key_exchange_group().is_none();
         let processed;
         (processed, connection) = run_step(signs_slowly && may_sign, patience, move || {
@@ -298,7 +298,7 @@ mod tests {
     use std::time::SystemTime;
 
     use qshield_crypto::algorithm::ML_DSA_44;
-    use qshield_pki::{Authority, Trust, Usage};
+    use qshield_pki::{Authority, TrustStore, Usage};
     use tokio::io::{duplex, join, split};
 
     use super::*;
@@ -330,7 +330,7 @@ mod tests {
         };
         let client = ClientSettings {
             policy,
-            trust: Trust::of("test", [root.certificate().clone()]).into(),
+            trust: TrustStore::of("test", [root.certificate().clone()]).into(),
             server_name: "a.test".try_into().unwrap(),
             credentials: Vec::new(),
             resumption,

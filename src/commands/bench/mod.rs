@@ -11,7 +11,7 @@ use qshield_base::text::printable;
 use qshield_bench::handshake::{self, Server};
 use qshield_bench::{MAX_CONCURRENCY, Pace, Report, Subject, calibrate, paths, primitives, timing};
 use qshield_net::address::UpstreamAddress;
-use qshield_pki::{Credential, Trust};
+use qshield_pki::{CertifiedKey, TrustStore};
 
 use crate::support::output::{print_text, save, table};
 
@@ -87,7 +87,7 @@ impl Handshake {
 impl Named {
     fn load(&self, to: &UpstreamAddress) -> Result<handshake::Named> {
         let unknown = || format!("can't find {to}; give a host and a TCP port");
-        let credential = |cert| Credential::load(cert, self.key.as_deref().unwrap_or(cert));
+        let credential = |cert| CertifiedKey::load(cert, self.key.as_deref().unwrap_or(cert));
         Ok(handshake::Named {
             address: to
                 .to_string()
@@ -100,7 +100,7 @@ impl Named {
                 .clone()
                 .or_else(|| to.server_name())
                 .context("give `--server-name`")?,
-            trust: Arc::new(self.ca.as_deref().map_or_else(Trust::system, Trust::load)?),
+            trust: Arc::new(self.ca.as_deref().map_or_else(TrustStore::system, TrustStore::load)?),
             identity: self.cert.as_deref().map(credential).transpose()?,
             pid: self.pid,
         })

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow};
 use clap::Args;
 use qshield_control::{Token, node};
-use qshield_proxy::steering::{Agent, Provision};
+use qshield_proxy::node::{Agent, FleetConfig};
 
 #[derive(Args, Default)]
 #[command(next_help_heading = "Fleet")]
@@ -30,9 +30,9 @@ impl JoinFlags {
         Ok(Some(node::agent(home.to_owned(), self.token(home)?)))
     }
 
-    pub(crate) fn for_check(self, home: Option<&Path>) -> Result<Option<Provision>> {
+    pub(crate) fn for_check(self, home: Option<&Path>) -> Result<Option<FleetConfig>> {
         let Some(home) = self.node_home(home)? else { return Ok(None) };
-        node::provision_for_check(home, self.token(home)?.as_ref()).map(Some)
+        node::config_for_check(home, self.token(home)?.as_ref()).map(Some)
     }
 
     fn node_home<'a>(&self, home: Option<&'a Path>) -> Result<Option<&'a Path>> {

@@ -39,7 +39,7 @@ pub(crate) struct Rewrap {
 }
 
 #[derive(Default)]
-struct Tally {
+struct Counts {
     moved: u64,
     already_safe: u64,
     not_age: u64,
@@ -72,13 +72,13 @@ impl Rewrap {
         self.report(&self.visit_all(&rewrap)?)
     }
 
-    fn visit_all(&self, rewrap: &age::Rewrap<'_>) -> Result<Tally> {
+    fn visit_all(&self, rewrap: &age::Rewrap<'_>) -> Result<Counts> {
         let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} files, {eta} left")?;
         let progress = ProgressBar::no_length().with_style(style);
         if !progress.is_hidden() {
             progress.set_length(self.files().count() as u64);
         }
-        let (files, tally) = (Mutex::new(self.files()), Mutex::new(Tally::default()));
+        let (files, counts) = (Mutex::new(self.files()), Mutex::new(Counts::default()));
         let next = || files.lock().next();
         let work = || {
             while let Some(file) = next() {
@@ -86,13 +86,13 @@ impl Rewrap {
                 if let Err(error) = &outcome {
                     progress.suspend(|| eprintln!("error: {}", printable(&format!("{error:#}"))));
                 }
-                tally.lock().count(&outcome);
+                counts.lock().count(&outcome);
                 progress.inc(1);
             }
         };
         thread::scope(|scope| (0..WORKERS).for_each(|_| drop(scope.spawn(work))));
         progress.finish_and_clear();
-        Ok(tally.into_inner())
+        Ok(counts.into_inner())
     }
 
     /// Sorting reads each folder before any of its files is replaced.
@@ -116,19 +116,19 @@ impl Rewrap {
         explained(outcome).map(Some).with_context(|| path.display().to_string())
     }
 
-    fn report(&self, tally: &Tally) -> Result<()> {
+    fn report(&self, counts: &Counts) -> Result<()> {
         self.output.print_fields(json!({
             "dry_run": self.dry_run,
-            "rewrapped": tally.moved,
-            "already_safe": tally.already_safe,
-            "not_age": tally.not_age,
-            "links_not_followed": tally.links,
-            "failed": tally.failed,
+            "rewrapped": counts.moved,
+            "already_safe": counts.already_safe,
+            "not_age": counts.not_age,
+            "links_not_followed": counts.links,
+            "failed": counts.failed,
         }))?;
         ensure!(
-            tally.failed == 0,
+            counts.failed == 0,
             "{} failed, and stay as they were; fix the causes above, and run this again",
-            tally.failed
+            counts.failed
         );
         Ok(())
     }
@@ -150,7 +150,7 @@ fn explained<T>(outcome: Result<T, Error>) -> Result<T> {
     }
 }
 
-impl Tally {
+impl Counts {
     fn count(&mut self, outcome: &Result<Option<Rewrapped>>) {
         *match outcome {
             Ok(Some(Rewrapped::Moved)) => &mut self.moved,

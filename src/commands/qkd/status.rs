@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use clap::Args;
 use qshield_base::text::printable;
 use qshield_net::prepare_process;
-use qshield_pki::{Credential, Trust, Usage};
+use qshield_pki::{CertifiedKey, TrustStore, Usage};
 use qshield_proxy::settings;
 use qshield_qkd::{KEY_BITS, Manager, ManagerSettings, ManagerUrl, SaeId};
 use qshield_tls::{PolicySource, ServerName};
@@ -87,17 +87,18 @@ impl Status {
 
     fn manager(&self) -> Result<Manager> {
         let now = SystemTime::now();
-        let credential = Credential::load(&self.cert, self.key.as_ref().unwrap_or(&self.cert))?;
+        let credential = CertifiedKey::load(&self.cert, self.key.as_ref().unwrap_or(&self.cert))?;
         credential.check_usage(Usage::Client)?;
         credential.check_dates(now)?;
-        let cas: Vec<_> = self.ca.iter().map(|path| Trust::load(path)).collect::<Result<_, _>>()?;
+        let cas: Vec<_> =
+            self.ca.iter().map(|path| TrustStore::load(path)).collect::<Result<_, _>>()?;
         cas.iter().try_for_each(|ca| ca.check_dates(now))?;
 
         let settings = ManagerSettings {
             url: self.url.clone(),
             server_name: self.server_name.clone(),
             policy: Arc::new(self.policy.load()?),
-            trust: Arc::new(Trust::union(cas)),
+            trust: Arc::new(TrustStore::union(cas)),
             credentials: vec![credential],
         };
         let mut warnings = Vec::new();

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use qshield_pki::{Certificate, Credential, Trust};
+use qshield_pki::{Certificate, CertifiedKey, TrustStore};
 use qshield_tls::{Client, ClientSettings, Hello, Policy, Server, ServerSettings, TlsStream};
 use serde_json::Value;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -27,8 +27,8 @@ pub struct Impostor {
     runtime: Arc<Runtime>,
 }
 
-pub fn credential(sandbox: &Sandbox, file: &str) -> Credential {
-    Credential::load(&sandbox.path(file), &sandbox.path(file)).unwrap()
+pub fn credential(sandbox: &Sandbox, file: &str) -> CertifiedKey {
+    CertifiedKey::load(&sandbox.path(file), &sandbox.path(file)).unwrap()
 }
 
 /// The newest revision in a node's home, as it is sent.
@@ -56,7 +56,7 @@ impl Channel {
         let roots = Certificate::load_all(&fleet.sandbox.path("home/control/keys/control-ca.crt"));
         let settings = ClientSettings {
             policy: policy(),
-            trust: Trust::of("test", roots.unwrap()).into(),
+            trust: TrustStore::of("test", roots.unwrap()).into(),
             server_name: CONTROL_PLANE.try_into().unwrap(),
             credentials: identity.iter().map(|file| credential(&fleet.sandbox, file)).collect(),
             resumption: false,
@@ -118,7 +118,7 @@ impl Channel {
 }
 
 impl Impostor {
-    pub fn at(address: SocketAddr, credential: Credential) -> Self {
+    pub fn at(address: SocketAddr, credential: CertifiedKey) -> Self {
         let (runtime, alpn) = (runtime(), vec![ALPN.to_owned()]);
         let settings = ServerSettings {
             policy: policy(),

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use base64ct::{Base64, Encoding};
 use qshield_crypto::SigningKey;
 use qshield_crypto::algorithm::{ML_DSA_65, SLH_DSA_SHA2_128F};
-use qshield_pki::{Authority, Certificate, Credential, Usage, load_key};
+use qshield_pki::{Authority, Certificate, CertifiedKey, Usage, load_key};
 use serde_json::{Value, json};
 
 use super::assert_says;
@@ -19,7 +19,7 @@ const STANDBY: &str = "node/slh-dsa-sha2-128f.key";
 const ADMINISTRATOR: &str = "home/control/keys/administrator-ml-dsa-65.key";
 
 /// A server's certificate for the control plane's name, from one of the fleet's CAs.
-fn as_control_plane(fleet: &Fleet, ca: &str) -> Credential {
+fn as_control_plane(fleet: &Fleet, ca: &str) -> CertifiedKey {
     let ca = Authority::load(&fleet.sandbox.path(&format!("home/control/keys/{ca}-ml-dsa-65.key")))
         .unwrap();
     let (now, hour) = (SystemTime::now(), Duration::from_secs(3600));
@@ -52,7 +52,7 @@ fn certify(proof: Value) -> Value {
     json!({ "certify": { "keys": [{ "algorithm": "ML-DSA-65", "public": Base64::encode_string(key.public_key().as_bytes()) }], "proof": proof } })
 }
 
-fn proof(credential: &Credential, bound_to: &Channel) -> Value {
+fn proof(credential: &CertifiedKey, bound_to: &Channel) -> Value {
     let exported = bound_to.stream.exporter(b"EXPORTER-qshield-renewal").unwrap();
     let signature = credential
         .key()
@@ -212,7 +212,7 @@ fn an_expired_certificate_is_good_for_one_thing_and_only_while_it_is_the_latest(
         &Channel::to(&fleet, None).refusal_of(&certify(proof(&old, &elsewhere))),
         "signature doesn't verify",
     );
-    let with = |credential: &Credential| {
+    let with = |credential: &CertifiedKey| {
         let mut channel = Channel::to(&fleet, None);
         channel.send(&certify(proof(credential, &channel)));
         channel.receive()

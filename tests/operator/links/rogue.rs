@@ -10,7 +10,7 @@ use bytes::Bytes;
 use h2::client::SendRequest;
 use h2::{RecvStream, SendStream};
 use hyper::{Request, Response, StatusCode};
-use qshield_pki::{Credential, Trust};
+use qshield_pki::{CertifiedKey, TrustStore};
 use qshield_tls::{
     Client, ClientSettings, Hello, LinkStream, Policy, RekeyError, Server, Successor,
 };
@@ -36,9 +36,9 @@ impl Rogue {
         let identity = sandbox.path("web.pem");
         let settings = ClientSettings {
             policy: Arc::new(Policy::named("post-quantum").unwrap()),
-            trust: Arc::new(Trust::load(&sandbox.path("ca.crt")).unwrap()),
+            trust: Arc::new(TrustStore::load(&sandbox.path("ca.crt")).unwrap()),
             server_name: "db".try_into().unwrap(),
-            credentials: vec![Credential::load(&identity, &identity).unwrap()],
+            credentials: vec![CertifiedKey::load(&identity, &identity).unwrap()],
             resumption: false,
             alpn: Vec::new(),
             follows_fleet: false,
@@ -170,8 +170,8 @@ async fn a_server_that_breaks_http2_loses_its_link_and_is_dialled_again() {
     let sandbox = Sandbox::new();
     sandbox.link_files();
     let (identity, policy) = (sandbox.path("db.pem"), Policy::named("post-quantum").unwrap());
-    let credentials = vec![Credential::load(&identity, &identity).unwrap()];
-    let trust = Arc::new(Trust::load(&sandbox.path("ca.crt")).unwrap());
+    let credentials = vec![CertifiedKey::load(&identity, &identity).unwrap()];
+    let trust = Arc::new(TrustStore::load(&sandbox.path("ca.crt")).unwrap());
     let server = Server::for_links(Arc::new(policy), credentials, trust, Vec::new()).unwrap();
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let client = sandbox.dial_links(listener.local_addr().unwrap(), "");

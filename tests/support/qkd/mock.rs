@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use base64ct::{Base64, Encoding};
 use qshield_crypto::algorithm::ECDSA_P256;
-use qshield_pki::{Authority, Trust, Usage, random};
+use qshield_pki::{Authority, TrustStore, Usage, random};
 use qshield_tls::{ClientAuth, Hello, Policy, Server, ServerSettings};
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -67,7 +67,7 @@ impl Mock {
         let validity = || SystemTime::now() - hour..SystemTime::now() + hour;
         let root = Authority::root(&ECDSA_P256, "Mock QKD CA", validity()).unwrap();
         let issue = |name: &str, usage| root.issue(&[name.parse().unwrap()], usage, validity());
-        let trust = Arc::new(Trust::of("the mock's CA", [root.certificate().clone()]));
+        let trust = Arc::new(TrustStore::of("the mock's CA", [root.certificate().clone()]));
         let settings = ServerSettings {
             policy: Arc::new(Policy::named("compatible").unwrap()),
             credentials: vec![issue("127.0.0.1", Usage::Server).unwrap()],

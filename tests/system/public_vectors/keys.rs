@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use qshield_crypto::algorithm::same_name;
-use qshield_pki::Credential;
+use qshield_pki::CertifiedKey;
 use serde_json::json;
 
 use super::data::{self, CompositeVectors, algorithm_of, is_supported_signature, name_of};
@@ -34,7 +34,7 @@ fn providers_keys(ending: &str) -> Vec<(String, Vec<u8>)> {
 }
 
 fn assert_matches(certificate: &Path, key: &Path) {
-    let credential = Credential::load(certificate, key).unwrap();
+    let credential = CertifiedKey::load(certificate, key).unwrap();
     assert_eq!(credential.key().public_key().as_bytes(), credential.leaf().public_key().bytes());
 }
 
@@ -44,7 +44,8 @@ fn rfc9881_keys_match_their_certificates_in_every_form() {
     for set in ["ML-DSA-44", "ML-DSA-65", "ML-DSA-87"] {
         for form in ["seed", "expanded", "both"] {
             let key_file = example(&format!("{set}-{form}.priv"));
-            let credential = Credential::load(&example(&format!("{set}.crt")), &key_file).unwrap();
+            let credential =
+                CertifiedKey::load(&example(&format!("{set}.crt")), &key_file).unwrap();
             assert_eq!(credential.key().algorithm().name(), set);
             let (certificate, public_key) =
                 (credential.leaf().der(), credential.key().public_key().as_bytes());
@@ -58,7 +59,7 @@ fn rfc9881_keys_match_their_certificates_in_every_form() {
 fn rfc9881_inconsistent_keys_are_refused_as_damaged() {
     for number in 1..=3 {
         let file = format!("bad-ML-DSA-44-{number}.priv");
-        let error = Credential::load(&example("ML-DSA-44.crt"), &example(&file)).unwrap_err();
+        let error = CertifiedKey::load(&example("ML-DSA-44.crt"), &example(&file)).unwrap_err();
         assert!(
             error.to_string().contains(&format!("{file}: the private key is damaged")),
             "{error}"

@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 use client::Bytes;
 use qshield_base::distinct;
 use qshield_crypto::algorithm::{Algorithm, X25519};
-use qshield_pki::{Credential, Trust};
+use qshield_pki::{CertifiedKey, TrustStore};
 use qshield_tls::ServerName;
 use serde_json::{Value, json};
 
@@ -48,8 +48,8 @@ pub enum Server {
 pub struct Named {
     pub address: SocketAddr,
     pub name: ServerName<'static>,
-    pub trust: Arc<Trust>,
-    pub identity: Option<Credential>,
+    pub trust: Arc<TrustStore>,
+    pub identity: Option<CertifiedKey>,
     /// Its process, if that is on this machine.
     pub pid: Option<u32>,
 }
@@ -202,10 +202,10 @@ impl Named {
         Ok(Self {
             address: gateway.address,
             name: NAME.try_into()?,
-            trust: Arc::new(Trust::load(Path::new(&setup.issued.root.path()))?),
+            trust: Arc::new(TrustStore::load(Path::new(&setup.issued.root.path()))?),
             identity: setup
                 .is_mutual
-                .then(|| Credential::load(Path::new(&own), Path::new(&own)))
+                .then(|| CertifiedKey::load(Path::new(&own), Path::new(&own)))
                 .transpose()?,
             pid: Some(gateway.pid()),
         })

@@ -6,9 +6,9 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, anyhow, bail};
 use qshield_base::text::sanitize;
 use qshield_crypto::SigningKey;
-use qshield_pki::{Certificate, Credential, Trust};
-use qshield_proxy::steering::{Provision, Standing, Steering};
-use qshield_proxy::tally::Tally;
+use qshield_pki::{Certificate, CertifiedKey, TrustStore};
+use qshield_proxy::node::{FleetConfig, GatewayHandle, NodeStatus};
+use qshield_proxy::usage::UsageCounters;
 use qshield_tls::Policy;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
@@ -29,7 +29,7 @@ use crate::{Address, clock};
 pub(super) struct Node<'a> {
     pub(super) identity: Identity,
     pub(super) folder: Folder,
-    pub(super) steering: &'a mut Steering,
+    pub(super) gateway: &'a mut GatewayHandle,
     pub(super) wallet: Wallet,
     pub(super) outbox: Outbox,
     /// The one to try, or in use, comes first.
@@ -40,13 +40,17 @@ pub(super) struct Node<'a> {
     /// A sound revision that couldn't be applied, and is tried again.
     pub(super) wanted: Option<Held>,
     refused: Option<(u32, String)>,
-    enforced: Option<Provision>,
+    enforced: Option<FleetConfig>,
     slots: Slots,
-    control_roots: Arc<Trust>,
+    control_roots: Arc<TrustStore>,
 }
 
 impl<'a> Node<'a> {
-    pub(super) fn open(folder: Folder, steering: &'a mut Steering, outbox: Outbox) -> Result<Self> {
+    pub(super) fn open(
+        folder: Folder,
+        gateway: &'a mut GatewayHandle,
+        outbox: Outbox,
+    ) -> Result<Self> {
         let identity = folder.identity()?;
         let wallet = Wallet::load(&folder, &identity.member)?;
         let (slots, held) = Slots::open(&folder, &identity.revision_key);
@@ -64,14 +68,14 @@ impl<'a> Node<'a> {
         Ok(Self {
             wallet,
             outbox,
-            control_roots: Arc::new(Trust::of("the control plane's CAs", roots)),
+            control_roots: Arc::new(TrustStore::of("the control plane's CAs", roots)),
             is_attached: false,
             wanted: None,
             refused: None,
             enforced: None,
             identity,
             folder,
-            steering,
+            gateway,
             replicas,
             held,
             slots,
@@ -201,28 +205,28 @@ impl<'a> Node<'a> {
                 .await
                 .context("can't get the certificates that it needs")?;
         }
-        let mut provision = provision(
+        let mut fleet_config = fleet_config(
             &held,
             self.wanted.as_ref(),
             &self.identity.member,
             &self.wallet,
-            self.outbox.tally.clone(),
+            self.outbox.usage.clone(),
         )?;
-        provision.at_once &= is_new;
+        fleet_config.at_once &= is_new;
         if revision.number != self.revision() {
             self.outbox.cut_if_used(self.revision());
         }
-        let (is_news, policy) = (is_new || !self.has_started(), provision.policy.clone());
+        let (is_news, policy) = (is_new || !self.has_started(), fleet_config.policy.clone());
         // A reload ends every ticket, so a node that a revision leaves as it was is spared it.
-        let is_alike = self.enforced.as_ref().is_some_and(|old| old.is_like(&provision));
-        let mut result = if is_alike && !provision.at_once {
+        let is_alike = self.enforced.as_ref().is_some_and(|old| old.is_like(&fleet_config));
+        let mut result = if is_alike && !fleet_config.at_once {
             spawn_blocking(stage).await?
         } else {
-            self.steering.enforce(provision.clone(), stage).await
+            self.gateway.enforce(fleet_config.clone(), stage).await
         };
         if result.is_ok() {
             // Even if the commit fails, so that `retry` then puts the earlier revision back.
-            self.enforced = Some(provision);
+            self.enforced = Some(fleet_config);
             if is_new {
                 result = self.write_slots(&held, Slots::commit).await;
             }
@@ -323,7 +327,7 @@ impl<'a> Node<'a> {
         Ok(())
     }
 
-    pub(super) async fn dial(&self, credentials: Vec<Credential>) -> Result<Wire> {
+    pub(super) async fn dial(&self, credentials: Vec<CertifiedKey>) -> Result<Wire> {
         let channel = |held: &Held| held.verified.revision.channel_for(self.labels(), held.step);
         let policy = self.held.as_ref().map_or_else(|| Policy::control_channel([]), channel);
         let dialler = Dialler::new(policy, self.control_roots.clone(), credentials, wire::ALPN)?;
@@ -332,14 +336,14 @@ impl<'a> Node<'a> {
     }
 
     pub(super) fn publish(&self) {
-        let Some((held, provision)) = self.held.as_ref().zip(self.enforced.as_ref()) else {
+        let Some((held, fleet_config)) = self.held.as_ref().zip(self.enforced.as_ref()) else {
             return;
         };
-        self.steering.publish(Standing {
+        self.gateway.publish(NodeStatus {
             name: self.identity.member.name.clone(),
             revision: held.position().revision,
             step: held.step.name(),
-            policy: provision.policy.name().to_owned(),
+            policy: fleet_config.policy.name().to_owned(),
             control_plane: self
                 .replicas
                 .first()
@@ -355,20 +359,21 @@ impl<'a> Node<'a> {
 }
 
 /// Absent if the node couldn't start on what it has stored without the control plane.
-pub(super) fn stored_provision(folder: &Folder) -> Result<Option<Provision>> {
+pub(super) fn stored_config(folder: &Folder) -> Result<Option<FleetConfig>> {
     let identity = folder.identity()?;
     let wallet = Wallet::load(folder, &identity.member)?;
     let (_, held) = Slots::open(folder, &identity.revision_key);
-    Ok(held.and_then(|held| provision(&held, None, &identity.member, &wallet, Arc::default()).ok()))
+    Ok(held
+        .and_then(|held| fleet_config(&held, None, &identity.member, &wallet, Arc::default()).ok()))
 }
 
-fn provision(
+fn fleet_config(
     held: &Held,
     refused: Option<&Held>,
     member: &Member,
     wallet: &Wallet,
-    tally: Arc<Tally>,
-) -> Result<Provision> {
+    usage: Arc<UsageCounters>,
+) -> Result<FleetConfig> {
     let revision = &held.verified.revision;
     let stance = revision.stance(&member.labels, held.step);
     let removed = [held].into_iter().chain(refused).flat_map(|one| &one.verified.revision.removed);
@@ -376,12 +381,12 @@ fn provision(
     let credential = |algorithm| {
         wallet.get(algorithm).cloned().ok_or_else(|| anyhow!("no {algorithm} certificate is here"))
     };
-    Ok(Provision {
+    Ok(FleetConfig {
         credentials: stance.shows.into_iter().map(credential).collect::<Result<_>>()?,
         policy: Arc::new(stance.policy),
         trust: Arc::new(wallet.trust(revision)?.without(removed.collect::<Result<_>>()?)),
         orders: revision.orders(&member.name, held.step)?,
         at_once: revision.at_once,
-        tally,
+        usage,
     })
 }

@@ -34,7 +34,7 @@ enum Parting {
 
 impl Node<'_> {
     pub(super) async fn run(&mut self) -> Result<()> {
-        let mut stopping = self.steering.stopping.clone();
+        let mut stopping = self.gateway.stopping.clone();
         let open_by =
             Instant::now() + if self.can_start_alone() { CATCH_UP } else { FIRST_CONTACT };
         let (mut failures, mut complaint) = (0, None::<(String, Instant)>);
@@ -125,20 +125,21 @@ impl Node<'_> {
         );
 
         let mut addresses = host_addresses();
-        let (mut outline, mut stopping) =
-            (self.steering.outline.clone(), self.steering.stopping.clone());
+        let (mut descriptions, mut stopping) =
+            (self.gateway.description.clone(), self.gateway.stopping.clone());
         let mut ticks = interval_at(Instant::now() + jitter(outbox::INTERVAL), outbox::INTERVAL);
         ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         let (mut told_status, mut told_description) = (None, None);
         let (mut heard, mut renew_after, mut is_stopping) = (Instant::now(), Instant::now(), false);
         loop {
-            let description = outline.borrow_and_update().clone().map(|outline| Description {
-                version: env!("CARGO_PKG_VERSION").to_owned(),
-                certificate_expires: clock::of(self.wallet.expires()),
-                endpoints: outline.endpoints,
-                addresses: addresses.clone(),
-                enforcement: outline.enforcement,
-            });
+            let description =
+                descriptions.borrow_and_update().clone().map(|description| Description {
+                    version: env!("CARGO_PKG_VERSION").to_owned(),
+                    certificate_expires: clock::of(self.wallet.expires()),
+                    endpoints: description.endpoints,
+                    addresses: addresses.clone(),
+                    enforcement: description.enforcement,
+                });
             if let Some(description) = news(&mut told_description, description) {
                 wire.send(&FromNode::Description(description)).await?;
             }
@@ -183,7 +184,7 @@ impl Node<'_> {
                         }
                     }
                 }
-                Ok(()) = outline.changed() => {}
+                Ok(()) = descriptions.changed() => {}
                 _ = async { stopping.wait_for(|stopping| *stopping).await.is_ok() }, if !is_stopping => {
                     is_stopping = true;
                     self.outbox.cut(self.revision(), None);

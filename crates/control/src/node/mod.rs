@@ -15,8 +15,7 @@ use std::time::SystemTime;
 use anyhow::{Context, Result};
 use qshield_pki::LocalCa;
 use qshield_proxy::intercept::Addresses;
-use qshield_proxy::steering::{Agent, Provision, Steering};
-
+use qshield_proxy::node::{Agent, FleetConfig, GatewayHandle};
 use tracing::{info, warn};
 
 use self::agent::Node;
@@ -37,29 +36,29 @@ pub fn is_enrolled(home: &Path) -> bool {
 }
 
 pub fn agent(home: PathBuf, token: Option<Token>) -> Agent {
-    Box::new(move |steering| Box::pin(run(home, token, steering)))
+    Box::new(move |gateway| Box::pin(run(home, token, gateway)))
 }
 
 /// What to check settings against: the stored revision, or else that of a new fleet.
-pub fn provision_for_check(home: &Path, token: Option<&Token>) -> Result<Provision> {
+pub fn config_for_check(home: &Path, token: Option<&Token>) -> Result<FleetConfig> {
     let folder = Folder::of(home);
     if !needs_enrolment(&folder, token)?
-        && let Some(provision) = agent::stored_provision(&folder)?
+        && let Some(fleet_config) = agent::stored_config(&folder)?
     {
-        return Ok(provision);
+        return Ok(fleet_config);
     }
     let (ca, policy) = (LocalCa::throwaway(SystemTime::now())?, crate::plane::first_policy()?);
     let credentials = crate::rules::best_for(&policy)
         .map(|algorithm| ca.issue(algorithm, &[], SystemTime::now()));
     let credentials = credentials.collect::<Result<_, _>>()?;
     let policy = Arc::new(policy);
-    Ok(Provision {
+    Ok(FleetConfig {
         policy,
         credentials,
         trust: Arc::new(ca.trust()),
         orders: Addresses::default(),
         at_once: false,
-        tally: Arc::default(),
+        usage: Arc::default(),
     })
 }
 
@@ -75,7 +74,7 @@ pub fn stored_orders(home: &Path) -> Result<Addresses> {
     held.verified.revision.orders(&identity.member.name, held.step)
 }
 
-async fn run(home: PathBuf, mut token: Option<Token>, mut steering: Steering) -> Result<()> {
+async fn run(home: PathBuf, mut token: Option<Token>, mut gateway: GatewayHandle) -> Result<()> {
     let folder = Folder::of(&home);
     let _lock = folder.lock()?;
     // Begun first, so that enrolling leaves no gap in the reports.
@@ -88,7 +87,7 @@ async fn run(home: PathBuf, mut token: Option<Token>, mut steering: Steering) ->
         warn!("can't mark this home as a node's: {error:#}");
     }
     loop {
-        let mut node = Node::open(folder.clone(), &mut steering, outbox)?;
+        let mut node = Node::open(folder.clone(), &mut gateway, outbox)?;
         let spare = token.take().filter(|token| !node.identity.came_from(token));
         if spare.is_some() {
             warn!(

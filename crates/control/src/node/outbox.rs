@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use qshield_proxy::tally::Tally;
+use qshield_proxy::usage::UsageCounters;
 use tokio::time::Instant;
 
 use crate::wire::Report;
@@ -20,7 +20,7 @@ const MAX_REPORTS: usize = 192;
 const MAX_SIGHTINGS: usize = 8192;
 
 pub(super) struct Outbox {
-    pub(super) tally: Arc<Tally>,
+    pub(super) usage: Arc<UsageCounters>,
     run: u32,
     sequence: u32,
     since: Instant,
@@ -33,7 +33,7 @@ impl Outbox {
     pub(super) fn new() -> Result<Self> {
         let (run, since) = (u32::from_le_bytes(qshield_pki::random()?), Instant::now());
         Ok(Self {
-            tally: Arc::default(),
+            usage: Arc::default(),
             run,
             sequence: 0,
             since,
@@ -54,13 +54,13 @@ impl Outbox {
     }
 
     pub(super) fn cut_if_used(&mut self, revision: u32) {
-        if !self.tally.is_empty() {
+        if !self.usage.is_empty() {
             self.cut(revision, None);
         }
     }
 
     pub(super) fn cut(&mut self, revision: u32, answers: Option<u32>) {
-        let (counts, now) = (self.tally.take(), Instant::now());
+        let (counts, now) = (self.usage.take(), Instant::now());
         self.sequence = self.sequence.wrapping_add(1);
         let report = Report {
             run: self.run,

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, anyhow, ensure};
 use qshield_base::files;
 use qshield_crypto::{Algorithm, SigningKey};
-use qshield_pki::{BACKDATE, Certificate, Credential, Holder, Trust};
+use qshield_pki::{BACKDATE, Certificate, CertifiedKey, NodeId, TrustStore};
 
 use super::folder::Folder;
 use crate::names::Member;
@@ -19,7 +19,7 @@ const ROOTS: &str = "roots.crt";
 
 #[derive(Clone, Default)]
 pub(super) struct Wallet {
-    credentials: Vec<Credential>,
+    credentials: Vec<CertifiedKey>,
     /// Each after its digest.
     roots: Vec<(String, Certificate)>,
 }
@@ -29,9 +29,9 @@ impl Wallet {
     pub(super) fn load(folder: &Folder, member: &Member) -> Result<Self> {
         let paths = ALGORITHMS.into_iter().map(|algorithm| key_path(folder, algorithm));
         let credentials = paths.filter(|path| path.exists()).map(|path| {
-            let credential = Credential::load(&path, &path)?;
+            let credential = CertifiedKey::load(&path, &path)?;
             ensure!(
-                Holder::of(&credential.leaf().serial()) == Some(member.holder()),
+                NodeId::of(&credential.leaf().serial()) == Some(member.holder()),
                 "{} isn't for the name and labels in identity.json, so one of the two is damaged or another \
                  node's; restore it, or remove the node and its folder and invite it again",
                 path.display()
@@ -76,17 +76,18 @@ impl Wallet {
         is_renewal: bool,
     ) -> Result<Self> {
         ensure!(keys.len() == certificates.len(), "the control plane left out a certificate");
-        let trust = Trust::of("the fleet's CAs", self.roots.iter().map(|(_, root)| root.clone()));
+        let trust =
+            TrustStore::of("the fleet's CAs", self.roots.iter().map(|(_, root)| root.clone()));
         let renewed: Vec<_> = keys.iter().map(SigningKey::algorithm).collect();
         let check = |(key, pem): (SigningKey, &String)| {
             let (algorithm, path) = (key.algorithm(), key_path(folder, key.algorithm()));
-            let credential = Credential::pair(parse(pem)?, &path, key, &path)?;
+            let credential = CertifiedKey::pair(parse(pem)?, &path, key, &path)?;
             let leaf = credential.leaf();
             let verified =
                 trust.verify(leaf.der(), &[], None, &|one| one == algorithm, SystemTime::now());
             verified.context("the new certificate is no good; check this host's clock")?;
             ensure!(
-                Holder::of(&leaf.serial()) == Some(member.holder()),
+                NodeId::of(&leaf.serial()) == Some(member.holder()),
                 "the new certificate is another node's"
             );
             Ok((path, credential))
@@ -105,12 +106,12 @@ impl Wallet {
         Ok(self)
     }
 
-    pub(super) fn get(&self, algorithm: &Algorithm) -> Option<&Credential> {
+    pub(super) fn get(&self, algorithm: &Algorithm) -> Option<&CertifiedKey> {
         self.credentials.iter().find(|one| one.key().algorithm() == algorithm)
     }
 
     /// Cheapest first.
-    pub(super) fn all(&self) -> Vec<Credential> {
+    pub(super) fn all(&self) -> Vec<CertifiedKey> {
         ALGORITHMS.into_iter().filter_map(|algorithm| self.get(algorithm).cloned()).collect()
     }
 
@@ -119,7 +120,7 @@ impl Wallet {
     }
 
     /// Fails if it lacks one of the revision's CAs.
-    pub(super) fn trust(&self, revision: &Revision) -> Result<Trust> {
+    pub(super) fn trust(&self, revision: &Revision) -> Result<TrustStore> {
         let root = |wanted: &String| {
             let found = self.roots.iter().find(|(digest, _)| digest == wanted);
             found
@@ -127,16 +128,16 @@ impl Wallet {
                 .ok_or_else(|| anyhow!("it names a CA that this node wasn't given"))
         };
         let roots = revision.roots.iter().map(root).collect::<Result<Vec<_>>>()?;
-        Ok(Trust::of("the fleet's CAs", roots))
+        Ok(TrustStore::of("the fleet's CAs", roots))
     }
 
     pub(super) fn expires(&self) -> SystemTime {
-        self.credentials.iter().map(Credential::not_after).min().unwrap_or(SystemTime::UNIX_EPOCH)
+        self.credentials.iter().map(CertifiedKey::not_after).min().unwrap_or(SystemTime::UNIX_EPOCH)
     }
 
     /// When the first of them is half spent.
     pub(super) fn renew_at(&self) -> SystemTime {
-        let half_life = |one: &Credential| {
+        let half_life = |one: &CertifiedKey| {
             let issued = one.leaf().not_before() + BACKDATE;
             issued + one.not_after().duration_since(issued).unwrap_or_default() / 2
         };
@@ -196,7 +197,7 @@ mod tests {
                 Subject { names, usages: Usage::BOTH.to_vec(), claims: Default::default() };
             let (holder, public) =
                 (member(nonce).holder(), PublicKey::new(&ML_DSA_65, key.public_key().as_bytes())?);
-            let issued = ca.certify_holder(Some(holder), &public, &subject, from..from + hour)?;
+            let issued = ca.certify_node(Some(holder), &public, &subject, from..from + hour)?;
             wallet.clone().add(&folder, &member("own"), vec![key], &[issued.to_pem()?], true)
         };
         for (refused, why) in [

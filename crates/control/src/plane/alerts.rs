@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use qshield_proxy::tally::Use;
+use qshield_proxy::usage::UsageKey;
 use serde::Serialize;
 use serde_json::json;
 use tracing::warn;
@@ -58,7 +58,7 @@ pub(super) async fn about_qkd(
     node: &str,
     revision: u32,
     time: Millis,
-    uses: &[(Use, u32)],
+    uses: &[(UsageKey, u32)],
 ) -> Result<()> {
     for (kind, trouble) in [
         (NO_QKD_KEY, "could get no QKD key"),

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use parking_lot::Mutex;
-use qshield_pki::Holder;
+use qshield_pki::NodeId;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
@@ -23,7 +23,7 @@ const POLL: Duration = Duration::from_millis(250);
 /// At most one entry for each node.
 #[derive(Default)]
 pub(super) struct Confirmations {
-    pending: Mutex<HashMap<Holder, Pending>>,
+    pending: Mutex<HashMap<NodeId, Pending>>,
     wake: Notify,
 }
 
@@ -34,12 +34,12 @@ struct Pending {
 }
 
 impl Confirmations {
-    pub(super) fn add(&self, holder: Holder, status: Status) {
+    pub(super) fn add(&self, holder: NodeId, status: Status) {
         self.pending.lock().entry(holder).or_default().status = Some(status);
         self.wake.notify_one();
     }
 
-    pub(super) fn leave(&self, holder: Holder) {
+    pub(super) fn leave(&self, holder: NodeId) {
         self.pending.lock().entry(holder).or_default().has_left = true;
         self.wake.notify_one();
     }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use qshield_base::files;
-use qshield_pki::{Credential, Trust};
+use qshield_pki::{CertifiedKey, TrustStore};
 
 use super::keys;
 use super::revocations::Seals;
@@ -48,7 +48,7 @@ impl Folder {
         })
     }
 
-    pub(crate) fn administrator(&self) -> Result<(Trust, Vec<Credential>)> {
+    pub(crate) fn administrator(&self) -> Result<(TrustStore, Vec<CertifiedKey>)> {
         ensure!(
             self.keys().exists(),
             "{}: no control plane has run here; give its --home, or a token from `qshield control grant`",

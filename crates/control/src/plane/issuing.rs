@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use qshield_crypto::algorithm;
-use qshield_pki::{BACKDATE, Certificate, Holder, PublicKey};
+use qshield_pki::{BACKDATE, Certificate, NodeId, PublicKey};
 use qshield_tls::{Peer, Verifier};
 use serde_json::json;
 
@@ -18,7 +18,7 @@ use crate::wire::{Issued, Key, Proof};
 /// A peer whose certificate is from one of the nodes' CAs.
 pub(super) struct NodePeer {
     pub(super) name: String,
-    pub(super) holder: Holder,
+    pub(super) holder: NodeId,
     pub(super) expires: SystemTime,
     /// Whether it showed its standby certificate.
     is_lattice_free: bool,
@@ -26,13 +26,13 @@ pub(super) struct NodePeer {
 
 impl Plane {
     pub(super) fn as_node(&self, peer: &Peer) -> Option<NodePeer> {
-        let issuer = peer.lineage.links.first()?.issuer;
-        let holder = Holder::of(peer.lineage.serial()?)?;
+        let issuer = peer.chain_summary.links.first()?.issuer;
+        let holder = NodeId::of(peer.chain_summary.serial()?)?;
         let node = NodePeer {
             name: peer.identity.clone(),
             holder,
-            expires: peer.lineage.not_after,
-            is_lattice_free: peer.lineage.algorithms.first() == Some(&STANDBY),
+            expires: peer.chain_summary.not_after,
+            is_lattice_free: peer.chain_summary.algorithms.first() == Some(&STANDBY),
         };
         self.keys.node_cas.iter().any(|ca| ca.certificate().issuer_id() == issuer).then_some(node)
     }

@@ -10,8 +10,8 @@ use aws_lc_rs::hmac;
 use qshield_base::files;
 use qshield_crypto::{Algorithm, SigningKey};
 use qshield_pki::{
-    Authority, BACKDATE, Certificate, Claims, Credential, PublicKey, Subject, SubjectName, Trust,
-    Usage, key_pem, load_key,
+    Authority, BACKDATE, Certificate, CertifiedKey, Claims, PublicKey, Subject, SubjectName,
+    TrustStore, Usage, key_pem, load_key,
 };
 use serde_json::Value;
 use zeroize::Zeroizing;
@@ -146,7 +146,7 @@ impl Keys {
     }
 }
 
-pub(super) fn administrator(folder: &Path) -> Result<(Trust, Vec<Credential>)> {
+pub(super) fn administrator(folder: &Path) -> Result<(TrustStore, Vec<CertifiedKey>)> {
     files::check_format(folder, FORMAT)?;
     let (mut roots, mut credentials) = (Vec::new(), Vec::new());
     for algorithm in ALGORITHMS.into_iter().filter(|one| one.is_quantum_safe()) {
@@ -154,9 +154,9 @@ pub(super) fn administrator(folder: &Path) -> Result<(Trust, Vec<Credential>)> {
             &key_path(folder, CONTROL_CA, algorithm).with_extension("crt"),
         )?);
         let path = key_path(folder, "administrator", algorithm);
-        credentials.push(Credential::load(&path, &path)?);
+        credentials.push(CertifiedKey::load(&path, &path)?);
     }
-    Ok((Trust::of("the control plane's CAs", roots), credentials))
+    Ok((TrustStore::of("the control plane's CAs", roots), credentials))
 }
 
 pub(super) fn certify_node(
@@ -171,7 +171,7 @@ pub(super) fn certify_node(
         usages: Usage::BOTH.to_vec(),
         claims: Claims { tenant, roles: Vec::new() },
     };
-    Ok(ca.certify_holder(Some(member.holder()), key, &subject, validity)?)
+    Ok(ca.certify_node(Some(member.holder()), key, &subject, validity)?)
 }
 
 pub(super) fn bundle(cas: &[Authority]) -> Result<String> {

@@ -47,7 +47,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use parking_lot::Mutex;
-use qshield_pki::Holder;
+use qshield_pki::NodeId;
 use qshield_tls::Policy;
 use tokio::sync::{Notify, mpsc, watch};
 
@@ -79,7 +79,7 @@ struct Plane {
     /// Held while the head is read, so that an older reading can't replace a newer.
     refreshing: tokio::sync::Mutex<()>,
     /// Each attached node's session ends when its entry is replaced.
-    sessions: Mutex<HashMap<Holder, watch::Sender<()>>>,
+    sessions: Mutex<HashMap<NodeId, watch::Sender<()>>>,
     revocations: revocations::Revocations,
     strangers: strangers::Strangers,
     confirmations: Confirmations,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use qshield_proxy::intercept::Enforcement;
-use qshield_proxy::steering::Endpoint;
+use qshield_proxy::node::Endpoint;
 use serde::Serialize;
 use serde_json::{Value, json};
 

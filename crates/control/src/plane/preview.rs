@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use qshield_crypto::algorithm;
-use qshield_proxy::steering::Endpoint;
-use qshield_proxy::tally::Sighting;
+use qshield_proxy::node::Endpoint;
+use qshield_proxy::usage::ObservedPeer;
 use qshield_tls::Offer;
 use serde::Serialize;
 
@@ -176,7 +176,7 @@ impl Preview {
         let mut merged: Vec<Seen> = Vec::new();
         let mut places = HashMap::new();
         for one in seen {
-            let Sighting { listener, route, peer, offer, chain, .. } = one.sighting.clone();
+            let ObservedPeer { listener, route, peer, offer, chain, .. } = one.sighting.clone();
             let place =
                 *places.entry((listener, route, peer, offer, chain)).or_insert(merged.len());
             match merged.get_mut(place) {
@@ -227,7 +227,7 @@ impl Preview {
     }
 }
 
-fn fault(sighting: &Sighting, endpoint: &Endpoint, stance: &Stance) -> Option<String> {
+fn fault(sighting: &ObservedPeer, endpoint: &Endpoint, stance: &Stance) -> Option<String> {
     let policy = &stance.policy;
     // Another node's hello moves with the policy, and so does a chain from the fleet's CAs.
     let is_node = sighting.offer.as_ref().is_some_and(Offer::follows_fleet);

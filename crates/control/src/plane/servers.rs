@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use qshield_base::distinct;
 use qshield_crypto::Algorithm;
-use qshield_pki::{BACKDATE, Credential, SubjectName, Trust, Usage};
+use qshield_pki::{BACKDATE, CertifiedKey, SubjectName, TrustStore, Usage};
 use qshield_tls::{ClientAuth, Policy, Server, ServerSettings};
 use tokio::time::Instant;
 use tracing::warn;
@@ -25,7 +25,7 @@ const RENEWAL: Duration = Duration::from_hours(1);
 
 pub(super) struct Servers {
     /// The channel's, with those that its policy forbids for now.
-    credentials: Vec<Credential>,
+    credentials: Vec<CertifiedKey>,
     pub(super) channel: Arc<Server>,
     pub(super) web: Arc<Server>,
     renew_at: Instant,
@@ -65,19 +65,20 @@ impl Servers {
     }
 }
 
-fn channel_credentials(keys: &Keys) -> Result<Vec<Credential>> {
+fn channel_credentials(keys: &Keys) -> Result<Vec<CertifiedKey>> {
     issue(keys, &[SubjectName::Dns(CONTROL_PLANE.to_owned())], Algorithm::is_quantum_safe)
 }
 
-fn channel(keys: &Keys, policy: Policy, credentials: &[Credential]) -> Result<Arc<Server>> {
+fn channel(keys: &Keys, policy: Policy, credentials: &[CertifiedKey]) -> Result<Arc<Server>> {
     let cas = keys.node_cas.iter().chain(&keys.control_cas);
-    let trust = Arc::new(Trust::of("the fleet's CAs", cas.map(|ca| ca.certificate().clone())));
+    let trust = Arc::new(TrustStore::of("the fleet's CAs", cas.map(|ca| ca.certificate().clone())));
     let clients = ClientAuth { trust, allow: Vec::new(), required: false };
     server(policy, credentials.to_vec(), Some(clients), &[wire::ALPN, HTTP])
 }
 
 fn web(keys: &Keys, settings: &Settings) -> Result<Arc<Server>> {
-    let own = settings.certificates.iter().map(|files| Credential::load(&files.chain, &files.key));
+    let own =
+        settings.certificates.iter().map(|files| CertifiedKey::load(&files.chain, &files.key));
     let mut credentials = own.collect::<Result<Vec<_>, _>>()?;
     if credentials.is_empty() {
         let loopback = [
@@ -98,7 +99,7 @@ fn issue(
     keys: &Keys,
     names: &[SubjectName],
     is_wanted: fn(&Algorithm) -> bool,
-) -> Result<Vec<Credential>> {
+) -> Result<Vec<CertifiedKey>> {
     let now = SystemTime::now();
     let cas = keys.control_cas.iter().filter(|ca| is_wanted(algorithm_of(ca)));
     cas.map(|ca| Ok(ca.issue(names, Usage::Server, now - BACKDATE..now + LIFETIME)?)).collect()
@@ -106,7 +107,7 @@ fn issue(
 
 fn server(
     policy: Policy,
-    credentials: Vec<Credential>,
+    credentials: Vec<CertifiedKey>,
     client_auth: Option<ClientAuth>,
     alpn: &[&str],
 ) -> Result<Arc<Server>> {

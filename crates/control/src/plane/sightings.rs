@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use anyhow::Result;
-use qshield_proxy::tally::Sighting;
+use qshield_proxy::usage::ObservedPeer;
 use serde::Serialize;
 
 use super::store::{Connection, execute, fetch_all, fetch_one};
@@ -21,7 +21,7 @@ const MAX_REFUSED: i64 = 256;
 const MAX_BYTES: usize = 4096;
 
 pub(super) struct Seen {
-    pub(super) sighting: Sighting,
+    pub(super) sighting: ObservedPeer,
     pub(super) last_seen: Millis,
     pub(super) count: i64,
 }
@@ -156,7 +156,7 @@ pub(super) async fn classical(
     );
     let (total, mut listed) = (rows.first().map_or(0, |row| row.5), Vec::new());
     for (node, detail, first_seen, last_seen, connections, _) in rows {
-        let Sighting { listener, peer, offer, negotiated, .. } = serde_json::from_str(&detail)?;
+        let ObservedPeer { listener, peer, offer, negotiated, .. } = serde_json::from_str(&detail)?;
         listed.extend(negotiated.map(|negotiated| Classical {
             listener: listener.to_string(),
             side: if offer.is_some() { "client" } else { "server" },

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use qshield_proxy::tally::MAX_ENTRIES;
+use qshield_proxy::usage::MAX_ENTRIES;
 use serde::Serialize;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep};

@@ -6,7 +6,7 @@ use std::hash::{BuildHasher, Hash, RandomState};
 use anyhow::Result;
 use qshield_base::text::sanitize;
 use qshield_crypto::algorithm;
-use qshield_proxy::tally::Use;
+use qshield_proxy::usage::UsageKey;
 use serde::Serialize;
 
 use super::store::{Connection, execute, fetch_all};
@@ -133,9 +133,9 @@ pub(super) async fn add(
     node: &Member,
     revision: u32,
     time: Millis,
-    uses: &[(Use, u32)],
+    uses: &[(UsageKey, u32)],
 ) -> Result<()> {
-    let counts = |(used, _): &&(Use, u32)| {
+    let counts = |(used, _): &&(UsageKey, u32)| {
         ["ok", "handshake_timeout", NO_QKD_KEY, WRONG_QKD_KEY]
             .iter()
             .chain(&FAILURES)
@@ -265,9 +265,9 @@ mod tests {
         Ok((folder, db, node))
     }
 
-    fn ten_of(tenant: Option<usize>) -> (Use, u32) {
+    fn ten_of(tenant: Option<usize>) -> (UsageKey, u32) {
         let tenant = tenant.map(|number| number.to_string());
-        (Use { label: None, tenant, outcome: "ok".into(), negotiated: None }, 10)
+        (UsageKey { label: None, tenant, outcome: "ok".into(), negotiated: None }, 10)
     }
 
     #[test]

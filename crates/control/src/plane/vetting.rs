@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use qshield_crypto::algorithm;
-use qshield_proxy::steering::{Chain, Endpoint};
+use qshield_proxy::node::{Chain, Endpoint};
 use qshield_tls::Policy;
 use serde::Serialize;
 

@@ -16,7 +16,7 @@ use super::{
 use crate::issue::authority::random;
 use crate::issue::certified_key::key_pem;
 use crate::x509::pem;
-use crate::{Authority, BACKDATE, Certificate, Credential, Crl, Error, Reason, Serial};
+use crate::{Authority, BACKDATE, Certificate, CertifiedKey, Crl, Error, Reason, Serial};
 
 const ROOT_SUFFIX: &str = " Root CA";
 
@@ -146,7 +146,7 @@ impl Ca {
             .map_err(|error| error.to_string())
         };
         let key = read().map_err(|problem| Error::file(&path, problem))?;
-        Credential::pair(vec![self.root.clone()], &self.root_path(), key, &path).map(Authority)
+        CertifiedKey::pair(vec![self.root.clone()], &self.root_path(), key, &path).map(Authority)
     }
 
     /// It lasts as long as the root, so that the root's key can stay offline.
@@ -193,6 +193,6 @@ impl Ca {
 
 impl Issuer {
     pub(super) fn unlock(&self) -> Result<Authority, Error> {
-        Credential::load(&self.path, &self.path.with_extension("key")).map(Authority)
+        CertifiedKey::load(&self.path, &self.path.with_extension("key")).map(Authority)
     }
 }

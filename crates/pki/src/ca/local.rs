@@ -8,7 +8,7 @@ use qshield_base::files;
 use qshield_crypto::{Algorithm, algorithm};
 
 use crate::issue::authority::random;
-use crate::{Authority, BACKDATE, Credential, Error, SubjectName, Trust, Usage};
+use crate::{Authority, BACKDATE, CertifiedKey, Error, SubjectName, TrustStore, Usage};
 
 const FORMAT: u32 = 1;
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
@@ -96,8 +96,8 @@ impl LocalCa {
         Ok(Self { roots: roots.collect::<Result<_, _>>()? })
     }
 
-    pub fn trust(&self) -> Trust {
-        Trust::of("the local CA", self.roots.iter().map(|root| root.0.leaf().clone()))
+    pub fn trust(&self) -> TrustStore {
+        TrustStore::of("the local CA", self.roots.iter().map(|root| root.0.leaf().clone()))
     }
 
     /// Issues a server's certificate for the loopback names and `names`. Its key is never stored.
@@ -106,7 +106,7 @@ impl LocalCa {
         algorithm: &'static Algorithm,
         names: &[SubjectName],
         now: SystemTime,
-    ) -> Result<Credential, Error> {
+    ) -> Result<CertifiedKey, Error> {
         let root = self.roots.iter().find(|root| root.0.key().algorithm() == algorithm);
         let root = root.ok_or(qshield_crypto::Error::Unsupported(algorithm))?;
         let mut all_names = vec![
@@ -167,7 +167,7 @@ mod tests {
         let home = tempfile::tempdir().unwrap();
         let start = SystemTime::now();
         LocalCa::open(home.path(), &[], start).unwrap();
-        let trust = Trust::load(&LocalCa::bundle_path(home.path())).unwrap();
+        let trust = TrustStore::load(&LocalCa::bundle_path(home.path())).unwrap();
 
         let later = start + DAY * 400;
         let ca = LocalCa::open(home.path(), &[], later).unwrap();
@@ -175,7 +175,7 @@ mod tests {
             let leaf = ca.issue(algorithm, &[], later).unwrap();
             assert!(LocalCa::renewal_time(later) + DAY * 14 < leaf.not_after());
             let verified = trust.verify(leaf.leaf().der(), &[], Usage::Server, &|_| true, later);
-            assert_eq!(verified.unwrap().lineage.algorithms, [algorithm, algorithm]);
+            assert_eq!(verified.unwrap().chain_summary.algorithms, [algorithm, algorithm]);
         }
     }
 

@@ -24,7 +24,7 @@ use x509_cert::{AlgorithmIdentifier, TbsCertificate};
 
 use crate::x509::public_key::signature_identifier;
 use crate::{
-    Certificate, Claims, Credential, Error, Holder, PublicKey, Subject, SubjectName, Usage,
+    Certificate, CertifiedKey, Claims, Error, NodeId, PublicKey, Subject, SubjectName, Usage,
 };
 
 /// The longest common name that X.509 allows.
@@ -32,7 +32,7 @@ const MAX_COMMON_NAME: usize = 64;
 
 /// A CA's certificate and key.
 #[derive(Debug)]
-pub struct Authority(pub(crate) Credential);
+pub struct Authority(pub(crate) CertifiedKey);
 
 impl Authority {
     /// A root that signs certificates for servers and clients directly.
@@ -58,12 +58,12 @@ impl Authority {
         let signer = parent.map_or(&key, |parent| parent.0.key());
         let profile = Profile::of_ca(issuer, subject, depth)?;
         let certificate = sign(profile, None, validity, &PublicKey::of(&key)?, signer)?;
-        Credential::new(common_name.to_owned(), vec![certificate], key).map(Self)
+        CertifiedKey::new(common_name.to_owned(), vec![certificate], key).map(Self)
     }
 
     /// Reads a file that holds a CA's key and certificate.
     pub fn load(path: &Path) -> Result<Self, Error> {
-        Credential::load(path, path).map(Self)
+        CertifiedKey::load(path, path).map(Self)
     }
 
     /// A stand-in for a root of which only the name and key are known. A trusted certificate's own
@@ -75,7 +75,7 @@ impl Authority {
         sign(profile, None, now..now + Duration::from_hours(24), key, &signer)
     }
 
-    pub fn credential(&self) -> &Credential {
+    pub fn credential(&self) -> &CertifiedKey {
         &self.0
     }
 
@@ -89,12 +89,12 @@ impl Authority {
         names: &[SubjectName],
         usage: Usage,
         validity: Range<SystemTime>,
-    ) -> Result<Credential, Error> {
+    ) -> Result<CertifiedKey, Error> {
         let key = SigningKey::generate_for(self.0.key().algorithm())?;
         let subject =
             Subject { names: names.to_vec(), usages: vec![usage], claims: Claims::default() };
         let certificate = self.certify(&PublicKey::of(&key)?, &subject, validity)?;
-        Credential::new(format!("local CA ({})", key.algorithm()), vec![certificate], key)
+        CertifiedKey::new(format!("local CA ({})", key.algorithm()), vec![certificate], key)
     }
 
     /// Signs a certificate for a server or a client.
@@ -104,13 +104,13 @@ impl Authority {
         subject: &Subject,
         validity: Range<SystemTime>,
     ) -> Result<Certificate, Error> {
-        self.certify_holder(None, key, subject, validity)
+        self.certify_node(None, key, subject, validity)
     }
 
-    /// As [`Self::certify`], with a serial that starts with `holder`.
-    pub fn certify_holder(
+    /// As [`Self::certify`], with a serial that starts with `node_id`.
+    pub fn certify_node(
         &self,
-        holder: Option<Holder>,
+        node_id: Option<NodeId>,
         key: &PublicKey,
         Subject { names, usages, claims }: &Subject,
         validity: Range<SystemTime>,
@@ -133,7 +133,7 @@ impl Authority {
             extensions.push((false, &attributes).to_extension(&subject, &[])?);
         }
         let profile = Profile { issuer: self.certificate().subject().clone(), subject, extensions };
-        sign(profile, holder, validity, key, self.0.key())
+        sign(profile, node_id, validity, key, self.0.key())
     }
 }
 
@@ -155,13 +155,13 @@ fn name(common_name: &str) -> Result<Name, Error> {
 
 fn sign(
     profile: Profile,
-    holder: Option<Holder>,
+    node_id: Option<NodeId>,
     validity: Range<SystemTime>,
     subject_key: &PublicKey,
     issuer_key: &SigningKey,
 ) -> Result<Certificate, Error> {
-    let serial = match holder {
-        Some(holder) => holder.serial(random()?),
+    let serial = match node_id {
+        Some(node_id) => node_id.serial(random()?),
         None => {
             let mut serial = random::<16>()?;
             // Positive and of one length, with 126 random bits.

@@ -14,14 +14,14 @@ const MAX_CHAIN_BYTES: usize = 63 << 10;
 
 /// A certificate chain, leaf first and without its root, and the leaf's key.
 #[derive(Clone, Debug)]
-pub struct Credential {
+pub struct CertifiedKey {
     origin: String,
     chain: Vec<Certificate>,
     key: Arc<SigningKey>,
     algorithms: Arc<[&'static Algorithm]>,
 }
 
-impl Credential {
+impl CertifiedKey {
     /// Reads a chain, in any order, and its key. The two may be one file.
     pub fn load(chain_file: &Path, key_file: &Path) -> Result<Self, Error> {
         let certificates = Certificate::load_all(chain_file)?;
@@ -172,7 +172,7 @@ mod tests {
             root.issue(&["a".parse().unwrap()], Usage::Server, validity()).unwrap().leaf().clone()
         });
         let key = SigningKey::generate_for(&ECDSA_P256).unwrap();
-        let credential = Credential::new(String::new(), vec![classical, stray], key).unwrap();
+        let credential = CertifiedKey::new(String::new(), vec![classical, stray], key).unwrap();
         assert!(credential.algorithms().contains(&&ECDSA));
     }
 }

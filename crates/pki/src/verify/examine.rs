@@ -10,7 +10,7 @@ use x509_cert::der::asn1::ObjectIdentifier;
 use x509_cert::der::oid::db::rfc5280;
 
 use crate::x509::public_key::name_of;
-use crate::{Certificate, Lineage, Link, Rejection, SignedCrl, Trust, Usage};
+use crate::{Certificate, ChainEntry, ChainSummary, Rejection, SignedCrl, TrustStore, Usage};
 
 /// A leaf, the six intermediates that a handshake allows, and a root.
 const MAX_PATH: usize = 8;
@@ -67,7 +67,7 @@ impl Examination {
             );
         }
         if let Some(roots) = expected.roots.clone().filter(|_| is_anchored) {
-            found.check_as_a_gateway(Trust::of("", roots), expected);
+            found.check_as_a_gateway(TrustStore::of("", roots), expected);
         }
         found
     }
@@ -162,7 +162,7 @@ impl Examination {
     }
 
     /// Adds name constraints and revocation, by the code that a handshake runs.
-    fn check_as_a_gateway(&mut self, mut trust: Trust, expected: &Expectations) {
+    fn check_as_a_gateway(&mut self, mut trust: TrustStore, expected: &Expectations) {
         let leaf = self.path[0].clone();
         if leaf.is_ca() || !leaf.is_version_3() {
             let mut above = self.path[1..].iter().flat_map(Certificate::extensions);
@@ -186,10 +186,11 @@ impl Examination {
         }
         if !expected.crls.is_empty() {
             trust = trust.with_crls(expected.crls.clone(), Duration::ZERO);
-            let links = Link::along(&self.path.iter().collect::<Vec<_>>());
-            let lineage = Lineage { algorithms: Vec::new(), links, not_after: expected.at };
+            let links = ChainEntry::along(&self.path.iter().collect::<Vec<_>>());
+            let chain_summary =
+                ChainSummary { algorithms: Vec::new(), links, not_after: expected.at };
             self.problems.extend(
-                trust.check_standing(&lineage, expected.at).err().map(|why| why.to_string()),
+                trust.check_standing(&chain_summary, expected.at).err().map(|why| why.to_string()),
             );
         }
     }

@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 use qshield_base::files;
 
 use crate::x509::{pem, signed};
-use crate::{BACKDATE, Certificate, Crl, Error, IssuerId, Link, Rejection, Serial};
+use crate::{BACKDATE, Certificate, ChainEntry, Crl, Error, IssuerId, Rejection, Serial};
 
 /// About a million entries.
 pub(crate) const MAX_FILE_BYTES: u64 = 64 << 20;
@@ -165,7 +165,7 @@ impl Revocations {
     }
 
     /// A revocation is reported before any lack of a fresh CRL, which is the lesser news.
-    pub(crate) fn check(&self, links: &[Link], now: SystemTime) -> Result<(), Rejection> {
+    pub(crate) fn check(&self, links: &[ChainEntry], now: SystemTime) -> Result<(), Rejection> {
         let mut unknown = None;
         for link in links {
             if let Some(revoked) = self.revoked_anchors.get(&link.issuer) {

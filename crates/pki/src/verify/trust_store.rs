@@ -12,20 +12,20 @@ use webpki::{EndEntityCert, ExtendedKeyUsageValidator, KeyPurposeIdIter, KeyUsag
 use super::revocation::Revocations;
 use crate::x509::signed;
 use crate::{
-    Authority, Certificate, Error, Holder, IssuerId, Lineage, Link, PublicKey, Rejection,
-    SignedCrl, Usage,
+    Authority, Certificate, ChainEntry, ChainSummary, Error, IssuerId, NodeId, PublicKey,
+    Rejection, SignedCrl, Usage,
 };
 
 /// The certificates that are trusted without further proof, and the CRLs that go with them.
 #[derive(Clone, Debug)]
-pub struct Trust {
+pub struct TrustStore {
     origin: String,
     anchors: Vec<TrustAnchor<'static>>,
     /// The certificate behind each anchor, which keeps no dates of its own.
     roots: Vec<Certificate>,
     root_ids: HashSet<IssuerId>,
     revocations: Option<Revocations>,
-    removed: HashMap<Holder, SystemTime>,
+    removed: HashMap<NodeId, SystemTime>,
 }
 
 /// Says whether an algorithm may stand anywhere in a chain.
@@ -35,10 +35,10 @@ type Permitted<'a> = &'a dyn Fn(&Algorithm) -> bool;
 #[derive(Debug)]
 pub struct Verified {
     pub leaf: Certificate,
-    pub lineage: Lineage,
+    pub chain_summary: ChainSummary,
 }
 
-impl Trust {
+impl TrustStore {
     pub fn load(path: &Path) -> Result<Self, Error> {
         let roots = Certificate::load_all(path)?;
         // Path building never looks at a root's own signature, so damage would go unseen.
@@ -58,7 +58,7 @@ impl Trust {
     }
 
     /// Revokes every certificate of these holders, each as of its time.
-    pub fn without(self, removed: HashMap<Holder, SystemTime>) -> Self {
+    pub fn without(self, removed: HashMap<NodeId, SystemTime>) -> Self {
         Self { removed, ..self }
     }
 
@@ -86,11 +86,15 @@ impl Trust {
 
     /// Whether a chain that was verified once, here or elsewhere, leads to one of these roots and
     /// isn't revoked.
-    pub fn check_standing(&self, lineage: &Lineage, now: SystemTime) -> Result<(), Rejection> {
-        let top = lineage.links.iter().position(|link| self.root_ids.contains(&link.issuer));
-        let links = &lineage.links[..=top.ok_or(Rejection::Untrusted)?];
-        if let Some(serial) = lineage.serial()
-            && let Some(time) = Holder::of(serial).and_then(|holder| self.removed.get(&holder))
+    pub fn check_standing(
+        &self,
+        chain_summary: &ChainSummary,
+        now: SystemTime,
+    ) -> Result<(), Rejection> {
+        let top = chain_summary.links.iter().position(|link| self.root_ids.contains(&link.issuer));
+        let links = &chain_summary.links[..=top.ok_or(Rejection::Untrusted)?];
+        if let Some(serial) = chain_summary.serial()
+            && let Some(time) = NodeId::of(serial).and_then(|node_id| self.removed.get(&node_id))
         {
             return Err(Rejection::Revoked(serial.clone(), *time));
         }
@@ -263,7 +267,7 @@ fn judge(
     }
     Ok(Verified {
         leaf: leaf.clone(),
-        lineage: Lineage { algorithms, links: Link::along(&path), not_after },
+        chain_summary: ChainSummary { algorithms, links: ChainEntry::along(&path), not_after },
     })
 }
 
@@ -299,12 +303,12 @@ mod tests {
         let now = UNIX_EPOCH + HOUR * 500_000;
         let root = Authority::root(&ML_DSA_44, "Root", now..now + HOUR * 2).unwrap();
         let impostor = Authority::root(&ML_DSA_44, "Root", now..now + HOUR * 2).unwrap();
-        let trust = Trust::of("test", [root.credential().leaf().clone()]);
+        let trust = TrustStore::of("test", [root.credential().leaf().clone()]);
         let verify = |issuer: &Authority, hours: u32, usage, permitted: bool, at| {
             let leaf =
                 issuer.issue(&["a".parse().unwrap()], Usage::Client, now..now + HOUR * hours);
             let verified = trust.verify(leaf.unwrap().leaf().der(), &[], usage, &|_| permitted, at);
-            verified.map(|verified| verified.lineage.not_after)
+            verified.map(|verified| verified.chain_summary.not_after)
         };
 
         assert_eq!(verify(&root, 1, Usage::Client, true, now), Ok(now + HOUR));
@@ -344,7 +348,7 @@ mod tests {
         let root = Authority::root(&ML_DSA_44, "Root", now - HOUR..now + HOUR).unwrap();
         let bob = Authority(issue(&root, "bob"));
         let forged = issue(&bob, "alice");
-        let trust = Trust::of("test", [bob.credential().leaf().clone()]);
+        let trust = TrustStore::of("test", [bob.credential().leaf().clone()]);
         let refused = trust.verify(forged.leaf().der(), &[], Usage::Client, &|_| true, now);
         assert!(refused.unwrap_err().to_string().contains("not as a CA"));
     }
@@ -355,7 +359,7 @@ mod tests {
         let renewed = Authority::root(&ML_DSA_44, "Root", now..now + HOUR).unwrap();
         let leaf =
             renewed.issue(&["a".parse().unwrap()], Usage::Client, now - HOUR * 2..now).unwrap();
-        let trust = Trust::of("test", [renewed.credential().leaf().clone()]);
+        let trust = TrustStore::of("test", [renewed.credential().leaf().clone()]);
         assert!(trust.verify(leaf.leaf().der(), &[], Usage::Client, &|_| true, now - HOUR).is_ok());
     }
 
@@ -366,7 +370,7 @@ mod tests {
             let root = Authority::root(&ML_DSA_44, "Self", now - HOUR..now + HOUR).unwrap();
             root.credential().leaf().clone()
         });
-        let trust = Trust::of("test", [ours.clone()]);
+        let trust = TrustStore::of("test", [ours.clone()]);
         assert!(trust.verify(ours.der(), &[], None, &|_| true, now).is_ok());
         assert!(trust.verify(ours.der(), &[], None, &|_| false, now).is_err());
         assert!(trust.verify(other.der(), &[], None, &|_| true, now).is_err());

@@ -9,17 +9,17 @@ use qshield_crypto::Algorithm;
 use crate::{Certificate, DistributionPoint};
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Lineage {
+pub struct ChainSummary {
     /// What each key on the path is, from the leaf to the root.
     pub algorithms: Vec<&'static Algorithm>,
     /// One for each certificate but the root, leaf first; or one for a leaf that is itself trusted.
-    pub links: Vec<Link>,
+    pub links: Vec<ChainEntry>,
     /// When the first certificate on the path expires.
     pub not_after: SystemTime,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Link {
+pub struct ChainEntry {
     pub issuer: IssuerId,
     /// Absent for a self-signed leaf, which no CRL can list.
     pub serial: Option<Serial>,
@@ -38,9 +38,9 @@ pub struct Serial(Box<[u8]>);
 
 /// The first bytes of every serial that a fleet issues to one node, so that one entry revokes them all.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
-pub struct Holder([u8; 12]);
+pub struct NodeId([u8; 12]);
 
-impl Holder {
+impl NodeId {
     pub fn new(mut bytes: [u8; 12]) -> Self {
         // A serial is positive and loses its leading zeros.
         bytes[0] = bytes[0] & 0x3f | 0x40;
@@ -57,7 +57,7 @@ impl Holder {
     }
 }
 
-impl FromStr for Holder {
+impl FromStr for NodeId {
     type Err = hex::FromHexError;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -65,13 +65,13 @@ impl FromStr for Holder {
     }
 }
 
-impl fmt::Display for Holder {
+impl fmt::Display for NodeId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&hex::encode(self.0))
     }
 }
 
-impl Lineage {
+impl ChainSummary {
     pub fn is_quantum_safe(&self) -> bool {
         self.algorithms.iter().all(|link| link.is_quantum_safe())
     }
@@ -82,7 +82,7 @@ impl Lineage {
     }
 }
 
-impl Link {
+impl ChainEntry {
     /// `path` runs from a leaf to a trusted certificate, which may be the same one.
     pub(crate) fn along(path: &[&Certificate]) -> Vec<Self> {
         let link = |[issued, issuer]: &[&Certificate; 2]| Self {

@@ -9,7 +9,7 @@ use x509_cert::ext::pkix::name::{DistributionPointName, GeneralName};
 use x509_cert::ext::pkix::{CrlDistributionPoints, IssuerAltName, IssuingDistributionPoint};
 use x509_cert::name::Name;
 
-use crate::{Certificate, Link};
+use crate::{Certificate, ChainEntry};
 
 /// SHA-256 of one name of a CRL distribution point.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
@@ -60,7 +60,7 @@ impl CrlScope {
         })
     }
 
-    pub(crate) fn covers(&self, link: &Link) -> bool {
+    pub(crate) fn covers(&self, link: &ChainEntry) -> bool {
         let is_other_kind = if link.is_ca { self.only_leaves } else { self.only_cas };
         let is_named = |point| link.distribution_points.contains(point);
         !is_other_kind && (self.points.is_empty() || self.points.iter().any(is_named))

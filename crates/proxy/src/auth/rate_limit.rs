@@ -15,10 +15,10 @@ const MAX_ACCOUNTS: usize = 65_536;
 
 /// What a route's callers have used. It outlasts a reload.
 #[derive(Default)]
-pub(crate) struct RateLimiter(Mutex<Usage>);
+pub(crate) struct RateLimiter(Mutex<Accounts>);
 
 #[derive(Default)]
-struct Usage {
+struct Accounts {
     accounts: HashMap<Arc<str>, Account>,
     open: usize,
 }
@@ -61,7 +61,7 @@ impl RateLimiter {
     }
 }
 
-impl Usage {
+impl Accounts {
     fn account(&mut self, name: &Arc<str>, now: Instant) -> Result<&mut Account, LimitExceeded> {
         let is_full = |accounts: &HashMap<_, _>| {
             accounts.len() >= MAX_ACCOUNTS && !accounts.contains_key(name)

@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use base64ct::{Base64UrlUnpadded, Encoding};
 use qshield_crypto::algorithm::{self, Algorithm};
-use qshield_pki::{Claims, DistributionPoint, IssuerId, Lineage, Link};
+use qshield_pki::{ChainEntry, ChainSummary, Claims, DistributionPoint, IssuerId};
 use qshield_tls::Peer;
 use serde::{Deserialize, Serialize};
 
@@ -59,24 +59,32 @@ struct Payload {
 
 impl TokenIssuer {
     pub(crate) fn seal(&self, peer: &Peer, group: &'static Algorithm, now: SystemTime) -> Granted {
-        let Peer { identity, claims, lineage, .. } = peer;
+        let Peer { identity, claims, chain_summary, .. } = peer;
         let seconds =
             |time: SystemTime| time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
-        let link =
-            |link: &Link| (encode(&link.issuer.0), link.serial.as_ref().map(ToString::to_string));
-        let points =
-            |link: &Link| link.distribution_points.iter().map(|point| encode(&point.0)).collect();
-        let has_points = lineage.links.iter().any(|link| !link.distribution_points.is_empty());
+        let link = |link: &ChainEntry| {
+            (encode(&link.issuer.0), link.serial.as_ref().map(ToString::to_string))
+        };
+        let points = |link: &ChainEntry| {
+            link.distribution_points.iter().map(|point| encode(&point.0)).collect()
+        };
+        let has_points =
+            chain_summary.links.iter().any(|link| !link.distribution_points.is_empty());
         let payload = Payload {
             audience: self.audience.clone(),
-            expires: seconds(lineage.not_after).min(seconds(now) + self.lifetime.as_secs()),
+            expires: seconds(chain_summary.not_after).min(seconds(now) + self.lifetime.as_secs()),
             identity: identity.clone(),
             tenant: claims.tenant.as_ref().map(ToString::to_string),
             roles: claims.roles.iter().map(ToString::to_string).collect(),
             group: group.name().to_owned(),
-            algorithms: lineage.algorithms.iter().map(ToString::to_string).collect(),
-            links: lineage.links.iter().map(link).collect(),
-            distribution_points: lineage.links.iter().filter(|_| has_points).map(points).collect(),
+            algorithms: chain_summary.algorithms.iter().map(ToString::to_string).collect(),
+            links: chain_summary.links.iter().map(link).collect(),
+            distribution_points: chain_summary
+                .links
+                .iter()
+                .filter(|_| has_points)
+                .map(points)
+                .collect(),
         };
         let signed =
             format!("{PREFIX}{}", encode(&serde_json::to_vec(&payload).unwrap_or_default()));
@@ -91,7 +99,7 @@ impl TokenIssuer {
             tenant: payload.tenant,
             roles: payload.roles,
             audience: payload.audience,
-            authentication: verdict(lineage.is_quantum_safe() && group.is_quantum_safe())
+            authentication: verdict(chain_summary.is_quantum_safe() && group.is_quantum_safe())
                 .to_owned(),
         }
     }
@@ -119,7 +127,7 @@ impl Payload {
         let digest = |text: &String| decode(text)?.try_into().ok();
         let link = |(index, (issuer, serial)): (usize, &(String, Option<String>))| {
             let points = self.distribution_points.get(index).into_iter().flatten();
-            Some(Link {
+            Some(ChainEntry {
                 issuer: IssuerId(digest(issuer)?),
                 serial: serial.as_deref().map(str::parse).transpose().ok()?,
                 is_ca: index > 0,
@@ -133,12 +141,12 @@ impl Payload {
             tenant: self.tenant.as_deref().map(str::parse).transpose().ok()?,
             roles: self.roles.iter().map(|role| role.parse().ok()).collect::<Option<_>>()?,
         };
-        let lineage = Lineage {
+        let chain_summary = ChainSummary {
             algorithms: self.algorithms.iter().map(named).collect::<Option<_>>()?,
             links: self.links.iter().enumerate().map(link).collect::<Option<_>>()?,
             not_after: UNIX_EPOCH.checked_add(Duration::from_secs(self.expires))?,
         };
-        let peer = Peer { identity: self.identity, common_name: None, claims, lineage };
+        let peer = Peer { identity: self.identity, common_name: None, claims, chain_summary };
         Some(Token { peer, group: named(&self.group)? })
     }
 }
@@ -169,9 +177,9 @@ mod tests {
             identity: "a.test".to_owned(),
             common_name: None,
             claims: Claims { tenant: "acme".parse().ok(), roles: vec!["admin".parse().unwrap()] },
-            lineage: Lineage {
+            chain_summary: ChainSummary {
                 algorithms: vec![&ML_DSA_65; 2],
-                links: vec![Link {
+                links: vec![ChainEntry {
                     issuer: IssuerId([7; 32]),
                     serial: Some(Serial::new(&[1, 2])),
                     is_ca: false,
@@ -191,8 +199,8 @@ mod tests {
         assert_eq!((granted.expires_in, granted.authentication.as_str()), (60, "classical"));
         let opened = token_issuer.open(&granted.access_token).unwrap();
         assert_eq!(
-            (opened.peer.claims, opened.peer.lineage, opened.group),
-            (peer.claims, peer.lineage, &X25519)
+            (opened.peer.claims, opened.peer.chain_summary, opened.group),
+            (peer.claims, peer.chain_summary, &X25519)
         );
     }
 

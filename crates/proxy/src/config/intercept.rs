@@ -6,14 +6,14 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::IpNet;
 use qshield_tls::{AllowedName, ServerName};
 
-use super::orders::Leave;
+use super::orders::InterceptPermission;
 use super::settings::{ClientTls, Limits};
 
 #[derive(Clone)]
 pub struct Intercept {
     pub(crate) own: Addresses,
     /// Present if the control plane may add to them.
-    pub(crate) leave: Option<Leave>,
+    pub(crate) leave: Option<InterceptPermission>,
     pub(crate) outbound_port: u16,
     pub(crate) inbound_port: u16,
     pub(crate) mark: u32,

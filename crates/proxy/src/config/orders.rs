@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Deserialize, PartialEq, Serialize)]
-pub struct Leave {
+pub struct InterceptPermission {
     /// Those that an inbound order may take. Empty for any.
     pub(crate) ports: Vec<u16>,
     pub(crate) own_port: u16,
@@ -15,14 +15,14 @@ pub struct Leave {
 #[derive(Clone, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default)]
 pub struct Enforcement {
-    pub leave: Option<Leave>,
+    pub leave: Option<InterceptPermission>,
     pub outbound: Vec<SocketAddr>,
     pub inbound: Vec<SocketAddr>,
     /// Orders, each with why.
     pub refused: Vec<(SocketAddr, String)>,
 }
 
-impl Leave {
+impl InterceptPermission {
     pub fn family_fault(&self, address: SocketAddr) -> Option<String> {
         (address.is_ipv6() && !self.has_ipv6)
             .then(|| "its host had no IPv6 when it read its file".to_owned())

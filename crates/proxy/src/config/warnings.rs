@@ -1,7 +1,7 @@
 //! Settings that work, and may not do what the operator expects.
 
 use qshield_net::address::{ListenAddress, UpstreamAddress};
-use qshield_pki::Credential;
+use qshield_pki::CertifiedKey;
 use qshield_tls::matches_dns;
 
 use super::http::Http;
@@ -66,7 +66,7 @@ fn no_reset(socket: impl std::fmt::Display) -> String {
 }
 
 /// Where two chains share a name, a client gets the first whose algorithm it knows.
-pub(crate) fn about_rival_chains(chains: &[&Credential]) -> Vec<String> {
+pub(crate) fn about_rival_chains(chains: &[&CertifiedKey]) -> Vec<String> {
     let mut warnings = Vec::new();
     for (index, first) in chains.iter().enumerate() {
         for second in &chains[index + 1..] {

@@ -58,7 +58,7 @@ impl Caller {
     }
 
     pub(super) fn is_legacy(&self) -> bool {
-        !self.peer.lineage.is_quantum_safe()
+        !self.peer.chain_summary.is_quantum_safe()
             || self.login_group.is_some_and(|group| !group.is_quantum_safe())
     }
 
@@ -76,7 +76,7 @@ impl Caller {
             return admitted.map_err(|ending| Refusal::new(StatusCode::FORBIDDEN, ending));
         };
         let policy = server.policy();
-        if at > self.peer.lineage.not_after {
+        if at > self.peer.chain_summary.not_after {
             Err(refused_token("the token has expired; fetch a new one"))
         } else if !policy.key_exchange().contains(&group) {
             Err(refused_token(format_args!(

@@ -8,7 +8,7 @@ use std::time::{Instant, SystemTime};
 use aws_lc_rs::constant_time::verify_slices_are_equal;
 use hyper::header::HeaderValue;
 use parking_lot::Mutex;
-use qshield_tls::{Established, Session, Transcript};
+use qshield_tls::{Established, Session, SessionSnapshot};
 
 use super::caller::{self, Caller};
 use super::config_snapshot::{ConfigSnapshot, ResolvedRoute};
@@ -25,7 +25,7 @@ pub(super) struct ConnectionState {
     pub(super) shared: Arc<GatewayContext>,
     pub(super) peer: Option<SocketAddr>,
     pub(super) forwarded_for: Option<HeaderValue>,
-    transcript: Transcript,
+    transcript: SessionSnapshot,
     pub(super) login: Mutex<LoginState>,
     /// The connection is no more use, and should close once its requests are answered.
     pub(super) should_close: AtomicBool,
@@ -59,7 +59,7 @@ impl ConnectionState {
             shared,
             peer,
             forwarded_for: peer.map(|peer| header_text(&peer.ip().to_string())),
-            transcript: Transcript::of(client),
+            transcript: SessionSnapshot::of(client),
             login: Mutex::new(login),
             should_close: AtomicBool::new(false),
             state: Mutex::new(State {
@@ -121,7 +121,8 @@ impl ConnectionState {
         now: SystemTime,
     ) -> Result<(), Refusal> {
         // Skip the chain check during a drain: the chain is the reason for it. Revocation still applies.
-        if resolved.is_outdated && !caller.has_token() && at <= caller.peer.lineage.not_after {
+        if resolved.is_outdated && !caller.has_token() && at <= caller.peer.chain_summary.not_after
+        {
             return Ok(());
         }
         caller.check(resolved.server, at, now).inspect_err(|_| {

@@ -196,7 +196,7 @@ impl Drop for Exchange {
         if let Some(fleet) = &self.snapshot.service.fleet
             && let Some(caller) = progress.caller.as_ref().filter(|caller| caller.has_token())
         {
-            fleet.tally.token_used(self.connection.session(), &caller.peer, progress.is_downgrade);
+            fleet.usage.token_used(self.connection.session(), &caller.peer, progress.is_downgrade);
         }
         // Anyone can cause these as fast as they like. What a known caller did is always logged.
         let may_flood = outcome == Outcome::RateLimited

@@ -81,10 +81,11 @@ impl<'a> RequestLine<'a> {
                 .flat_map(|peer| &peer.claims.roles)
                 .map(|role| role.as_str())
                 .collect(),
-            serial: peer.and_then(|peer| Some(peer.lineage.serial()?.to_string())),
+            serial: peer.and_then(|peer| Some(peer.chain_summary.serial()?.to_string())),
             credential: caller
                 .map(|caller| if caller.has_token() { "token" } else { "certificate" }),
-            client_signature: peer.and_then(|peer| Some(peer.lineage.algorithms.first()?.name())),
+            client_signature: peer
+                .and_then(|peer| Some(peer.chain_summary.algorithms.first()?.name())),
             group: group.name(),
             status: verdict(group.is_quantum_safe()),
             authentication: caller.map_or("unknown", |_| verdict(!progress.is_downgrade)),

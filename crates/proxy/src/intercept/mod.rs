@@ -12,4 +12,4 @@ pub use firewall::remove;
 pub use ruleset::Ruleset;
 
 pub use crate::config::intercept::{Addresses, Callers, can_be_intercepted};
-pub use crate::config::orders::{Enforcement, Leave};
+pub use crate::config::orders::{Enforcement, InterceptPermission};

@@ -7,7 +7,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use ipnet::IpNet;
 
 use crate::config::intercept::Addresses;
-use crate::config::orders::{Enforcement, Leave};
+use crate::config::orders::{Enforcement, InterceptPermission};
 
 pub(crate) const TABLE: &str = "qshield";
 /// Making it first means that there is one to delete.
@@ -17,7 +17,7 @@ const ELEMENT_INDENT: &str = "\t\t\t";
 #[derive(Clone)]
 pub struct Ruleset {
     pub addresses: Addresses,
-    pub(crate) leave: Option<Leave>,
+    pub(crate) leave: Option<InterceptPermission>,
     pub(crate) refused: Vec<(SocketAddr, String)>,
     pub(crate) outbound_port: u16,
     pub(crate) inbound_port: u16,

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use qshield_tls::{Established, LinkStream, Session, Transcript};
+use qshield_tls::{Established, LinkStream, Session, SessionSnapshot};
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
@@ -27,7 +27,7 @@ pub(crate) struct Link {
 }
 
 pub(crate) struct LinkState {
-    pub(crate) transcript: Arc<Transcript>,
+    pub(crate) transcript: Arc<SessionSnapshot>,
     pub(crate) epoch: u64,
     pub(crate) admission: AdmissionState,
     /// When the settings that `admission` was decided by took effect.
@@ -46,7 +46,7 @@ pub(crate) enum AdmissionState {
 /// A stream's place on a link.
 pub(crate) struct StreamPermit {
     link: Arc<Link>,
-    first: Arc<Transcript>,
+    first: Arc<SessionSnapshot>,
     _counted: Tracked,
 }
 
@@ -57,7 +57,7 @@ pub(crate) struct Linked {
 }
 
 impl Link {
-    pub(crate) fn new(transcript: Arc<Transcript>, checked_as_of: Instant) -> Arc<Self> {
+    pub(crate) fn new(transcript: Arc<SessionSnapshot>, checked_as_of: Instant) -> Arc<Self> {
         Arc::new(Self {
             id: LAST_ID.fetch_add(1, Ordering::Relaxed) + 1,
             state: watch::Sender::new(LinkState {
@@ -74,7 +74,7 @@ impl Link {
     }
 
     /// Its session now, and the number of re-keys that led to it.
-    pub(crate) fn present(&self) -> (Arc<Transcript>, u64) {
+    pub(crate) fn present(&self) -> (Arc<SessionSnapshot>, u64) {
         let state = self.state.borrow();
         (state.transcript.clone(), state.epoch)
     }
@@ -157,7 +157,7 @@ impl Linked {
     }
 
     /// The session that it began in.
-    pub(crate) fn first(&self) -> &Transcript {
+    pub(crate) fn first(&self) -> &SessionSnapshot {
         &self.permit.first
     }
 }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use qshield_crypto::Algorithm;
-use qshield_pki::{Credential, Usage};
-use qshield_tls::{Established, Policy, Transcript};
+use qshield_pki::{CertifiedKey, Usage};
+use qshield_tls::{Established, Policy, SessionSnapshot};
 use tokio::time::Instant;
 
 use crate::state::listener::ListenerState;
@@ -16,7 +16,7 @@ use crate::upstream::qkd::Qkd;
 pub(super) struct LinkConfig<'a> {
     pub(super) policy: &'a Arc<Policy>,
     pub(super) qkd: Option<&'a Arc<Qkd>>,
-    credentials: Vec<&'a Credential>,
+    credentials: Vec<&'a CertifiedKey>,
     /// On the present session.
     pub(super) verdict: Result<(), Violation>,
 }
@@ -32,7 +32,7 @@ pub(super) struct SessionParams {
     pub(super) certificates: Vec<Vec<u8>>,
 }
 
-pub(super) fn qkd_for<'a>(service: &'a Service, session: &Transcript) -> Option<&'a Arc<Qkd>> {
+pub(super) fn qkd_for<'a>(service: &'a Service, session: &SessionSnapshot) -> Option<&'a Arc<Qkd>> {
     match session.session().our_end {
         Usage::Server => service.link_server(session).ok()?.qkd.as_ref(),
         _ => service.link_client().ok()?.qkd,
@@ -41,7 +41,7 @@ pub(super) fn qkd_for<'a>(service: &'a Service, session: &Transcript) -> Option<
 
 impl<'a> LinkConfig<'a> {
     /// An error is one that no re-key can fix.
-    pub(super) fn of(service: &'a Service, session: &Transcript) -> Result<Self, Violation> {
+    pub(super) fn of(service: &'a Service, session: &SessionSnapshot) -> Result<Self, Violation> {
         if session.session().our_end == Usage::Server {
             let LinkServer { server, qkd } = service.link_server(session)?;
             let (policy, credentials) = (server.policy(), server.credentials().collect());
@@ -70,7 +70,10 @@ impl<'a> LinkConfig<'a> {
 
 impl SessionParams {
     /// For a session that begins under `settings`.
-    pub(super) fn of(settings: &ListenerState, session: &Transcript) -> Result<Self, Violation> {
+    pub(super) fn of(
+        settings: &ListenerState,
+        session: &SessionSnapshot,
+    ) -> Result<Self, Violation> {
         Ok(LinkConfig::of(&settings.service, session)?.params(settings))
     }
 }

@@ -117,7 +117,7 @@ impl LinkLog {
             settings.metrics.qkd_key("missing");
         }
         if let Some(fleet) = &settings.service.fleet {
-            fleet.tally.failed(ending);
+            fleet.usage.failed(ending);
         }
     }
 

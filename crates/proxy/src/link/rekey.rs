@@ -10,7 +10,7 @@ use h2::server::SendResponse;
 use hyper::{Response, StatusCode};
 use qshield_qkd::{Key, KeyId};
 use qshield_tls::{
-    Binding, Client, Established, Hello, RekeyError, ServerName, Successor, Transcript,
+    Binding, Client, Established, Hello, RekeyError, ServerName, SessionSnapshot, Successor,
 };
 
 use super::transport::LinkTransport;
@@ -69,7 +69,7 @@ pub(super) async fn propose(
 /// The server's part. On success `transport` is ready for the client to switch.
 pub(super) async fn accept(
     (incoming, mut respond): (RecvStream, SendResponse<Bytes>),
-    (transport, present): (LinkTransport, Arc<Transcript>),
+    (transport, present): (LinkTransport, Arc<SessionSnapshot>),
     key: Option<KeyId>,
     mut record: Record,
     settings: ListenerState,
@@ -99,7 +99,7 @@ pub(super) async fn accept(
     let session = new.as_ref().map(|new| new.session());
     settings.metrics.handshake(Role::Server, session);
     if let Some(fleet) = service.fleet.as_ref().filter(|_| session.is_ok()) {
-        fleet.tally.accepted(service.route_name(&record), &record, session);
+        fleet.usage.accepted(service.route_name(&record), &record, session);
     }
     Ok(binding.accept(new?, |next| transport.stream().expect(Some(next))).await?)
 }

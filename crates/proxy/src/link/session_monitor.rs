@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use qshield_tls::{Established, Session, Transcript};
+use qshield_tls::{Established, Session, SessionSnapshot};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
@@ -20,7 +20,7 @@ const REKEY_AT_AGE: f64 = 0.8;
 
 pub(super) struct SessionMonitor {
     pub(super) settings: ListenerState,
-    pub(super) transcript: Arc<Transcript>,
+    pub(super) transcript: Arc<SessionSnapshot>,
     params: SessionParams,
     rekey_at: Option<Instant>,
     too_old_at: Option<Instant>,
@@ -51,7 +51,7 @@ pub(super) enum Cause {
 impl SessionMonitor {
     pub(super) fn new(
         settings: ListenerState,
-        transcript: Arc<Transcript>,
+        transcript: Arc<SessionSnapshot>,
     ) -> Result<Self, CloseReason> {
         let params = SessionParams::of(&settings, &transcript).map_err(|gone| gone.ending)?;
         let (rekey_at, too_old_at, peer_expires_at, rekey_cause, violation, fatal, leaving) =
@@ -93,7 +93,7 @@ impl SessionMonitor {
         self.check();
     }
 
-    pub(super) fn succeed(&mut self, transcript: Arc<Transcript>, params: SessionParams) {
+    pub(super) fn succeed(&mut self, transcript: Arc<SessionSnapshot>, params: SessionParams) {
         (self.transcript, self.params) = (transcript, params);
         self.too_old_at = None;
         self.check();
@@ -206,7 +206,7 @@ impl SessionMonitor {
         let transcript = self.transcript.clone();
         let session = transcript.session();
         let validity = session.peer.as_ref().map(|peer| {
-            peer.lineage.not_after.duration_since(SystemTime::now()).unwrap_or(Duration::ZERO)
+            peer.chain_summary.not_after.duration_since(SystemTime::now()).unwrap_or(Duration::ZERO)
         });
         self.peer_expires_at = validity.filter(|left| !left.is_zero()).map(|left| now + left);
 

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, ensure};
 use humantime::format_rfc3339_seconds as date;
-use qshield_pki::{Certificate, CrlArchive, CrlFile, CrlId, SignedCrl, Trust};
+use qshield_pki::{Certificate, CrlArchive, CrlFile, CrlId, SignedCrl, TrustStore};
 
 use super::file_cache::Loader;
 use crate::config::settings::Revocation;
@@ -54,7 +54,11 @@ impl Crls {
 }
 
 impl Loader<'_> {
-    pub(crate) fn add_crls(&mut self, trust: Trust, settings: &Revocation) -> Result<Trust> {
+    pub(crate) fn add_crls(
+        &mut self,
+        trust: TrustStore,
+        settings: &Revocation,
+    ) -> Result<TrustStore> {
         let Some(first) = settings.crl.first() else { return Ok(trust) };
         let mut crls = Vec::new();
         for path in &settings.crl {

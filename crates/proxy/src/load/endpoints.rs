@@ -10,7 +10,7 @@ use crate::config::settings::{CertificateFiles, Listener, Mode, Revocation};
 use crate::telemetry::usage::{Chain, chain};
 
 #[derive(Clone, PartialEq)]
-pub struct Outline {
+pub struct NodeDescription {
     pub endpoints: Vec<Endpoint>,
     pub enforcement: Enforcement,
 }

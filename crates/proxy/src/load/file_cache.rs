@@ -6,11 +6,11 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use anyhow::Result;
-use qshield_pki::{Certificate, Credential, Trust, Usage};
+use qshield_pki::{Certificate, CertifiedKey, TrustStore, Usage};
 use qshield_tls::{Policy, PolicySource};
 
 use super::crls::Crls;
-use super::fleet_config::Provision;
+use super::fleet_config::FleetConfig;
 use super::watched::Watched;
 use crate::auth::rate_limit::RateLimiter;
 use crate::auth::token_keys::Keys;
@@ -19,8 +19,8 @@ use crate::config::settings::{CertificateFiles, Revocation};
 #[derive(Clone, Default)]
 pub(crate) struct FileCache {
     policies: HashMap<PathBuf, Arc<Policy>>,
-    credentials: HashMap<CertificateFiles, Credential>,
-    cas: HashMap<PathBuf, Trust>,
+    credentials: HashMap<CertificateFiles, CertifiedKey>,
+    cas: HashMap<PathBuf, TrustStore>,
     token_keys: HashMap<PathBuf, Arc<Keys>>,
     pub(crate) crls: Crls,
     /// By the route that each counts for.
@@ -36,7 +36,7 @@ pub(crate) struct Loader<'a> {
     pub(crate) dry_run: bool,
     pub(crate) read: FileCache,
     /// Present on a node of a fleet.
-    pub(crate) fleet: Option<Provision>,
+    pub(crate) fleet: Option<FleetConfig>,
     pub(crate) in_use: &'a FileCache,
     pub(crate) watched: Watched,
     pub(crate) warnings: Vec<String>,
@@ -52,13 +52,13 @@ impl FileCache {
     /// The next time that one of our own chains expires, or a CRL gets too old.
     pub(crate) fn next_expiry(&self, now: SystemTime) -> Option<SystemTime> {
         let ends =
-            self.credentials.values().map(Credential::not_after).chain(self.crls.deadlines());
+            self.credentials.values().map(CertifiedKey::not_after).chain(self.crls.deadlines());
         ends.filter(|end| *end >= now).min()
     }
 
     /// Takes newer CRLs and token keys, and nothing else, from the files. Says if there were any.
     pub(crate) fn catch_up_on_revocations(&mut self) -> bool {
-        let roots: Vec<_> = self.cas.values().flat_map(Trust::roots).cloned().collect();
+        let roots: Vec<_> = self.cas.values().flat_map(TrustStore::roots).cloned().collect();
         let mut found = self.crls.catch_up(&roots);
         for (path, held) in &mut self.token_keys {
             if let Some(keys) = Keys::load(path).ok().filter(|keys| !keys.is_same_as(held)) {
@@ -117,7 +117,7 @@ impl<'a> Loader<'a> {
         &mut self,
         files: &[CertificateFiles],
         usage: Usage,
-    ) -> Result<Vec<Credential>> {
+    ) -> Result<Vec<CertifiedKey>> {
         files.iter().map(|files| self.credential(files, usage)).collect()
     }
 
@@ -125,16 +125,16 @@ impl<'a> Loader<'a> {
         &mut self,
         files: &[PathBuf],
         revocation: &Revocation,
-    ) -> Result<Arc<Trust>> {
+    ) -> Result<Arc<TrustStore>> {
         let each = files.iter().map(|path| {
             self.watched.add(path);
-            let ca = self.read.cas.get(path).cloned().map_or_else(|| Trust::load(path), Ok)?;
-            let old = self.in_use.cas.get(path).map(Trust::roots);
+            let ca = self.read.cas.get(path).cloned().map_or_else(|| TrustStore::load(path), Ok)?;
+            let old = self.in_use.cas.get(path).map(TrustStore::roots);
             self.check_dates(ca.check_dates(self.now), ca.roots(), old)?;
             self.read.cas.insert(path.clone(), ca.clone());
             Ok(ca)
         });
-        let trust = Trust::union(each.collect::<Result<_>>()?);
+        let trust = TrustStore::union(each.collect::<Result<_>>()?);
         self.add_crls(trust, revocation).map(Arc::new)
     }
 
@@ -142,13 +142,13 @@ impl<'a> Loader<'a> {
         &mut self,
         files: &CertificateFiles,
         usage: Usage,
-    ) -> Result<Credential> {
+    ) -> Result<CertifiedKey> {
         self.watched.add(&files.chain);
         self.watched.add(&files.key);
         let known = self.read.credentials.get(files).cloned();
-        let credential = known.map_or_else(|| Credential::load(&files.chain, &files.key), Ok)?;
+        let credential = known.map_or_else(|| CertifiedKey::load(&files.chain, &files.key), Ok)?;
         credential.check_usage(usage)?;
-        let old = self.in_use.credentials.get(files).map(Credential::chain);
+        let old = self.in_use.credentials.get(files).map(CertifiedKey::chain);
         self.check_dates(credential.check_dates(self.now), credential.chain(), old)?;
         self.read.credentials.insert(files.clone(), credential.clone());
         Ok(credential)

@@ -2,31 +2,31 @@
 
 use std::sync::Arc;
 
-use qshield_pki::{Credential, Trust};
+use qshield_pki::{CertifiedKey, TrustStore};
 use qshield_tls::Policy;
 
 use crate::config::intercept::Addresses;
-use crate::telemetry::usage::Tally;
+use crate::telemetry::usage::UsageCounters;
 
 #[derive(Clone)]
-pub struct Provision {
+pub struct FleetConfig {
     pub policy: Arc<Policy>,
     /// In order of preference.
-    pub credentials: Vec<Credential>,
-    pub trust: Arc<Trust>,
+    pub credentials: Vec<CertifiedKey>,
+    pub trust: Arc<TrustStore>,
     /// What to intercept, if the node takes orders.
     pub orders: Addresses,
     /// Gives connections that no longer comply no drain.
     pub at_once: bool,
-    pub tally: Arc<Tally>,
+    pub usage: Arc<UsageCounters>,
 }
 
-impl Provision {
+impl FleetConfig {
     /// Whether a gateway would act the same under both.
     pub fn is_like(&self, other: &Self) -> bool {
-        let leaves = self.credentials.iter().map(Credential::leaf);
+        let leaves = self.credentials.iter().map(CertifiedKey::leaf);
         self.policy == other.policy
-            && leaves.eq(other.credentials.iter().map(Credential::leaf))
+            && leaves.eq(other.credentials.iter().map(CertifiedKey::leaf))
             && self.trust.is_like(&other.trust)
             && self.orders == other.orders
     }

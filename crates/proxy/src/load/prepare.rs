@@ -7,15 +7,15 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, ensure};
 use qshield_crypto::Algorithm;
 use qshield_net::address::UpstreamAddress;
-use qshield_pki::{Credential, LocalCa, SubjectName, Trust, Usage};
+use qshield_pki::{CertifiedKey, LocalCa, SubjectName, TrustStore, Usage};
 use qshield_qkd::{Manager, ManagerSettings};
 use qshield_tls::{
     AllowedName, Client, ClientAuth, ClientSettings, Policy, Server, ServerSettings,
 };
 
-use super::endpoints::Outline;
+use super::endpoints::NodeDescription;
 use super::file_cache::{FileCache, Loader};
-use super::fleet_config::Provision;
+use super::fleet_config::FleetConfig;
 use super::window_advice;
 use crate::auth::token::TokenIssuer;
 use crate::config::http::{HTTP1, HTTP2, Tokens};
@@ -35,8 +35,8 @@ use crate::upstream::qkd::Qkd;
 pub(crate) struct Prepared {
     pub(crate) settings: Settings,
     pub(crate) cache: FileCache,
-    pub(crate) fleet: Option<Provision>,
-    pub(crate) outline: Outline,
+    pub(crate) fleet: Option<FleetConfig>,
+    pub(crate) description: NodeDescription,
     pub(crate) ruleset: Option<Ruleset>,
     pub(crate) services: Vec<Arc<Service>>,
     pub(crate) warnings: Vec<String>,
@@ -63,8 +63,8 @@ impl Loader<'_> {
             services = self.services(&listeners)?;
         }
         let endpoints = if self.fleet.is_some() { self.endpoints(&listeners)? } else { Vec::new() };
-        let outline = Outline { endpoints, enforcement };
-        let fleet = self.fleet.take().map(|fleet| Provision { at_once: false, ..fleet });
+        let description = NodeDescription { endpoints, enforcement };
+        let fleet = self.fleet.take().map(|fleet| FleetConfig { at_once: false, ..fleet });
         let mut warnings = std::mem::take(&mut self.warnings);
         warnings.extend(warnings::about_settings(&settings));
         warnings.extend(window_advice::warnings(settings.process.initial_window, &services));
@@ -77,7 +77,7 @@ impl Loader<'_> {
             .any(|service| service.local_root.is_some())
             .then(|| LocalCa::renewal_time(now));
         let renew_at = renewal.into_iter().chain(cache.next_expiry(now)).min();
-        Ok(Prepared { settings, cache, fleet, outline, ruleset, services, warnings, renew_at })
+        Ok(Prepared { settings, cache, fleet, description, ruleset, services, warnings, renew_at })
     }
 
     fn services(&mut self, listeners: &[Listener]) -> Result<Vec<Arc<Service>>> {
@@ -119,7 +119,7 @@ impl Loader<'_> {
         let fleet = self
             .fleet
             .as_ref()
-            .map(|fleet| InFleet::new(fleet.tally.clone(), self.read.generation, listener));
+            .map(|fleet| InFleet::new(fleet.usage.clone(), self.read.generation, listener));
         Ok(Service {
             label,
             listen,
@@ -269,7 +269,7 @@ impl Loader<'_> {
             (_, files) => self.credentials(files, Usage::Client)?,
         };
         let trust = match (&self.fleet, &tls.ca[..]) {
-            _ if tls.system_roots => Arc::new(Trust::system()?),
+            _ if tls.system_roots => Arc::new(TrustStore::system()?),
             (Some(fleet), []) => fleet.trust.clone(),
             (None, []) => self.local_trust(&policy)?,
             (_, files) => self.trust(files, &tls.revocation)?,
@@ -293,7 +293,7 @@ impl Loader<'_> {
         &mut self,
         policy: &Policy,
         names: &[SubjectName],
-    ) -> Result<Vec<Credential>> {
+    ) -> Result<Vec<CertifiedKey>> {
         let algorithms =
             LocalCa::choose_algorithms(|algorithm| policy.permits_signature(algorithm));
         ensure!(
@@ -305,7 +305,7 @@ impl Loader<'_> {
         algorithms.into_iter().map(|algorithm| Ok(ca.issue(algorithm, names, self.now)?)).collect()
     }
 
-    fn local_trust(&mut self, policy: &Policy) -> Result<Arc<Trust>> {
+    fn local_trust(&mut self, policy: &Policy) -> Result<Arc<TrustStore>> {
         let bundle = LocalCa::bundle_path(self.home()?);
         if bundle.exists() {
             return self.trust(&[bundle], &Revocation::default());

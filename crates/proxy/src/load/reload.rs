@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Result, ensure};
 
 use super::file_cache::{FileCache, Loader};
-use super::fleet_config::Provision;
+use super::fleet_config::FleetConfig;
 use super::prepare::Prepared;
 use super::watched::Watched;
 use crate::config::file;
@@ -30,7 +30,7 @@ pub struct Checked {
 }
 
 /// Reads and checks everything that a start would, but binds nothing and writes nothing.
-pub fn check(source: &Source, home: Option<&Path>, fleet: Option<Provision>) -> Result<Checked> {
+pub fn check(source: &Source, home: Option<&Path>, fleet: Option<FleetConfig>) -> Result<Checked> {
     let nothing = FileCache::default();
     let prepared = source.read(Loader::new(home, true, FileCache::default(), &nothing), fleet).0?;
     if let Some(AccessLogTarget::File(log)) = &prepared.settings.process.access_log {
@@ -60,7 +60,7 @@ pub(crate) fn prepare_again(
     last_good: &Prepared,
     home: Option<&Path>,
     cache: FileCache,
-    fleet: Option<Provision>,
+    fleet: Option<FleetConfig>,
 ) -> Result<Prepared> {
     let source = Source::Flags(Box::new(last_good.settings.clone()));
     source.read(Loader::new(home, false, cache, &last_good.cache), fleet).0
@@ -72,7 +72,7 @@ impl Source {
         &self,
         home: Option<&Path>,
         in_use: &FileCache,
-        fleet: Option<Provision>,
+        fleet: Option<FleetConfig>,
     ) -> (Result<Prepared>, Watched) {
         self.read(Loader::new(home, false, in_use.next_generation(), in_use), fleet)
     }
@@ -87,7 +87,7 @@ impl Source {
     fn read(
         &self,
         mut loader: Loader<'_>,
-        fleet: Option<Provision>,
+        fleet: Option<FleetConfig>,
     ) -> (Result<Prepared>, Watched) {
         if let Self::File(path) = self {
             loader.watched.add(path);

@@ -8,7 +8,7 @@ use hyper::Request;
 use hyper::header::{CONTENT_TYPE, HOST};
 use qshield_net::address::UpstreamAddress;
 use qshield_net::http1;
-use qshield_pki::{Credential, Usage};
+use qshield_pki::{CertifiedKey, Usage};
 use qshield_tls::{Client, TlsStream};
 use serde::de::DeserializeOwned;
 
@@ -68,7 +68,7 @@ impl Fetch {
         Ok((granted, loader.warnings))
     }
 
-    async fn log_in(&self, client: &Client, credential: &Credential) -> Result<Granted> {
+    async fn log_in(&self, client: &Client, credential: &CertifiedKey) -> Result<Granted> {
         let transport =
             Dialler::new(self.gateway.clone(), Origin::Any).dial(&Limits::default()).await;
         let stream = client.connect(Socket::new(transport.context("can't connect")?)).await?;

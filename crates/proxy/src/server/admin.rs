@@ -31,8 +31,8 @@ fn respond(path: &str, shared: &GatewayContext) -> (StatusCode, &'static str, St
         "/metrics" => {
             (StatusCode::OK, OPEN_METRICS, shared.metrics.render(shared.access_log.dropped()))
         }
-        "/node" if let Some(standing) = &*shared.standing.lock() => {
-            (StatusCode::OK, "application/json", standing.to_json())
+        "/node" if let Some(node_status) = &*shared.node_status.lock() => {
+            (StatusCode::OK, "application/json", node_status.to_json())
         }
         _ => (
             StatusCode::NOT_FOUND,

@@ -66,8 +66,8 @@ impl Gateway {
                 tracing::warn!("can't set keepalive or mss on {}: {error}", socket.address);
             }
             let label = service.label.clone().unwrap_or_else(|| socket.address.to_string());
-            let tally = service.fleet.as_ref().map(|fleet| fleet.tally.all.clone());
-            let metrics = Arc::new(self.shared.metrics.listener(label.into(), tally));
+            let usage = service.fleet.as_ref().map(|fleet| fleet.usage.all.clone());
+            let metrics = Arc::new(self.shared.metrics.listener(label.into(), usage));
             let old = previous.iter().position(|old| {
                 Arc::ptr_eq(&old.socket, &socket) && old.intercepted() == service.intercepted()
             });

@@ -9,7 +9,7 @@ use crate::io::handshake_limiter::HandshakeLimiter;
 use crate::telemetry::access_line::{Line, Record, Traffic};
 use crate::telemetry::access_log::AccessLog;
 use crate::telemetry::metrics::{ListenerMetrics, Metrics};
-use crate::telemetry::node_status::Standing;
+use crate::telemetry::node_status::NodeStatus;
 use crate::telemetry::outcome::{CloseReason, Outcome};
 
 pub(crate) struct GatewayContext {
@@ -17,7 +17,7 @@ pub(crate) struct GatewayContext {
     pub(crate) access_log: AccessLog,
     pub(crate) stopping: watch::Sender<bool>,
     /// Present on a node of a fleet.
-    pub(crate) standing: Mutex<Option<Standing>>,
+    pub(crate) node_status: Mutex<Option<NodeStatus>>,
     /// Connections check themselves one at a time, so that a reload doesn't stall traffic.
     pub(crate) recheck_turn: Semaphore,
     pub(crate) handshakes: HandshakeLimiter,
@@ -32,7 +32,7 @@ impl GatewayContext {
             metrics,
             access_log,
             stopping: watch::Sender::new(false),
-            standing: Mutex::default(),
+            node_status: Mutex::default(),
             recheck_turn: Semaphore::new(1),
             handshakes: HandshakeLimiter::new(),
             switching: tokio::sync::Mutex::default(),

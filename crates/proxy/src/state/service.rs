@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use qshield_crypto::Algorithm;
 use qshield_net::address::ListenAddress;
-use qshield_pki::Credential;
+use qshield_pki::CertifiedKey;
 use qshield_tls::{Policy, Server, matches_dns};
 
 use crate::auth::rate_limit::RateLimiter;
@@ -19,7 +19,7 @@ use crate::config::settings::{IpNet, Limits, Listener, Protocol};
 use crate::telemetry::access_line::Record;
 use crate::telemetry::metrics::ListenerMetrics;
 use crate::telemetry::outcome::{CloseReason, Outcome};
-use crate::telemetry::usage::{ListenerTally, Tally};
+use crate::telemetry::usage::{ListenerUsage, UsageCounters};
 use crate::tracker::{Tracked, Tracker};
 use crate::upstream::http_pool::Pool;
 use crate::upstream::qkd::Qkd;
@@ -40,7 +40,7 @@ pub(crate) struct Service {
 
 /// What a listener needs on a node of a fleet.
 pub(crate) struct InFleet {
-    pub(crate) tally: ListenerTally,
+    pub(crate) usage: ListenerUsage,
     /// The dials, and the links, that still go by these settings. A rollout's step waits for them.
     pub(crate) dials: Tracker,
     /// Of the operator's settings.
@@ -78,8 +78,8 @@ pub(crate) struct LinkServer {
 }
 
 impl InFleet {
-    pub(crate) fn new(tally: Arc<Tally>, generation: u64, listener: &Listener) -> Self {
-        Self { tally: ListenerTally::new(tally, listener), dials: Tracker::default(), generation }
+    pub(crate) fn new(usage: Arc<UsageCounters>, generation: u64, listener: &Listener) -> Self {
+        Self { usage: ListenerUsage::new(usage, listener), dials: Tracker::default(), generation }
     }
 }
 
@@ -95,7 +95,7 @@ impl Service {
     }
 
     pub(crate) fn dial_context<'a>(&'a self, metrics: &'a Arc<ListenerMetrics>) -> DialContext<'a> {
-        let fleet = self.fleet.as_ref().map(|fleet| (&fleet.tally, &fleet.dials));
+        let fleet = self.fleet.as_ref().map(|fleet| (&fleet.usage, &fleet.dials));
         DialContext { limits: &self.limits, protocol: self.protocol, metrics, fleet }
     }
 
@@ -152,7 +152,7 @@ impl Service {
         policies.map(|policy| policy.drain()).min().unwrap_or_default()
     }
 
-    pub(crate) fn credentials(&self) -> impl Iterator<Item = &Credential> {
+    pub(crate) fn credentials(&self) -> impl Iterator<Item = &CertifiedKey> {
         self.routes.iter().flat_map(|route| {
             let serving = route.server.iter().flat_map(Server::credentials);
             serving.chain(route.upstreams.credentials())

@@ -9,12 +9,12 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::{Metric, Registry};
-use qshield_pki::{Credential, SignedCrl};
+use qshield_pki::{CertifiedKey, SignedCrl};
 use qshield_tls::Session;
 
-use super::node_status::Standing;
+use super::node_status::NodeStatus;
 use super::outcome::{CloseReason, Outcome};
-use super::usage::{PathTrouble, Tally};
+use super::usage::{PathProblems, UsageCounters};
 
 type Labels<const N: usize> = [(&'static str, Value); N];
 
@@ -56,7 +56,7 @@ pub(crate) struct ListenerMetrics {
     live: Gauge,
     draining: Gauge,
     /// On a node of a fleet.
-    tally: Option<Arc<Tally>>,
+    usage: Option<Arc<UsageCounters>>,
 }
 
 /// Our end of a handshake.
@@ -165,12 +165,12 @@ impl Metrics {
     pub(crate) fn listener(
         self: &Arc<Self>,
         label: Arc<str>,
-        tally: Option<Arc<Tally>>,
+        usage: Option<Arc<UsageCounters>>,
     ) -> ListenerMetrics {
         let labels = [("listener", Value::Configured(label.clone()))];
         let (live, draining) =
             (self.live.get_or_create_owned(&labels), self.draining.get_or_create_owned(&labels));
-        ListenerMetrics { all: self.clone(), label, live, draining, tally }
+        ListenerMetrics { all: self.clone(), label, live, draining, usage }
     }
 
     pub(crate) fn reloaded(&self, applied: bool) {
@@ -179,16 +179,16 @@ impl Metrics {
         self.settings_current.set(applied.into());
     }
 
-    pub(crate) fn stand(&self, standing: &Standing) {
-        let node = [("node", Value::Configured(standing.name.as_str().into()))];
-        self.fleet_revision.get_or_create(&node).set(standing.revision.into());
-        self.control_connected.get_or_create(&node).set(standing.control_plane.is_some().into());
+    pub(crate) fn set_node_status(&self, node_status: &NodeStatus) {
+        let node = [("node", Value::Configured(node_status.name.as_str().into()))];
+        self.fleet_revision.get_or_create(&node).set(node_status.revision.into());
+        self.control_connected.get_or_create(&node).set(node_status.control_plane.is_some().into());
     }
 
     /// Replaces the set of certificates in use, each with its listener's label.
     pub(crate) fn applied<'a>(
         &self,
-        certificates: impl Iterator<Item = (Arc<str>, &'a Credential)>,
+        certificates: impl Iterator<Item = (Arc<str>, &'a CertifiedKey)>,
     ) {
         self.expiry.clear();
         for (listener, credential) in certificates {
@@ -263,7 +263,7 @@ impl ListenerMetrics {
             .retransmissions
             .get_or_create(&self.with("role", role.name()))
             .inc_by(segments.into());
-        self.tell_fleet(PathTrouble { retransmissions: segments, stalls: 0 });
+        self.tell_fleet(PathProblems { retransmissions: segments, stalls: 0 });
     }
 
     /// `is_stuck` is whether our own segments weren't getting through.
@@ -271,16 +271,16 @@ impl ListenerMetrics {
         let [listener, role] = self.with("role", role.name());
         let cause = ("cause", Value::Fixed(if is_stuck { "unacknowledged" } else { "silence" }));
         self.all.stalls.get_or_create(&[listener, role, cause]).inc();
-        self.tell_fleet(PathTrouble { retransmissions: 0, stalls: 1 });
+        self.tell_fleet(PathProblems { retransmissions: 0, stalls: 1 });
     }
 
     pub(crate) fn took_secondary(&self) {
         self.all.secondaries.get_or_create(&[self.listener()]).inc();
     }
 
-    fn tell_fleet(&self, trouble: PathTrouble) {
-        if let Some(tally) = &self.tally {
-            tally.add_trouble(trouble);
+    fn tell_fleet(&self, trouble: PathProblems) {
+        if let Some(usage) = &self.usage {
+            usage.add_trouble(trouble);
         }
     }
 

@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use serde_json::json;
 
-pub struct Standing {
+pub struct NodeStatus {
     pub name: String,
     pub revision: u32,
     pub step: &'static str,
@@ -14,7 +14,7 @@ pub struct Standing {
     pub certificate_expires: SystemTime,
 }
 
-impl Standing {
+impl NodeStatus {
     pub(crate) fn to_json(&self) -> String {
         let left = self.certificate_expires.duration_since(SystemTime::now()).unwrap_or_default();
         let fields = json!({

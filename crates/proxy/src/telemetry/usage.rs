@@ -26,27 +26,27 @@ type Name = Cow<'static, str>;
 pub type Chain = Vec<Cow<'static, str>>;
 
 #[derive(Default)]
-pub struct Tally(Mutex<Counts>);
+pub struct UsageCounters(Mutex<Counts>);
 
 #[derive(Default)]
 pub struct Counts {
-    pub uses: HashMap<Use, u32>,
-    pub sightings: HashMap<Sighting, u32>,
+    pub uses: HashMap<UsageKey, u32>,
+    pub sightings: HashMap<ObservedPeer, u32>,
     /// Handshakes of admitted peers that there was no room for in `sightings`.
     pub unlisted: u32,
-    pub trouble: PathTrouble,
+    pub trouble: PathProblems,
     refused: usize,
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
-pub struct PathTrouble {
+pub struct PathProblems {
     pub retransmissions: u32,
     pub stalls: u32,
 }
 
 /// A handshake, a connection on a link, or a request that came with a token.
 #[derive(Clone, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
-pub struct Use {
+pub struct UsageKey {
     /// The listener's, if it has one.
     pub label: Option<Arc<str>>,
     /// The client's.
@@ -66,7 +66,7 @@ pub struct Negotiated {
 
 /// A peer whose algorithms the fleet doesn't set.
 #[derive(Clone, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
-pub struct Sighting {
+pub struct ObservedPeer {
     /// As in the route's [`Endpoint`](crate::node::Endpoint).
     pub listener: Arc<str>,
     pub route: Option<String>,
@@ -81,18 +81,18 @@ pub struct Sighting {
 }
 
 /// The counters, seen from one listener.
-pub(crate) struct ListenerTally {
-    pub(crate) all: Arc<Tally>,
+pub(crate) struct ListenerUsage {
+    pub(crate) all: Arc<UsageCounters>,
     label: Option<Arc<str>>,
     name: Arc<str>,
 }
 
-impl Tally {
+impl UsageCounters {
     pub fn is_empty(&self) -> bool {
         self.0.lock().uses.is_empty()
     }
 
-    pub(crate) fn add_trouble(&self, more: PathTrouble) {
+    pub(crate) fn add_trouble(&self, more: PathProblems) {
         let trouble = &mut self.0.lock().trouble;
         trouble.retransmissions = trouble.retransmissions.saturating_add(more.retransmissions);
         trouble.stalls = trouble.stalls.saturating_add(more.stalls);
@@ -103,8 +103,8 @@ impl Tally {
     }
 }
 
-impl ListenerTally {
-    pub(crate) fn new(all: Arc<Tally>, listener: &Listener) -> Self {
+impl ListenerUsage {
+    pub(crate) fn new(all: Arc<UsageCounters>, listener: &Listener) -> Self {
         Self { all, label: listener.label.as_deref().map(Arc::from), name: listener.name().into() }
     }
 
@@ -125,12 +125,12 @@ impl ListenerTally {
         }
         let address =
             || record.peer.map_or("a local socket".to_owned(), |peer| peer.ip().to_string());
-        self.sight(Sighting {
+        self.record_peer(ObservedPeer {
             listener: self.name.clone(),
             route: route.cloned(),
             peer: peer.map_or_else(address, |peer| peer.identity.clone()),
             offer: Some(offer.essence()),
-            chain: peer.map(|peer| chain(&peer.lineage.algorithms)).unwrap_or_default(),
+            chain: peer.map(|peer| chain(&peer.chain_summary.algorithms)).unwrap_or_default(),
             negotiated: result.ok().map(Negotiated::of),
         });
     }
@@ -146,7 +146,7 @@ impl ListenerTally {
             Err(ending) => self.failed(ending),
             Ok(Some(session)) if !is_node => {
                 self.count(None, Ok(Negotiated::of(session)));
-                self.sight(Sighting {
+                self.record_peer(ObservedPeer {
                     listener: self.name.clone(),
                     route: None,
                     peer: address.to_owned(),
@@ -154,7 +154,7 @@ impl ListenerTally {
                     chain: session
                         .peer
                         .iter()
-                        .flat_map(|peer| chain(&peer.lineage.algorithms))
+                        .flat_map(|peer| chain(&peer.chain_summary.algorithms))
                         .collect(),
                     negotiated: Some(Negotiated::of(session)),
                 });
@@ -174,13 +174,13 @@ impl ListenerTally {
 
     pub(crate) fn token_used(&self, session: &Session, caller: &Peer, downgrade: bool) {
         let mut negotiated = Negotiated { downgrade, ..Negotiated::of(session) };
-        negotiated.safe_authentication &= caller.lineage.is_quantum_safe();
+        negotiated.safe_authentication &= caller.chain_summary.is_quantum_safe();
         self.count(Some(caller), Ok(negotiated));
     }
 
     fn count(&self, client: Option<&Peer>, result: Result<Negotiated, &CloseReason>) {
         let outcome = result.as_ref().map_or_else(|ending| ending.outcome, |_| Outcome::Ok);
-        let mut used = Use {
+        let mut used = UsageKey {
             label: self.label.clone(),
             tenant: client.and_then(|peer| Some(peer.claims.tenant.as_ref()?.to_string())),
             outcome: outcome.name().into(),
@@ -194,17 +194,17 @@ impl ListenerTally {
         add(uses, used);
     }
 
-    fn sight(&self, mut sighting: Sighting) {
-        sighting.peer.truncate(sighting.peer.floor_char_boundary(MAX_PEER_BYTES));
+    fn record_peer(&self, mut observed: ObservedPeer) {
+        observed.peer.truncate(observed.peer.floor_char_boundary(MAX_PEER_BYTES));
         let counts = &mut *self.all.0.lock();
-        if sighting.negotiated.is_some() {
-            let is_listed = add(&mut counts.sightings, sighting);
+        if observed.negotiated.is_some() {
+            let is_listed = add(&mut counts.sightings, observed);
             counts.unlisted = counts.unlisted.saturating_add((!is_listed).into());
-        } else if counts.sightings.contains_key(&sighting) {
-            add(&mut counts.sightings, sighting);
+        } else if counts.sightings.contains_key(&observed) {
+            add(&mut counts.sightings, observed);
         } else if counts.refused < MAX_REFUSED {
             counts.refused += 1;
-            add(&mut counts.sightings, sighting);
+            add(&mut counts.sightings, observed);
         }
     }
 }
@@ -239,12 +239,12 @@ pub(crate) fn chain(algorithms: &[&'static Algorithm]) -> Chain {
 mod tests {
     use std::time::UNIX_EPOCH;
 
-    use qshield_pki::{Claims, Lineage};
+    use qshield_pki::{ChainSummary, Claims};
 
     use super::*;
 
-    fn tally() -> ListenerTally {
-        ListenerTally { all: Arc::default(), label: None, name: "listener".into() }
+    fn usage() -> ListenerUsage {
+        ListenerUsage { all: Arc::default(), label: None, name: "listener".into() }
     }
 
     fn classical() -> Negotiated {
@@ -260,25 +260,25 @@ mod tests {
 
     #[test]
     fn past_512_kinds_of_connection_tenants_are_counted_as_others() {
-        let tally = tally();
+        let usage = usage();
         for number in 1..=513 {
             let claims = Claims { tenant: number.to_string().parse().ok(), ..Claims::default() };
-            let lineage =
-                Lineage { algorithms: Vec::new(), links: Vec::new(), not_after: UNIX_EPOCH };
-            let peer = Peer { identity: String::new(), common_name: None, claims, lineage };
-            tally.count(Some(&peer), Ok(classical()));
+            let chain_summary =
+                ChainSummary { algorithms: Vec::new(), links: Vec::new(), not_after: UNIX_EPOCH };
+            let peer = Peer { identity: String::new(), common_name: None, claims, chain_summary };
+            usage.count(Some(&peer), Ok(classical()));
         }
-        let uses = tally.all.take().uses;
+        let uses = usage.all.take().uses;
         let has = |tenant| uses.keys().any(|one| one.tenant.as_deref() == Some(tenant));
         assert_eq!(["512", "513", "(others)"].map(has), [true, false, true]);
     }
 
     #[test]
     fn past_1024_peers_the_rest_are_only_counted() {
-        let tally = tally();
+        let usage = usage();
         for number in 1..=1025 {
-            tally.sight(Sighting {
-                listener: tally.name.clone(),
+            usage.record_peer(ObservedPeer {
+                listener: usage.name.clone(),
                 route: None,
                 peer: number.to_string(),
                 offer: None,
@@ -286,7 +286,7 @@ mod tests {
                 negotiated: Some(classical()),
             });
         }
-        let counts = tally.all.take();
+        let counts = usage.all.take();
         assert_eq!((counts.sightings.len(), counts.unlisted), (1024, 1));
     }
 }

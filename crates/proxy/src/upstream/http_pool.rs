@@ -16,7 +16,7 @@ use hyper::rt::Executor;
 use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
-use qshield_tls::Transcript;
+use qshield_tls::SessionSnapshot;
 use tokio::task::AbortHandle;
 
 use super::upstream_io::UpstreamIo;
@@ -63,7 +63,7 @@ struct Multiplexed {
 /// One connection to an upstream.
 pub(crate) struct PooledConnection {
     pub(crate) name: Arc<str>,
-    pub(crate) transcript: Option<Transcript>,
+    pub(crate) transcript: Option<SessionSnapshot>,
     opened: Instant,
     is_shared: bool,
     /// It has a stream that will never end, so it takes no more and closes after its last request.
@@ -207,7 +207,7 @@ impl Lease {
 impl PooledConnection {
     fn new(name: Arc<str>, stream: &Stream, is_shared: bool) -> Arc<Self> {
         let (transcript, is_broken) =
-            (stream.established().map(Transcript::of), AtomicBool::new(false));
+            (stream.established().map(SessionSnapshot::of), AtomicBool::new(false));
         Arc::new(Self {
             name,
             transcript,

@@ -8,7 +8,7 @@ pub(crate) mod upstream_io;
 
 use std::sync::Arc;
 
-use qshield_pki::Credential;
+use qshield_pki::CertifiedKey;
 use qshield_tls::{Client, Policy, ServerName, TlsStream};
 use tokio::time::Instant;
 
@@ -18,7 +18,7 @@ use crate::io::proxy_protocol::{self, Endpoints};
 use crate::io::socket::{Socket, Stream};
 use crate::telemetry::metrics::ListenerMetrics;
 use crate::telemetry::outcome::{CloseReason, Outcome};
-use crate::telemetry::usage::ListenerTally;
+use crate::telemetry::usage::ListenerUsage;
 use crate::tracker::Tracker;
 use link_pool::LinkPools;
 use link_pool::unlisted;
@@ -50,7 +50,7 @@ pub(crate) struct DialContext<'a> {
     pub(crate) protocol: Protocol,
     pub(crate) metrics: &'a Arc<ListenerMetrics>,
     /// On a node of a fleet, its usage counters and its dials under way.
-    pub(crate) fleet: Option<(&'a ListenerTally, &'a Tracker)>,
+    pub(crate) fleet: Option<(&'a ListenerUsage, &'a Tracker)>,
 }
 
 #[derive(Clone, Copy)]
@@ -190,7 +190,7 @@ impl Upstreams {
         Some(self.any_client()?.policy())
     }
 
-    pub(crate) fn credentials(&self) -> impl Iterator<Item = &Credential> {
+    pub(crate) fn credentials(&self) -> impl Iterator<Item = &CertifiedKey> {
         self.any_client().into_iter().flat_map(Client::credentials)
     }
 

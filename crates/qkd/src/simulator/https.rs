@@ -29,7 +29,7 @@ pub(super) async fn serve(listener: TcpListener, server: Server, station: Statio
     let handle = |(socket, from)| {
         let (id, shared) = (id.clone(), shared.clone());
         async move {
-            let outcome = timeout(TIME_LIMIT, converse(socket, &shared.0, &shared.1)).await;
+            let outcome = timeout(TIME_LIMIT, handle(socket, &shared.0, &shared.1)).await;
             let late =
                 || format!("its request wasn't over within {} seconds", TIME_LIMIT.as_secs());
             if let Err(error) = outcome.unwrap_or_else(|_| Err(late().into())) {
@@ -40,7 +40,7 @@ pub(super) async fn serve(listener: TcpListener, server: Server, station: Statio
     accept::serve(|| listener.accept(), Limit::Queue(MAX_CONNECTIONS), handle).await
 }
 
-async fn converse(socket: TcpStream, server: &Server, station: &Station) -> Result<(), BoxError> {
+async fn handle(socket: TcpStream, server: &Server, station: &Station) -> Result<(), BoxError> {
     socket.set_nodelay(true)?;
     let stream = server.accept(Hello::read(socket, &[]).await?).await?;
     let caller = stream.session().peer.as_ref().ok_or("it has no certificate")?.identity.clone();

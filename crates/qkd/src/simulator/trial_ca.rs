@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use qshield_base::files;
 use qshield_crypto::algorithm::ECDSA_P256;
-use qshield_pki::{Authority, BACKDATE, Credential, Error, SubjectName, Trust, Usage};
+use qshield_pki::{Authority, BACKDATE, CertifiedKey, Error, SubjectName, TrustStore, Usage};
 
 use super::End;
 use crate::SaeId;
@@ -47,11 +47,11 @@ impl TrialCa {
         self.folder.join("ca.crt")
     }
 
-    pub(super) fn trust(&self) -> Trust {
-        Trust::of("the simulator's CA", [self.root.certificate().clone()])
+    pub(super) fn trust(&self) -> TrustStore {
+        TrustStore::of("the simulator's CA", [self.root.certificate().clone()])
     }
 
-    pub(super) fn issue_to_manager(&self, address: IpAddr) -> Result<Credential, Error> {
+    pub(super) fn issue_to_manager(&self, address: IpAddr) -> Result<CertifiedKey, Error> {
         let mut names = vec![SubjectName::Dns("localhost".to_owned())];
         names.extend([Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()].map(SubjectName::Ip));
         let own = SubjectName::Ip(address);

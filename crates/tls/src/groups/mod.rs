@@ -12,7 +12,7 @@ use rustls::crypto::aws_lc_rs::{self, cipher_suite as suites};
 use rustls::crypto::{CryptoProvider, SupportedKxGroup};
 
 use self::kem::MlKem512;
-use self::qkd_mixing::Mixing;
+use self::qkd_mixing::QkdMixing;
 use self::x25519_hqc::X25519Hqc3;
 use crate::session::group_of;
 use crate::{Policy, Version};
@@ -47,10 +47,10 @@ pub fn exchange_keys(group: &'static Algorithm, mut step_done: impl FnMut()) -> 
     (secret.secret_bytes() == server.secret.secret_bytes()).then_some(())
 }
 
-fn implementation(group: &Algorithm) -> Option<&'static Mixing> {
-    static ALL: LazyLock<Vec<Mixing>> = LazyLock::new(|| {
+fn implementation(group: &Algorithm) -> Option<&'static QkdMixing> {
+    static ALL: LazyLock<Vec<QkdMixing>> = LazyLock::new(|| {
         let ours: [&dyn SupportedKxGroup; 2] = [&X25519Hqc3, &MlKem512];
-        aws_lc_rs::ALL_KX_GROUPS.iter().copied().chain(ours).map(Mixing).collect()
+        aws_lc_rs::ALL_KX_GROUPS.iter().copied().chain(ours).map(QkdMixing).collect()
     });
     ALL.iter().find(|one| group_of(one.name()) == Some(group))
 }

@@ -6,23 +6,23 @@
 use rustls::crypto::{ActiveKeyExchange, CompletedKeyExchange, SharedSecret, SupportedKxGroup};
 use rustls::{Error, NamedGroup, ProtocolVersion};
 
-use crate::context::Notes;
+use crate::context::HandshakeContext;
 
 /// Takes the key from the handshake's notes, and is the plain group if there is none.
 #[derive(Debug)]
-pub(crate) struct Mixing(pub(crate) &'static dyn SupportedKxGroup);
+pub(crate) struct QkdMixing(pub(crate) &'static dyn SupportedKxGroup);
 
 /// Doesn't offer a hybrid's classical half alone, which rustls would complete without the key.
 struct Started(Box<dyn ActiveKeyExchange>);
 
 fn mix(secret: SharedSecret) -> SharedSecret {
-    match Notes::with(|notes| notes.qkd_key.take()).flatten() {
+    match HandshakeContext::with(|context| context.qkd_key.take()).flatten() {
         Some(key) => [secret.secret_bytes(), &key[..]].concat().into(),
         None => secret,
     }
 }
 
-impl SupportedKxGroup for Mixing {
+impl SupportedKxGroup for QkdMixing {
     fn start(&self) -> Result<Box<dyn ActiveKeyExchange>, Error> {
         Ok(Box::new(Started(self.0.start()?)))
     }

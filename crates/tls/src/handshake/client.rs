@@ -3,20 +3,19 @@
 use std::sync::Arc;
 
 use qshield_crypto::Algorithm;
-use qshield_pki::{Credential, Trust, Usage};
+use qshield_pki::{CertifiedKey, TrustStore, Usage};
 use rustls::client::{
     KeyShareSelection, KeyShareSelector, ResolvesClientCert, Resumption, Tls12Resumption,
 };
 use rustls::crypto::SupportedKxGroup;
 use rustls::pki_types::ServerName;
-use rustls::sign::CertifiedKey;
 use rustls::{ClientConfig, ClientConnection, Connection, SignatureScheme};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 
 use super::resumption::Memory;
 use super::verifier::Verifier;
 use super::{credentials, flight};
-use crate::context::Notes;
+use crate::context::HandshakeContext;
 use crate::groups::{protocols_from, provider};
 use crate::session::group_of;
 use crate::{
@@ -26,10 +25,10 @@ use crate::{
 
 pub struct ClientSettings {
     pub policy: Arc<Policy>,
-    pub trust: Arc<Trust>,
+    pub trust: Arc<TrustStore>,
     pub server_name: ServerName<'static>,
     /// In order of preference; may be empty.
-    pub credentials: Vec<Credential>,
+    pub credentials: Vec<CertifiedKey>,
     pub resumption: bool,
     pub alpn: Vec<String>,
     /// Whether the server is a node of the fleet that sets this client's policy.
@@ -121,7 +120,7 @@ impl Client {
     }
 
     /// The credentials in use, in order of preference.
-    pub fn credentials(&self) -> impl Iterator<Item = &Credential> {
+    pub fn credentials(&self) -> impl Iterator<Item = &CertifiedKey> {
         self.credentials.0.iter().map(|(_, credential)| credential)
     }
 
@@ -171,9 +170,10 @@ impl Client {
         let connection =
             Box::new(Connection::from(ClientConnection::new(config.clone(), name.clone())?));
         let is_slow = self.credentials().any(credentials::signs_slowly);
-        let (outcome, notes) =
-            Notes::mixing(qkd_key, stream::handshake(&mut io, connection, is_slow)).await;
-        let verified = notes.verdict.transpose()?;
+        let (outcome, context) =
+            HandshakeContext::mixing(qkd_key, stream::handshake(&mut io, connection, is_slow))
+                .await;
+        let verified = context.verdict.transpose()?;
         let ((connection, retried), has_qkd_key) = outcome.map_err(|error| self.explain(error))?;
         let mut session =
             Session { has_qkd_key, ..Session::of(&connection, Usage::Client, retried)? };
@@ -186,11 +186,12 @@ impl Client {
         let shown = connection.peer_certificates().and_then(<[_]>::split_first);
         let verify = || self.verifier.verify(shown, Some(name), session.established);
         let peer = verified.map_or_else(verify, Ok)?;
-        self.memory.expire_tickets_by(peer.lineage.not_after);
+        self.memory.expire_tickets_by(peer.chain_summary.not_after);
         if !session.resumed {
-            self.memory.set_presented(notes.presented.clone());
+            self.memory.set_presented(context.presented.clone());
         }
-        session.our_chain = if session.resumed { self.memory.presented() } else { notes.presented };
+        session.our_chain =
+            if session.resumed { self.memory.presented() } else { context.presented };
         session.peer = Some(Box::new(peer));
         session.server_name = Some(name.to_str().into());
         session.check_against(&self.policy)?;
@@ -228,17 +229,17 @@ impl Client {
 }
 
 #[derive(Debug)]
-struct ClientCredentials(Vec<(Arc<CertifiedKey>, Credential)>, Arc<Memory>);
+struct ClientCredentials(Vec<(Arc<rustls::sign::CertifiedKey>, CertifiedKey)>, Arc<Memory>);
 
 impl ResolvesClientCert for ClientCredentials {
     fn resolve(
         &self,
         _issuers: &[&[u8]],
         schemes: &[SignatureScheme],
-    ) -> Option<Arc<CertifiedKey>> {
+    ) -> Option<Arc<rustls::sign::CertifiedKey>> {
         let (key, credential) =
             self.0.iter().find(|(key, _)| key.key.choose_scheme(schemes).is_some())?;
-        Notes::with(|notes| notes.presented = Some(credential.algorithms().clone()));
+        HandshakeContext::with(|context| context.presented = Some(credential.algorithms().clone()));
         self.1.expire_tickets_by(credential.not_after());
         Some(key.clone())
     }

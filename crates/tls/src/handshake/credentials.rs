@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use qshield_pki::Credential;
-use rustls::sign::{CertifiedKey, Signer, SigningKey};
+use qshield_pki::CertifiedKey;
+use rustls::sign::{Signer, SigningKey};
 use rustls::{SignatureAlgorithm, SignatureScheme};
 
 use crate::policy::SLH_DSA;
@@ -13,10 +13,10 @@ use crate::{Policy, SetupError};
 /// Keeps the credentials that the policy permits, and warns of each that it doesn't. They may stay
 /// configured, so that tightening a policy takes no other change.
 pub(crate) fn permitted(
-    credentials: Vec<Credential>,
+    credentials: Vec<CertifiedKey>,
     policy: &Policy,
     warnings: &mut Vec<String>,
-) -> Result<Vec<Credential>, SetupError> {
+) -> Result<Vec<CertifiedKey>, SetupError> {
     let mut kept = Vec::new();
     let mut forbidden = Vec::new();
     for credential in credentials {
@@ -50,13 +50,13 @@ pub(crate) fn permitted(
 }
 
 /// SLH-DSA takes from milliseconds to seconds.
-pub(crate) fn signs_slowly(credential: &Credential) -> bool {
+pub(crate) fn signs_slowly(credential: &CertifiedKey) -> bool {
     SLH_DSA.contains(&credential.key().algorithm())
 }
 
-pub(crate) fn certified_key(credential: &Credential) -> Arc<CertifiedKey> {
+pub(crate) fn certified_key(credential: &CertifiedKey) -> Arc<rustls::sign::CertifiedKey> {
     let chain = credential.chain().iter().map(|certificate| certificate.der().clone()).collect();
-    Arc::new(CertifiedKey::new(chain, Arc::new(Key(credential.key().clone()))))
+    Arc::new(rustls::sign::CertifiedKey::new(chain, Arc::new(Key(credential.key().clone()))))
 }
 
 #[derive(Debug)]

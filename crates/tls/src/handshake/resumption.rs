@@ -14,7 +14,7 @@ use rustls::pki_types::ServerName;
 use rustls::server::ProducesTickets;
 use zeroize::Zeroizing;
 
-use crate::context::Notes;
+use crate::context::HandshakeContext;
 
 /// A ticket holds the client's chain, and must fit in a hello with room to spare.
 const MAX_TICKET_BYTES: usize = 32 << 10;
@@ -36,7 +36,8 @@ impl Tickets {
         }
         let seconds = |time: SystemTime| Some(time.duration_since(UNIX_EPOCH).ok()?.as_secs());
         let ticket_end = seconds(now)? + u64::from(self.lifetime());
-        let chain_end = Notes::with(|notes| notes.peer_not_after)?.map_or(Some(0), seconds)?;
+        let chain_end =
+            HandshakeContext::with(|context| context.peer_not_after)?.map_or(Some(0), seconds)?;
         self.0.encrypt(&Zeroizing::new(
             [session, &ticket_end.to_be_bytes(), &chain_end.to_be_bytes()].concat(),
         ))
@@ -51,7 +52,7 @@ impl Tickets {
         if time(ticket_end) < now || chain_end.is_some_and(|end| end < now) {
             return None;
         }
-        Notes::with(|notes| notes.peer_not_after = chain_end)?;
+        HandshakeContext::with(|context| context.peer_not_after = chain_end)?;
         Some(session.to_vec())
     }
 }
@@ -158,7 +159,7 @@ mod tests {
     #[tokio::test]
     async fn a_ticket_ages_even_if_no_other_is_used() {
         let (tickets, now) = (Tickets::new().unwrap(), SystemTime::now());
-        Notes::default()
+        HandshakeContext::default()
             .during(async {
                 let ticket = tickets.seal(b"session", now).unwrap();
                 assert!(tickets.open(&ticket, now + Duration::from_hours(11)).is_some());
@@ -175,16 +176,17 @@ mod tests {
         for (not_after, opens) in
             [(None, true), (Some(now + minute), true), (Some(now - minute), false)]
         {
-            let (ticket, _) = Notes::default()
+            let (ticket, _) = HandshakeContext::default()
                 .during(async {
-                    Notes::with(|notes| notes.peer_not_after = not_after);
+                    HandshakeContext::with(|context| context.peer_not_after = not_after);
                     tickets.encrypt(b"session").unwrap()
                 })
                 .await;
-            let (opened, notes) = Notes::default().during(async { tickets.decrypt(&ticket) }).await;
+            let (opened, context) =
+                HandshakeContext::default().during(async { tickets.decrypt(&ticket) }).await;
             assert_eq!(opened.as_deref(), opens.then_some(&b"session"[..]));
             // The next ticket must inherit the expiry.
-            assert_eq!(notes.peer_not_after.is_some(), opens && not_after.is_some());
+            assert_eq!(context.peer_not_after.is_some(), opens && not_after.is_some());
         }
     }
 }

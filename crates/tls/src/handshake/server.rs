@@ -4,7 +4,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use qshield_pki::{Credential, Trust, Usage};
+use qshield_pki::{CertifiedKey, TrustStore, Usage};
 use rustls::pki_types::ServerName;
 use rustls::server::NoServerSessionStorage;
 use rustls::sign::SingleCertAndKey;
@@ -15,9 +15,9 @@ use super::hello::send_queued_alert;
 use super::resumption::Tickets;
 use super::verifier::Verifier;
 use super::{credentials, flight};
-use crate::context::Notes;
+use crate::context::HandshakeContext;
 use crate::groups::{protocols_from, provider};
-use crate::offload::{SERVER_PATIENCE, run_step};
+use crate::offload::{SERVER_SIGNING_TIMEOUT, run_step};
 use crate::policy::offer::Choice;
 use crate::{
     AllowedName, Error, Established, Failure, Hello, Offer, Peer, Policy, QkdKey, Session,
@@ -27,7 +27,7 @@ use crate::{
 pub struct ServerSettings {
     pub policy: Arc<Policy>,
     /// In order of preference.
-    pub credentials: Vec<Credential>,
+    pub credentials: Vec<CertifiedKey>,
     pub client_auth: Option<ClientAuth>,
     pub resumption: bool,
     pub alpn: Vec<String>,
@@ -35,7 +35,7 @@ pub struct ServerSettings {
 
 /// Which clients a server admits.
 pub struct ClientAuth {
-    pub trust: Arc<Trust>,
+    pub trust: Arc<TrustStore>,
     /// Empty admits every client that `trust` does.
     pub allow: Vec<AllowedName>,
     /// If not, a client may show none. One that it does show must still be good.
@@ -52,7 +52,7 @@ pub struct Server {
 /// rustls ranks groups by its own lights, so each config offers one group and one chain, and
 /// the choice among them is ours.
 struct Chain {
-    credential: Credential,
+    credential: CertifiedKey,
     not_after: SystemTime,
     configs: Vec<Configured>,
 }
@@ -67,8 +67,8 @@ impl Server {
     /// Speaks only the links' protocol, never resumes, and admits no client without a certificate.
     pub fn for_links(
         policy: Arc<Policy>,
-        credentials: Vec<Credential>,
-        trust: Arc<Trust>,
+        credentials: Vec<CertifiedKey>,
+        trust: Arc<TrustStore>,
         allow: Vec<AllowedName>,
     ) -> Result<Self, SetupError> {
         let client_auth = Some(ClientAuth { trust, allow, required: true });
@@ -133,7 +133,7 @@ impl Server {
     }
 
     /// The credentials in use, in order of preference.
-    pub fn credentials(&self) -> impl Iterator<Item = &Credential> {
+    pub fn credentials(&self) -> impl Iterator<Item = &CertifiedKey> {
         self.chains.iter().map(|chain| &chain.credential)
     }
 
@@ -181,15 +181,15 @@ impl Server {
         let handshake = async {
             let begin =
                 || accepted.into_connection(config).map(|one| Box::new(Connection::from(one)));
-            let (error, alert) = match run_step(is_slow, SERVER_PATIENCE, begin).await? {
+            let (error, alert) = match run_step(is_slow, SERVER_SIGNING_TIMEOUT, begin).await? {
                 Ok(connection) => return stream::handshake(&mut io, connection, is_slow).await,
                 Err(failure) => failure,
             };
             send_queued_alert(&mut io, alert).await;
             Err(Error::from(error))
         };
-        let (outcome, notes) = Notes::mixing(qkd_key, pin!(handshake)).await;
-        let verified = notes.verdict.transpose()?;
+        let (outcome, context) = HandshakeContext::mixing(qkd_key, pin!(handshake)).await;
+        let verified = context.verdict.transpose()?;
         let ((connection, retried), has_qkd_key) = outcome?;
 
         let mut session =

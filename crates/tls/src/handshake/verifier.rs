@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use qshield_crypto::algorithm::{self, Algorithm, Family, Purpose};
-use qshield_pki::{Certificate, Rejection, Trust, Usage};
+use qshield_pki::{Certificate, Rejection, TrustStore, Usage};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{self, WebPkiSupportedAlgorithms};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, SignatureScheme};
 
-use crate::context::Notes;
+use crate::context::HandshakeContext;
 use crate::policy::offer::FOLLOWS_FLEET;
 use crate::{AllowedName, Error, Failure, Peer, Policy, Session, SetupError, list};
 
@@ -21,7 +21,7 @@ const MAX_HINT_BYTES: usize = 8 << 10;
 /// Judges the peers of one route or upstream.
 #[derive(Debug)]
 pub struct Verifier {
-    trust: Arc<Trust>,
+    trust: Arc<TrustStore>,
     policy: Arc<Policy>,
     /// Empty admits every client of the CA.
     allow: Vec<AllowedName>,
@@ -36,7 +36,7 @@ pub(crate) struct Refusal(Error, CertificateError);
 
 impl Verifier {
     pub(crate) fn new(
-        trust: Arc<Trust>,
+        trust: Arc<TrustStore>,
         policy: Arc<Policy>,
         allow: Vec<AllowedName>,
         required: bool,
@@ -82,7 +82,9 @@ impl Verifier {
             .trust
             .verify(leaf, intermediates, usage, &permitted, now)
             .and_then(|verified| {
-                self.trust.check_standing(&verified.lineage, SystemTime::now()).map(|()| verified)
+                self.trust
+                    .check_standing(&verified.chain_summary, SystemTime::now())
+                    .map(|()| verified)
             })
             .map_err(|rejection| self.refusal(usage, &rejection))?;
         Ok(Peer {
@@ -92,7 +94,7 @@ impl Verifier {
             },
             common_name: verified.leaf.common_name(),
             claims: verified.leaf.claims(),
-            lineage: verified.lineage,
+            chain_summary: verified.chain_summary,
         })
     }
 
@@ -109,7 +111,7 @@ impl Verifier {
         match session
             .peer
             .as_ref()
-            .map(|peer| self.trust.check_standing(&peer.lineage, SystemTime::now()))
+            .map(|peer| self.trust.check_standing(&peer.chain_summary, SystemTime::now()))
         {
             Some(Err(why @ Rejection::Revoked(..))) => Err(self.refusal(usage, &why).0),
             _ => Ok(()),
@@ -134,12 +136,14 @@ impl Verifier {
     /// Whether a client that was verified earlier, perhaps by another gateway, is admitted here.
     /// Its chain must be in date `at` that time, and not revoked `now`.
     pub fn readmit(&self, peer: &Peer, at: SystemTime, now: SystemTime) -> Result<(), Error> {
-        let lineage = &peer.lineage;
+        let chain_summary = &peer.chain_summary;
         self.trust
-            .check_standing(lineage, now)
-            .and_then(|()| match self.policy.forbidden_in(&lineage.algorithms) {
+            .check_standing(chain_summary, now)
+            .and_then(|()| match self.policy.forbidden_in(&chain_summary.algorithms) {
                 Some(link) => Err(Rejection::Forbidden(link)),
-                None if at > lineage.not_after => Err(Rejection::Expired(lineage.not_after)),
+                None if at > chain_summary.not_after => {
+                    Err(Rejection::Expired(chain_summary.not_after))
+                }
                 None => Ok(()),
             })
             .map_err(|why| self.refusal(Usage::Client, &why).0)?;
@@ -234,7 +238,7 @@ impl Verifier {
                 };
                 let refusal =
                     Error::new(failure, format!("refused the peer's handshake: {reason}"));
-                Notes::with(|notes| notes.verdict = Some(Err(refusal)));
+                HandshakeContext::with(|context| context.verdict = Some(Err(refusal)));
                 Err(CertificateError::BadSignature.into())
             },
         )
@@ -249,9 +253,9 @@ impl Verifier {
             Ok(peer) => (Ok(peer), Ok(())),
             Err(Refusal(error, alert)) => (Err(error), Err(alert.into())),
         };
-        Notes::with(|notes| {
-            notes.peer_not_after = verdict.as_ref().ok().map(|peer| peer.lineage.not_after);
-            notes.verdict = Some(verdict);
+        HandshakeContext::with(|context| {
+            context.peer_not_after = verdict.as_ref().ok().map(|peer| peer.chain_summary.not_after);
+            context.verdict = Some(verdict);
         });
         outcome
     }

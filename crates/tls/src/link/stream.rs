@@ -11,7 +11,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use super::inbox::Inbox;
 use super::succession::{Binding, PROOF_BYTES, Successor};
 use crate::stream::poll_send;
-use crate::{Error, TlsStream, Transcript};
+use crate::{Error, SessionSnapshot, TlsStream};
 
 /// The client must write nothing until it has read something, so that the server's handshake takes
 /// in no part of a later record.
@@ -20,7 +20,7 @@ pub struct LinkStream<IO> {
     inbox: Inbox,
     /// The session that is being read.
     present: Box<Connection>,
-    transcript: Arc<Transcript>,
+    transcript: Arc<SessionSnapshot>,
     epoch: u64,
     next: Option<Handover>,
     /// The last records of a session that is no longer written.
@@ -39,7 +39,7 @@ struct Handover {
 
 impl<IO> LinkStream<IO> {
     pub fn new(first: TlsStream<IO>) -> Self {
-        let transcript = Arc::new(Transcript::of_stream(&first));
+        let transcript = Arc::new(SessionSnapshot::of_stream(&first));
         let (io, present) = first.into_parts();
         let (inbox, leftover) = Default::default();
         Self {
@@ -60,7 +60,7 @@ impl<IO> LinkStream<IO> {
         self.epoch
     }
 
-    pub fn transcript(&self) -> &Arc<Transcript> {
+    pub fn transcript(&self) -> &Arc<SessionSnapshot> {
         &self.transcript
     }
 

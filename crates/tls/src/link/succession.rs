@@ -9,7 +9,7 @@ use rustls::Connection;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use zeroize::Zeroizing;
 
-use crate::{Error, Established, Failure, Session, TlsStream, Transcript};
+use crate::{Error, Established, Failure, Session, SessionSnapshot, TlsStream};
 
 pub(super) const PROOF_BYTES: usize = 32;
 
@@ -23,7 +23,7 @@ const SEAL: u8 = 2;
 pub struct Binding {
     ours: hmac::Key,
     theirs: hmac::Key,
-    present: Arc<Transcript>,
+    present: Arc<SessionSnapshot>,
     /// That of the session to come.
     epoch: u64,
 }
@@ -31,7 +31,7 @@ pub struct Binding {
 /// A session that is ready to take over.
 pub struct Successor {
     pub(super) connection: Box<Connection>,
-    pub(super) transcript: Arc<Transcript>,
+    pub(super) transcript: Arc<SessionSnapshot>,
     binding: Binding,
     name: Zeroizing<[u8; 32]>,
 }
@@ -50,7 +50,7 @@ pub enum RekeyError {
 impl Binding {
     pub(super) fn new(
         connection: &Connection,
-        present: Arc<Transcript>,
+        present: Arc<SessionSnapshot>,
         epoch: u64,
     ) -> Result<Self, Error> {
         let key = |label| export(connection, label).map(|key| hmac::Key::new(HMAC_SHA256, &*key));
@@ -116,7 +116,7 @@ impl Binding {
         new.read_exact(&mut proof).await?;
         hmac::verify(&self.theirs, &self.statement(READY, &name, 0), &proof)
             .map_err(|_| RekeyError::Relayed)?;
-        let transcript = Arc::new(Transcript::of_stream(&new));
+        let transcript = Arc::new(SessionSnapshot::of_stream(&new));
         let (io, connection) = new.into_parts();
         Ok((io, Successor { connection, transcript, binding: self, name }))
     }
@@ -184,7 +184,7 @@ impl From<io::Error> for RekeyError {
     }
 }
 
-impl Transcript {
+impl SessionSnapshot {
     pub(crate) fn of_stream<IO>(stream: &TlsStream<IO>) -> Self {
         let peer_chain = stream.connection().peer_certificates().unwrap_or_default().to_vec();
         Self { session: stream.session().clone(), peer_chain }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use qshield_base::text::sanitize;
 use qshield_findings::{Finding, Source};
-use qshield_proxy::intercept::{Leave, can_be_intercepted};
+use qshield_proxy::intercept::{InterceptPermission, can_be_intercepted};
 use serde::Serialize;
 
 use crate::Address;
@@ -128,7 +128,7 @@ impl Survey {
     }
 
     /// One that can take an order now.
-    fn node(&self, name: &str) -> Result<(&Facts, &Leave), String> {
+    fn node(&self, name: &str) -> Result<(&Facts, &InterceptPermission), String> {
         let node = self.nodes.iter().find(|node| node.name == name);
         let node = node.ok_or_else(|| format!("{name} is no longer in the fleet"))?;
         match &node.enforcement.leave {

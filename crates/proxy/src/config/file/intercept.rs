@@ -11,7 +11,7 @@ use qshield_net::address::canonical;
 
 use super::{certificates, limits, locate, paths, policy, revocation, switch};
 use crate::config::intercept::{Addresses, Callers, Intercept, can_be_intercepted};
-use crate::config::orders::Leave;
+use crate::config::orders::InterceptPermission;
 use crate::config::settings::{self, ClientTls, Revocation};
 
 /// Unassigned, and privileged so that no other user can take a dead sidecar's place.
@@ -52,12 +52,12 @@ pub(crate) fn read(mut table: Table<'_>, joined: bool) -> Result<Intercept> {
     Ok(intercept)
 }
 
-fn leave(table: &mut Table<'_>, own_port: u16) -> Result<Option<Leave>> {
+fn leave(table: &mut Table<'_>, own_port: u16) -> Result<Option<InterceptPermission>> {
     match (table.one("orders", switch)?, table.list("order_ports", port)?) {
         (Some(true), ports) => {
             let own = qshield_sys::own_addresses().unwrap_or_default();
             let has_ipv6 = own.contains(&Ipv6Addr::LOCALHOST.into());
-            Ok(Some(Leave { ports: ports.unwrap_or_default(), own_port, has_ipv6 }))
+            Ok(Some(InterceptPermission { ports: ports.unwrap_or_default(), own_port, has_ipv6 }))
         }
         (_, Some(_)) => Err(table.error_at("order_ports", "it goes with `orders = true`")),
         (_, None) => Ok(None),

@@ -311,7 +311,7 @@ mod tests {
     }
 
     #[test]
-    fn mistakes_name_the_line_and_the_mend() {
+    fn mistakes_name_the_line_and_the_fix() {
         for (text, expected) in [
             ("", "1: no listeners"),
             ("[[server]]", "1: unknown key `server` (did you mean `serve`?)"),

@@ -283,7 +283,7 @@ impl Connection {
         if let Some(handshake) = handshake.filter(|_| service.takes_tls()) {
             self.metrics.handshake(Role::Server, handshake);
             if let Some(fleet) = &service.fleet {
-                fleet.tally.accepted(service.route_name(&self.record), &self.record, handshake);
+                fleet.usage.accepted(service.route_name(&self.record), &self.record, handshake);
             }
         }
     }
@@ -297,7 +297,7 @@ impl Connection {
         let route = service.route_of(client.established()).map_err(|gone| gone.ending)?;
         self.record.policy = route.policy().cloned();
         if let Some((fleet, session)) = service.fleet.as_ref().zip(client.session()) {
-            fleet.tally.linked(session);
+            fleet.usage.linked(session);
         }
         Ok(Admitted { client, route, dialled, startup: None, opens_link: false })
     }
