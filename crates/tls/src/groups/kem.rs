@@ -1,25 +1,24 @@
-//! MLKEM512, which rustls lacks. No built-in policy allows it.
+//! A TLS group for any of the library's KEMs. The shares are its public key and its ciphertext.
 
-use qshield_crypto::algorithm::MLKEM512;
-use qshield_crypto::{KemKey, KemPublicKey};
+use qshield_crypto::{Algorithm, KemKey, KemPublicKey};
 use rustls::crypto::{ActiveKeyExchange, CompletedKeyExchange, SharedSecret, SupportedKxGroup};
 use rustls::{Error, NamedGroup, PeerMisbehaved, ProtocolVersion};
 
 const BAD_SHARE: Error = Error::PeerMisbehaved(PeerMisbehaved::InvalidKeyShare);
 
 #[derive(Debug)]
-pub(crate) struct MlKem512;
+pub(crate) struct KemGroup(pub(crate) &'static Algorithm);
 
 struct Started(KemKey);
 
-impl SupportedKxGroup for MlKem512 {
+impl SupportedKxGroup for KemGroup {
     fn start(&self) -> Result<Box<dyn ActiveKeyExchange>, Error> {
-        let key = KemKey::generate_for(&MLKEM512).map_err(|_| Error::FailedToGetRandomBytes)?;
+        let key = KemKey::generate_for(self.0).map_err(|_| Error::FailedToGetRandomBytes)?;
         Ok(Box::new(Started(key)))
     }
 
     fn start_and_complete(&self, client_share: &[u8]) -> Result<CompletedKeyExchange, Error> {
-        let key = KemPublicKey::from_bytes(&MLKEM512, client_share);
+        let key = KemPublicKey::from_bytes(self.0, client_share);
         let (ciphertext, secret) = key.and_then(|key| key.encapsulate()).map_err(|_| BAD_SHARE)?;
         Ok(CompletedKeyExchange {
             group: self.name(),
@@ -29,7 +28,7 @@ impl SupportedKxGroup for MlKem512 {
     }
 
     fn name(&self) -> NamedGroup {
-        MLKEM512.tls_codes()[0].into()
+        self.0.tls_codes()[0].into()
     }
 
     fn usable_for_version(&self, version: ProtocolVersion) -> bool {
@@ -48,6 +47,6 @@ impl ActiveKeyExchange for Started {
     }
 
     fn group(&self) -> NamedGroup {
-        MlKem512.name()
+        KemGroup(self.0.algorithm()).name()
     }
 }

@@ -6,12 +6,13 @@ mod x25519_hqc;
 
 use std::sync::{Arc, LazyLock};
 
+use qshield_crypto::KemKey;
 use qshield_crypto::algorithm::Algorithm;
 use rustls::SupportedProtocolVersion;
 use rustls::crypto::aws_lc_rs::{self, cipher_suite as suites};
 use rustls::crypto::{CryptoProvider, SupportedKxGroup};
 
-use self::kem::MlKem512;
+use self::kem::KemGroup;
 use self::qkd_mixing::QkdMixing;
 use self::x25519_hqc::X25519Hqc3;
 use crate::session::group_of;
@@ -48,9 +49,13 @@ pub fn exchange_keys(group: &'static Algorithm, mut step_done: impl FnMut()) -> 
 }
 
 fn implementation(group: &Algorithm) -> Option<&'static QkdMixing> {
+    static KEMS: LazyLock<Vec<KemGroup>> = LazyLock::new(|| {
+        KemKey::algorithms().filter(|kem| !kem.tls_codes().is_empty()).map(KemGroup).collect()
+    });
+    // The first match wins, so the library's KEM is used only where there is no other.
     static ALL: LazyLock<Vec<QkdMixing>> = LazyLock::new(|| {
-        let ours: [&dyn SupportedKxGroup; 2] = [&X25519Hqc3, &MlKem512];
-        aws_lc_rs::ALL_KX_GROUPS.iter().copied().chain(ours).map(QkdMixing).collect()
+        let native = aws_lc_rs::ALL_KX_GROUPS.iter().copied().chain([&X25519Hqc3 as _]);
+        native.chain(KEMS.iter().map(|kem| kem as _)).map(QkdMixing).collect()
     });
     ALL.iter().find(|one| group_of(one.name()) == Some(group))
 }
@@ -66,6 +71,8 @@ pub(crate) fn protocols_from(oldest: Version) -> &'static [&'static SupportedPro
 
 #[cfg(test)]
 mod tests {
+    use qshield_crypto::algorithm::{self, Purpose};
+
     use super::*;
 
     #[test]
