@@ -1,5 +1,5 @@
 use std::fs::File;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::thread;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -105,7 +105,7 @@ impl Rewrap {
     fn visit(&self, entry: &DirEntry, rewrap: &age::Rewrap<'_>) -> Result<Option<Rewrapped>> {
         let path = entry.path();
         let outcome = if entry.depth() > 0 && entry.path_is_symlink() {
-            return Ok(None);
+            return self.check_link(path, rewrap).map(|()| None);
         } else if !path.is_file() {
             Ok(Rewrapped::NotAge)
         } else if self.dry_run {
@@ -114,6 +114,38 @@ impl Rewrap {
             rewrap.file(path)
         };
         explained(outcome).map(Some).with_context(|| path.display().to_string())
+    }
+
+    /// Fails if a link leads out of the named paths to a file that still needs rewrapping.
+    fn check_link(&self, link: &Path, rewrap: &age::Rewrap<'_>) -> Result<()> {
+        let Ok(target) = link.canonicalize() else { return Ok(()) };
+        if self
+            .paths
+            .iter()
+            .any(|path| path.canonicalize().is_ok_and(|named| target.starts_with(named)))
+        {
+            return Ok(());
+        }
+        let needs_rewrapping = |entry: &DirEntry| {
+            entry.file_type().is_file()
+                && File::open(entry.path()).is_ok_and(|file| {
+                    !matches!(rewrap.preview(file), Ok(Rewrapped::AlreadySafe | Rewrapped::NotAge))
+                })
+        };
+        match WalkDir::new(&target)
+            .same_file_system(true)
+            .into_iter()
+            .flatten()
+            .find(needs_rewrapping)
+        {
+            Some(entry) => bail!(
+                "{}: links aren't followed, and {} isn't under the new keys; name {} too",
+                link.display(),
+                entry.path().display(),
+                target.display()
+            ),
+            None => Ok(()),
+        }
     }
 
     fn report(&self, counts: &Counts) -> Result<()> {

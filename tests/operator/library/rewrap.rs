@@ -45,7 +45,7 @@ fn a_tree_moves_and_what_needs_no_change_is_untouched() {
     sandbox.write("outside.age", classical(&[&old], &plain, Format::Binary));
     sandbox.write("tree/notes.age", "not encrypted");
     sandbox.ok("encrypt -r new.pub -o tree/safe.age new.pub");
-    symlink(sandbox.path("outside.age"), sandbox.path("tree/link")).unwrap();
+    symlink(sandbox.path("new.pub"), sandbox.path("tree/link")).unwrap();
     symlink(sandbox.path("tree"), sandbox.path("tree/loop")).unwrap();
     let binary = std::fs::File::open(sandbox.path("tree/a/binary")).unwrap();
     binary
@@ -204,4 +204,23 @@ fn kills_lose_nothing_and_the_next_run_goes_on() {
         partly_done > 0
             && files.iter().all(|file| opened(&sandbox, "new.key", file).unwrap() == plain)
     );
+}
+
+#[test]
+fn a_link_to_a_file_that_stays_under_the_old_key_is_a_failure() {
+    for target in ["outside", "outside/a.age"] {
+        let (sandbox, old) = sandbox();
+        sandbox.write("outside/a.age", classical(&[&old], b"plain", Format::Binary));
+        sandbox.write("tree/notes", "not encrypted");
+        symlink(sandbox.path(target), sandbox.path("tree/link")).unwrap();
+        let done = sandbox.run(&format!("{REWRAP} -i new.key tree"));
+        assert!(
+            done.code == 1 && done.stderr.contains("a.age isn't under the new keys"),
+            "{}",
+            done.stderr
+        );
+        assert!(opened(&sandbox, "old.key", "outside/a.age").is_some());
+        assert_eq!(sandbox.json(&format!("{REWRAP} -i new.key tree outside"))["rewrapped"], 1);
+        assert_eq!(sandbox.json(&format!("{REWRAP} -i new.key tree"))["failed"], 0);
+    }
 }

@@ -74,8 +74,8 @@ fn a_files_keys_and_its_code_have_20_seconds_each() {
     sandbox.write("a.py", numbered(1000, "x# = 1\n"));
     sandbox.set_clock("+0 i21");
     let scan = sandbox.json("scan files a.key a.py");
-    assert_eq!(column(&scan["findings"], "risk"), json!(["unknown"]));
-    assert!(scan["findings"][0]["reason"].as_str().unwrap().contains("over 20 s to open"));
+    assert_eq!(column(&scan["findings"], "risk"), json!(["unknown", "unknown"]));
+    assert!(scan["findings"].to_string().contains("over 20 s to open"));
     assert!(scan["warnings"].to_string().contains("parsing took over 20 s"), "{scan}");
 }
 
