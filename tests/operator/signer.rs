@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use qshield_pki::CertifiedKey;
-use rustls::sign::{CertifiedKey, Signer, SigningKey, SingleCertAndKey};
+use rustls::sign::{Signer, SigningKey, SingleCertAndKey};
 use rustls::{SignatureAlgorithm, SignatureScheme};
 
 use crate::support::Sandbox;
@@ -54,7 +54,7 @@ impl Identity {
 
     pub fn for_rustls(self) -> Arc<SingleCertAndKey> {
         let chain = self.0.chain().iter().map(|certificate| certificate.der().clone()).collect();
-        Arc::new(CertifiedKey::new(chain, Arc::new(self)).into())
+        Arc::new(rustls::sign::CertifiedKey::new(chain, Arc::new(self)).into())
     }
 }
 
