@@ -4,7 +4,7 @@
 #![allow(clippy::unwrap_used, unreachable_pub)]
 
 #[allow(dead_code)]
-#[path = "../../tests/operator/pki.rs"]
+#[path = "../../tests/operator/support/pki.rs"]
 mod pki;
 #[path = "../../tests/support/mod.rs"]
 mod support;

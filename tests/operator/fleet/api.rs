@@ -6,9 +6,9 @@ use base64ct::{Base64, Encoding};
 use serde_json::{Value, json};
 
 use super::{assert_says, each};
-use crate::api::{Answer, bearer, read_answer, send};
-use crate::client::{Abilities, Client, Tls};
 use crate::support::Fleet;
+use crate::support::client::{Abilities, Client, Tls};
+use crate::support::http::{Answer, bearer, read_answer, send};
 
 const READING: [&str; 10] = [
     "GET /v1/findings",

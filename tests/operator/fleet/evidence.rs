@@ -5,8 +5,8 @@ use serde_json::Value;
 
 use super::api::{call, grant};
 use super::{assert_says, each};
-use crate::api::bearer;
-use crate::client::Abilities;
+use crate::support::client::Abilities;
+use crate::support::http::bearer;
 use crate::support::{Fleet, backend, eventually};
 
 #[test]

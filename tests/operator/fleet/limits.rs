@@ -7,9 +7,9 @@ use serde_json::{Value, json};
 use super::api::{call, grant};
 use super::assert_says;
 use super::channel::Channel;
-use super::guards::attach;
-use crate::api::{Answer, bearer};
-use crate::client::tcp;
+use super::stolen_keys::attach;
+use crate::support::client::tcp;
+use crate::support::http::{Answer, bearer};
 use crate::support::{Fleet, Sandbox, eventually};
 
 /// A control plane, and an administrator's token for it.

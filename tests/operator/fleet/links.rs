@@ -3,8 +3,8 @@
 use rustix::process::Signal;
 
 use super::{assert_says, each};
-use crate::api::{ask, bearer};
-use crate::client::{Abilities, Client, ping, read_until_reset, tcp};
+use crate::support::client::{Abilities, Client, ping, read_until_reset, tcp};
+use crate::support::http::{ask, bearer};
 use crate::support::qkd::Simulator;
 use crate::support::{Fleet, Load, Pair, backend, echoes, eventually};
 

@@ -6,7 +6,7 @@ use rustix::process::Signal;
 
 use super::channel::credential;
 use super::{LAST_REVISION, assert_says, each};
-use crate::client::{Abilities, ping, read_until_reset, tcp};
+use crate::support::client::{Abilities, ping, read_until_reset, tcp};
 use crate::support::{Fleet, Gateway, Load, Sandbox, backend, echoes, eventually};
 
 /// Gives once the certificate in this file has expired.

@@ -1,19 +1,19 @@
 //! The control plane and its nodes.
 
 mod api;
-mod applying;
+mod apply;
 mod channel;
 mod crashes;
-mod damage;
+mod damaged_home;
+mod enrolment;
 mod evidence;
-mod guards;
-mod joining;
 mod limits;
 mod links;
 mod membership;
-mod previewing;
-mod restoring;
+mod preview;
+mod restore;
 mod rollout;
+mod stolen_keys;
 mod stored;
 mod tampering;
 
@@ -23,8 +23,8 @@ use std::net::SocketAddr;
 use serde_json::Value;
 use sqlx::{Connection, Row, SqliteConnection};
 
-use crate::client::{Abilities, Client, Tls, ping, tcp};
 use crate::support::Fleet;
+use crate::support::client::{Abilities, Client, Tls, ping, tcp};
 
 const NODE_CA: &str = "home/control/keys/node-ca.crt";
 const DATABASE: &str = "home/control/control.db";

@@ -7,9 +7,9 @@ use rustix::process::Signal;
 use rustls::StreamOwned;
 
 use super::{NODE_CA, assert_says, each};
-use crate::api::{ANY_CLIENT, Mirror, ask};
-use crate::client::{Abilities, Client, ping, read_until_reset, tcp};
-use crate::pki::Ca;
+use crate::support::client::{Abilities, Client, ping, read_until_reset, tcp};
+use crate::support::http::{ANY_CLIENT, Mirror, ask};
+use crate::support::pki::Ca;
 use crate::support::{Fleet, Load, backend, echoes, eventually};
 
 #[test]

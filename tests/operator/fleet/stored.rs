@@ -1,4 +1,4 @@
-//! What the first release stored, on today's clock. `tests/system/fleet_stored.rs` checks what expires.
+//! What the first release stored, on today's clock. `tests/system/fleet/stored.rs` checks what expires.
 
 use crate::support::{Fleet, Sandbox, backend, stored_fleet};
 

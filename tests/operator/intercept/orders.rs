@@ -6,9 +6,9 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::{Service, nft_that_refuses, open, ping};
-use crate::api::{ask, bearer};
-use crate::client::{Abilities, Client};
+use crate::support::client::{Abilities, Client};
 use crate::support::hosts::{Host, with_hosts};
+use crate::support::http::{ask, bearer};
 use crate::support::{Fleet, Gateway, column, eventually};
 
 const TAKES_ORDERS: &str = "[intercept]\norders = true";

@@ -2,7 +2,7 @@ use std::process::Stdio;
 
 use serde_json::json;
 
-use crate::authority::kill_at_every_stage;
+use crate::pki::ca::kill_at_every_stage;
 use crate::support::{Sandbox, column};
 
 #[test]

@@ -6,7 +6,7 @@ use qshield_crypto::algorithm::{ED25519, ML_DSA_44};
 use qshield_pki::{Authority, Usage};
 
 use super::numbered;
-use crate::client::Client;
+use crate::support::client::Client;
 use crate::support::{Sandbox, backend};
 
 #[test]

@@ -2,8 +2,8 @@
 
 use qshield_crypto::algorithm::ED25519;
 
-use crate::pki::Ca;
 use crate::support::Sandbox;
+use crate::support::pki::Ca;
 
 const MIB: u64 = 1 << 20;
 

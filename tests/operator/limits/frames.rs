@@ -2,7 +2,7 @@
 
 use std::io::{self, Read, Write};
 
-use crate::client::Tls;
+use crate::support::client::Tls;
 
 pub const DATA: u8 = 0;
 const HEADERS: u8 = 1;

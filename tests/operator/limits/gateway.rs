@@ -4,8 +4,8 @@ use std::io::{Read, Write};
 
 use rustix::process::Signal;
 
-use crate::api::{read_answer, send};
-use crate::client::{Client, read_until_reset, tcp};
+use crate::support::client::{Client, read_until_reset, tcp};
+use crate::support::http::{read_answer, send};
 use crate::support::{Sandbox, backend};
 
 #[test]

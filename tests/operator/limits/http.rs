@@ -8,13 +8,13 @@ use serde_json::{Value, json};
 use socket2::SockRef;
 
 use super::frames::{DATA, FLOW_CONTROL_ERROR, Frames, REFUSED_STREAM};
-use crate::api::{
+use crate::http::proxy::PUBLIC;
+use crate::support::backend::{self, Manual};
+use crate::support::client::{Abilities, Client};
+use crate::support::http::{
     ANY_CLIENT, Mirror, TRUST, ask, nonce, proof, read_answer, read_head, send, submit,
 };
-use crate::client::{Abilities, Client};
-use crate::http_proxying::PUBLIC;
-use crate::signer::{Forgery, Identity};
-use crate::support::backend::{self, Manual};
+use crate::support::signer::{Forgery, Identity};
 use crate::support::{Gateway, PATIENCE, Sandbox, eventually};
 
 /// A new HTTP/2 connection, on which this many requests have been sent.

@@ -9,7 +9,7 @@ mod gateway;
 mod http;
 mod qkd;
 mod reports;
-mod scanning;
+mod scan;
 mod time;
 
 use crate::support::Sandbox;

@@ -5,9 +5,9 @@ use std::io::Write;
 use qshield_qkd::KeyId;
 use serde_json::json;
 
-use crate::api::{read_answer, send};
-use crate::client::{Abilities, Client, tcp};
 use crate::support::Sandbox;
+use crate::support::client::{Abilities, Client, tcp};
+use crate::support::http::{read_answer, send};
 use crate::support::qkd::Simulator;
 
 #[test]

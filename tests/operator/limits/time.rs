@@ -9,10 +9,10 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::numbered;
-use crate::api::{read_answer, read_head, send};
-use crate::client::{read_until_reset, tcp};
-use crate::http_proxying::PUBLIC;
+use crate::http::proxy::PUBLIC;
 use crate::support::backend::{self, Manual};
+use crate::support::client::{read_until_reset, tcp};
+use crate::support::http::{read_answer, read_head, send};
 use crate::support::qkd::Simulator;
 use crate::support::{Sandbox, column, relay};
 

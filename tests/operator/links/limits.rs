@@ -5,10 +5,10 @@ use std::io::Read;
 use hyper::Request;
 use rustix::process::Signal;
 
-use super::rogue::Rogue;
+use super::bad_peer::Rogue;
 use super::{Ends, open};
-use crate::client::{Abilities, Client, tcp};
 use crate::limits::frames::{DATA, FLOW_CONTROL_ERROR, Frames, REFUSED_STREAM};
+use crate::support::client::{Abilities, Client, tcp};
 use crate::support::relay::Counter;
 use crate::support::{Gateway, Sandbox, backend, eventually};
 

@@ -1,14 +1,14 @@
 //! Links: many connections on one handshake.
 
-mod carrying;
-mod failing;
+mod bad_peer;
+mod config;
+mod failures;
+mod integrity;
 mod limits;
 mod middlebox;
 mod qkd;
-mod rekeying;
-mod rogue;
-mod settings;
-mod whole;
+mod rekey;
+mod streams;
 
 use std::net::{SocketAddr, TcpStream};
 
@@ -16,8 +16,8 @@ use qshield_crypto::algorithm::ML_DSA_65;
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::client::{ping, tcp};
-use crate::pki::Ca;
+use crate::support::client::{ping, tcp};
+use crate::support::pki::Ca;
 use crate::support::{Gateway, Sandbox};
 
 const ML_KEM: &str = "X25519MLKEM768";

@@ -4,11 +4,11 @@ use std::io::Write;
 
 use hyper::header::HeaderValue;
 
-use super::rogue::{Rogue, rekey_request};
+use super::bad_peer::{Rogue, rekey_request};
 use super::{Ends, HQC, ML_KEM, assert_reason};
-use crate::client::{Abilities, Client, ping, read_until_reset, tcp};
-use crate::pki::Ca;
 use crate::support::backend::{self, Manual};
+use crate::support::client::{Abilities, Client, ping, read_until_reset, tcp};
+use crate::support::pki::Ca;
 use crate::support::qkd::{Call, Mock, Reply, Simulator};
 use crate::support::{Sandbox, echoes, eventually};
 

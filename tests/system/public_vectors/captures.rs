@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 
 use super::data;
-use crate::expect::{logged, scanned};
 use crate::peers::{Process, python};
 use crate::support::Sandbox;
+use crate::support::expect::{logged, scanned};
 
 fn captures() -> Vec<PathBuf> {
     [data::files("captures", ".pcap"), data::files("captures", ".pcapng")].concat()

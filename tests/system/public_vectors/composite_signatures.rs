@@ -4,7 +4,7 @@ use qshield_crypto::{Encoding, SigningKey, VerifyingKey, algorithm};
 use serde_json::Value;
 
 use super::data::{CompositeVectors, decoded, is_supported_signature};
-use crate::authority::with_flipped_bit;
+use crate::support::ca::with_flipped_bit;
 
 fn supported(vectors: &CompositeVectors) -> Vec<(&str, &Value)> {
     let cases: Vec<_> = vectors.cases().filter(|(name, _)| is_supported_signature(name)).collect();

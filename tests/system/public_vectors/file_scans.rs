@@ -6,9 +6,9 @@ use qshield_crypto::algorithm::same_name;
 use serde_json::Value;
 
 use super::data::{self, CompositeVectors};
-use crate::authority::result_of;
 use crate::peers::{Process, python};
 use crate::support::Sandbox;
+use crate::support::ca::result_of;
 
 /// Under a name that says nothing, each finding as its kind and algorithm.
 fn scan(sandbox: &Sandbox, bytes: &[u8]) -> Vec<(String, String)> {

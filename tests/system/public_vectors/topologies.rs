@@ -3,8 +3,8 @@
 use serde_json::Value;
 
 use super::data;
-use crate::authority::result_of;
 use crate::support::Sandbox;
+use crate::support::ca::result_of;
 
 fn length(list: &Value) -> usize {
     list.as_array().unwrap().len()

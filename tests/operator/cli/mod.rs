@@ -1,0 +1,5 @@
+//! The command line, packaging, and files from earlier releases.
+
+mod commands;
+mod packaging;
+mod stored_formats;

@@ -1,0 +1,13 @@
+//! `serve` and `connect`.
+
+mod bad_input;
+mod certificates;
+mod conformance;
+mod lattice_fallbacks;
+mod monitoring;
+mod mutual_tls;
+mod network_path;
+mod overload;
+pub mod relay;
+mod reload;
+mod routing;

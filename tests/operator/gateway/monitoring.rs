@@ -1,0 +1,101 @@
+//! The access log, the metrics and the page.
+
+use std::io::Write;
+use std::time::UNIX_EPOCH;
+
+use qshield_crypto::algorithm::ML_DSA_65;
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::support::client::{Client, finish};
+use crate::support::pki::Ca;
+use crate::support::{Sandbox, backend, eventually};
+
+#[test]
+fn a_downgrade_is_logged_and_counted_with_who_did_it() {
+    let sandbox = Sandbox::new();
+    let gateway = sandbox.serve(&format!("--policy compatible --to {}", backend::echo()));
+    let mut stream = Client::classical(&sandbox).open(gateway.address()).unwrap();
+    assert_eq!(gateway.metric("qshield_connections_live", ""), 1);
+    finish(&mut stream).unwrap();
+
+    let line = gateway.access(0);
+    let expected = json!({
+        "peer": stream.sock.local_addr().unwrap(), "outcome": "ok", "policy": "compatible",
+        "sni": "localhost", "identity": null, "group": "X25519", "signature": "ECDSA-P256",
+        "status": "classical", "authentication": "classical", "bytes_in": 4, "bytes_out": 4,
+    });
+    for (field, value) in expected.as_object().unwrap() {
+        assert_eq!(&line[field], value, "{field}");
+    }
+    assert_eq!(
+        gateway.metric(
+            "qshield_handshakes_total",
+            r#"group="X25519",signature="ECDSA-P256",outcome="ok""#
+        ),
+        1
+    );
+    gateway.wait_for_metric("qshield_connections_live", "", 0);
+}
+
+#[test]
+fn a_refusal_says_what_was_offered_and_which_policy_would_admit_it() {
+    let sandbox = Sandbox::new();
+    let gateway = sandbox.serve("");
+    assert!(Client::classical(&sandbox).connect(gateway.address()).is_err());
+    let line = gateway.outcome("refused_policy");
+    assert_eq!(
+        (&line["offered"]["groups"], &line["admitted_by"]),
+        (&json!(["X25519"]), &json!(["compatible"]))
+    );
+    assert_eq!(line["status"], "unknown");
+}
+
+#[test]
+fn the_log_file_reopens_on_sighup_and_refusals_still_show_on_standard_error() {
+    let sandbox = Sandbox::new();
+    let gateway = sandbox.serve("--access-log access.log");
+    for round in 0..2 {
+        assert!(Client::classical(&sandbox).connect(gateway.address()).is_err());
+        gateway.wait_for_nth(round, "policy compatible would admit it");
+        let lines = || {
+            std::fs::read_to_string(sandbox.path("access.log")).unwrap_or_default().lines().count()
+        };
+        eventually("the line is written", || lines() == 1);
+        std::fs::remove_file(sandbox.path("access.log")).unwrap();
+        gateway.signal(Signal::HUP);
+        gateway.wait_for_nth(round, "reloaded");
+    }
+}
+
+#[test]
+fn a_full_disk_loses_lines_and_no_traffic() {
+    let sandbox = Sandbox::new();
+    let gateway = sandbox.serve(&format!("--access-log /dev/full --to {}", backend::echo()));
+    for _ in 0..3 {
+        Client::modern(&sandbox).visit(gateway.address()).unwrap();
+    }
+    gateway.wait_for_metric("qshield_access_log_dropped_total", "", 3);
+    gateway.wait_for("can't write the access log");
+}
+
+#[test]
+fn certificate_expiry_is_a_metric_whatever_the_files_name() {
+    let sandbox = Sandbox::new();
+    let issued = Ca::new(&sandbox, "ca.crt", &ML_DSA_65).server("a\"b.pem", "localhost");
+    let gateway = sandbox.serve("--cert a\"b.pem");
+    let expiry =
+        gateway.metric("qshield_certificate_expiry_timestamp_seconds", r#"certificate="a\"b.pem""#);
+    assert_eq!(expiry, issued.not_after().duration_since(UNIX_EPOCH).unwrap().as_secs());
+}
+
+#[test]
+fn markup_in_a_certificate_stays_text_on_the_page() {
+    let sandbox = Sandbox::new();
+    Ca::new(&sandbox, "ca.crt", &ML_DSA_65).client("client.pem", "spiffe://test/<script>");
+    let gateway = sandbox.serve("--client-ca ca.crt");
+    let mut stream =
+        Client::with_identity(&sandbox, "client.pem").connect(gateway.address()).unwrap();
+    stream.write_all(b"GET / HTTP/1.1\r\nHost: localhost\r\nAccept: text/html\r\n\r\n").unwrap();
+    assert!(finish(&mut stream).unwrap().contains("spiffe://test/&lt;script&gt;"));
+}

@@ -1,0 +1,7 @@
+//! HTTP listeners.
+
+mod authorization;
+mod http2;
+pub mod proxy;
+mod reload;
+mod tokens;

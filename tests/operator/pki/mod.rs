@@ -1,0 +1,5 @@
+//! The CA, certificates and revocation.
+
+pub mod ca;
+mod inspect;
+mod revocation;

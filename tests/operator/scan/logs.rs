@@ -1,0 +1,127 @@
+//! Access logs as a source of findings.
+
+use serde_json::json;
+
+use super::{assert_has, assert_mentions, rows};
+use crate::support::client::Client;
+use crate::support::{Sandbox, backend, echoes};
+
+#[test]
+fn our_own_log_gives_a_finding_for_each_way_that_each_leg_was_used() {
+    let sandbox = Sandbox::new();
+    let server = sandbox.serve(&format!("--policy compatible --to {}", backend::echo()));
+    let client = sandbox.connect(&format!("--to {} --server-name localhost", server.address()));
+    Client::classical(&sandbox).visit(server.address()).unwrap();
+    (0..2).for_each(|_| echoes(client.address()).unwrap());
+    let _ = (server.access(2), client.access(1));
+    sandbox.write("server.log", server.log());
+    sandbox.write("client.log", client.log());
+
+    let scan = sandbox.json("scan logs server.log");
+    let (classical, hybrid) = (&scan["findings"][0], &scan["findings"][1]);
+    assert_has(
+        classical,
+        json!({"server": server.address(), "key_exchange": "X25519", "risk": "moderate", "clients": ["127.0.0.1"]}),
+    );
+    assert_has(
+        hybrid,
+        json!({"status": "quantum-safe", "authentication": "quantum-safe", "connections": 2}),
+    );
+    assert!(scan["findings"][2].is_null());
+    assert_mentions(&scan["warnings"], "the first at line 1");
+    assert_has(
+        &sandbox.json("scan logs client.log")["findings"][0],
+        json!({"server": server.address(), "connections": 2}),
+    );
+}
+
+#[test]
+fn other_proxies_lines_are_read_by_their_usual_names_or_by_those_given() {
+    let sandbox = Sandbox::new();
+    let nginx = |protocol: &str, curve: &str, cipher: &str| json!({"server_addr": "::1", "server_port": "443", "ssl_protocol": protocol, "ssl_curve": curve, "ssl_cipher": cipher});
+    for (line, fields, expected) in [
+        (
+            nginx("TLSv1.3", "0x11ec", "a"),
+            "",
+            json!({"server": "[::1]:443", "key_exchange": "X25519MLKEM768", "risk": "low"}),
+        ),
+        (
+            nginx("TLSv1.3", "prime256v1", "a"),
+            "",
+            json!({"key_exchange": "secp256r1", "status": "classical"}),
+        ),
+        (nginx("TLSv1.3", "-", "a"), "", json!({"key_exchange": null, "status": "unknown"})),
+        (
+            nginx("TLSv1", "", "ECDHE-RSA-AES128-SHA"),
+            "",
+            json!({"version": "TLSv1.0", "key_exchange": "ECDHE", "status": "classical"}),
+        ),
+        (nginx("", "", ""), "", json!({"status": "cleartext"})),
+        (
+            json!({"request": {"host": "a.example", "tls": {"version": 772, "curve": 25497}}}),
+            "--field server=request.host --field version=request.tls.version --field key-exchange=request.tls.curve",
+            json!({"server": "a.example", "version": "TLSv1.3", "key_exchange": "X25519Kyber768Draft00"}),
+        ),
+    ] {
+        sandbox.write("log", format!("\u{feff}{line}\r\n\r\n"));
+        assert_has(&sandbox.json(&format!("scan logs log {fields}"))["findings"][0], expected);
+    }
+    let done = sandbox.run("scan logs log");
+    assert!(done.code == 1 && done.stderr.contains("--field key_exchange="), "{done:?}");
+}
+
+#[test]
+fn a_line_is_taken_for_no_more_than_it_says() {
+    let sandbox = Sandbox::new();
+    let group = |name: &str| json!({"server": "a:1", "ssl_protocol": "TLSv1.3", "ssl_curve": name});
+    let failed = "SSL handshake failure";
+    for (line, expected) in [
+        (group("X25519MLKEM768:X25519"), &["a:1 unknown"][..]),
+        (group("no-mlkem"), &["a:1 unknown"]),
+        (group("unknown-4588"), &["a:1 quantum-safe"]),
+        (
+            json!({"server": "::1", "server_port": 443.0, "ssl_protocol": "TLSv12"}),
+            &["[::1]:443 classical"],
+        ),
+        (json!({"server": "a", "server_port": "443.00", "tls_group": 29.0}), &["a:443 classical"]),
+        (json!({"ssl_version": "TLSv1.2", "ssl_ciphers": "(NONE)"}), &[]),
+        (json!({"ssl_version": "-", "error": failed}), &[]),
+        (json!({"ssl_version": null, "sni": "a", "established": false}), &[]),
+        (json!({"ssl_version": null, "sni": "a"}), &["a unknown"]),
+        (
+            json!({"ssl_version": "TLSv1.2", "cipher": "AES128-SHA", "error": failed}),
+            &["log classical"],
+        ),
+        (
+            json!({"ssl_version": "-", "error": "upstream SSL handshake failure"}),
+            &["log cleartext"],
+        ),
+    ] {
+        sandbox.write("log", line.to_string());
+        assert_eq!(
+            rows(&sandbox.json("scan logs log")["findings"], &["server", "status"]),
+            expected,
+            "{line}"
+        );
+    }
+}
+
+#[test]
+fn an_empty_log_or_an_entry_that_wasnt_read_cant_pass() {
+    let sandbox = Sandbox::new();
+    let good = json!({"ssl_protocol": "TLSv1.3", "ssl_curve": "X25519MLKEM768"});
+    for (text, code) in [
+        (String::new(), 3),
+        ("\u{feff}\r\n".to_owned(), 3),
+        (format!("{good}\n{{\"server\":\"a\",\"ssl_pro"), 3),
+        (format!("{good}\n{{\"request\":{{\"tls\":{{\"version\":771}}}}}}"), 3),
+        (format!("{good}\n10.0.0.1 - - \"GET / HTTP/1.1\" 200"), 3),
+        (format!("starting worker 1\n{{\"msg\":\"reloaded\"}}\n{good}"), 0),
+    ] {
+        sandbox.write("log", &text);
+        assert_eq!(sandbox.run("scan logs log --fail-on critical").code, code, "{text}");
+        sandbox.ok("scan logs log --fail-on critical --allow-unknown");
+    }
+    // Its authentication isn't in the log, so the profile isn't known to be met.
+    sandbox.fails("scan logs log --fail-on nist", 3, "couldn't be judged");
+}

@@ -1,0 +1,187 @@
+//! Ranking, merging, comparing and sending findings.
+
+use serde_json::json;
+
+use super::{assert_has, assert_mentions, rows};
+use crate::support::client::{Abilities, Client};
+use crate::support::http::{ask, bearer};
+use crate::support::{Fleet, Sandbox};
+
+const SITES: &str = "years_to_quantum = 12\n\
+    [[site]]\nnetworks = '10.0.0.0/8'\ntenant = 'Acme'\ndata_lifetime = '6 months'\n\
+    [[site]]\nnetworks = ['10.1.0.0/16']\ndata_lifetime = 25\n\
+    [[site]]\nnames = '*.Bank.example'\ntenant = 'bank'\n";
+
+/// Writes a log of one connection to each server, with its group and name, on that day.
+fn write_log(sandbox: &Sandbox, day: u8, servers: &[(&str, &str, &str)]) {
+    let line = |(server, group, sni): &(&str, &str, &str)| {
+        let time = format!("2026-01-0{day}T00:00:00Z");
+        format!(
+            "{}\n",
+            json!({"server": server, "ssl_protocol": "TLSv1.3", "ssl_curve": group, "sni": sni, "time": time})
+        )
+    };
+    sandbox.write("log", servers.iter().map(line).collect::<String>());
+}
+
+#[test]
+fn the_closest_site_gives_the_tenant_and_the_lifetime_that_moscas_inequality_takes() {
+    let sandbox = Sandbox::new();
+    sandbox.write("sites.toml", SITES);
+    write_log(
+        &sandbox,
+        1,
+        &[
+            ("10.1.0.1:443", "X25519MLKEM768", ""),
+            ("10.1.0.2:443", "X25519", ""),
+            ("10.2.0.1:443", "X25519", "www.eu.bank.example"),
+            ("192.0.2.1:443", "X25519", "notbank.example"),
+        ],
+    );
+    let ranks = |flags: &str| {
+        rows(
+            &sandbox.json(&format!("scan logs log {flags}"))["findings"],
+            &["server", "tenant", "risk"],
+        )
+    };
+    let expected = [
+        "10.1.0.2:443 acme critical",
+        "10.2.0.1:443 bank moderate",
+        "192.0.2.1:443 null moderate",
+        "10.1.0.1:443 acme low",
+    ];
+    assert_eq!(ranks("--sites sites.toml"), expected);
+    for (flags, critical) in [
+        ("", 0),
+        ("--data-lifetime 7", 0),
+        ("--data-lifetime 7.5", 3),
+        ("--migration-time 6y", 3),
+        ("--sites sites.toml --years-to-quantum 7", 2),
+    ] {
+        assert_eq!(
+            ranks(flags).iter().filter(|line| line.ends_with("critical")).count(),
+            critical,
+            "{flags}"
+        );
+    }
+    for (level, code) in
+        [("critical", 0), ("moderate", 3), ("cleartext", 0), ("classical", 3), ("nist", 3)]
+    {
+        assert_eq!(sandbox.run(&format!("scan logs log --fail-on {level}")).code, code, "{level}");
+    }
+    sandbox.write("sites.toml", "[[site]]\nnetworks = '10.0.0.0/8'\ndata_lifetime = '6m'");
+    assert!(
+        sandbox
+            .run("scan logs log --sites sites.toml")
+            .stderr
+            .contains("sites.toml:3: `data_lifetime`")
+    );
+}
+
+#[test]
+fn a_report_merges_without_duplicates_and_shows_what_changed() {
+    let sandbox = Sandbox::new();
+    let (old, new) = ("X25519", "X25519MLKEM768");
+    write_log(
+        &sandbox,
+        1,
+        &[("a:1", old, ""), ("b:1", old, ""), ("c:1", new, ""), ("d:1", old, "")],
+    );
+    sandbox.run("scan logs log --data-lifetime 30 --out monday.json");
+    write_log(
+        &sandbox,
+        2,
+        &[("a:1", old, ""), ("b:1", new, ""), ("c:1", old, ""), ("e:1", new, "")],
+    );
+    sandbox.run("scan logs log --data-lifetime 30 --out tuesday.json");
+
+    let merged = sandbox.json("report monday.json tuesday.json monday.json");
+    assert_eq!(merged["findings"].as_array().unwrap().len(), 7);
+    assert_has(
+        &merged["findings"][0],
+        json!({"server": "a:1", "connections": 2, "risk": "critical"}),
+    );
+    assert_eq!(
+        sandbox.json("report monday.json --data-lifetime 1")["findings"][0]["risk"],
+        "moderate"
+    );
+    let compared = sandbox.json("report tuesday.json --since monday.json");
+    assert_eq!(
+        rows(&compared["changes"], &["change", "server"]),
+        ["worse c:1", "new e:1", "better b:1", "gone d:1"]
+    );
+
+    for (text, expected) in [
+        ("{\"schema\": 2}", "a later qshield"),
+        ("{\"schema\": 1}", "isn't a scan"),
+        ("RISK", "--format json"),
+    ] {
+        sandbox.write("bad.json", text);
+        let done = sandbox.run("report bad.json");
+        assert!(done.code == 1 && done.stderr.contains(expected), "{done:?}");
+    }
+}
+
+#[test]
+fn a_later_probe_replaces_an_earlier_one_in_a_report_and_at_the_control_plane() {
+    let fleet = Fleet::new();
+    let (sandbox, address) = (&fleet.sandbox, crate::support::backend::lasting_address());
+    sandbox.run(&format!("scan hosts {address} --out closed.json --send"));
+    let _server = sandbox.start(&format!("serve --listen {address}"));
+    sandbox.run(&format!("scan hosts {address} --out open.json --send"));
+    sandbox.run("report closed.json --send");
+    for all in [sandbox.json("report open.json closed.json"), fleet.json("inventory")] {
+        assert_eq!(rows(&all["findings"], &["status"]), ["quantum-safe"]);
+    }
+}
+
+#[test]
+fn one_tenants_probe_doesnt_replace_anothers_of_the_same_address() {
+    let sandbox = Sandbox::new();
+    for (day, tenant) in [(1, None), (2, Some("acme")), (3, Some("bank"))] {
+        let finding = json!({
+            "server": "10.0.0.1:443", "sources": ["hosts"], "tenant": tenant,
+            "key_exchange": day.to_string(), "last_seen": format!("2026-01-0{day}T00:00:00Z"),
+        });
+        sandbox.write(&day.to_string(), json!({"schema": 1, "findings": [finding]}).to_string());
+    }
+    assert_eq!(rows(&sandbox.json("report 1 2 3")["findings"], &["tenant"]), ["acme", "bank"]);
+}
+
+#[test]
+fn a_scanner_sends_findings_and_no_more_and_the_dashboard_shows_them_by_tenant() {
+    let fleet = Fleet::new();
+    let sandbox = &fleet.sandbox;
+    let token = |flags: &str| {
+        fleet.json(&format!("grant --name {flags}"))["token"].as_str().unwrap().to_owned()
+    };
+    let (scanner, auditor) = (token("sensor --role scanner"), token("auditor"));
+    sandbox.write("scanner", &scanner);
+    sandbox.write("auditor", &auditor);
+    sandbox.write("sites.toml", SITES);
+    let many = Vec::from_iter((0..400).map(|port| format!("10.2.0.1:{port}")));
+    let mut servers = Vec::from_iter(
+        many.iter().map(|server| (server.as_str(), "X25519MLKEM768", "a.bank.example")),
+    );
+    servers.push(("10.1.0.2:443", "X25519", "<script>\0"));
+    write_log(sandbox, 1, &servers);
+    for (file, code) in [("auditor", 1), ("scanner", 0), ("scanner", 0)] {
+        let done = sandbox
+            .run(&format!("scan logs log --sites sites.toml --out out --send --token-file {file}"));
+        assert_eq!(done.code, code, "{done:?}");
+    }
+    assert!(fleet.fails("inventory --token-file scanner").contains("only sends findings"));
+    let all = sandbox.json("control inventory");
+    assert_eq!(
+        rows(&all["tenants"], &["tenant", "critical", "quantum_safe"]),
+        ["acme 1 0", "bank 0 400"]
+    );
+    sandbox.write("acme.json", fleet.json("inventory --tenant acme").to_string());
+    assert_eq!(rows(&sandbox.json("report acme.json")["findings"], &["server"]), ["10.1.0.2:443"]);
+
+    let abilities = Abilities { ca: "home/control/keys/control-ca.crt", ..Abilities::default() };
+    let mut stream = Client::new(sandbox, abilities).connect(fleet.address).unwrap();
+    let page = ask(&mut stream, "GET /?tenant=acme", &bearer(&auditor)).unwrap().body;
+    assert_mentions(&page.as_str().into(), "&lt;script&gt;");
+    assert!(!page.contains("<script") && !page.contains("bank"));
+}

@@ -1,0 +1,11 @@
+//! The control plane and its nodes.
+
+mod api;
+mod dashboard;
+mod database_tls;
+mod outages;
+mod postgres;
+mod preview;
+mod restore;
+mod rollout;
+mod stored;

@@ -1,0 +1,98 @@
+//! HAProxy as an independent reader and writer of PROXY protocol version 2.
+
+use std::net::{SocketAddr, TcpListener};
+use std::os::fd::OwnedFd;
+
+use serde_json::json;
+
+use crate::peers::Process;
+use crate::peers::openssl::{self, PROBE, TRUST_LOCAL_CA};
+use crate::support::expect::{logged, refused};
+use crate::support::{Sandbox, backend};
+
+/// Clients come from here, so that their address can't be mistaken for a proxy's.
+const CLIENT_IP: &str = "127.0.0.7";
+
+/// Starts HAProxy with one TCP listener. It logs each connection when that ends.
+fn haproxy(sandbox: &Sandbox, bind_options: &str, server: &str) -> (Process, SocketAddr) {
+    let config = format!(
+        "global
+            maxconn 16
+        listen relay
+            bind fd@0 {bind_options}
+            timeout connect 30s
+            timeout client 30s
+            timeout server 30s
+            log stdout format raw daemon
+            log-format 'from=%ci:%cp to=%fi:%fp authority=%[fc_pp_authority] end'
+            server next {server}\n"
+    );
+    sandbox.write("haproxy.cfg", config);
+    // Handing over a listening socket leaves no port to guess and no start-up to wait for.
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    let command = sandbox.command("/usr/sbin/haproxy", "-db -f haproxy.cfg");
+    (Process::spawn_with_input(command, OwnedFd::from(listener)), address)
+}
+
+fn echo_from_client_ip(sandbox: &Sandbox, server: SocketAddr) -> bool {
+    let flags = format!("{TRUST_LOCAL_CA} -bind {CLIENT_IP}:0");
+    let mut client = openssl::client(sandbox, server, &flags);
+    client.type_line(PROBE);
+    let echoed = client.prints(PROBE);
+    client.finish();
+    echoed
+}
+
+#[test]
+#[ignore = "needs real peers; run scripts/system-tests"]
+fn haproxy_reads_the_header_that_serve_sends() {
+    let sandbox = Sandbox::new();
+    let (mut haproxy, behind) = haproxy(&sandbox, "accept-proxy", &backend::echo().to_string());
+    let serve = sandbox.serve(&format!("--to {behind} --send-proxy"));
+    assert!(echo_from_client_ip(&sandbox, serve.address()));
+
+    let line = serve.access(0);
+    logged(&line, json!({"outcome": "ok", "bytes_out": PROBE.len() + 1}));
+    let client = line["peer"].as_str().unwrap();
+    assert!(client.starts_with(CLIENT_IP), "{line}");
+    haproxy.wait_for(" end");
+    let expected = format!("from={client} to={} authority=localhost end", serve.address());
+    assert!(haproxy.output().contains(&expected), "no {expected:?}");
+}
+
+#[test]
+#[ignore = "needs real peers; run scripts/system-tests"]
+fn serve_reads_the_header_that_haproxy_sends() {
+    let sandbox = Sandbox::new();
+    let serve = sandbox.serve(&format!("--to {} --accept-proxy 127.0.0.1/32", backend::echo()));
+    for (index, options) in ["", "proxy-v2-options crc32c"].into_iter().enumerate() {
+        let server = format!("{} send-proxy-v2 {options}", serve.address());
+        let (mut haproxy, front) = haproxy(&sandbox, "", &server);
+        assert!(echo_from_client_ip(&sandbox, front));
+
+        let line = serve.access(index);
+        logged(&line, json!({"outcome": "ok", "group": "X25519MLKEM768"}));
+        let (client, via) = (line["peer"].as_str().unwrap(), line["via"].as_str().unwrap());
+        assert!(client.starts_with(CLIENT_IP) && via.starts_with("127.0.0.1:"), "{line}");
+        haproxy.wait_for(&format!("from={client} "));
+    }
+}
+
+#[test]
+#[ignore = "needs real peers; run scripts/system-tests"]
+fn serve_refuses_a_header_that_is_missing_outdated_or_from_a_stranger() {
+    let (sandbox, echo) = (Sandbox::new(), backend::echo());
+    for (trusted, sends, reason) in [
+        ("127.0.0.1/32", "", "must send a PROXY version 2 header"),
+        ("127.0.0.1/32", "send-proxy", "a PROXY version 1 header came"),
+        ("127.0.0.2/32", "send-proxy-v2", "isn't speaking TLS"),
+    ] {
+        let serve = sandbox.serve(&format!("--to {echo} --accept-proxy {trusted}"));
+        let (_haproxy, front) = haproxy(&sandbox, "", &format!("{} {sends}", serve.address()));
+        assert!(!echo_from_client_ip(&sandbox, front));
+        let line = serve.access(0);
+        refused(&line, "malformed", reason);
+        assert!(line["peer"].as_str().unwrap().starts_with("127.0.0.1:"), "{line}");
+    }
+}

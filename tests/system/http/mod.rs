@@ -1,0 +1,7 @@
+//! HTTP listeners.
+
+mod challenge;
+mod curl;
+mod grpc;
+mod quantum_api;
+mod websocket;

@@ -1,0 +1,4 @@
+//! Keys and encrypted files.
+
+mod age_files;
+mod keys;

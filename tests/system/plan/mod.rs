@@ -1,0 +1,4 @@
+//! The planner and the benchmarks.
+
+mod handshake_bytes;
+mod predictions;

@@ -1,0 +1,7 @@
+//! `qshield scan`.
+
+mod advice;
+mod files;
+mod hosts;
+mod live;
+mod settings;
