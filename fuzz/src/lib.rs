@@ -1,4 +1,4 @@
-//! What the fuzz targets share. `scripts/fuzz` runs them.
+//! What the fuzz targets share. `scripts/measure/run fuzz` runs them.
 
 use std::path::PathBuf;
 use std::sync::LazyLock;
@@ -25,7 +25,7 @@ pub fn parts<const N: usize>(mut input: &[u8]) -> [&[u8]; N] {
     })
 }
 
-/// For a parser that takes a path. The folder stays, so `scripts/fuzz` sets `TMPDIR`.
+/// For a parser that takes a path. The folder stays, so `scripts/measure/run fuzz` sets `TMPDIR`.
 pub fn saved(name: &str, bytes: &[u8]) -> PathBuf {
     static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| tempfile::tempdir().unwrap().keep());
     let path = FOLDER.join(name);

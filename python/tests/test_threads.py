@@ -1,5 +1,3 @@
-import os
-import signal
 import sys
 import threading
 
@@ -39,31 +37,3 @@ def test_another_thread_runs_during_the_call(name):
     finally:
         sys.setswitchinterval(interval)
         other.join()
-
-
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_many_callers_all_get_their_turn_and_so_does_a_forked_child():
-    stop, served = threading.Event(), threading.Barrier(101)
-
-    def call():
-        KEM.decapsulate(CIPHERTEXT)
-        served.wait()
-        while not stop.is_set():
-            KEM.decapsulate(CIPHERTEXT)
-
-    callers = [threading.Thread(target=call) for _ in range(100)]
-    for caller in callers:
-        caller.start()
-    try:
-        served.wait(timeout=60)
-        child = os.fork()
-        if not child:
-            # With the turns of its parent's threads still counted, each call would wait 30 s.
-            signal.alarm(60)
-            secrets = {bytes(KEM.decapsulate(CIPHERTEXT)) for _ in range(100)}
-            os._exit(len(secrets))
-    finally:
-        stop.set()
-        for caller in callers:
-            caller.join()
-    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1

@@ -1,4 +1,4 @@
-"""scripts/python-tests runs these under a Python with an old OpenSSL, and one with a new."""
+"""scripts/ci/python-tests runs these under a Python with an old OpenSSL, and one with a new."""
 
 import ssl
 from datetime import datetime, timedelta, timezone

@@ -5,7 +5,7 @@ use std::net::TcpStream;
 use crate::support::{Gateway, Sandbox, eventually, in_own_network};
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn each_command_works_and_prints_what_the_guide_quotes() {
     in_own_network("", || {
         let sandbox = Sandbox::new();

@@ -38,7 +38,7 @@ fn log_in(address: SocketAddr) -> String {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_flagged_password_goes_on_over_post_quantum_tls_and_neither_program_changes() {
     with_hosts(|app, db| {
         let (fleet, addresses) = (Fleet::between_hosts(""), db.port(8080));

@@ -1,4 +1,4 @@
-//! qshield against real peers. `scripts/system-tests` installs them and runs these tests.
+//! qshield against real peers. `scripts/ci/system-tests` installs them and runs these tests.
 #![allow(clippy::expect_used, clippy::unwrap_used, unreachable_pub)]
 
 mod support;

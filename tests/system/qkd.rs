@@ -23,7 +23,7 @@ fn bytes(key: &Value) -> Vec<u8> {
 }
 
 #[tokio::test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 async fn their_client_and_ours_share_keys_both_ways() {
     let sandbox = Sandbox::new();
     let Simulator { a, b, process: _running } = simulator(&sandbox, 2);
@@ -39,7 +39,7 @@ async fn their_client_and_ours_share_keys_both_ways() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn their_client_takes_a_batch_and_reads_each_refusal() {
     let sandbox = Sandbox::new();
     let Simulator { a, b, process: _running } = simulator(&sandbox, 7);
@@ -78,7 +78,7 @@ fn their_client_takes_a_batch_and_reads_each_refusal() {
 /// Two probes ask for what the standard forbids: that a key's drawer redeems it, and that an unknown
 /// key gets 404.
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn the_simulator_passes_the_probes_of_qkdsec_that_follow_the_standard() {
     let sandbox = Sandbox::new();
     let simulator = simulator(&sandbox, 9);
@@ -100,7 +100,7 @@ fn the_simulator_passes_the_probes_of_qkdsec_that_follow_the_standard() {
 }
 
 #[tokio::test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 async fn our_client_reaches_a_key_manager_that_knows_only_tls_1_2_and_rsa() {
     let sandbox = Sandbox::new();
     certificates::root(&sandbox, "ca", RSA);

@@ -95,7 +95,7 @@ fn each_limit_holds_one_past_it() {
 }
 
 #[test]
-#[ignore = "needs libfaketime; run scripts/system-tests"]
+#[ignore = "needs libfaketime; run scripts/ci/system-tests"]
 fn a_peer_has_3_seconds_to_report_15_to_begin_and_35_of_silence() {
     let plane = Administered::new(Sandbox::with_own_clock());
     let fleet = &plane.fleet;
@@ -119,7 +119,7 @@ fn a_peer_has_3_seconds_to_report_15_to_begin_and_35_of_silence() {
 }
 
 #[test]
-#[ignore = "needs libfaketime; run scripts/system-tests"]
+#[ignore = "needs libfaketime; run scripts/ci/system-tests"]
 fn a_node_leaves_a_control_plane_that_is_silent_for_35_seconds() {
     let fleet = Fleet::with(Sandbox::with_own_clock(), "");
     let node = fleet.serve("a", "");

@@ -131,7 +131,7 @@ fn no_other_group_follows_a_refusal_or_a_policy_that_names_none() {
 }
 
 #[test]
-#[ignore = "needs a network namespace; run scripts/system-tests"]
+#[ignore = "needs a network namespace; run scripts/ci/system-tests"]
 fn segments_that_vanish_are_counted_here_and_at_the_control_plane() {
     in_own_network("", || {
         let (fleet, hole) = (Fleet::new(), std::net::TcpListener::bind("127.0.0.1:0").unwrap());

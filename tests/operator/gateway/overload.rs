@@ -107,7 +107,7 @@ fn neither_an_open_connection_nor_another_source_waits_for_a_flood_to_be_served(
 }
 
 #[test]
-#[ignore = "needs over 5,000 open files; run scripts/system-tests"]
+#[ignore = "needs over 5,000 open files; run scripts/ci/system-tests"]
 fn five_thousand_stalled_handshakes_hold_nobody_up_and_leave_nothing_behind() {
     let sandbox = Sandbox::new();
     let gateway = serve_with_descriptors(&sandbox, 8192, "");

@@ -45,7 +45,7 @@ fn intercepts(host: &Host, address: SocketAddr) -> bool {
 }
 
 #[test]
-#[ignore = "needs nftables; run scripts/system-tests"]
+#[ignore = "needs nftables; run scripts/ci/system-tests"]
 fn only_a_critical_live_tcp_flow_between_two_nodes_is_proposed_and_each_must_give_leave() {
     with_hosts(|app, db| {
         let (fleet, address) = (Fleet::between_hosts(""), db.port(1)[0]);
@@ -119,7 +119,7 @@ fn only_a_critical_live_tcp_flow_between_two_nodes_is_proposed_and_each_must_giv
 }
 
 #[test]
-#[ignore = "needs nftables; run scripts/system-tests"]
+#[ignore = "needs nftables; run scripts/ci/system-tests"]
 fn the_inbound_side_goes_first_and_an_order_outlasts_a_rollback_and_a_reboot() {
     with_hosts(|app, db| {
         let (mut fleet, service) = (Fleet::between_hosts(""), Service::on(&db, 6379));
@@ -191,7 +191,7 @@ fn the_inbound_side_goes_first_and_an_order_outlasts_a_rollback_and_a_reboot() {
 }
 
 #[test]
-#[ignore = "needs nftables; run scripts/system-tests"]
+#[ignore = "needs nftables; run scripts/ci/system-tests"]
 fn unattended_is_for_the_named_networks_and_ports_and_never_for_what_was_undone() {
     with_hosts(|app, db| {
         let fleet = Fleet::between_hosts(
@@ -250,7 +250,7 @@ fn unattended_needs_both_its_networks_and_its_ports() {
 }
 
 #[test]
-#[ignore = "needs nftables; run scripts/system-tests"]
+#[ignore = "needs nftables; run scripts/ci/system-tests"]
 fn a_revision_that_nft_refuses_is_not_stored_for_the_next_start() {
     with_hosts(|app, db| {
         let (fleet, address) = (Fleet::between_hosts(""), db.port(6379)[0]);
@@ -274,7 +274,7 @@ fn a_revision_that_nft_refuses_is_not_stored_for_the_next_start() {
 }
 
 #[test]
-#[ignore = "needs nftables; run scripts/system-tests"]
+#[ignore = "needs nftables; run scripts/ci/system-tests"]
 fn a_revision_that_nft_refuses_as_the_node_starts_is_not_stored_either() {
     with_hosts(|app, db| {
         let (mut fleet, address) = (Fleet::between_hosts(""), db.port(6379)[0]);

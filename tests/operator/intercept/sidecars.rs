@@ -45,7 +45,7 @@ fn count_leaks(host: &Host) -> impl Fn() -> bool {
 }
 
 #[test]
-#[ignore = "needs nftables; run scripts/system-tests"]
+#[ignore = "needs nftables; run scripts/ci/system-tests"]
 fn nothing_leaves_in_the_clear_without_the_sidecar_and_remove_puts_the_firewall_back() {
     with_hosts(|app, db| {
         let (sandbox, service) = (Sandbox::with_ca(), Service::on(&db, 5432));
@@ -83,7 +83,7 @@ fn nothing_leaves_in_the_clear_without_the_sidecar_and_remove_puts_the_firewall_
 }
 
 #[test]
-#[ignore = "needs nftables; run scripts/system-tests"]
+#[ignore = "needs nftables; run scripts/ci/system-tests"]
 fn a_flow_from_before_is_reset_at_either_end_whether_or_not_it_was_tracked() {
     with_hosts(|app, db| {
         let (sandbox, addresses) = (Sandbox::with_ca(), db.port(5432));
@@ -141,7 +141,7 @@ fn a_flow_from_before_is_reset_at_either_end_whether_or_not_it_was_tracked() {
 }
 
 #[test]
-#[ignore = "needs nftables; run scripts/system-tests"]
+#[ignore = "needs nftables; run scripts/ci/system-tests"]
 fn the_wrong_node_the_wrong_port_and_a_direct_connection_are_refused() {
     with_hosts(|app, db| {
         let sandbox = Sandbox::with_ca();
@@ -191,7 +191,7 @@ fn the_wrong_node_the_wrong_port_and_a_direct_connection_are_refused() {
 }
 
 #[test]
-#[ignore = "needs nftables; run scripts/system-tests"]
+#[ignore = "needs nftables; run scripts/ci/system-tests"]
 fn another_tables_marks_and_masquerading_neither_loop_nor_leak() {
     with_hosts(|app, db| {
         let (sandbox, service) = (Sandbox::with_ca(), Service::on(&db, 1));
@@ -219,7 +219,7 @@ fn another_tables_marks_and_masquerading_neither_loop_nor_leak() {
 }
 
 #[test]
-#[ignore = "needs nftables; run scripts/system-tests"]
+#[ignore = "needs nftables; run scripts/ci/system-tests"]
 fn rules_follow_the_file_and_come_back_after_a_flush() {
     with_hosts(|app, db| {
         let (sandbox, first, second) =
@@ -252,7 +252,7 @@ fn rules_follow_the_file_and_come_back_after_a_flush() {
 }
 
 #[test]
-#[ignore = "needs nftables; run scripts/system-tests"]
+#[ignore = "needs nftables; run scripts/ci/system-tests"]
 fn a_flush_lets_nothing_out_in_the_clear_and_cuts_no_connection() {
     with_hosts(|app, db| {
         let (sandbox, service) = (Sandbox::with_ca(), Service::on(&db, 5432));
@@ -292,7 +292,7 @@ fn a_flush_lets_nothing_out_in_the_clear_and_cuts_no_connection() {
 }
 
 #[test]
-#[ignore = "needs nftables; run scripts/system-tests"]
+#[ignore = "needs nftables; run scripts/ci/system-tests"]
 fn nothing_of_a_reload_that_nft_refuses_takes_effect() {
     with_hosts(|app, db| {
         let (sandbox, service) = (Sandbox::with_ca(), Service::on(&db, 1));
@@ -327,7 +327,7 @@ fn nothing_of_a_reload_that_nft_refuses_takes_effect() {
 }
 
 #[test]
-#[ignore = "needs nftables; run scripts/system-tests"]
+#[ignore = "needs nftables; run scripts/ci/system-tests"]
 fn rules_apply_whole_or_not_at_all_and_a_missing_privilege_is_named() {
     with_hosts(|app, db| {
         let sandbox = Sandbox::with_ca();

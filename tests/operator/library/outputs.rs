@@ -75,7 +75,7 @@ fn no_command_replaces_a_key_by_its_name_or_through_a_link() {
 }
 
 #[test]
-#[ignore = "needs a file system with ACLs; run scripts/system-tests"]
+#[ignore = "needs a file system with ACLs; run scripts/ci/system-tests"]
 fn a_replaced_file_keeps_its_acl_and_so_keeps_its_group_out() {
     const NAME: &str = "system.posix_acl_access";
     let sandbox = sandbox();

@@ -17,7 +17,7 @@ use crate::support::qkd::Simulator;
 use crate::support::{Sandbox, column, relay};
 
 #[test]
-#[ignore = "needs libfaketime; run scripts/system-tests"]
+#[ignore = "needs libfaketime; run scripts/ci/system-tests"]
 fn a_connection_to_the_admin_listener_has_10_seconds() {
     let sandbox = Sandbox::with_own_clock();
     // One thread takes them in order, so an answer shows that the silent one's time has begun.
@@ -32,7 +32,7 @@ fn a_connection_to_the_admin_listener_has_10_seconds() {
 }
 
 #[test]
-#[ignore = "needs libfaketime; run scripts/system-tests"]
+#[ignore = "needs libfaketime; run scripts/ci/system-tests"]
 fn a_connection_to_a_simulated_key_manager_has_10_seconds() {
     let sandbox = Sandbox::with_own_clock();
     let simulator = Simulator::start(&sandbox, ["a", "b"], "");
@@ -44,7 +44,7 @@ fn a_connection_to_a_simulated_key_manager_has_10_seconds() {
 }
 
 #[test]
-#[ignore = "needs libfaketime; run scripts/system-tests"]
+#[ignore = "needs libfaketime; run scripts/ci/system-tests"]
 fn an_upstream_connection_takes_requests_for_a_minute_and_a_client_idles_for_75_seconds() {
     let (sandbox, service) = (Sandbox::with_own_clock(), Manual::new());
     let gateway = sandbox.serve_http(service.address, PUBLIC);
@@ -67,7 +67,7 @@ fn an_upstream_connection_takes_requests_for_a_minute_and_a_client_idles_for_75_
 }
 
 #[test]
-#[ignore = "needs libfaketime; run scripts/system-tests"]
+#[ignore = "needs libfaketime; run scripts/ci/system-tests"]
 fn a_files_keys_and_its_code_have_20_seconds_each() {
     let sandbox = Sandbox::with_own_clock();
     sandbox.ok("key generate --algorithm Ed25519 --out a.key");
@@ -80,7 +80,7 @@ fn a_files_keys_and_its_code_have_20_seconds_each() {
 }
 
 #[test]
-#[ignore = "needs libfaketime; run scripts/system-tests"]
+#[ignore = "needs libfaketime; run scripts/ci/system-tests"]
 fn a_survey_stops_after_12_timeouts_time() {
     let (sandbox, elsewhere) = (Arc::new(Sandbox::with_own_clock()), Sandbox::new());
     let gateway = elsewhere.serve("--policy compatible");
@@ -97,7 +97,7 @@ fn a_survey_stops_after_12_timeouts_time() {
 }
 
 #[test]
-#[ignore = "needs libfaketime; run scripts/system-tests"]
+#[ignore = "needs libfaketime; run scripts/ci/system-tests"]
 fn the_timing_screen_takes_fewer_samples_after_a_minute() {
     let sandbox = Sandbox::with_own_clock();
     // A call takes two readings, so three batches of 100 calls just pass a minute.
@@ -107,7 +107,7 @@ fn the_timing_screen_takes_fewer_samples_after_a_minute() {
 }
 
 #[test]
-#[ignore = "needs libfaketime; run scripts/system-tests"]
+#[ignore = "needs libfaketime; run scripts/ci/system-tests"]
 fn a_benchmark_goes_on_without_a_servers_close() {
     let (sandbox, (_service, address)) = (Sandbox::with_own_clock(), backend::silent());
     let server = sandbox.serve(&format!(

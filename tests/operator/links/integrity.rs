@@ -109,7 +109,7 @@ fn a_hundred_streams_stay_whole_through_two_hundred_rekeys() {
 }
 
 #[test]
-#[ignore = "needs a network namespace; run scripts/system-tests"]
+#[ignore = "needs a network namespace; run scripts/ci/system-tests"]
 fn and_with_4_kib_socket_buffers() {
     let setup = "ip link set lo mtu 1500; for way in r w; do echo 4096 4096 4096 > /proc/sys/net/ipv4/tcp_${way}mem; done";
     in_own_network(setup, a_hundred_streams_stay_whole_through_two_hundred_rekeys);

@@ -87,7 +87,7 @@ async fn a_requests_headers_on_a_link_have_16_kib() {
 }
 
 #[test]
-#[ignore = "needs libfaketime; run scripts/system-tests"]
+#[ignore = "needs libfaketime; run scripts/ci/system-tests"]
 fn a_second_link_is_closed_after_60_idle_seconds() {
     let sandbox = Sandbox::with_own_clock();
     sandbox.link_files();
@@ -104,7 +104,7 @@ fn a_second_link_is_closed_after_60_idle_seconds() {
 }
 
 #[test]
-#[ignore = "needs libfaketime; run scripts/system-tests"]
+#[ignore = "needs libfaketime; run scripts/ci/system-tests"]
 fn a_rekey_that_stalls_is_given_up_after_two_minutes() {
     let sandbox = Sandbox::with_own_clock();
     let ca = sandbox.link_files();

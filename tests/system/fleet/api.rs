@@ -26,7 +26,7 @@ fn call(fleet: &Fleet, token: Option<&str>, path: &str, body: Option<Value>) -> 
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn curl_drives_a_rollout_with_an_administrators_token_and_only_watches_with_another() {
     let fleet = Fleet::new();
     let node = fleet.serve("web", "--public");

@@ -104,7 +104,7 @@ fn visit(fleet: &Fleet, node: &Gateway, flags: &[&str]) -> bool {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn an_empty_dashboard_claims_nothing_and_opens_only_to_a_token() {
     let fleet = Fleet::new();
     let auditor = Auditor::of(&fleet);
@@ -134,13 +134,13 @@ fn an_empty_dashboard_claims_nothing_and_opens_only_to_a_token() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn the_dashboard_shows_what_a_fleet_did() {
     check_figures(&Fleet::new());
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn the_dashboard_shows_the_same_from_postgres() {
     let postgres = Postgres::start("off");
     let url = format!("postgres://tester:{PASSWORD}@{}/postgres", postgres.address);
@@ -234,7 +234,7 @@ fn check_figures(fleet: &Fleet) {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn the_dashboard_lists_a_certificate_that_was_not_renewed() {
     let fleet = Fleet::with(Sandbox::new(), "--certificate-lifetime 4s");
     let auditor = Auditor::of(&fleet);
@@ -246,7 +246,7 @@ fn the_dashboard_lists_a_certificate_that_was_not_renewed() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn hostile_text_stays_text() {
     const LABEL: &str = r#""'></a></svg></style><img src=//x.test/l>&amp;&tenant=x#%41+é"#;
     const POLICY: &str = r#""'><iframe src=p onload=alert(1)>&lt;<!--.toml"#;

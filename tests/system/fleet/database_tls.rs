@@ -27,7 +27,7 @@ fn assert_refused(said: Option<String>, why: &str) {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn another_host_is_verified_by_default_and_sslrootcert_is_the_only_root() {
     in_own_network(ADDRESSES, || {
         let (postgres, sandbox) = (Postgres::start_at(HOST.into(), "on"), Sandbox::new());
@@ -49,7 +49,7 @@ fn another_host_is_verified_by_default_and_sslrootcert_is_the_only_root() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn another_host_gets_no_cleartext_unless_the_url_asks_for_it() {
     in_own_network(ADDRESSES, || {
         let (postgres, sandbox) = (Postgres::start_at(HOST.into(), "off"), Sandbox::new());

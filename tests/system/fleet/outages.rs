@@ -7,7 +7,7 @@ use crate::support::replicas::{Replicas, is_attached};
 use crate::support::{Load, eventually};
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn killing_a_replica_in_mid_rollout_fails_no_connection_and_loses_no_revision() {
     let mut replicas = Replicas::start();
     let (doomed, survivor) = (replicas.fleet.address, replicas.second_address);
@@ -50,7 +50,7 @@ fn killing_a_replica_in_mid_rollout_fails_no_connection_and_loses_no_revision() 
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn replicas_and_traffic_outlast_a_restart_of_postgres() {
     let mut replicas = Replicas::start();
     let pair = replicas.split_pair();
@@ -118,13 +118,13 @@ fn restore_takes_nothing_back(meanwhile: impl FnOnce(&Replicas)) {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn restoring_an_old_dump_takes_back_no_policy_removal_or_revision_number() {
     restore_takes_nothing_back(|_| {});
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn the_nodes_make_up_for_an_old_dump_when_the_replicas_have_forgotten_too() {
     restore_takes_nothing_back(|replicas| {
         for home in ["home", "second"] {

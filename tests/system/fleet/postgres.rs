@@ -16,7 +16,7 @@ fn secret_of(token: &str) -> String {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn every_command_works_across_two_replicas() {
     let replicas = Replicas::start();
     let (fleet, mut pair) = (&replicas.fleet, replicas.split_pair());
@@ -74,7 +74,7 @@ fn every_command_works_across_two_replicas() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn an_invite_from_one_replica_enrols_once_through_the_other() {
     let mut replicas = Replicas::start();
     let from_first = replicas.fleet.invite("one");
@@ -95,7 +95,7 @@ fn an_invite_from_one_replica_enrols_once_through_the_other() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_replica_without_the_fleets_keys_refuses_to_start() {
     let postgres = Postgres::start("off");
     let fleet = Fleet::with(Sandbox::new(), &format!("--database {}", postgres.url()));
@@ -116,7 +116,7 @@ fn a_replica_without_the_fleets_keys_refuses_to_start() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_dump_holds_no_private_key_or_token_secret() {
     let postgres = Postgres::start("off");
     let fleet = Fleet::with(Sandbox::new(), &format!("--database {}", postgres.url()));
@@ -144,7 +144,7 @@ fn a_dump_holds_no_private_key_or_token_secret() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn no_error_quotes_the_databases_password() {
     let (postgres, sandbox) = (Postgres::start("off"), Sandbox::new());
     let url = postgres.url();
@@ -162,7 +162,7 @@ fn no_error_quotes_the_databases_password() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn writers_see_each_others_commits_whatever_the_servers_default_isolation() {
     let (postgres, sandbox) = (Postgres::start("off"), Sandbox::new());
     let sql = |query| Process::run(psql(&sandbox, postgres.address, "", query));

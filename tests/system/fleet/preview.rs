@@ -86,7 +86,7 @@ fn web_server() -> SocketAddr {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn preview_names_exactly_the_clients_that_the_apply_then_refuses() {
     // A fleet for each, so that no preview has seen a refusal.
     for policy in ["hybrid", "post-quantum", "cnsa2"] {

@@ -12,7 +12,7 @@ fn lose_home(fleet: &Fleet) {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_dump_revives_no_token_whichever_replica_ended_it_and_even_while_they_run() {
     let mut replicas = Replicas::start();
     let tokens = Tokens::make(&replicas.fleet);
@@ -32,7 +32,7 @@ fn a_dump_revives_no_token_whichever_replica_ended_it_and_even_while_they_run() 
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_new_home_revokes_every_token_after_a_restore_and_none_otherwise() {
     let postgres = Postgres::start("off");
     let mut fleet = Fleet::with(Sandbox::new(), &format!("--database {}", postgres.url()));

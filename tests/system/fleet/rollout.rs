@@ -25,7 +25,7 @@ fn last_connection_used(server: &Gateway, group: &str, signature: &str) -> bool 
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn pairs_go_to_each_policy_and_back_with_no_failure_while_openssl_is_shut_out() {
     let fleet = Fleet::new();
     let pairs = [fleet.pair("db", "app"), fleet.pair("queue", "worker")];

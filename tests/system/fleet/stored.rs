@@ -43,7 +43,7 @@ fn assert_is_whole(fleet: &Fleet, tokens: &str) {
 }
 
 #[test]
-#[ignore = "needs libfaketime; run scripts/system-tests"]
+#[ignore = "needs libfaketime; run scripts/ci/system-tests"]
 fn the_fleet_on_sqlite_is_whole_and_its_node_follows_a_rollout() {
     let sandbox = Sandbox::at_date(SOON_AFTER);
     stored_fleet::copy_home(&sandbox);
@@ -58,7 +58,7 @@ fn the_fleet_on_sqlite_is_whole_and_its_node_follows_a_rollout() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn the_fleet_on_postgres_is_whole_and_its_dump_restores_over_the_upgraded_database() {
     let (postgres, sandbox) = (Postgres::start("off"), Sandbox::at_date(SOON_AFTER));
     postgres.restore(&stored_fleet::read("postgres/dump.sql"));
@@ -79,7 +79,7 @@ fn the_fleet_on_postgres_is_whole_and_its_dump_restores_over_the_upgraded_databa
 }
 
 #[test]
-#[ignore = "needs libfaketime; run scripts/system-tests"]
+#[ignore = "needs libfaketime; run scripts/ci/system-tests"]
 fn the_node_starts_alone_on_its_last_step_and_never_on_the_one_before() {
     let (sandbox, address) = (Sandbox::at_date(SOON_AFTER), backend::lasting_address());
     let (start, last) = (format!("{NODE} --home web"), "web/node/revision.0");

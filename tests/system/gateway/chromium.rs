@@ -19,7 +19,7 @@ fn assert_page_shows(page: &Report, serve: &Gateway, signature: &str) {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn chromium_loads_the_default_page_once_its_profile_trusts_the_ml_dsa_root() {
     let sandbox = Sandbox::new();
     let serve = sandbox.serve("");
@@ -37,7 +37,7 @@ fn chromium_loads_the_default_page_once_its_profile_trusts_the_ml_dsa_root() {
 
 /// An NSS database can't always hold an ML-DSA root, so this way needs the ECDSA chain.
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn chromium_loads_the_page_with_the_ecdsa_root_in_its_nss_database() {
     let sandbox = Sandbox::new();
     sandbox.write("ecdsa.toml", "extends = \"hybrid\"\nsignatures = [\"ECDSA-P256\"]\n");

@@ -51,7 +51,7 @@ fn assert_body_arrived(sandbox: &Sandbox) {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn the_command_that_serve_prints_fetches_the_page() {
     let sandbox = Sandbox::new();
     for home in ["plain", "it's got $paces"] {
@@ -72,7 +72,7 @@ fn the_command_that_serve_prints_fetches_the_page() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn curl_fetches_from_a_web_server_behind_serve() {
     let sandbox = Sandbox::new();
     let serve = sandbox.serve(&format!("--to {} --alpn http/1.1", web_server()));
@@ -86,7 +86,7 @@ fn curl_fetches_from_a_web_server_behind_serve() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_classical_curl_is_refused_by_default_and_served_under_compatible() {
     let (sandbox, web) = (Sandbox::new(), web_server());
     let classical = "--curves X25519 --sigalgs ecdsa_secp256r1_sha256:rsa_pss_rsae_sha256";
@@ -104,7 +104,7 @@ fn a_classical_curl_is_refused_by_default_and_served_under_compatible() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_cleartext_curl_is_carried_by_connect_and_serve() {
     let sandbox = Sandbox::new();
     let serve = sandbox.serve(&format!("--to {} --policy post-quantum", web_server()));

@@ -45,7 +45,7 @@ fn echo_from_client_ip(sandbox: &Sandbox, server: SocketAddr) -> bool {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn haproxy_reads_the_header_that_serve_sends() {
     let sandbox = Sandbox::new();
     let (mut haproxy, behind) = haproxy(&sandbox, "accept-proxy", &backend::echo().to_string());
@@ -62,7 +62,7 @@ fn haproxy_reads_the_header_that_serve_sends() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn serve_reads_the_header_that_haproxy_sends() {
     let sandbox = Sandbox::new();
     let serve = sandbox.serve(&format!("--to {} --accept-proxy 127.0.0.1/32", backend::echo()));
@@ -80,7 +80,7 @@ fn serve_reads_the_header_that_haproxy_sends() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn serve_refuses_a_header_that_is_missing_outdated_or_from_a_stranger() {
     let (sandbox, echo) = (Sandbox::new(), backend::echo());
     for (trusted, sends, reason) in [

@@ -29,7 +29,7 @@ fn status(group: &str) -> &'static str {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn serve_takes_exactly_the_groups_of_its_policy() {
     let (sandbox, echo) = (Sandbox::new(), backend::echo());
     for policy in POLICIES {
@@ -57,7 +57,7 @@ fn serve_takes_exactly_the_groups_of_its_policy() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn connect_takes_exactly_the_groups_of_its_policy() {
     let sandbox = Sandbox::new();
     let chain = Chain::uniform(&sandbox, ML_DSA_87);
@@ -83,7 +83,7 @@ fn connect_takes_exactly_the_groups_of_its_policy() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn compatible_asks_again_for_a_hybrid_when_only_an_x25519_share_came() {
     let sandbox = Sandbox::new();
     let serve = sandbox.serve(&format!("--to {} --policy compatible", backend::echo()));
@@ -98,7 +98,7 @@ fn compatible_asks_again_for_a_hybrid_when_only_an_x25519_share_came() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn connect_needs_a_retry_only_on_its_first_connection() {
     let (sandbox, group) = (Sandbox::new(), "SecP384r1MLKEM1024");
     let chain = Chain::uniform(&sandbox, ML_DSA_87);
@@ -117,7 +117,7 @@ fn connect_needs_a_retry_only_on_its_first_connection() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_client_with_ml_kem_is_refused_by_the_policies_for_a_break_of_lattices() {
     for policy in ["hqc", "lattice-free"] {
         let sandbox = Sandbox::new();

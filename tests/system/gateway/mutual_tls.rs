@@ -26,7 +26,7 @@ fn issue(sandbox: &Sandbox, name: &str, kind: KeyKind, flags: &str) -> String {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn serve_admits_clients_by_dns_or_uri_name() {
     for kind in KINDS {
         let sandbox = Sandbox::new();
@@ -60,7 +60,7 @@ fn serve_admits_clients_by_dns_or_uri_name() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn serve_refuses_clients_without_a_sound_certificate() {
     for kind in KINDS {
         let (sandbox, service) = (Sandbox::new(), backend::Manual::new());
@@ -89,7 +89,7 @@ fn serve_refuses_clients_without_a_sound_certificate() {
 /// An ML-DSA-87 client is still writing when its chain is refused. Closing then would reset the
 /// connection, and the client would see a broken pipe and not the alert.
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_client_refused_in_the_middle_of_its_flight_hears_why() {
     let sandbox = Sandbox::new();
     make_authority(&sandbox, ML_DSA_87);
@@ -103,7 +103,7 @@ fn a_client_refused_in_the_middle_of_its_flight_hears_why() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn connect_proves_itself_to_a_server_that_asks() {
     for kind in KINDS {
         let sandbox = Sandbox::new();
@@ -137,7 +137,7 @@ fn connect_proves_itself_to_a_server_that_asks() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn connect_refuses_servers_without_a_sound_certificate() {
     for kind in KINDS {
         let sandbox = Sandbox::new();

@@ -46,7 +46,7 @@ fn without_privileges(sandbox: &Sandbox, arguments: &str) -> std::process::Comma
 }
 
 #[test]
-#[ignore = "needs root; run scripts/system-tests"]
+#[ignore = "needs root; run scripts/ci/system-tests"]
 fn mutual_tls_under_an_slh_dsa_root_takes_two_more_round_trips_only_without_the_window() {
     assert_eq!(
         columns(
@@ -62,7 +62,7 @@ fn mutual_tls_under_an_slh_dsa_root_takes_two_more_round_trips_only_without_the_
 }
 
 #[test]
-#[ignore = "needs root; run scripts/system-tests"]
+#[ignore = "needs root; run scripts/ci/system-tests"]
 fn the_window_goes_by_the_paths_own_segment_size_and_the_groups_share() {
     let arguments = "--path delay=75ms,mtu=900 --group X25519HQC3 --chain ml-dsa --window auto --count 5 --rate 5";
     // HQC's share in the hello needs no second flight either.
@@ -73,7 +73,7 @@ fn the_window_goes_by_the_paths_own_segment_size_and_the_groups_share() {
 }
 
 #[test]
-#[ignore = "needs root; run scripts/system-tests"]
+#[ignore = "needs root; run scripts/ci/system-tests"]
 fn at_one_percent_loss_every_handshake_completes() {
     let arguments =
         "--path edge --chain slh-dsa-root --window auto --count 2000 --rate 150 --timeout 1m";
@@ -83,7 +83,7 @@ fn at_one_percent_loss_every_handshake_completes() {
 }
 
 #[test]
-#[ignore = "needs root; run scripts/system-tests"]
+#[ignore = "needs root; run scripts/ci/system-tests"]
 fn the_clamp_cures_a_path_that_silently_drops_large_packets() {
     let arguments = "--path lan,drop-over=1300 --chain ml-dsa --window off --count 3";
     let completed = |more: &str| columns(&format!("{arguments} {more}"), ["completed"]);
@@ -94,7 +94,7 @@ fn the_clamp_cures_a_path_that_silently_drops_large_packets() {
 }
 
 #[test]
-#[ignore = "needs root; run scripts/system-tests"]
+#[ignore = "needs root; run scripts/ci/system-tests"]
 fn the_cgroup_goes_at_exit_and_a_killed_gateways_at_the_next_start() {
     let sandbox = Sandbox::new();
     let mut killed = sandbox.serve("--initial-window auto");
@@ -107,7 +107,7 @@ fn the_cgroup_goes_at_exit_and_a_killed_gateways_at_the_next_start() {
 }
 
 #[test]
-#[ignore = "needs root; run scripts/system-tests"]
+#[ignore = "needs root; run scripts/ci/system-tests"]
 fn a_killed_benchmark_leaves_no_process_or_cgroup() {
     let sandbox = Sandbox::new();
     let mut bench = Gateway::spawn(
@@ -137,7 +137,7 @@ fn a_killed_benchmark_leaves_no_process_or_cgroup() {
 }
 
 #[test]
-#[ignore = "needs root; run scripts/system-tests"]
+#[ignore = "needs root; run scripts/ci/system-tests"]
 fn without_privileges_the_gateway_goes_on_and_the_benchmark_names_them() {
     let sandbox = Sandbox::new();
     result_of(&sandbox, "ca init --dir ca");
@@ -160,7 +160,7 @@ fn without_privileges_the_gateway_goes_on_and_the_benchmark_names_them() {
 }
 
 #[test]
-#[ignore = "needs root; run scripts/system-tests"]
+#[ignore = "needs root; run scripts/ci/system-tests"]
 fn a_congestion_control_that_the_kernel_lacks_is_refused() {
     let arguments = "bench paths --path lan --chain classical --count 1 --congestion-control none";
     fails(&Sandbox::new(), arguments, &["can't use \"none\"", "tcp_allowed_congestion_control"]);

@@ -36,7 +36,7 @@ fn connect_straight_to(sandbox: &Sandbox, database: &Postgres, policy: &str) -> 
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn psql_logs_in_and_reads_through_connect_and_serve() {
     let (sandbox, mut database) = (Sandbox::new(), Postgres::start("off"));
     let (serve, tunnel) = both_ends(&sandbox, &database);
@@ -75,7 +75,7 @@ fn cancel_line(gateway: &Gateway) -> Value {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_cancel_request_passes_through_connect_and_serve() {
     let (sandbox, database) = (Sandbox::new(), Postgres::start("off"));
     let (serve, tunnel) = both_ends(&sandbox, &database);
@@ -84,7 +84,7 @@ fn a_cancel_request_passes_through_connect_and_serve() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn psql_and_jdbc_cancel_in_cleartext_through_serve() {
     let (sandbox, database) = (Sandbox::new(), Postgres::start("off"));
     let serve = serve(&sandbox, &database, "compatible");
@@ -104,7 +104,7 @@ fn psql_and_jdbc_cancel_in_cleartext_through_serve() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_cancel_request_finds_its_server_among_routes_and_after_a_failover() {
     let sandbox = Sandbox::new();
     let [mut first, second] = [(); 2].map(|()| Postgres::start("off"));
@@ -134,7 +134,7 @@ fn a_cancel_request_finds_its_server_among_routes_and_after_a_failover() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_server_that_trusts_loopback_admits_only_clients_with_a_certificate() {
     let (sandbox, mut database) = (sandbox_with_ca(QUICK_ROOT), Postgres::start("on"));
     let rules = query(&sandbox, database.address, "", "show hba_file").output;
@@ -168,7 +168,7 @@ fn a_server_that_trusts_loopback_admits_only_clients_with_a_certificate() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn psql_verifies_serve_directly_and_is_told_when_it_needs_tls() {
     let (sandbox, database) = (Sandbox::new(), Postgres::start("off"));
     let serve = serve(&sandbox, &database, "compatible");
@@ -185,7 +185,7 @@ fn psql_verifies_serve_directly_and_is_told_when_it_needs_tls() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn connect_reaches_a_classical_postgres_only_under_compatible() {
     let (sandbox, database) = (Sandbox::new(), Postgres::start("on"));
     let encryption = "select version from pg_stat_ssl where pid = pg_backend_pid()";
@@ -202,7 +202,7 @@ fn connect_reaches_a_classical_postgres_only_under_compatible() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn connect_never_falls_back_to_a_postgres_without_tls() {
     let (sandbox, database) = (Sandbox::new(), Postgres::start("off"));
     query(&sandbox, database.address, "", WHO_AM_I).assert_success().assert_says(LOGGED_IN);
@@ -212,7 +212,7 @@ fn connect_never_falls_back_to_a_postgres_without_tls() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn an_open_transaction_on_a_link_outlives_a_move_to_hqc_and_a_renewal() {
     let fleet = Fleet::with(Sandbox::new(), "--certificate-lifetime 12s");
     let (sandbox, database) = (&fleet.sandbox, Postgres::start("off"));

@@ -5,7 +5,7 @@ use crate::support::ca::{QUICK_ROOT, presenting, sandbox_with_ca};
 use crate::support::hosts::with_hosts;
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn another_host_reaches_redis_only_if_the_listener_admits_it() {
     with_hosts(|app, db| {
         let sandbox = sandbox_with_ca(QUICK_ROOT);

@@ -12,7 +12,7 @@ const FULL: &str = "New, TLSv1.3";
 const RESUMED: &str = "Reused, TLSv1.3";
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_ticket_resumes_with_a_fresh_key_exchange_until_a_reload() {
     let sandbox = Sandbox::new();
     let chain = Chain::uniform(&sandbox, ML_DSA_65);
@@ -36,7 +36,7 @@ fn a_ticket_resumes_with_a_fresh_key_exchange_until_a_reload() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_resumed_client_keeps_its_identity() {
     let sandbox = Sandbox::new();
     let chain =
@@ -55,7 +55,7 @@ fn a_resumed_client_keeps_its_identity() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn no_resumption_gives_no_ticket() {
     let sandbox = Sandbox::new();
     for (flag, gives_ticket) in [("--no-resumption", false), ("", true)] {
@@ -67,7 +67,7 @@ fn no_resumption_gives_no_ticket() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn early_data_is_neither_invited_nor_relayed() {
     let sandbox = Sandbox::new();
     let chain = Chain::uniform(&sandbox, ML_DSA_65);
@@ -100,7 +100,7 @@ fn early_data_is_neither_invited_nor_relayed() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn data_flows_across_key_updates() {
     let sandbox = Sandbox::new();
     let serve = sandbox.serve(&format!("--to {}", backend::echo()));

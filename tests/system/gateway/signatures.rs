@@ -64,7 +64,7 @@ fn forbids(link: KeyKind, policy: &str) -> String {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn serve_presents_only_chains_that_its_policy_permits_throughout() {
     let (sandbox, echo) = (Sandbox::new(), backend::echo());
     for case in Case::all(&sandbox) {
@@ -88,7 +88,7 @@ fn serve_presents_only_chains_that_its_policy_permits_throughout() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn serve_admits_only_client_chains_that_its_policy_permits_throughout() {
     let (sandbox, echo) = (Sandbox::new(), backend::echo());
     let cases = Case::all(&sandbox);
@@ -118,7 +118,7 @@ fn serve_admits_only_client_chains_that_its_policy_permits_throughout() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn connect_accepts_only_server_chains_that_its_policy_permits_throughout() {
     let sandbox = Sandbox::new();
     for case in Case::all(&sandbox) {
@@ -150,7 +150,7 @@ fn connect_accepts_only_server_chains_that_its_policy_permits_throughout() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn the_automatic_certificate_is_post_quantum_whenever_the_client_can_verify_it() {
     let (sandbox, echo) = (Sandbox::new(), backend::echo());
     let offers: [&[KeyKind]; 3] = [&[P256, ML_DSA_65, ML_DSA_87], &[P256, ML_DSA_65], &[P256]];

@@ -30,7 +30,7 @@ const TLS12_SUITES: [(&str, Option<&str>); 5] = [
 ];
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn compatible_serves_tls12_with_aead_suites_only() {
     let sandbox = Sandbox::new();
     let serve = sandbox.serve(&format!("--to {} --policy compatible", backend::echo()));
@@ -49,7 +49,7 @@ fn compatible_serves_tls12_with_aead_suites_only() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn compatible_connects_over_tls12_with_aead_suites_only() {
     let sandbox = Sandbox::new();
     let chain = Chain::uniform(&sandbox, P256);
@@ -71,7 +71,7 @@ fn compatible_connects_over_tls12_with_aead_suites_only() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn only_compatible_serves_tls12() {
     let (sandbox, echo) = (Sandbox::new(), backend::echo());
     for policy in TLS13_ONLY_POLICIES {
@@ -85,7 +85,7 @@ fn only_compatible_serves_tls12() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn even_compatible_refuses_tls11_with_the_alert_for_an_old_version() {
     let sandbox = Sandbox::new();
     let serve = sandbox.serve(&format!("--to {} --policy compatible", backend::echo()));
@@ -96,7 +96,7 @@ fn even_compatible_refuses_tls11_with_the_alert_for_an_old_version() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn connect_refuses_versions_below_its_policy() {
     let sandbox = Sandbox::new();
     let chain = Chain::uniform(&sandbox, P256);
@@ -114,7 +114,7 @@ fn connect_refuses_versions_below_its_policy() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn serve_takes_the_first_suite_of_the_clients_that_its_policy_has() {
     let (sandbox, echo) = (Sandbox::new(), backend::echo());
     // What the client lists, what most policies choose, and what cnsa2 chooses.
@@ -144,7 +144,7 @@ fn serve_takes_the_first_suite_of_the_clients_that_its_policy_has() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn connect_offers_only_the_suites_of_its_policy() {
     let sandbox = Sandbox::new();
     let chain = Chain::uniform(&sandbox, ML_DSA_87);
@@ -170,7 +170,7 @@ fn connect_offers_only_the_suites_of_its_policy() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_server_that_asks_to_renegotiate_isnt_left_waiting() {
     let sandbox = Sandbox::new();
     let chain = Chain::uniform(&sandbox, P256);

@@ -92,7 +92,7 @@ fn listener() -> HttpListener {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn openssl_earns_a_token_with_each_kind_of_key() {
     let listener = listener();
     for (kind, signing, authentication) in [
@@ -127,7 +127,7 @@ fn openssl_earns_a_token_with_each_kind_of_key() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_proof_is_good_once() {
     let listener = listener();
     enrol(&listener, ML_DSA_65);
@@ -138,7 +138,7 @@ fn a_proof_is_good_once() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_proof_made_for_another_connection_is_refused() {
     let listener = listener();
     enrol(&listener, ML_DSA_65);

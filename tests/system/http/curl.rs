@@ -55,7 +55,7 @@ fn make_large_file(listener: &HttpListener) -> String {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn the_service_learns_who_called_by_certificate_or_token() {
     let listener = strict_listener("");
     let forged = "--header X-Qshield-Roles:admin --header X-Qshield-Tenant:globex";
@@ -83,7 +83,7 @@ fn the_service_learns_who_called_by_certificate_or_token() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_token_that_curl_fetches_over_mutual_tls_works() {
     let listener = strict_listener(QUICK_ROOT);
     for (version, flag) in VERSIONS {
@@ -97,7 +97,7 @@ fn a_token_that_curl_fetches_over_mutual_tls_works() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_large_upload_arrives_whole_with_or_without_a_length() {
     let listener = strict_listener(QUICK_ROOT);
     let hash = make_large_file(&listener);
@@ -119,7 +119,7 @@ fn a_large_upload_arrives_whole_with_or_without_a_length() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_large_download_arrives_whole() {
     let listener = strict_listener(QUICK_ROOT);
     let (hash, path) = (make_large_file(&listener), "/v1/acme/download");
@@ -132,7 +132,7 @@ fn a_large_download_arrives_whole() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn expect_100_continue_is_answered_only_if_the_request_is_allowed() {
     let listener = strict_listener(QUICK_ROOT);
     let hash = make_large_file(&listener);
@@ -151,7 +151,7 @@ fn expect_100_continue_is_answered_only_if_the_request_is_allowed() {
 
 /// Closing on a client that is still sending resets the connection, which can lose the answer.
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_refusal_during_a_large_upload_is_still_read() {
     let listener = strict_listener(QUICK_ROOT);
     make_large_file(&listener);
@@ -169,7 +169,7 @@ fn a_refusal_during_a_large_upload_is_still_read() {
 
 /// The service's close fails the gateway's next write, with the answer already there to be read.
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_services_own_refusal_during_a_large_upload_is_passed_on() {
     let listener = strict_listener(QUICK_ROOT);
     make_large_file(&listener);
@@ -189,7 +189,7 @@ fn debian_curl(listener: &HttpListener, path: &str, flags: &str) -> Report {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn an_old_curl_gets_in_only_by_a_legacy_rule_and_is_logged_as_a_downgrade() {
     let open = "/v1/acme/status";
     let listener = HttpListener::start("web_service.py", CLASSICAL, "compatible", Some(open));
@@ -208,7 +208,7 @@ fn an_old_curl_gets_in_only_by_a_legacy_rule_and_is_logged_as_a_downgrade() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_legacy_rule_does_not_let_an_old_curl_past_the_default_policy() {
     let open = "/v1/acme/status";
     let listener = HttpListener::start("web_service.py", CLASSICAL, "hybrid", Some(open));

@@ -30,7 +30,7 @@ fn call_directly(listener: &HttpListener, flags: &str) -> Value {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_client_calls_directly_with_an_ml_dsa_certificate_or_a_token() {
     let listener = strict_listener(QUICK_ROOT);
     let clients =
@@ -47,7 +47,7 @@ fn a_client_calls_directly_with_an_ml_dsa_certificate_or_a_token() {
 
 /// Its TLS knows ML-DSA and not SLH-DSA.
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn under_the_default_root_a_client_trusts_the_issuing_ca() {
     let listener = strict_listener("");
     let flags = format!("--ca ca/issuing/1.crt {}", presenting("client"));
@@ -55,7 +55,7 @@ fn under_the_default_root_a_client_trusts_the_issuing_ca() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_cleartext_client_calls_through_connect() {
     let listener = strict_listener(QUICK_ROOT);
     let tunnel = listener.tunnel(&format!("--alpn h2 {}", presenting("client")));
@@ -63,7 +63,7 @@ fn a_cleartext_client_calls_through_connect() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn every_kind_of_call_without_a_token_is_unauthenticated() {
     let seen = call_directly(&strict_listener(QUICK_ROOT), "--ca ca/root.crt");
     let code = "UNAUTHENTICATED";

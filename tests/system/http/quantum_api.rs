@@ -41,7 +41,7 @@ impl Drop for Group {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn the_readme_prints_what_it_shows() {
     let sandbox = Sandbox::new();
     let readme = std::fs::read_to_string(Path::new(EXAMPLE).join("README.md")).unwrap();
@@ -109,7 +109,7 @@ impl JobApi {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn the_service_counts_a_gate_on_a_register_once_for_each_qubit() {
     let circuit = "// a comment; with a semicolon\nOPENQASM 2.0; qreg a[3]; qreg b[3]; creg c[3];\n\
                    h a; cx a, b; cx a[0], b; u3(pi/2, -0.5, (1+2)^2) b[1]; barrier a, b; measure b -> c;";
@@ -119,7 +119,7 @@ fn the_service_counts_a_gate_on_a_register_once_for_each_qubit() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn the_service_says_what_is_wrong_with_a_circuit() {
     let api = JobApi::start();
     for (statement, cause) in [
@@ -144,7 +144,7 @@ fn the_service_says_what_is_wrong_with_a_circuit() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn the_service_keeps_a_bounded_queue_for_each_tenant() {
     let (api, circuit) = (JobApi::start(), "OPENQASM 2.0; qreg q[1];");
     for _ in 0..100 {

@@ -19,7 +19,7 @@ fn whole_conversation() -> Value {
 
 /// Python's TLS is the system's OpenSSL, which may know nothing post-quantum.
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_client_converses_directly_as_a_legacy_client() {
     let listener = HttpListener::start(PEER, CLASSICAL, "compatible", Some(EVENTS));
     let visit = |path: &str| {
@@ -36,7 +36,7 @@ fn a_client_converses_directly_as_a_legacy_client() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_client_converses_through_connect_with_a_token() {
     let listener = HttpListener::start(PEER, QUICK_ROOT, "post-quantum", None);
     let (tunnel, token) = (listener.tunnel(""), format!("--token {}", listener.token()));

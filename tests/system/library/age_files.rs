@@ -28,7 +28,7 @@ fn assert_came_back(sandbox: &Sandbox) {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn each_reads_the_others_keys_and_files() {
     let sandbox = Sandbox::new();
     ours(&sandbox, "key generate --algorithm age --out ours.key");
@@ -49,7 +49,7 @@ fn each_reads_the_others_keys_and_files() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn its_classical_files_are_rewrapped_and_it_reads_them_with_the_new_key_alone() {
     let sandbox = Sandbox::new();
     go(&sandbox, "age-keygen", "-o old.key");

@@ -26,7 +26,7 @@ fn exchange_keys(algorithm: &str) -> Sandbox {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn each_recovers_the_others_ml_kem_secrets() {
     for algorithm in ["ML-KEM-512", "ML-KEM-768", "ML-KEM-1024"] {
         let sandbox = exchange_keys(algorithm);
@@ -54,7 +54,7 @@ fn each_recovers_the_others_ml_kem_secrets() {
 
 /// The small sets of SLH-DSA take seconds to sign, so one stands for them. The CA's tests use all.
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn each_signs_with_the_others_key_and_verifies_the_others_signature() {
     let quick = slh_dsa_sets().filter(|set| set.ends_with('f') || set.ends_with("SHA2-128s"));
     for algorithm in quick.chain([44, 65, 87].map(|level| format!("ML-DSA-{level}"))) {
@@ -73,7 +73,7 @@ fn each_signs_with_the_others_key_and_verifies_the_others_signature() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn each_opens_the_others_encrypted_keys_and_an_old_scheme_is_named() {
     let sandbox = exchange_keys("ML-KEM-768");
     sandbox.write("phrase", "a long walk home\n");
@@ -102,7 +102,7 @@ fn each_opens_the_others_encrypted_keys_and_an_old_scheme_is_named() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn its_classical_keys_join_a_keyring_and_come_out_the_same() {
     for recipe in ["RSA", "X25519", "ED25519", "EC -pkeyopt ec_paramgen_curve:P-384"] {
         let sandbox = Sandbox::new();

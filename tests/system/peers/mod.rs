@@ -15,7 +15,7 @@ pub use process::{Process, Report};
 /// Holds an OpenSSL and a curl that know post-quantum algorithms.
 pub fn bin_folder() -> PathBuf {
     let peers = std::env::var_os("QSHIELD_PEERS");
-    PathBuf::from(peers.expect("QSHIELD_PEERS isn't set; run scripts/system-tests")).join("bin")
+    PathBuf::from(peers.expect("QSHIELD_PEERS isn't set; run scripts/ci/system-tests")).join("bin")
 }
 
 pub fn running_as_root() -> bool {

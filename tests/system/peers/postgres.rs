@@ -173,5 +173,5 @@ fn program(name: &str) -> PathBuf {
     let versions = std::fs::read_dir("/usr/lib/postgresql").into_iter().flatten();
     let folders = versions.map(|version| version.unwrap().path().join("bin"));
     let newest = folders.filter(|folder| folder.join("initdb").exists()).max();
-    newest.expect("PostgreSQL isn't installed; run scripts/system-tests").join(name)
+    newest.expect("PostgreSQL isn't installed; run scripts/ci/system-tests").join(name)
 }

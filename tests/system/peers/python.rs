@@ -1,4 +1,4 @@
-//! The Python programs beside this file, run with the libraries that `scripts/install-peers` pins.
+//! The Python programs beside this file, run with the libraries that `scripts/ci/install-peers` pins.
 
 use std::net::SocketAddr;
 use std::process::Command;

@@ -17,7 +17,7 @@ fn assert_openssl_matches(sandbox: &Sandbox, key_flags: &str, certificate: &str)
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn openssl_reads_each_kind_of_key_that_we_issue() {
     let sandbox = sandbox_with_ca(QUICK_ROOT);
     let others = [ML_DSA_44, ML_DSA_65, ML_DSA_87, P256, P384, P521, ED25519];
@@ -28,7 +28,7 @@ fn openssl_reads_each_kind_of_key_that_we_issue() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn inspect_finds_the_public_key_in_each_kind_of_key_that_openssl_makes() {
     let sandbox = Sandbox::new();
     let others = [ML_DSA_44, ML_DSA_65, ML_DSA_87, P256, P384, P521, ED25519, RSA];
@@ -46,7 +46,7 @@ fn inspect_finds_the_public_key_in_each_kind_of_key_that_openssl_makes() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn openssl_opens_the_protected_root_key_only_with_its_passphrase() {
     let sandbox = Sandbox::new();
     sandbox.write("passphrase", "a long walk home\n");
@@ -62,7 +62,7 @@ fn openssl_opens_the_protected_root_key_only_with_its_passphrase() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_roll_takes_a_root_key_that_openssl_encrypted_again() {
     let sandbox = Sandbox::new();
     sandbox.write("old", "a long walk home\n");

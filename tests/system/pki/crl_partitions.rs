@@ -35,7 +35,7 @@ fn partition(criticality: &str, point: &str) -> String {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn each_partition_speaks_for_its_own_certificates_and_replaces_no_other() {
     for criticality in ["", "critical, "] {
         let sandbox = sandbox_for_openssl_ca(OPENSSL_CA);
@@ -71,7 +71,7 @@ fn each_partition_speaks_for_its_own_certificates_and_replaces_no_other() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn cert_verify_and_openssl_agree_on_what_a_crl_covers() {
     let sandbox = sandbox_for_openssl_ca(OPENSSL_CA);
     issue_in(&sandbox, "leaf", Some("1"));
@@ -99,7 +99,7 @@ fn cert_verify_and_openssl_agree_on_what_a_crl_covers() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_crl_whose_silence_proves_nothing_is_refused_even_if_not_marked_critical() {
     let sandbox = sandbox_for_openssl_ca(OPENSSL_CA);
     issue_in(&sandbox, "leaf", None);
@@ -115,7 +115,7 @@ fn a_crl_whose_silence_proves_nothing_is_refused_even_if_not_marked_critical() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_later_crl_can_lift_a_hold_but_not_a_revocation() {
     let sandbox = sandbox_for_openssl_ca(OPENSSL_CA);
     ["held", "stolen"].iter().for_each(|name| issue_in(&sandbox, name, Some("1")));

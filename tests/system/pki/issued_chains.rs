@@ -57,7 +57,7 @@ fn assert_mutual_tls_both_ways(sandbox: &Sandbox, policy: &str, group: &str, lea
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn the_default_chain_verifies_and_completes_mutual_tls() {
     let sandbox = sandbox_with_ca("");
     let root = openssl::run(&sandbox, "x509 -in ca/root.crt -noout -text");
@@ -67,7 +67,7 @@ fn the_default_chain_verifies_and_completes_mutual_tls() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn the_ml_dsa_87_chain_verifies_and_completes_mutual_tls_under_cnsa2() {
     let sandbox = sandbox_with_ca(CNSA2);
     assert_each_leaf_verifies_for_its_own_end(&sandbox);
@@ -75,7 +75,7 @@ fn the_ml_dsa_87_chain_verifies_and_completes_mutual_tls_under_cnsa2() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_chain_under_each_fast_slh_dsa_set_verifies() {
     // The small sets sign for a minute in all. They have the public vectors, and `their_chains`.
     for set in slh_dsa_sets().filter(|set| set.ends_with('f')) {
@@ -87,7 +87,7 @@ fn a_chain_under_each_fast_slh_dsa_set_verifies() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn the_crls_follow_a_revocation_a_roll_and_the_old_issuers_revocation() {
     let sandbox = sandbox_with_ca("");
     let assert_revoked = |name: &str| {

@@ -36,7 +36,7 @@ fn assert_serves(sandbox: &Sandbox, files: &str, kind: KeyKind, root: &str) -> R
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn ml_dsa_keys_serve_as_seed_expanded_or_both() {
     let sandbox = sandbox_with_root();
     for kind in [ML_DSA_44, ML_DSA_65, ML_DSA_87] {
@@ -52,7 +52,7 @@ fn ml_dsa_keys_serve_as_seed_expanded_or_both() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn rsa_keys_serve_as_pkcs1_or_pkcs8_in_both_versions() {
     let sandbox = sandbox_with_root();
     make_leaf(&sandbox, RSA.recipe);
@@ -82,7 +82,7 @@ fn rsa_keys_serve_as_pkcs1_or_pkcs8_in_both_versions() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn ecdsa_keys_serve_as_sec1_or_pkcs8() {
     let sandbox = sandbox_with_root();
     for (kind, curve) in [(P256, "prime256v1"), (P384, "secp384r1"), (P521, "secp521r1")] {
@@ -98,7 +98,7 @@ fn ecdsa_keys_serve_as_sec1_or_pkcs8() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn every_kind_of_key_serves_as_pem_or_der() {
     let sandbox = sandbox_with_root();
     for kind in [ML_DSA_65, P256, ED25519, RSA] {
@@ -113,7 +113,7 @@ fn every_kind_of_key_serves_as_pem_or_der() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn however_the_pem_is_laid_out_the_chain_goes_leaf_first_without_its_root() {
     let sandbox = Sandbox::new();
     let chain = Chain::new(&sandbox, "leaf", [ML_DSA_65; 3], FOR_LOCALHOST);
@@ -143,7 +143,7 @@ fn however_the_pem_is_laid_out_the_chain_goes_leaf_first_without_its_root() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn an_encrypted_key_is_named_at_start() {
     let sandbox = sandbox_with_root();
     make_leaf(&sandbox, P256.recipe);
@@ -156,7 +156,7 @@ fn an_encrypted_key_is_named_at_start() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_weak_or_unsupported_key_is_named_at_start() {
     let sandbox = sandbox_with_root();
     for recipe in ["RSA -pkeyopt bits:2047", "ED448", "EC -pkeyopt group:secp256k1"] {
@@ -166,7 +166,7 @@ fn a_weak_or_unsupported_key_is_named_at_start() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_chain_serves_up_to_what_tls_carries_and_is_named_at_start_beyond() {
     let sandbox = Sandbox::new();
     certificates::root(&sandbox, "ca0", ML_DSA_87);

@@ -6,7 +6,7 @@ use crate::peers::openssl::{self, TRUST_LOCAL_CA, Visit};
 use crate::support::{Sandbox, backend};
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn certificates_as_served_pass_strict_verification_for_their_names_alone() {
     let (sandbox, echo) = (Sandbox::new(), backend::echo());
     for (policy, kind) in [("hybrid", ML_DSA_65), ("hybrid", P256), ("cnsa2", ML_DSA_87)] {

@@ -51,7 +51,7 @@ fn sandbox_with_root() -> Sandbox {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_chain_under_each_slh_dsa_set_verifies_until_a_bit_is_flipped() {
     let sandbox = sandbox_with_root();
     for set in slh_dsa_sets() {
@@ -72,7 +72,7 @@ fn a_chain_under_each_slh_dsa_set_verifies_until_a_bit_is_flipped() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_chain_under_slh_dsa_authorities_passes_serve_and_connect() {
     let sandbox = Sandbox::new();
     let chain = Chain::new(&sandbox, "peer", [ML_DSA_65, SLH_DSA, SLH_DSA], FOR_LOCALHOST);
@@ -93,7 +93,7 @@ fn a_chain_under_slh_dsa_authorities_passes_serve_and_connect() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_gateway_enforces_a_crl_from_openssl_ca_on_live_and_new_connections() {
     let sandbox = sandbox_for_openssl_ca(OPENSSL_CA);
     let publish = |form: &str| {
@@ -128,7 +128,7 @@ fn a_gateway_enforces_a_crl_from_openssl_ca_on_live_and_new_connections() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_name_outside_an_intermediates_constraints_fails() {
     let sandbox = sandbox_with_root();
     let constraints =
@@ -153,7 +153,7 @@ fn a_name_outside_an_intermediates_constraints_fails() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn an_expired_intermediate_is_named() {
     let sandbox = sandbox_with_root();
     let long_ago = "-not_before 20200101000000Z -not_after 20200201000000Z";
@@ -165,7 +165,7 @@ fn an_expired_intermediate_is_named() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_leaf_that_another_leaf_signed_is_refused() {
     let sandbox = sandbox_with_root();
     let serve = sandbox.serve(&format!("--to {} --client-ca root.crt", backend::echo()));
@@ -188,7 +188,7 @@ fn a_leaf_that_another_leaf_signed_is_refused() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_ca_certificate_doesnt_slip_past_name_constraints() {
     let sandbox = sandbox_with_root();
     let constraints = "nameConstraints=critical,permitted;DNS:acme.example";
@@ -204,7 +204,7 @@ fn a_ca_certificate_doesnt_slip_past_name_constraints() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn an_extension_named_by_a_uuid_is_passed_over_unless_it_is_critical() {
     let sandbox = sandbox_with_root();
     let extension = format!("{FOR_LOCALHOST} -addext 2.25.329800735698586629295641978511506172918");
@@ -215,7 +215,7 @@ fn an_extension_named_by_a_uuid_is_passed_over_unless_it_is_critical() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_version_1_crl_revokes_too() {
     let sandbox = sandbox_for_openssl_ca(&OPENSSL_CA.replace("crlnumber = crlnumber", ""));
     issue(&sandbox, "stolen", "root", FOR_LOCALHOST);
@@ -230,7 +230,7 @@ fn a_version_1_crl_revokes_too() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_leaf_that_may_not_sign_and_a_ca_for_the_other_end_are_refused() {
     let sandbox = sandbox_with_root();
     issue(

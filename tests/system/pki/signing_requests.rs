@@ -56,7 +56,7 @@ fn request(sandbox: &Sandbox, name: &str, form: &str) {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn each_kind_of_request_gets_a_certificate_that_works_in_a_handshake() {
     let sandbox = sandbox_with_ca(QUICK_ROOT);
     let (echo, server) = (backend::echo(), presenting("server"));
@@ -96,7 +96,7 @@ fn each_kind_of_request_gets_a_certificate_that_works_in_a_handshake() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_request_gets_no_role_tenant_usage_or_authority_that_it_asks_for() {
     let sandbox = sandbox_with_ca(QUICK_ROOT);
     sandbox.write("greedy.cnf", GREEDY);
@@ -138,7 +138,7 @@ fn a_request_gets_no_role_tenant_usage_or_authority_that_it_asks_for() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_request_with_a_flipped_signature_bit_is_refused() {
     let sandbox = sandbox_with_ca(QUICK_ROOT);
     let issued = result_of(&sandbox, "ca list --dir ca");
@@ -158,7 +158,7 @@ fn a_request_with_a_flipped_signature_bit_is_refused() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_request_for_a_1024_bit_rsa_key_is_refused() {
     let sandbox = sandbox_with_ca(QUICK_ROOT);
     certificates::key(&sandbox, "weak", "RSA -pkeyopt bits:1024");

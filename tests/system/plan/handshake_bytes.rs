@@ -41,7 +41,7 @@ fn bench(sandbox: &Sandbox, server: &openssl::Server) -> Vec<Value> {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn the_published_differences_are_reproduced_within_two_percent() {
     let (sandbox, mut pairs) = (Sandbox::new(), Vec::new());
     for (column, key) in ["rsa:2048", "ML-DSA-44"].into_iter().enumerate() {
@@ -63,7 +63,7 @@ fn the_published_differences_are_reproduced_within_two_percent() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn tshark_counts_the_same_bytes_each_way() {
     in_own_network("", || {
         let sandbox = Sandbox::new();

@@ -18,7 +18,7 @@ fn predicted(suite: &str, tcp: &str) -> Value {
 }
 
 #[test]
-#[ignore = "needs root; run scripts/system-tests"]
+#[ignore = "needs root; run scripts/ci/system-tests"]
 fn round_trips_are_predicted_exactly() {
     for (group, chain, mutual, mtu, control) in [
         ("X25519MLKEM768", "ML-DSA-44/ML-DSA-44/ML-DSA-44", false, 1500, None),
@@ -52,7 +52,7 @@ fn round_trips_are_predicted_exactly() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn the_bytes_of_a_login_are_within_three_percent_of_opensshs() {
     let sandbox = Sandbox::new();
     openssh::make_key(&sandbox, "user");

@@ -30,7 +30,7 @@ fn both(seed: &[u8], expanded: &[u8]) -> Vec<u8> {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn ml_kem_seeds_give_their_keys() {
     let cases = cases("ML-KEM-keyGen-FIPS203");
     assert_eq!(cases.len(), 12);
@@ -46,7 +46,7 @@ fn ml_kem_seeds_give_their_keys() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn ml_kem_ciphertexts_give_their_secrets_and_changed_ones_their_rejection_values() {
     let cases = cases("ML-KEM-encapDecap-FIPS203");
     assert_eq!(cases.len(), 30);
@@ -61,7 +61,7 @@ fn ml_kem_ciphertexts_give_their_secrets_and_changed_ones_their_rejection_values
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn ml_dsa_seeds_give_their_keys() {
     let cases = cases("ML-DSA-keyGen-FIPS204");
     assert_eq!(cases.len(), 12);
@@ -75,7 +75,7 @@ fn ml_dsa_seeds_give_their_keys() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn ml_dsa_signatures_get_their_verdicts() {
     let mut cases = cases("ML-DSA-sigVer-FIPS204");
     cases.retain(|(_, case)| case["signatureInterface"] == "external");
@@ -92,7 +92,7 @@ fn ml_dsa_signatures_get_their_verdicts() {
 
 /// Reading a key computes its root again from its seeds.
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn slh_dsa_seeds_give_their_keys() {
     let cases = cases("SLH-DSA-keyGen-FIPS205");
     assert_eq!(cases.len(), 36);

@@ -18,7 +18,7 @@ fn inflated(bytes: &[u8]) -> Vec<u8> {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn each_file_gets_its_verdict() {
     let files = data::files("age", "");
     assert_eq!(files.len(), 28);

@@ -20,7 +20,7 @@ fn read(sandbox: &Sandbox, file: &Path) -> Value {
 }
 
 #[test]
-#[ignore = "needs public vectors; run scripts/system-tests"]
+#[ignore = "needs public vectors; run scripts/ci/system-tests"]
 fn every_connection_is_read_as_tshark_reads_it() {
     let (sandbox, table) =
         (Sandbox::new(), std::fs::read_to_string(data::path("captures/expected.tsv")).unwrap());
@@ -69,7 +69,7 @@ fn every_connection_is_read_as_tshark_reads_it() {
 }
 
 #[test]
-#[ignore = "needs public vectors; run scripts/system-tests"]
+#[ignore = "needs public vectors; run scripts/ci/system-tests"]
 fn a_capture_that_is_cut_off_gives_what_came_before_and_an_unknown_finding() {
     let sandbox = Sandbox::new();
     for name in ["salrashid123-trace.pcap", "retina-quic_kyber.pcapng"] {
@@ -86,7 +86,7 @@ fn a_capture_that_is_cut_off_gives_what_came_before_and_an_unknown_finding() {
 }
 
 #[test]
-#[ignore = "needs public vectors; run scripts/system-tests"]
+#[ignore = "needs public vectors; run scripts/ci/system-tests"]
 fn cboms_are_valid_cyclonedx_whether_full_or_empty() {
     let sandbox = Sandbox::new();
     let server = sandbox.serve("--policy compatible");

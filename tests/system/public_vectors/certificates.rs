@@ -83,7 +83,7 @@ fn assert_verifies_until_a_bit_is_flipped(sandbox: &Sandbox, sample: &Sample, is
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn self_signed_certificates_verify_until_a_bit_is_flipped() {
     let (sandbox, mut samples) = (Sandbox::new(), self_signed());
     samples.retain(|sample| is_supported_signature(&sample.algorithm));
@@ -94,7 +94,7 @@ fn self_signed_certificates_verify_until_a_bit_is_flipped() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn ml_kem_certificates_verify_against_their_issuers_until_a_bit_is_flipped() {
     let (sandbox, samples) = (Sandbox::new(), issued());
     assert_eq!(samples.len(), 15);
@@ -105,7 +105,7 @@ fn ml_kem_certificates_verify_against_their_issuers_until_a_bit_is_flipped() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn an_unsupported_algorithm_is_named() {
     let (sandbox, mut samples) = (Sandbox::new(), self_signed());
     samples.retain(|sample| !is_supported_signature(&sample.algorithm));
@@ -118,7 +118,7 @@ fn an_unsupported_algorithm_is_named() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn inspect_reads_every_certificate() {
     let (sandbox, mut samples) = (Sandbox::new(), self_signed());
     samples.extend(issued().into_iter().map(|(sample, _)| sample));

@@ -13,7 +13,7 @@ fn supported(vectors: &CompositeVectors) -> Vec<(&str, &Value)> {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn signatures_verify_only_whole_and_with_their_own_context() {
     let vectors = CompositeVectors::load();
     let (message, context) = (decoded(&vectors.0["m"]), decoded(&vectors.0["ctx"]));
@@ -40,7 +40,7 @@ fn signatures_verify_only_whole_and_with_their_own_context() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn private_keys_give_their_public_keys_sign_and_encode_as_they_came() {
     let vectors = CompositeVectors::load();
     let (message, context) = (decoded(&vectors.0["m"]), decoded(&vectors.0["ctx"]));

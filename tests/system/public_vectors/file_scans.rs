@@ -31,7 +31,7 @@ fn assert_named(sandbox: &Sandbox, file: &Path, kind: &str, algorithm: &str) {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn every_key_and_certificate_is_named_rightly() {
     let (sandbox, mut count) = (Sandbox::new(), 0);
     let kind_of = |file: &Path| match data::name_of(file)
@@ -82,7 +82,7 @@ fn every_key_and_certificate_is_named_rightly() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn age_identities_are_named_rightly_and_raw_bytes_are_not_named() {
     let sandbox = Sandbox::new();
     for file in data::files("age", "") {
@@ -106,7 +106,7 @@ fn age_identities_are_named_rightly_and_raw_bytes_are_not_named() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn sarif_and_cboms_of_files_are_valid_whether_full_or_empty() {
     let sandbox = Sandbox::new();
     sandbox.write(

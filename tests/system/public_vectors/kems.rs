@@ -8,7 +8,7 @@ use qshield_crypto::{Encoding, Error, KemKey, KemPublicKey, Key};
 use super::data::{self, json, name_of, private_key, seed_field, unhex};
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn x_wing_seeds_give_their_keys_and_secrets() {
     let cases = json("xwing/test-vectors.json");
     assert_eq!(cases.as_array().unwrap().len(), 3);
@@ -33,7 +33,7 @@ fn x_wing_seeds_give_their_keys_and_secrets() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn hpke_secrets_match_and_first_messages_open_in_our_suites() {
     let (mut secrets, mut messages) = (0, 0);
     for case in json("hpke-pq/test-vectors.json").as_array().unwrap() {
@@ -65,7 +65,7 @@ fn hpke_secrets_match_and_first_messages_open_in_our_suites() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn the_rfcs_keys_give_their_public_keys_in_every_form_and_the_inconsistent_are_refused() {
     let (mut good, mut bad) = (0, 0);
     for file in
@@ -89,7 +89,7 @@ fn the_rfcs_keys_give_their_public_keys_in_every_form_and_the_inconsistent_are_r
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn the_providers_ml_kem_keys_decapsulate_their_ciphertexts() {
     let mut keys = data::providers_files("_priv.der");
     keys.retain(|file| name_of(file).to_lowercase().starts_with("ml-kem"));

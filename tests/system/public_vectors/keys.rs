@@ -39,7 +39,7 @@ fn assert_matches(certificate: &Path, key: &Path) {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn rfc9881_keys_match_their_certificates_in_every_form() {
     for set in ["ML-DSA-44", "ML-DSA-65", "ML-DSA-87"] {
         for form in ["seed", "expanded", "both"] {
@@ -55,7 +55,7 @@ fn rfc9881_keys_match_their_certificates_in_every_form() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn rfc9881_inconsistent_keys_are_refused_as_damaged() {
     for number in 1..=3 {
         let file = format!("bad-ML-DSA-44-{number}.priv");
@@ -68,14 +68,14 @@ fn rfc9881_inconsistent_keys_are_refused_as_damaged() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn the_rfc9909_key_matches_its_certificate() {
     let file = |ending| data::path(&format!("rfc9909-slh-dsa/id-slh-dsa-sha2-128s.{ending}"));
     assert_matches(&file("pem"), &file("priv"));
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn the_providers_signing_keys_match_their_certificates() {
     let mut keys = data::providers_files("_priv.der");
     keys.retain(|key| is_supported_signature(algorithm_of(key)));
@@ -86,7 +86,7 @@ fn the_providers_signing_keys_match_their_certificates() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn inspect_names_every_key_and_says_which_it_did_not_check() {
     let (sandbox, vectors) = (Sandbox::new(), CompositeVectors::load());
     let composite =
@@ -114,7 +114,7 @@ fn inspect_names_every_key_and_says_which_it_did_not_check() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn inspect_refuses_the_inconsistent_ml_dsa_keys() {
     let sandbox = Sandbox::new();
     for number in 1..=3 {

@@ -1,5 +1,5 @@
 //! Other implementations' signatures, certificates, keys and traffic, from the folder that
-//! `QSHIELD_TEST_DATA` names. `scripts/system-tests` says where they come from.
+//! `QSHIELD_TEST_DATA` names. `scripts/ci/system-tests` says where they come from.
 
 mod data;
 

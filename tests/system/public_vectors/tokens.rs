@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::data::{json, unhex};
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn keys_encode_as_they_came_and_signatures_verify() {
     for level in [44, 65, 87] {
         let case = json(&format!("jose/ML_DSA_{level}.jose.json"));

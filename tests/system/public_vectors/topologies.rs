@@ -11,7 +11,7 @@ fn length(list: &Value) -> usize {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn both_formats_give_the_same_plan_and_a_networks_own_demands_fit_it() {
     let (sandbox, files) = (Sandbox::new(), data::files("topologies", ".json"));
     assert_eq!(files.len(), 7);

@@ -62,7 +62,7 @@ fn local(gateway: &Gateway) -> SocketAddr {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn postgresql_passes_only_with_hostssl_and_either_way_is_reached_as_suggested() {
     let mut database = Postgres::start("on");
     for has_hostssl in [false, true] {
@@ -90,7 +90,7 @@ fn postgresql_passes_only_with_hostssl_and_either_way_is_reached_as_suggested() 
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn postgresql_that_takes_cleartext_only_from_its_own_user_doesnt_pass() {
     let (sandbox, mut database) = (Sandbox::new(), Postgres::start("on"));
     let rule = "COPY (SELECT 'host app app all scram-sha-256') TO PROGRAM 'cat > pg_hba.conf'";
@@ -103,7 +103,7 @@ fn postgresql_that_takes_cleartext_only_from_its_own_user_doesnt_pass() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn an_smtp_server_passes_only_if_it_requires_starttls_and_takes_mail_through_connect() {
     for is_required in [false, true] {
         let (sandbox, address) = (Sandbox::new(), backend::lasting_address());
@@ -125,7 +125,7 @@ fn an_smtp_server_passes_only_if_it_requires_starttls_and_takes_mail_through_con
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn mariadb_cant_be_shown_to_refuse_cleartext_and_is_reached_through_connect() {
     let (sandbox, address) = (Sandbox::new(), backend::lasting_address());
     let (folder, name) = (sandbox.path("."), Chain::uniform(&sandbox, P256).name);
@@ -154,7 +154,7 @@ fn mariadb_cant_be_shown_to_refuse_cleartext_and_is_reached_through_connect() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn clients_that_were_seen_with_no_hybrid_are_admitted_as_suggested() {
     let (sandbox, service) = (Sandbox::new(), backend::echo());
     let line = json!({"server": service, "sni": "localhost", "ssl_protocol": "TLSv1.2", "ssl_curve": "X25519"});

@@ -38,7 +38,7 @@ fn scan(sandbox: &Sandbox, arguments: &str) -> Result<Vec<String>, String> {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn what_openssl_openssh_and_age_write_is_named() {
     let sandbox = Sandbox::new();
     run_script(
@@ -110,7 +110,7 @@ fn what_openssl_openssh_and_age_write_is_named() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn softhsms_mechanisms_and_keys_are_listed_and_a_pin_goes_to_one_token() {
     let sandbox = Sandbox::new();
     sandbox.write(

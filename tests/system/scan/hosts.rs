@@ -14,7 +14,7 @@ fn probe(sandbox: &Sandbox, target: impl std::fmt::Display) -> Value {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn openssl_servers_are_judged_by_what_they_negotiate_and_all_that_they_support() {
     let sandbox = Sandbox::new();
     let [p256, rsa, ml_dsa] = [P256, RSA, ML_DSA_87].map(|kind| Chain::uniform(&sandbox, kind));
@@ -80,7 +80,7 @@ fn openssl_servers_are_judged_by_what_they_negotiate_and_all_that_they_support()
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn openssh_is_found_on_any_port_and_judged_by_its_key_exchanges() {
     for (exchanges, chosen, status, accepts_classical) in [
         (
@@ -109,7 +109,7 @@ fn openssh_is_found_on_any_port_and_judged_by_its_key_exchanges() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn postgresql_is_found_on_any_port_with_tls_or_without() {
     let sandbox = Sandbox::new();
     for (ssl, expected) in [
@@ -126,7 +126,7 @@ fn postgresql_is_found_on_any_port_with_tls_or_without() {
 }
 
 #[test]
-#[ignore = "needs a network namespace; run scripts/system-tests"]
+#[ignore = "needs a network namespace; run scripts/ci/system-tests"]
 fn an_address_of_a_name_that_cant_be_reached_is_unknown_and_one_that_refuses_isnt() {
     in_own_network("", || {
         let sandbox = Sandbox::new();
@@ -143,7 +143,7 @@ fn an_address_of_a_name_that_cant_be_reached_is_unknown_and_one_that_refuses_isn
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn the_report_loads_nothing_and_hostile_names_stay_text_in_a_browser() {
     const HOSTILE: &str =
         r#""'></td></style><img src=//x.test/a onerror=alert(1)><script>alert(1)</script>"#;

@@ -12,7 +12,7 @@ use crate::support::expect::logged;
 use crate::support::{Gateway, Sandbox, backend, eventually, in_own_network};
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn traffic_is_judged_as_it_passes() {
     // A hybrid hello then takes two packets, and DTLS's certificates come in IP fragments.
     in_own_network("ip link set lo mtu 1280", || {

@@ -14,7 +14,7 @@ fn judged(sandbox: &Sandbox, file: &str, line: String) -> String {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_list_of_groups_is_judged_by_the_one_that_openssl_chooses() {
     let sandbox = Sandbox::new();
     let chain = Chain::uniform(&sandbox, P256);
@@ -39,7 +39,7 @@ fn a_list_of_groups_is_judged_by_the_one_that_openssl_chooses() {
 }
 
 #[test]
-#[ignore = "needs real peers; run scripts/system-tests"]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_list_of_methods_is_judged_by_the_one_that_openssh_chooses_at_either_end() {
     for list in [
         "curve25519-sha256,sntrup761x25519-sha512@openssh.com",

@@ -1,0 +1,30 @@
+"""Builds qshield and installs its peers."""
+
+import json
+from argparse import ArgumentParser
+from pathlib import Path
+
+from common import REPOSITORY
+from common.processes import output_of
+
+BUILD_SECONDS = 3600
+
+
+def parser_with_binary(description: str) -> ArgumentParser:
+    parser = ArgumentParser(description=description)
+    parser.add_argument(
+        "--binary",
+        type=lambda text: Path(text).resolve(),
+        help="the qshield to measure [default: build it]",
+    )
+    return parser
+
+
+def build_qshield() -> Path:
+    output_of(["cargo", "build", "--release", "--locked"], timeout=BUILD_SECONDS, cwd=REPOSITORY)
+    metadata = output_of(["cargo", "metadata", "--no-deps", "--format-version=1"], cwd=REPOSITORY)
+    return Path(json.loads(metadata)["target_directory"]) / "release/qshield"
+
+
+def install_peers(*names: str) -> Path:
+    return Path(output_of([REPOSITORY / "scripts/ci/install-peers", *names], timeout=BUILD_SECONDS))

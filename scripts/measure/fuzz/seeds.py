@@ -1,0 +1,119 @@
+"""Sound inputs for each target to start from: from the docs, the tests' files and the binary.
+
+With QSHIELD_TEST_DATA, the public captures, certificates and topologies are added.
+"""
+
+import contextlib
+import json
+import os
+import re
+import ssl
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+from common import REPOSITORY
+
+from . import samples
+
+STORED = REPOSITORY / "crates/crypto/tests/stored/v1"
+# Each target, and where under crates/ its parsers are.
+SOURCES = {
+    "capture": ["discover/src/passive/*.rs"],
+    "certificate": ["pki/src/*.rs"],
+    "conversation": ["discover/src/passive/*.rs", "discover/src/hosts/starttls.rs"],
+    "library": ["crypto/src/**/*.rs"],
+    "message": ["control/src/*.rs", "proxy/src/tally.rs", "qkd/src/*.rs", "tls/src/policy*.rs"],
+    "opening": ["proxy/src/postgres.rs"],
+    "request": ["proxy/src/http/*.rs", "proxy/src/link/request.rs", "qkd/src/simulator/call.rs"],
+    "scan_input": ["discover/src/*.rs", "discover/src/hosts/*.rs"],
+    "scanned_file": ["discover/src/files/**/*.rs"],
+    "scenario": ["plan/src/**/*.rs", "text/src/*.rs"],
+    "settings": ["proxy/src/**/*config*.rs", "proxy/src/*settings.rs", "t[el]*/src/*.rs"],
+}
+Seeds = Iterator[tuple[str, bytes]]
+
+
+def seeds(binary: Path, folder: Path) -> Seeds:
+    def qshield(arguments: str) -> bytes:
+        command = [str(binary), "--home", "home", *arguments.split()]
+        return subprocess.run(command, cwd=folder, capture_output=True, check=True).stdout
+
+    qshield("ca init --dir ca --root-algorithm ECDSA-P256 --algorithm ECDSA-P256")
+    qshield("ca issue --dir ca --usage both --name a.test,::1 --tenant t --role r --out leaf")
+    leaf = (folder / "leaf.crt").read_bytes()
+    qshield("ca revoke --dir ca --cert leaf.crt")
+    qshield("token rotate token.keys")
+    issued = [*folder.glob("leaf.*"), *folder.glob("ca/root.crt"), *folder.glob("ca/crl.pem")]
+    yield "certificate", b"".join(file.read_bytes() for file in issued)
+    yield "certificate", ssl.PEM_cert_to_DER_cert((folder / "ca/root.crt").read_text())
+    yield "settings", b"token-keys\n%s\n--\nqs1.e30.AAAA" % (folder / "token.keys").read_bytes()
+    yield "scanned_file", b"a\n" + leaf
+    yield "scan_input", b"scan\n" + qshield("scan files ca --format json")
+    for capture in public("captures/*.pcap*"):
+        scan = qshield(f"scan capture {capture} --format json")
+        yield "scan_input", b"scan\n" + scan
+    policy = json.loads(qshield("policy show hqc --format json"))
+    yield from samples.messages(policy)
+    yield from samples.written()
+    yield from from_files(issued)
+    yield from from_docs()
+    yield from from_openssl()
+
+
+def public(pattern: str) -> list[Path]:
+    folder = os.environ.get("QSHIELD_TEST_DATA")
+    return (
+        [file for file in Path(folder).resolve().glob(pattern) if file.is_file()] if folder else []
+    )
+
+
+def from_files(issued: list[Path]) -> Seeds:
+    keys = [*issued, *STORED.glob("x-wing.*"), *STORED.glob("composite.*"), *public("rfc9*/**/*")]
+    for file in [*keys, STORED / "jwks.json"]:
+        content = file.read_bytes()
+        yield "certificate", content
+        yield "library", b"key\n" + content
+        yield "scanned_file", b"a\n" + content
+    kinds = {"*.ring": "ring", "sealed/*": "envelope", "signatures/*": "envelope", "*.jwt": "jwt"}
+    for pattern, kind in (kinds | {"*.age": "age"}).items():
+        yield from (
+            ("library", f"{kind}\n".encode() + f.read_bytes()) for f in STORED.glob(pattern)
+        )
+    yield from (("library", b"age\n" + file.read_bytes()) for file in public("age/*"))
+    yield from (("certificate", file.read_bytes()) for file in public("pqc-certificates/**/*.der"))
+    yield from (("capture", file.read_bytes()) for file in public("captures/*.pcap*"))
+
+    plan = [
+        (REPOSITORY / "examples/plan" / name).read_bytes()
+        for name in ("offices.toml", "demands.csv")
+    ]
+    yield "scenario", b"\n--\n".join(plan)
+    calibration = (REPOSITORY / "crates/plan/src/built_in.toml").read_bytes()
+    for topology in samples.TOPOLOGIES:
+        yield "scenario", b"\n--\n".join([samples.SCENARIO, b"", topology, calibration])
+
+
+def from_docs() -> Seeds:
+    pages = "".join(page.read_text() for page in REPOSITORY.glob("docs/**/*.md"))
+    files = re.findall(r"```toml\n(.*?)```", pages, re.DOTALL)
+    for text in files + [file.read_text() for file in REPOSITORY.glob("examples/**/*.toml")]:
+        for kind in ("gateway", "policy", "sites", "rules"):
+            yield "settings", f"{kind}\n{text}".encode()
+    for line in re.findall(r'{"schema":1,"event".*?}', pages, re.DOTALL):
+        yield "scan_input", b"log\n" + line.replace("\n", "").encode()
+
+
+def from_openssl() -> Seeds:
+    """Python's TLS hellos, of each version."""
+    for version in (ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3):
+        context, sent = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), ssl.MemoryBIO()
+        context.maximum_version = version
+        context.set_alpn_protocols(["h2"])
+        with contextlib.suppress(ssl.SSLWantReadError):
+            context.wrap_bio(ssl.MemoryBIO(), sent, server_hostname="a.test").do_handshake()
+        hello = sent.read()
+        yield "opening", hello
+        yield "conversation", b"tcp 443\n" + hello + b"\n--\n" + samples.SERVER_HELLO
+        crypto_frame = b"\x06\x00" + (0x4000 + len(hello) - 5).to_bytes(2) + hello[5:]
+        yield "conversation", b"quic \n\x02\0\0\0\0" + crypto_frame

@@ -1,0 +1,1 @@
+"""Measures the gateway beside nginx, HAProxy and Envoy."""

@@ -1,0 +1,84 @@
+"""qshield's targets, and how the medians stand against them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from gateway.handshakes import CLASSICAL, HYBRID, POST_QUANTUM
+from gateway.measurements import (
+    DOWNLOAD,
+    HTTP1,
+    HTTP2,
+    UPLOAD,
+    idle_after_exchange,
+    idle_after_transfer,
+    per_connection,
+)
+from gateway.proxies import LARGE_BUFFER_HAPROXY, NGINX, QSHIELD, Proxy
+from gateway.results import Metric
+
+Medians = Mapping[Metric, Mapping[Proxy, float]]
+
+IDLE_LIMIT_KIB = 12
+REQUEST_COST_LIMIT = 1.2
+
+
+@dataclass(frozen=True)
+class Target:
+    """Met when qshield's median is at most the reference divided by `advantage`."""
+
+    subject: str
+    metric: Metric
+    reference_name: str
+    reference: float | None
+    advantage: float = 1
+
+
+@dataclass(frozen=True)
+class Verdict:
+    target: Target
+    measured: float
+    reference: float
+
+    @property
+    def excess(self) -> float:
+        """The share by which qshield is over what the target allows. Met at zero or below."""
+        return self.measured * self.target.advantage / self.reference - 1
+
+
+def verdicts(medians: Medians) -> Iterator[Verdict]:
+    """Judges the targets whose figures this run measured."""
+    for target in _targets(medians):
+        measured = medians.get(target.metric, {}).get(QSHIELD)
+        if measured is not None and target.reference is not None:
+            yield Verdict(target, measured, target.reference)
+
+
+def _targets(medians: Medians) -> Iterator[Target]:
+    for handshake, advantage in ((HYBRID, 1.5), (POST_QUANTUM, 2)):
+        metric = per_connection(handshake)
+        peers = {peer: cost for peer, cost in medians.get(metric, {}).items() if peer != QSHIELD}
+        if peers:
+            best = min(peers, key=peers.__getitem__)
+            subject = f"CPU per connection, {handshake}"
+            yield Target(subject, metric, f"best peer measured ({best})", peers[best], advantage)
+
+    yield Target(
+        f"CPU per connection, {POST_QUANTUM}",
+        per_connection(POST_QUANTUM),
+        f"{NGINX} with {CLASSICAL}",
+        medians.get(per_connection(CLASSICAL), {}).get(NGINX),
+    )
+
+    for metric in (DOWNLOAD, UPLOAD):
+        reference = medians.get(metric, {}).get(LARGE_BUFFER_HAPROXY)
+        subject = f"CPU per GiB, {metric.heading.lower()}"
+        yield Target(subject, metric, str(LARGE_BUFFER_HAPROXY), reference)
+
+    for metric in (HTTP1, HTTP2):
+        subject = f"CPU per request, {metric.heading}, at most {REQUEST_COST_LIMIT} times {NGINX}'s"
+        reference = medians.get(metric, {}).get(NGINX)
+        yield Target(subject, metric, str(NGINX), reference, 1 / REQUEST_COST_LIMIT)
+
+    for handshake in (HYBRID, POST_QUANTUM):
+        for metric in (idle_after_exchange(handshake), idle_after_transfer(handshake)):
+            yield Target(f"Idle memory, {metric.heading}", metric, "limit", IDLE_LIMIT_KIB)

@@ -1,0 +1,109 @@
+"""Installs and builds what a run needs."""
+
+import os
+import resource
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from common import BenchmarkError
+from common.processes import output_of
+from common.setup import install_peers
+from gateway.handshakes import CERTIFICATES
+
+SOURCES = Path(__file__).resolve().parent
+
+# Neither nginx's nor HAProxy's own settings stop OpenSSL sending TLS 1.3 tickets.
+OPENSSL_CONFIG = """\
+openssl_conf = init
+[init]
+ssl_conf = ssl
+[ssl]
+system_default = defaults
+[defaults]
+NumTickets = 0
+"""
+
+
+@dataclass(frozen=True)
+class Toolkit:
+    peers: Path
+    scratch: Path
+    qshield: Path | None
+    proxy_core: int
+    load_core: int
+
+    @property
+    def openssl(self) -> Path:
+        return self.peers / "bin/openssl"
+
+    @property
+    def curl(self) -> Path:
+        return self.peers / "bin/curl"
+
+    @property
+    def client(self) -> Path:
+        return self.scratch / "client"
+
+    @property
+    def backend(self) -> Path:
+        return self.scratch / "backend"
+
+    @property
+    def http_backend(self) -> Path:
+        return self.scratch / "http_backend"
+
+    @property
+    def openssl_libraries(self) -> Path:
+        """Holds only libssl and libcrypto, so that a peer keeps the system's other libraries."""
+        return self.scratch / "lib"
+
+    @property
+    def openssl_config(self) -> Path:
+        return self.scratch / "openssl.cnf"
+
+    @property
+    def openssl_environment(self) -> dict[str, str]:
+        """Has a Debian build load the newer OpenSSL."""
+        return {
+            "LD_LIBRARY_PATH": str(self.openssl_libraries),
+            "OPENSSL_CONF": str(self.openssl_config),
+        }
+
+
+def prepare(scratch: Path, packages: Iterable[str], qshield: Path | None) -> Toolkit:
+    peers = install_peers("openssl", *packages)
+    cores = os.sched_getaffinity(0)
+    toolkit = Toolkit(peers, scratch, qshield, proxy_core=max(cores), load_core=min(cores))
+
+    toolkit.openssl_config.write_text(OPENSSL_CONFIG)
+    toolkit.openssl_libraries.mkdir(exist_ok=True)
+    libraries = [toolkit.openssl_libraries / name for name in ("libssl.so.3", "libcrypto.so.3")]
+    for link in libraries:
+        link.unlink(missing_ok=True)
+        link.symlink_to(peers / "lib" / link.name)
+
+    compiler = ["cc", "-O2", "-g", "-Wall", "-Wextra", "-Werror"]
+    for backend in (toolkit.backend, toolkit.http_backend):
+        output_of([*compiler, SOURCES / f"{backend.name}.c", SOURCES / "server.c", "-o", backend])
+    output_of([
+        *compiler, SOURCES / "client.c", SOURCES / "http_exchange.c",
+        "-o", toolkit.client, "-pthread",
+        "-isystem", peers / "include", *libraries, f"-Wl,-rpath,{toolkit.openssl_libraries}",
+    ])  # fmt: skip
+
+    for certificate in CERTIFICATES:
+        certificate.issue(toolkit.openssl, scratch)
+    return toolkit
+
+
+def allow_connections(count: int) -> None:
+    """Raises the limit on open files, which the proxies inherit."""
+    needed = 2 * count + 100
+    _, limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if limit < needed:
+        raise BenchmarkError(
+            f"a proxy needs {needed} open files and the hard limit is {limit}. "
+            "Raise it (ulimit -Hn) or lower --idle-connections."
+        )
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
