@@ -1,0 +1,1 @@
+"""Finds out which TLS clients can connect under each built-in policy."""
