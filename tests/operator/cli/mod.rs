@@ -1,5 +1,6 @@
 //! The command line, packaging, and files from earlier releases.
 
 mod commands;
+mod docs;
 mod packaging;
 mod stored_formats;

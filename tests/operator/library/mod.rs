@@ -53,7 +53,8 @@ fn pattern(length: usize) -> Vec<u8> {
 
 #[test]
 fn the_manuals_commands_run() {
-    let (sandbox, manual) = (Sandbox::new(), include_str!("../../../docs/files.md"));
+    let (sandbox, manual) =
+        (Sandbox::new(), include_str!("../../../docs/how-to/keys-and-files.md"));
     sandbox.write("data/file", "contents");
     let blocks = manual.split("```sh\n").skip(1).map(|block| block.split("```").next().unwrap());
     let script = blocks.collect::<String>().replace("/srv/backups", ".");

@@ -1,4 +1,4 @@
-//! The login by challenge, done by OpenSSL from the words of docs/http.md.
+//! The login by challenge, done by OpenSSL from the words of docs/reference/http.md.
 
 use base64ct::{Base64UrlUnpadded, Encoding};
 use serde_json::{Value, json};

@@ -19,7 +19,7 @@ const KINDS: [KeyKind; 9] =
     [ML_DSA_44, ML_DSA_65, ML_DSA_87, SLH_DSA, P256, P384, P521, ED25519, RSA];
 
 /// Asks for everything that only the CA's operator may give. The attributes are in the form that
-/// docs/ca.md describes.
+/// docs/reference/ca.md describes.
 const GREEDY: &str = "
 [req]
 prompt = no

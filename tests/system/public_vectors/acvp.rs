@@ -1,4 +1,4 @@
-//! NIST's cases. docs/library.md says which kinds the public interface can't reach.
+//! NIST's cases. docs/reference/library.md says which kinds the public interface can't reach.
 
 use pkcs8::der::Encode;
 use pkcs8::der::asn1::OctetStringRef;

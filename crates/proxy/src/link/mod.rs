@@ -1,5 +1,5 @@
 //! Links: many connections on one TLS connection that changes its keys in place.
-//! docs/link-protocol.md has the protocol.
+//! docs/design/link-protocol.md has the protocol.
 
 pub(crate) mod client;
 pub(crate) mod dialling;

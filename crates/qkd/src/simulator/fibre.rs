@@ -1,6 +1,6 @@
 //! The key rate of measurement-device-independent QKD, with the relay halfway along the fibre.
 //!
-//! This is the asymptotic decoy-state model of Ma and Razavi, arXiv:1204.4856. `docs/qkd.md` says
+//! This is the asymptotic decoy-state model of Ma and Razavi, arXiv:1204.4856. `docs/reference/qkd.md` says
 //! what it leaves out.
 
 use crate::KEY_BITS;

@@ -1,4 +1,4 @@
-//! The TLS under a link: one socket, and a chain of sessions on it. `docs/link-protocol.md` specifies it.
+//! The TLS under a link: one socket, and a chain of sessions on it. `docs/design/link-protocol.md` specifies it.
 
 mod inbox;
 mod stream;

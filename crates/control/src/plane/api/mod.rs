@@ -60,7 +60,7 @@ pub(super) fn router(plane: Arc<Plane>) -> Router {
     let unknown = async || {
         Failure::new(
             StatusCode::NOT_FOUND,
-            "there is no such route; see docs/control-api.md".to_owned(),
+            "there is no such route; see docs/reference/control-api.md".to_owned(),
         )
     };
     let wrong_method = async || {
