@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::AsFd;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
 
@@ -23,23 +24,41 @@ impl FileError {
 
 /// Reads UTF-8, or UTF-16 with a byte order mark. `limit` is in bytes, and a whole number of MiB.
 pub fn read_text(path: &Path, limit: u64) -> Result<Zeroizing<String>, FileError> {
-    let text = decode(&read_at_most(path, limit)?).map(|text| text.into_owned().into());
+    text_of(File::open(path), path, limit)
+}
+
+/// The same, where `-` is standard input.
+pub fn read_text_or_stdin(path: &Path, limit: u64) -> Result<Zeroizing<String>, FileError> {
+    let stdin = || io::stdin().as_fd().try_clone_to_owned().map(File::from);
+    text_of(if path == "-" { stdin() } else { File::open(path) }, path, limit)
+}
+
+fn text_of(
+    file: io::Result<File>,
+    path: &Path,
+    limit: u64,
+) -> Result<Zeroizing<String>, FileError> {
+    let text = decode(&read_at_most(file, path, limit)?).map(|text| text.into_owned().into());
     text.ok_or_else(|| FileError::new(path, "can't read it as text; save it as UTF-8"))
 }
 
 /// Refuses an empty file, and one past `limit`, which is in whole MiB.
 pub fn read(path: &Path, limit: u64) -> Result<Zeroizing<Vec<u8>>, FileError> {
-    let bytes = read_at_most(path, limit)?;
+    let bytes = read_at_most(File::open(path), path, limit)?;
     if bytes.is_empty() {
         return Err(FileError::new(path, "the file is empty"));
     }
     Ok(bytes)
 }
 
-fn read_at_most(path: &Path, limit: u64) -> Result<Zeroizing<Vec<u8>>, FileError> {
+fn read_at_most(
+    file: io::Result<File>,
+    path: &Path,
+    limit: u64,
+) -> Result<Zeroizing<Vec<u8>>, FileError> {
     let mut bytes = Zeroizing::new(Vec::with_capacity(64 << 10));
     // A pipe shows its size only as it is read.
-    let size = File::open(path).and_then(|file| match file.metadata()?.len() {
+    let size = file.and_then(|file| match file.metadata()?.len() {
         size if size > limit => Ok(size),
         _ => Ok(file.take(limit + 1).read_to_end(&mut bytes)? as u64),
     });

@@ -1,8 +1,14 @@
-//! The frame of a report that stands alone.
+//! What HTML reports share: a frame, a stylesheet and tables.
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-/// One page, that runs no script and loads nothing.
+pub enum Column<'a> {
+    Text(&'a str),
+    /// Aligned to the right.
+    Figure(&'a str),
+}
+
+/// One page, that runs no script and loads nothing. `style` follows the shared stylesheet.
 pub fn standalone(title: &str, style: &'static str, body: Markup) -> String {
     let page = html! {
         (DOCTYPE)
@@ -12,12 +18,30 @@ pub fn standalone(title: &str, style: &'static str, body: Markup) -> String {
                 meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
                 meta name="viewport" content="width=device-width, initial-scale=1";
                 title { (title) }
-                style { (PreEscaped(style)) }
+                style { (PreEscaped(include_str!("page.css"))) (PreEscaped(style)) }
             }
             body { h1 { (title) } (body) }
         }
     };
     page.into_string()
+}
+
+/// Each of `rows` is a row's cells.
+pub fn table(columns: &[Column<'_>], rows: impl IntoIterator<Item = Markup>) -> Markup {
+    html! { div.scroll { table {
+        thead { tr { @for column in columns { @match column {
+            Column::Text(title) => th scope="col" { (title) },
+            Column::Figure(title) => th.figure scope="col" { (title) },
+        } } } }
+        tbody { @for cells in rows { tr { (cells) } } }
+    } } }
+}
+
+/// The first row has the headings.
+pub fn text_table(cells: &[Vec<String>]) -> Markup {
+    let columns = Vec::from_iter(cells.iter().take(1).flatten().map(|title| Column::Text(title)));
+    let rows = cells.iter().skip(1).map(|row| html! { @for cell in row { td { (cell) } } });
+    html! { div.cells { (table(&columns, rows)) } }
 }
 
 /// Three digits that matter, and all of a larger number's.

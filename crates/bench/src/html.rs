@@ -7,14 +7,10 @@ use serde_json::Value;
 use crate::report::{Plot, Report, text};
 
 const STYLE: &str = "
-body { margin: 0 auto; padding: 2rem 1.5rem; max-width: 82rem; color: #1b2026; font: 15px/1.45 system-ui, sans-serif; }
-h1 { margin: 0; } figcaption { margin: 1.8rem 0 .4rem; font-size: 1.1rem; font-weight: 600; } figure { margin: 0; }
-small, .machine { color: #59636e; font-weight: 400; } small b { padding: 0 .45em; margin: 0 .3em 0 .8em; }
-.wide { overflow-x: auto; margin-top: 2rem; } table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
-.wide td, .wide th { padding: .25rem .6rem; border-bottom: 1px solid #dde1e6; text-align: left; white-space: nowrap; }
-figure table { width: 100%; } figure th { width: 30rem; padding-right: 1rem; font-weight: 400; text-align: right; }
-figure td { padding: .15rem 0; } figure td div { display: flex; gap: .4rem; align-items: center; font-size: .8rem; line-height: 1.2; }
-figure td b { height: .8rem; min-width: 1px; } .s0 { background: #2563a8; } .s1 { background: #d98a1f; }
+figure { margin: 1.8rem 0; } figcaption { margin-bottom: .4rem; font-size: 1.1rem; font-weight: 600; }
+small b { padding: 0 .45em; margin: 0 .3em 0 .8em; } b.s0 { background: #2563a8; } figure b.s1, td.bar b.s1 { background: #d98a1f; }
+figure th { width: 30rem; padding: 0 1rem 0 0; border: 0; font-weight: 400; text-align: right; vertical-align: middle; }
+figure td { padding: .15rem 0; border: 0; font-size: .8rem; line-height: 1.2; }
 ";
 
 impl Report {
@@ -27,13 +23,10 @@ impl Report {
             .flatten()
             .map(|(name, value)| format!("{name}: {}", text(value)));
         let body = html! {
-            p.machine { (facts.collect::<Vec<_>>().join(" · ")) }
+            p.note { (facts.collect::<Vec<_>>().join(" · ")) }
             ul { @for note in self.notes() { li { (note) } } }
             @for plot in self.plots { (self.plot(plot)) }
-            div.wide { table {
-                tr { @for heading in &cells[0] { th scope="col" { (heading) } } }
-                @for row in &cells[1..] { tr { @for cell in row { td { (cell) } } } }
-            } }
+            (page::text_table(&cells))
         };
         page::standalone(&title, STYLE, body)
     }
@@ -64,7 +57,7 @@ impl Report {
                 }
                 table { @for row in &self.rows { tr {
                     th scope="row" { (name(row)) }
-                    td { @for (index, (_, field)) in plot.series.iter().enumerate() { div {
+                    td.bar { @for (index, (_, field)) in plot.series.iter().enumerate() { div {
                         b class={ "s" (index) } style=(format!("width: {:.1}%", 90.0 * length(&row[field]) / longest)) {}
                         (text(&row[field]))
                     } } }

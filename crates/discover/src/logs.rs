@@ -7,6 +7,7 @@ use std::sync::LazyLock;
 
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
+use qshield_base::text::decode;
 use qshield_crypto::algorithm;
 use qshield_findings::algorithms::{self};
 use qshield_findings::{Finding, Inventory, NetworkFinding, Source, Status, text};
@@ -93,12 +94,7 @@ impl Logs {
             if is_too_long {
                 file.skip_until(b'\n')?;
                 line.clear();
-            } else if line
-                .strip_prefix("\u{feff}".as_bytes())
-                .unwrap_or(&line)
-                .trim_ascii()
-                .is_empty()
-            {
+            } else if decode(&line).is_some_and(|text| text.trim_ascii().is_empty()) {
                 continue;
             }
             // A journal or a container's runtime may put a time before the object.

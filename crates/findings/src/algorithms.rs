@@ -104,6 +104,12 @@ fn status_of(row: &Algorithm) -> Status {
     if row.family() == Family::Classical { Status::Classical } else { Status::QuantumSafe }
 }
 
+/// For a quantum-safe key exchange. Each that is known only by a pattern is a hybrid.
+pub(crate) fn is_hybrid(name: &str) -> bool {
+    equivalent(name)
+        .map_or(exchange_status(name) == Status::QuantumSafe, |row| row.family() == Family::Hybrid)
+}
+
 pub fn is_kyber_draft(name: &str) -> bool {
     name.to_ascii_lowercase().contains("kyber")
 }

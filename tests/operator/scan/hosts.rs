@@ -86,7 +86,7 @@ fn bad_targets_are_refused_before_any_is_probed() {
         ("--targets gnmap", 1, "nmap's or masscan's output"),
         ("--targets xml", 1, "nmap's or masscan's output"),
         ("--targets list", 1, "list:3: \"db..example\" isn't a host"),
-        ("--targets missing", 1, "can't read missing"),
+        ("--targets missing", 1, "missing: can't read it"),
         (
             "127.16.0.0/12 127.0.0.1",
             1,

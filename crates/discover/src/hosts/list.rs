@@ -2,8 +2,9 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use qshield_base::csv_file::{MAX_TITLE_ROWS, SEPARATORS, heading, normalised, rows};
+use anyhow::{Result, anyhow, bail, ensure};
+use qshield_base::csv_file::{Sheet, heading, normalised};
+use qshield_base::files::read_text_or_stdin;
 
 use super::ports::Ports;
 use super::target::{Target, without_password};
@@ -24,18 +25,7 @@ const PORT: [&str; 9] = [
 const PROTOCOL: [&str; 3] = ["protocol", "scheme", "starttls"];
 
 pub fn read_targets(path: &Path) -> Result<Vec<Target>> {
-    let name = path.display();
-    let read = || {
-        let file: Box<dyn std::io::Read> = if path == "-" {
-            Box::new(std::io::stdin())
-        } else {
-            Box::new(std::fs::File::open(path)?)
-        };
-        std::io::read_to_string(std::io::Read::take(file, MAX_BYTES + 1))
-    };
-    let text = read()
-        .with_context(|| format!("can't read {name}; give a list or a CSV file, saved as UTF-8"))?;
-    ensure!(text.len() as u64 <= MAX_BYTES, "{name} is over 64 MiB; scan in parts");
+    let (name, text) = (path.display(), read_text_or_stdin(path, MAX_BYTES)?);
     ensure!(
         !is_a_port_scan(&text),
         "{name} is nmap's or masscan's output, which isn't read; write its open ports as host:port, one to a line"
@@ -58,16 +48,13 @@ fn is_a_port_scan(text: &str) -> bool {
 
 fn parse(text: &str) -> Result<Vec<Target>, (u64, String)> {
     let text = normalised(text);
-    let tables =
-        SEPARATORS.into_iter().filter_map(|separator| Some((separator, header(&text, separator)?)));
-    let widest = tables.max_by_key(|(separator, (_, cells))| (cells.len(), *separator == b','));
-    let Some((separator, (index, header))) = widest else {
+    let Some(sheet) = Sheet::find(&text, known_headings, is_surely_a_target) else {
         let read = |(line, number)| {
             bare_line(line).map_err(|problem| (number, without_password(line, problem)))
         };
         return Ok(text.lines().zip(1..).map(read).collect::<Result<Vec<_>, _>>()?.concat());
     };
-    let has_stray_quote = text.matches('"').count() % 2 == 1;
+    let (header, has_stray_quote) = (&sheet.header, text.matches('"').count() % 2 == 1);
     let columns = |headings: &[&str]| -> Vec<usize> {
         headings
             .iter()
@@ -75,7 +62,6 @@ fn parse(text: &str) -> Result<Vec<Target>, (u64, String)> {
             .collect()
     };
     let columns = [columns(&HOST), columns(&PORT), columns(&PROTOCOL)];
-    let entries = rows(&text, separator).skip(index + 1).filter(|(_, cells)| *cells != header);
     let target = |cells: &[String]| {
         let [host, port, protocol] = columns
             .each_ref()
@@ -90,20 +76,7 @@ fn parse(text: &str) -> Result<Vec<Target>, (u64, String)> {
             with_port(host.ok_or("the row has no host")?.parse()?, port.map(String::as_str))?;
         target.with_scheme(protocol.map_or("", |protocol| protocol))
     };
-    entries.map(|(line, cells)| target(&cells).map_err(|problem| (line, problem))).collect()
-}
-
-/// Its place among the rows, and its cells. A title above it may look like one too.
-fn header(text: &str, separator: u8) -> Option<(usize, Vec<String>)> {
-    let top = rows(text, separator).take(MAX_TITLE_ROWS).map(|(_, cells)| cells);
-    let top = top.take_while(|cells| !cells.iter().any(|cell| is_surely_a_target(cell)));
-    let known = |cells: &[String]| {
-        cells.iter().filter(|cell| [&HOST[..], &PORT].concat().contains(&&*heading(cell))).count()
-    };
-    top.enumerate().filter(|(_, cells)| is_header(cells)).reduce(|above, below| {
-        let is_next = below.0 == above.0 + 1;
-        if known(&below.1) + usize::from(is_next) > known(&above.1) { below } else { above }
-    })
+    sheet.rows().map(|(line, cells)| target(&cells).map_err(|problem| (line, problem))).collect()
 }
 
 fn is_surely_a_target(cell: &str) -> bool {
@@ -111,9 +84,11 @@ fn is_surely_a_target(cell: &str) -> bool {
 }
 
 /// A host could be called `server`, but not beside another target or a number.
-fn is_header(cells: &[String]) -> bool {
+fn known_headings(cells: &[String]) -> usize {
     let is_value = |cell: &String| cell.contains("://") || cell.parse::<Ports>().is_ok();
-    cells.iter().any(|cell| HOST.contains(&&*heading(cell))) && !cells.iter().any(is_value)
+    let count =
+        |known: &[&str]| cells.iter().filter(|cell| known.contains(&&*heading(cell))).count();
+    if count(&HOST) == 0 || cells.iter().any(is_value) { 0 } else { count(&HOST) + count(&PORT) }
 }
 
 /// A target and perhaps its port, or several targets that can't be taken for words.
@@ -161,7 +136,7 @@ mod tests {
         let expected = parse("db.example:5432\n[::1]:22\n10.0.0.0/30:443").unwrap();
         assert_eq!(expected.len(), 3);
         for text in [
-            "\u{feff}# ours\r\n\r\nDB.example.:5432  # the database\r\n[::1]:22\r10.0.0.1/30:443",
+            "# ours\r\n\r\nDB.example.:5432  # the database\r\n[::1]:22\r10.0.0.1/30:443",
             "db.example,5432\n::1 22\n\"10.0.0.0/30\";443;\n",
             "db.example:5432, [::1]:22 10.0.0.0/30:443",
             "Servers, March\n;;\nOwner;Host Name;PORT\n\"Doe; J\";db.example;5432\n;;\nx;::1;22.0\nx;10.0.0.0/30;443\n",

@@ -7,11 +7,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use parking_lot::Mutex;
+use qshield_base::token_bucket::TokenBucket;
 use qshield_crypto::Algorithm;
 use qshield_tls::{ServerName, peek_at_answer, peek_at_chain};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
-use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
 use super::hello::Hello;
@@ -49,8 +50,8 @@ pub(super) enum Miss {
 }
 
 pub(super) struct Pacer {
-    given: Option<NonZeroU32>,
-    next: Mutex<Instant>,
+    limits_loopback: bool,
+    bucket: Mutex<TokenBucket>,
 }
 
 pub(super) struct Prober {
@@ -72,17 +73,19 @@ pub(super) struct Talk<S = TcpStream> {
 }
 
 impl Pacer {
-    pub(super) fn new(given: Option<NonZeroU32>) -> Self {
-        Self { given, next: Mutex::new(Instant::now()) }
+    pub(super) fn new(rate: Option<NonZeroU32>) -> Self {
+        let interval = Duration::from_secs(1) / rate.map_or(USUAL_RATE, NonZeroU32::get);
+        Self { limits_loopback: rate.is_some(), bucket: Mutex::new(TokenBucket::new(1, interval)) }
     }
 
     async fn wait(&self, address: SocketAddr) {
-        if self.given.is_some() || !address.ip().is_loopback() {
-            let mut next = self.next.lock().await;
-            let turn = Instant::now().max(*next);
-            *next = turn + Duration::from_secs(1) / self.given.map_or(USUAL_RATE, NonZeroU32::get);
-            drop(next);
-            sleep_until(turn).await;
+        if self.limits_loopback || !address.ip().is_loopback() {
+            // The turn is reserved before the wait, so that probes go in order.
+            let mut turn = std::time::Instant::now();
+            while let Err(later) = self.bucket.lock().admit(turn) {
+                turn = later;
+            }
+            sleep_until(turn.into()).await;
         }
     }
 }

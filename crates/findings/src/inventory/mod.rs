@@ -267,23 +267,15 @@ impl Inventory {
 
 impl Scan {
     pub fn load(path: &Path) -> Result<Self> {
-        let name = path.display();
-        let file = std::fs::File::open(path).with_context(|| format!("can't read {name}"))?;
-        let too_large = format!("{name} is over 1 GiB, which no scan is");
-        ensure!(file.metadata()?.len() <= MAX_FILE_BYTES, too_large);
-        // A pipe shows its size only as it is read.
-        let text = std::io::read_to_string(std::io::Read::take(file, MAX_FILE_BYTES + 1))
-            .with_context(|| format!("can't read {name} as UTF-8 text"))?;
-        ensure!(text.len() as u64 <= MAX_FILE_BYTES, too_large);
-        let text = text.trim_start_matches('\u{feff}');
+        let (name, text) = (path.display(), qshield_base::read_text(path, MAX_FILE_BYTES)?);
         let wrong = || format!("{name} isn't a scan; make one with `qshield scan … --format json`");
         #[derive(Deserialize)]
         struct Versioned {
             schema: u64,
         }
-        let Versioned { schema } = serde_json::from_str(text).with_context(wrong)?;
+        let Versioned { schema } = serde_json::from_str(&text).with_context(wrong)?;
         ensure!(schema <= SCHEMA, "{name} is from a later qshield; upgrade this one");
-        serde_json::from_str(text).with_context(wrong)
+        serde_json::from_str(&text).with_context(wrong)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use qshield_crypto::algorithm::{self, Family};
+use qshield_crypto::algorithm;
 use serde_json::{Value, json};
 
 use super::without_nulls;
@@ -201,14 +201,11 @@ impl Assets {
     }
 
     fn exchange_with(&mut self, name: &str, status: Status, place: &Place) -> String {
-        let primitive = match (status, algorithms::equivalent(name).map(|row| row.family())) {
+        let primitive = match status {
             _ if name == RSA_TRANSPORT => "pke",
-            (Status::Classical, _) => "key-agree",
-            (Status::QuantumSafe, Some(Family::PostQuantum)) => "kem",
-            (Status::QuantumSafe, None) if !name.contains("25519") && !name.contains("nistp") => {
-                "kem"
-            }
-            (Status::QuantumSafe, _) => "combiner",
+            Status::Classical => "key-agree",
+            Status::QuantumSafe if algorithms::is_hybrid(name) => "combiner",
+            Status::QuantumSafe => "kem",
             _ => "unknown",
         };
         self.algorithm(name, primitive, status, place)

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use maud::{Markup, html};
 use qshield_base::page;
+use qshield_base::page::Column::{Figure, Text};
 
 use super::roadmap::PHASES;
 use crate::algorithms::exchange_status;
@@ -20,7 +21,7 @@ type Bar<'a> = (&'a str, Vec<(&'static str, usize)>);
 
 pub fn html(scan: &Scan, changes: Option<&[Change]>) -> String {
     let all = &scan.findings;
-    let (files, endpoints): (Vec<_>, Vec<_>) = all.iter().partition(|one| one.file().is_some());
+    let files = count(all, |one| one.file().is_some());
     let body = html! {
         p.note {
             "Made by qshield" @if let Some(time) = scan.time { " on " (time.strftime("%Y-%m-%d at %H:%M UTC")) } ". "
@@ -33,8 +34,8 @@ pub fn html(scan: &Scan, changes: Option<&[Change]>) -> String {
         @if !all.is_empty() { (charts(all)) }
         (roadmap(all))
         @if let Some(changes) = changes { (changed(changes)) }
-        @if !endpoints.is_empty() || files.is_empty() { (findings(&endpoints)) }
-        @if !files.is_empty() { (in_files(&files)) }
+        @if files < all.len() || files == 0 { (on_the_network(all)) }
+        @if files > 0 { (in_files(all)) }
         (profiles(all))
     };
     page::standalone("Quantum exposure", include_str!("style.css"), body)
@@ -138,54 +139,60 @@ fn roadmap(all: &[Finding]) -> Markup {
 }
 
 fn changed(changes: &[Change]) -> Markup {
-    html! { section #changes {
-        h2 { "Since the earlier scan" }
-        @if changes.is_empty() { p.note { "Nothing has changed." } } @else { div.scroll { table {
-            thead { tr { th { "Change" } th { "Endpoint" } th { "Before" } th { "Now" } } }
-            tbody { @for Change { server, name, change, before, after } in changes.iter().take(MAX_FINDINGS) { tr {
-                td { (badge(change.name())) }
-                td { (endpoint(server, name.as_deref())) }
-                @for state in [before, after] { td { @if let Some(state) = state { bdi { (state) } } } }
-            } } }
-        } } }
-        (left_out(changes.len()))
-    } }
+    let rows = changes.iter().map(|Change { server, name, change, before, after }| {
+        html! {
+            td { (badge(change.name())) }
+            td { (endpoint(server, name.as_deref())) }
+            @for state in [before, after] { td { @if let Some(state) = state { bdi { (state) } } } }
+        }
+    });
+    let columns = ["Change", "Endpoint", "Before", "Now"];
+    section("changes", "Since the earlier scan", &columns, rows, "Nothing has changed.")
 }
 
-fn findings(all: &[&Finding]) -> Markup {
-    let rows = all.iter().filter_map(|one| Some((one, one.network()?)));
-    html! { section #findings {
-        h2 { "Findings, the worst first" }
-        @if all.is_empty() { p.note { "Nothing was found. That says nothing of what wasn't scanned." } } @else { div.scroll { table {
-            thead { tr { th { "Risk" } th { "Endpoint" } th { "Protocol" } th { "Key exchange" } th { "Authentication" } th.wide { "Why, and what to do" } } }
-            tbody { @for (finding, one) in rows.take(MAX_FINDINGS) { tr {
-                td { (badge(finding.risk.name())) }
-                td { (endpoint(&one.server, one.host_name())) (under(finding.tenant.as_deref())) }
-                td { bdi { (one.full_protocol()) } (under(one.version.as_deref())) }
-                td { (badge(one.status.name())) (under(one.key_exchange.as_deref())) }
-                td { (badge(one.authentication.name())) (under(one.signature.as_deref())) }
-                td { (explanation(finding)) }
-            } } }
-        } } }
-        (left_out(all.len()))
-    } }
+fn on_the_network(all: &[Finding]) -> Markup {
+    let rows = all.iter().filter_map(|one| Some((one, one.network()?))).map(|(finding, one)| {
+        html! {
+            td { (badge(finding.risk.name())) }
+            td { (endpoint(&one.server, one.host_name())) (under(finding.tenant.as_deref())) }
+            td { bdi { (one.full_protocol()) } (under(one.version.as_deref())) }
+            td { (badge(one.status.name())) (under(one.key_exchange.as_deref())) }
+            td { (badge(one.authentication.name())) (under(one.signature.as_deref())) }
+            td { (explanation(finding)) }
+        }
+    });
+    let columns =
+        ["Risk", "Endpoint", "Protocol", "Key exchange", "Authentication", "Why, and what to do"];
+    let empty = "Nothing was found. That says nothing of what wasn't scanned.";
+    section("findings", "Findings, the worst first", &columns, rows, empty)
 }
 
-fn in_files(all: &[&Finding]) -> Markup {
-    let rows = all.iter().filter_map(|one| Some((one, one.file()?)));
-    html! { section #files {
-        h2 { "In files, the worst first" }
-        div.scroll { table {
-            thead { tr { th { "Risk" } th { "Place" } th { "What" } th { "Algorithm" } th.wide { "Why, and what to do" } } }
-            tbody { @for (one, file) in rows.take(MAX_FINDINGS) { tr {
-                td { (badge(one.risk.name())) (under(one.is_in_baseline().then_some("in the baseline"))) }
-                td { (endpoint(&one.place(), one.name())) (under(one.tenant.as_deref())) }
-                td { (file.kind.name()) (under(Some(&file.evidence))) }
-                td { (badge(file.status.name())) (under(file.sized_algorithm().as_deref())) }
-                td { (explanation(one)) }
-            } } }
-        } }
-        (left_out(all.len()))
+fn in_files(all: &[Finding]) -> Markup {
+    let rows = all.iter().filter_map(|one| Some((one, one.file()?))).map(|(one, file)| html! {
+        td { (badge(one.risk.name())) (under(one.is_in_baseline().then_some("in the baseline"))) }
+        td { (endpoint(&one.place(), one.name())) (under(one.tenant.as_deref())) }
+        td { (file.kind.name()) (under(Some(&file.evidence))) }
+        td { (badge(file.status.name())) (under(file.sized_algorithm().as_deref())) }
+        td { (explanation(one)) }
+    });
+    let columns = ["Risk", "Place", "What", "Algorithm", "Why, and what to do"];
+    section("files", "In files, the worst first", &columns, rows, "")
+}
+
+/// A table of the first rows, or `empty` if there are none.
+fn section(
+    id: &str,
+    title: &str,
+    columns: &[&str],
+    mut rows: impl Iterator<Item = Markup>,
+    empty: &str,
+) -> Markup {
+    let columns = Vec::from_iter(columns.iter().map(|title| Text(title)));
+    let (shown, left_out) = (Vec::from_iter(rows.by_ref().take(MAX_FINDINGS)), rows.count());
+    html! { section id=(id) {
+        h2 { (title) }
+        @if shown.is_empty() { p.note { (empty) } } @else { (page::table(&columns, shown)) }
+        @if left_out > 0 { p.note { (left_out) " more are in the JSON form." } }
     } }
 }
 
@@ -221,17 +228,24 @@ fn network_details(finding: &NetworkFinding) -> Markup {
 }
 
 fn profiles(all: &[Finding]) -> Markup {
-    let outcomes = [Outcome::Meets, Outcome::Fails, Outcome::Unknown];
+    let columns = [
+        Text("Profile"),
+        Text("Asks for"),
+        Text("By when"),
+        Figure("Meet"),
+        Figure("Fail"),
+        Figure("Unknown"),
+    ];
+    let rows = Profile::ALL.iter().map(|profile| html! {
+        td { (profile.title) (under(Some(profile.source))) } td { (profile.asks) } td { (profile.deadlines) }
+        @for outcome in [Outcome::Meets, Outcome::Fails, Outcome::Unknown] {
+            td.figure { (count(all, |one| profile.judge(one).outcome == outcome)) }
+        }
+    });
     html! { section #profiles {
         h2 { "Against agencies' guidance" }
         p.note { "Each finding is held to the state that the guidance asks for in the end. These summaries come from others' reports of the documents, and are no certification." }
-        div.scroll { table {
-            thead { tr { th { "Profile" } th { "Asks for" } th { "By when" } th.figure { "Meet" } th.figure { "Fail" } th.figure { "Unknown" } } }
-            tbody { @for profile in Profile::ALL { tr {
-                td { (profile.title) (under(Some(profile.source))) } td { (profile.asks) } td { (profile.deadlines) }
-                @for outcome in outcomes { td.figure { (count(all, |one| profile.judge(one).outcome == outcome)) } }
-            } } }
-        } }
+        (page::table(&columns, rows))
     } }
 }
 
@@ -249,8 +263,4 @@ fn endpoint(server: &str, name: Option<&str>) -> Markup {
 
 fn under(text: Option<&str>) -> Markup {
     html! { @if let Some(text) = text { small { bdi { (text) } } } }
-}
-
-fn left_out(count: usize) -> Markup {
-    html! { @if count > MAX_FINDINGS { p.note { (count - MAX_FINDINGS) " more are in the JSON form." } } }
 }

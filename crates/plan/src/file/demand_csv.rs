@@ -1,6 +1,6 @@
 //! Demands from a spreadsheet.
 
-use qshield_base::csv_file::{MAX_TITLE_ROWS, Row, SEPARATORS, heading, rows};
+use qshield_base::csv_file::{MAX_TITLE_ROWS, Sheet, heading};
 use qshield_base::units::may_be_thousands;
 
 use super::demands::scaled;
@@ -36,14 +36,12 @@ pub(super) fn add(
     usual_suite: Option<usize>,
     scale: f64,
 ) -> Result<(), (u64, String)> {
-    let header_with = |separator: u8| {
-        let is_header = |(_, cells): &Row| places(cells)[..3].iter().all(Option::is_some);
-        Some((separator, rows(text, separator).take(MAX_TITLE_ROWS).find(is_header)?))
-    };
-    let (separator, (header_line, header)) = SEPARATORS.into_iter().find_map(header_with).ok_or_else(|| {
+    let is_header = |cells: &[String]| usize::from(places(cells)[..3].iter().all(Option::is_some));
+    let sheet = Sheet::find(text, is_header, |_| false).ok_or_else(|| {
         (1, format!("no header in the first {MAX_TITLE_ROWS} rows; it needs the columns from, to and rate"))
     })?;
-    let columns = places(&header);
+    let Sheet { separator, header_line, ref header, .. } = sheet;
+    let columns = places(header);
     let mut ignored = Vec::new();
     for (_, cell) in header
         .iter()
@@ -65,9 +63,7 @@ pub(super) fn add(
     }
 
     let before = scenario.demands.len();
-    for (line, cells) in
-        rows(text, separator).filter(|(line, cells)| *line > header_line && *cells != header)
-    {
+    for (line, cells) in sheet.rows() {
         if cells.iter().enumerate().any(|(place, cell)| {
             !cell.is_empty() && header.get(place).is_none_or(String::is_empty) && place > 0
         }) {

@@ -7,8 +7,6 @@ mod network;
 mod suite;
 mod topology;
 
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
 use qshield_base::files::FileError;
@@ -116,12 +114,6 @@ fn text(text: &str) -> Result<String, String> {
 
 /// A topology, or a table of demands.
 fn read_data(path: &Path) -> Result<String, String> {
-    let (mut text, name) = (String::new(), path.display());
-    File::open(path)
-        .and_then(|file| file.take(MAX_DATA_BYTES + 1).read_to_string(&mut text))
-        .map_err(|error| format!("{name}: can't read it as UTF-8 text: {error}"))?;
-    if text.len() as u64 > MAX_DATA_BYTES {
-        return Err(format!("{name}: larger than the limit of 32 MiB"));
-    }
+    let text = qshield_base::read_text(path, MAX_DATA_BYTES).map_err(|error| error.to_string())?;
     Ok(qshield_base::csv_file::normalised(&text))
 }

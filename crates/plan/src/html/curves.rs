@@ -38,7 +38,7 @@ pub(super) fn draw(demands: &[DemandPlan]) -> Markup {
     };
     html! {
         h2 { "Throughput against bandwidth" }
-        p.quiet { "Connections a second, for a demand that has its hosts and links to itself. A dot marks the crossover, past which bandwidth adds nothing. A ring marks the present bandwidth." }
+        p.note { "Connections a second, for a demand that has its hosts and links to itself. A dot marks the crossover, past which bandwidth adds nothing. A ring marks the present bandwidth." }
         svg viewBox="0 0 1000 390" role="img" aria-label="Throughput against bandwidth" {
             @for bits in across.ticks() {
                 @let x = px(across.place(bits));

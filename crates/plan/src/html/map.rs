@@ -32,7 +32,7 @@ pub(super) fn draw(plan: &Plan) -> Markup {
     };
     html! {
         h2 { "The network" }
-        p.quiet { "Red is a bottleneck, and amber is loaded to 70% or more. Hosts are round and routers square. Point at one for its load." }
+        p.note { "Red is a bottleneck, and amber is loaded to 70% or more. Hosts are round and routers square. Point at one for its load." }
         svg viewBox={ "0 0 " (WIDTH) " " (px(height)) } role="img" aria-label="The network and its bottlenecks" {
             @for link in &plan.links {
                 @let [[x1, y1], [x2, y2]] = link.ends.map(|node| points[node]);

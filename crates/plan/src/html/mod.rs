@@ -4,7 +4,7 @@ mod curves;
 mod map;
 
 use maud::{Markup, html};
-use qshield_base::page::{self, figure};
+use qshield_base::page::{self, Column, figure};
 
 use crate::plan::{Needs, Plan};
 
@@ -15,16 +15,13 @@ impl Plan {
     pub fn to_html(&self) -> String {
         let body = html! {
             p.summary { (self.summary()) }
-            @for note in &self.notes { p.quiet { (note) } }
+            @for note in &self.notes { p.note { (note) } }
             (curves::draw(&self.demands))
             (self.compared())
             (map::draw(self))
             @for table in self.tables(MAX_ROWS) {
                 h2 { (table.title) }
-                div.wide { table {
-                    tr { @for heading in &table.cells[0] { th scope="col" { (heading) } } }
-                    @for row in &table.cells[1..] { tr { @for cell in row { td { (cell) } } } }
-                } }
+                (page::text_table(&table.cells))
             }
         };
         page::standalone("qshield plan", include_str!("style.css"), body)
@@ -40,21 +37,18 @@ impl Plan {
             .flat_map(|suite| columns(suite.ratios))
             .filter(|ratio| ratio.is_finite())
             .fold(1.0, f64::max);
+        let headings = ["Suite", "Server CPU", "Client CPU", "Server memory", "Bandwidth"];
+        let rows = suites.iter().map(|suite| html! {
+            th scope="row" title=(suite.algorithms) { (suite.name) }
+            @for ratio in columns(suite.ratios) {
+                td.bar { @if ratio.is_finite() { div { b style={ "width: " (format!("{:.1}", 70.0 * ratio / largest)) "%" } {} (figure(ratio)) } } }
+            }
+        });
         html! {
             @if let [first, _, ..] = suites {
                 h2 { "The suites compared" }
-                p.quiet { "What one connection needs, as a ratio to " (first.name) "." }
-                table.bars {
-                    tr { @for heading in ["Suite", "Server CPU", "Client CPU", "Server memory", "Bandwidth"] { th scope="col" { (heading) } } }
-                    @for suite in suites {
-                        tr {
-                            th scope="row" title=(suite.algorithms) { (suite.name) }
-                            @for ratio in columns(suite.ratios) {
-                                td { @if ratio.is_finite() { div { b style={ "width: " (format!("{:.1}", 70.0 * ratio / largest)) "%" } {} (figure(ratio)) } } }
-                            }
-                        }
-                    }
-                }
+                p.note { "What one connection needs, as a ratio to " (first.name) "." }
+                div.bars { (page::table(&headings.map(Column::Text), rows)) }
             }
         }
     }

@@ -65,7 +65,7 @@ fn a_baseline_must_be_a_scan_of_files() {
     sandbox.write("empty.log", "");
     sandbox.ok("scan logs empty.log --out logs.json");
     sandbox.fails("scan files --baseline logs.json", 1, "isn't a scan of files");
-    sandbox.fails("scan files --baseline missing.json", 1, "can't read missing.json");
+    sandbox.fails("scan files --baseline missing.json", 1, "missing.json: can't read it");
 }
 
 #[test]

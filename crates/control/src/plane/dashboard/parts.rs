@@ -1,6 +1,8 @@
 //! The pieces that panels are made of, and how figures are written.
 
 use maud::{Markup, Render, html};
+use qshield_base::page;
+pub(super) use qshield_base::page::Column;
 
 use super::facts::Excerpt;
 use crate::clock::{self, DAY, HOUR, MINUTE, Millis, SECOND};
@@ -11,11 +13,6 @@ pub(super) enum Tone {
     Doubtful,
     Unknown,
     Good,
-}
-
-pub(super) enum Column {
-    Text(&'static str),
-    Figure(&'static str),
 }
 
 /// Has a sign and words, so that it needs no colour.
@@ -35,7 +32,7 @@ pub(super) fn panel(id: &str, title: &str, note: &str, body: Markup) -> Markup {
 
 /// Shows `empty` if there are no rows.
 pub(super) fn table<T>(
-    columns: &[Column],
+    columns: &[Column<'_>],
     excerpt: &Excerpt<T>,
     empty: &str,
     cells: impl Fn(&T) -> Markup,
@@ -45,13 +42,7 @@ pub(super) fn table<T>(
         @if excerpt.rows.is_empty() {
             p.empty { (empty) }
         } @else {
-            div.scroll { table {
-                thead { tr { @for column in columns { @match column {
-                    Column::Text(title) => th scope="col" { (title) },
-                    Column::Figure(title) => th.figure scope="col" { (title) },
-                } } } }
-                tbody { @for row in &excerpt.rows { tr { (cells(row)) } } }
-            } }
+            (page::table(columns, excerpt.rows.iter().map(cells)))
         }
         @if left_out > 0 { p.more { (count(left_out)) " more not shown" } }
     }
