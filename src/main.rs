@@ -47,7 +47,7 @@ enum Command {
     #[command(subcommand)]
     Scan(scan::ScanCommand),
     /// Merge scans, and show what has changed
-    Report(scan::Report),
+    Report(scan::ReportCommand),
     /// Measure what post-quantum costs on this machine and on emulated paths
     #[command(subcommand)]
     Bench(bench::BenchCommand),

@@ -45,7 +45,7 @@ fn flag(text: &str) {
     parse!(
         qshield_bench::Chain,
         qshield_bench::Subject,
-        qshield_bench::paths::Path,
+        qshield_bench::paths::EmulatedPath,
         qshield_tls::AllowedName
     );
     let _ = (toml_file::duration(text), qshield_control::label(text));

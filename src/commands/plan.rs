@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use qshield_base::text::printable;
-use qshield_plan::{Options, Plan, Question, Scenario, Suite, value};
+use qshield_plan::{Comparison, Options, Plan, Scenario, Suite, value};
 
 use crate::support::output::{Output, print_text, save, table};
 
@@ -95,7 +95,7 @@ impl PlanCommand {
         let (options, calibration) = (self.options(), self.calibration.as_deref());
         let plan = match &self.scenario {
             Some(file) => Scenario::read(file, calibration)?.plan(options),
-            None => self.one_line.question()?.answer(calibration, options)?,
+            None => self.one_line.comparison()?.answer(calibration, options)?,
         };
         if self.output.is_json() {
             self.output.print([[]; 0], serde_json::to_value(&plan)?)?;
@@ -122,8 +122,8 @@ impl PlanCommand {
 }
 
 impl OneLine {
-    fn question(self) -> Result<Question> {
-        Ok(Question {
+    fn comparison(self) -> Result<Comparison> {
+        Ok(Comparison {
             rate: self.rate.context("give a scenario, or `--rate`")?,
             suites: self.suite,
             capacity: self.link,

@@ -9,7 +9,7 @@ use qshield_crypto::SigningKey;
 use qshield_crypto::algorithm::{self, Algorithm, ECDSA_P256, ML_DSA_65, SLH_DSA_SHA2_128S};
 use qshield_pki::{Authority, Claims, PublicKey, Subject, Usage, key_pem};
 
-use crate::gateway::Unnamed;
+use crate::gateway::MemoryFile;
 
 pub(crate) const NAME: &str = "bench.example";
 const MAX_CERTIFICATES: usize = 4;
@@ -19,9 +19,9 @@ const MAX_CERTIFICATES: usize = 4;
 pub struct Chain(Vec<&'static Algorithm>);
 
 /// One certificate serves both ends.
-pub(crate) struct Issued {
-    pub(crate) root: Unnamed,
-    pub(crate) key_and_chain: Unnamed,
+pub(crate) struct IssuedChain {
+    pub(crate) root: MemoryFile,
+    pub(crate) key_and_chain: MemoryFile,
 }
 
 static NAMED: [(&str, [&Algorithm; 3]); 3] = [
@@ -35,7 +35,7 @@ impl Chain {
         Self(NAMED[0].1.into())
     }
 
-    pub(crate) fn issue(&self) -> Result<Issued> {
+    pub(crate) fn issue(&self) -> Result<IssuedChain> {
         let now = SystemTime::now();
         let validity = now - Duration::from_hours(1)..now + Duration::from_hours(24 * 30);
         let mut authorities: Vec<Authority> = Vec::new();
@@ -58,9 +58,9 @@ impl Chain {
         let sent =
             [&leaf].into_iter().chain(authorities[1..].iter().rev().map(Authority::certificate));
         let chain = sent.map(|one| one.to_pem()).collect::<Result<String, _>>()?;
-        Ok(Issued {
-            root: Unnamed::new(&root.certificate().to_pem()?)?,
-            key_and_chain: Unnamed::new(&format!("{}{chain}", *key_pem(&key)?))?,
+        Ok(IssuedChain {
+            root: MemoryFile::new(&root.certificate().to_pem()?)?,
+            key_and_chain: MemoryFile::new(&format!("{}{chain}", *key_pem(&key)?))?,
         })
     }
 }

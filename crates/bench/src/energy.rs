@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 pub(crate) const COUNTERS: &str = "/sys/class/powercap";
 
 /// Each package's folder, and its count in microjoules.
-pub(crate) struct Reading(Vec<(PathBuf, u64)>);
+pub(crate) struct EnergyReading(Vec<(PathBuf, u64)>);
 
-impl Reading {
+impl EnergyReading {
     /// Gives none where there are no counters, or only root may read them.
     pub(crate) fn take(counters: &Path) -> Option<Self> {
         // The other zones are parts of a package, or hold them all, or are the same one again.
@@ -60,9 +60,9 @@ mod tests {
                 }
             }
         };
-        assert!(Reading::take(folder.path()).is_none());
+        assert!(EnergyReading::take(folder.path()).is_none());
         set([1_000_000, 9_000_000, 0]);
-        let before = Reading::take(folder.path()).unwrap();
+        let before = EnergyReading::take(folder.path()).unwrap();
         set([3_000_000, 500_000, 7_000_000]);
         assert_eq!(before.joules_since(), Some(3.5));
     }

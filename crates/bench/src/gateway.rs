@@ -14,31 +14,31 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::time::Instant;
 
-use crate::chain::{Issued, NAME};
+use crate::chain::{IssuedChain, NAME};
 use crate::machine::starting_on;
 
 const REQUEST: [u8; 100] = [b'?'; 100];
 const RESPONSE: [u8; 100] = [b'!'; 100];
 
 /// A file in memory, so that an interrupted run leaves no key behind.
-pub(crate) struct Unnamed(File);
+pub(crate) struct MemoryFile(File);
 
-pub(crate) struct Gateway {
+pub(crate) struct GatewayProcess {
     child: Child,
     pub(crate) address: SocketAddr,
-    _policy: Unnamed,
+    _policy: MemoryFile,
 }
 
 /// What both ends of a measured connection are given.
 #[derive(Clone, Copy)]
 pub(crate) struct Setup<'a> {
     pub(crate) group: &'static Algorithm,
-    pub(crate) issued: &'a Issued,
+    pub(crate) issued: &'a IssuedChain,
     pub(crate) is_mutual: bool,
     pub(crate) flags: &'a str,
 }
 
-impl Unnamed {
+impl MemoryFile {
     pub(crate) fn new(text: &str) -> Result<Self> {
         let mut file = File::from(memfd_create("qshield-bench", MemfdFlags::CLOEXEC)?);
         file.write_all(text.as_bytes())?;
@@ -56,7 +56,7 @@ impl Setup<'_> {
         on: Ipv4Addr,
         backend: SocketAddr,
         cpu: Option<usize>,
-    ) -> Result<Gateway> {
+    ) -> Result<GatewayProcess> {
         let clients = if self.is_mutual {
             format!("--client-ca {}", self.issued.root.path())
         } else {
@@ -71,7 +71,7 @@ impl Setup<'_> {
         )
     }
 
-    pub(crate) fn connect(self, server: SocketAddr) -> Result<Gateway> {
+    pub(crate) fn connect(self, server: SocketAddr) -> Result<GatewayProcess> {
         let identity = if self.is_mutual {
             format!("--cert {}", self.issued.key_and_chain.path())
         } else {
@@ -87,8 +87,9 @@ impl Setup<'_> {
     }
 
     /// No argument comes from the user as text, so none holds a space.
-    fn start(self, arguments: &str, cpu: Option<usize>) -> Result<Gateway> {
-        let policy = Unnamed::new(&format!("extends = 'hybrid'\nkey_exchange = '{}'", self.group))?;
+    fn start(self, arguments: &str, cpu: Option<usize>) -> Result<GatewayProcess> {
+        let policy =
+            MemoryFile::new(&format!("extends = 'hybrid'\nkey_exchange = '{}'", self.group))?;
         let common = "--no-resumption --access-log off --shutdown-timeout 0s";
         let mut command = Command::new(std::env::current_exe()?);
         command.args(
@@ -105,7 +106,7 @@ impl Setup<'_> {
             qshield_sys::end_with_this_thread(command.stderr(Stdio::piped())).spawn()
         })??;
         let mut gateway =
-            Gateway { child, address: (Ipv4Addr::UNSPECIFIED, 0).into(), _policy: policy };
+            GatewayProcess { child, address: (Ipv4Addr::UNSPECIFIED, 0).into(), _policy: policy };
 
         let (mut log, mut line) =
             (BufReader::new(gateway.child.stderr.take().context("no log")?), String::new());
@@ -127,14 +128,14 @@ impl Setup<'_> {
     }
 }
 
-impl Gateway {
+impl GatewayProcess {
     pub(crate) fn pid(&self) -> u32 {
         self.child.id()
     }
 }
 
-/// It is asked and not killed, so that it removes its cgroup.
-impl Drop for Gateway {
+/// It gets SIGTERM and not SIGKILL, so that it removes its cgroup.
+impl Drop for GatewayProcess {
     fn drop(&mut self) {
         let _ = kill_process(Pid::from_child(&self.child), Signal::TERM);
         let _ = self.child.wait();

@@ -18,7 +18,7 @@ pub mod timing;
 mod unapproved;
 
 pub use chain::Chain;
-pub use load::{MAX_CONCURRENCY, MAX_COUNT, Pace};
+pub use load::{LoadSpec, MAX_CONCURRENCY, MAX_COUNT};
 pub use machine::pin;
 pub use operations::Subject;
 pub use report::Report;

@@ -15,10 +15,10 @@ const MAX_REASONS: usize = 8;
 /// A timer is always about this late, which isn't the server's doing.
 const TIMER_SLACK: Duration = Duration::from_millis(2);
 /// So many failures before any success mean that there is nothing to measure.
-const HOPELESS: usize = 32;
+const MAX_INITIAL_FAILURES: usize = 32;
 
 #[derive(Clone, Copy)]
-pub struct Pace {
+pub struct LoadSpec {
     /// It ends at this many connections, or when `duration` has passed.
     pub count: u32,
     pub duration: Duration,
@@ -35,7 +35,7 @@ pub(crate) struct Run<T> {
     pub(crate) elapsed: Duration,
 }
 
-impl Pace {
+impl LoadSpec {
     /// `attempt` makes one connection, and gives the moment to time it by.
     pub(crate) async fn drive<T: Send + 'static, F>(self, attempt: impl Fn() -> F) -> Run<T>
     where
@@ -56,8 +56,8 @@ impl Pace {
             } {
                 run.add(ended.unwrap_or_else(|error| Err(error.to_string())));
             }
-            let is_hopeless = run.done.is_empty() && run.failed() >= HOPELESS;
-            if is_hopeless || (number > 0 && start.elapsed() >= self.duration) {
+            let only_fails = run.done.is_empty() && run.failed() >= MAX_INITIAL_FAILURES;
+            if only_fails || (number > 0 && start.elapsed() >= self.duration) {
                 break;
             }
             // One that had to wait its turn is timed from when it was due, or a slow server would hide.
@@ -76,7 +76,7 @@ impl Pace {
         while let Some(ended) = open.join_next().await {
             run.add(ended.unwrap_or_else(|error| Err(error.to_string())));
         }
-        // Or the next run would start early, and together they would pass the rate.
+        // Otherwise the next run would start early, and together they would pass the rate.
         sleep_until(next_due.unwrap_or(start)).await;
         Run { elapsed: start.elapsed(), ..run }
     }
@@ -140,8 +140,9 @@ mod tests {
     #[tokio::test]
     async fn a_case_that_only_fails_is_dropped_after_32_connections() {
         let hour = Duration::from_hours(1);
-        let pace = Pace { count: 1000, duration: hour, rate: None, concurrency: 1, timeout: hour };
-        let run: Run<()> = pace.drive(|| async { Err("refused".to_owned()) }).await;
+        let load =
+            LoadSpec { count: 1000, duration: hour, rate: None, concurrency: 1, timeout: hour };
+        let run: Run<()> = load.drive(|| async { Err("refused".to_owned()) }).await;
         assert_eq!(run.describe(json!({}))["failures"], json!({ "refused": 32 }));
     }
 }

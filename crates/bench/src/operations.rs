@@ -16,20 +16,20 @@ pub(crate) const MESSAGE: [u8; 128] = [7; 128];
 
 /// An algorithm to measure.
 #[derive(Clone, Copy)]
-pub struct Subject(pub(crate) Kind);
+pub struct Subject(pub(crate) SubjectKind);
 
 #[derive(Clone, Copy)]
-pub(crate) enum Kind {
+pub(crate) enum SubjectKind {
     Offered(&'static Algorithm),
     Unapproved(&'static Unapproved),
 }
 
-pub(crate) type Operation = Box<dyn FnMut() -> Result<()>>;
+pub(crate) type TimedOperation = Box<dyn FnMut() -> Result<()>>;
 
 /// A key that is ready, and what can be done with it. Each operation checks its own result.
 pub(crate) struct Operations {
     /// Making a key, and then encapsulating and decapsulating, or signing and verifying.
-    pub(crate) steps: [Operation; 3],
+    pub(crate) steps: [TimedOperation; 3],
     pub(crate) public_key_bytes: usize,
     /// A ciphertext, or a signature.
     pub(crate) output_bytes: usize,
@@ -40,7 +40,10 @@ pub(crate) struct Operations {
 impl Subject {
     pub fn all() -> impl Iterator<Item = Self> + Clone {
         let offered = KemKey::algorithms().chain(SigningKey::algorithms()).chain([&algorithm::RSA]);
-        offered.map(Kind::Offered).chain(unapproved::ALL.iter().map(Kind::Unapproved)).map(Self)
+        offered
+            .map(SubjectKind::Offered)
+            .chain(unapproved::ALL.iter().map(SubjectKind::Unapproved))
+            .map(Self)
     }
 
     pub fn usual() -> impl Iterator<Item = Self> {
@@ -49,24 +52,24 @@ impl Subject {
 
     pub(crate) fn name(self) -> &'static str {
         match self.0 {
-            Kind::Offered(rsa) if *rsa == algorithm::RSA => "RSA-2048",
-            Kind::Offered(algorithm) => algorithm.name(),
-            Kind::Unapproved(algorithm) => algorithm.name,
+            SubjectKind::Offered(rsa) if *rsa == algorithm::RSA => "RSA-2048",
+            SubjectKind::Offered(algorithm) => algorithm.name(),
+            SubjectKind::Unapproved(algorithm) => algorithm.name,
         }
     }
 
     pub(crate) fn signs(self) -> bool {
         match self.0 {
-            Kind::Offered(algorithm) => algorithm.purpose() == Purpose::Signature,
-            Kind::Unapproved(algorithm) => algorithm.signs,
+            SubjectKind::Offered(algorithm) => algorithm.purpose() == Purpose::Signature,
+            SubjectKind::Unapproved(algorithm) => algorithm.signs,
         }
     }
 
     pub(crate) fn prepare(self) -> Result<Operations> {
         match self.0 {
-            Kind::Offered(algorithm) if self.signs() => signing(algorithm),
-            Kind::Offered(algorithm) => encapsulating(algorithm),
-            Kind::Unapproved(algorithm) => (algorithm.prepare)(),
+            SubjectKind::Offered(algorithm) if self.signs() => signing(algorithm),
+            SubjectKind::Offered(algorithm) => encapsulating(algorithm),
+            SubjectKind::Unapproved(algorithm) => (algorithm.prepare)(),
         }
     }
 }
@@ -136,7 +139,7 @@ impl FromStr for Subject {
 
     fn from_str(name: &str) -> Result<Self, String> {
         let is_it = |one: &Self| match one.0 {
-            Kind::Offered(row) if algorithm::by_name(name) == Some(row) => true,
+            SubjectKind::Offered(row) if algorithm::by_name(name) == Some(row) => true,
             _ => same_name(one.name(), name),
         };
         Self::all().find(is_it).ok_or_else(|| {

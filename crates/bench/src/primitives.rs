@@ -6,7 +6,7 @@ use anyhow::Result;
 use qshield_crypto::algorithm::{ECDSA_P256, Family, X25519};
 use serde_json::{Value, json};
 
-use crate::operations::{Kind, Operation, Operations, Subject};
+use crate::operations::{Operations, Subject, SubjectKind, TimedOperation};
 use crate::report::{Plot, Report};
 use crate::stats::Samples;
 
@@ -25,7 +25,8 @@ struct Measured {
 
 /// `time` is for each operation, beside a tenth more to warm up.
 pub fn run(subjects: &[Subject], time: Duration) -> Result<Report> {
-    let baselines = [&X25519, &ECDSA_P256].map(|algorithm| Subject(Kind::Offered(algorithm)));
+    let baselines =
+        [&X25519, &ECDSA_P256].map(|algorithm| Subject(SubjectKind::Offered(algorithm)));
     let is_wanted =
         |baseline: &&Subject| subjects.iter().any(|one| one.signs() == baseline.signs());
     let mut all: Vec<Measured> = Vec::new();
@@ -55,7 +56,7 @@ pub fn run(subjects: &[Subject], time: Duration) -> Result<Report> {
     Ok(report(&all))
 }
 
-fn batch(operation: &mut Operation, time: Duration) -> Result<f64> {
+fn batch(operation: &mut TimedOperation, time: Duration) -> Result<f64> {
     let (start, mut calls) = (Instant::now(), 0_u32);
     while calls == 0 || start.elapsed() < time {
         operation()?;
@@ -92,7 +93,7 @@ fn report(all: &[Measured]) -> Report {
     report.add_ratio("microseconds", "time_ratio", |other, row| {
         other["operation"] == row["operation"] && other["purpose"] == row["purpose"]
     });
-    if all.iter().any(|one| matches!(one.subject.0, Kind::Unapproved(_))) {
+    if all.iter().any(|one| matches!(one.subject.0, SubjectKind::Unapproved(_))) {
         report.notes.push("FN-DSA and FrodoKEM are here to be measured. They are not for use, and nothing else in qshield has them.".to_owned());
     }
     report
@@ -105,10 +106,10 @@ fn rows(one: &Measured) -> impl Iterator<Item = Value> {
         false => ("key exchange", ["generate", "encapsulate", "decapsulate"]),
     };
     let kind = match one.subject.0 {
-        Kind::Unapproved(_) => "not for use",
-        Kind::Offered(algorithm) if algorithm.family() == Family::Hybrid => "hybrid",
-        Kind::Offered(algorithm) if algorithm.is_quantum_safe() => "post-quantum",
-        Kind::Offered(_) => "classical",
+        SubjectKind::Unapproved(_) => "not for use",
+        SubjectKind::Offered(algorithm) if algorithm.family() == Family::Hybrid => "hybrid",
+        SubjectKind::Offered(algorithm) if algorithm.is_quantum_safe() => "post-quantum",
+        SubjectKind::Offered(_) => "classical",
     };
     names.into_iter().zip(&one.batches).map(move |(operation, batches)| {
         let rates: Samples = batches.iter().map(|seconds| seconds.recip()).collect();

@@ -6,7 +6,7 @@ const T_95: [f64; 20] = [
     2.12, 2.11, 2.10, 2.09, 2.09,
 ];
 
-/// Measurements in rising order. What can't be said of so few is NaN, which JSON writes as null.
+/// Measurements in rising order. A statistic that needs more samples is NaN, which JSON writes as null.
 pub(crate) struct Samples(Vec<f64>);
 
 impl FromIterator<f64> for Samples {

@@ -12,7 +12,7 @@ use qshield_crypto::algorithm::{Algorithm, Purpose};
 use rand::Rng;
 use serde_json::{Value, json};
 
-use crate::operations::{Kind, Subject, signing_key};
+use crate::operations::{Subject, SubjectKind, signing_key};
 use crate::report::{Plot, Report};
 use crate::stats::Samples;
 
@@ -27,15 +27,15 @@ const MAX_TIME: Duration = Duration::from_mins(1);
 const BYTES: usize = 1024;
 
 /// An operation, and a source of its inputs.
-struct Case {
+struct TimingCase {
     algorithm: &'static str,
     operation: &'static str,
     fixed: Vec<u8>,
     random: Box<dyn Fn() -> Result<Vec<u8>>>,
-    call: Call,
+    call: TimedCall,
 }
 
-type Call = Box<dyn Fn(&mut [u8])>;
+type TimedCall = Box<dyn Fn(&mut [u8])>;
 
 pub fn usual() -> impl Iterator<Item = Subject> {
     let names =
@@ -51,17 +51,17 @@ pub fn run(subjects: &[Subject], samples: usize) -> Result<Report> {
     ]);
     for subject in subjects {
         cases.push(match subject.0 {
-            Kind::Offered(algorithm) if algorithm.purpose() == Purpose::Signature => {
+            SubjectKind::Offered(algorithm) if algorithm.purpose() == Purpose::Signature => {
                 signing(algorithm)?
             }
-            Kind::Offered(algorithm) => decapsulating(algorithm)?,
-            Kind::Unapproved(_) => {
+            SubjectKind::Offered(algorithm) => decapsulating(algorithm)?,
+            SubjectKind::Unapproved(_) => {
                 bail!("{subject} is only in `bench primitives`, since qshield doesn't use it")
             }
         });
     }
     let progress = crate::machine::progress(cases.len());
-    let measure = |case: &Case| {
+    let measure = |case: &TimingCase| {
         progress.set_message(case.algorithm);
         case.measure(samples).inspect(|_| progress.inc(1))
     };
@@ -100,7 +100,7 @@ pub fn run(subjects: &[Subject], samples: usize) -> Result<Report> {
     Ok(report)
 }
 
-impl Case {
+impl TimingCase {
     fn measure(&self, samples: usize) -> Result<Value> {
         let mut times = Vec::with_capacity(samples + 2 * BATCH);
         let began = Instant::now();
@@ -161,10 +161,10 @@ impl Case {
     }
 }
 
-fn noise_floor() -> Result<Case> {
+fn noise_floor() -> Result<TimingCase> {
     let key = LessSafeKey::new(UnboundKey::new(&AES_256_GCM, &random_bytes()[..32])?);
     // Enough to last about as long as the others do. Nothing that it encrypts is kept.
-    Ok(Case::of_bytes("AES-256-GCM", "noise floor", move |input| {
+    Ok(TimingCase::of_bytes("AES-256-GCM", "noise floor", move |input| {
         for _ in 0..64 {
             let nonce = Nonce::assume_unique_for_key([0; 12]);
             let _ = black_box(key.seal_in_place_separate_tag(nonce, Aad::empty(), input));
@@ -173,11 +173,11 @@ fn noise_floor() -> Result<Case> {
 }
 
 /// The fixed input is the secret itself.
-fn comparison(name: &'static str, compare: fn(&[u8], &[u8]) -> bool) -> Case {
+fn comparison(name: &'static str, compare: fn(&[u8], &[u8]) -> bool) -> TimingCase {
     let secret = random_bytes();
-    Case {
+    TimingCase {
         fixed: secret.clone(),
-        ..Case::of_bytes("control", name, move |input| _ = black_box(compare(&secret, input)))
+        ..TimingCase::of_bytes("control", name, move |input| _ = black_box(compare(&secret, input)))
     }
 }
 
@@ -189,13 +189,15 @@ fn leaky(secret: &[u8], input: &[u8]) -> bool {
     secret.iter().zip(input).all(|(ours, theirs)| black_box(ours) == theirs)
 }
 
-fn signing(algorithm: &'static Algorithm) -> Result<Case> {
+fn signing(algorithm: &'static Algorithm) -> Result<TimingCase> {
     let key = signing_key(algorithm)?;
-    Ok(Case::of_bytes(algorithm.name(), "sign", move |message| drop(black_box(key.sign(message)))))
+    Ok(TimingCase::of_bytes(algorithm.name(), "sign", move |message| {
+        drop(black_box(key.sign(message)))
+    }))
 }
 
 /// Half of the random ciphertexts are damaged, since a rejection that shows would give up the key.
-fn decapsulating(algorithm: &'static Algorithm) -> Result<Case> {
+fn decapsulating(algorithm: &'static Algorithm) -> Result<TimingCase> {
     let key = KemKey::generate_for(algorithm)?;
     let public = key.public_key().clone();
     let fixed = public.encapsulate()?.0.as_bytes().to_vec();
@@ -206,7 +208,7 @@ fn decapsulating(algorithm: &'static Algorithm) -> Result<Case> {
         Ok(ciphertext)
     };
     let call = move |input: &mut [u8]| drop(black_box(key.decapsulate(&input.to_vec().into())));
-    Ok(Case {
+    Ok(TimingCase {
         algorithm: algorithm.name(),
         operation: "decapsulate",
         fixed,

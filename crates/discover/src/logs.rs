@@ -50,12 +50,12 @@ pub struct Logs {
 
 /// Of lines: how many, and the number of the first.
 #[derive(Default)]
-struct Tally {
+struct LineCount {
     count: u64,
     first: u64,
 }
 
-impl Tally {
+impl LineCount {
     fn add(&mut self, number: u64) {
         self.first = if self.count == 0 { number } else { self.first };
         self.count += 1;
@@ -83,7 +83,7 @@ impl Logs {
 
     pub fn read(&mut self, name: &str, mut file: impl BufRead) -> Result<()> {
         let (mut line, mut used) = (Vec::new(), 0u64);
-        let (mut unread, mut entries_lost) = (Tally::default(), Tally::default());
+        let (mut unread, mut entries_lost) = (LineCount::default(), LineCount::default());
         for number in 1u64.. {
             line.clear();
             let length = (&mut file).take(MAX_LINE_BYTES + 1).read_until(b'\n', &mut line);
@@ -115,15 +115,15 @@ impl Logs {
             used > 0 || unread.count == 0,
             "{name} has no line that is one JSON object with a TLS version or key exchange; unpack it if it is compressed, put each object on a line of its own, and say where those are, as in --field key_exchange=tls.group"
         );
-        if let Tally { count: count @ 1.., first } = unread {
+        if let LineCount { count: count @ 1.., first } = unread {
             self.inventory.warn(format!(
                 "{name}: {count} lines were no access log entries or over 1 MiB, the first at line {first}"
             ));
         }
         let problem = match entries_lost {
             _ if used == 0 => "the log is empty, so nothing was judged".to_owned(),
-            Tally { count: 0, .. } => return Ok(()),
-            Tally { count, first } => format!(
+            LineCount { count: 0, .. } => return Ok(()),
+            LineCount { count, first } => format!(
                 "{count} lines that may tell of connections weren't read, the first at line {first}"
             ),
         };
@@ -152,7 +152,7 @@ impl Logs {
                     .or_else(|| name.split('.').try_fold(line, |value, key| value.get(key)))
             })
         };
-        let word = |ours: &str| field(ours).and_then(word_of);
+        let word = |ours: &str| field(ours).and_then(text_of);
         field("version").or(field("key_exchange"))?;
         let tls = ["version", "key_exchange", "signature", "cipher", "sni"].map(word);
         if was_refused(line, word("cipher").as_deref(), word("key_exchange").as_deref()) {
@@ -202,14 +202,14 @@ fn was_refused(line: &Value, cipher: Option<&str>, exchange: Option<&str>) -> bo
 fn ours(line: &Value) -> impl Iterator<Item = Finding> {
     let leg = |tls: &Value, server: &Value| {
         let mut finding = of_tls(
-            ["version", "group", "signature", "cipher", "sni"].map(|key| word_of(&tls[key])),
+            ["version", "group", "signature", "cipher", "sni"].map(|key| text_of(&tls[key])),
         );
         finding.authentication =
             serde_json::from_value(tls["authentication"].clone()).unwrap_or_default();
         (finding.hello_retry, finding.resumed) =
             (tls["retried"].as_bool(), tls["resumed"].as_bool());
-        finding.server = word_of(server)?;
-        finding.version.is_some().then(|| (finding, word_of(&tls["tenant"])))
+        finding.server = text_of(server)?;
+        finding.version.is_some().then(|| (finding, text_of(&tls["tenant"])))
     };
     let is_client = line["role"] == "client";
     let front = leg(line, &line[if is_client { "upstream" } else { "listener" }]);
@@ -221,12 +221,12 @@ fn ours(line: &Value) -> impl Iterator<Item = Finding> {
         !(is_local || address.starts_with("unix:") || address.starts_with("localhost:"))
     };
     let back = match &line["upstream_tls"] {
-        Value::Null => word_of(&line["upstream"])
+        Value::Null => text_of(&line["upstream"])
             .filter(|address| line["role"] == "server" && leaves_host(address))
             .map(|server| (NetworkFinding { server, ..NetworkFinding::cleartext(None) }, None)),
         tls => leg(tls, &line["upstream"]),
     };
-    let client = word_of(&line["peer"]).filter(|_| !is_client);
+    let client = text_of(&line["peer"]).filter(|_| !is_client);
     let legs =
         [(front, client), (back, None)].into_iter().filter(|_| line["event"] == "connection");
     legs.filter_map(|(leg, client)| {
@@ -267,7 +267,7 @@ fn of_tls([version, exchange, signature, cipher, sni]: [Option<String>; 5]) -> N
     finding.reason = (finding.key_exchange.is_none() && !is_legacy)
         .then(|| "the log doesn't name the key exchange; add it, as nginx's $ssl_curve".to_owned());
     finding.cipher = cipher;
-    finding.judge_exchange(is_legacy);
+    finding.classify_exchange(is_legacy);
     // A quantum-safe key says nothing of the chain above it.
     let is_classical = is_legacy
         || signature.as_deref().map(algorithms::signature_status) == Some(Status::Classical);
@@ -288,7 +288,7 @@ fn seen(finding: NetworkFinding, client: Option<String>, time: Option<&Value>) -
 }
 
 /// Proxies write `-` or nothing for what they don't have.
-fn word_of(value: &Value) -> Option<String> {
+fn text_of(value: &Value) -> Option<String> {
     match value {
         Value::String(word) => {
             Some(text(word.trim().as_bytes())).filter(|word| !["", "-"].contains(&word.as_str()))

@@ -120,7 +120,7 @@ pub fn kyber_note(name: &str) -> String {
 
 impl NetworkFinding {
     /// Sets `status` from the key exchange and the cipher. `is_legacy` says that its version has only classical ones.
-    pub fn judge_exchange(&mut self, is_legacy: bool) {
+    pub fn classify_exchange(&mut self, is_legacy: bool) {
         let name = self.key_exchange.clone();
         self.status = name.as_deref().map_or(Status::Unknown, exchange_status);
         match name.as_deref() {
@@ -156,8 +156,8 @@ mod tests {
     use super::*;
 
     #[track_caller]
-    fn assert_all(judge: fn(&str) -> Status, names: &str, expected: Status) {
-        names.split_whitespace().for_each(|name| assert_eq!(judge(name), expected, "{name}"));
+    fn assert_all(classify: fn(&str) -> Status, names: &str, expected: Status) {
+        names.split_whitespace().for_each(|name| assert_eq!(classify(name), expected, "{name}"));
     }
 
     #[test]

@@ -5,7 +5,7 @@ use serde::Serialize;
 use crate::network::Route;
 use crate::proportional;
 use crate::scenario::{Demand, Scenario};
-use crate::solver::{self, Grant, Objective, Request, Resource, Search};
+use crate::solver::{self, Assignment, Objective, RateRequest, Resource, SearchResult};
 use crate::suite::{CLIENT, SERVER};
 
 /// A demand that is short by less than this is served.
@@ -40,13 +40,13 @@ impl Scenario {
         &self,
         method: Method,
         objective: Objective,
-    ) -> (Vec<Allocation>, Search) {
-        let pairs: Vec<_> = self.demands.iter().map(|demand| demand.asked.ends).collect();
+    ) -> (Vec<Allocation>, SearchResult) {
+        let pairs: Vec<_> = self.demands.iter().map(|demand| demand.spec.ends).collect();
         let shortest = self.demands.iter().zip(self.network.shortest_routes(&pairs));
         let mut allocations: Vec<_> =
             shortest.map(|(demand, route)| self.unserved(demand, route)).collect();
         let (demands, mut active): (Vec<_>, Vec<_>) = (self.demands.iter().zip(&mut allocations))
-            .filter(|(demand, allocation)| demand.asked.rate > 0.0 && !allocation.routes.is_empty())
+            .filter(|(demand, allocation)| demand.spec.rate > 0.0 && !allocation.routes.is_empty())
             .unzip();
 
         let by_hosts = (method == Method::Proportional)
@@ -57,13 +57,13 @@ impl Scenario {
         };
         let requests: Vec<_> = (0..demands.len()).map(request).collect();
         let solution = solver::solve(&self.network, &requests, objective);
-        for (index, grant) in solution.grants.into_iter().enumerate() {
+        for (index, assignment) in solution.assignments.into_iter().enumerate() {
             let host = host_rate(index).map(|(_, host)| Resource::Host(host));
-            self.settle(
+            self.record_assignment(
                 demands[index],
                 active[index],
                 requests[index].rate,
-                Grant { limit: grant.limit.or(host), ..grant },
+                Assignment { limit: assignment.limit.or(host), ..assignment },
             );
         }
         (allocations, solution.search)
@@ -80,14 +80,19 @@ impl Scenario {
         }
     }
 
-    /// With `host_rate`, the hosts have had their say and only the network is asked.
-    fn request(&self, demand: &Demand, allocation: &Allocation, host_rate: Option<f64>) -> Request {
-        let (ends, rate) = (demand.asked.ends, host_rate.unwrap_or(demand.asked.rate));
+    /// With `host_rate`, the hosts' limits are already applied, and only the network is checked.
+    fn request(
+        &self,
+        demand: &Demand,
+        allocation: &Allocation,
+        host_rate: Option<f64>,
+    ) -> RateRequest {
+        let (ends, rate) = (demand.spec.ends, host_rate.unwrap_or(demand.spec.rate));
         let of_host = |side: usize| {
             let host = self.network.nodes[ends[side]].host.as_ref().filter(|_| host_rate.is_none());
             host.map_or(0.0, |host| rate * demand.connection.seconds[side] / host.capacity())
         };
-        Request {
+        RateRequest {
             ends,
             rate,
             hosts: [CLIENT, SERVER].map(of_host),
@@ -97,29 +102,34 @@ impl Scenario {
         }
     }
 
-    fn settle(&self, demand: &Demand, allocation: &mut Allocation, requested: f64, grant: Grant) {
-        let share = grant.routes.iter().fold(0.0, |sum, (_, share)| sum + share);
+    fn record_assignment(
+        &self,
+        demand: &Demand,
+        allocation: &mut Allocation,
+        requested: f64,
+        assignment: Assignment,
+    ) {
+        let share = assignment.routes.iter().fold(0.0, |sum, (_, share)| sum + share);
         if share > 0.0 {
             allocation.routes =
-                grant.routes.into_iter().map(|(route, part)| (route, part / share)).collect();
+                assignment.routes.into_iter().map(|(route, part)| (route, part / share)).collect();
         }
         // The solver knew only the shortest route's, and a detour holds each connection for longer.
         allocation.concurrency_bound = self.concurrency_bound(demand, &allocation.routes);
         let bound = allocation.concurrency_bound.unwrap_or(f64::INFINITY);
         let served = (share * requested).min(bound);
         let reaches = |rate: f64| served >= rate * (1.0 - ROUNDING);
-        (allocation.served, allocation.limit) = match grant.limit {
-            _ if reaches(demand.asked.rate) => (demand.asked.rate, None),
+        (allocation.served, allocation.limit) = match assignment.limit {
+            _ if reaches(demand.spec.rate) => (demand.spec.rate, None),
             Some(resource) if !reaches(bound) => (served, Some(Limit::Full(resource))),
             _ => (served, Some(Limit::Concurrency)),
         };
     }
 
     fn concurrency_bound(&self, demand: &Demand, routes: &[(Route, f64)]) -> Option<f64> {
-        let concurrency = demand.asked.concurrency.filter(|_| !routes.is_empty())?;
+        let concurrency = demand.spec.concurrency.filter(|_| !routes.is_empty())?;
         Some(
-            concurrency
-                / (self.duration(demand, routes) + self.suites[demand.asked.suite].lifetime),
+            concurrency / (self.duration(demand, routes) + self.suites[demand.spec.suite].lifetime),
         )
     }
 

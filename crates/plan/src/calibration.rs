@@ -22,13 +22,13 @@ pub struct Calibration {
     pub parallel_efficiency: f64,
     pub memory_per_connection: f64,
     /// The client's, and then the server's.
-    pub roles: [Role; 2],
+    pub roles: [RoleCost; 2],
     pub cycles: Cycles,
 }
 
 /// What one end spends on a connection, beside the public-key work.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Role {
+pub struct RoleCost {
     /// α, as a fraction of that work.
     pub overhead: f64,
     /// δ, in seconds.
@@ -89,12 +89,12 @@ fn interpret(mut file: Table<'_>) -> Result<Calibration, FileError> {
     })
 }
 
-fn role(mut table: Table<'_>) -> Result<Role, FileError> {
+fn role(mut table: Table<'_>) -> Result<RoleCost, FileError> {
     let overhead = table.one("overhead", value::overhead)?;
     let io_delay = table.one("io_delay", value::seconds)?;
     let link_stream = table.one("link_stream", value::seconds)?;
     table.finish()?;
-    Ok(Role {
+    Ok(RoleCost {
         overhead: needed(&table, "overhead", overhead)?,
         io_delay: needed(&table, "io_delay", io_delay)?,
         link_stream: needed(&table, "link_stream", link_stream)?,

@@ -1,12 +1,12 @@
 //! What one connection of a demand costs its two hosts and the network.
 
 use crate::host::{Host, Work};
-use crate::suite::{CLIENT, Handshake, Protocol, SERVER, Suite};
-use crate::wire::{Flights, Tcp};
+use crate::suite::{CLIENT, HandshakeKind, Protocol, SERVER, Suite};
+use crate::wire::{Flights, TcpSettings};
 
 /// The mean over its variants.
 #[derive(Default)]
-pub(crate) struct Connection {
+pub(crate) struct ConnectionCost {
     pub(crate) work: [Work; 2],
     pub(crate) seconds: [f64; 2],
     pub(crate) payload: [f64; 2],
@@ -22,14 +22,14 @@ pub(crate) struct Variant {
     pub(crate) cpu_seconds: f64,
 }
 
-impl Connection {
+impl ConnectionCost {
     pub(crate) fn new(
         suite: &Suite,
         hosts: [&Host; 2],
         rate: f64,
-        tcp: &Tcp,
+        tcp: &TcpSettings,
     ) -> Result<Self, String> {
-        let handshake = |kind: Handshake| {
+        let handshake = |kind: HandshakeKind| {
             let [client, server] =
                 [CLIENT, SERVER].map(|side| suite.cycles(kind, side, hosts[side].calibration()));
             Ok::<_, String>((
@@ -40,7 +40,7 @@ impl Connection {
         let mut connection = Self::default();
         let mut ways = Vec::new();
         if let Protocol::Link { rekey } = suite.protocol {
-            let (work, flights) = handshake(Handshake::default())?;
+            let (work, flights) = handshake(HandshakeKind::default())?;
             // Re-keys are spread over the connections between them, none of which waits for one.
             connection.add((rate * rekey).recip().min(1.0), work, &flights, tcp);
             let stream = [CLIENT, SERVER].map(|side| Work {
@@ -66,7 +66,7 @@ impl Connection {
         Ok(Self { seconds: seconds(connection.work), ..connection })
     }
 
-    fn add(&mut self, share: f64, work: [Work; 2], flights: &Flights, tcp: &Tcp) {
+    fn add(&mut self, share: f64, work: [Work; 2], flights: &Flights, tcp: &TcpSettings) {
         let (payload, wire) = (flights.payload(), flights.on_the_wire(tcp));
         for side in [CLIENT, SERVER] {
             self.work[side] = self.work[side].plus(share, work[side]);

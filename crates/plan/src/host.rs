@@ -10,7 +10,7 @@ use crate::calibration::Calibration;
 const BUILT_IN: &str = "built-in";
 
 /// A calibration, and where it came from.
-pub(crate) struct Profile {
+pub(crate) struct LabelledCalibration {
     pub(crate) label: String,
     pub(crate) calibration: Calibration,
 }
@@ -26,7 +26,7 @@ pub(crate) struct Host {
     pub(crate) overhead: Option<f64>,
     pub(crate) io_delay: Option<f64>,
     pub(crate) memory_per_connection: Option<f64>,
-    pub(crate) profile: Rc<Profile>,
+    pub(crate) profile: Rc<LabelledCalibration>,
 }
 
 /// What one end spends on a connection.
@@ -38,7 +38,7 @@ pub(crate) struct Work {
     pub(crate) delay: f64,
 }
 
-impl Profile {
+impl LabelledCalibration {
     /// A file's, or else the built-in one.
     pub(crate) fn load(path: Option<&Path>) -> Result<Rc<Self>, FileError> {
         Ok(Rc::new(Self {
@@ -53,7 +53,7 @@ impl Profile {
 }
 
 impl Host {
-    pub(crate) fn new(cpus: f64, profile: Rc<Profile>) -> Self {
+    pub(crate) fn new(cpus: f64, profile: Rc<LabelledCalibration>) -> Self {
         Self {
             cpus,
             clock: None,

@@ -1,8 +1,8 @@
 //! How long a connection takes on a path that has no queue.
 
-use crate::connection::{Connection, Variant};
+use crate::connection::{ConnectionCost, Variant};
 use crate::suite::{CLIENT, SERVER};
-use crate::wire::Tcp;
+use crate::wire::TcpSettings;
 
 /// As in `--initial-window auto`.
 const MAX_AUTO_WINDOW: f64 = 128.0;
@@ -16,7 +16,7 @@ const REPAIR: f64 = 1.25;
 const MAX_LOSSES: usize = 8;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Path {
+pub(crate) struct PathMetrics {
     pub(crate) round_trip: f64,
     /// Of each packet.
     pub(crate) loss: f64,
@@ -32,7 +32,7 @@ pub(crate) struct Latency {
 
 /// One variant's way to its first byte.
 #[derive(Default)]
-struct Journey {
+struct FirstByteTiming {
     round_trips: f64,
     seconds: f64,
     /// The rest of the answer, after that.
@@ -46,22 +46,22 @@ struct Journey {
     inner_segments: f64,
 }
 
-impl Connection {
+impl ConnectionCost {
     /// The mean time from connecting to the end of the answer, with no loss.
-    pub(crate) fn duration(&self, path: Path, tcp: &Tcp) -> f64 {
+    pub(crate) fn duration(&self, path: PathMetrics, tcp: &TcpSettings) -> f64 {
         let of = |variant: &Variant| {
-            let journey = Journey::of(variant, path, tcp);
-            variant.share * (journey.seconds + journey.remainder)
+            let timing = FirstByteTiming::of(variant, path, tcp);
+            variant.share * (timing.seconds + timing.remainder)
         };
         self.variants.iter().map(of).sum()
     }
 
-    pub(crate) fn latency(&self, path: Path, tcp: &Tcp) -> Latency {
+    pub(crate) fn latency(&self, path: PathMetrics, tcp: &TcpSettings) -> Latency {
         let (mut outcomes, mut round_trips) = (Vec::new(), None);
         for variant in &self.variants {
-            let journey = Journey::of(variant, path, tcp);
-            round_trips.get_or_insert(journey.round_trips as u32);
-            outcomes.extend(journey.outcomes(variant.share, path));
+            let timing = FirstByteTiming::of(variant, path, tcp);
+            round_trips.get_or_insert(timing.round_trips as u32);
+            outcomes.extend(timing.outcomes(variant.share, path));
         }
         outcomes.sort_by(|one, other| one.0.total_cmp(&other.0));
         let percentile = |mut share: f64| {
@@ -79,16 +79,16 @@ impl Connection {
     }
 }
 
-impl Journey {
-    fn of(variant: &Variant, path: Path, tcp: &Tcp) -> Self {
+impl FirstByteTiming {
+    fn of(variant: &Variant, path: PathMetrics, tcp: &TcpSettings) -> Self {
         let (flights, opening) = (&variant.flights, f64::from(variant.flights.is_new));
-        let mut journey = Self { round_trips: opening, syns: 2.0 * opening, ..Self::default() };
+        let mut timing = Self { round_trips: opening, syns: 2.0 * opening, ..Self::default() };
         let sending = |segments: f64, bytes: f64| {
             8.0 * (bytes + segments * tcp.header) / path.bits_per_second
         };
         let mut windows = [tcp.initial_window; 2];
         for (number, turn) in flights.turns.iter().enumerate() {
-            journey.round_trips += 1.0;
+            timing.round_trips += 1.0;
             for side in [CLIENT, SERVER] {
                 let segments = tcp.segments(turn[side]).max(1.0);
                 let is_answer = side == SERVER && number + 1 == flights.turns.len();
@@ -97,27 +97,31 @@ impl Journey {
                 }
                 let waits = slow_start(segments, &mut windows[side], tcp);
                 if is_answer {
-                    journey.remainder = waits * path.round_trip + sending(segments, turn[side]);
-                    journey.lone_segments += 1.0;
+                    timing.remainder = waits * path.round_trip + sending(segments, turn[side]);
+                    timing.lone_segments += 1.0;
                     continue;
                 }
-                journey.round_trips += waits;
-                journey.seconds += sending(segments, turn[side]);
+                timing.round_trips += waits;
+                timing.seconds += sending(segments, turn[side]);
                 if segments == 1.0 {
-                    journey.lone_segments += 1.0;
+                    timing.lone_segments += 1.0;
                 } else {
-                    journey.last_segments += 1.0;
-                    journey.bursts += 1.0 + waits;
-                    journey.inner_segments += segments - 1.0;
+                    timing.last_segments += 1.0;
+                    timing.bursts += 1.0 + waits;
+                    timing.inner_segments += segments - 1.0;
                 }
             }
         }
-        journey.seconds += variant.cpu_seconds + journey.round_trips * path.round_trip;
-        journey
+        timing.seconds += variant.cpu_seconds + timing.round_trips * path.round_trip;
+        timing
     }
 
     /// Times to the first byte, each with its chance.
-    fn outcomes(&self, share: f64, Path { round_trip, loss, .. }: Path) -> Vec<(f64, f64)> {
+    fn outcomes(
+        &self,
+        share: f64,
+        PathMetrics { round_trip, loss, .. }: PathMetrics,
+    ) -> Vec<(f64, f64)> {
         let burst_loss = 1.0 - (1.0 - loss).powf(self.inner_segments / self.bursts.max(1.0));
         type Delay<'a> = &'a dyn Fn(f64) -> f64;
         let kinds: [(f64, f64, Delay<'_>); 4] = [
@@ -143,7 +147,7 @@ impl Journey {
 }
 
 /// How often a flight waits for acknowledgements. CUBIC grows only a window that is over half full.
-fn slow_start(mut segments: f64, window: &mut f64, tcp: &Tcp) -> f64 {
+fn slow_start(mut segments: f64, window: &mut f64, tcp: &TcpSettings) -> f64 {
     let mut waits = 0.0;
     while segments > *window {
         segments -= *window;

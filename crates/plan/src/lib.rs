@@ -3,6 +3,7 @@
 
 mod allocation;
 mod calibration;
+mod comparison;
 mod connection;
 mod file;
 mod host;
@@ -13,7 +14,6 @@ mod plan;
 mod planning;
 mod primitive;
 mod proportional;
-mod question;
 mod scenario;
 mod solver;
 mod suite;
@@ -24,12 +24,12 @@ pub mod value;
 mod wire;
 
 pub use allocation::Method;
-pub use calibration::{Calibration, Role};
+pub use calibration::{Calibration, RoleCost};
+pub use comparison::Comparison;
 pub use plan::Plan;
 pub use planning::Options;
 pub use primitive::{Operation, Primitive};
-pub use question::Question;
 pub use scenario::Scenario;
 pub use solver::Objective;
 pub use suite::Suite;
-pub use tables::Table;
+pub use tables::PlanTable;

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use crate::host::Host;
-use crate::latency::Path;
+use crate::latency::PathMetrics;
 
 /// Of routes with the same delay, the one with fewer hops is the shorter.
 const HOP_SECONDS: f64 = 1e-7;
@@ -12,7 +12,7 @@ const HOP_SECONDS: f64 = 1e-7;
 #[derive(Default)]
 pub(crate) struct Network {
     pub(crate) nodes: Vec<Node>,
-    pub(crate) links: Vec<Link>,
+    pub(crate) links: Vec<NetworkLink>,
     /// From each node.
     leaving: Vec<Vec<Hop>>,
 }
@@ -26,7 +26,7 @@ pub(crate) struct Node {
     pub(crate) position: Option<[f64; 2]>,
 }
 
-pub(crate) struct Link {
+pub(crate) struct NetworkLink {
     pub(crate) name: String,
     pub(crate) ends: [usize; 2],
     pub(crate) capacity: f64,
@@ -47,7 +47,7 @@ pub(crate) struct Hop {
 pub(crate) type Route = Vec<Hop>;
 
 /// The cheapest routes from one node.
-pub(crate) struct Tree {
+pub(crate) struct ShortestPaths {
     root: usize,
     arrivals: Vec<Option<Hop>>,
     /// To each node.
@@ -56,7 +56,7 @@ pub(crate) struct Tree {
     pub(crate) effort: usize,
 }
 
-impl Link {
+impl NetworkLink {
     /// Lost packets are sent again.
     pub(crate) fn usable(&self) -> f64 {
         self.capacity * (1.0 - self.loss)
@@ -75,7 +75,7 @@ impl Network {
         self.nodes.len() - 1
     }
 
-    pub(crate) fn add_link(&mut self, link: Link) {
+    pub(crate) fn add_link(&mut self, link: NetworkLink) {
         for (start, node) in link.ends.into_iter().enumerate() {
             self.leaving[node].push(Hop { link: self.links.len(), start });
         }
@@ -98,9 +98,9 @@ impl Network {
         self.links[hop.link].delay + HOP_SECONDS
     }
 
-    pub(crate) fn path(&self, route: &[Hop]) -> Path {
+    pub(crate) fn path(&self, route: &[Hop]) -> PathMetrics {
         let links = || route.iter().map(|hop| &self.links[hop.link]);
-        Path {
+        PathMetrics {
             round_trip: links().fold(0.0, |sum, link| sum + 2.0 * link.delay),
             loss: 1.0 - links().map(|link| 1.0 - link.loss).product::<f64>(),
             bits_per_second: links().map(|link| link.capacity).fold(f64::INFINITY, f64::min),
@@ -125,7 +125,12 @@ impl Network {
     }
 
     /// Dijkstra's search, which stops at `goal`. A hop of infinite cost is never taken.
-    pub(crate) fn tree(&self, root: usize, goal: Option<usize>, cost: impl Fn(Hop) -> f64) -> Tree {
+    pub(crate) fn tree(
+        &self,
+        root: usize,
+        goal: Option<usize>,
+        cost: impl Fn(Hop) -> f64,
+    ) -> ShortestPaths {
         let (mut arrivals, mut effort) = (vec![None; self.nodes.len()], self.nodes.len() / 8);
         let mut costs = vec![f64::INFINITY; self.nodes.len()];
         costs[root] = 0.0;
@@ -146,10 +151,10 @@ impl Network {
                 }
             }
         }
-        Tree { root, arrivals, costs, effort }
+        ShortestPaths { root, arrivals, costs, effort }
     }
 
-    pub(crate) fn route(&self, tree: &Tree, mut to: usize) -> Option<Route> {
+    pub(crate) fn route(&self, tree: &ShortestPaths, mut to: usize) -> Option<Route> {
         let mut route = Route::new();
         while to != tree.root {
             let hop = tree.arrivals[to]?;

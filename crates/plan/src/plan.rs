@@ -21,7 +21,7 @@ pub struct Plan {
     pub(crate) suites: Vec<SuitePlan>,
     pub(crate) notes: Vec<String>,
     #[serde(skip)]
-    pub(crate) places: Vec<Place>,
+    pub(crate) places: Vec<MapNode>,
     /// Whether its demands are alternatives, whose sum means nothing.
     #[serde(skip)]
     pub(crate) is_comparison: bool,
@@ -115,7 +115,7 @@ pub(crate) struct Needs {
 }
 
 /// A node, for drawing.
-pub(crate) struct Place {
+pub(crate) struct MapNode {
     pub(crate) name: String,
     pub(crate) position: Option<[f64; 2]>,
     /// In `hosts`.

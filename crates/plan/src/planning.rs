@@ -2,10 +2,10 @@
 
 use crate::allocation::{Allocation, Limit, Method};
 use crate::host::Host;
-use crate::network::{Hop, Link};
-use crate::plan::{DemandPlan, HostPlan, LinkPlan, Needs, Place, Plan, RoutePlan, SuitePlan};
+use crate::network::{Hop, NetworkLink};
+use crate::plan::{DemandPlan, HostPlan, LinkPlan, MapNode, Needs, Plan, RoutePlan, SuitePlan};
 use crate::scenario::{Demand, Scenario};
-use crate::solver::{Objective, Resource, Search};
+use crate::solver::{Objective, Resource, SearchResult};
 use crate::suite::{CLIENT, SERVER};
 
 #[derive(Clone, Copy, Default)]
@@ -17,19 +17,19 @@ pub struct Options {
 }
 
 /// A demand with its outcome.
-type Case<'a> = (&'a Demand, &'a Allocation);
+type ServedDemand<'a> = (&'a Demand, &'a Allocation);
 
 impl Scenario {
     pub fn plan(&self, Options { method, objective, headroom }: Options) -> Plan {
         let (allocations, search) = self.allocate(method, objective);
-        let cases: Vec<Case<'_>> = self.demands.iter().zip(&allocations).collect();
+        let cases: Vec<ServedDemand<'_>> = self.demands.iter().zip(&allocations).collect();
         let demands: Vec<_> = cases.iter().map(|case| self.demand_plan(*case)).collect();
         let spare = (1.0 - headroom).recip();
         let mut plan = Plan {
             method,
             objective,
             headroom,
-            limited_paths: search != Search::Complete,
+            limited_paths: search != SearchResult::Complete,
             requested: demands.iter().map(|demand| demand.rate).sum(),
             served: demands.iter().map(|demand| demand.served).sum(),
             lowest_qos: demands.iter().map(|demand| demand.qos).fold(1.0, f64::min),
@@ -41,13 +41,13 @@ impl Scenario {
             places: self.places(),
             is_comparison: false,
         };
-        plan.notes.extend(self.remarks(&plan, search));
+        plan.notes.extend(self.extra_notes(&plan, search));
         plan
     }
 
-    fn demand_plan(&self, (demand, allocation): Case<'_>) -> DemandPlan {
-        let (asked, connection, network) = (&demand.asked, &demand.connection, &self.network);
-        let [from, to] = asked.ends.map(|node| network.nodes[node].name.clone());
+    fn demand_plan(&self, (demand, allocation): ServedDemand<'_>) -> DemandPlan {
+        let (spec, connection, network) = (&demand.spec, &demand.connection, &self.network);
+        let [from, to] = spec.ends.map(|node| network.nodes[node].name.clone());
         let nodes = |route: &[Hop]| match route {
             [] => vec![from.clone(), to.clone()],
             _ => [from.clone()]
@@ -64,7 +64,7 @@ impl Scenario {
             self.host_of(demand, side)
                 .map_or(0.0, |host| connection.seconds[side] / host.capacity())
         });
-        let is_one_host = asked.ends[CLIENT] == asked.ends[SERVER];
+        let is_one_host = spec.ends[CLIENT] == spec.ends[SERVER];
         let hosts_limit = if is_one_host {
             host_shares[0] + host_shares[1]
         } else {
@@ -73,14 +73,14 @@ impl Scenario {
         .recip();
         let tightest = self.tightest_link((demand, allocation));
         DemandPlan {
-            name: asked.name.clone(),
-            suite: self.suites[asked.suite].name.clone(),
-            rate: asked.rate,
+            name: spec.name.clone(),
+            suite: self.suites[spec.suite].name.clone(),
+            rate: spec.rate,
             served: allocation.served,
             qos: if allocation.limit.is_none() {
                 1.0
             } else {
-                allocation.served / asked.rate.max(f64::MIN_POSITIVE)
+                allocation.served / spec.rate.max(f64::MIN_POSITIVE)
             },
             bottleneck,
             bottleneck_kind: kind,
@@ -145,14 +145,14 @@ impl Scenario {
         (name.map(str::to_owned), Some(kind), Some(reason))
     }
 
-    fn host_plans(&self, cases: &[Case<'_>], spare: f64) -> Vec<HostPlan> {
+    fn host_plans(&self, cases: &[ServedDemand<'_>], spare: f64) -> Vec<HostPlan> {
         // Seconds of work a second as served, the same for all that is asked, and bytes.
         let mut sums = vec![(0.0, 0.0, 0.0); self.network.nodes.len()];
         for &(demand, allocation) in cases {
             for side in [CLIENT, SERVER] {
-                let (served, asked, memory) = &mut sums[demand.asked.ends[side]];
+                let (served, requested, memory) = &mut sums[demand.spec.ends[side]];
                 *served += allocation.served * demand.connection.seconds[side];
-                *asked += demand.asked.rate * demand.connection.seconds[side];
+                *requested += demand.spec.rate * demand.connection.seconds[side];
                 *memory += self.memory((demand, allocation), side);
             }
         }
@@ -162,18 +162,18 @@ impl Scenario {
             .iter()
             .zip(sums)
             .filter_map(|(node, sums)| Some((node, node.host.as_ref()?, sums)));
-        let plans = hosts.map(|(node, host, (served, asked, memory))| HostPlan {
+        let plans = hosts.map(|(node, host, (served, requested, memory))| HostPlan {
             name: node.name.clone(),
             cpus: host.cpus,
             calibration: host.profile.label.clone(),
             load: served / host.capacity(),
-            cpus_needed: host.cpus_for(asked * spare),
+            cpus_needed: host.cpus_for(requested * spare),
             memory_bytes_needed: memory * spare,
         });
         plans.collect()
     }
 
-    fn link_plans(&self, cases: &[Case<'_>], spare: f64) -> Vec<LinkPlan> {
+    fn link_plans(&self, cases: &[ServedDemand<'_>], spare: f64) -> Vec<LinkPlan> {
         let mut sums = vec![([0.0; 2], [0.0; 2]); self.network.links.len()];
         for (demand, allocation) in cases {
             for (hop, share) in allocation
@@ -181,29 +181,30 @@ impl Scenario {
                 .iter()
                 .flat_map(|(route, share)| route.iter().map(move |hop| (hop, share)))
             {
-                let (served, asked) = &mut sums[hop.link];
+                let (served, requested) = &mut sums[hop.link];
                 for side in [CLIENT, SERVER] {
                     let bits = 8.0 * demand.connection.wire[side] * share;
                     served[hop.start ^ side] += bits * allocation.served;
-                    asked[hop.start ^ side] += bits * demand.asked.rate;
+                    requested[hop.start ^ side] += bits * demand.spec.rate;
                 }
             }
         }
-        let plans = self.network.links.iter().zip(sums).map(|(link, (served, asked))| LinkPlan {
-            name: link.name.clone(),
-            between: link.ends.map(|node| self.network.nodes[node].name.clone()),
-            capacity_bits_per_second: link.capacity,
-            load: link.binding(served) / link.usable(),
-            bits_per_second: served,
-            bits_per_second_needed: spare * link.binding(asked) / (1.0 - link.loss),
-            ends: link.ends,
-        });
+        let plans =
+            self.network.links.iter().zip(sums).map(|(link, (served, requested))| LinkPlan {
+                name: link.name.clone(),
+                between: link.ends.map(|node| self.network.nodes[node].name.clone()),
+                capacity_bits_per_second: link.capacity,
+                load: link.binding(served) / link.usable(),
+                bits_per_second: served,
+                bits_per_second_needed: spare * link.binding(requested) / (1.0 - link.loss),
+                ends: link.ends,
+            });
         plans.collect()
     }
 
     fn suite_plans(
         &self,
-        cases: &[Case<'_>],
+        cases: &[ServedDemand<'_>],
         demands: &[DemandPlan],
         spare: f64,
     ) -> Vec<SuitePlan> {
@@ -217,7 +218,7 @@ impl Scenario {
             })
             .collect();
         for (&(demand, allocation), found) in cases.iter().zip(demands) {
-            let (plan, rate) = (&mut plans[demand.asked.suite], demand.asked.rate);
+            let (plan, rate) = (&mut plans[demand.spec.suite], demand.spec.rate);
             let cpus = |side: usize| {
                 self.host_of(demand, side).map_or(0.0, |host| {
                     host.cpus_for(spare * rate * demand.connection.seconds[side])
@@ -256,29 +257,29 @@ impl Scenario {
 
     /// Its open connections, the chain that each keeps of its peer, and the bytes of those that
     /// are still shaking hands.
-    fn memory(&self, (demand, allocation): Case<'_>, side: usize) -> f64 {
+    fn memory(&self, (demand, allocation): ServedDemand<'_>, side: usize) -> f64 {
         let (suite, opening) =
-            (&self.suites[demand.asked.suite], self.duration(demand, &allocation.routes));
+            (&self.suites[demand.spec.suite], self.duration(demand, &allocation.routes));
         let each = self.host_of(demand, side).map_or(0.0, Host::memory_per_connection)
             + suite.kept_of_peer(side);
         let handshake =
             demand.connection.payload.iter().sum::<f64>() - suite.data.iter().sum::<f64>();
-        demand.asked.rate * ((opening + suite.lifetime) * each + opening * handshake)
+        demand.spec.rate * ((opening + suite.lifetime) * each + opening * handshake)
     }
 
     fn host_of(&self, demand: &Demand, side: usize) -> Option<&Host> {
-        self.network.nodes[demand.asked.ends[side]].host.as_ref()
+        self.network.nodes[demand.spec.ends[side]].host.as_ref()
     }
 
-    fn tightest_link(&self, (demand, allocation): Case<'_>) -> Option<&Link> {
+    fn tightest_link(&self, (demand, allocation): ServedDemand<'_>) -> Option<&NetworkLink> {
         let links = allocation.routes.first()?.0.iter().map(|hop| &self.network.links[hop.link]);
-        let share = |link: &&Link| bits_on(Some(link), demand) / link.capacity;
+        let share = |link: &&NetworkLink| bits_on(Some(link), demand) / link.capacity;
         links.max_by(|one, other| share(one).total_cmp(&share(other)))
     }
 
-    fn places(&self) -> Vec<Place> {
+    fn places(&self) -> Vec<MapNode> {
         let mut hosts = 0..;
-        let places = self.network.nodes.iter().map(|node| Place {
+        let places = self.network.nodes.iter().map(|node| MapNode {
             name: node.name.clone(),
             position: node.position,
             host: node.host.as_ref().and_then(|_| hosts.next()),
@@ -286,7 +287,7 @@ impl Scenario {
         places.collect()
     }
 
-    fn remarks(&self, plan: &Plan, search: Search) -> Vec<String> {
+    fn extra_notes(&self, plan: &Plan, search: SearchResult) -> Vec<String> {
         let hosts = self.network.nodes.iter().filter_map(|node| node.host.as_ref());
         let built_in = hosts.map(|host| &host.profile).find(|profile| profile.is_built_in()).map(|profile| {
             format!(
@@ -296,11 +297,11 @@ impl Scenario {
         });
         let limited = "The search was cut short and went on with a limited set of paths. The plan fits, but a better one may exist";
         let limited = match search {
-            Search::Complete => None,
-            Search::Limited(level) if level > 0.0 && plan.method == Method::Optimal => {
+            SearchResult::Complete => None,
+            SearchResult::Limited(level) if level > 0.0 && plan.method == Method::Optimal => {
                 Some(format!("{limited} for the demands with a QoS over {level:.3}."))
             }
-            Search::Limited(_) => Some(format!("{limited}.")),
+            SearchResult::Limited(_) => Some(format!("{limited}.")),
         };
         let is_overloaded =
             plan.method == Method::Proportional && plan.hosts.iter().any(|host| host.load > 1.001);
@@ -312,7 +313,7 @@ impl Scenario {
 }
 
 /// The capacity that one connection a second takes of a link, or else of a full-duplex one.
-fn bits_on(link: Option<&Link>, demand: &Demand) -> f64 {
+fn bits_on(link: Option<&NetworkLink>, demand: &Demand) -> f64 {
     let bits = demand.connection.wire.map(|bytes| 8.0 * bytes);
     link.map_or(bits[0].max(bits[1]), |link| link.binding(bits) / (1.0 - link.loss))
 }

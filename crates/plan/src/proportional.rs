@@ -10,25 +10,25 @@ use crate::scenario::Demand;
 
 /// For each demand, the rate that its hosts allow and the host that allows less.
 pub(crate) fn host_rates(network: &Network, demands: &[&Demand]) -> Vec<(f64, usize)> {
-    let mut asked = HashMap::<usize, f64>::new();
+    let mut requested = HashMap::<usize, f64>::new();
     for demand in demands {
         for (node, host, work) in uses(network, demand) {
-            *asked.entry(node).or_default() += clock_asked(host, work, demand.asked.rate);
+            *requested.entry(node).or_default() += clock_asked(host, work, demand.spec.rate);
         }
     }
     let allowed = |demand: &&Demand| {
         let rates = uses(network, demand).map(|(node, host, work)| {
-            let gamma = (host.useful_clock() / asked[&node]).min(1.0);
+            let gamma = (host.useful_clock() / requested[&node]).min(1.0);
             let computing = if work.cycles == 0.0 {
                 0.0
             } else {
-                work.cycles / (gamma * clock_asked(host, work, demand.asked.rate))
+                work.cycles / (gamma * clock_asked(host, work, demand.spec.rate))
             };
-            ((host.capacity() / (computing + work.delay)).min(demand.asked.rate), node)
+            ((host.capacity() / (computing + work.delay)).min(demand.spec.rate), node)
         });
         rates
             .min_by(|one, other| one.0.total_cmp(&other.0))
-            .unwrap_or((demand.asked.rate, demand.asked.ends[1]))
+            .unwrap_or((demand.spec.rate, demand.spec.ends[1]))
     };
     demands.iter().map(allowed).collect()
 }
@@ -46,7 +46,7 @@ fn uses<'a>(
     network: &'a Network,
     demand: &Demand,
 ) -> impl Iterator<Item = (usize, &'a Host, Work)> {
-    let works = match (demand.asked.ends, demand.connection.work) {
+    let works = match (demand.spec.ends, demand.connection.work) {
         ([client, server], [one, other]) if client == server => {
             vec![(server, one.plus(1.0, other))]
         }

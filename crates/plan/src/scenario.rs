@@ -5,11 +5,11 @@ use std::collections::HashMap;
 use qshield_base::toml_file::suggestion;
 use unicode_normalization::UnicodeNormalization;
 
-use crate::connection::Connection;
+use crate::connection::ConnectionCost;
 use crate::host::Host;
-use crate::network::{Link, Network, Node};
+use crate::network::{Network, NetworkLink, Node};
 use crate::suite::Suite;
-use crate::wire::Tcp;
+use crate::wire::TcpSettings;
 
 const MAX_NODES: usize = 5_000;
 const MAX_LINKS: usize = 20_000;
@@ -19,7 +19,7 @@ const MAX_DEMANDS: usize = 100_000;
 #[derive(Default)]
 pub struct Scenario {
     pub(crate) network: Network,
-    pub(crate) tcp: Tcp,
+    pub(crate) tcp: TcpSettings,
     pub(crate) suites: Vec<Suite>,
     pub(crate) demands: Vec<Demand>,
     pub(crate) notes: Vec<String>,
@@ -29,7 +29,7 @@ pub struct Scenario {
 }
 
 #[derive(Clone)]
-pub(crate) struct Asked {
+pub(crate) struct DemandSpec {
     pub(crate) name: Option<String>,
     /// The client's node and the server's.
     pub(crate) ends: [usize; 2],
@@ -40,8 +40,8 @@ pub(crate) struct Asked {
 }
 
 pub(crate) struct Demand {
-    pub(crate) asked: Asked,
-    pub(crate) connection: Connection,
+    pub(crate) spec: DemandSpec,
+    pub(crate) connection: ConnectionCost,
 }
 
 impl Scenario {
@@ -56,7 +56,7 @@ impl Scenario {
         Ok(self.network.add_node(node))
     }
 
-    pub(crate) fn add_link(&mut self, link: Link) -> Result<(), String> {
+    pub(crate) fn add_link(&mut self, link: NetworkLink) -> Result<(), String> {
         has_room(self.network.links.len(), MAX_LINKS, "links")?;
         self.network.add_link(link);
         Ok(())
@@ -71,11 +71,12 @@ impl Scenario {
         Ok(self.suites.len() - 1)
     }
 
-    pub(crate) fn add_demand(&mut self, asked: Asked) -> Result<(), String> {
+    pub(crate) fn add_demand(&mut self, spec: DemandSpec) -> Result<(), String> {
         has_room(self.demands.len(), MAX_DEMANDS, "demands")?;
-        let hosts = [self.host(asked.ends[0])?, self.host(asked.ends[1])?];
-        let connection = Connection::new(&self.suites[asked.suite], hosts, asked.rate, &self.tcp)?;
-        self.demands.push(Demand { asked, connection });
+        let hosts = [self.host(spec.ends[0])?, self.host(spec.ends[1])?];
+        let connection =
+            ConnectionCost::new(&self.suites[spec.suite], hosts, spec.rate, &self.tcp)?;
+        self.demands.push(Demand { spec, connection });
         Ok(())
     }
 
@@ -90,7 +91,7 @@ impl Scenario {
         })
     }
 
-    /// One of the scenario's own, or else one that is built in or spelt out.
+    /// One of the scenario's own, or else one that is built in or spelled out.
     pub(crate) fn suite_named(&mut self, name: &str) -> Result<usize, String> {
         let known = |scenario: &Self, name: &str| scenario.suite_names.get(&key(name)).copied();
         if let Some(index) = known(self, name) {

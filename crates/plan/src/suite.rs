@@ -15,7 +15,7 @@ pub(crate) const SERVER: usize = 1;
 
 pub(crate) const MAX_ISSUERS: usize = 8;
 /// A link re-keys at four fifths of the built-in policies' hour.
-pub(crate) const USUAL_REKEY: f64 = 48.0 * 60.0;
+pub(crate) const DEFAULT_REKEY: f64 = 48.0 * 60.0;
 
 pub(crate) const BUILT_IN: [(&str, &str); 3] = [
     ("classical", "X25519+ECDSA-P256/ECDSA-P256/ECDSA-P256"),
@@ -28,8 +28,8 @@ pub struct Suite {
     pub(crate) name: String,
     pub(crate) protocol: Protocol,
     pub key_exchange: Primitive,
-    pub(crate) server: Identity,
-    pub(crate) client: Option<Identity>,
+    pub(crate) server: KeyChain,
+    pub(crate) client: Option<KeyChain>,
     /// Shares of the connections.
     pub(crate) resumption: f64,
     pub(crate) hello_retry: f64,
@@ -53,7 +53,7 @@ pub(crate) enum Protocol {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Identity {
+pub(crate) struct KeyChain {
     pub(crate) key: Primitive,
     /// Up to the root, which isn't sent. With none, the peer knows the key already.
     pub(crate) issuers: Vec<Primitive>,
@@ -71,13 +71,13 @@ pub(crate) struct GivenBytes {
 
 /// One of the ways that a suite's handshakes go.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Handshake {
+pub(crate) struct HandshakeKind {
     pub(crate) is_resumed: bool,
     pub(crate) is_retried: bool,
 }
 
 impl Suite {
-    pub(crate) fn new(name: &str, key_exchange: Primitive, server: Identity) -> Self {
+    pub(crate) fn new(name: &str, key_exchange: Primitive, server: KeyChain) -> Self {
         Self {
             name: name.to_owned(),
             protocol: Protocol::Tls,
@@ -101,17 +101,17 @@ impl Suite {
     /// The public-key cycles of a full handshake, the client's and then the server's.
     pub fn full_cycles(&self, calibration: &Calibration) -> Result<[f64; 2], String> {
         let [client, server] =
-            [CLIENT, SERVER].map(|side| self.cycles(Handshake::default(), side, calibration));
+            [CLIENT, SERVER].map(|side| self.cycles(HandshakeKind::default(), side, calibration));
         Ok([client?, server?])
     }
 
     /// Each with its share of the connections, and the commonest first.
-    pub(crate) fn handshakes(&self) -> Vec<(f64, Handshake)> {
+    pub(crate) fn handshakes(&self) -> Vec<(f64, HandshakeKind)> {
         let either = |share: f64| [(false, 1.0 - share), (true, share)];
         let mut all = Vec::new();
         for (is_resumed, resumed) in either(self.resumption) {
             all.extend(either(self.hello_retry).map(|(is_retried, retried)| {
-                (resumed * retried, Handshake { is_resumed, is_retried })
+                (resumed * retried, HandshakeKind { is_resumed, is_retried })
             }));
         }
         all.retain(|(share, _)| *share > 0.0);
@@ -119,13 +119,13 @@ impl Suite {
         all
     }
 
-    pub(crate) fn identity(&self, side: usize) -> Option<&Identity> {
+    pub(crate) fn identity(&self, side: usize) -> Option<&KeyChain> {
         if side == SERVER { Some(&self.server) } else { self.client.as_ref() }
     }
 
     pub(crate) fn cycles(
         &self,
-        handshake: Handshake,
+        handshake: HandshakeKind,
         side: usize,
         calibration: &Calibration,
     ) -> Result<f64, String> {
@@ -143,7 +143,7 @@ impl Suite {
         self.operations(handshake, side).into_iter().map(count).sum()
     }
 
-    fn operations(&self, handshake: Handshake, side: usize) -> Vec<(Primitive, Operation)> {
+    fn operations(&self, handshake: HandshakeKind, side: usize) -> Vec<(Primitive, Operation)> {
         let exchange: &[_] = if side == CLIENT {
             &[Operation::Keygen, Operation::Decaps]
         } else {
@@ -152,14 +152,14 @@ impl Suite {
         let mut all: Vec<_> =
             exchange.iter().map(|operation| (self.key_exchange, *operation)).collect();
         if handshake.is_retried && side == CLIENT {
-            all.extend(wrong_guess().map(|guess| (guess, Operation::Keygen)));
+            all.extend(initial_key_share().map(|guess| (guess, Operation::Keygen)));
         }
         if !handshake.is_resumed {
             all.extend(self.identity(side).map(|own| (own.key, Operation::Sign)));
             all.extend(
                 self.identity(1 - side)
                     .into_iter()
-                    .flat_map(Identity::keys)
+                    .flat_map(KeyChain::keys)
                     .map(|key| (key, Operation::Verify)),
             );
         }
@@ -168,11 +168,11 @@ impl Suite {
 }
 
 /// The key share that a client sends before a HelloRetryRequest.
-pub(crate) fn wrong_guess() -> Option<Primitive> {
+pub(crate) fn initial_key_share() -> Option<Primitive> {
     Primitive::of(&X25519)
 }
 
-impl Identity {
+impl KeyChain {
     pub(crate) fn keys(&self) -> impl Iterator<Item = Primitive> {
         [self.key].into_iter().chain(self.issuers.iter().copied())
     }
@@ -183,9 +183,9 @@ impl FromStr for Suite {
 
     /// A built-in name, or `KEY_EXCHANGE+LEAF/ISSUER/ROOT`.
     fn from_str(text: &str) -> Result<Self, String> {
-        let (name, spelt) =
+        let (name, spelled) =
             BUILT_IN.into_iter().find(|(name, _)| same_name(name, text)).unwrap_or((text, text));
-        let Some((exchange, chain)) = spelt.split_once('+') else {
+        let Some((exchange, chain)) = spelled.split_once('+') else {
             let hint = suggestion(text, BUILT_IN.iter().map(|(name, _)| *name));
             return Err(format!(
                 "unknown suite {text:?}{hint}; give classical, hybrid, post-quantum, or a key exchange and \
@@ -197,7 +197,7 @@ impl FromStr for Suite {
         if keys.len() > MAX_ISSUERS {
             return Err(format!("a chain has at most {MAX_ISSUERS} issuers"));
         }
-        Ok(Self::new(name, Primitive::key_exchange(exchange)?, Identity { key, issuers: keys }))
+        Ok(Self::new(name, Primitive::key_exchange(exchange)?, KeyChain { key, issuers: keys }))
     }
 }
 

@@ -5,7 +5,7 @@ use qshield_base::units::with_prefix;
 
 use crate::plan::{DemandPlan, HostPlan, LinkPlan, Plan, SuitePlan};
 
-pub struct Table {
+pub struct PlanTable {
     pub title: String,
     /// The headings, and then each row.
     pub cells: Vec<Vec<String>>,
@@ -41,7 +41,7 @@ impl Plan {
     }
 
     /// A table with more than `most` rows keeps its worst.
-    pub fn tables(&self, most: usize) -> Vec<Table> {
+    pub fn tables(&self, most: usize) -> Vec<PlanTable> {
         let suites = "SUITE|PER SECOND|SERVER CPUS|×|CLIENT CPUS|×|SERVER MEMORY|×|BANDWIDTH|×|ROUND TRIPS|FIRST BYTE MS|P99";
         let suites = table(
             "What each suite needs",
@@ -110,7 +110,7 @@ fn table<T>(
     most: usize,
     badness: impl Fn(&T) -> f64,
     row: impl Fn(&T) -> Vec<String>,
-) -> Table {
+) -> PlanTable {
     let (mut shown, mut title) = (Vec::from_iter(items), title.to_owned());
     if items.len() > most {
         shown.sort_by(|one, other| badness(other).total_cmp(&badness(one)));
@@ -118,7 +118,7 @@ fn table<T>(
         title += &format!(": the {most} that matter most, of {}; the JSON has all", items.len());
     }
     let headings = headings.split('|').map(str::to_owned).collect();
-    Table { title, cells: [headings].into_iter().chain(shown.into_iter().map(row)).collect() }
+    PlanTable { title, cells: [headings].into_iter().chain(shown.into_iter().map(row)).collect() }
 }
 
 fn demand_row(demand: &DemandPlan) -> Vec<String> {

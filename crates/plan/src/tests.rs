@@ -314,7 +314,7 @@ fn a_mistake_is_named_with_its_line() {
     ]
     .concat();
     let nine_issuers = format!("issuers = {:?}\ncycles", ["Ed25519"; 9]);
-    for (right, wrong, said) in [
+    for (right, wrong, expected) in [
         (
             "to = 'server'",
             "to = 'sever'",
@@ -356,7 +356,7 @@ fn a_mistake_is_named_with_its_line() {
         ("cycles", &nine_issuers, "9: `issuers`: a chain has at most 8"),
     ] {
         let problem = Scenario::parse(&good.replace(right, wrong)).err().unwrap().to_string();
-        assert!(problem.starts_with(&format!("plan.toml:{said}")), "{problem}");
+        assert!(problem.starts_with(&format!("plan.toml:{expected}")), "{problem}");
     }
 }
 

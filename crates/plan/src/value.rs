@@ -84,9 +84,13 @@ pub(crate) fn name(text: &str) -> Result<String, String> {
         .ok_or_else(|| format!("a name has from 1 to {MAX_NAME_LETTERS} letters"))
 }
 
-pub(crate) fn within(value: f64, range: RangeInclusive<f64>, said: &str) -> Result<f64, String> {
+pub(crate) fn within(
+    value: f64,
+    range: RangeInclusive<f64>,
+    expected: &str,
+) -> Result<f64, String> {
     range
         .contains(&value)
         .then_some(value)
-        .ok_or_else(|| format!("out of range; give a value {said}"))
+        .ok_or_else(|| format!("out of range; give a value {expected}"))
 }

@@ -2,7 +2,7 @@
 //!
 //! The sizes of framing are those of qshield's TLS and of OpenSSH 9.2. Tests hold them to both.
 
-use crate::suite::{CLIENT, Handshake, Protocol, SERVER, Suite, wrong_guess};
+use crate::suite::{CLIENT, HandshakeKind, Protocol, SERVER, Suite, initial_key_share};
 
 /// A certificate's names, dates and extensions, as `qshield ca` issues them.
 const CERTIFICATE: f64 = 315.0;
@@ -26,7 +26,7 @@ const OPENING_AND_CLOSING: [f64; 2] = [4.0, 3.0];
 const STREAM_PACKETS: [f64; 2] = [2.0, 1.0];
 
 #[derive(Clone, Copy)]
-pub(crate) struct Tcp {
+pub(crate) struct TcpSettings {
     pub(crate) mss: f64,
     pub(crate) initial_window: f64,
     /// Whether the window is raised to fit the flight, as by `--initial-window auto`.
@@ -48,7 +48,7 @@ pub(crate) struct Flights {
     has_headers: bool,
 }
 
-impl Default for Tcp {
+impl Default for TcpSettings {
     /// Linux on Ethernet, with IPv4 and timestamps.
     fn default() -> Self {
         Self {
@@ -61,14 +61,14 @@ impl Default for Tcp {
     }
 }
 
-impl Tcp {
+impl TcpSettings {
     pub(crate) fn segments(&self, payload: f64) -> f64 {
         (payload / self.mss).ceil()
     }
 }
 
 impl Flights {
-    pub(crate) fn of(suite: &Suite, handshake: Handshake) -> Self {
+    pub(crate) fn of(suite: &Suite, handshake: HandshakeKind) -> Self {
         let sizes = Sizes::of(suite);
         let (turns, closing) = match (suite.bytes.fixed, suite.protocol) {
             (Some(fixed), _) => (sizes.bare(fixed, handshake), [0.0; 2]),
@@ -89,7 +89,7 @@ impl Flights {
     }
 
     /// With each packet's headers, and the packets that only acknowledge.
-    pub(crate) fn on_the_wire(&self, tcp: &Tcp) -> [f64; 2] {
+    pub(crate) fn on_the_wire(&self, tcp: &TcpSettings) -> [f64; 2] {
         let (payload, empty) =
             (self.payload(), if self.is_new { OPENING_AND_CLOSING } else { STREAM_PACKETS });
         [CLIENT, SERVER].map(|side| {
@@ -144,11 +144,11 @@ impl<'a> Sizes<'a> {
         }
     }
 
-    fn proof(&self, side: usize, handshake: Handshake) -> f64 {
+    fn proof(&self, side: usize, handshake: HandshakeKind) -> f64 {
         if handshake.is_resumed { 0.0 } else { self.certificates[side] + self.signatures[side] }
     }
 
-    fn bare(&self, fixed: f64, handshake: Handshake) -> Vec<[f64; 2]> {
+    fn bare(&self, fixed: f64, handshake: HandshakeKind) -> Vec<[f64; 2]> {
         let [request, answer] = self.suite.data;
         let turns = [
             [
@@ -160,7 +160,7 @@ impl<'a> Sizes<'a> {
         retry(CLIENT_HELLO, handshake).into_iter().chain(turns).collect()
     }
 
-    fn tls(&self, handshake: Handshake) -> Vec<[f64; 2]> {
+    fn tls(&self, handshake: HandshakeKind) -> Vec<[f64; 2]> {
         let when = |holds: bool, bytes: f64| if holds { bytes } else { 0.0 };
         let [client, server] = [CLIENT, SERVER].map(|side| {
             let bytes = self.proof(side, handshake);
@@ -206,8 +206,8 @@ impl<'a> Sizes<'a> {
     }
 }
 
-fn retry(hello: f64, handshake: Handshake) -> Option<[f64; 2]> {
-    let guess = wrong_guess().filter(|_| handshake.is_retried)?;
+fn retry(hello: f64, handshake: HandshakeKind) -> Option<[f64; 2]> {
+    let guess = initial_key_share().filter(|_| handshake.is_retried)?;
     Some([hello + guess.public_key_len as f64, RETRY_REQUEST])
 }
 

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Subcommand, ValueEnum, value_parser};
-use qshield_bench::paths::Path;
+use qshield_bench::paths::EmulatedPath;
 use qshield_bench::{Chain, MAX_CONCURRENCY, MAX_COUNT, Subject};
 use qshield_crypto::Algorithm;
 use qshield_net::address::UpstreamAddress;
@@ -163,7 +163,7 @@ pub(super) struct Named {
 pub(crate) struct Paths {
     /// lan, wan or edge, or settings such as wan,loss=1% or delay=30ms,bandwidth=10Mbit/s,mtu=1400,drop-over=1300; repeat it for more
     #[arg(long, value_name = "PATH", default_values = ["lan", "wan", "edge"])]
-    pub(super) path: Vec<Path>,
+    pub(super) path: Vec<EmulatedPath>,
     /// The key exchanges to compare with X25519
     #[arg(long, value_name = "GROUP", value_delimiter = ',', default_value = "X25519MLKEM768", value_parser = qshield_tls::group_named)]
     pub(super) group: Vec<&'static Algorithm>,

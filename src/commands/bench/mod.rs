@@ -8,8 +8,10 @@ use anyhow::{Context, Result, ensure};
 use flags::{Calibrate, Common, Handshake, Named, Own, Paths, Window};
 use qshield_base::files;
 use qshield_base::text::printable;
-use qshield_bench::handshake::{self, Server};
-use qshield_bench::{MAX_CONCURRENCY, Pace, Report, Subject, calibrate, paths, primitives, timing};
+use qshield_bench::handshake::{self, TargetServer};
+use qshield_bench::{
+    LoadSpec, MAX_CONCURRENCY, Report, Subject, calibrate, paths, primitives, timing,
+};
 use qshield_net::address::UpstreamAddress;
 use qshield_pki::{CertifiedKey, TrustStore};
 
@@ -75,20 +77,21 @@ impl Handshake {
         } = self;
         let Own { chain: chains, mutual: is_mutual, workers, pin_server: cpu } = own;
         let server = match &named.to {
-            Some(to) => Server::Named(Box::new(named.load(to)?)),
-            None => Server::Own { chains, is_mutual, workers, cpu },
+            Some(to) => TargetServer::Named(Box::new(named.load(to)?)),
+            None => TargetServer::Own { chains, is_mutual, workers, cpu },
         };
         let concurrency = concurrency.unwrap_or(if rate.is_some() { 1000 } else { 8 });
-        let pace = Pace { count, duration, rate, concurrency, timeout };
-        common.run(|| handshake::run(&handshake::Plan { server, groups, pace, threads }))
+        let load = LoadSpec { count, duration, rate, concurrency, timeout };
+        common
+            .run(|| handshake::run(&handshake::HandshakeOptions { server, groups, load, threads }))
     }
 }
 
 impl Named {
-    fn load(&self, to: &UpstreamAddress) -> Result<handshake::Named> {
+    fn load(&self, to: &UpstreamAddress) -> Result<handshake::ExternalServer> {
         let unknown = || format!("can't find {to}; give a host and a TCP port");
         let credential = |cert| CertifiedKey::load(cert, self.key.as_deref().unwrap_or(cert));
-        Ok(handshake::Named {
+        Ok(handshake::ExternalServer {
             address: to
                 .to_string()
                 .to_socket_addrs()
@@ -110,7 +113,7 @@ impl Named {
 impl Paths {
     fn execute(self) -> Result<()> {
         let Self { path, group, chain, mutual, window, mss, count, rate, timeout, seed, .. } = self;
-        let plan = paths::Plan {
+        let plan = paths::PathOptions {
             paths: path,
             groups: group,
             chains: chain,
@@ -122,7 +125,7 @@ impl Paths {
             is_mutual: mutual,
             mss: mss.map(|clamp| clamp.0),
             congestion_control: self.congestion_control,
-            pace: Pace {
+            load: LoadSpec {
                 count,
                 duration: flags::MAX_TIME,
                 rate: Some(rate),

@@ -5,15 +5,15 @@ use std::process::ExitCode;
 
 use anyhow::{Result, anyhow, ensure};
 use clap::Args;
-use qshield_discover::files::{Baseline, Files, Login, Rules, Selection};
+use qshield_discover::files::{Baseline, Files, Rules, Selection, TokenLogin};
 
-use super::delivery::{Delivery, RiskFlags};
+use super::output::{OutputFlags, RiskFlags};
 use crate::support::passphrase;
 
 const MAX_NAME_BYTES: usize = 255;
 
 #[derive(Args)]
-pub(crate) struct Tree {
+pub(crate) struct FilesCommand {
     /// Files and folders [default: the working folder, unless there is --pkcs11]
     #[arg(value_name = "PATH")]
     paths: Vec<PathBuf>,
@@ -47,13 +47,13 @@ pub(crate) struct Tree {
     #[command(flatten)]
     risk: RiskFlags,
     #[command(flatten)]
-    delivery: Delivery,
+    output: OutputFlags,
 }
 
-impl Tree {
+impl FilesCommand {
     pub(super) fn execute(mut self, home: Option<&Path>) -> Result<ExitCode> {
         ensure!(
-            self.name.is_some() || !self.delivery.send,
+            self.name.is_some() || !self.output.send,
             "--send needs --name, such as the repository's or the host's, so that the next scan replaces this one"
         );
         ensure!(
@@ -69,12 +69,12 @@ impl Tree {
             (secret(self.passphrase_file.as_deref())?, secret(self.pin_file.as_deref())?);
         let (rules, sites) = (Rules::load(&self.rules)?, self.risk.sites(Vec::new())?);
         let baseline = self.baseline.as_deref().map(Baseline::load).transpose()?;
-        let mut outlet = self.delivery.open(home)?;
+        let mut sink = self.output.open(home)?;
 
         let files = Files::new(&rules, self.name, passphrase.as_deref().map(String::as_str));
         if let Some(module) = &self.pkcs11 {
             let pin = pin.as_deref().map(String::as_str);
-            files.read_module(module, &Login { token: self.token.as_deref(), pin })?;
+            files.read_module(module, &TokenLogin { token: self.token.as_deref(), pin })?;
         } else if self.paths.is_empty() {
             self.paths.push(".".into());
         }
@@ -84,6 +84,6 @@ impl Tree {
         )?;
         let mut scan = files.finish().into_scan(|one| sites.assess(one));
         baseline.into_iter().for_each(|baseline| baseline.mark(&mut scan, &self.paths));
-        outlet.deliver(&scan, None)
+        sink.deliver(&scan, None)
     }
 }

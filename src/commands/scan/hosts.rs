@@ -10,10 +10,10 @@ use qshield_discover::hosts::{HostSettings, Ports, Target, read_targets, scan_ho
 use qshield_proxy::settings;
 use qshield_tls::ServerName;
 
-use super::delivery::{Delivery, RiskFlags};
+use super::output::{OutputFlags, RiskFlags};
 
 #[derive(Args)]
-pub(crate) struct Hosts {
+pub(crate) struct HostsCommand {
     /// A host, host:port, URL such as smtp://mail:2525, or network such as 10.0.0.0/24
     #[arg(value_name = "TARGET", required_unless_present = "targets")]
     named: Vec<String>,
@@ -41,10 +41,10 @@ pub(crate) struct Hosts {
     #[command(flatten)]
     risk: RiskFlags,
     #[command(flatten)]
-    delivery: Delivery,
+    output: OutputFlags,
 }
 
-impl Hosts {
+impl HostsCommand {
     pub(super) fn execute(self, home: Option<&Path>) -> Result<ExitCode> {
         // Parsed here, since clap would repeat a bad URL with its password.
         let parse = |text: &String| {
@@ -54,7 +54,7 @@ impl Hosts {
         for path in &self.targets {
             targets.extend(read_targets(path)?);
         }
-        let (sites, mut outlet) = (self.risk.sites(Vec::new())?, self.delivery.open(home)?);
+        let (sites, mut sink) = (self.risk.sites(Vec::new())?, self.output.open(home)?);
         let settings = HostSettings {
             ports: self.ports,
             concurrency: self.concurrency.into(),
@@ -72,6 +72,6 @@ impl Hosts {
         if is_terminal {
             eprint!("\r\x1b[K");
         }
-        outlet.deliver(&inventory.into_scan(|one| sites.assess(one)), None)
+        sink.deliver(&inventory.into_scan(|one| sites.assess(one)), None)
     }
 }

@@ -13,11 +13,11 @@ use qshield_findings::{Inventory, Sites};
 use qshield_proxy::settings;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
-use super::delivery::{Delivery, RiskFlags};
+use super::output::{OutputFlags, RiskFlags};
 use super::{PatternFlags, table};
 
 #[derive(Args)]
-pub(crate) struct Watch {
+pub(crate) struct LiveCommand {
     /// [default: all of them]
     #[arg(long, short, value_name = "NAME")]
     interface: Option<String>,
@@ -35,13 +35,12 @@ pub(crate) struct Watch {
     #[command(flatten)]
     risk: RiskFlags,
     #[command(flatten)]
-    delivery: Delivery,
+    output: OutputFlags,
 }
 
-impl Watch {
+impl LiveCommand {
     pub(super) fn execute(self, home: Option<&Path>) -> Result<ExitCode> {
-        let (sites, mut outlet) =
-            (self.risk.sites(self.patterns.pattern)?, self.delivery.open(home)?);
+        let (sites, mut sink) = (self.risk.sites(self.patterns.pattern)?, self.output.open(home)?);
         let interface = self.interface.filter(|name| name != "any");
         let mut live = Live::open(interface.as_deref(), self.promiscuous, &sites.patterns)?;
         let (is_signalled, began) = (Arc::<AtomicBool>::default(), Instant::now());
@@ -55,13 +54,12 @@ impl Watch {
         eprintln!("watching {}", interface.as_deref().unwrap_or("every interface"));
 
         let (takes_updates, (updates, queue)) =
-            (outlet.takes_updates(), sync_channel::<Inventory>(0));
+            (sink.takes_updates(), sync_channel::<Inventory>(0));
         std::thread::scope(|scope| {
             // On a thread of its own, so that a slow disk or control plane loses no packets.
             scope.spawn(|| {
                 for inventory in queue {
-                    if let Err(error) = outlet.update(&inventory.into_scan(|one| sites.assess(one)))
-                    {
+                    if let Err(error) = sink.update(&inventory.into_scan(|one| sites.assess(one))) {
                         eprintln!(
                             "warning: {}",
                             printable(&format!("{error:#}; trying again at the next interval"))
@@ -72,7 +70,7 @@ impl Watch {
             let (updates, mut updated) = (updates, Instant::now());
             while !is_over() {
                 let inventory = live.watch(is_over)?;
-                tell_news(inventory, &sites);
+                print_updates(inventory, &sites);
                 if takes_updates && updated.elapsed() >= self.interval {
                     let _ = updates.try_send(inventory.clone());
                     updated = Instant::now();
@@ -80,12 +78,12 @@ impl Watch {
             }
             anyhow::Ok(())
         })?;
-        outlet.deliver(&live.finish()?.into_scan(|one| sites.assess(one)), None)
+        sink.deliver(&live.finish()?.into_scan(|one| sites.assess(one)), None)
     }
 }
 
-fn tell_news(inventory: &mut Inventory, sites: &Sites) {
-    for mut finding in inventory.take_news() {
+fn print_updates(inventory: &mut Inventory, sites: &Sites) {
+    for mut finding in inventory.take_updates() {
         sites.assess(&mut finding);
         eprintln!("{}", table::one_line(&finding));
     }

@@ -1,9 +1,9 @@
 //! `qshield scan` and `qshield report`.
 
-mod delivery;
 mod files;
 mod hosts;
 mod live;
+mod output;
 mod table;
 
 use std::io::BufReader;
@@ -12,29 +12,29 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
-use delivery::{Delivery, RiskFlags};
 use qshield_discover::logs::{Field, Logs};
 use qshield_discover::passive::Captures;
-use qshield_findings::{Finding, Inventory, Pattern, Scan};
+use qshield_findings::{Finding, Inventory, Scan, SensitivePattern};
 
 use crate::support::streams::{name, open};
+use output::{OutputFlags, RiskFlags};
 
 #[derive(Subcommand)]
 pub(crate) enum ScanCommand {
     /// Probe TLS and SSH servers
-    Hosts(hosts::Hosts),
+    Hosts(hosts::HostsCommand),
     /// Read pcap or pcapng files
-    Capture(Capture),
+    Capture(CaptureCommand),
     /// Watch an interface
-    Live(live::Watch),
+    Live(live::LiveCommand),
     /// Read JSON access logs, qshield's or another proxy's
-    Logs(AccessLogs),
+    Logs(LogsCommand),
     /// Read keys, settings, source code and lock files, or a PKCS#11 module
-    Files(files::Tree),
+    Files(files::FilesCommand),
 }
 
 #[derive(Args)]
-pub(crate) struct Capture {
+pub(crate) struct CaptureCommand {
     /// In the order that they were written; - is standard input
     #[arg(value_name = "FILE", required = true)]
     files: Vec<PathBuf>,
@@ -43,18 +43,18 @@ pub(crate) struct Capture {
     #[command(flatten)]
     risk: RiskFlags,
     #[command(flatten)]
-    delivery: Delivery,
+    output: OutputFlags,
 }
 
 #[derive(Args)]
 struct PatternFlags {
     /// Something of yours that makes cleartext critical. Its kind is reported, never what matched
     #[arg(long, value_name = "KIND=REGEX")]
-    pattern: Vec<Pattern>,
+    pattern: Vec<SensitivePattern>,
 }
 
 #[derive(Args)]
-pub(crate) struct AccessLogs {
+pub(crate) struct LogsCommand {
     /// With one JSON object to a line; - is standard input
     #[arg(value_name = "FILE", required = true)]
     files: Vec<PathBuf>,
@@ -64,11 +64,11 @@ pub(crate) struct AccessLogs {
     #[command(flatten)]
     risk: RiskFlags,
     #[command(flatten)]
-    delivery: Delivery,
+    output: OutputFlags,
 }
 
 #[derive(Args)]
-pub(crate) struct Report {
+pub(crate) struct ReportCommand {
     /// Scans that were saved as JSON
     #[arg(value_name = "SCAN.json", required = true)]
     scans: Vec<PathBuf>,
@@ -78,7 +78,7 @@ pub(crate) struct Report {
     #[command(flatten)]
     risk: RiskFlags,
     #[command(flatten)]
-    delivery: Delivery,
+    output: OutputFlags,
 }
 
 impl ScanCommand {
@@ -87,36 +87,36 @@ impl ScanCommand {
             Self::Hosts(hosts) => hosts.execute(home),
             Self::Files(tree) => tree.execute(home),
             Self::Live(watch) => watch.execute(home),
-            Self::Capture(Capture { files, patterns, risk, delivery }) => {
-                let (sites, mut outlet) = (risk.sites(patterns.pattern)?, delivery.open(home)?);
+            Self::Capture(CaptureCommand { files, patterns, risk, output }) => {
+                let (sites, mut sink) = (risk.sites(patterns.pattern)?, output.open(home)?);
                 let mut captures = Captures::new(&sites.patterns);
                 files.iter().try_for_each(|path| captures.read(&name(path), open(path)?))?;
-                outlet.deliver(&captures.finish().into_scan(|one| sites.assess(one)), None)
+                sink.deliver(&captures.finish().into_scan(|one| sites.assess(one)), None)
             }
-            Self::Logs(AccessLogs { files, field, risk, delivery }) => {
-                let (sites, mut outlet) = (risk.sites(Vec::new())?, delivery.open(home)?);
+            Self::Logs(LogsCommand { files, field, risk, output }) => {
+                let (sites, mut sink) = (risk.sites(Vec::new())?, output.open(home)?);
                 let mut logs = Logs::new(field);
                 files
                     .iter()
                     .try_for_each(|path| logs.read(&name(path), BufReader::new(open(path)?)))?;
-                outlet.deliver(&logs.finish().into_scan(|one| sites.assess(one)), None)
+                sink.deliver(&logs.finish().into_scan(|one| sites.assess(one)), None)
             }
         }
     }
 }
 
-impl Report {
+impl ReportCommand {
     pub(crate) fn execute(self, home: Option<&Path>) -> Result<ExitCode> {
         let (ranks_anew, sites) = (self.risk.is_given(), self.risk.sites(Vec::new())?);
         // With nothing new to go by, each finding keeps the risk that its own scan gave it.
         let assess =
-            |one: &mut Finding| if ranks_anew { sites.assess(one) } else { one.conclude() };
+            |one: &mut Finding| if ranks_anew { sites.assess(one) } else { one.derive_verdicts() };
         let merge = |paths: &[PathBuf]| -> Result<Scan> {
             let scans = paths.iter().map(|path| Scan::load(path)).collect::<Result<_>>()?;
             Ok(Inventory::merged(scans).into_scan(assess))
         };
         let (scan, earlier) = (merge(&self.scans)?, merge(&self.since)?);
         let changes = (!self.since.is_empty()).then(|| scan.changes_since(&earlier));
-        self.delivery.open(home)?.deliver(&scan, changes.as_deref())
+        self.output.open(home)?.deliver(&scan, changes.as_deref())
     }
 }

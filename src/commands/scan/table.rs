@@ -88,7 +88,7 @@ fn optional_headings(all: &[&Finding], profile: Option<&Profile>) -> [String; 2]
 }
 
 fn verdict(finding: &Finding, profile: Option<&Profile>) -> String {
-    let Some(verdict) = profile.map(|profile| profile.judge(finding)) else { return String::new() };
+    let Some(verdict) = profile.map(|profile| profile.check(finding)) else { return String::new() };
     match verdict.outcome {
         Outcome::Fails => format!("fails: {}", verdict.parts.join(", ").replace('_', " ")),
         other => other.name().to_owned(),
@@ -117,10 +117,10 @@ fn in_files(all: &[&Finding], profile: Option<&Profile>) -> Option<String> {
         ];
         Some(cells.map(printable))
     };
-    let [judged, tenant] = optional_headings(all, profile);
+    let [guidance, tenant] = optional_headings(all, profile);
     let tree = if has_several_trees { "SCAN" } else { "" };
     let heading =
-        ["RISK", "PLACE", "KIND", "ALGORITHM", "EVIDENCE", "MOVE TO", &judged, &tenant, tree];
+        ["RISK", "PLACE", "KIND", "ALGORITHM", "EVIDENCE", "MOVE TO", &guidance, &tenant, tree];
     let rows: Vec<_> =
         [heading.map(str::to_owned)].into_iter().chain(all.iter().filter_map(row)).collect();
     (rows.len() > 1).then(|| table(&rows))
@@ -142,7 +142,7 @@ fn explain(finding: &Finding) -> Option<String> {
     });
     let weakest =
         network.weakest_link.iter().map(|link| format!("the weakest link in its chain is {link}"));
-    let facts = finding.remarks().cloned().chain(supported).chain(weakest);
+    let facts = finding.reasons_and_notes().cloned().chain(supported).chain(weakest);
     let steps =
         finding.advice.iter().cloned().chain(network.commands().map(|line| format!("  {line}")));
     let lines = facts

@@ -9,83 +9,87 @@ use qshield_crypto::Algorithm;
 use qshield_plan::Suite;
 use tokio::runtime::Runtime;
 
-use crate::chain::{Chain, Issued};
-use crate::gateway::{Gateway, Setup, first_byte, start_backend};
-use crate::handshake::Dialler;
-use crate::load::{MAX_COUNT, Pace, Run};
+use crate::chain::{Chain, IssuedChain};
+use crate::gateway::{GatewayProcess, Setup, first_byte, start_backend};
+use crate::handshake::BenchClient;
+use crate::load::{LoadSpec, MAX_COUNT, Run};
 use crate::machine::{self, cpu_time};
 
 /// Connections that are held open, to see what they add to the gateway's memory.
 const HELD: usize = 500;
 
-pub(super) struct Lab {
-    cases: Vec<Case>,
-    link: Link,
+pub(super) struct Testbed {
+    cases: Vec<SuiteCase>,
+    link: LinkPair,
     runtime: Runtime,
 }
 
-/// We are its client.
-struct Case {
-    dialler: Arc<Dialler>,
-    gateway: Gateway,
-    spent: Spent,
+/// The benchmark itself is its client.
+struct SuiteCase {
+    client: Arc<BenchClient>,
+    gateway: GatewayProcess,
+    spent: CpuUsage,
     group: &'static Algorithm,
-    issued: Issued,
+    issued: IssuedChain,
 }
 
-struct Link {
+struct LinkPair {
     /// `connect`, and then `serve`.
-    ends: [Gateway; 2],
-    spent: Spent,
+    ends: [GatewayProcess; 2],
+    spent: CpuUsage,
 }
 
 #[derive(Default)]
-struct Spent {
+struct CpuUsage {
     /// The client's, and then the server's.
     cpu: [Duration; 2],
     connections: usize,
 }
 
-impl Lab {
+impl Testbed {
     pub(super) fn start(suites: &[Suite]) -> Result<Self> {
         let runtime = qshield_net::prepare_process(Some(1))?;
         let backend = runtime.block_on(async { start_backend() })?;
-        let cases =
-            suites.iter().map(|suite| Case::start(suite, backend)).collect::<Result<Vec<_>>>()?;
+        let cases = suites
+            .iter()
+            .map(|suite| SuiteCase::start(suite, backend))
+            .collect::<Result<Vec<_>>>()?;
         let setup = Setup {
             is_mutual: true,
             flags: "--workers 1 --link",
             ..cases.first().context("no suite")?.setup()
         };
         let server = setup.serve(Ipv4Addr::LOCALHOST, backend, None)?;
-        let link = Link { ends: [setup.connect(server.address)?, server], spent: Spent::default() };
-        let mut lab = Self { cases, link, runtime };
+        let link =
+            LinkPair { ends: [setup.connect(server.address)?, server], spent: CpuUsage::default() };
+        let mut testbed = Self { cases, link, runtime };
         // A warm-up, which also opens the link.
-        lab.measure(Duration::from_millis(10))?;
-        lab.cases
+        testbed.measure(Duration::from_millis(10))?;
+        testbed
+            .cases
             .iter_mut()
             .map(|case| &mut case.spent)
-            .chain([&mut lab.link.spent])
-            .for_each(|spent| *spent = Spent::default());
-        Ok(lab)
+            .chain([&mut testbed.link.spent])
+            .for_each(|spent| *spent = CpuUsage::default());
+        Ok(testbed)
     }
 
     pub(super) fn measure(&mut self, duration: Duration) -> Result<()> {
-        let pace = Pace {
+        let load = LoadSpec {
             count: MAX_COUNT,
             duration,
             rate: None,
             concurrency: 8,
             timeout: Duration::from_secs(30),
         };
-        for Case { dialler, gateway, spent, .. } in &mut self.cases {
+        for SuiteCase { client, gateway, spent, .. } in &mut self.cases {
             spent.add([std::process::id(), gateway.pid()], || {
-                self.runtime.block_on(pace.drive(|| dialler.clone().attempt()))
+                self.runtime.block_on(load.drive(|| client.clone().attempt()))
             })?;
         }
-        let Link { ends, spent } = &mut self.link;
-        spent.add(ends.each_ref().map(Gateway::pid), || {
-            self.runtime.block_on(pace.drive(|| first_byte(ends[0].address)))
+        let LinkPair { ends, spent } = &mut self.link;
+        spent.add(ends.each_ref().map(GatewayProcess::pid), || {
+            self.runtime.block_on(load.drive(|| first_byte(ends[0].address)))
         })
     }
 
@@ -102,12 +106,12 @@ impl Lab {
         self.runtime.block_on(async {
             let case = self.cases.first().context("no suite")?;
             let gateway = case.setup().serve(Ipv4Addr::LOCALHOST, start_backend()?, None)?;
-            let dialler = Dialler::of_own(case.setup(), &gateway)?;
+            let client = BenchClient::of_own(case.setup(), &gateway)?;
             let (mut held, mut sizes) = (Vec::new(), [0.0; 2]);
             for size in &mut sizes {
                 for _ in 0..HELD {
                     held.push(
-                        dialler
+                        client
                             .hold()
                             .await
                             .context("can't hold connections open; raise `ulimit -n` to 4096")?,
@@ -121,7 +125,7 @@ impl Lab {
     }
 }
 
-impl Case {
+impl SuiteCase {
     fn start(suite: &Suite, backend: SocketAddr) -> Result<Self> {
         let keys: Vec<_> = suite.chain().map(|key| key.name).collect();
         let (group, issued) = (
@@ -131,9 +135,9 @@ impl Case {
         let setup = plain(group, &issued);
         let gateway = setup.serve(Ipv4Addr::LOCALHOST, backend, None)?;
         Ok(Self {
-            dialler: Arc::new(Dialler::of_own(setup, &gateway)?),
+            client: Arc::new(BenchClient::of_own(setup, &gateway)?),
             gateway,
-            spent: Spent::default(),
+            spent: CpuUsage::default(),
             group,
             issued,
         })
@@ -144,11 +148,11 @@ impl Case {
     }
 }
 
-fn plain<'a>(group: &'static Algorithm, issued: &'a Issued) -> Setup<'a> {
+fn plain<'a>(group: &'static Algorithm, issued: &'a IssuedChain) -> Setup<'a> {
     Setup { group, issued, is_mutual: false, flags: "--workers 1" }
 }
 
-impl Spent {
+impl CpuUsage {
     fn add<T>(&mut self, processes: [u32; 2], drive: impl FnOnce() -> Run<T>) -> Result<()> {
         let used = || {
             processes.map(|pid| cpu_time(pid).context("can't read a process's CPU time in /proc"))

@@ -6,10 +6,10 @@ mod operations;
 use std::time::Duration;
 
 use anyhow::{Error, Result};
-use gateway::Lab;
+use gateway::Testbed;
 use operations::Timer;
 use qshield_base::distinct;
-use qshield_plan::{Calibration, Primitive, Role, Suite};
+use qshield_plan::{Calibration, Primitive, RoleCost, Suite};
 use serde_json::json;
 
 use crate::machine;
@@ -45,24 +45,24 @@ pub fn run(algorithms: &[Primitive], duration: Duration) -> Result<(Calibration,
         .into_iter()
         .map(Timer::new)
         .collect::<Result<Vec<_>>>()?;
-    let (mut lab, turn) = (Lab::start(&suites)?, duration / ROUNDS);
+    let (mut testbed, turn) = (Testbed::start(&suites)?, duration / ROUNDS);
     let (progress, mut efficiencies) = (machine::progress(ROUNDS as usize), Vec::new());
     for _ in 0..ROUNDS {
         progress.set_message("algorithms");
         timers.iter_mut().try_for_each(|timer| timer.measure(turn / OPERATION_SHARE))?;
         progress.set_message("connections");
-        lab.measure(turn)?;
+        testbed.measure(turn)?;
         efficiencies.push(operations::parallel_efficiency(&suites[1], turn / 4)?);
         progress.inc(1);
     }
 
     let clock = machine::clock().unwrap_or(NOMINAL_CLOCK);
-    let unfitted = Role { overhead: 0.0, io_delay: 0.0, link_stream: 0.0 };
+    let unfitted = RoleCost { overhead: 0.0, io_delay: 0.0, link_stream: 0.0 };
     let mut calibration = Calibration {
         machine: machine::describe()["cpu"].as_str().unwrap_or(std::env::consts::ARCH).to_owned(),
         clock,
         parallel_efficiency: Samples::from_iter(efficiencies).percentile(50).clamp(0.001, 1.0),
-        memory_per_connection: lab.memory_per_connection()?,
+        memory_per_connection: testbed.memory_per_connection()?,
         roles: [unfitted; 2],
         cycles: timers
             .iter()
@@ -75,7 +75,7 @@ pub fn run(algorithms: &[Primitive], duration: Duration) -> Result<(Calibration,
         .map(|suite| suite.full_cycles(&calibration))
         .collect::<Result<Vec<_>, _>>()
         .map_err(Error::msg)?;
-    let (handshakes, streams) = lab.seconds()?;
+    let (handshakes, streams) = testbed.seconds()?;
     calibration.roles = [0, 1].map(|side| {
         let points: Vec<_> = cycles
             .iter()
@@ -83,7 +83,7 @@ pub fn run(algorithms: &[Primitive], duration: Duration) -> Result<(Calibration,
             .map(|(cycles, seconds)| (cycles[side] / clock, seconds[side]))
             .collect();
         let (overhead, io_delay) = fit(&points);
-        Role { overhead, io_delay, link_stream: streams[side] }
+        RoleCost { overhead, io_delay, link_stream: streams[side] }
     });
     let report = report(&calibration);
     Ok((calibration, report))

@@ -14,21 +14,21 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf, cop
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout};
 
-use super::Named;
-use crate::gateway::{Gateway, Setup, ask};
+use super::ExternalServer;
+use crate::gateway::{GatewayProcess, Setup, ask};
 
-/// How long, and for how much, a server is heard out after we have closed.
+/// How long, and for how much, a server is still read after we have closed.
 pub(super) const LINGER_TIME: Duration = Duration::from_secs(1);
 const LINGER_BYTES: u64 = 1 << 20;
 
-pub(crate) struct Dialler {
+pub(crate) struct BenchClient {
     client: Client,
     address: SocketAddr,
     /// Only our own backend is sent a request.
     has_backend: bool,
 }
 
-pub(crate) struct Bytes {
+pub(crate) struct ConnectionBytes {
     /// Until the client's Finished, so without tickets.
     pub(super) handshake: Count,
     pub(super) whole: Count,
@@ -44,12 +44,12 @@ pub(super) struct Count {
     pub(super) down: usize,
 }
 
-struct Counted(TcpStream, Count);
+struct CountingStream(TcpStream, Count);
 
-impl Dialler {
+impl BenchClient {
     pub(super) fn new(
         group: &'static Algorithm,
-        server: &Named,
+        server: &ExternalServer,
         has_backend: bool,
     ) -> Result<Self> {
         let settings = ClientSettings {
@@ -68,22 +68,22 @@ impl Dialler {
         })
     }
 
-    pub(crate) fn of_own(setup: Setup<'_>, gateway: &Gateway) -> Result<Self> {
-        Self::new(setup.group, &Named::own(setup, gateway)?, true)
+    pub(crate) fn of_own(setup: Setup<'_>, gateway: &GatewayProcess) -> Result<Self> {
+        Self::new(setup.group, &ExternalServer::own(setup, gateway)?, true)
     }
 
-    /// A connection that says nothing after its handshake.
+    /// A connection that sends nothing after its handshake.
     pub(crate) async fn hold(&self) -> Result<TlsStream<TcpStream>> {
         Ok(self.client.connect(TcpStream::connect(self.address).await?).await?)
     }
 
-    pub(crate) async fn attempt(self: Arc<Self>) -> Result<(Instant, Bytes), String> {
+    pub(crate) async fn attempt(self: Arc<Self>) -> Result<(Instant, ConnectionBytes), String> {
         let text = |error: io::Error| error.to_string();
         let socket = TcpStream::connect(self.address).await.map_err(text)?;
         socket.set_nodelay(true).map_err(text)?;
         let mut stream = self
             .client
-            .connect(Counted(socket, Count::default()))
+            .connect(CountingStream(socket, Count::default()))
             .await
             .map_err(|error| error.to_string())?;
         let (finished, handshake, signature) =
@@ -91,7 +91,7 @@ impl Dialler {
         if self.has_backend {
             ask(&mut stream).await.map_err(text)?;
         } else {
-            // A server that has already refused us is heard below.
+            // A server that has already refused us shows in the read below.
             let _ = stream.shutdown().await;
         }
         // A server refuses a client's certificate only now. Many close without TLS's own notice.
@@ -105,11 +105,14 @@ impl Dialler {
             _ if self.has_backend => stream.shutdown().await.map_err(text)?,
             _ => {}
         }
-        Ok((finished, Bytes { handshake, whole: stream.get_ref().1, signature, was_closed }))
+        Ok((
+            finished,
+            ConnectionBytes { handshake, whole: stream.get_ref().1, signature, was_closed },
+        ))
     }
 }
 
-impl AsyncRead for Counted {
+impl AsyncRead for CountingStream {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -122,7 +125,7 @@ impl AsyncRead for Counted {
     }
 }
 
-impl AsyncWrite for Counted {
+impl AsyncWrite for CountingStream {
     fn poll_write(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,

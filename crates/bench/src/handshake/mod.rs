@@ -8,21 +8,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use client::Bytes;
+use client::ConnectionBytes;
 use qshield_base::distinct;
 use qshield_crypto::algorithm::{Algorithm, X25519};
 use qshield_pki::{CertifiedKey, TrustStore};
 use qshield_tls::ServerName;
 use serde_json::{Value, json};
 
-use crate::chain::{Chain, Issued, NAME};
-use crate::energy::{self, Reading};
-use crate::gateway::{Gateway, Setup, start_backend};
-use crate::load::{Pace, Run};
+use crate::chain::{Chain, IssuedChain, NAME};
+use crate::energy::{self, EnergyReading};
+use crate::gateway::{GatewayProcess, Setup, start_backend};
+use crate::load::{LoadSpec, Run};
 use crate::machine::{self, cpu_time};
 use crate::report::{Plot, Report};
 
-pub(crate) use client::Dialler;
+pub(crate) use client::BenchClient;
 
 /// The cases take turns, so that a drifting machine favours none.
 const LEAST_ROUNDS: u32 = 5;
@@ -32,20 +32,20 @@ const WARM_UP: u32 = 20;
 /// CPU time is counted in ticks of 10 ms, so less than this would be mostly rounding.
 const LEAST_CPU: Duration = Duration::from_millis(100);
 
-pub struct Plan {
-    pub server: Server,
+pub struct HandshakeOptions {
+    pub server: TargetServer,
     pub groups: Vec<&'static Algorithm>,
     /// For each case.
-    pub pace: Pace,
+    pub load: LoadSpec,
     pub threads: usize,
 }
 
-pub enum Server {
+pub enum TargetServer {
     Own { chains: Vec<Chain>, is_mutual: bool, workers: usize, cpu: Option<usize> },
-    Named(Box<Named>),
+    Named(Box<ExternalServer>),
 }
 
-pub struct Named {
+pub struct ExternalServer {
     pub address: SocketAddr,
     pub name: ServerName<'static>,
     pub trust: Arc<TrustStore>,
@@ -54,58 +54,64 @@ pub struct Named {
     pub pid: Option<u32>,
 }
 
-struct Case {
+struct HandshakeCase {
     group: &'static Algorithm,
     chain: Option<String>,
-    dialler: Arc<Dialler>,
+    client: Arc<BenchClient>,
     pid: Option<u32>,
-    _gateway: Option<Gateway>,
-    run: Run<Bytes>,
+    _gateway: Option<GatewayProcess>,
+    run: Run<ConnectionBytes>,
     client_cpu: Duration,
     server_cpu: Duration,
     joules: Option<f64>,
 }
 
-pub fn run(plan: &Plan) -> Result<Report> {
-    let rounds = LEAST_ROUNDS.max(plan.pace.duration.div_duration_f64(LONGEST_ROUND).ceil() as u32);
+pub fn run(options: &HandshakeOptions) -> Result<Report> {
+    let rounds =
+        LEAST_ROUNDS.max(options.load.duration.div_duration_f64(LONGEST_ROUND).ceil() as u32);
     ensure!(
-        plan.pace.rate.is_none_or(|rate| rate * plan.pace.duration.as_secs_f64() >= rounds.into()),
+        options
+            .load
+            .rate
+            .is_none_or(|rate| rate * options.load.duration.as_secs_f64() >= rounds.into()),
         "each case needs {rounds} connections or more; raise `--rate` or `--duration`"
     );
-    qshield_net::prepare_process(Some(plan.threads))?.block_on(async {
+    qshield_net::prepare_process(Some(options.threads))?.block_on(async {
         let mut issued = Vec::new();
-        let mut cases = plan.cases(&mut issued)?;
+        let mut cases = options.cases(&mut issued)?;
         let progress = machine::progress(cases.len() * (rounds as usize + 1));
         for round in 0..=rounds {
             // The first is the warm-up, and the others share out the count.
             let share = |round: u32| {
-                (u64::from(plan.pace.count) * u64::from(round) / u64::from(rounds)) as u32
+                (u64::from(options.load.count) * u64::from(round) / u64::from(rounds)) as u32
             };
             let count = if round == 0 {
-                WARM_UP.min(plan.pace.count)
+                WARM_UP.min(options.load.count)
             } else {
                 share(round) - share(round - 1)
             };
             for case in &mut cases {
                 progress.set_message(case.name());
                 case.measure(
-                    Pace { count, duration: plan.pace.duration / rounds, ..plan.pace },
+                    LoadSpec { count, duration: options.load.duration / rounds, ..options.load },
                     round == 0,
                 )
                 .await;
                 progress.inc(1);
             }
         }
-        Ok(plan.report(&cases))
+        Ok(options.report(&cases))
     })
 }
 
-impl Plan {
+impl HandshakeOptions {
     /// The classical case comes first. `issued` keeps the files that the gateways read.
-    fn cases(&self, issued: &mut Vec<(Chain, Issued)>) -> Result<Vec<Case>> {
+    fn cases(&self, issued: &mut Vec<(Chain, IssuedChain)>) -> Result<Vec<HandshakeCase>> {
         let (chains, is_mutual, workers, cpu) = match &self.server {
-            Server::Own { chains, is_mutual, workers, cpu } => (chains, *is_mutual, workers, *cpu),
-            Server::Named(named) => {
+            TargetServer::Own { chains, is_mutual, workers, cpu } => {
+                (chains, *is_mutual, workers, *cpu)
+            }
+            TargetServer::Named(named) => {
                 ensure!(
                     named.pid.is_none_or(|pid| cpu_time(pid).is_some()),
                     "there is no process with that `--pid`"
@@ -113,7 +119,7 @@ impl Plan {
                 let groups = distinct([&X25519].into_iter().chain(self.groups.iter().copied()));
                 return groups
                     .into_iter()
-                    .map(|group| Case::new(group, None, named, None))
+                    .map(|group| HandshakeCase::new(group, None, named, None))
                     .collect();
             }
         };
@@ -128,16 +134,21 @@ impl Plan {
             for (_, issued) in issued.iter().filter(|(of, _)| *of == chain) {
                 let setup = Setup { group, issued, is_mutual, flags: &flags };
                 let gateway = setup.serve(Ipv4Addr::LOCALHOST, backend, cpu)?;
-                let named = Named::own(setup, &gateway)?;
-                cases.push(Case::new(group, Some(chain.to_string()), &named, Some(gateway))?);
+                let named = ExternalServer::own(setup, &gateway)?;
+                cases.push(HandshakeCase::new(
+                    group,
+                    Some(chain.to_string()),
+                    &named,
+                    Some(gateway),
+                )?);
             }
         }
         Ok(cases)
     }
 
-    fn report(&self, cases: &[Case]) -> Report {
+    fn report(&self, cases: &[HandshakeCase]) -> Report {
         let mut report = Report {
-            rows: cases.iter().map(Case::describe).collect(),
+            rows: cases.iter().map(HandshakeCase::describe).collect(),
             columns: &[
                 ("GROUP", "group"),
                 ("CHAIN", "chain"),
@@ -178,14 +189,14 @@ impl Plan {
             true => "Energy is that of the whole processor, with the client and anything else that ran.".to_owned(),
             false => "Energy per connection: not available (it takes RAPL counters that this user may read).".to_owned(),
         });
-        if matches!(self.server, Server::Own { .. }) {
+        if matches!(self.server, TargetServer::Own { .. }) {
             report
                 .notes
                 .push("CLIENT µS includes the small service behind the gateway.".to_owned());
         } else if cases.iter().flat_map(|case| &case.run.done).any(|(_, bytes)| !bytes.was_closed) {
             report.notes.push("The server didn't close when we did, and each connection waited a second for that. Use `--rate`.".to_owned());
         }
-        let most = |case: &Case| case.run.elapsed.mul_f64(0.9 * self.threads as f64);
+        let most = |case: &HandshakeCase| case.run.elapsed.mul_f64(0.9 * self.threads as f64);
         if cases.iter().any(|case| case.client_cpu >= LEAST_CPU.max(most(case))) {
             report.notes.push("The client was busy all the time, so it may have set the rate. Compare SERVER µS, or give more `--threads`.".to_owned());
         }
@@ -196,8 +207,8 @@ impl Plan {
     }
 }
 
-impl Named {
-    fn own(setup: Setup<'_>, gateway: &Gateway) -> Result<Self> {
+impl ExternalServer {
+    fn own(setup: Setup<'_>, gateway: &GatewayProcess) -> Result<Self> {
         let own = setup.issued.key_and_chain.path();
         Ok(Self {
             address: gateway.address,
@@ -212,17 +223,17 @@ impl Named {
     }
 }
 
-impl Case {
+impl HandshakeCase {
     fn new(
         group: &'static Algorithm,
         chain: Option<String>,
-        server: &Named,
-        gateway: Option<Gateway>,
+        server: &ExternalServer,
+        gateway: Option<GatewayProcess>,
     ) -> Result<Self> {
         Ok(Self {
             group,
             chain,
-            dialler: Arc::new(Dialler::new(group, server, gateway.is_some())?),
+            client: Arc::new(BenchClient::new(group, server, gateway.is_some())?),
             pid: server.pid,
             _gateway: gateway,
             run: Run::default(),
@@ -232,7 +243,7 @@ impl Case {
         })
     }
 
-    async fn measure(&mut self, pace: Pace, is_warm_up: bool) {
+    async fn measure(&mut self, load: LoadSpec, is_warm_up: bool) {
         // One that has only ever failed isn't asked again.
         if self.run.done.is_empty() && self.run.failed() > 0 {
             return;
@@ -241,9 +252,9 @@ impl Case {
             [Some(std::process::id()), self.pid]
                 .map(|pid| pid.and_then(cpu_time).unwrap_or_default())
         };
-        let (before, energy) = (used(), Reading::take(Path::new(energy::COUNTERS)));
-        let run = Pace { timeout: pace.timeout + client::LINGER_TIME, ..pace }
-            .drive(|| self.dialler.clone().attempt())
+        let (before, energy) = (used(), EnergyReading::take(Path::new(energy::COUNTERS)));
+        let run = LoadSpec { timeout: load.timeout + client::LINGER_TIME, ..load }
+            .drive(|| self.client.clone().attempt())
             .await;
         let (after, joules) = (used(), energy.and_then(|reading| reading.joules_since()));
         if !is_warm_up || run.done.is_empty() {
@@ -262,7 +273,7 @@ impl Case {
 
     fn describe(&self) -> Value {
         let count = self.run.done.len() as f64;
-        let mean = |of: fn(&Bytes) -> usize| {
+        let mean = |of: fn(&ConnectionBytes) -> usize| {
             self.run.done.iter().map(|(_, bytes)| of(bytes)).sum::<usize>() as f64 / count
         };
         let each = |cpu: Duration| (cpu >= LEAST_CPU).then(|| cpu.as_secs_f64() * 1e6 / count);

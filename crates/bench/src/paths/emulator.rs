@@ -11,8 +11,8 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use rustix::event::{PollFd, PollFlags, poll};
 
-use super::flows::{Flows, Stamp};
-use super::path::Path;
+use super::flows::{FlowCounter, PacketTag};
+use super::path::EmulatedPath;
 
 /// In each direction. Past it packets are dropped, as a router's would be.
 const MAX_QUEUED: usize = 10_000;
@@ -20,32 +20,32 @@ const MAX_QUEUED: usize = 10_000;
 const LONGEST_WAIT: Duration = Duration::from_millis(20);
 
 pub(super) struct Emulator<'a> {
-    pub(super) path: &'a Path,
+    pub(super) path: &'a EmulatedPath,
     /// The client's device, and then the server's.
     pub(super) ends: [File; 2],
-    pub(super) flows: Mutex<Flows>,
+    pub(super) flows: Mutex<FlowCounter>,
     pub(super) is_over: AtomicBool,
 }
 
 /// The packets on their way from one end.
-struct Lane {
-    queue: VecDeque<(Instant, Vec<u8>, Option<Stamp>)>,
+struct PacketQueue {
+    queue: VecDeque<(Instant, Vec<u8>, Option<PacketTag>)>,
     free_at: Instant,
     random: StdRng,
 }
 
 impl Emulator<'_> {
     pub(super) fn run(&self, seed: u64) -> io::Result<()> {
-        let lane = |end| Lane {
+        let direction = |end| PacketQueue {
             queue: VecDeque::new(),
             free_at: Instant::now(),
             random: StdRng::seed_from_u64(seed.wrapping_mul(2) | end),
         };
-        let (mut lanes, mut buffer) = ([0, 1].map(lane), vec![0; usize::from(u16::MAX)]);
+        let (mut directions, mut buffer) = ([0, 1].map(direction), vec![0; usize::from(u16::MAX)]);
         while !self.is_over.load(Ordering::Relaxed) {
-            let next = lanes
+            let next = directions
                 .iter()
-                .filter_map(|lane| lane.queue.front())
+                .filter_map(|direction| direction.queue.front())
                 .map(|(due, ..)| due.saturating_duration_since(Instant::now()));
             let wait = next.fold(LONGEST_WAIT, Ord::min).try_into().map_err(io::Error::other)?;
             match poll(
@@ -57,10 +57,10 @@ impl Emulator<'_> {
             }
             let flows = &mut *self.flows.lock();
             // All that was sent is taken before anything is delivered, or it would seem an answer.
-            for (from, lane) in lanes.iter_mut().enumerate() {
+            for (from, direction) in directions.iter_mut().enumerate() {
                 loop {
                     match (&self.ends[from]).read(&mut buffer) {
-                        Ok(length) => lane.take(
+                        Ok(length) => direction.take(
                             self.path,
                             &buffer[..length],
                             flows.sent(from, &buffer[..length]),
@@ -70,11 +70,11 @@ impl Emulator<'_> {
                     }
                 }
             }
-            for (from, lane) in lanes.iter_mut().enumerate() {
-                while let Some((_, packet, stamp)) =
-                    lane.queue.pop_front_if(|(due, ..)| *due <= Instant::now())
+            for (from, direction) in directions.iter_mut().enumerate() {
+                while let Some((_, packet, tag)) =
+                    direction.queue.pop_front_if(|(due, ..)| *due <= Instant::now())
                 {
-                    flows.delivered(from, stamp);
+                    flows.delivered(from, tag);
                     (&self.ends[1 - from]).write_all(&packet)?;
                 }
             }
@@ -83,8 +83,8 @@ impl Emulator<'_> {
     }
 }
 
-impl Lane {
-    fn take(&mut self, path: &Path, packet: &[u8], stamp: Option<Stamp>) {
+impl PacketQueue {
+    fn take(&mut self, path: &EmulatedPath, packet: &[u8], tag: Option<PacketTag>) {
         if self.queue.len() == MAX_QUEUED
             || path.drops_over.is_some_and(|most| packet.len() > most.into())
         {
@@ -94,7 +94,7 @@ impl Lane {
         let sending = path.bits_per_second.map_or(0.0, |rate| 8.0 * packet.len() as f64 / rate);
         self.free_at = self.free_at.max(Instant::now()) + Duration::from_secs_f64(sending);
         if !self.random.random_bool(path.loss) {
-            self.queue.push_back((self.free_at + path.round_trip / 2, packet.to_vec(), stamp));
+            self.queue.push_back((self.free_at + path.round_trip / 2, packet.to_vec(), tag));
         }
     }
 }
@@ -106,13 +106,13 @@ mod tests {
     #[test]
     fn a_path_queues_10_000_packets_and_drops_the_next() {
         let path = "bandwidth=10kbit/s".parse().unwrap();
-        let mut lane = Lane {
+        let mut direction = PacketQueue {
             queue: VecDeque::new(),
             free_at: Instant::now(),
             random: StdRng::seed_from_u64(1),
         };
-        (1..=10_001_u16).for_each(|number| lane.take(&path, &number.to_be_bytes(), None));
-        assert_eq!(lane.queue.len(), 10_000);
-        assert_eq!(lane.queue[9_999].1, 10_000_u16.to_be_bytes());
+        (1..=10_001_u16).for_each(|number| direction.take(&path, &number.to_be_bytes(), None));
+        assert_eq!(direction.queue.len(), 10_000);
+        assert_eq!(direction.queue[9_999].1, 10_000_u16.to_be_bytes());
     }
 }

@@ -12,14 +12,14 @@ const SERVER: usize = 1;
 
 /// By the client's port and first sequence number, since a port may be used again.
 #[derive(Default)]
-pub(super) struct Flows {
-    open: HashMap<u16, (u32, Flow)>,
-    replaced: Vec<Flow>,
+pub(super) struct FlowCounter {
+    open: HashMap<u16, (u32, FlowStats)>,
+    replaced: Vec<FlowStats>,
 }
 
 /// Each pair is the client's, and then the server's.
 #[derive(Default)]
-pub(super) struct Flow {
+pub(super) struct FlowStats {
     received_crossings: [u32; 2],
     next_sequence: [Option<u32>; 2],
     /// Payload, counted once.
@@ -30,13 +30,13 @@ pub(super) struct Flow {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Stamp {
+pub(super) struct PacketTag {
     port: u16,
     crossings: u32,
 }
 
-impl Flows {
-    pub(super) fn sent(&mut self, from: usize, packet: &[u8]) -> Option<Stamp> {
+impl FlowCounter {
+    pub(super) fn sent(&mut self, from: usize, packet: &[u8]) -> Option<PacketTag> {
         let Some(TransportSlice::Tcp(segment)) = SlicedPacket::from_ip(packet).ok()?.transport
         else {
             return None;
@@ -47,8 +47,9 @@ impl Flows {
             && segment.syn()
             && self.open.get(&port).is_none_or(|(first, _)| *first != sequence)
         {
-            self.replaced
-                .extend(self.open.insert(port, (sequence, Flow::default())).map(|(_, flow)| flow));
+            self.replaced.extend(
+                self.open.insert(port, (sequence, FlowStats::default())).map(|(_, flow)| flow),
+            );
         }
         let (_, flow) = self.open.get_mut(&port)?;
         let (crossings, length) =
@@ -66,11 +67,11 @@ impl Flows {
                 }
             }
         }
-        Some(Stamp { port, crossings })
+        Some(PacketTag { port, crossings })
     }
 
-    pub(super) fn delivered(&mut self, from: usize, stamp: Option<Stamp>) {
-        if let Some(Stamp { port, crossings }) = stamp
+    pub(super) fn delivered(&mut self, from: usize, tag: Option<PacketTag>) {
+        if let Some(PacketTag { port, crossings }) = tag
             && let Some((_, flow)) = self.open.get_mut(&port)
         {
             let latest = &mut flow.received_crossings[1 - from];
@@ -79,12 +80,12 @@ impl Flows {
     }
 
     /// Gives those seen so far, and forgets them.
-    pub(super) fn take(&mut self) -> Vec<Flow> {
+    pub(super) fn take(&mut self) -> Vec<FlowStats> {
         self.replaced.drain(..).chain(self.open.drain().map(|(_, (_, flow))| flow)).collect()
     }
 }
 
-impl Flow {
+impl FlowStats {
     pub(super) fn round_trips(&self) -> u32 {
         self.answer_crossings / 2
     }
@@ -97,20 +98,20 @@ mod tests {
     use super::*;
 
     /// Sends a segment, and delivers it unless it is lost. One with no payload is a SYN.
-    fn cross(flows: &mut Flows, from: usize, sequence: u32, length: usize, is_lost: bool) {
+    fn cross(flows: &mut FlowCounter, from: usize, sequence: u32, length: usize, is_lost: bool) {
         let ports = if from == CLIENT { [5000, 443] } else { [443, 5000] };
         let builder = PacketBuilder::ipv4([0; 4], [0; 4], 64).tcp(ports[0], ports[1], sequence, 0);
         let mut packet = Vec::new();
         if length == 0 { builder.syn() } else { builder }
             .write(&mut packet, &vec![0; length])
             .unwrap();
-        let stamp = flows.sent(from, &packet);
-        flows.delivered(from, stamp.filter(|_| !is_lost));
+        let tag = flows.sent(from, &packet);
+        flows.delivered(from, tag.filter(|_| !is_lost));
     }
 
     #[test]
     fn a_flight_is_one_crossing_and_a_retransmission_adds_no_bytes() {
-        let mut flows = Flows::default();
+        let mut flows = FlowCounter::default();
         for (from, sequence, length, is_lost) in [
             (CLIENT, u32::MAX - 9, 0, false),
             (SERVER, 0, 0, false),

@@ -10,25 +10,25 @@ use std::{fs, thread};
 
 use anyhow::{Context, Result, anyhow};
 use emulator::Emulator;
-use flows::Flow;
+use flows::FlowStats;
 use qshield_base::distinct;
 use qshield_crypto::algorithm::{Algorithm, X25519};
 use serde_json::{Value, json};
 
-use crate::chain::{Chain, Issued};
+use crate::chain::{Chain, IssuedChain};
 use crate::gateway::{Setup, first_byte, start_backend};
-use crate::load::{Pace, Run};
+use crate::load::{LoadSpec, Run};
 use crate::report::{Plot, Report};
 use crate::stats::Samples;
 
-pub use path::Path;
+pub use path::EmulatedPath;
 
 /// From the range that is set aside for benchmarks.
 const CLIENT: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 const SERVER: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 2);
 
-pub struct Plan {
-    pub paths: Vec<Path>,
+pub struct PathOptions {
+    pub paths: Vec<EmulatedPath>,
     pub groups: Vec<&'static Algorithm>,
     pub chains: Vec<Chain>,
     /// Whether to raise the first window, for each run of a case.
@@ -36,34 +36,34 @@ pub struct Plan {
     pub is_mutual: bool,
     pub mss: Option<u32>,
     pub congestion_control: Option<String>,
-    pub pace: Pace,
+    pub load: LoadSpec,
     pub seed: u64,
 }
 
-struct Case<'a> {
-    path: &'a Path,
+struct PathCase<'a> {
+    path: &'a EmulatedPath,
     group: &'static Algorithm,
-    chain: &'a (Chain, Issued),
+    chain: &'a (Chain, IssuedChain),
     raises_window: bool,
 }
 
-pub fn run(plan: &Plan) -> Result<Report> {
-    // Before the slow work, so that a lack of privilege is said at once.
-    let congestion_control = on_own_thread(|| plan.enter_new_network())?;
-    let chains = distinct([Chain::classical()].into_iter().chain(plan.chains.iter().cloned()));
+pub fn run(options: &PathOptions) -> Result<Report> {
+    // Before the slow work, so that a lack of privilege is reported at once.
+    let congestion_control = on_own_thread(|| options.enter_new_network())?;
+    let chains = distinct([Chain::classical()].into_iter().chain(options.chains.iter().cloned()));
     let chains = chains
         .into_iter()
         .map(|chain| Ok((chain.clone(), chain.issue()?)))
         .collect::<Result<Vec<_>>>()?;
     let mut cases = Vec::new();
-    for path in &plan.paths {
-        cases.push(Case { path, group: &X25519, chain: &chains[0], raises_window: false });
-        for chain in chains.iter().filter(|(chain, _)| plan.chains.contains(chain)) {
-            for &group in &plan.groups {
+    for path in &options.paths {
+        cases.push(PathCase { path, group: &X25519, chain: &chains[0], raises_window: false });
+        for chain in chains.iter().filter(|(chain, _)| options.chains.contains(chain)) {
+            for &group in &options.groups {
                 let is_baseline =
                     |raises: bool| !raises && *group == X25519 && chain.0 == chains[0].0;
-                let windows = plan.windows.iter().filter(|raises| !is_baseline(**raises));
-                cases.extend(windows.map(|&raises_window| Case {
+                let windows = options.windows.iter().filter(|raises| !is_baseline(**raises));
+                cases.extend(windows.map(|&raises_window| PathCase {
                     path,
                     group,
                     chain,
@@ -73,10 +73,10 @@ pub fn run(plan: &Plan) -> Result<Report> {
         }
     }
     let (progress, mut report) =
-        (crate::machine::progress(cases.len()), empty_report(plan, &congestion_control));
+        (crate::machine::progress(cases.len()), empty_report(options, &congestion_control));
     for case in cases {
         progress.set_message(case.name());
-        let (run, flows) = on_own_thread(|| case.measure(plan))?;
+        let (run, flows) = on_own_thread(|| case.measure(options))?;
         report.rows.push(case.describe(&run, &flows, &congestion_control));
         report.notes.extend(run.failure_notes(&case.name()));
         progress.inc(1);
@@ -88,7 +88,7 @@ pub fn run(plan: &Plan) -> Result<Report> {
     Ok(report)
 }
 
-impl Plan {
+impl PathOptions {
     /// Gives the name of its congestion control.
     fn enter_new_network(&self) -> Result<String> {
         const CONGESTION_CONTROL: &str = "/proc/sys/net/ipv4/tcp_congestion_control";
@@ -111,22 +111,22 @@ fn on_own_thread<T: Send>(work: impl Send + FnOnce() -> Result<T>) -> Result<T> 
         .map_err(|_| anyhow!("the measurement failed"))?
 }
 
-impl Case<'_> {
-    fn measure(&self, plan: &Plan) -> Result<(Run<()>, Vec<Flow>)> {
+impl PathCase<'_> {
+    fn measure(&self, options: &PathOptions) -> Result<(Run<()>, Vec<FlowStats>)> {
         let enter = |own, peer| {
-            plan.enter_new_network()?;
+            options.enter_new_network()?;
             anyhow::Ok(qshield_sys::open_tun(own, peer, self.path.mtu)?)
         };
         let flags = format!(
             "--workers 1 --handshake-timeout {}ms --dial-timeout {0}ms --initial-window {} {}",
-            plan.pace.timeout.as_millis(),
+            options.load.timeout.as_millis(),
             self.window(),
-            plan.mss.map(|mss| format!("--mss {mss}")).unwrap_or_default()
+            options.mss.map(|mss| format!("--mss {mss}")).unwrap_or_default()
         );
         let setup = Setup {
             group: self.group,
             issued: &self.chain.1,
-            is_mutual: plan.is_mutual,
+            is_mutual: options.is_mutual,
             flags: &flags,
         };
         let runtime = qshield_net::prepare_process(Some(1))?;
@@ -144,11 +144,12 @@ impl Case<'_> {
         };
         let take_flows = || emulator.flows.lock().take();
         thread::scope(|scope| {
-            let carrying = scope.spawn(|| emulator.run(plan.seed));
-            let drive = |pace: Pace| runtime.block_on(pace.drive(|| first_byte(client.address)));
-            drive(Pace { count: 2, ..plan.pace });
+            let carrying = scope.spawn(|| emulator.run(options.seed));
+            let drive =
+                |load: LoadSpec| runtime.block_on(load.drive(|| first_byte(client.address)));
+            drive(LoadSpec { count: 2, ..options.load });
             take_flows();
-            let run = drive(plan.pace);
+            let run = drive(options.load);
             emulator.is_over.store(true, Ordering::Relaxed);
             carrying.join().map_err(|_| anyhow!("it stopped"))?.context("the emulator failed")?;
             Ok((run, take_flows()))
@@ -163,8 +164,8 @@ impl Case<'_> {
         format!("{}, {} with {}, window {}", self.path, self.group, self.chain.0, self.window())
     }
 
-    fn describe(&self, run: &Run<()>, flows: &[Flow], congestion_control: &str) -> Value {
-        let median = |of: fn(&Flow) -> f64| {
+    fn describe(&self, run: &Run<()>, flows: &[FlowStats], congestion_control: &str) -> Value {
+        let median = |of: fn(&FlowStats) -> f64| {
             let middle = flows.iter().map(of).collect::<Samples>().percentile(50);
             (!run.done.is_empty()).then_some(middle as u64)
         };
@@ -186,9 +187,12 @@ impl Case<'_> {
     }
 }
 
-fn empty_report(plan: &Plan, congestion_control: &str) -> Report {
-    let certificates =
-        if plan.is_mutual { "Both ends show the chain" } else { "Only the server shows a chain" };
+fn empty_report(options: &PathOptions, congestion_control: &str) -> Report {
+    let certificates = if options.is_mutual {
+        "Both ends show the chain"
+    } else {
+        "Only the server shows a chain"
+    };
     Report {
         columns: &[
             ("PATH", "path"),

@@ -9,7 +9,7 @@ use qshield_base::units;
 const MAX_ROUND_TRIP: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Path {
+pub struct EmulatedPath {
     name: String,
     pub(super) round_trip: Duration,
     /// The share of packets lost in each direction.
@@ -20,7 +20,7 @@ pub struct Path {
     pub(super) drops_over: Option<u16>,
 }
 
-impl FromStr for Path {
+impl FromStr for EmulatedPath {
     type Err = String;
 
     /// A name, settings, or a name with changes: `wan,loss=1%`.
@@ -91,7 +91,7 @@ fn packet_size(text: &str) -> Result<u16, &'static str> {
         .ok_or("a packet's size is from 576 to 9000 bytes")
 }
 
-impl fmt::Display for Path {
+impl fmt::Display for EmulatedPath {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.name)
     }
@@ -111,7 +111,7 @@ mod tests {
             " WAN; Loss = 1 %; bandwidth=10 Mbps,",
             "bandwidth=0.01G,rtt=75ms,loss=1%",
         ] {
-            let path: Path = text.parse().unwrap();
+            let path: EmulatedPath = text.parse().unwrap();
             assert_eq!(
                 (path.round_trip.as_millis(), path.loss, path.bits_per_second),
                 (75, 0.01, Some(1e7))
@@ -127,7 +127,7 @@ mod tests {
             ("mtu=575", "from 576"),
             ("loss=1%,wan", "\"wan\" is unknown"),
         ] {
-            assert!(text.parse::<Path>().unwrap_err().contains(cause), "{text}");
+            assert!(text.parse::<EmulatedPath>().unwrap_err().contains(cause), "{text}");
         }
     }
 
@@ -136,7 +136,7 @@ mod tests {
 
         #[test]
         fn no_text_panics_or_passes_the_limits(text in "((delay|loss|bandwidth|mtu)=[-0-9.eé]{0,4}(%|ms|s|M|é|NaN|Gbps)?,){0,3}") {
-            if let Ok(path) = text.parse::<Path>() {
+            if let Ok(path) = text.parse::<EmulatedPath>() {
                 prop_assert!((0.0..=0.5).contains(&path.loss) && path.round_trip <= MAX_ROUND_TRIP);
             }
         }

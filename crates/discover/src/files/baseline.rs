@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use aws_lc_rs::digest::{SHA256, digest};
-use qshield_findings::{FileFinding, Finding, Found, Kind, Scan, Standing};
+use qshield_findings::{BaselineState, FileFinding, Finding, Found, Kind, Scan};
 
 /// Where and what each finding was, by its fingerprint.
 pub struct Baseline(HashMap<String, (PathBuf, String)>);
@@ -16,7 +16,7 @@ impl Baseline {
         let scan = Scan::load(path)?;
         let files = scan.findings.iter().filter_map(Finding::file);
         let known =
-            files.map(|one| (one.fingerprint.clone(), (one.path.clone().into(), nature(one))));
+            files.map(|one| (one.fingerprint.clone(), (one.path.clone().into(), identity_of(one))));
         let known: HashMap<_, _> = known.collect();
         ensure!(
             scan.files.is_some() || !known.is_empty(),
@@ -31,7 +31,7 @@ impl Baseline {
         let mut unmatched = Vec::new();
         for finding in &mut scan.findings {
             let Found::File(file) = &mut finding.found else { continue };
-            file.baseline = Some(Standing::Known);
+            file.baseline = Some(BaselineState::Known);
             if self.0.remove(&file.fingerprint).is_none() {
                 unmatched.push(file);
             }
@@ -40,17 +40,17 @@ impl Baseline {
         let mut gone = HashMap::<String, usize>::new();
         let working_folder = std::env::current_dir().unwrap_or_default();
         let roots = Vec::from_iter(roots.iter().map(|root| working_folder.join(root)));
-        for (path, nature) in self.0.into_values() {
+        for (path, what) in self.0.into_values() {
             if roots.iter().any(|root| working_folder.join(&path).starts_with(root)) {
-                *gone.entry(nature).or_default() += 1;
+                *gone.entry(what).or_default() += 1;
             }
         }
         for file in unmatched {
             // Nothing says that a key elsewhere is the same key.
             let can_move = matches!(file.kind, Kind::Code | Kind::Setting | Kind::Dependency);
-            match gone.get_mut(&nature(file)) {
+            match gone.get_mut(&identity_of(file)) {
                 Some(count @ 1..) if can_move => *count -= 1,
-                _ => file.baseline = Some(Standing::New),
+                _ => file.baseline = Some(BaselineState::New),
             }
         }
     }
@@ -60,8 +60,8 @@ impl Baseline {
 pub(super) fn fingerprint(path: &Path, findings: &mut [FileFinding]) {
     let mut alike = HashMap::<String, usize>::new();
     for file in findings {
-        let nature = nature(file);
-        let identity = format!("\0{nature}\0{}", file.scope.as_deref().unwrap_or_default());
+        let what = identity_of(file);
+        let identity = format!("\0{what}\0{}", file.scope.as_deref().unwrap_or_default());
         let ordinal = alike.entry(identity.clone()).or_default();
         *ordinal += 1;
         let parts =
@@ -71,7 +71,7 @@ pub(super) fn fingerprint(path: &Path, findings: &mut [FileFinding]) {
 }
 
 /// What it is, wherever it is. A key that has shrunk is another finding.
-fn nature(file: &FileFinding) -> String {
+fn identity_of(file: &FileFinding) -> String {
     let algorithm = file.sized_algorithm().unwrap_or_default();
     let strength = if file.weak { "weak" } else { file.status.name() };
     [file.kind.name(), &algorithm, strength, &file.evidence].join("\0")

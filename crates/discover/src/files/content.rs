@@ -7,7 +7,7 @@ use std::path::Path;
 
 use qshield_findings::Kind;
 
-use super::sighting::{Sighting, Sightings};
+use super::detection::{Detection, Detections};
 use super::source::{self, Grammar, MAX_SOURCE_BYTES};
 use super::{Files, keys, lock_files, settings, unread};
 
@@ -25,7 +25,7 @@ const SAVED_SCAN: &[u8] = b"{\n  \"schema\": 1,\n  \"time\"";
 
 /// How a file came to be read.
 #[derive(Clone, Copy, Eq, PartialEq)]
-pub enum Origin {
+pub enum FileOrigin {
     Named,
     Walked,
     /// By git. Its source and dependencies are skipped.
@@ -33,25 +33,25 @@ pub enum Origin {
 }
 
 struct Content {
-    form: Form,
+    form: ContentKind,
     /// Only the head of one that is too large, or binary and no key.
     bytes: Vec<u8>,
     size: u64,
 }
 
-enum Form {
+enum ContentKind {
     Text,
     Binary,
     TooLarge,
 }
 
 impl Files<'_> {
-    pub fn read_file(&self, path: &Path, origin: Origin) {
+    pub fn read_file(&self, path: &Path, origin: FileOrigin) {
         match load(path) {
             Ok(Some(content)) => self.read_content(path, &content, origin),
             Ok(None) => {
                 self.results().tree.skipped.special += 1;
-                if origin == Origin::Named {
+                if origin == FileOrigin::Named {
                     let reason = "only plain files are read; copy it to one";
                     self.record_unread(path, "pipe, socket or device", reason);
                 }
@@ -63,34 +63,34 @@ impl Files<'_> {
         }
     }
 
-    fn read_content(&self, path: &Path, content: &Content, origin: Origin) {
+    fn read_content(&self, path: &Path, content: &Content, origin: FileOrigin) {
         let Content { form, bytes, size } = content;
         let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-        let (is_ignored, shown) = (origin == Origin::Ignored, self.shown(path));
-        let mut found = Sightings::default();
+        let (is_ignored, shown) = (origin == FileOrigin::Ignored, self.shown(path));
+        let mut found = Detections::default();
         // A small key often has no NUL in it, and an age file starts as text.
         let is_key_file = keys::in_binary(bytes, self.passphrase, &mut found);
         let text = match form {
-            Form::Binary => bytes.split(|byte| *byte == 0).next().unwrap_or_default(),
-            Form::Text | Form::TooLarge => bytes,
+            ContentKind::Binary => bytes.split(|byte| *byte == 0).next().unwrap_or_default(),
+            ContentKind::Text | ContentKind::TooLarge => bytes,
         };
         if !is_key_file {
             keys::in_text(text, self.passphrase, &mut found);
         }
         let has_keys = !found.kept.is_empty();
         let is_read = match form {
-            Form::Text => {
+            ContentKind::Text => {
                 self.read_text(path, text, is_ignored, &mut found);
                 true
             }
-            Form::Binary if is_key_file || keys::is_age_file(bytes) => true,
-            Form::Binary => {
+            ContentKind::Binary if is_key_file || keys::is_age_file(bytes) => true,
+            ContentKind::Binary => {
                 self.results().tree.skipped.binary += 1;
                 found.extend(unread::binary(path, bytes, *size, is_ignored));
                 false
             }
-            Form::TooLarge if keys::is_age_file(bytes) => true,
-            Form::TooLarge => {
+            ContentKind::TooLarge if keys::is_age_file(bytes) => true,
+            ContentKind::TooLarge => {
                 self.results().tree.skipped.too_large += 1;
                 let reason = "only its first 64 KiB was searched, since it is over 16 MiB";
                 found.push(unread::sized("large file", *size, reason));
@@ -115,7 +115,7 @@ impl Files<'_> {
         self.record(path, text, found);
     }
 
-    fn read_text(&self, path: &Path, text: &[u8], is_ignored: bool, found: &mut Sightings) {
+    fn read_text(&self, path: &Path, text: &[u8], is_ignored: bool, found: &mut Detections) {
         if let Some(pointer) = unread::lfs_pointer(path, text) {
             return found.push(pointer);
         }
@@ -133,7 +133,7 @@ impl Files<'_> {
                 }
                 Err(problem) => {
                     self.results().tree.skipped.unreadable += 1;
-                    found.push(Sighting::unknown(Kind::Unread, "source", problem));
+                    found.push(Detection::unknown(Kind::Unread, "source", problem));
                 }
             },
             None if is_ignored && lock_files::is_one(path) => {}
@@ -160,10 +160,10 @@ fn load(path: &Path) -> io::Result<Option<Content>> {
     let mut bytes = Vec::with_capacity(size.min(HEAD_BYTES) as usize);
     (&file).take(HEAD_BYTES).read_to_end(&mut bytes)?;
     let is_binary = is_binary(&bytes[..bytes.len().min(SNIFFED_BYTES)]);
-    let mut form = if is_binary { Form::Binary } else { Form::Text };
+    let mut form = if is_binary { ContentKind::Binary } else { ContentKind::Text };
     if !is_binary || keys::may_be_binary_keys(&bytes) {
         if size > MAX_FILE_BYTES {
-            form = Form::TooLarge;
+            form = ContentKind::TooLarge;
         } else {
             bytes.reserve_exact((size as usize).saturating_sub(bytes.len()));
             file.take(MAX_FILE_BYTES - HEAD_BYTES).read_to_end(&mut bytes)?;

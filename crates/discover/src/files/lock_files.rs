@@ -7,50 +7,51 @@ use qshield_base::files::FileError;
 use qshield_base::toml_file::Table;
 use qshield_findings::{Kind, Use};
 
+use super::detection::{AlgorithmInfo, Detection, Detections};
 use super::rules::short_text;
-use super::sighting::{Sighting, Sightings, Traits};
-use super::{Pattern, compile, group};
+use super::{LazyRegex, compile, group};
 
 const ECOSYSTEMS: [&str; 6] = ["pypi", "npm", "cargo", "go", "maven", "conan"];
 
 // Programs write most of these files, each in one layout, so a pattern is enough and gives the line.
-static TOML: Pattern =
-    Pattern::new(|| compile(r#"(?m)^name = "(?<name>[^"\n]+)"\s+version = "(?<version>[^"\n]+)""#));
-static JSON: Pattern = Pattern::new(|| {
+static TOML: LazyRegex = LazyRegex::new(|| {
+    compile(r#"(?m)^name = "(?<name>[^"\n]+)"\s+version = "(?<version>[^"\n]+)""#)
+});
+static JSON: LazyRegex = LazyRegex::new(|| {
     compile(
         r#""(?:[^"\n]*node_modules/)?(?<name>[^"\n]+)":\s*\{[^{}]*?"version":\s*"=*(?<version>[^"\n]+)""#,
     )
 });
-static YARN: Pattern = Pattern::new(|| {
+static YARN: LazyRegex = LazyRegex::new(|| {
     compile(r#"(?m)^"?(?<name>@?[^@\s"]+)@[^\n]*:\s+version:? "?(?<version>[^"\s]+)"#)
 });
-static PNPM: Pattern = Pattern::new(|| {
+static PNPM: LazyRegex = LazyRegex::new(|| {
     compile(
         r#"(?m)^  ['"]?/?(?<name>@?[^@\s'"]+)[@/](?<version>\d[^:('"\s]*)[^\n]*:\s+resolution:"#,
     )
 });
-static REQUIREMENTS: Pattern = Pattern::new(|| {
+static REQUIREMENTS: LazyRegex = LazyRegex::new(|| {
     compile(
         r"(?m)^[ \t]*(?<name>[\w.-]+)(?:\[[^\]\n]*\])?[ \t]*(?:===?[ \t]*(?<version>\d[\w.+]*)|~=|[^;#\n]*<|(?<unbounded>))",
     )
 });
-static GO: Pattern = Pattern::new(|| {
+static GO: LazyRegex = LazyRegex::new(|| {
     compile(
         r"(?m)^exclude[ \t]*\([^)]*|(?:^(?:require)?|=>)[ \t]*(?<name>go|[\w.-]+/\S+)[ \t]+v?(?<version>\d\S*)[ \t]*(?://.*)?$",
     )
 });
-static GRADLE: Pattern =
-    Pattern::new(|| compile(r"(?m)^(?<owner>[\w.-]+):(?<name>[\w.-]+):(?<version>[^=\s]+)"));
+static GRADLE: LazyRegex =
+    LazyRegex::new(|| compile(r"(?m)^(?<owner>[\w.-]+):(?<name>[\w.-]+):(?<version>[^=\s]+)"));
 /// People write this one, with a dependency's parts in any order.
-static MAVEN: Pattern = Pattern::new(|| {
+static MAVEN: LazyRegex = LazyRegex::new(|| {
     let part = r"<groupId>\s*(?<owner>[\w.-]+)\s*</groupId>|<artifactId>\s*(?<name>[\w.-]+)\s*</artifactId>|<version>\s*(?<version>[^<\s]+)\s*</version>";
     let other = r"<(?:scope|type|classifier|optional)>[^<]*</\w+>|<!--(?:[^-]|-[^-])*-->";
     compile(&format!(r"(?s:<!--.*?(?:-->|\z))|<dependency>(?:\s*(?:{part}|{other}))+"))
 });
-static CONAN: Pattern =
-    Pattern::new(|| compile(r#""(?<name>[\w.+-]+)/(?<version>\d[\w.]*)[#@%"]"#));
-static PROPERTY: Pattern =
-    Pattern::new(|| compile(r"(?s:<!--.*?(?:-->|\z))|<(?<name>[\w.-]+)>(?<value>\d[\w.-]*)</"));
+static CONAN: LazyRegex =
+    LazyRegex::new(|| compile(r#""(?<name>[\w.+-]+)/(?<version>\d[\w.]*)[#@%"]"#));
+static PROPERTY: LazyRegex =
+    LazyRegex::new(|| compile(r"(?s:<!--.*?(?:-->|\z))|<(?<name>[\w.-]+)>(?<value>\d[\w.-]*)</"));
 
 /// By ecosystem and name.
 #[derive(Default)]
@@ -112,7 +113,7 @@ impl Release {
 }
 
 /// Whether it is a lock file, which only its name can say.
-pub(super) fn read(path: &Path, text: &[u8], packages: &Packages, found: &mut Sightings) -> bool {
+pub(super) fn read(path: &Path, text: &[u8], packages: &Packages, found: &mut Detections) -> bool {
     let Some((ecosystem, pattern)) = format_of(path) else { return false };
     let properties: HashMap<_, _> = (ecosystem == "maven")
         .then(|| PROPERTY.captures_iter(text))
@@ -135,7 +136,7 @@ pub(super) fn read(path: &Path, text: &[u8], packages: &Packages, found: &mut Si
         }
         let version = group(&entry, "version");
         let version = properties.get(version).unwrap_or(&version);
-        found.extend(judge(&name, version, package).map(|one| one.at(start.start())));
+        found.extend(classify(&name, version, package).map(|one| one.at(start.start())));
     }
     true
 }
@@ -144,7 +145,7 @@ pub(super) fn is_one(path: &Path) -> bool {
     format_of(path).is_some()
 }
 
-fn format_of(path: &Path) -> Option<(&'static str, &'static Pattern)> {
+fn format_of(path: &Path) -> Option<(&'static str, &'static LazyRegex)> {
     let name = path.file_name()?.to_str()?.to_ascii_lowercase();
     let is_list = name.contains("requirements")
         || name.contains("constraints")
@@ -165,10 +166,10 @@ fn format_of(path: &Path) -> Option<(&'static str, &'static Pattern)> {
     })
 }
 
-fn judge(name: &str, version: &str, package: &Package) -> Option<Sighting> {
+fn classify(name: &str, version: &str, package: &Package) -> Option<Detection> {
     let unknown = |evidence: &str, reason: &str| {
-        let traits = Traits { purpose: Use::Library, ..Traits::UNKNOWN };
-        Some(Sighting::new(Kind::Dependency, traits, evidence).noting(reason))
+        let info = AlgorithmInfo { purpose: Use::Library, ..AlgorithmInfo::UNKNOWN };
+        Some(Detection::new(Kind::Dependency, info, evidence).with_note(reason))
     };
     let Some(pinned) = Release::parse(version) else {
         return unknown(name, "this file doesn't give its release");
@@ -191,8 +192,9 @@ fn judge(name: &str, version: &str, package: &Package) -> Option<Sighting> {
             format!("no release up to {} has anything post-quantum", through.text),
         ),
     };
-    let traits = Traits { name: None, replacement, ..Traits::classical("", Use::Library) };
-    Some(Sighting::new(Kind::Dependency, traits, evidence).noting(note))
+    let info =
+        AlgorithmInfo { name: None, replacement, ..AlgorithmInfo::classical("", Use::Library) };
+    Some(Detection::new(Kind::Dependency, info, evidence).with_note(note))
 }
 
 /// PyPI and crates.io treat these spellings as one name.

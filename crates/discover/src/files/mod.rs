@@ -2,6 +2,7 @@
 
 mod baseline;
 mod content;
+mod detection;
 mod keys;
 mod lock_files;
 mod pkcs11;
@@ -9,7 +10,6 @@ mod pkcs11;
 mod properties;
 mod rules;
 mod settings;
-mod sighting;
 mod source;
 mod suppression;
 mod tree_id;
@@ -23,16 +23,16 @@ use std::sync::LazyLock;
 use anyhow::Result;
 use jiff::Timestamp;
 use parking_lot::{Mutex, MutexGuard};
-use qshield_findings::{Finding, Found, Inventory, Kind, Tree};
+use qshield_findings::{Finding, Found, Inventory, Kind, TreeSummary};
 use regex::bytes::{Regex, RegexBuilder};
 
-use sighting::{MAX_IN_A_FILE, Sighting, Sightings};
+use detection::{Detection, Detections, MAX_IN_A_FILE};
 use suppression::Suppressions;
 use tree_id::TreeId;
 
 pub use baseline::Baseline;
-pub use content::Origin;
-pub use pkcs11::Login;
+pub use content::FileOrigin;
+pub use pkcs11::TokenLogin;
 pub use rules::Rules;
 pub use walk::Selection;
 
@@ -48,13 +48,14 @@ pub struct Files<'a> {
 #[derive(Default)]
 struct Results {
     inventory: Inventory,
-    tree: Tree,
+    tree: TreeSummary,
     id: TreeId,
 }
 
 impl<'a> Files<'a> {
     pub fn new(rules: &'a Rules, name: Option<String>, passphrase: Option<&'a str>) -> Self {
-        let results = Results { tree: Tree { name, ..Tree::default() }, ..Results::default() };
+        let results =
+            Results { tree: TreeSummary { name, ..TreeSummary::default() }, ..Results::default() };
         Self {
             rules,
             passphrase,
@@ -65,8 +66,8 @@ impl<'a> Files<'a> {
     }
 
     /// Loads the module, which is a program, and lists what its tokens can do and hold.
-    pub fn read_module(&self, module: &Path, login: &Login<'_>) -> Result<()> {
-        let mut found = Sightings::default();
+    pub fn read_module(&self, module: &Path, login: &TokenLogin<'_>) -> Result<()> {
+        let mut found = Detections::default();
         pkcs11::read(module, login, &mut found)?;
         // Two hosts have the same module, and other keys on its tokens.
         self.results().id.add(module, self.time.to_string().as_bytes());
@@ -103,13 +104,13 @@ impl<'a> Files<'a> {
 
     /// `what` names the kind of file.
     fn record_unread(&self, path: &Path, what: &str, reason: &str) {
-        let mut found = Sightings::default();
-        found.push(Sighting::unknown(Kind::Unread, what, reason));
+        let mut found = Detections::default();
+        found.push(Detection::unknown(Kind::Unread, what, reason));
         self.record(path, b"", found);
     }
 
-    fn record(&self, path: &Path, text: &[u8], found: Sightings) {
-        let Sightings { mut kept, left_out } = found;
+    fn record(&self, path: &Path, text: &[u8], found: Detections) {
+        let Detections { mut kept, left_out } = found;
         if kept.is_empty() {
             return;
         }
@@ -167,7 +168,7 @@ impl<'a> Lines<'a> {
     }
 }
 
-type Pattern = LazyLock<Regex>;
+type LazyRegex = LazyLock<Regex>;
 
 /// Each pattern is written in this module's source, and a test uses it.
 #[expect(clippy::expect_used)]

@@ -12,17 +12,17 @@ use cryptoki::types::AuthPin;
 use qshield_crypto::algorithm;
 use qshield_findings::{Kind, Use, text};
 
+use super::detection::{AlgorithmInfo, Detection, Detections, MAX_IN_A_FILE};
 use super::keys;
-use super::sighting::{MAX_IN_A_FILE, Sighting, Sightings, Traits};
 
 #[derive(Default)]
-pub struct Login<'a> {
+pub struct TokenLogin<'a> {
     /// The label of the one token to read.
     pub token: Option<&'a str>,
     pub pin: Option<&'a str>,
 }
 
-pub(super) fn read(module: &Path, login: &Login<'_>, found: &mut Sightings) -> Result<()> {
+pub(super) fn read(module: &Path, login: &TokenLogin<'_>, found: &mut Detections) -> Result<()> {
     // A bare name would be looked for on the library path.
     let path = module.canonicalize().with_context(|| format!("can't find {}", module.display()))?;
     let library = Pkcs11::new(&path)
@@ -45,20 +45,20 @@ pub(super) fn read(module: &Path, login: &Login<'_>, found: &mut Sightings) -> R
             None if token.login_required() => {
                 let reason =
                     "the token shows only its public objects; give --pin-file for the rest";
-                let unread = Sighting::unknown(Kind::Unread, "private objects", reason);
-                found.push(Sighting { scope: Some(label.clone()), ..unread });
+                let unread = Detection::unknown(Kind::Unread, "private objects", reason);
+                found.push(Detection { scope: Some(label.clone()), ..unread });
             }
             None => {}
         }
         let objects = objects(&session)
             .with_context(|| format!("can't list the objects of token {label}"))?;
         let all = mechanisms(&codes).into_iter().chain(objects);
-        found.extend(all.map(|one| Sighting { scope: Some(label.clone()), ..one }));
+        found.extend(all.map(|one| Detection { scope: Some(label.clone()), ..one }));
     }
     Ok(library.finalize()?)
 }
 
-fn tokens(library: &Pkcs11, login: &Login<'_>) -> Result<Vec<(Slot, TokenInfo)>> {
+fn tokens(library: &Pkcs11, login: &TokenLogin<'_>) -> Result<Vec<(Slot, TokenInfo)>> {
     let slots = library.get_slots_with_initialized_token()?.into_iter();
     let mut tokens =
         slots.map(|slot| Ok((slot, library.get_token_info(slot)?))).collect::<Result<Vec<_>>>()?;
@@ -86,20 +86,27 @@ fn log_in(session: &Session, token: &TokenInfo, pin: &str) -> Result<()> {
 }
 
 /// One for each algorithm. The codes are those of PKCS#11 3.2.
-fn mechanisms(codes: &[u64]) -> Vec<Sighting> {
-    let weak = |name, purpose| Traits { is_weak: true, ..Traits::classical(name, purpose) };
-    let traits = |code: &u64| {
+fn mechanisms(codes: &[u64]) -> Vec<Detection> {
+    let weak =
+        |name, purpose| AlgorithmInfo { is_weak: true, ..AlgorithmInfo::classical(name, purpose) };
+    let info = |code: &u64| {
         Some(match code {
             0..=0xe | 0x40..=0x47 | 0x60..=0x67 | 0x1054 | 0x4001..=0x4002 => {
-                Traits::classical("RSA", Use::PublicKey)
+                AlgorithmInfo::classical("RSA", Use::PublicKey)
             }
-            0xf | 0x17 => Traits::quantum_safe("ML-KEM", Use::KeyExchange),
-            0x10..=0x1b | 0x2000 | 0x2003..=0x2005 => Traits::classical("DSA", Use::Signature),
-            0x1c | 0x1d | 0x1f | 0x23..=0x2c => Traits::quantum_safe("ML-DSA", Use::Signature),
+            0xf | 0x17 => AlgorithmInfo::quantum_safe("ML-KEM", Use::KeyExchange),
+            0x10..=0x1b | 0x2000 | 0x2003..=0x2005 => {
+                AlgorithmInfo::classical("DSA", Use::Signature)
+            }
+            0x1c | 0x1d | 0x1f | 0x23..=0x2c => {
+                AlgorithmInfo::quantum_safe("ML-DSA", Use::Signature)
+            }
             0x20 | 0x21 | 0x30..=0x33 | 0x2001..=0x2002 => {
-                Traits::classical("DH", Use::KeyExchange)
+                AlgorithmInfo::classical("DH", Use::KeyExchange)
             }
-            0x2d | 0x2e | 0x34 | 0x36..=0x3f => Traits::quantum_safe("SLH-DSA", Use::Signature),
+            0x2d | 0x2e | 0x34 | 0x36..=0x3f => {
+                AlgorithmInfo::quantum_safe("SLH-DSA", Use::Signature)
+            }
             0x100..=0x105 => weak("RC2", Use::Cipher),
             0x110..=0x111 => weak("RC4", Use::Cipher),
             0x120..=0x125 | 0x150..=0x153 => weak("DES", Use::Cipher),
@@ -107,29 +114,29 @@ fn mechanisms(codes: &[u64]) -> Vec<Sighting> {
             0x200..=0x202 => weak("MD2", Use::Hash),
             0x210..=0x212 => weak("MD5", Use::Hash),
             0x220..=0x222 => weak("SHA-1", Use::Hash),
-            0x1041..=0x104a => Traits::classical("ECDSA", Use::Signature),
+            0x1041..=0x104a => AlgorithmInfo::classical("ECDSA", Use::Signature),
             0x1050..=0x1053 | 0x1056 | 0x4038..=0x4039 => {
-                Traits::classical("ECDH", Use::KeyExchange)
+                AlgorithmInfo::classical("ECDH", Use::KeyExchange)
             }
-            0x1055 | 0x1057 => Traits::classical("EdDSA", Use::Signature),
+            0x1055 | 0x1057 => AlgorithmInfo::classical("EdDSA", Use::Signature),
             // Those between are Twofish, which is sound.
             0x1090 | 0x1091 | 0x1094 => weak("Blowfish", Use::Cipher),
-            0x1200..=0x1204 => Traits::classical("GOST", Use::PublicKey),
-            0x4032..=0x4033 => Traits::quantum_safe("HSS", Use::Signature),
-            0x4034..=0x4037 => Traits::quantum_safe("XMSS", Use::Signature),
+            0x1200..=0x1204 => AlgorithmInfo::classical("GOST", Use::PublicKey),
+            0x4032..=0x4033 => AlgorithmInfo::quantum_safe("HSS", Use::Signature),
+            0x4034..=0x4037 => AlgorithmInfo::quantum_safe("XMSS", Use::Signature),
             _ => return None,
         })
     };
-    let mut all: Vec<_> = codes.iter().filter_map(traits).collect();
+    let mut all: Vec<_> = codes.iter().filter_map(info).collect();
     all.sort_by(|one, other| one.name.cmp(&other.name));
     all.dedup();
     let mut all: Vec<_> = all
         .into_iter()
-        .map(|one| Sighting::new(Kind::Mechanism, one, "PKCS#11 mechanisms"))
+        .map(|one| Detection::new(Kind::Mechanism, one, "PKCS#11 mechanisms"))
         .collect();
     if codes.iter().any(|code| *code >= 0x8000_0000) {
         let reason = "only its maker's manual says what they are";
-        all.push(Sighting::unknown(
+        all.push(Detection::unknown(
             Kind::Mechanism,
             "PKCS#11 mechanisms of the vendor's own",
             reason,
@@ -138,7 +145,7 @@ fn mechanisms(codes: &[u64]) -> Vec<Sighting> {
     all
 }
 
-fn objects(session: &Session) -> Result<Vec<Sighting>> {
+fn objects(session: &Session) -> Result<Vec<Detection>> {
     // One more than is kept, so that the report says that some were left out.
     let handles =
         session.iter_objects(&[])?.take(MAX_IN_A_FILE + 1).collect::<Result<Vec<_>, _>>()?;
@@ -156,7 +163,7 @@ impl Object<'_> {
         self.session.get_attributes(self.handle, &[wanted]).ok()?.pop()
     }
 
-    fn read(&self) -> Vec<Sighting> {
+    fn read(&self) -> Vec<Detection> {
         let evidence = match self.get(AttributeType::Label) {
             Some(Attribute::Label(label)) => format!("PKCS#11 object \"{}\"", text(&label)),
             _ => "PKCS#11 object".to_owned(),
@@ -164,9 +171,13 @@ impl Object<'_> {
         let Some(Attribute::Class(class)) = self.get(AttributeType::Class) else {
             return Vec::new();
         };
-        let (kind, traits) = match (class, self.key()) {
-            (ObjectClass::PRIVATE_KEY, key) => (Kind::PrivateKey, key.unwrap_or(Traits::UNKNOWN)),
-            (ObjectClass::PUBLIC_KEY, key) => (Kind::PublicKey, key.unwrap_or(Traits::UNKNOWN)),
+        let (kind, info) = match (class, self.key()) {
+            (ObjectClass::PRIVATE_KEY, key) => {
+                (Kind::PrivateKey, key.unwrap_or(AlgorithmInfo::UNKNOWN))
+            }
+            (ObjectClass::PUBLIC_KEY, key) => {
+                (Kind::PublicKey, key.unwrap_or(AlgorithmInfo::UNKNOWN))
+            }
             (ObjectClass::SECRET_KEY, Some(weak)) => (Kind::SecretKey, weak),
             (ObjectClass::CERTIFICATE, _) => {
                 let Some(Attribute::Value(der)) = self.get(AttributeType::Value) else {
@@ -192,12 +203,12 @@ impl Object<'_> {
         ];
         // A public key's flags say little of what its private half may do.
         let only_signs = kind == Kind::PrivateKey && !flags.into_iter().any(is_set);
-        let traits = if only_signs { traits.used_for(Use::Signature) } else { traits };
-        vec![Sighting::new(kind, traits, evidence)]
+        let info = if only_signs { info.used_for(Use::Signature) } else { info };
+        vec![Detection::new(kind, info, evidence)]
     }
 
     /// Nothing for a sound symmetric key.
-    fn key(&self) -> Option<Traits> {
+    fn key(&self) -> Option<AlgorithmInfo> {
         let Attribute::KeyType(key_type) = self.get(AttributeType::KeyType)? else { return None };
         let sized = |name, purpose, number| {
             let bits = match self.get(number) {
@@ -206,9 +217,10 @@ impl Object<'_> {
                 }
                 _ => None,
             };
-            Traits::classical(name, purpose).with_modulus(bits)
+            AlgorithmInfo::classical(name, purpose).with_modulus(bits)
         };
-        let weak = |name| Traits { is_weak: true, ..Traits::classical(name, Use::Cipher) };
+        let weak =
+            |name| AlgorithmInfo { is_weak: true, ..AlgorithmInfo::classical(name, Use::Cipher) };
         Some(match key_type {
             KeyType::RSA => sized("RSA", Use::PublicKey, AttributeType::Modulus),
             KeyType::DSA => sized("DSA", Use::Signature, AttributeType::Prime),
@@ -216,12 +228,12 @@ impl Object<'_> {
             KeyType::EC => self.curve("EC", Use::PublicKey),
             KeyType::EC_EDWARDS => self.curve("EdDSA", Use::Signature),
             KeyType::EC_MONTGOMERY => self.curve("ECDH", Use::KeyExchange),
-            KeyType::GOSTR3410 => Traits::classical("GOST", Use::PublicKey),
+            KeyType::GOSTR3410 => AlgorithmInfo::classical("GOST", Use::PublicKey),
             KeyType::ML_KEM => {
                 self.parameter_set("ML-KEM", Use::KeyExchange, &["512", "768", "1024"])
             }
             KeyType::ML_DSA => self.parameter_set("ML-DSA", Use::Signature, &["44", "65", "87"]),
-            KeyType::SLH_DSA => Traits::quantum_safe("SLH-DSA", Use::Signature),
+            KeyType::SLH_DSA => AlgorithmInfo::quantum_safe("SLH-DSA", Use::Signature),
             KeyType::DES => weak("DES"),
             KeyType::DES2 | KeyType::DES3 => weak("3DES"),
             KeyType::RC2 => weak("RC2"),
@@ -231,22 +243,22 @@ impl Object<'_> {
         })
     }
 
-    fn curve(&self, family: &str, purpose: Use) -> Traits {
+    fn curve(&self, family: &str, purpose: Use) -> AlgorithmInfo {
         let named = match self.get(AttributeType::EcParams) {
             Some(Attribute::EcParams(der)) => keys::curve(&der),
             _ => None,
         };
-        named.unwrap_or_else(|| Traits::classical(family, purpose))
+        named.unwrap_or_else(|| AlgorithmInfo::classical(family, purpose))
     }
 
     /// The sets are numbered from 1.
-    fn parameter_set(&self, family: &str, purpose: Use, sizes: &[&str]) -> Traits {
+    fn parameter_set(&self, family: &str, purpose: Use, sizes: &[&str]) -> AlgorithmInfo {
         let size = match self.get(AttributeType::ParameterSet) {
             Some(Attribute::ParameterSet(number)) => sizes.get((**number as usize).wrapping_sub(1)),
             _ => None,
         };
         let row = size.and_then(|size| algorithm::by_name(&format!("{family}-{size}")));
-        row.map_or_else(|| Traits::quantum_safe(family, purpose), Traits::of)
+        row.map_or_else(|| AlgorithmInfo::quantum_safe(family, purpose), AlgorithmInfo::of)
     }
 }
 
@@ -258,7 +270,7 @@ mod tests {
     fn twofish_isnt_blowfish() {
         assert_eq!(mechanisms(&[0x1092, 0x1093, 0x1095]), []);
         for code in [0x1090, 0x1091, 0x1094] {
-            assert_eq!(mechanisms(&[code])[0].traits.name.as_deref(), Some("Blowfish"));
+            assert_eq!(mechanisms(&[code])[0].info.name.as_deref(), Some("Blowfish"));
         }
     }
 }

@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use qshield_crypto::algorithm;
 
-use super::sighting::Sightings;
+use super::detection::Detections;
 use super::source::{self, Grammar};
 use super::{Rules, keys, lock_files, settings};
 
@@ -19,7 +19,7 @@ const PIECES: &str = "import |from |use |require(|const |#define |#if 0\n|#endif
     \"kty\":\"RSA\"|\"n\":|age-encryption.org/v1\n-> |cryptography==|99999999999999999999";
 
 fn assert_is_read(name: &str, bytes: &[u8]) {
-    let (path, mut found) = (Path::new(name), Sightings::default());
+    let (path, mut found) = (Path::new(name), Detections::default());
     keys::in_binary(bytes, None, &mut found);
     keys::in_text(bytes, None, &mut found);
     lock_files::read(path, bytes, &RULES.packages, &mut found);
@@ -58,6 +58,6 @@ proptest! {
     ) {
         let name = row.name().replace(['-', '_'], &joint);
         let name = if is_upper { name.to_uppercase() } else { name.to_lowercase() };
-        prop_assert_eq!(RULES.vocabulary.read(name.as_bytes()).algorithms(true), [super::sighting::Traits::of(row)]);
+        prop_assert_eq!(RULES.vocabulary.read(name.as_bytes()).algorithms(true), [super::detection::AlgorithmInfo::of(row)]);
     }
 }

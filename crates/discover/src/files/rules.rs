@@ -8,10 +8,10 @@ use qshield_base::toml_file::{self, Table};
 use qshield_crypto::algorithm::{self, same_name};
 use qshield_findings::Use;
 
+use super::detection::AlgorithmInfo;
 use super::lock_files::Packages;
-use super::sighting::Traits;
 use super::source::Language;
-use super::words::{Known, Meaning, Vocabulary};
+use super::words::{KnownAlgorithm, Meaning, Vocabulary};
 
 const BUILT_IN: [&str; 2] =
     [include_str!("../../rules/source.toml"), include_str!("../../rules/packages.toml")];
@@ -26,7 +26,7 @@ pub struct Rules {
 #[derive(Default)]
 pub(super) struct Symbols {
     libraries: Vec<Symbol>,
-    rules: Vec<(Symbol, Traits)>,
+    rules: Vec<(Symbol, AlgorithmInfo)>,
 }
 
 /// A dotted name and all under it or, if it ended in `*`, all that begins with it.
@@ -42,7 +42,7 @@ impl Rules {
         let mut rules =
             Self { vocabulary: Vocabulary::default(), packages: Packages::default(), symbols };
         for row in algorithm::all().filter(|row| row.is_quantum_safe()) {
-            let known = Known { traits: Traits::of(row), covers: Vec::new() };
+            let known = KnownAlgorithm { info: AlgorithmInfo::of(row), covers: Vec::new() };
             rules.vocabulary.add_algorithm(known, &[row.name().to_owned()], &[]);
         }
         for text in BUILT_IN {
@@ -99,12 +99,12 @@ impl Rules {
         let (Some(name), Some(purpose)) = (name, purpose) else {
             return Err(table.error("an algorithm needs `name` and `use`"));
         };
-        let traits = match (is_safe, is_weak) {
+        let info = match (is_safe, is_weak) {
             (true, true) => return Err(table.error("it can't be both `quantum_safe` and `weak`")),
-            (true, false) => Traits::quantum_safe(&name, purpose),
-            (false, _) => Traits::classical(&name, purpose),
+            (true, false) => AlgorithmInfo::quantum_safe(&name, purpose),
+            (false, _) => AlgorithmInfo::classical(&name, purpose),
         };
-        let known = Known { traits: Traits { is_weak, replacement, ..traits }, covers };
+        let known = KnownAlgorithm { info: AlgorithmInfo { is_weak, replacement, ..info }, covers };
         self.vocabulary.add_algorithm(known, &words, &library_words);
         Ok(())
     }
@@ -123,23 +123,23 @@ impl Rules {
     fn add_rule(&mut self, mut table: Table<'_>) -> Result<(), FileError> {
         let language = table.one("language", Language::named)?;
         let symbols = table.list("symbols", Symbol::parse)?;
-        let traits = table.one("algorithm", |name| self.algorithm(name))?;
+        let info = table.one("algorithm", |name| self.algorithm(name))?;
         let (purpose, replacement) =
             (table.one("use", purpose)?, table.one("replacement", short_text)?);
         table.finish()?;
-        let (Some(language), Some(symbols), Some(mut traits)) = (language, symbols, traits) else {
+        let (Some(language), Some(symbols), Some(mut info)) = (language, symbols, info) else {
             return Err(table.error("a rule needs `language`, `symbols` and `algorithm`"));
         };
-        traits.purpose = purpose.unwrap_or(traits.purpose);
-        traits.replacement = replacement.or(traits.replacement);
+        info.purpose = purpose.unwrap_or(info.purpose);
+        info.replacement = replacement.or(info.replacement);
         let rules = &mut self.symbols.entry(language).or_default().rules;
-        rules.extend(symbols.into_iter().map(|symbol| (symbol, traits.clone())));
+        rules.extend(symbols.into_iter().map(|symbol| (symbol, info.clone())));
         Ok(())
     }
 
-    fn algorithm(&self, name: &str) -> Result<Traits, String> {
-        let known = self.vocabulary.algorithm(name).map(|known| known.traits.clone());
-        known.or_else(|| algorithm::by_name(name).map(Traits::of)).ok_or_else(|| {
+    fn algorithm(&self, name: &str) -> Result<AlgorithmInfo, String> {
+        let known = self.vocabulary.algorithm(name).map(|known| known.info.clone());
+        known.or_else(|| algorithm::by_name(name).map(AlgorithmInfo::of)).ok_or_else(|| {
             let hint = toml_file::suggestion(name, self.vocabulary.names());
             format!("{name:?} isn't a known algorithm{hint}; describe a new one in [[algorithm]]")
         })
@@ -152,8 +152,8 @@ impl Symbols {
         self.libraries.iter().any(|symbol| symbol.fits(name))
     }
 
-    pub(super) fn rule_for(&self, name: &str) -> Option<&Traits> {
-        self.rules.iter().rev().find(|(symbol, _)| symbol.fits(name)).map(|(_, traits)| traits)
+    pub(super) fn rule_for(&self, name: &str) -> Option<&AlgorithmInfo> {
+        self.rules.iter().rev().find(|(symbol, _)| symbol.fits(name)).map(|(_, info)| info)
     }
 }
 

@@ -5,9 +5,9 @@ use std::collections::HashMap;
 use qshield_crypto::algorithm::same_name;
 use qshield_findings::FileFinding;
 
-use super::{Lines, Pattern, compile, group};
+use super::{LazyRegex, Lines, compile, group};
 
-static MARK: Pattern = Pattern::new(|| {
+static MARK: LazyRegex = LazyRegex::new(|| {
     compile(
         r"(?m)(?<alone>^[ \t]*)?(?:#+|//+|/?\*+|;+|<!--)[ \t]*(?i:qshield: ?ignore(?<file>-file)?)(?:[ \t]*\[(?<only>[^\]\n]{0,200})\]|[ \t]*$|[ \t:,]+[^\[ \t])",
     )

@@ -6,8 +6,8 @@ use std::path::Path;
 use infer::MatcherType;
 use qshield_findings::{Kind, Status};
 
-use super::sighting::Sighting;
-use super::{Pattern, Rules, compile, group};
+use super::detection::Detection;
+use super::{LazyRegex, Rules, compile, group};
 
 /// Key stores that no magic number gives away.
 const KEY_ENDINGS: &str =
@@ -18,25 +18,26 @@ const UNPARSED_LANGUAGES: &str = "aspx astro bash bat bicep cbl clj cljs cmake c
 const MEDIA_ENDINGS: &str = "avi bmp flac gif ico jpeg jpg mkv mov mp3 mp4 ogg otf png psd tif tiff ttf wav webm webp woff woff2";
 
 /// Build and CI files, which run shell commands.
-static BUILD_FILE: Pattern = Pattern::new(|| {
+static BUILD_FILE: LazyRegex = LazyRegex::new(|| {
     compile(
         r"(?i)(?:\A|[/.])(?:docker|container|(?:gnu)?make|jenkins|just|rake|vagrant)file(?:\.[^/]*)?\z|(?:\.github/workflows/[^/]*|\.gitlab-ci)\.ya?ml\z",
     )
 });
-static INLINE_SCRIPT: Pattern = Pattern::new(|| compile(r"(?is)<script\b.*?(?:</script|\z)"));
-static LFS_POINTER: Pattern = Pattern::new(|| {
+static INLINE_SCRIPT: LazyRegex = LazyRegex::new(|| compile(r"(?is)<script\b.*?(?:</script|\z)"));
+static LFS_POINTER: LazyRegex = LazyRegex::new(|| {
     compile(r"(?m)\Aversion https://git-lfs\.\S+\s[^\x00]{0,900}^size (?<size>\d+)$")
 });
 /// Finder's settings, time zones and gettext's translations.
-static PLAIN_DATA: Pattern =
-    Pattern::new(|| compile(r"\A(?:\x00\x00\x00\x01Bud1|TZif|\xde\x12\x04\x95|\x95\x04\x12\xde)"));
+static PLAIN_DATA: LazyRegex = LazyRegex::new(|| {
+    compile(r"\A(?:\x00\x00\x00\x01Bud1|TZif|\xde\x12\x04\x95|\x95\x04\x12\xde)")
+});
 /// A longer run is base64 or a hash, in which any short word turns up by chance.
-static WORD: Pattern = Pattern::new(|| compile(r"[A-Za-z0-9+/]{60,}|(?<word>[\w-]+)"));
-static CRYPTO_LIBRARY: Pattern = Pattern::new(|| compile(r"(?i)crypt|ssl|security|cipher"));
+static WORD: LazyRegex = LazyRegex::new(|| compile(r"[A-Za-z0-9+/]{60,}|(?<word>[\w-]+)"));
+static CRYPTO_LIBRARY: LazyRegex = LazyRegex::new(|| compile(r"(?i)crypt|ssl|security|cipher"));
 
 /// Nothing for a picture, a recording or a font. Of what git ignores, which is mostly build output,
 /// only what may hold keys counts.
-pub(super) fn binary(path: &Path, head: &[u8], size: u64, is_ignored: bool) -> Option<Sighting> {
+pub(super) fn binary(path: &Path, head: &[u8], size: u64, is_ignored: bool) -> Option<Detection> {
     let format = infer::get(head);
     let class = format.map(|one| one.matcher_type());
     let (what, reason) = match class {
@@ -65,12 +66,12 @@ pub(super) fn binary(path: &Path, head: &[u8], size: u64, is_ignored: bool) -> O
 }
 
 /// With its size, so that a baseline stops excusing it once something is added to it.
-pub(super) fn sized(what: &str, size: u64, reason: &str) -> Sighting {
-    Sighting::unknown(Kind::Unread, format!("{what}, {size} bytes"), reason)
+pub(super) fn sized(what: &str, size: u64, reason: &str) -> Detection {
+    Detection::unknown(Kind::Unread, format!("{what}, {size} bytes"), reason)
 }
 
 /// A file that Git LFS hasn't fetched, unless it is named as a picture, a recording or a font.
-pub(super) fn lfs_pointer(path: &Path, text: &[u8]) -> Option<Sighting> {
+pub(super) fn lfs_pointer(path: &Path, text: &[u8]) -> Option<Detection> {
     let pointer = LFS_POINTER.captures(text).filter(|_| !has_ending(path, MEDIA_ENDINGS))?;
     let size = group(&pointer, "size").parse().unwrap_or_default();
     Some(sized("Git LFS file", size, "only its pointer is here; run `git lfs pull`"))
@@ -88,8 +89,8 @@ fn unparsed_code(path: &Path, text: &[u8]) -> Vec<Range<usize>> {
 }
 
 /// Each algorithm that unparsed code names, where it first does. Only a parser could say how it is used.
-pub(super) fn other_source(path: &Path, text: &[u8], rules: &Rules) -> Vec<Sighting> {
-    let (parts, mut found) = (unparsed_code(path, text), Vec::<Sighting>::new());
+pub(super) fn other_source(path: &Path, text: &[u8], rules: &Rules) -> Vec<Detection> {
+    let (parts, mut found) = (unparsed_code(path, text), Vec::<Detection>::new());
     let uses_library = parts.iter().any(|part| CRYPTO_LIBRARY.is_match(&text[part.clone()]));
     let words = parts.into_iter().flat_map(|part| {
         let words = WORD.captures_iter(&text[part.clone()]).filter_map(|one| one.name("word"));
@@ -102,7 +103,7 @@ pub(super) fn other_source(path: &Path, text: &[u8], rules: &Rules) -> Vec<Sight
             let evidence = format!("code that names {name}");
             if found.iter().all(|one| one.evidence != evidence) {
                 let reason = "its language isn't parsed, so the use wasn't judged";
-                found.push(Sighting::unknown(Kind::Unread, evidence, reason).at(offset));
+                found.push(Detection::unknown(Kind::Unread, evidence, reason).at(offset));
             }
         }
     }

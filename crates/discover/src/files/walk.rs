@@ -10,7 +10,7 @@ use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use ignore::{DirEntry, WalkBuilder, WalkState};
 use parking_lot::Mutex;
 
-use super::{Files, Origin};
+use super::{FileOrigin, Files};
 
 const OWN_IGNORE_FILE: &str = ".qshieldignore";
 const BLOCKED: &str =
@@ -36,7 +36,7 @@ impl Files<'_> {
                 // The walker reads `-` as standard input.
                 self.read_folder(&self.working_folder.join(path), &roots, selection)?;
             } else {
-                self.read_file(path, Origin::Named);
+                self.read_file(path, FileOrigin::Named);
             }
         }
         Ok(())
@@ -59,7 +59,7 @@ impl Files<'_> {
         let kept = kept.into_inner();
         let origin_of = |path: &Path| {
             let is_kept = selection.reads_ignored || kept.contains(&hasher.hash_one(path));
-            if is_kept { Origin::Walked } else { Origin::Ignored }
+            if is_kept { FileOrigin::Walked } else { FileOrigin::Ignored }
         };
         let blocked = walk(folder, selection, false, |entry| match entry {
             Ok(entry) => self.visit(&entry, origin_of(entry.path()), roots),
@@ -73,7 +73,7 @@ impl Files<'_> {
         Ok(())
     }
 
-    fn visit(&self, entry: &DirEntry, origin: Origin, roots: &[PathBuf]) {
+    fn visit(&self, entry: &DirEntry, origin: FileOrigin, roots: &[PathBuf]) {
         let Some(kind) = entry.file_type().filter(|kind| !kind.is_dir()) else { return };
         if !kind.is_symlink() {
             return self.read_file(entry.path(), origin);
@@ -86,7 +86,7 @@ impl Files<'_> {
                 self.results().tree.skipped.links += 1;
                 let is_elsewhere =
                     |one: PathBuf| one.is_dir() && !roots.iter().any(|root| one.starts_with(root));
-                if origin != Origin::Ignored && target.is_some_and(is_elsewhere) {
+                if origin != FileOrigin::Ignored && target.is_some_and(is_elsewhere) {
                     let reason = "it leads to a folder outside the scan; name that folder too";
                     self.record_unread(entry.path(), "link", reason);
                 }
@@ -108,25 +108,25 @@ impl Files<'_> {
 fn walk(
     root: &Path,
     selection: &Selection,
-    obeys_git: bool,
+    uses_gitignore: bool,
     visit: impl Fn(Result<DirEntry, ignore::Error>) + Sync,
 ) -> Result<Vec<PathBuf>> {
     let excluded = exclusions(root, &selection.excluded)?;
-    let obeys = !selection.reads_ignored;
+    let uses_ignore_files = !selection.reads_ignored;
     let blocked = Arc::new(Mutex::new(Vec::new()));
     let can_enter = {
         let blocked = blocked.clone();
         move |folder: &Path| {
-            let special = obeys.then(|| special_ignore_file(folder)).flatten();
+            let special = uses_ignore_files.then(|| special_ignore_file(folder)).flatten();
             special.map(|file| blocked.lock().push(file)).is_none()
         }
     };
     ensure!(can_enter(root), "{}: {BLOCKED}", root.display());
     let is_in_repository = root.ancestors().any(|folder| folder.join(".git").exists());
     let mut walker = WalkBuilder::new(root);
-    walker.standard_filters(false).git_ignore(obeys_git).git_exclude(obeys_git);
-    walker.require_git(is_in_repository).parents(obeys && is_in_repository);
-    if obeys {
+    walker.standard_filters(false).git_ignore(uses_gitignore).git_exclude(uses_gitignore);
+    walker.require_git(is_in_repository).parents(uses_ignore_files && is_in_repository);
+    if uses_ignore_files {
         walker.add_custom_ignore_filename(OWN_IGNORE_FILE);
     }
     walker.filter_entry(move |entry| {

@@ -1,23 +1,23 @@
-//! Finding the names of algorithms in an identifier or a string, however it is spelt.
+//! Finding the names of algorithms in an identifier or a string, however it is spelled.
 
 use std::collections::HashMap;
 
 use qshield_crypto::algorithm::same_name;
 use qshield_findings::{Status, Use};
 
-use super::sighting::Traits;
+use super::detection::AlgorithmInfo;
 
 const MAX_NUMBER_DIGITS: usize = 4;
 
 #[derive(Default)]
 pub(super) struct Vocabulary {
-    algorithms: Vec<Known>,
+    algorithms: Vec<KnownAlgorithm>,
     /// Every start of a word, with a meaning if it is a word itself.
     starts: HashMap<Vec<u8>, Option<Meaning>>,
 }
 
-pub(super) struct Known {
-    pub(super) traits: Traits,
+pub(super) struct KnownAlgorithm {
+    pub(super) info: AlgorithmInfo,
     /// Looser names that say nothing more beside this one.
     pub(super) covers: Vec<String>,
 }
@@ -32,10 +32,10 @@ pub(super) enum Meaning {
 }
 
 /// What the words of one name say.
-pub(super) struct Reading<'a> {
-    sure: Vec<&'a Known>,
+pub(super) struct WordMatch<'a> {
+    certain: Vec<&'a KnownAlgorithm>,
     /// Short words, which mean other things outside a crypto library.
-    doubtful: Vec<&'a Known>,
+    ambiguous: Vec<&'a KnownAlgorithm>,
     purpose: Option<Use>,
     is_keyed: bool,
     /// It is made of known words and small numbers alone.
@@ -50,10 +50,15 @@ struct Parts {
 }
 
 impl Vocabulary {
-    pub(super) fn add_algorithm(&mut self, known: Known, words: &[String], doubtful: &[String]) {
+    pub(super) fn add_algorithm(
+        &mut self,
+        known: KnownAlgorithm,
+        words: &[String],
+        ambiguous: &[String],
+    ) {
         let index = self.algorithms.len();
         self.algorithms.push(known);
-        for (words, needs_library) in [(words, false), (doubtful, true)] {
+        for (words, needs_library) in [(words, false), (ambiguous, true)] {
             words
                 .iter()
                 .for_each(|word| self.add(word, Meaning::Algorithm { index, needs_library }));
@@ -68,25 +73,25 @@ impl Vocabulary {
         self.starts.insert(letters, Some(meaning));
     }
 
-    pub(super) fn algorithm(&self, name: &str) -> Option<&Known> {
+    pub(super) fn algorithm(&self, name: &str) -> Option<&KnownAlgorithm> {
         self.algorithms.iter().find(|known| known.is_named(name))
     }
 
     pub(super) fn names(&self) -> impl Iterator<Item = &str> {
-        self.algorithms.iter().filter_map(|known| known.traits.name.as_deref())
+        self.algorithms.iter().filter_map(|known| known.info.name.as_deref())
     }
 
     /// Takes the longest word at each place, so that `ML_DSA` isn't DSA.
-    pub(super) fn read(&self, name: &[u8]) -> Reading<'_> {
+    pub(super) fn read(&self, name: &[u8]) -> WordMatch<'_> {
         let parts = Parts::of(name);
-        let (sure, doubtful) = (Vec::new(), Vec::new());
-        let mut reading =
-            Reading { sure, doubtful, purpose: None, is_keyed: false, is_whole: true };
+        let (certain, ambiguous) = (Vec::new(), Vec::new());
+        let mut matched =
+            WordMatch { certain, ambiguous, purpose: None, is_keyed: false, is_whole: true };
         let (mut start, mut negated) = (0, None);
         while start < parts.letters.len() {
             let Some((end, meaning)) = self.longest_word(&parts, start) else {
                 let length = parts.may_start[start + 1..].iter().take_while(|is| !**is).count() + 1;
-                reading.is_whole &=
+                matched.is_whole &=
                     parts.letters[start].is_ascii_digit() && length <= MAX_NUMBER_DIGITS;
                 start += length;
                 continue;
@@ -95,21 +100,21 @@ impl Vocabulary {
                 Meaning::Negating => negated = Some(end),
                 _ if negated == Some(start) => {}
                 Meaning::Algorithm { index, needs_library: false } => {
-                    reading.sure.push(&self.algorithms[index]);
+                    matched.certain.push(&self.algorithms[index]);
                 }
-                Meaning::Algorithm { index, .. } => reading.doubtful.push(&self.algorithms[index]),
-                Meaning::Purpose(Use::Signature) if reading.purpose.is_some() => {}
-                Meaning::Purpose(purpose) => reading.purpose = Some(purpose),
-                Meaning::Keyed => reading.is_keyed = true,
+                Meaning::Algorithm { index, .. } => matched.ambiguous.push(&self.algorithms[index]),
+                Meaning::Purpose(Use::Signature) if matched.purpose.is_some() => {}
+                Meaning::Purpose(purpose) => matched.purpose = Some(purpose),
+                Meaning::Keyed => matched.is_keyed = true,
                 Meaning::Other => {}
             }
             start = end;
         }
         // Java and the names of TLS suites say SHA for SHA-1.
         if name == b"SHA" || name.ends_with(b"-SHA") || name.ends_with(b"_SHA") {
-            reading.doubtful.extend(self.algorithm("SHA-1"));
+            matched.ambiguous.extend(self.algorithm("SHA-1"));
         }
-        reading
+        matched
     }
 
     fn longest_word(&self, parts: &Parts, start: usize) -> Option<(usize, Meaning)> {
@@ -120,44 +125,43 @@ impl Vocabulary {
     }
 }
 
-impl Known {
+impl KnownAlgorithm {
     fn is_named(&self, name: &str) -> bool {
-        self.traits.name.as_deref().is_some_and(|own| same_name(own, name))
+        self.info.name.as_deref().is_some_and(|own| same_name(own, name))
     }
 
-    fn makes_needless(&self, other: &Self) -> bool {
-        let length = |known: &Self| known.traits.name.as_ref().map_or(0, String::len);
-        match (self.traits.status, other.traits.status) {
+    fn supersedes(&self, other: &Self) -> bool {
+        let length = |known: &Self| known.info.name.as_ref().map_or(0, String::len);
+        match (self.info.status, other.info.status) {
             (Status::QuantumSafe, Status::QuantumSafe) => length(self) > length(other),
             // The classical half of a hybrid.
-            (Status::QuantumSafe, _) => !other.traits.is_weak,
-            _ if self.traits.name == other.traits.name => {
-                other.traits.purpose == Use::PublicKey && self.traits.purpose != Use::PublicKey
+            (Status::QuantumSafe, _) => !other.info.is_weak,
+            _ if self.info.name == other.info.name => {
+                other.info.purpose == Use::PublicKey && self.info.purpose != Use::PublicKey
             }
             _ => self.covers.iter().any(|name| other.is_named(name)),
         }
     }
 }
 
-impl Reading<'_> {
-    pub(super) fn is_sure(&self) -> bool {
-        !self.sure.is_empty()
+impl WordMatch<'_> {
+    pub(super) fn is_certain(&self) -> bool {
+        !self.certain.is_empty()
     }
 
     pub(super) fn names_any(&self) -> bool {
-        self.is_sure() || !self.doubtful.is_empty()
+        self.is_certain() || !self.ambiguous.is_empty()
     }
 
-    pub(super) fn algorithms(&self, is_in_library: bool) -> Vec<Traits> {
-        let doubtful = self.doubtful.iter().filter(|_| is_in_library);
-        let all = self.sure.iter().chain(doubtful);
-        let needed = all.clone().filter(|one| !all.clone().any(|other| other.makes_needless(one)));
+    pub(super) fn algorithms(&self, is_in_library: bool) -> Vec<AlgorithmInfo> {
+        let ambiguous = self.ambiguous.iter().filter(|_| is_in_library);
+        let all = self.certain.iter().chain(ambiguous);
+        let needed = all.clone().filter(|one| !all.clone().any(|other| other.supersedes(one)));
         needed
             .map(|known| {
-                let mut traits =
-                    known.traits.clone().used_for(self.purpose.unwrap_or(Use::PublicKey));
-                traits.is_weak &= !(self.is_keyed && traits.purpose == Use::Hash);
-                traits
+                let mut info = known.info.clone().used_for(self.purpose.unwrap_or(Use::PublicKey));
+                info.is_weak &= !(self.is_keyed && info.purpose == Use::Hash);
+                info
             })
             .collect()
     }

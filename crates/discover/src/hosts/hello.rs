@@ -13,7 +13,7 @@ const X25519: u16 = 0x001d;
 pub(super) const TLS13_SUITES: [u16; 5] = [0x1301, 0x1302, 0x1303, 0x1304, 0x1305];
 
 #[derive(Clone)]
-pub(super) struct Hello {
+pub(super) struct ProbeHello {
     /// The oldest and the newest.
     pub(super) versions: (u16, u16),
     pub(super) suites: Vec<u16>,
@@ -22,7 +22,7 @@ pub(super) struct Hello {
     pub(super) shares: Vec<u16>,
 }
 
-impl Hello {
+impl ProbeHello {
     /// As today's browsers and OpenSSL 3.5 offer.
     pub(super) fn modern() -> Self {
         let ecdhe =
@@ -143,7 +143,7 @@ fn legacy_suites() -> &'static [u16] {
                 && !names::cipher(*code).contains("PSK")
         };
         let mut others: Vec<u16> = (1..0xcd00).rev().filter(is_usable).collect();
-        let modern = Hello::modern().suites.split_off(3);
+        let modern = ProbeHello::modern().suites.split_off(3);
         others.retain(|code| !modern.contains(code));
         [modern, others].concat()
     });

@@ -5,18 +5,23 @@ use std::collections::VecDeque;
 use qshield_findings::algorithms::{self};
 use qshield_findings::{NetworkFinding, Status, Support};
 
-use super::hello::{Hello, ssl2_hello};
-use super::probe::{Closed, Miss, Prober};
-use super::survey::{FirstAnswer, Survey};
-use super::target::Service;
+use super::hello::{ProbeHello, ssl2_hello};
+use super::probe::{ConnectFailure, ProbeError, Prober};
+use super::survey::{AcceptedHello, TlsSurvey};
+use super::target::AppProtocol;
 use crate::passive::cleartext::{is_text, recognise};
 use crate::wire::names::{self, TLS12};
-use crate::wire::ssh::{Lists, Opening, ssh_finding};
-use crate::wire::tls::Said;
+use crate::wire::ssh::{KexInit, SshHandshake, ssh_finding};
+use crate::wire::tls::HandshakeSummary;
 
-/// What to try on a port that hangs up without a word that tells its protocol.
-const UNGREETING: [Service; 5] =
-    [Service::Tls, Service::Postgres, Service::Ldap, Service::Http, Service::Xmpp];
+/// What to try on a port that closes without identifying its protocol.
+const CLIENT_SPEAKS_FIRST: [AppProtocol; 5] = [
+    AppProtocol::Tls,
+    AppProtocol::Postgres,
+    AppProtocol::Ldap,
+    AppProtocol::Http,
+    AppProtocol::Xmpp,
+];
 
 /// OpenSSH 10's, in its order.
 const SSH_EXCHANGES: [&str; 8] = [
@@ -32,146 +37,165 @@ const SSH_EXCHANGES: [&str; 8] = [
 const SSH_HOST_KEYS: [&str; 5] =
     ["ssh-ed25519", "ecdsa-sha2-nistp256", "ecdsa-sha2-nistp384", "rsa-sha2-512", "rsa-sha2-256"];
 
-pub(super) async fn examine(prober: Prober) -> Result<NetworkFinding, Closed> {
-    let first = prober.given.unwrap_or_else(|| Service::usual_at(prober.address.port()));
-    let (mut due, mut tried, mut said_first) = (VecDeque::from([first]), Vec::new(), None);
-    while let Some(service) = due.pop_front() {
+pub(super) async fn examine(prober: Prober) -> Result<NetworkFinding, ConnectFailure> {
+    let first = prober.given.unwrap_or_else(|| AppProtocol::usual_at(prober.address.port()));
+    let (mut queue, mut tried, mut first_result) = (VecDeque::from([first]), Vec::new(), None);
+    while let Some(service) = queue.pop_front() {
         if tried.contains(&service) {
             continue;
         }
         tried.push(service);
         let attempt = match service {
-            Service::Ssh => ssh(&prober).await,
-            Service::Http => http(&prober).await,
+            AppProtocol::Ssh => ssh(&prober).await,
+            AppProtocol::Http => http(&prober).await,
             _ => tls(&prober, service).await,
         };
-        let heard = match attempt {
+        let received = match attempt {
             Ok(finding) => return Ok(finding),
-            Err(Miss::NoTls) => {
+            Err(ProbeError::NoTls) => {
                 let mut finding = NetworkFinding::cleartext(Some(service.name()));
                 finding.note("it refused to start TLS");
                 return Ok(finding);
             }
-            Err(Miss::Closed(closed)) if tried.len() == 1 => return Err(closed),
-            Err(Miss::Other(heard) | Miss::Unready(heard)) => heard,
-            Err(miss) => return Ok(said_first.unwrap_or_else(|| unjudged(service, &miss))),
+            Err(ProbeError::Closed(closed)) if tried.len() == 1 => return Err(closed),
+            Err(ProbeError::Unexpected(received) | ProbeError::NotReady(received)) => received,
+            Err(error) => {
+                return Ok(first_result.unwrap_or_else(|| unknown_finding(service, &error)));
+            }
         };
-        let spoken = if heard.starts_with(b"SSH-") {
+        let spoken = if received.starts_with(b"SSH-") {
             Some("ssh")
         } else {
-            recognise([&[], &heard]).map(|found| found.name)
+            recognise([&[], &received]).map(|found| found.name)
         };
-        match spoken.map(|name| (name, Service::named(name))) {
+        match spoken.map(|name| (name, AppProtocol::named(name))) {
             // Their greetings look alike.
-            Some(("smtp" | "ftp", _)) => due = [Service::Smtp, Service::Ftp].into(),
-            Some((name, Some((Service::Http, _)) | None)) => {
+            Some(("smtp" | "ftp", _)) => queue = [AppProtocol::Smtp, AppProtocol::Ftp].into(),
+            Some((name, Some((AppProtocol::Http, _)) | None)) => {
                 return Ok(NetworkFinding::cleartext(Some(name)));
             }
-            Some((_, Some((other, _)))) => due = [other].into(),
+            Some((_, Some((other, _)))) => queue = [other].into(),
             // One that answers in text would wait for ever for the end of a binary probe's line.
             None if prober.given.is_none()
                 && tried.len() == 1
-                && !heard.is_empty()
-                && is_text(&heard) =>
+                && !received.is_empty()
+                && is_text(&received) =>
             {
-                due = [Service::Http, Service::Xmpp].into();
+                queue = [AppProtocol::Http, AppProtocol::Xmpp].into();
             }
-            None if prober.given.is_none() && tried.len() == 1 => due = UNGREETING.into(),
+            None if prober.given.is_none() && tried.len() == 1 => {
+                queue = CLIENT_SPEAKS_FIRST.into()
+            }
             None => {}
         }
-        said_first.get_or_insert_with(|| unjudged(service, &Miss::Other(heard)));
+        first_result
+            .get_or_insert_with(|| unknown_finding(service, &ProbeError::Unexpected(received)));
     }
-    Ok(said_first.unwrap_or_default())
+    Ok(first_result.unwrap_or_default())
 }
 
-fn unjudged(service: Service, miss: &Miss) -> NetworkFinding {
+fn unknown_finding(service: AppProtocol, error: &ProbeError) -> NetworkFinding {
     let name = service.name();
-    let mut finding = NetworkFinding::unknown(match miss {
-        Miss::Closed(Closed { why, .. }) => format!("it stopped taking connections: {why}"),
-        Miss::Local(error) => format!("this machine couldn't make a connection: {error}"),
-        Miss::Other(heard) if heard.is_empty() => format!("it hung up when spoken to in {name}"),
-        Miss::Other(_) | Miss::Unready(_) | Miss::NoTls => {
+    let mut finding = NetworkFinding::unknown(match error {
+        ProbeError::Closed(ConnectFailure { why, .. }) => {
+            format!("it stopped taking connections: {why}")
+        }
+        ProbeError::Local(error) => format!("this machine couldn't make a connection: {error}"),
+        ProbeError::Unexpected(received) if received.is_empty() => {
+            format!("it hung up when spoken to in {name}")
+        }
+        ProbeError::Unexpected(_) | ProbeError::NotReady(_) | ProbeError::NoTls => {
             format!("its answer wasn't that of a {name} server that is ready to talk")
         }
-        Miss::Alert(code) => format!(
+        ProbeError::Alert(code) => format!(
             "it refused every hello, the first with {}; it may need --server-name",
             names::alert(*code)
         ),
-        Miss::Silent => {
+        ProbeError::Timeout => {
             format!("it took the connection and stayed silent when spoken to in {name}")
         }
-        Miss::Endless => "its answer was too slow or too long".to_owned(),
+        ProbeError::OverLimit => "its answer was too slow or too long".to_owned(),
     });
-    finding.protocol = matches!(miss, Miss::Alert(_)).then(|| "tls".to_owned());
+    finding.protocol = matches!(error, ProbeError::Alert(_)).then(|| "tls".to_owned());
     finding
 }
 
 /// Offers less and less that is modern, until one hello is taken.
-async fn tls(prober: &Prober, service: Service) -> Result<NetworkFinding, Miss> {
-    let survey = |said, answered| Survey::new(prober, service).complete(said, answered);
-    let refusal = match prober.ask(service, &Hello::modern()).await {
-        Ok(said) => return Ok(survey(said, FirstAnswer::Modern).await),
-        Err(miss) => miss,
+async fn tls(prober: &Prober, service: AppProtocol) -> Result<NetworkFinding, ProbeError> {
+    let survey = |summary, answered| TlsSurvey::new(prober, service).complete(summary, answered);
+    let refusal = match prober.send_hello(service, &ProbeHello::modern()).await {
+        Ok(summary) => return Ok(survey(summary, AcceptedHello::Modern).await),
+        Err(error) => error,
     };
-    let may_be_tls = |miss: &Miss| {
-        matches!(miss, Miss::Alert(_)) || matches!(miss, Miss::Other(heard) if heard.is_empty())
+    let may_be_tls = |error: &ProbeError| {
+        matches!(error, ProbeError::Alert(_))
+            || matches!(error, ProbeError::Unexpected(received) if received.is_empty())
     };
     // Silence is what a path that loses large hellos looks like.
-    if !may_be_tls(&refusal) && !matches!(refusal, Miss::Silent if service == Service::Tls) {
+    if !may_be_tls(&refusal)
+        && !matches!(refusal, ProbeError::Timeout if service == AppProtocol::Tls)
+    {
         return Err(refusal);
     }
     let sni = prober.sni.as_deref();
     let others = [
-        (Hello::small().encode(sni), FirstAnswer::Small),
-        (Hello::everything().encode(sni), FirstAnswer::Other),
-        (Hello::legacy(TLS12).encode(sni), FirstAnswer::Other),
-        (ssl2_hello(), FirstAnswer::Other),
+        (ProbeHello::small().encode(sni), AcceptedHello::Small),
+        (ProbeHello::everything().encode(sni), AcceptedHello::Other),
+        (ProbeHello::legacy(TLS12).encode(sni), AcceptedHello::Other),
+        (ssl2_hello(), AcceptedHello::Other),
     ];
     for (hello, answered) in others {
         match prober.send(service, &[&hello]).await {
-            Ok(said) => return Ok(survey(said, answered).await),
-            Err(miss) if may_be_tls(&miss) => {}
+            Ok(summary) => return Ok(survey(summary, answered).await),
+            Err(error) if may_be_tls(&error) => {}
             Err(_) => break,
         }
     }
     Err(refusal)
 }
 
-async fn http(prober: &Prober) -> Result<NetworkFinding, Miss> {
+async fn http(prober: &Prober) -> Result<NetworkFinding, ProbeError> {
     // A TLS server may answer a cleartext request with a cleartext error.
-    if prober.given == Some(Service::Http)
-        && let Ok(said) = prober.ask(Service::Tls, &Hello::modern()).await
+    if prober.given == Some(AppProtocol::Http)
+        && let Ok(summary) = prober.send_hello(AppProtocol::Tls, &ProbeHello::modern()).await
     {
-        return Ok(Survey::new(prober, Service::Tls).complete(said, FirstAnswer::Modern).await);
+        return Ok(TlsSurvey::new(prober, AppProtocol::Tls)
+            .complete(summary, AcceptedHello::Modern)
+            .await);
     }
-    let mut talk = prober.open(Service::Http).await?;
+    let mut connection = prober.open(AppProtocol::Http).await?;
     let host = prober.sni.clone().unwrap_or_else(|| prober.address.to_string());
-    talk.say(
+    connection.send(
         format!(
             "HEAD / HTTP/1.1\r\nHost: {host}\r\nUser-Agent: qshield\r\nConnection: close\r\n\r\n"
         )
         .as_bytes(),
     )
     .await;
-    talk.hear(|heard| heard.len() >= 12 || Said::in_stream(heard).alert.is_some()).await?;
-    Err(talk.unexpected())
+    connection
+        .read_until(|received| {
+            received.len() >= 12 || HandshakeSummary::in_stream(received).alert.is_some()
+        })
+        .await?;
+    Err(connection.unexpected())
 }
 
-async fn ssh(prober: &Prober) -> Result<NetworkFinding, Miss> {
-    let mut talk = prober.open(Service::Ssh).await?;
-    talk.say(b"SSH-2.0-qshield\r\n").await;
-    let is_enough = |heard: &[u8]| match Opening::in_stream(heard) {
+async fn ssh(prober: &Prober) -> Result<NetworkFinding, ProbeError> {
+    let mut connection = prober.open(AppProtocol::Ssh).await?;
+    connection.send(b"SSH-2.0-qshield\r\n").await;
+    let is_enough = |received: &[u8]| match SshHandshake::in_stream(received) {
         Some(opening) => opening.lists.is_some() || opening.is_version_1(),
-        None => recognise([&[], heard]).is_some() || heard.contains(&0),
+        None => recognise([&[], received]).is_some() || received.contains(&0),
     };
-    talk.hear(is_enough).await?;
-    let server = Opening::in_stream(&talk.heard).ok_or_else(|| talk.unexpected())?;
+    connection.read_until(is_enough).await?;
+    let server =
+        SshHandshake::in_stream(&connection.received).ok_or_else(|| connection.unexpected())?;
     let Some(theirs) = &server.lists else { return Ok(ssh_finding(None, Some(&server))) };
     // A modern client's order, and then whatever else the server has.
     let after = |ours: &[&str], theirs: &[String]| {
         ours.iter().map(ToString::to_string).chain(theirs.to_vec()).collect()
     };
-    let lists = Lists {
+    let lists = KexInit {
         exchanges: after(&SSH_EXCHANGES, &theirs.exchanges),
         host_keys: after(&SSH_HOST_KEYS, &theirs.host_keys),
         ciphers: after(
@@ -179,8 +203,10 @@ async fn ssh(prober: &Prober) -> Result<NetworkFinding, Miss> {
             &theirs.ciphers,
         ),
     };
-    let mut finding =
-        ssh_finding(Some(&Opening { banner: String::new(), lists: Some(lists) }), Some(&server));
+    let mut finding = ssh_finding(
+        Some(&SshHandshake { banner: String::new(), lists: Some(lists) }),
+        Some(&server),
+    );
     finding.supported = Some(Box::new(Support {
         versions: ["SSH-2.0"]
             .into_iter()

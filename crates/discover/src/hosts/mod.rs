@@ -1,4 +1,4 @@
-//! Judging servers by asking them.
+//! Probing servers.
 
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
@@ -23,8 +23,8 @@ use jiff::Timestamp;
 use qshield_findings::{Finding, Inventory, NetworkFinding, Source};
 use tokio::task::JoinSet;
 
-use probe::{Closed, Pacer, Prober};
-use target::Host;
+use probe::{ConnectFailure, ProbeRateLimiter, Prober};
+use target::TargetHost;
 
 pub use list::read_targets;
 pub use ports::Ports;
@@ -49,9 +49,9 @@ pub struct HostSettings {
 }
 
 /// What came of one of a target's endpoints.
-type Probed = (usize, SocketAddr, Result<Box<NetworkFinding>, Closed>);
+type ProbeResult = (usize, SocketAddr, Result<Box<NetworkFinding>, ConnectFailure>);
 
-/// `progress` hears how many endpoints are done, and of how many.
+/// `progress` is told how many endpoints are done, and of how many.
 pub fn scan_hosts(
     targets: &[Target],
     settings: HostSettings,
@@ -87,16 +87,17 @@ async fn scan(
                 ports.each().map(move |port| (index, SocketAddr::new(ip, port)))
             })
         });
-    let (pacer, mut running) = (Arc::new(Pacer::new(settings.rate)), JoinSet::<Probed>::new());
+    let (limiter, mut running) =
+        (Arc::new(ProbeRateLimiter::new(settings.rate)), JoinSet::<ProbeResult>::new());
     let (mut inventory, mut done) = (Inventory::default(), 0);
     // For each target, whether any endpoint was open, and the first that wasn't.
-    let mut tally: Vec<(bool, Option<(SocketAddr, Closed)>)> =
+    let mut outcomes: Vec<(bool, Option<(SocketAddr, ConnectFailure)>)> =
         targets.iter().map(|_| (false, None)).collect();
     // Of each name's addresses.
     let (mut reached, mut unreached) = (HashSet::new(), HashMap::new());
     loop {
         for (index, address) in endpoints.by_ref().take(settings.concurrency - running.len()) {
-            let prober = Prober::new(&targets[index], address, settings.clone(), pacer.clone());
+            let prober = Prober::new(&targets[index], address, settings.clone(), limiter.clone());
             running.spawn(async move {
                 (index, address, identify::examine(prober).await.map(Box::new))
             });
@@ -104,16 +105,21 @@ async fn scan(
         let Some(probed) = running.join_next().await else { break };
         match probed? {
             (index, address, Ok(finding)) => {
-                tally[index].0 = true;
+                outcomes[index].0 = true;
                 reached.extend(targets[index].name().map(|_| (index, address.ip())));
-                inventory.add(stamp(*finding, address.to_string(), &targets[index], &settings));
+                inventory.add(into_finding(
+                    *finding,
+                    address.to_string(),
+                    &targets[index],
+                    &settings,
+                ));
             }
             (index, address, Err(closed)) => {
                 inventory.closed_ports += 1;
                 if !closed.is_certain && targets[index].name().is_some() {
                     unreached.entry((index, address.ip())).or_insert((address, closed.why.clone()));
                 }
-                tally[index].1.get_or_insert((address, closed));
+                outcomes[index].1.get_or_insert((address, closed));
             }
         }
         done += 1;
@@ -121,8 +127,8 @@ async fn scan(
     }
     // A name's other address may be another server, which others can reach.
     for (key @ (index, _), (address, why)) in unreached {
-        if tally[index].0 && !reached.contains(&key) {
-            inventory.add(stamp(
+        if outcomes[index].0 && !reached.contains(&key) {
+            inventory.add(into_finding(
                 NetworkFinding::unknown(why),
                 address.to_string(),
                 &targets[index],
@@ -130,14 +136,14 @@ async fn scan(
             ));
         }
     }
-    for ((target, hosts), (was_open, closed)) in targets.iter().zip(hosts).zip(tally) {
+    for ((target, hosts), (was_open, closed)) in targets.iter().zip(hosts).zip(outcomes) {
         let ports = target.ports(&settings.ports);
         let (server, reason) = match (hosts, closed) {
-            _ if matches!(target.host, Host::Network(_)) => continue,
+            _ if matches!(target.host, TargetHost::Network(_)) => continue,
             (Err(reason), _) => {
                 (format!("{}:{}", target.name().unwrap_or_default(), ports.first()), reason)
             }
-            (Ok(hosts), Some((address, Closed { why, .. }))) if !was_open => {
+            (Ok(hosts), Some((address, ConnectFailure { why, .. }))) if !was_open => {
                 inventory.closed_ports -= (hosts.len() * ports.count()) as u64;
                 let others =
                     if ports.count() > 1 { ", and its other ports are closed too" } else { "" };
@@ -145,12 +151,12 @@ async fn scan(
             }
             _ => continue,
         };
-        inventory.add(stamp(NetworkFinding::unknown(reason), server, target, &settings));
+        inventory.add(into_finding(NetworkFinding::unknown(reason), server, target, &settings));
     }
     Ok(inventory)
 }
 
-fn stamp(
+fn into_finding(
     found: NetworkFinding,
     server: String,
     target: &Target,
@@ -180,11 +186,11 @@ async fn resolve_all(
     Ok(all)
 }
 
-async fn resolve(host: Host, limit: Duration) -> Result<Vec<ipnet::IpNet>, String> {
+async fn resolve(host: TargetHost, limit: Duration) -> Result<Vec<ipnet::IpNet>, String> {
     let name = match host {
-        Host::Address(ip) => return Ok(vec![ip.into()]),
-        Host::Network(network) => return Ok(vec![network]),
-        Host::Name(name) => name,
+        TargetHost::Address(ip) => return Ok(vec![ip.into()]),
+        TargetHost::Network(network) => return Ok(vec![network]),
+        TargetHost::Name(name) => name,
     };
     let found = tokio::time::timeout(limit, tokio::net::lookup_host((name, 0))).await;
     let found = found.map_err(|_| "its name wasn't resolved in time".to_owned())?;

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
-/// One or more, as ranges that rise and don't touch. Spelt out, a short line could take 128 KiB.
+/// One or more, as ranges that rise and don't touch. Expanded, a short line could take 128 KiB.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Ports(Vec<RangeInclusive<u16>>);
 

@@ -5,50 +5,56 @@ use qshield_findings::algorithms::{self};
 use qshield_findings::{NetworkFinding, Status, Support};
 use tokio::time::Instant;
 
-use super::hello::{Hello, ssl2_hello};
-use super::probe::{Miss, Prober};
-use super::target::Service;
+use super::hello::{ProbeHello, ssl2_hello};
+use super::probe::{ProbeError, Prober};
+use super::target::AppProtocol;
 use super::without_tls;
 use crate::wire::chain::record_chain;
 use crate::wire::names::{self, SSL3, TLS12};
-use crate::wire::tls::{Choice, Said};
-use crate::wire::tls_verdict::tls_finding;
+use crate::wire::tls::{HandshakeSummary, ServerHello};
+use crate::wire::tls_finding::tls_finding;
 
 /// The time that one endpoint may keep us waiting, in timeouts.
-const PATIENCE: u32 = 12;
+const MAX_TIMEOUTS: u32 = 12;
 const MAX_PROBES: u32 = 400;
 
 /// The first hello that the server took.
 #[derive(Clone, Copy, Eq, PartialEq)]
-pub(super) enum FirstAnswer {
+pub(super) enum AcceptedHello {
     Modern,
     Small,
     Other,
 }
 
-pub(super) struct Survey<'a> {
+pub(super) struct TlsSurvey<'a> {
     prober: &'a Prober,
-    service: Service,
+    service: AppProtocol,
     support: Support,
     probes: u32,
     began: Instant,
 }
 
-impl<'a> Survey<'a> {
-    pub(super) fn new(prober: &'a Prober, service: Service) -> Self {
+impl<'a> TlsSurvey<'a> {
+    pub(super) fn new(prober: &'a Prober, service: AppProtocol) -> Self {
         let support = Support { complete: true, ..Support::default() };
         Self { prober, service, support, probes: 0, began: Instant::now() }
     }
 
-    pub(super) async fn complete(mut self, first: Said, answered: FirstAnswer) -> NetworkFinding {
-        let mut finding = tls_finding("tls", &Said::default(), &first);
-        finding.starttls = (self.service != Service::Tls).then(|| self.service.name().to_owned());
+    pub(super) async fn complete(
+        mut self,
+        first: HandshakeSummary,
+        answered: AcceptedHello,
+    ) -> NetworkFinding {
+        let mut finding = tls_finding("tls", &HandshakeSummary::default(), &first);
+        finding.starttls =
+            (self.service != AppProtocol::Tls).then(|| self.service.name().to_owned());
         (finding.sni, finding.resumed) = (self.prober.sni.clone(), None);
         self.record(&first);
         if finding.starttls.is_some() {
             self.support.accepts_cleartext = self.prober.accepts_cleartext(self.service).await;
         }
-        let is_legacy = first.choice.is_some_and(|choice| names::is_legacy(choice.version));
+        let is_legacy =
+            first.server_hello.is_some_and(|server_hello| names::is_legacy(server_hello.version));
         if !is_legacy {
             self.list_tls13().await;
             self.read_chains(&mut finding).await;
@@ -62,12 +68,12 @@ impl<'a> Survey<'a> {
         }
         self.list_legacy().await;
         match answered {
-            FirstAnswer::Modern => self.try_split(&mut finding).await,
-            FirstAnswer::Small => {
+            AcceptedHello::Modern => self.try_split(&mut finding).await,
+            AcceptedHello::Small => {
                 self.support.tolerates_large_hello = Some(false);
                 finding.note("it, or something on the path, fails on a post-quantum hello and takes a smaller one");
             }
-            FirstAnswer::Other => finding.note("it refuses the hello of today's browsers; this is what a client that offers everything gets"),
+            AcceptedHello::Other => finding.note("it refuses the hello of today's browsers; this is what a client that offers everything gets"),
         }
         let Self { mut support, .. } = self;
         support.versions.sort_by(|one, other| other.cmp(one));
@@ -87,25 +93,27 @@ impl<'a> Survey<'a> {
     }
 
     async fn list_tls13(&mut self) {
-        let mut hello = Hello::tls13();
-        while let Some(Choice { group: Some(group), .. }) = self.choice(&hello).await
-            && take_away(&mut hello.groups, |code| code == group)
+        let mut hello = ProbeHello::tls13();
+        while let Some(ServerHello { group: Some(group), .. }) = self.server_hello(&hello).await
+            && remove_codes(&mut hello.groups, |code| code == group)
         {}
-        let mut hello = Hello::tls13();
-        take_away(&mut hello.suites, |code| self.support.ciphers.contains(&names::cipher(code)));
-        while let Some(Choice { cipher: Some(cipher), .. }) = self.choice(&hello).await
-            && take_away(&mut hello.suites, |code| code == cipher)
+        let mut hello = ProbeHello::tls13();
+        remove_codes(&mut hello.suites, |code| self.support.ciphers.contains(&names::cipher(code)));
+        while let Some(ServerHello { cipher: Some(cipher), .. }) = self.server_hello(&hello).await
+            && remove_codes(&mut hello.suites, |code| code == cipher)
         {}
     }
 
     async fn list_legacy(&mut self) {
-        let mut hello = Hello::legacy(TLS12);
+        let mut hello = ProbeHello::legacy(TLS12);
         let mut newest = None;
         // One suite for each kind of key exchange, unless every suite is wanted.
-        while let Some(Choice { version, cipher: Some(cipher), .. }) = self.choice(&hello).await {
+        while let Some(ServerHello { version, cipher: Some(cipher), .. }) =
+            self.server_hello(&hello).await
+        {
             newest = newest.max(Some(version));
             let is_like = |code| names::exchange_of_suite(code) == names::exchange_of_suite(cipher);
-            if !take_away(&mut hello.suites, |code| {
+            if !remove_codes(&mut hello.suites, |code| {
                 code == cipher || (!self.prober.settings.all_ciphers && is_like(code))
             }) {
                 break;
@@ -113,8 +121,8 @@ impl<'a> Survey<'a> {
         }
         let mut older = newest.unwrap_or(TLS12);
         while (SSL3 + 1..=TLS12).contains(&older) {
-            let chosen = self.choice(&Hello::legacy(older - 1)).await;
-            older = chosen.map_or(0, |choice| choice.version.min(older - 1));
+            let chosen = self.server_hello(&ProbeHello::legacy(older - 1)).await;
+            older = chosen.map_or(0, |server_hello| server_hello.version.min(older - 1));
         }
         // Servers that have dropped TLS 1.0 have long since dropped this, and some wait out a timeout on it.
         if self
@@ -122,15 +130,15 @@ impl<'a> Survey<'a> {
             .versions
             .iter()
             .any(|version| ["TLSv1.0", "SSLv3"].contains(&version.as_str()))
-            && let Ok(said) = self.prober.send(self.service, &[&ssl2_hello()]).await
+            && let Ok(summary) = self.prober.send(self.service, &[&ssl2_hello()]).await
         {
-            self.record(&said);
+            self.record(&summary);
         }
     }
 
     /// If PostgreSQL refuses the probe's user over TLS too, its refusal of cleartext shows nothing.
     async fn confirm_cleartext_refusal(&mut self) {
-        if self.service == Service::Postgres && self.support.accepts_cleartext == Some(false) {
+        if self.service == AppProtocol::Postgres && self.support.accepts_cleartext == Some(false) {
             let is_confirmed = match self.shared_group() {
                 Some(group) => self.prober.postgres_asks_for_login(group).await == Some(true),
                 None => false,
@@ -171,16 +179,16 @@ impl<'a> Survey<'a> {
 
     async fn try_split(&mut self, finding: &mut NetworkFinding) {
         self.support.tolerates_large_hello = Some(true);
-        let hello = Hello::modern().encode(self.prober.sni.as_deref());
+        let hello = ProbeHello::modern().encode(self.prober.sni.as_deref());
         let (first, second) = hello.split_at(hello.len() / 2);
         if !self.support.complete {
             return;
         }
         let answer = self.prober.send(self.service, &[first, second]).await;
         self.support.tolerates_split_hello = match answer {
-            Err(Miss::Closed(_) | Miss::Local(_) | Miss::Unready(_)) => None,
+            Err(ProbeError::Closed(_) | ProbeError::Local(_) | ProbeError::NotReady(_)) => None,
             // It may have begun to refuse everything.
-            Err(_) => self.choice(&Hello::modern()).await.map(|_| false),
+            Err(_) => self.server_hello(&ProbeHello::modern()).await.map(|_| false),
             Ok(_) => Some(true),
         };
         if self.support.tolerates_split_hello == Some(false) {
@@ -189,29 +197,30 @@ impl<'a> Survey<'a> {
     }
 
     /// None if the server refuses. One that stalls is asked nothing more.
-    async fn choice(&mut self, hello: &Hello) -> Option<Choice> {
+    async fn server_hello(&mut self, hello: &ProbeHello) -> Option<ServerHello> {
         self.probes += 1;
-        let is_late =
-            self.began.elapsed() > self.prober.settings.timeout * PATIENCE + self.prober.paced();
+        let is_late = self.began.elapsed()
+            > self.prober.settings.timeout * MAX_TIMEOUTS + self.prober.throttled();
         self.support.complete &= !is_late && self.probes <= MAX_PROBES;
         if !self.support.complete || hello.suites.is_empty() {
             return None;
         }
-        match self.prober.ask(self.service, hello).await {
-            Ok(said) => {
-                self.record(&said);
-                said.choice
+        match self.prober.send_hello(self.service, hello).await {
+            Ok(summary) => {
+                self.record(&summary);
+                summary.server_hello
             }
-            Err(miss) => {
-                self.support.complete = matches!(miss, Miss::Alert(_) | Miss::Other(_));
+            Err(error) => {
+                self.support.complete =
+                    matches!(error, ProbeError::Alert(_) | ProbeError::Unexpected(_));
                 None
             }
         }
     }
 
-    fn record(&mut self, said: &Said) {
-        let mut seen = tls_finding("tls", &Said::default(), said);
-        record_chain(&mut seen, said.chain.get(..1).unwrap_or_default());
+    fn record(&mut self, summary: &HandshakeSummary) {
+        let mut seen = tls_finding("tls", &HandshakeSummary::default(), summary);
+        record_chain(&mut seen, summary.chain.get(..1).unwrap_or_default());
         add(&mut self.support.versions, seen.version);
         add(&mut self.support.key_exchanges, seen.key_exchange);
         add(&mut self.support.ciphers, seen.cipher);
@@ -226,8 +235,8 @@ fn add(list: &mut Vec<String>, item: Option<String>) -> bool {
 }
 
 /// Says whether there was any, which there isn't if a server chose what wasn't offered.
-fn take_away(codes: &mut Vec<u16>, is_meant: impl Fn(u16) -> bool) -> bool {
+fn remove_codes(codes: &mut Vec<u16>, matches: impl Fn(u16) -> bool) -> bool {
     let before = codes.len();
-    codes.retain(|code| !is_meant(*code));
+    codes.retain(|code| !matches(*code));
     codes.len() < before
 }

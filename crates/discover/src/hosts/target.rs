@@ -10,22 +10,22 @@ use super::ports::Ports;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Target {
-    pub(super) host: Host,
+    pub(super) host: TargetHost,
     pub(super) ports: Option<Ports>,
     /// Absent if it is to be found out.
-    pub(super) service: Option<Service>,
+    pub(super) service: Option<AppProtocol>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(super) enum Host {
+pub(super) enum TargetHost {
     Address(IpAddr),
     Name(String),
     Network(IpNet),
 }
 
-/// What must be said to a port to have it negotiate.
+/// The protocol that a probe must speak to start a handshake.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(super) enum Service {
+pub(super) enum AppProtocol {
     Tls,
     Ssh,
     Http,
@@ -42,8 +42,8 @@ pub(super) enum Service {
 
 /// Each with its usual port. A service's first scheme is its name.
 #[rustfmt::skip]
-const SCHEMES: [(&str, Service, u16); 26] = {
-    use Service::*;
+const SCHEMES: [(&str, AppProtocol, u16); 26] = {
+    use AppProtocol::*;
     [
         ("tls", Tls, 443), ("https", Tls, 443), ("wss", Tls, 443), ("smtps", Tls, 465), ("imaps", Tls, 993),
         ("pop3s", Tls, 995), ("ldaps", Tls, 636), ("ftps", Tls, 990), ("rediss", Tls, 6379), ("amqps", Tls, 5671),
@@ -54,7 +54,7 @@ const SCHEMES: [(&str, Service, u16); 26] = {
     ]
 };
 
-impl Service {
+impl AppProtocol {
     pub(super) fn name(self) -> &'static str {
         let service = if self == Self::XmppServer { Self::Xmpp } else { self };
         SCHEMES.iter().find(|scheme| scheme.1 == service).map_or("tls", |scheme| scheme.0)
@@ -74,7 +74,7 @@ impl Service {
     }
 }
 
-impl Host {
+impl TargetHost {
     pub(super) fn size(&self) -> u128 {
         let Self::Network(network) = self else { return 1 };
         1u128
@@ -89,7 +89,7 @@ impl Target {
     }
 
     pub(super) fn name(&self) -> Option<&str> {
-        if let Host::Name(name) = &self.host { Some(name) } else { None }
+        if let TargetHost::Name(name) = &self.host { Some(name) } else { None }
     }
 
     /// Takes the scheme's port unless it has one.
@@ -97,7 +97,7 @@ impl Target {
         if ["tcp", ""].contains(&&*scheme.to_ascii_lowercase()) {
             return Ok(self);
         }
-        let (service, port) = Service::named(scheme).ok_or_else(|| {
+        let (service, port) = AppProtocol::named(scheme).ok_or_else(|| {
             format!("{scheme:?} isn't a protocol that is probed; leave it out, or write one such as https, ssh, smtp or postgres")
         })?;
         Ok(Self { ports: self.ports.or(Some(Ports::only(port))), service: Some(service), ..self })
@@ -155,16 +155,16 @@ fn parse(text: &str) -> Result<Target, String> {
                 .and_then(|bits| IpNet::new(ip, bits).ok())
                 .filter(|_| ports.is_none());
             ports = after;
-            Host::Network(
+            TargetHost::Network(
                 network
                     .ok_or_else(|| format!("{text:?} isn't a network such as 10.0.0.0/24"))?
                     .trunc(),
             )
         }
         _ if scheme.is_empty() && tail.contains(',') => return Err(unclear()),
-        (Ok(ip), None) => Host::Address(ip),
+        (Ok(ip), None) => TargetHost::Address(ip),
         (Err(_), _) if is_host_name(host) => {
-            Host::Name(host.trim_end_matches('.').to_ascii_lowercase())
+            TargetHost::Name(host.trim_end_matches('.').to_ascii_lowercase())
         }
         (Err(_), _) => return Err(unclear()),
     };

@@ -1,4 +1,4 @@
-//! Telling cleartext protocols by what they say.
+//! Recognising cleartext protocols by their first bytes.
 
 use std::sync::LazyLock;
 
@@ -9,13 +9,13 @@ use super::logins;
 use super::sensitive::{Detectors, built_in};
 
 /// Only this much of each stream tells its protocol.
-const LOOKED_AT: usize = 2048;
+const MAX_MATCHED_BYTES: usize = 2048;
 
-type Signs = [(&'static str, &'static str)];
+type Fingerprints = [(&'static str, &'static str)];
 
-/// The first that matches wins, and a client's sign wins over a server's. `\A` is a stream's start, and
+/// The first that matches wins, and a client's pattern wins over a server's. `\A` is a stream's start, and
 /// `^` a line's, for a capture that joined late.
-const FROM_CLIENT: &Signs = &[
+const FROM_CLIENT: &Fingerprints = &[
     ("http2", r"\APRI \* HTTP/2\.0\r\n"),
     ("http", r"^[A-Z-]{3,12} [!-~]+ HTTP/1\.[01]\r?$"),
     (
@@ -44,7 +44,7 @@ const FROM_CLIENT: &Signs = &[
     ("memcached", r"\A(gets? \S+|(set|add) \S+ \d+ \d+ \d+)\r$"),
     ("telnet", r"\A\xff[\xfb-\xfe].(\xff|\z)"),
 ];
-const FROM_SERVER: &Signs = &[
+const FROM_SERVER: &Fingerprints = &[
     ("http", r"^HTTP/1\.[01] \d{3}"),
     ("mysql", r"\A..\x00\x00\x0a\d+\.\d+"),
     ("postgres", r"\AN{0,2}(v\x00\x00.{10,200}?)?R\x00\x00\x00.\x00\x00\x00[\x00-\x0c]|\AS\z"),
@@ -97,14 +97,18 @@ pub(crate) struct Recognised {
 /// Takes the client's stream and the server's.
 pub(crate) fn recognise(streams: [&[u8]; 2]) -> Option<Recognised> {
     static SETS: LazyLock<[RegexSet; 2]> = LazyLock::new(|| {
-        let patterns =
-            |signs: &'static Signs| signs.iter().map(|(_, sign)| format!("(?ms-u){sign}"));
-        [FROM_CLIENT, FROM_SERVER].map(|signs| RegexSet::new(patterns(signs)).unwrap_or_default())
+        let patterns = |fingerprints: &'static Fingerprints| {
+            fingerprints.iter().map(|(_, pattern)| format!("(?ms-u){pattern}"))
+        };
+        [FROM_CLIENT, FROM_SERVER]
+            .map(|fingerprints| RegexSet::new(patterns(fingerprints)).unwrap_or_default())
     });
-    [FROM_CLIENT, FROM_SERVER].into_iter().enumerate().find_map(|(end, signs)| {
-        let index =
-            SETS[end].matches(&streams[end][..streams[end].len().min(LOOKED_AT)]).iter().next()?;
-        Some(Recognised { name: signs[index].0, is_by_server: end == 1 })
+    [FROM_CLIENT, FROM_SERVER].into_iter().enumerate().find_map(|(end, fingerprints)| {
+        let index = SETS[end]
+            .matches(&streams[end][..streams[end].len().min(MAX_MATCHED_BYTES)])
+            .iter()
+            .next()?;
+        Some(Recognised { name: fingerprints[index].0, is_by_server: end == 1 })
     })
 }
 
@@ -156,7 +160,7 @@ pub(super) fn may_upgrade(finding: &NetworkFinding, client: &[u8]) -> bool {
 }
 
 pub(crate) fn is_text(stream: &[u8]) -> bool {
-    let start = &stream[..stream.len().min(LOOKED_AT)];
+    let start = &stream[..stream.len().min(MAX_MATCHED_BYTES)];
     let odd = start.utf8_chunks().map(|chunk| {
         chunk.invalid().len()
             + chunk.valid().matches(|c: char| c.is_control() && !c.is_whitespace()).count()
@@ -170,7 +174,7 @@ mod tests {
 
     #[test]
     fn every_pattern_compiles() {
-        let patterns = FROM_CLIENT.iter().chain(FROM_SERVER).map(|sign| sign.1);
+        let patterns = FROM_CLIENT.iter().chain(FROM_SERVER).map(|pattern| pattern.1);
         for pattern in patterns.chain(LOGINS.map(|login| login.3)) {
             assert!(built_in(pattern).is_some(), "{pattern}");
         }

@@ -1,10 +1,10 @@
-//! Judging a UDP flow.
+//! Classifying a UDP flow.
 
 use super::dtls::{Dtls, is_dtls};
 use super::packet::Packet;
 use super::quic::{Quic, is_quic};
-use super::stream::{Judged, midstream};
-use crate::wire::tls_verdict::tls_finding;
+use super::stream::{Classified, midstream};
+use crate::wire::tls_finding::tls_finding;
 
 pub(super) enum Datagrams {
     Quic(Quic),
@@ -16,7 +16,7 @@ pub(super) fn is_opening(datagram: &[u8]) -> bool {
     is_quic(datagram) || (is_dtls(datagram) && matches!(datagram, [22, _, _, 0, 0, ..]))
 }
 
-/// After its handshake QUIC has no mark but one bit, so the port must vouch for it.
+/// After its handshake QUIC has no mark but one bit, so the port must identify it.
 pub(super) fn is_late_quic(packet: &Packet<'_>) -> bool {
     [packet.from.port(), packet.to.port()].contains(&443)
         && matches!(packet.payload, [0x40..=0x7f, rest @ ..] if rest.len() >= 20)
@@ -42,27 +42,28 @@ impl Datagrams {
     }
 
     /// `guess` is the end that is likelier the client.
-    pub(super) fn judge(&self, guess: usize, is_final: bool) -> Option<Judged> {
+    pub(super) fn classify(&self, guess: usize, is_final: bool) -> Option<Classified> {
         let (protocol, client, [ours, theirs]) = match self {
-            Self::Quic(quic) => ("quic", quic.client.unwrap_or(guess), quic.said()),
+            Self::Quic(quic) => ("quic", quic.client.unwrap_or(guess), quic.summary()),
             Self::Dtls(ends) => {
-                let mut said = [ends[0].said(), ends[1].said()];
-                let is_client =
-                    |end: &usize| said[*end].offer.is_some() || said[1 - end].choice.is_some();
+                let mut summary = [ends[0].summary(), ends[1].summary()];
+                let is_client = |end: &usize| {
+                    summary[*end].client_hello.is_some() || summary[1 - end].server_hello.is_some()
+                };
                 let client = [0, 1].into_iter().find(is_client).unwrap_or(guess);
-                said.swap(0, client);
-                ("dtls", client, said)
+                summary.swap(0, client);
+                ("dtls", client, summary)
             }
         };
-        let is_settled = ours.offer.is_some() && theirs.is_settled();
-        if !is_final && !is_settled {
+        let is_complete = ours.client_hello.is_some() && theirs.is_complete();
+        if !is_final && !is_complete {
             return None;
         }
-        let finding = match ours.offer.is_some() || theirs.choice.is_some() {
+        let finding = match ours.client_hello.is_some() || theirs.server_hello.is_some() {
             true => tls_finding(protocol, &ours, &theirs),
             false => midstream(Some(protocol)),
         };
-        Some(Judged { finding, client, chain: theirs.chain })
+        Some(Classified { finding, client, chain: theirs.chain })
     }
 
     pub(super) fn weight(&self) -> usize {

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use qshield_findings::text;
 use simple_dns::rdata::RData;
 
-use super::generations::Generations;
+use super::generations::GenerationalMap;
 
 pub(super) const PORT: u16 = 53;
 /// A longer one could spend seconds on following its own pointers.
@@ -22,9 +22,9 @@ pub(super) fn is_message(bytes: &[u8]) -> bool {
 }
 
 #[derive(Default)]
-pub(super) struct Names(Generations<IpAddr, String>);
+pub(super) struct DnsNames(GenerationalMap<IpAddr, String>);
 
-impl Names {
+impl DnsNames {
     /// An address gets the name that was asked for, and not an alias on the way to it.
     pub(super) fn learn(&mut self, message: &[u8]) {
         let parsed = (message.len() <= MAX_BYTES).then(|| simple_dns::Packet::parse(message));
@@ -37,8 +37,8 @@ impl Names {
                 RData::AAAA(record) => IpAddr::V6(record.address.into()),
                 _ => continue,
             };
-            if self.0.young_count() >= GENERATION {
-                self.0.turn();
+            if self.0.current_len() >= GENERATION {
+                self.0.rotate();
             }
             name.clone_into(self.0.touch(address, String::new).0);
         }

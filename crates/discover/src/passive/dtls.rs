@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::assembly::Assembly;
-use crate::wire::Reader;
-use crate::wire::tls::{APPLICATION_DATA, HANDSHAKE, Said};
+use super::reassembly::Reassembly;
+use crate::wire::ByteReader;
+use crate::wire::tls::{APPLICATION_DATA, HANDSHAKE, HandshakeSummary};
 
 const MAX_MESSAGES: usize = 12;
 
@@ -12,7 +12,7 @@ const MAX_MESSAGES: usize = 12;
 #[derive(Default)]
 pub(super) struct Dtls {
     /// Each one's kind, length and bytes, by its place in the handshake.
-    messages: BTreeMap<u16, (u8, usize, Assembly)>,
+    messages: BTreeMap<u16, (u8, usize, Reassembly)>,
     /// The last record that wasn't a handshake's in the clear.
     other: Option<(u8, Vec<u8>)>,
 }
@@ -27,7 +27,7 @@ pub(super) fn is_dtls(datagram: &[u8]) -> bool {
 
 impl Dtls {
     pub(super) fn add(&mut self, datagram: &[u8]) -> Option<()> {
-        let mut rest = Reader(datagram);
+        let mut rest = ByteReader(datagram);
         while is_dtls(rest.0) {
             let (header, body) = (rest.take(11)?, rest.sized(2)?);
             match (header[0], header[4]) {
@@ -40,34 +40,36 @@ impl Dtls {
         Some(())
     }
 
-    fn add_fragments(&mut self, mut record: Reader<'_>) -> Option<()> {
+    fn add_fragments(&mut self, mut record: ByteReader<'_>) -> Option<()> {
         while self.messages.len() <= MAX_MESSAGES {
             let (kind, length, place) = (record.u8()?, record.number(3)?, record.u16()?);
             let (offset, piece) = (record.number(3)?, record.sized(3)?);
-            let message =
-                self.messages.entry(place).or_insert_with(|| (kind, length, Assembly::from_zero()));
+            let message = self
+                .messages
+                .entry(place)
+                .or_insert_with(|| (kind, length, Reassembly::from_zero()));
             message.2.add(offset as u32, piece.0);
         }
         None
     }
 
-    pub(super) fn said(&self) -> Said {
-        let mut said = Said::default();
+    pub(super) fn summary(&self) -> HandshakeSummary {
+        let mut summary = HandshakeSummary::default();
         let mut due = None;
-        for (place, (kind, length, assembly)) in &self.messages {
-            // Or a ServerHelloDone that overtook the key exchange would settle it too soon.
-            let is_next = said.choice.is_none() || due == Some(*place);
-            match assembly.bytes().get(..*length) {
-                Some(body) if is_next || *kind != 14 => said.read_message(*kind, body, true),
+        for (place, (kind, length, reassembly)) in &self.messages {
+            // Otherwise a ServerHelloDone that overtook the key exchange would complete it too soon.
+            let is_next = summary.server_hello.is_none() || due == Some(*place);
+            match reassembly.bytes().get(..*length) {
+                Some(body) if is_next || *kind != 14 => summary.read_message(*kind, body, true),
                 _ => continue,
             }
             due = is_next.then(|| place.wrapping_add(1));
         }
-        self.other.iter().for_each(|(kind, body)| said.read_other(*kind, body));
-        said
+        self.other.iter().for_each(|(kind, body)| summary.read_other(*kind, body));
+        summary
     }
 
     pub(super) fn weight(&self) -> usize {
-        self.messages.values().map(|(_, _, assembly)| 128 + assembly.weight()).sum()
+        self.messages.values().map(|(_, _, reassembly)| 128 + reassembly.weight()).sum()
     }
 }

@@ -6,9 +6,9 @@ use std::io::Read;
 use anyhow::{Result, bail};
 use pcap_parser::traits::PcapNGPacketBlock;
 use pcap_parser::{Block, PcapBlockOwned, PcapError, create_reader};
-use qshield_findings::{Inventory, NetworkFinding, Pattern, Source};
+use qshield_findings::{Inventory, NetworkFinding, SensitivePattern, Source};
 
-use super::flows::Flows;
+use super::flows::FlowTable;
 use super::packet::link_layer;
 
 const MAX_BLOCK_BYTES: usize = 4 << 20;
@@ -23,15 +23,15 @@ struct Interface {
 
 /// Takes one file after another, so that a connection may span them.
 pub struct Captures {
-    flows: Flows,
+    flows: FlowTable,
     interfaces: Vec<Interface>,
     time: i64,
-    counts: Counts,
+    counts: PacketCounts,
 }
 
 /// Of the present file.
 #[derive(Default)]
-struct Counts {
+struct PacketCounts {
     packets: u64,
     /// Of a known link type, but damaged or in a network protocol that has no reader.
     unreached: u64,
@@ -41,12 +41,12 @@ struct Counts {
 }
 
 impl Captures {
-    pub fn new(patterns: &[Pattern]) -> Self {
+    pub fn new(patterns: &[SensitivePattern]) -> Self {
         Self {
-            flows: Flows::new(Source::Capture, patterns),
+            flows: FlowTable::new(Source::Capture, patterns),
             interfaces: Vec::new(),
             time: 0,
-            counts: Counts::default(),
+            counts: PacketCounts::default(),
         }
     }
 
@@ -60,7 +60,7 @@ impl Captures {
                 "{name} isn't a pcap or pcapng file; if it is compressed, pipe it in: zcat FILE | qshield scan capture -"
             ),
         };
-        let trouble = loop {
+        let problem = loop {
             match reader.next() {
                 Ok((length, block)) => {
                     self.take(block);
@@ -81,15 +81,15 @@ impl Captures {
                 Err(_) => break Some("is damaged"),
             }
         };
-        self.report_gaps(name, trouble)
+        self.report_gaps(name, problem)
     }
 
     pub fn finish(self) -> Inventory {
         self.flows.finish()
     }
 
-    fn report_gaps(&mut self, name: &str, trouble: Option<&str>) -> Result<()> {
-        let Counts { packets, unreached, unread, shortened, unknown_links } =
+    fn report_gaps(&mut self, name: &str, problem: Option<&str>) -> Result<()> {
+        let PacketCounts { packets, unreached, unread, shortened, unknown_links } =
             std::mem::take(&mut self.counts);
         let of_links = format!(
             "{unread} packets have a link type that qshield doesn't read, {unknown_links:?}"
@@ -101,8 +101,8 @@ impl Captures {
         }
         let gaps = [
             (unread > 0).then_some(of_links),
-            trouble.map(|trouble| format!("it {trouble} after {packets} packets; the findings are from those")),
-            (packets == 0 && trouble.is_none()).then(|| "it has no packets".to_owned()),
+            problem.map(|problem| format!("it {problem} after {packets} packets; the findings are from those")),
+            (packets == 0 && problem.is_none()).then(|| "it has no packets".to_owned()),
             (unreached > 0).then(|| format!("{unreached} of {packets} packets were damaged, or held no IP that could be reached")),
             (shortened > 0).then(|| format!("{shortened} packets were stored only in part; capture with -s 0")),
         ];

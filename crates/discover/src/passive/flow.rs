@@ -6,14 +6,14 @@ use std::net::SocketAddr;
 use etherparse::IpNumber;
 use qshield_findings::{NetworkFinding, Status};
 
-use super::assembly::Assembly;
 use super::datagram::{Datagrams, is_late_quic, is_opening};
-use super::packet::{Packet, Tcp};
+use super::packet::{Packet, TcpHeader};
+use super::reassembly::Reassembly;
 use super::sensitive::Detectors;
-use super::stream::{Judged, MAX_PREAMBLE_BYTES, Ripeness, Streams, midstream};
+use super::stream::{Classified, Completeness, MAX_PREAMBLE_BYTES, TcpStreams, midstream};
 use super::{cleartext, unrecognised};
 
-/// A stream is judged after each of this many segments, and then each time that their number doubles.
+/// A stream is classified after each of this many segments, and then each time that their number doubles.
 const EAGER_TRIES: u32 = 8;
 /// Of each direction of a cleartext connection.
 const MAX_SEARCHED_BYTES: usize = 1 << 20;
@@ -25,7 +25,7 @@ const SHORTEST_TEXT: usize = 16;
 /// In microseconds. A hello after this is no repeat of the first.
 const LONGEST_HANDSHAKE: u64 = 10_000_000;
 
-pub(super) struct Flow {
+pub(super) struct TrackedFlow {
     /// In microseconds since 1970.
     pub(super) first_seen: i64,
     pub(super) last_seen: i64,
@@ -34,15 +34,15 @@ pub(super) struct Flow {
     /// The number of the client's first byte, if a SYN gave it.
     opening: Option<u32>,
     saw_opening: bool,
-    state: State,
+    state: FlowState,
 }
 
-enum State {
+enum FlowState {
     Silent,
-    Stream(Box<Stream>),
+    Stream(Box<TcpReassembly>),
     Datagrams(Box<(Datagrams, u32)>),
     /// Cleartext over UDP, and what has been reported of it.
-    Messages(Box<(Search, Option<usize>)>),
+    Messages(Box<(SensitiveSearch, Option<usize>)>),
     /// Datagrams that no reader has taken, though a later one may yet begin a handshake.
     Unrecognised {
         protocol: Option<&'static str>,
@@ -53,8 +53,8 @@ enum State {
 }
 
 #[derive(Default)]
-struct Stream {
-    ends: [Assembly; 2],
+struct TcpReassembly {
+    ends: [Reassembly; 2],
     /// Where each direction's FIN came.
     fins: [Option<u32>; 2],
     segments: u32,
@@ -62,18 +62,18 @@ struct Stream {
     looked_at: u32,
     reported: Option<usize>,
     /// Once it is known to be cleartext.
-    search: Option<Box<Search>>,
+    search: Option<Box<SensitiveSearch>>,
 }
 
-struct Search {
-    judged: Judged,
+struct SensitiveSearch {
+    classified: Classified,
     searched: [usize; 2],
 }
 
 /// Takes a finding, and whether its connection has been counted before.
-pub(super) type Report<'a> = &'a mut dyn FnMut(Judged, bool);
+pub(super) type OnFinding<'a> = &'a mut dyn FnMut(Classified, bool);
 
-impl Flow {
+impl TrackedFlow {
     pub(super) fn new(ends: &[SocketAddr; 2], time: i64) -> Self {
         // Servers have the lower port, as a rule.
         let guess = u8::from(ends[0].port() <= ends[1].port());
@@ -83,13 +83,13 @@ impl Flow {
             guess,
             opening: None,
             saw_opening: false,
-            state: State::Silent,
+            state: FlowState::Silent,
         }
     }
 
     /// Whether this packet opens another connection between the same ports.
     pub(super) fn is_replaced_by(&self, packet: &Packet<'_>, time: i64) -> bool {
-        let is_done = matches!(self.state, State::Done);
+        let is_done = matches!(self.state, FlowState::Done);
         let Some(tcp) = packet.tcp else {
             return is_done
                 && time.abs_diff(self.first_seen) > LONGEST_HANDSHAKE
@@ -101,14 +101,14 @@ impl Flow {
 
     pub(super) fn weight(&self) -> usize {
         match &self.state {
-            State::Stream(stream) => {
-                size_of::<Stream>()
-                    + stream.search.as_ref().map_or(0, |_| size_of::<Search>())
-                    + stream.ends.iter().map(Assembly::weight).sum::<usize>()
+            FlowState::Stream(stream) => {
+                size_of::<TcpReassembly>()
+                    + stream.search.as_ref().map_or(0, |_| size_of::<SensitiveSearch>())
+                    + stream.ends.iter().map(Reassembly::weight).sum::<usize>()
             }
-            State::Datagrams(datagrams) => size_of::<Datagrams>() + datagrams.0.weight(),
-            State::Messages(_) => size_of::<Search>(),
-            State::Silent | State::Unrecognised { .. } | State::Done => 0,
+            FlowState::Datagrams(datagrams) => size_of::<Datagrams>() + datagrams.0.weight(),
+            FlowState::Messages(_) => size_of::<SensitiveSearch>(),
+            FlowState::Silent | FlowState::Unrecognised { .. } | FlowState::Done => 0,
         }
     }
 
@@ -117,75 +117,77 @@ impl Flow {
         sender: usize,
         packet: &Packet<'_>,
         detectors: &Detectors,
-        report: Report<'_>,
+        report: OnFinding<'_>,
     ) {
         match packet.tcp {
-            _ if matches!(self.state, State::Done) => {}
+            _ if matches!(self.state, FlowState::Done) => {}
             Some(tcp) => self.add_segment(sender, tcp, packet.payload, detectors, report),
             None => self.add_datagram(sender, packet, detectors, report),
         }
     }
 
-    /// Judges it by what there is.
-    pub(super) fn finish(&mut self, detectors: &Detectors, report: Report<'_>) {
-        self.advance(Ripeness::Final, detectors, report);
+    /// Classifies it by what has arrived.
+    pub(super) fn finish(&mut self, detectors: &Detectors, report: OnFinding<'_>) {
+        self.advance(Completeness::Final, detectors, report);
         self.report_unrecognised(report);
-        self.state = State::Done;
+        self.state = FlowState::Done;
     }
 
-    fn report_unrecognised(&mut self, report: Report<'_>) {
-        if let State::Unrecognised { protocol, is_reported } = &mut self.state
+    fn report_unrecognised(&mut self, report: OnFinding<'_>) {
+        if let FlowState::Unrecognised { protocol, is_reported } = &mut self.state
             && !std::mem::replace(is_reported, true)
         {
             let finding = unrecognised::finding(*protocol);
-            report(Judged { finding, client: self.guess.into(), chain: Vec::new() }, false);
+            report(Classified { finding, client: self.guess.into(), chain: Vec::new() }, false);
         }
     }
 
     /// For a connection that stays open: reports it if it is cleartext or unrecognised, or has shown more since.
-    pub(super) fn report_so_far(&mut self, detectors: &Detectors, report: Report<'_>) {
+    pub(super) fn report_so_far(&mut self, detectors: &Detectors, report: OnFinding<'_>) {
         self.report_unrecognised(report);
-        let State::Stream(stream) = &mut self.state else { return };
+        let FlowState::Stream(stream) = &mut self.state else { return };
         if std::mem::replace(&mut stream.looked_at, stream.segments) == stream.segments {
             return;
         }
-        let Stream { ends, search, reported, .. } = &mut **stream;
+        let TcpReassembly { ends, search, reported, .. } = &mut **stream;
         let bytes = [ends[0].bytes(), ends[1].bytes()];
-        let judged = match search {
-            Some(search) => Some(search.judged.clone()),
-            None => Streams { bytes, guess: self.guess.into(), saw_opening: self.saw_opening }
-                .judge(Ripeness::PastPreamble, detectors),
+        let classified = match search {
+            Some(search) => Some(search.classified.clone()),
+            None => TcpStreams { bytes, guess: self.guess.into(), saw_opening: self.saw_opening }
+                .classify(Completeness::PastPreamble, detectors),
         };
-        let Some(mut judged) = judged.filter(|judged| judged.finding.status == Status::Cleartext)
+        let Some(mut classified) =
+            classified.filter(|classified| classified.finding.status == Status::Cleartext)
         else {
             return;
         };
         let has_dialogue = bytes.iter().all(|bytes| !bytes.is_empty());
         if search.is_some()
-            || (has_dialogue && !cleartext::may_upgrade(&judged.finding, bytes[judged.client]))
+            || (has_dialogue
+                && !cleartext::may_upgrade(&classified.finding, bytes[classified.client]))
         {
-            bytes.iter().for_each(|bytes| detectors.find(bytes, &mut judged.finding.sensitive));
+            bytes.iter().for_each(|bytes| detectors.find(bytes, &mut classified.finding.sensitive));
         } else {
-            detectors.find_credentials(bytes[judged.client], &mut judged.finding.sensitive);
-            if judged.finding.sensitive.is_empty() {
+            detectors.find_credentials(bytes[classified.client], &mut classified.finding.sensitive);
+            if classified.finding.sensitive.is_empty() {
                 return;
             }
         }
-        report_news(&judged, reported, report);
+        report_update(&classified, reported, report);
     }
 
     fn add_segment(
         &mut self,
         sender: usize,
-        tcp: Tcp,
+        tcp: TcpHeader,
         payload: &[u8],
         detectors: &Detectors,
-        report: Report<'_>,
+        report: OnFinding<'_>,
     ) {
-        if matches!(self.state, State::Silent) && (tcp.syn || !payload.is_empty()) {
-            self.state = State::Stream(Box::default());
+        if matches!(self.state, FlowState::Silent) && (tcp.syn || !payload.is_empty()) {
+            self.state = FlowState::Stream(Box::default());
         }
-        let State::Stream(stream) = &mut self.state else { return };
+        let FlowState::Stream(stream) = &mut self.state else { return };
         let position = tcp.sequence.wrapping_add(tcp.syn.into());
         if tcp.syn {
             stream.ends[sender].anchor(position);
@@ -195,13 +197,13 @@ impl Flow {
         if tcp.fin {
             stream.fins[sender] = Some(position.wrapping_add(payload.len() as u32));
         }
-        let is_sated = stream
+        let is_searched = stream
             .search
             .as_ref()
             .is_some_and(|search| search.searched[sender] >= MAX_SEARCHED_BYTES);
         let has_grown = !payload.is_empty()
             && !tcp.rst
-            && !is_sated
+            && !is_searched
             && stream.ends[sender].add(position, payload);
         stream.segments = stream.segments.saturating_add(has_grown.into());
 
@@ -217,13 +219,13 @@ impl Flow {
             self.finish(detectors, report);
         } else if stream.search.is_some() {
             if is_long || end.is_full() {
-                self.advance(Ripeness::PastPreamble, detectors, report);
+                self.advance(Completeness::PastPreamble, detectors, report);
             }
         } else if end.is_full() {
-            self.judge_stream(Ripeness::Final, detectors, report);
+            self.classify_stream(Completeness::Final, detectors, report);
         } else if has_grown && is_due {
-            self.judge_stream(
-                if is_long { Ripeness::PastPreamble } else { Ripeness::Growing },
+            self.classify_stream(
+                if is_long { Completeness::PastPreamble } else { Completeness::Growing },
                 detectors,
                 report,
             );
@@ -235,32 +237,32 @@ impl Flow {
         sender: usize,
         packet: &Packet<'_>,
         detectors: &Detectors,
-        report: Report<'_>,
+        report: OnFinding<'_>,
     ) {
         let payload = packet.payload;
         // Text that no protocol claims may be only a greeting before a handshake.
         let is_open = match &self.state {
-            State::Messages(state) => state.0.judged.finding.protocol.is_none(),
-            other => matches!(other, State::Silent | State::Unrecognised { .. }),
+            FlowState::Messages(state) => state.0.classified.finding.protocol.is_none(),
+            other => matches!(other, FlowState::Silent | FlowState::Unrecognised { .. }),
         };
         if is_open {
             self.recognise(sender, packet, detectors, report);
         }
-        if let State::Messages(state) = &mut self.state
+        if let FlowState::Messages(state) = &mut self.state
             && let (search, reported) = &mut **state
             && search.searched[sender] < MAX_SEARCHED_BYTES
         {
             search.searched[sender] += payload.len();
-            detectors.find(payload, &mut search.judged.finding.sensitive);
-            report_news(&search.judged, reported, report);
+            detectors.find(payload, &mut search.classified.finding.sensitive);
+            report_update(&search.classified, reported, report);
         }
-        let State::Datagrams(state) = &mut self.state else { return };
+        let FlowState::Datagrams(state) = &mut self.state else { return };
         state.1 += 1;
         // No handshake takes this many.
         if state.1 > 128 {
             self.finish(detectors, report);
         } else if state.0.add(sender, payload) {
-            self.advance(Ripeness::Growing, detectors, report);
+            self.advance(Completeness::Growing, detectors, report);
         }
     }
 
@@ -270,33 +272,35 @@ impl Flow {
         sender: usize,
         packet: &Packet<'_>,
         detectors: &Detectors,
-        report: Report<'_>,
+        report: OnFinding<'_>,
     ) {
-        let (payload, is_first) = (packet.payload, matches!(self.state, State::Silent));
-        let judged = |finding, client| Judged { finding, client, chain: Vec::new() };
+        let (payload, is_first) = (packet.payload, matches!(self.state, FlowState::Silent));
+        let classified = |finding, client| Classified { finding, client, chain: Vec::new() };
         let messages = |finding, client| {
-            State::Messages(Box::new((
-                Search { judged: judged(finding, client), searched: [0; 2] },
+            FlowState::Messages(Box::new((
+                SensitiveSearch { classified: classified(finding, client), searched: [0; 2] },
                 None,
             )))
         };
-        let unread =
-            || State::Unrecognised { protocol: unrecognised::protocol(packet), is_reported: false };
+        let unread = || FlowState::Unrecognised {
+            protocol: unrecognised::protocol(packet),
+            is_reported: false,
+        };
         if packet.protocol != IpNumber::UDP {
             if is_first {
                 (self.state, self.guess) = (unread(), sender as u8);
             }
         } else if let Some((finding, is_from_client)) = unrecognised::wireguard(payload) {
-            self.state = State::Done;
-            report(judged(finding, sender ^ usize::from(!is_from_client)), false);
+            self.state = FlowState::Done;
+            report(classified(finding, sender ^ usize::from(!is_from_client)), false);
         } else if let Some(datagrams) = Datagrams::starting_with(payload) {
-            self.state = State::Datagrams(Box::new((datagrams, 0)));
+            self.state = FlowState::Datagrams(Box::new((datagrams, 0)));
         } else if let Some(name) = cleartext::recognise_datagram(payload) {
             self.state = messages(cleartext::describe(name, [payload, &[]], detectors), sender);
         } else if is_first && is_late_quic(packet) {
-            self.state = State::Done;
-            report(judged(midstream(Some("quic")), self.guess.into()), false);
-        } else if is_first && !unrecognised::is_housekeeping(packet) {
+            self.state = FlowState::Done;
+            report(classified(midstream(Some("quic")), self.guess.into()), false);
+        } else if is_first && !unrecognised::is_infrastructure(packet) {
             let is_text = payload.len() >= SHORTEST_TEXT && cleartext::is_text(payload);
             self.state = if is_text {
                 messages(NetworkFinding::cleartext(None), self.guess.into())
@@ -306,40 +310,54 @@ impl Flow {
         }
     }
 
-    fn advance(&mut self, ripeness: Ripeness, detectors: &Detectors, report: Report<'_>) {
-        let is_final = ripeness == Ripeness::Final;
-        self.judge_stream(ripeness, detectors, report);
+    fn advance(
+        &mut self,
+        completeness: Completeness,
+        detectors: &Detectors,
+        report: OnFinding<'_>,
+    ) {
+        let is_final = completeness == Completeness::Final;
+        self.classify_stream(completeness, detectors, report);
         match &mut self.state {
-            State::Datagrams(state) => {
-                if let Some(judged) = state.0.judge(self.guess.into(), is_final) {
-                    self.state = State::Done;
-                    report(judged, false);
+            FlowState::Datagrams(state) => {
+                if let Some(classified) = state.0.classify(self.guess.into(), is_final) {
+                    self.state = FlowState::Done;
+                    report(classified, false);
                 }
             }
-            State::Stream(stream) => {
-                let Stream { ends, search: Some(search), reported, .. } = &mut **stream else {
+            FlowState::Stream(stream) => {
+                let TcpReassembly { ends, search: Some(search), reported, .. } = &mut **stream
+                else {
                     return;
                 };
                 for (end, searched) in ends.iter_mut().zip(&mut search.searched) {
-                    *searched += look_through(
+                    *searched += search_stream(
                         end,
                         is_final,
                         detectors,
-                        &mut search.judged.finding.sensitive,
+                        &mut search.classified.finding.sensitive,
                     );
                 }
                 if is_final {
-                    report_news(&search.judged, reported, report);
+                    report_update(&search.classified, reported, report);
                 }
             }
-            State::Silent | State::Messages(_) | State::Unrecognised { .. } | State::Done => {}
+            FlowState::Silent
+            | FlowState::Messages(_)
+            | FlowState::Unrecognised { .. }
+            | FlowState::Done => {}
         }
     }
 
-    fn judge_stream(&mut self, ripeness: Ripeness, detectors: &Detectors, report: Report<'_>) {
-        let State::Stream(stream) = &mut self.state else { return };
-        if ripeness == Ripeness::Final {
-            // A stream whose first bytes were lost is judged by those that follow.
+    fn classify_stream(
+        &mut self,
+        completeness: Completeness,
+        detectors: &Detectors,
+        report: OnFinding<'_>,
+    ) {
+        let FlowState::Stream(stream) = &mut self.state else { return };
+        if completeness == Completeness::Final {
+            // A stream whose first bytes were lost is classified by those that follow.
             stream
                 .ends
                 .iter_mut()
@@ -351,14 +369,14 @@ impl Flow {
         if stream.search.is_some() || bytes.iter().all(|bytes| bytes.len() <= 1) {
             return;
         }
-        let streams = Streams { bytes, guess: self.guess.into(), saw_opening: self.saw_opening };
-        match streams.judge(ripeness, detectors) {
-            Some(judged) if judged.finding.status == Status::Cleartext => {
-                stream.search = Some(Box::new(Search { judged, searched: [0; 2] }));
+        let streams = TcpStreams { bytes, guess: self.guess.into(), saw_opening: self.saw_opening };
+        match streams.classify(completeness, detectors) {
+            Some(classified) if classified.finding.status == Status::Cleartext => {
+                stream.search = Some(Box::new(SensitiveSearch { classified, searched: [0; 2] }));
             }
-            Some(judged) => {
-                self.state = State::Done;
-                report(judged, false);
+            Some(classified) => {
+                self.state = FlowState::Done;
+                report(classified, false);
             }
             None => {}
         }
@@ -366,8 +384,8 @@ impl Flow {
 }
 
 /// Gives how many bytes are done with.
-fn look_through(
-    end: &mut Assembly,
+fn search_stream(
+    end: &mut Reassembly,
     is_final: bool,
     detectors: &Detectors,
     kinds: &mut BTreeSet<String>,
@@ -384,9 +402,9 @@ fn look_through(
 }
 
 /// `reported` is how many kinds had been found at the last report.
-fn report_news(judged: &Judged, reported: &mut Option<usize>, report: Report<'_>) {
-    let before = reported.replace(judged.finding.sensitive.len());
+fn report_update(classified: &Classified, reported: &mut Option<usize>, report: OnFinding<'_>) {
+    let before = reported.replace(classified.finding.sensitive.len());
     if before != *reported {
-        report(judged.clone(), before.is_some());
+        report(classified.clone(), before.is_some());
     }
 }

@@ -4,48 +4,49 @@ use std::net::SocketAddr;
 
 use etherparse::IpNumber;
 use jiff::Timestamp;
-use qshield_findings::{Finding, Inventory, NetworkFinding, Pattern, Source, Transport};
+use qshield_findings::{Finding, Inventory, NetworkFinding, SensitivePattern, Source, Transport};
 
-use super::dns::{self, Names};
-use super::flow::Flow;
+use super::dns::{self, DnsNames};
+use super::flow::TrackedFlow;
 use super::fragments::Fragments;
-use super::generations::Generations;
+use super::generations::GenerationalMap;
 use super::packet::{self, Packet};
 use super::sensitive::Detectors;
-use super::stream::Judged;
+use super::stream::Classified;
 use crate::wire::chain::record_chain;
 
-/// A generation ends at any of these. A flow that a whole one passes by is judged and forgotten.
+/// A generation ends at any of these. A flow that a whole one passes by is classified and forgotten.
 const MAX_FLOWS: usize = 100_000;
 const MAX_BYTES: usize = 24 << 20;
 const MICROSECONDS: u64 = 60_000_000;
 
 /// Its protocol, and its two ends in order.
-type Key = (IpNumber, [SocketAddr; 2]);
+type FlowKey = (IpNumber, [SocketAddr; 2]);
 
-pub(super) struct Flows {
-    table: Generations<Key, Flow>,
+pub(super) struct FlowTable {
+    table: GenerationalMap<FlowKey, TrackedFlow>,
     /// Of the present generation.
     weight: usize,
     began: i64,
-    /// A flow may have been judged before its handshake was over.
-    was_crowded: bool,
+    /// A flow may have been classified before its handshake was over.
+    was_overloaded: bool,
     fragments: Fragments,
     detectors: Detectors,
-    sink: Sink,
+    sink: FindingSink,
 }
 
-struct Sink {
+struct FindingSink {
     source: Source,
-    names: Names,
+    names: DnsNames,
     inventory: Inventory,
 }
 
-impl Flows {
-    pub(super) fn new(source: Source, patterns: &[Pattern]) -> Self {
+impl FlowTable {
+    pub(super) fn new(source: Source, patterns: &[SensitivePattern]) -> Self {
         let (table, fragments, names, inventory) = Default::default();
-        let (detectors, sink) = (Detectors::new(patterns), Sink { source, names, inventory });
-        Self { table, weight: 0, began: 0, was_crowded: false, fragments, detectors, sink }
+        let (detectors, sink) =
+            (Detectors::new(patterns), FindingSink { source, names, inventory });
+        Self { table, weight: 0, began: 0, was_overloaded: false, fragments, detectors, sink }
     }
 
     pub(super) fn inventory(&mut self) -> &mut Inventory {
@@ -56,7 +57,7 @@ impl Flows {
     pub(super) fn add(&mut self, time: i64, frame: (u16, &[u8])) -> bool {
         self.age(time);
         let Self { table, weight, fragments, detectors, sink, .. } = self;
-        packet::unwrap(frame, fragments, &mut |packet: Packet<'_>| {
+        packet::decapsulate(frame, fragments, &mut |packet: Packet<'_>| {
             if packet.from.port() == dns::PORT {
                 sink.names.learn(
                     packet
@@ -74,27 +75,27 @@ impl Flows {
             let sender = usize::from(packet.from > packet.to);
             let ends = [packet.from.min(packet.to), packet.from.max(packet.to)];
             let key = (packet.protocol, ends);
-            let (flow, is_new) = table.touch(key, || Flow::new(&ends, time));
+            let (flow, is_new) = table.touch(key, || TrackedFlow::new(&ends, time));
             let before = if is_new { 0 } else { flow.weight() };
             if flow.is_replaced_by(&packet, time) {
                 sink.finish(&key, flow, detectors);
-                *flow = Flow::new(&ends, time);
+                *flow = TrackedFlow::new(&ends, time);
             }
             flow.last_seen = flow.last_seen.max(time);
             let times = [flow.first_seen, flow.last_seen];
-            flow.add(sender, &packet, detectors, &mut |judged, again| {
-                sink.take(&key, times, judged, again)
+            flow.add(sender, &packet, detectors, &mut |classified, again| {
+                sink.take(&key, times, classified, again)
             });
             *weight = (*weight + flow.weight()).saturating_sub(before);
         })
     }
 
     pub(super) fn age(&mut self, time: i64) {
-        let is_full = self.table.young_count() >= MAX_FLOWS || self.weight >= MAX_BYTES;
+        let is_full = self.table.current_len() >= MAX_FLOWS || self.weight >= MAX_BYTES;
         if is_full || time.abs_diff(self.began) >= MICROSECONDS {
-            self.was_crowded |= is_full && time.abs_diff(self.began) < 1_000_000;
+            self.was_overloaded |= is_full && time.abs_diff(self.began) < 1_000_000;
             (self.weight, self.began) = (0, time);
-            self.turn();
+            self.rotate();
         }
     }
 
@@ -102,23 +103,23 @@ impl Flows {
     pub(super) fn report_older_than(&mut self, time: i64) {
         for (key, flow) in self.table.iter_mut().filter(|(_, flow)| flow.first_seen < time) {
             let times = [flow.first_seen, flow.last_seen];
-            flow.report_so_far(&self.detectors, &mut |judged, again| {
-                self.sink.take(key, times, judged, again)
+            flow.report_so_far(&self.detectors, &mut |classified, again| {
+                self.sink.take(key, times, classified, again)
             });
         }
     }
 
     pub(super) fn finish(mut self) -> Inventory {
-        self.turn();
-        self.turn();
-        let Sink { names, mut inventory, source } = self.sink;
+        self.rotate();
+        self.rotate();
+        let FindingSink { names, mut inventory, source } = self.sink;
         if let count @ 1.. = self.fragments.finish() {
             let reason =
                 format!("{count} fragmented datagrams never became whole, so they weren't read");
             inventory.add(NetworkFinding::unread("IP fragments", source, reason));
         }
         inventory.name_by(|address| names.of(address));
-        if self.was_crowded {
+        if self.was_overloaded {
             inventory.warn(
                 "so many connections were open at once that some may have been judged on a part",
             );
@@ -126,22 +127,28 @@ impl Flows {
         inventory
     }
 
-    fn turn(&mut self) {
-        for (key, mut flow) in self.table.turn() {
+    fn rotate(&mut self) {
+        for (key, mut flow) in self.table.rotate() {
             self.sink.finish(&key, &mut flow, &self.detectors);
         }
     }
 }
 
-impl Sink {
-    fn finish(&mut self, key: &Key, flow: &mut Flow, detectors: &Detectors) {
+impl FindingSink {
+    fn finish(&mut self, key: &FlowKey, flow: &mut TrackedFlow, detectors: &Detectors) {
         let times = [flow.first_seen, flow.last_seen];
-        flow.finish(detectors, &mut |judged, again| self.take(key, times, judged, again));
+        flow.finish(detectors, &mut |classified, again| self.take(key, times, classified, again));
     }
 
-    fn take(&mut self, (protocol, ends): &Key, times: [i64; 2], judged: Judged, is_counted: bool) {
-        let (client, server) = (ends[judged.client], ends[1 - judged.client]);
-        if server.port() == dns::PORT && judged.finding.speaks("dns") {
+    fn take(
+        &mut self,
+        (protocol, ends): &FlowKey,
+        times: [i64; 2],
+        classified: Classified,
+        is_counted: bool,
+    ) {
+        let (client, server) = (ends[classified.client], ends[1 - classified.client]);
+        if server.port() == dns::PORT && classified.finding.speaks("dns") {
             return;
         }
         let transport = match *protocol {
@@ -152,17 +159,17 @@ impl Sink {
         let [first_seen, last_seen] = times.map(|time| Timestamp::from_microsecond(time).ok());
         let mut finding = NetworkFinding {
             server: if transport.is_some() { server.to_string() } else { server.ip().to_string() },
-            name: judged.finding.name.or_else(|| self.names.of(server.ip())),
+            name: classified.finding.name.or_else(|| self.names.of(server.ip())),
             transport,
             sources: [self.source].into(),
             connections: (!is_counted).into(),
             client: transport.and(Some(client)),
             clients: [client.ip()].into(),
-            ..judged.finding
+            ..classified.finding
         };
-        // Reading certificates is the dearest step, so it is done once for each finding.
+        // Reading certificates is the slowest step, so it is done once for each finding.
         if !self.inventory.has_chain_for(&finding) {
-            record_chain(&mut finding, &judged.chain);
+            record_chain(&mut finding, &classified.chain);
         }
         self.inventory.add(Finding { first_seen, last_seen, ..finding.into() });
     }
@@ -174,25 +181,26 @@ mod tests {
 
     #[test]
     fn a_generation_ends_at_100_000_connections() {
-        let (mut flows, any) = (Flows::new(Source::Capture, &[]), SocketAddr::from(([0; 4], 0)));
+        let (mut flows, any) =
+            (FlowTable::new(Source::Capture, &[]), SocketAddr::from(([0; 4], 0)));
         for count in 1..=100_000_u32 {
             flows.age(0);
             let ends = [any, (count.to_be_bytes(), 1).into()];
-            flows.table.touch((IpNumber::TCP, ends), || Flow::new(&ends, 0));
+            flows.table.touch((IpNumber::TCP, ends), || TrackedFlow::new(&ends, 0));
         }
-        assert!(!flows.was_crowded);
+        assert!(!flows.was_overloaded);
         flows.age(0);
-        assert!(flows.was_crowded && flows.table.young_count() == 0);
+        assert!(flows.was_overloaded && flows.table.current_len() == 0);
     }
 
     #[test]
     fn a_generation_ends_at_24_mib_and_a_quick_end_is_warned_of() {
-        let (mut flows, mut packet) = (Flows::new(Source::Capture, &[]), Vec::new());
+        let (mut flows, mut packet) = (FlowTable::new(Source::Capture, &[]), Vec::new());
         let builder = etherparse::PacketBuilder::ipv4([10, 0, 0, 1], [10, 0, 0, 2], 64);
         builder.tcp(40_000, 443, 0, 1000).syn().write(&mut packet, &[]).unwrap();
         flows.weight = (24 << 20) - 1;
         flows.add(0, (0x0800, &packet));
-        assert!(!flows.was_crowded);
+        assert!(!flows.was_overloaded);
         flows.age(0);
         assert!(flows.finish().into_scan(|_| {}).warnings[0].contains("so many connections"));
     }
@@ -200,8 +208,8 @@ mod tests {
     #[test]
     fn a_connection_is_remembered_for_up_to_two_minutes_after_its_last_packet() {
         let (mut flows, ends) =
-            (Flows::new(Source::Capture, &[]), [SocketAddr::from(([0; 4], 0)); 2]);
-        flows.table.touch((IpNumber::TCP, ends), || Flow::new(&ends, 0));
+            (FlowTable::new(Source::Capture, &[]), [SocketAddr::from(([0; 4], 0)); 2]);
+        flows.table.touch((IpNumber::TCP, ends), || TrackedFlow::new(&ends, 0));
         let remembered = [59, 60, 119, 120].map(|seconds| {
             flows.age(seconds * 1_000_000);
             flows.table.iter_mut().count()

@@ -2,8 +2,8 @@
 
 use std::net::IpAddr;
 
-use super::assembly::Assembly;
-use super::generations::Generations;
+use super::generations::GenerationalMap;
+use super::reassembly::Reassembly;
 
 const GENERATION: usize = 32;
 
@@ -13,7 +13,7 @@ pub(super) type DatagramId = (IpAddr, IpAddr, u32);
 /// For each datagram, what has come of it and its length.
 #[derive(Default)]
 pub(super) struct Fragments {
-    open: Generations<DatagramId, (Assembly, Option<usize>)>,
+    open: GenerationalMap<DatagramId, (Reassembly, Option<usize>)>,
     /// Datagrams whose first piece came, and that never became whole.
     lost: u64,
 }
@@ -27,27 +27,27 @@ impl Fragments {
         is_last: bool,
         piece: &[u8],
     ) -> Option<Vec<u8>> {
-        if self.open.young_count() >= GENERATION {
-            self.turn();
+        if self.open.current_len() >= GENERATION {
+            self.rotate();
         }
-        let ((assembly, length), _) = self.open.touch(id, || (Assembly::from_zero(), None));
-        assembly.add(offset.into(), piece);
+        let ((reassembly, length), _) = self.open.touch(id, || (Reassembly::from_zero(), None));
+        reassembly.add(offset.into(), piece);
         *length = length.or(is_last.then_some(usize::from(offset) + piece.len()));
-        let whole = assembly.bytes().get(..(*length)?)?.to_vec();
+        let whole = reassembly.bytes().get(..(*length)?)?.to_vec();
         self.open.remove(&id);
         Some(whole)
     }
 
     /// How many datagrams never became whole.
     pub(super) fn finish(mut self) -> u64 {
-        self.turn();
-        self.turn();
+        self.rotate();
+        self.rotate();
         self.lost
     }
 
-    fn turn(&mut self) {
+    fn rotate(&mut self) {
         // A piece that is repeated after its datagram was whole is no loss.
-        let forgotten = self.open.turn();
+        let forgotten = self.open.rotate();
         self.lost += forgotten.filter(|(_, (pieces, _))| !pieces.bytes().is_empty()).count() as u64;
     }
 }

@@ -5,20 +5,20 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use jiff::Timestamp;
-use qshield_findings::{Inventory, NetworkFinding, Pattern, Source};
+use qshield_findings::{Inventory, NetworkFinding, SensitivePattern, Source};
 use qshield_sys::Tap;
 
-use super::flows::Flows;
+use super::flows::FlowTable;
 
 const TICK: Duration = Duration::from_millis(250);
 /// Offloading makes frames far larger than the MTU.
 const FRAME_BYTES: usize = 512 << 10;
 /// A cleartext connection that is still open is reported once it is this old, in microseconds.
-const SETTLED_AFTER: i64 = 3_000_000;
+const REPORT_OPEN_AFTER: i64 = 3_000_000;
 
 pub struct Live {
     tap: Tap,
-    flows: Flows,
+    flows: FlowTable,
     frame: Vec<u8>,
     dropped: u64,
     has_unread_frames: bool,
@@ -26,7 +26,11 @@ pub struct Live {
 
 impl Live {
     /// With no interface it watches them all.
-    pub fn open(interface: Option<&str>, promiscuous: bool, patterns: &[Pattern]) -> Result<Self> {
+    pub fn open(
+        interface: Option<&str>,
+        promiscuous: bool,
+        patterns: &[SensitivePattern],
+    ) -> Result<Self> {
         let tap = Tap::open(interface, promiscuous, TICK).map_err(|error| match error.kind() {
             ErrorKind::PermissionDenied => {
                 anyhow!("watching an interface needs CAP_NET_RAW; run as root, or grant that")
@@ -39,8 +43,8 @@ impl Live {
             }
             _ => anyhow!("can't watch the interface: {error}"),
         })?;
-        let mut flows = Flows::new(Source::Live, patterns);
-        flows.inventory().news = Some(Default::default());
+        let mut flows = FlowTable::new(Source::Live, patterns);
+        flows.inventory().updates = Some(Default::default());
         Ok(Self { tap, flows, frame: vec![0; FRAME_BYTES], dropped: 0, has_unread_frames: false })
     }
 
@@ -52,14 +56,14 @@ impl Live {
         }
         let now = Timestamp::now().as_microsecond();
         self.flows.age(now);
-        self.flows.report_older_than(now - SETTLED_AFTER);
+        self.flows.report_older_than(now - REPORT_OPEN_AFTER);
         self.dropped += u64::from(self.tap.take_dropped()?);
         let inventory = self.flows.inventory();
         inventory.packets_dropped = self.dropped;
         Ok(inventory)
     }
 
-    /// Takes the packets that are still queued, and judges the connections that are still open.
+    /// Takes the packets that are still queued, and classifies the connections that are still open.
     pub fn finish(mut self) -> Result<Inventory> {
         let start = Instant::now();
         while start.elapsed() < Duration::from_secs(1) && self.take_packet()? {}

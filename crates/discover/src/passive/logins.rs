@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use regex::bytes::Regex;
 
 use super::sensitive::built_in;
-use crate::wire::Reader;
+use crate::wire::ByteReader;
 
 /// Before the user's name: abilities, the largest packet, a character set and padding.
 const MYSQL_HEADER_BYTES: usize = 32;
@@ -27,14 +27,14 @@ pub(super) fn in_mysql(client: &[u8], server: &[u8]) -> Option<&'static str> {
 
 /// Each with its sequence number. The last may be cut short.
 fn mysql_packets(stream: &[u8]) -> impl Iterator<Item = (u8, &[u8])> {
-    let mut stream = Reader(stream);
+    let mut stream = ByteReader(stream);
     std::iter::from_fn(move || {
         let &[low, middle, high, number] = stream.take(4)? else { return None };
         Some((number, stream.take_some(u32::from_le_bytes([low, middle, high, 0]) as usize)))
     })
 }
 
-/// Why a protocol that began in the clear can't be judged, if its login encrypts the rest.
+/// Why a protocol that began in the clear can't be classified, if its login encrypts the rest.
 pub(super) fn encryption(protocol: &str, client: &[u8], server: &[u8]) -> Option<&'static str> {
     static WINRM: LazyLock<Option<Regex>> =
         LazyLock::new(|| built_in(r"^(?i:content-type): *multipart/(x-multi-)?encrypted"));
@@ -56,7 +56,7 @@ fn is_sealed_ldap(stream: &[u8]) -> bool {
             r"\x30([\x00-\x7f]|\x81.|\x82..|\x84\x00...)\x02(\x01.|\x02..|\x03...)[\x42\x4a\x60-\x79]",
         )
     });
-    let (mut stream, mut has_bound) = (Reader(stream), false);
+    let (mut stream, mut has_bound) = (ByteReader(stream), false);
     while let Some(message) = ber_sequence(&mut stream) {
         // The operation follows the message's number.
         let operation = message.get(1).and_then(|length| message.get(2 + usize::from(*length)));
@@ -69,7 +69,7 @@ fn is_sealed_ldap(stream: &[u8]) -> bool {
 }
 
 /// Takes nothing unless a whole sequence is there.
-fn ber_sequence<'a>(stream: &mut Reader<'a>) -> Option<&'a [u8]> {
+fn ber_sequence<'a>(stream: &mut ByteReader<'a>) -> Option<&'a [u8]> {
     let mut rest = *stream;
     let length = match *rest.take(2)? {
         [0x30, short @ ..=0x7f] => short.into(),

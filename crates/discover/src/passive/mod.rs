@@ -1,6 +1,5 @@
-//! Judging traffic by watching it, in a file or on an interface.
+//! Classifying traffic by watching it, in a file or on an interface.
 
-mod assembly;
 pub(crate) mod cleartext;
 mod datagram;
 mod dns;
@@ -16,6 +15,7 @@ mod live;
 mod logins;
 mod packet;
 mod quic;
+mod reassembly;
 mod sensitive;
 mod stream;
 #[cfg(test)]

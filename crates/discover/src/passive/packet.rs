@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use etherparse::{IpNumber, Ipv6ExtensionSlice, LaxIpSlice, TcpSlice};
 
 use super::fragments::Fragments;
-use crate::wire::Reader;
+use crate::wire::ByteReader;
 
 const IPV4: u16 = 0x0800;
 const IPV6: u16 = 0x86dd;
@@ -23,12 +23,12 @@ pub(super) struct Packet<'a> {
     pub(super) to: SocketAddr,
     /// Without TCP or UDP, both ports are 0.
     pub(super) protocol: IpNumber,
-    pub(super) tcp: Option<Tcp>,
+    pub(super) tcp: Option<TcpHeader>,
     pub(super) payload: &'a [u8],
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Tcp {
+pub(super) struct TcpHeader {
     pub(super) sequence: u32,
     pub(super) syn: bool,
     pub(super) ack: bool,
@@ -47,8 +47,8 @@ pub(super) fn link_layer(number: i32) -> Option<LinkLayer> {
         0 | 108 => |frame| Some((IPV4, frame.get(4..)?)),
         12 | 14 | 101 | 228 | 229 => |frame| Some((IPV4, frame)),
         9 | 50 => |frame| ppp(frame.strip_prefix(&[0xff, 3]).unwrap_or(frame)),
-        113 => |frame| Some((Reader(frame.get(14..)?).u16()?, frame.get(16..)?)),
-        276 => |frame| Some((Reader(frame).u16()?, frame.get(20..)?)),
+        113 => |frame| Some((ByteReader(frame.get(14..)?).u16()?, frame.get(16..)?)),
+        276 => |frame| Some((ByteReader(frame).u16()?, frame.get(20..)?)),
         239 => nflog,
         _ => return None,
     })
@@ -78,31 +78,31 @@ fn nflog(frame: &[u8]) -> Option<(u16, &[u8])> {
 
 /// Either IP type stands for both, since a packet says which it is. Says whether the frame was
 /// understood, as one that only runs the network is too.
-pub(super) fn unwrap(
+pub(super) fn decapsulate(
     (ether_type, frame): (u16, &[u8]),
     fragments: &mut Fragments,
     deliver: &mut dyn FnMut(Packet<'_>),
 ) -> bool {
-    Unwrapping { fragments, deliver, tunnels: 0 }.network(ether_type, frame).is_some()
+    Decapsulator { fragments, deliver, tunnels: 0 }.network(ether_type, frame).is_some()
 }
 
-struct Unwrapping<'a> {
+struct Decapsulator<'a> {
     fragments: &'a mut Fragments,
     deliver: &'a mut dyn FnMut(Packet<'_>),
     tunnels: u8,
 }
 
-impl Unwrapping<'_> {
+impl Decapsulator<'_> {
     fn network(&mut self, mut ether_type: u16, mut rest: &[u8]) -> Option<()> {
         loop {
             (ether_type, rest) = match ether_type {
                 IPV4 | IPV6 => return self.ip(rest),
-                ETHERNET => (Reader(rest.get(12..)?).u16()?, rest.get(14..)?),
+                ETHERNET => (ByteReader(rest.get(12..)?).u16()?, rest.get(14..)?),
                 // VLAN tags, PPPoE, and MPLS labels down to the last.
-                0x8100 | 0x88a8 | 0x9100 => (Reader(rest.get(2..)?).u16()?, rest.get(4..)?),
+                0x8100 | 0x88a8 | 0x9100 => (ByteReader(rest.get(2..)?).u16()?, rest.get(4..)?),
                 0x8864 => ppp(rest.get(6..)?)?,
                 0x8847 => (if rest.get(2)? & 1 == 1 { IPV4 } else { ether_type }, rest.get(4..)?),
-                ..=1500 if rest.starts_with(SNAP) => (Reader(&rest[6..]).u16()?, &rest[8..]),
+                ..=1500 if rest.starts_with(SNAP) => (ByteReader(&rest[6..]).u16()?, &rest[8..]),
                 // Spanning tree and the like, ARP, RARP, wake-on-LAN, LACP, PPPoE's discovery, LLDP, PTP,
                 // link checks and loop tests.
                 ..=1500
@@ -157,7 +157,7 @@ impl Unwrapping<'_> {
         if matches!(number.0, 1 | 2 | 58 | 59 | 88 | 89 | 103 | 112) {
             return Some(());
         }
-        let mut header = Reader(bytes);
+        let mut header = ByteReader(bytes);
         let (first, second) = (header.u16()?, header.u16()?);
         let (tcp, payload) = match number {
             IpNumber::TCP => {
@@ -165,7 +165,7 @@ impl Unwrapping<'_> {
                 let (syn, ack, fin, rst) =
                     (segment.syn(), segment.ack(), segment.fin(), segment.rst());
                 (
-                    Some(Tcp { sequence: segment.sequence_number(), syn, ack, fin, rst }),
+                    Some(TcpHeader { sequence: segment.sequence_number(), syn, ack, fin, rst }),
                     segment.payload(),
                 )
             }
@@ -174,7 +174,8 @@ impl Unwrapping<'_> {
             }
             IpNumber::UDP if second == GENEVE_PORT => {
                 let options = 4 * usize::from(bytes.get(8)? & 0x3f);
-                return self.tunnel(Reader(bytes.get(10..)?).u16()?, bytes.get(16 + options..)?);
+                return self
+                    .tunnel(ByteReader(bytes.get(10..)?).u16()?, bytes.get(16 + options..)?);
             }
             IpNumber::UDP => (None, bytes.get(8..)?),
             IpNumber::IPV4 | IpNumber::IPV6 => return self.tunnel(IPV4, bytes),

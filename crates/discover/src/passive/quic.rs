@@ -4,26 +4,26 @@ use aws_lc_rs::aead::quic::{AES_128, HeaderProtectionKey};
 use aws_lc_rs::aead::{AES_128_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use aws_lc_rs::hkdf::{HKDF_SHA256, KeyType, Prk, Salt};
 
-use super::assembly::Assembly;
-use crate::wire::Reader;
-use crate::wire::tls::Said;
+use super::reassembly::Reassembly;
+use crate::wire::ByteReader;
+use crate::wire::tls::HandshakeSummary;
 
 /// Initial packets that may fail to open before a flow is given up.
 const MAX_FAILURES: u8 = 16;
 const LABELS: [&str; 2] = ["client in", "server in"];
 
-struct Version {
+struct QuicVersion {
     salt: &'static [u8; 20],
     prefix: &'static str,
     initial_type: u8,
 }
 
-const V1: Version = Version {
+const V1: QuicVersion = QuicVersion {
     salt: b"\x38\x76\x2c\xf7\xf5\x59\x34\xb3\x4d\x17\x9a\xe6\xa4\xc8\x0c\xad\xcc\xbb\x7f\x0a",
     prefix: "quic",
     initial_type: 0,
 };
-const V2: Version = Version {
+const V2: QuicVersion = QuicVersion {
     salt: b"\x0d\xed\xe3\xde\xf7\x00\xa6\xdb\x81\x93\x81\xbe\x6e\x26\x9d\xcb\xf9\xbd\x2e\xd9",
     prefix: "quicv2",
     initial_type: 1,
@@ -34,7 +34,7 @@ pub(super) struct Quic {
     /// The connection ID that the keys come from: the first that the client sent to, or a Retry's.
     origin: Vec<u8>,
     /// The client's and the server's.
-    streams: Option<[Assembly; 2]>,
+    streams: Option<[Reassembly; 2]>,
     /// Which end sent what opened with the client's keys.
     pub(super) client: Option<usize>,
     /// Packets that came before the client's first, and wait for its keys.
@@ -42,7 +42,7 @@ pub(super) struct Quic {
     failures: u8,
 }
 
-fn version_of(datagram: &[u8]) -> Option<&'static Version> {
+fn version_of(datagram: &[u8]) -> Option<&'static QuicVersion> {
     match datagram {
         [0x80..=0xff, 0, 0, 0, 1, 0..=20, ..] => Some(&V1),
         [0x80..=0xff, 0x6b, 0x33, 0x43, 0xcf, 0..=20, ..] => Some(&V2),
@@ -57,7 +57,7 @@ pub(super) fn is_quic(datagram: &[u8]) -> bool {
 
 impl Quic {
     pub(super) fn add(&mut self, sender: usize, datagram: &[u8]) {
-        let mut rest = Reader(datagram);
+        let mut rest = ByteReader(datagram);
         while self.failures < MAX_FAILURES && self.add_packet(sender, &mut rest).is_some() {}
         if self.client.is_some() {
             std::mem::take(&mut self.early)
@@ -67,21 +67,21 @@ impl Quic {
     }
 
     /// The client's and the server's.
-    pub(super) fn said(&self) -> [Said; 2] {
+    pub(super) fn summary(&self) -> [HandshakeSummary; 2] {
         [0, 1].map(|end| {
-            let mut said = Said::default();
-            self.streams.iter().for_each(|streams| _ = said.read_messages(streams[end].bytes()));
-            said
+            let mut summary = HandshakeSummary::default();
+            self.streams.iter().for_each(|streams| _ = summary.read_messages(streams[end].bytes()));
+            summary
         })
     }
 
     pub(super) fn weight(&self) -> usize {
         let early = self.early.iter().map(|(_, packet)| packet.len());
-        self.streams.iter().flatten().map(Assembly::weight).chain(early).sum()
+        self.streams.iter().flatten().map(Reassembly::weight).chain(early).sum()
     }
 
     /// Initial packets come first in a datagram, so this stops at any other.
-    fn add_packet(&mut self, sender: usize, rest: &mut Reader<'_>) -> Option<()> {
+    fn add_packet(&mut self, sender: usize, rest: &mut ByteReader<'_>) -> Option<()> {
         let start = rest.0;
         let version =
             version_of(start).filter(|version| start[0] >> 4 & 3 == version.initial_type)?;
@@ -107,13 +107,13 @@ impl Quic {
             return None;
         };
         (self.origin, self.client) = (origin, self.client.or(Some(sender)));
-        let streams = self.streams.get_or_insert_with(|| [(); 2].map(|()| Assembly::from_zero()));
-        add_frames(Reader(&frames), &mut streams[end]);
+        let streams = self.streams.get_or_insert_with(|| [(); 2].map(|()| Reassembly::from_zero()));
+        add_frames(ByteReader(&frames), &mut streams[end]);
         Some(())
     }
 }
 
-pub(super) fn add_frames(mut frames: Reader<'_>, stream: &mut Assembly) -> Option<()> {
+pub(super) fn add_frames(mut frames: ByteReader<'_>, stream: &mut Reassembly) -> Option<()> {
     loop {
         match frames.varint()? {
             // PADDING and PING.
@@ -136,15 +136,16 @@ pub(super) fn add_frames(mut frames: Reader<'_>, stream: &mut Assembly) -> Optio
 fn open(
     packet: &[u8],
     number_at: usize,
-    version: &Version,
+    version: &QuicVersion,
     origin: &[u8],
     label: &str,
 ) -> Option<Vec<u8>> {
     let initial = Salt::new(HKDF_SHA256, version.salt).extract(origin);
     let secret = Prk::new_less_safe(HKDF_SHA256, &expand::<32>(&initial, label)?);
     let name = |part: &str| format!("{} {part}", version.prefix);
-    let hiding = HeaderProtectionKey::new(&AES_128, &expand::<16>(&secret, &name("hp"))?).ok()?;
-    let mask = hiding.new_mask(packet.get(number_at + 4..number_at + 20)?).ok()?;
+    let header_key =
+        HeaderProtectionKey::new(&AES_128, &expand::<16>(&secret, &name("hp"))?).ok()?;
+    let mask = header_key.new_mask(packet.get(number_at + 4..number_at + 20)?).ok()?;
 
     let first = packet[0] ^ (mask[0] & 0x0f);
     let (header, sealed) = packet.split_at(number_at + usize::from(first & 3) + 1);

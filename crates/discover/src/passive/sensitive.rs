@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
-use qshield_findings::Pattern;
+use qshield_findings::SensitivePattern;
 use regex::bytes::Regex;
 
 /// Whether a match is the real thing.
@@ -52,7 +52,7 @@ pub(super) fn built_in(pattern: &str) -> Option<Regex> {
 }
 
 impl Detectors {
-    pub(super) fn new(own: &[Pattern]) -> Self {
+    pub(super) fn new(own: &[SensitivePattern]) -> Self {
         static BUILT_IN: LazyLock<Vec<(String, Regex, Check)>> = LazyLock::new(|| {
             let all =
                 CREDENTIALS.map(|(kind, pattern)| (kind, pattern, ANY)).into_iter().chain(PERSONAL);

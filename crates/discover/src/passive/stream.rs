@@ -1,26 +1,26 @@
-//! Judging a TCP connection by the start of its two streams, on whatever port.
+//! Classifying a TCP connection by the start of its two streams, on whatever port.
 
 use qshield_findings::{NetworkFinding, Status};
 
 use super::sensitive::Detectors;
 use super::{cleartext, dns};
-use crate::wire::Reader;
-use crate::wire::ssh::{Opening, ssh_finding};
-use crate::wire::tls::{ALERT, HANDSHAKE, Said, record_header};
-use crate::wire::tls_verdict::tls_finding;
+use crate::wire::ByteReader;
+use crate::wire::ssh::{SshHandshake, ssh_finding};
+use crate::wire::tls::{ALERT, HANDSHAKE, HandshakeSummary, record_header};
+use crate::wire::tls_finding::tls_finding;
 
 /// TLS may begin this far into a stream. Until then, cleartext might yet be a preamble.
 pub(super) const MAX_PREAMBLE_BYTES: usize = 8 << 10;
 
 #[derive(Clone)]
-pub(super) struct Judged {
+pub(super) struct Classified {
     pub(super) finding: NetworkFinding,
     /// Which of the two ends it is.
     pub(super) client: usize,
     pub(super) chain: Vec<Vec<u8>>,
 }
 
-pub(super) struct Streams<'a> {
+pub(super) struct TcpStreams<'a> {
     pub(super) bytes: [&'a [u8]; 2],
     /// The end that is likelier the client.
     pub(super) guess: usize,
@@ -28,31 +28,35 @@ pub(super) struct Streams<'a> {
     pub(super) saw_opening: bool,
 }
 
-/// How much more is likely to come.
+/// How much of a stream has arrived.
 #[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
-pub(super) enum Ripeness {
+pub(super) enum Completeness {
     Growing,
     /// If TLS were to begin, it would have.
     PastPreamble,
     Final,
 }
 
-impl Streams<'_> {
-    pub(super) fn judge(&self, ripeness: Ripeness, detectors: &Detectors) -> Option<Judged> {
-        let is_final = ripeness == Ripeness::Final;
-        let judged = |finding, client| Some(Judged { finding, client, chain: Vec::new() });
+impl TcpStreams<'_> {
+    pub(super) fn classify(
+        &self,
+        completeness: Completeness,
+        detectors: &Detectors,
+    ) -> Option<Classified> {
+        let is_final = completeness == Completeness::Final;
+        let classified = |finding, client| Some(Classified { finding, client, chain: Vec::new() });
         if self.bytes.iter().any(|stream| stream.starts_with(b"SSH-")) {
-            let [client, server] = self.ordered(self.guess).map(Opening::in_stream);
+            let [client, server] = self.ordered(self.guess).map(SshHandshake::in_stream);
             let has_lists = [&client, &server]
                 .iter()
                 .all(|end| end.as_ref().is_some_and(|end| end.lists.is_some()));
-            return judged(ssh_finding(client.as_ref(), server.as_ref()), self.guess)
+            return classified(ssh_finding(client.as_ref(), server.as_ref()), self.guess)
                 .filter(|_| has_lists || is_final);
         }
-        if let Some((judged, is_settled)) = self.as_tls(detectors) {
-            return (is_settled || is_final).then_some(judged);
+        if let Some((classified, is_complete)) = self.as_tls(detectors) {
+            return (is_complete || is_final).then_some(classified);
         }
-        if ripeness == Ripeness::Growing {
+        if completeness == Completeness::Growing {
             return None;
         }
         let either_way =
@@ -61,22 +65,23 @@ impl Streams<'_> {
             .filter_map(|client| Some((client, cleartext::recognise(self.ordered(client))?)));
         match known.min_by_key(|(_, found)| found.is_by_server) {
             Some((client, found)) => {
-                judged(cleartext::describe(found.name, self.ordered(client), detectors), client)
+                classified(cleartext::describe(found.name, self.ordered(client), detectors), client)
             }
             None if self.bytes.iter().all(|stream| stream.is_empty() || is_dns(stream)) => {
-                judged(NetworkFinding::cleartext(Some("dns")), self.guess)
+                classified(NetworkFinding::cleartext(Some("dns")), self.guess)
             }
             None if self.bytes.iter().any(|stream| has_records(stream)) => {
-                judged(midstream(Some("tls")), self.guess).filter(|_| is_final || !self.saw_opening)
+                classified(midstream(Some("tls")), self.guess)
+                    .filter(|_| is_final || !self.saw_opening)
             }
             None if self.bytes.iter().all(|stream| cleartext::is_text(stream)) => {
-                judged(NetworkFinding::cleartext(None), self.guess)
+                classified(NetworkFinding::cleartext(None), self.guess)
             }
-            None if self.saw_opening => judged(
+            None if self.saw_opening => classified(
                 NetworkFinding::unknown("its protocol isn't one that qshield knows"),
                 self.guess,
             ),
-            None => judged(midstream(None), self.guess),
+            None => classified(midstream(None), self.guess),
         }
     }
 
@@ -86,16 +91,16 @@ impl Streams<'_> {
     }
 
     /// Also says whether more bytes could change nothing.
-    fn as_tls(&self, detectors: &Detectors) -> Option<(Judged, bool)> {
+    fn as_tls(&self, detectors: &Detectors) -> Option<(Classified, bool)> {
         let mut ends = self.bytes.map(find_tls);
-        let client = [0, 1]
-            .into_iter()
-            .find(|end| ends[*end].1.offer.is_some() || ends[1 - end].1.choice.is_some())?;
+        let client = [0, 1].into_iter().find(|end| {
+            ends[*end].1.client_hello.is_some() || ends[1 - end].1.server_hello.is_some()
+        })?;
         ends.swap(0, client);
         let [(asked, ours), (answered, theirs)] = ends;
         let mut finding = tls_finding("tls", &ours, &theirs);
-        let is_direct = (ours.offer.is_some() && asked.is_empty())
-            || (theirs.choice.is_some() && answered.is_empty() && asked.is_empty());
+        let is_direct = (ours.client_hello.is_some() && asked.is_empty())
+            || (theirs.server_hello.is_some() && answered.is_empty() && asked.is_empty());
         if !is_direct {
             finding.starttls =
                 cleartext::recognise([asked, answered]).map(|found| found.name.to_owned());
@@ -107,16 +112,16 @@ impl Streams<'_> {
             }
             detectors.find_credentials(asked, &mut finding.sensitive);
         }
-        let is_settled = ours.offer.is_some()
-            && !ours.is_offer_cut
-            && theirs.choice.is_some()
-            && theirs.is_settled();
-        Some((Judged { finding, client, chain: theirs.chain }, is_settled))
+        let is_complete = ours.client_hello.is_some()
+            && !ours.is_hello_truncated
+            && theirs.server_hello.is_some()
+            && theirs.is_complete();
+        Some((Classified { finding, client, chain: theirs.chain }, is_complete))
     }
 }
 
-/// What comes before TLS in a stream, and what is said in it.
-fn find_tls(stream: &[u8]) -> (&[u8], Said) {
+/// What comes before TLS in a stream, and the handshake in it.
+fn find_tls(stream: &[u8]) -> (&[u8], HandshakeSummary) {
     let window = &stream[..stream.len().min(MAX_PREAMBLE_BYTES)];
     let later = (1..=window.len()).filter(|at| {
         matches!(stream[*at..], [HANDSHAKE, 3, _, _, _, 1 | 2, 0, ..] | [ALERT, 3, _, 0, 2, 2, _])
@@ -125,18 +130,19 @@ fn find_tls(stream: &[u8]) -> (&[u8], Said) {
         .into_iter()
         .chain(later)
         .take(4)
-        .map(|at| (&stream[..at], Said::in_stream(&stream[at..])));
-    let found = tries
-        .find(|(_, said)| said.offer.is_some() || said.choice.is_some() || said.alert.is_some());
+        .map(|at| (&stream[..at], HandshakeSummary::in_stream(&stream[at..])));
+    let found = tries.find(|(_, summary)| {
+        summary.client_hello.is_some() || summary.server_hello.is_some() || summary.alert.is_some()
+    });
     found.unwrap_or_else(|| {
-        let is_garbled = stream.len() >= 5 && record_header(stream).is_none();
-        (window, Said { is_garbled, ..Said::default() })
+        let is_malformed = stream.len() >= 5 && record_header(stream).is_none();
+        (window, HandshakeSummary { is_malformed, ..HandshakeSummary::default() })
     })
 }
 
 /// Over TCP, each message comes after its length, and has one question.
 fn is_dns(stream: &[u8]) -> bool {
-    let first = Reader(stream).sized(2);
+    let first = ByteReader(stream).sized(2);
     first.is_some_and(|message| dns::is_message(message.0) && message.0[4..6] == [0, 1])
 }
 

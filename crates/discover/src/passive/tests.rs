@@ -5,8 +5,8 @@ use proptest::test_runner::RngSeed;
 use qshield_findings::{Finding, NetworkFinding, Scan, Status};
 
 use super::Captures;
-use super::assembly::Assembly;
-use super::dns::Names;
+use super::dns::DnsNames;
+use super::reassembly::Reassembly;
 
 /// Whether the client sent it, and its bytes.
 type Turn<'a> = (bool, &'a [u8]);
@@ -318,12 +318,12 @@ fn a_capture_that_is_empty_cut_off_or_only_headers_is_unknown() {
 
 #[test]
 fn a_safe_connection_vouches_only_for_its_own_client() {
-    let judged = packets(&[(true, &client_hello()), (false, &hybrid_hello())], 1400, true);
+    let classified = packets(&[(true, &client_hello()), (false, &hybrid_hello())], 1400, true);
     for (host, expected) in [(1, "tls quantum-safe"), (9, "tls unknown, tls quantum-safe")] {
         let mut late =
             packets(&[(true, &[&[23, 3, 3][..], &sized(2, &[0xee; 90])].concat())], 1400, false);
         (late[0][15], late[0][21]) = (host, 0);
-        assert_eq!(summary(&pcap(101, &[&judged[..], &late].concat())), expected);
+        assert_eq!(summary(&pcap(101, &[&classified[..], &late].concat())), expected);
     }
 }
 
@@ -392,13 +392,13 @@ fn a_preamble_has_8_kib() {
 
 #[test]
 fn a_stream_is_kept_up_to_128_kib() {
-    let mut assembly = Assembly::default();
-    assembly.anchor(0);
-    assembly.add(0, &[0; (128 << 10) - 1]);
-    assert!(!assembly.is_full());
-    assembly.add((128 << 10) - 1, &[0]);
-    assembly.add(128 << 10, &[0]);
-    assert!(assembly.is_full() && assembly.bytes().len() == 128 << 10);
+    let mut reassembly = Reassembly::default();
+    reassembly.anchor(0);
+    reassembly.add(0, &[0; (128 << 10) - 1]);
+    assert!(!reassembly.is_full());
+    reassembly.add((128 << 10) - 1, &[0]);
+    reassembly.add(128 << 10, &[0]);
+    assert!(reassembly.is_full() && reassembly.bytes().len() == 128 << 10);
 }
 
 #[test]
@@ -416,8 +416,8 @@ fn cleartext_is_searched_for_its_first_mib() {
 
 #[test]
 fn the_oldest_names_are_forgotten_past_50_000() {
-    let mut names = Names::default();
-    let learn = |names: &mut Names, addresses: std::ops::Range<u32>| {
+    let mut names = DnsNames::default();
+    let learn = |names: &mut DnsNames, addresses: std::ops::Range<u32>| {
         let mut answer = vec![
             0,
             1,
@@ -445,7 +445,7 @@ fn the_oldest_names_are_forgotten_past_50_000() {
         }
         names.learn(&answer);
     };
-    let knows = |names: &Names, address: u32| names.of(address.to_be_bytes().into()).is_some();
+    let knows = |names: &DnsNames, address: u32| names.of(address.to_be_bytes().into()).is_some();
     (0..250).for_each(|batch| learn(&mut names, batch * 200..(batch + 1) * 200));
     assert!(knows(&names, 0));
     learn(&mut names, 50_000..50_001);
@@ -463,15 +463,15 @@ proptest! {
         extra in prop::collection::vec(0..30usize, 40),
     ) {
         let stream: Vec<u8> = (0..=199).collect();
-        let mut assembly = Assembly::default();
+        let mut reassembly = Reassembly::default();
         if is_anchored {
-            assembly.anchor(start);
+            reassembly.anchor(start);
         }
         for (index, extra) in pieces.into_iter().zip(extra) {
             let (from, to) = (index * 5, (index * 5 + 5 + extra).min(200));
-            assembly.add(start.wrapping_add(from as u32), &stream[from..to]);
+            reassembly.add(start.wrapping_add(from as u32), &stream[from..to]);
         }
-        prop_assert_eq!(assembly.bytes(), stream);
+        prop_assert_eq!(reassembly.bytes(), stream);
     }
 
     #[test]

@@ -11,7 +11,7 @@ use super::packet::Packet;
 const STUN_COOKIE: [u8; 4] = [0x21, 0x12, 0xa4, 0x42];
 
 /// Whether it only names, finds or times hosts. A port alone isn't believed, since VPNs hide on these.
-pub(super) fn is_housekeeping(packet: &Packet<'_>) -> bool {
+pub(super) fn is_infrastructure(packet: &Packet<'_>) -> bool {
     let (bytes, ports) = (packet.payload, [packet.from.port(), packet.to.port()]);
     let is_on = |usual: &[u16]| ports.iter().any(|port| usual.contains(port));
     let is_for_all = match packet.to.ip() {
@@ -76,7 +76,7 @@ pub(super) fn finding(protocol: Option<&str>) -> NetworkFinding {
         Some(name) => format!("it looks like {name}, which qshield doesn't read"),
         None => "its protocol isn't one that qshield knows".to_owned(),
     };
-    // It may be the rest of a QUIC or DTLS connection whose handshake was judged.
+    // It may be the rest of a QUIC or DTLS connection whose handshake was classified.
     let is_midstream = matches!(protocol, None | Some("wireguard"));
     NetworkFinding {
         protocol: protocol.map(str::to_owned),

@@ -6,6 +6,6 @@ pub(crate) mod names;
 mod reader;
 pub(crate) mod ssh;
 pub(crate) mod tls;
-pub(crate) mod tls_verdict;
+pub(crate) mod tls_finding;
 
-pub(crate) use reader::Reader;
+pub(crate) use reader::ByteReader;

@@ -3,7 +3,7 @@
 use qshield_findings::algorithms::{self, signature_status};
 use qshield_findings::{NetworkFinding, Status, text};
 
-use super::Reader;
+use super::ByteReader;
 
 const KEXINIT: u8 = 20;
 const MAX_NAMES: usize = 128;
@@ -11,21 +11,21 @@ const MAX_NAMES: usize = 128;
 const MAX_PREFACE_BYTES: usize = 4096;
 
 #[derive(Default)]
-pub(crate) struct Opening {
+pub(crate) struct SshHandshake {
     pub(crate) banner: String,
     /// Absent until its KEXINIT is whole.
-    pub(crate) lists: Option<Lists>,
+    pub(crate) lists: Option<KexInit>,
 }
 
 /// Each in order of preference.
 #[derive(Default)]
-pub(crate) struct Lists {
+pub(crate) struct KexInit {
     pub(crate) exchanges: Vec<String>,
     pub(crate) host_keys: Vec<String>,
     pub(crate) ciphers: Vec<String>,
 }
 
-impl Opening {
+impl SshHandshake {
     pub(crate) fn in_stream(stream: &[u8]) -> Option<Self> {
         let mut used = 0;
         let mut lines = stream.split_inclusive(|byte| *byte == b'\n');
@@ -37,7 +37,7 @@ impl Opening {
                 break line.trim_ascii_end();
             }
         };
-        Some(Self { banner: text(banner), lists: lists(Reader(&stream[used..])) })
+        Some(Self { banner: text(banner), lists: lists(ByteReader(&stream[used..])) })
     }
 
     /// 1.99 means that it speaks both.
@@ -46,7 +46,7 @@ impl Opening {
     }
 }
 
-fn lists(mut stream: Reader<'_>) -> Option<Lists> {
+fn lists(mut stream: ByteReader<'_>) -> Option<KexInit> {
     let mut packet = std::iter::from_fn(|| stream.sized(4))
         .take(8)
         .find(|one| one.0.get(1) == Some(&KEXINIT))?;
@@ -58,10 +58,13 @@ fn lists(mut stream: Reader<'_>) -> Option<Lists> {
             |name: &String| !(name.starts_with("ext-info-") || name.starts_with("kex-strict-"));
         Some(names.filter(is_real).take(MAX_NAMES).collect())
     };
-    Some(Lists { exchanges: list()?, host_keys: list()?, ciphers: list()? })
+    Some(KexInit { exchanges: list()?, host_keys: list()?, ciphers: list()? })
 }
 
-pub(crate) fn ssh_finding(client: Option<&Opening>, server: Option<&Opening>) -> NetworkFinding {
+pub(crate) fn ssh_finding(
+    client: Option<&SshHandshake>,
+    server: Option<&SshHandshake>,
+) -> NetworkFinding {
     let is_version_1 = client.iter().chain(&server).any(|one| one.is_version_1());
     let mut finding = NetworkFinding {
         protocol: Some("ssh".to_owned()),
@@ -74,7 +77,7 @@ pub(crate) fn ssh_finding(client: Option<&Opening>, server: Option<&Opening>) ->
         finding.key_exchange = Some(algorithms::RSA_TRANSPORT.to_owned());
         finding.signature = Some("RSA".to_owned());
     } else if let Some((ours, theirs)) = ours.zip(theirs) {
-        let first = |list: fn(&Lists) -> &Vec<String>| {
+        let first = |list: fn(&KexInit) -> &Vec<String>| {
             list(ours).iter().find(|name| list(theirs).contains(name)).cloned()
         };
         finding.key_exchange = first(|lists| &lists.exchanges);
@@ -86,6 +89,6 @@ pub(crate) fn ssh_finding(client: Option<&Opening>, server: Option<&Opening>) ->
         finding.reason = Some("both ends' lists of algorithms weren't seen".to_owned());
     }
     finding.authentication = finding.signature.as_deref().map_or(Status::Unknown, signature_status);
-    finding.judge_exchange(false);
+    finding.classify_exchange(false);
     finding
 }

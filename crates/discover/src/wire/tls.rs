@@ -2,7 +2,7 @@
 
 use qshield_findings::text;
 
-use super::Reader;
+use super::ByteReader;
 use crate::wire::names::{self, SSL2, TLS12};
 
 pub(crate) const CHANGE_CIPHER: u8 = 20;
@@ -17,15 +17,15 @@ const MAX_CHAIN: usize = 16;
 const RETRY_RANDOM: &[u8] = b"\xcf\x21\xad\x74\xe5\x9a\x61\x11\xbe\x1d\x8c\x02\x1e\x65\xb8\x91\
                               \xc2\xa2\x11\x16\x7a\xbb\x8c\x5e\x07\x9e\x09\xe2\xc8\xa8\x33\x9c";
 
-/// What one end said.
+/// What one end sent in the clear.
 #[derive(Default)]
-pub(crate) struct Said {
+pub(crate) struct HandshakeSummary {
     /// The first, if it is a client.
-    pub(crate) offer: Option<Offer>,
+    pub(crate) client_hello: Option<ClientHello>,
     /// Only the start of that has come.
-    pub(crate) is_offer_cut: bool,
+    pub(crate) is_hello_truncated: bool,
     /// The last, if it is a server.
-    pub(crate) choice: Option<Choice>,
+    pub(crate) server_hello: Option<ServerHello>,
     pub(crate) was_retry: bool,
     pub(crate) chain: Vec<Vec<u8>>,
     /// From a ServerKeyExchange.
@@ -36,18 +36,18 @@ pub(crate) struct Said {
     /// It has gone on to encrypted records.
     pub(crate) has_keys: bool,
     /// Something that is no record followed.
-    pub(crate) is_garbled: bool,
+    pub(crate) is_malformed: bool,
 }
 
 #[derive(Default)]
-pub(crate) struct Offer {
+pub(crate) struct ClientHello {
     pub(crate) sni: Option<String>,
     pub(crate) groups: Vec<u16>,
     pub(crate) shares: Vec<u16>,
 }
 
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Choice {
+pub(crate) struct ServerHello {
     pub(crate) version: u16,
     /// Absent in SSLv2, where the client picks.
     pub(crate) cipher: Option<u16>,
@@ -63,36 +63,36 @@ pub(crate) fn record_header(bytes: &[u8]) -> Option<(u8, usize)> {
         .filter(|one| one.1 <= MAX_RECORD_BYTES)
 }
 
-impl Said {
+impl HandshakeSummary {
     /// Reads one direction of a TCP connection from its first record.
     pub(crate) fn in_stream(stream: &[u8]) -> Self {
-        let (mut said, mut stream) = (Self::default(), Reader(stream));
-        said.read_ssl2(&mut stream);
+        let (mut summary, mut stream) = (Self::default(), ByteReader(stream));
+        summary.read_ssl2(&mut stream);
         let (mut messages, mut used) = (Vec::new(), 0);
-        while stream.0.len() >= 5 && !said.has_keys {
+        while stream.0.len() >= 5 && !summary.has_keys {
             let Some((kind, length)) = record_header(stream.take_some(5)) else {
-                said.is_garbled = true;
+                summary.is_malformed = true;
                 break;
             };
             let body = stream.take_some(length);
             if kind == HANDSHAKE {
                 messages.extend_from_slice(body);
-                used += said.read_messages(&messages[used..]);
+                used += summary.read_messages(&messages[used..]);
             } else {
-                said.read_other(kind, body);
+                summary.read_other(kind, body);
             }
         }
         // A hello that was cut short still says something.
-        if let ([1, _, _, _, start @ ..], None) = (&messages[used..], &said.offer) {
-            said.is_offer_cut = true;
-            said.read_message(1, start, false);
+        if let ([1, _, _, _, start @ ..], None) = (&messages[used..], &summary.client_hello) {
+            summary.is_hello_truncated = true;
+            summary.read_message(1, start, false);
         }
-        said
+        summary
     }
 
     /// Gives how many bytes the whole messages took.
     pub(crate) fn read_messages(&mut self, bytes: &[u8]) -> usize {
-        let (mut rest, mut used) = (Reader(bytes), 0);
+        let (mut rest, mut used) = (ByteReader(bytes), 0);
         while let Some((kind, body)) = rest.u8().zip(rest.sized(3)) {
             self.read_message(kind, body.0, false);
             used = bytes.len() - rest.0.len();
@@ -101,7 +101,8 @@ impl Said {
     }
 
     pub(crate) fn read_other(&mut self, kind: u8, body: &[u8]) {
-        let is_legacy = self.choice.is_some_and(|choice| names::is_legacy(choice.version));
+        let is_legacy =
+            self.server_hello.is_some_and(|server_hello| names::is_legacy(server_hello.version));
         match (kind, body) {
             (ALERT, [2, code]) => self.alert = self.alert.or(Some(*code)),
             // TLS 1.3 sends one for show, also before a second hello.
@@ -112,31 +113,35 @@ impl Said {
     }
 
     pub(crate) fn read_message(&mut self, kind: u8, body: &[u8], is_datagram: bool) {
-        let body = Reader(body);
+        let body = ByteReader(body);
         match kind {
-            1 if self.offer.is_none() && self.choice.is_none() => {
-                self.offer = offer(body, is_datagram)
+            1 if self.client_hello.is_none() && self.server_hello.is_none() => {
+                self.client_hello = client_hello(body, is_datagram)
             }
-            2 if self.offer.is_none() && self.choice.is_none_or(|earlier| earlier.is_retry) => {
-                self.choice = choice(body).or(self.choice);
-                self.was_retry |= self.choice.is_some_and(|choice| choice.is_retry);
+            2 if self.client_hello.is_none()
+                && self.server_hello.is_none_or(|earlier| earlier.is_retry) =>
+            {
+                self.server_hello = server_hello(body).or(self.server_hello);
+                self.was_retry |=
+                    self.server_hello.is_some_and(|server_hello| server_hello.is_retry);
             }
-            11 if self.choice.is_some() => self.chain = chain(body).unwrap_or_default(),
+            11 if self.server_hello.is_some() => self.chain = chain(body).unwrap_or_default(),
             12 => drop(self.read_exchange(body)),
             14 => self.has_hello_done = true,
             _ => {}
         }
     }
 
-    /// Whether a server has said all that it will in the clear.
-    pub(crate) fn is_settled(&self) -> bool {
+    /// Whether a server has sent all that it will in the clear.
+    pub(crate) fn is_complete(&self) -> bool {
         let is_over =
-            self.alert.is_some() || self.is_garbled || self.has_keys || self.has_hello_done;
-        is_over || self.choice.is_some_and(|one| !one.is_retry && !names::is_legacy(one.version))
+            self.alert.is_some() || self.is_malformed || self.has_keys || self.has_hello_done;
+        is_over
+            || self.server_hello.is_some_and(|one| !one.is_retry && !names::is_legacy(one.version))
     }
 
-    fn read_exchange(&mut self, mut body: Reader<'_>) -> Option<()> {
-        let Choice { version, cipher, .. } = self.choice?;
+    fn read_exchange(&mut self, mut body: ByteReader<'_>) -> Option<()> {
+        let ServerHello { version, cipher, .. } = self.server_hello?;
         if names::cipher(cipher?).contains("PSK") {
             body.sized(2)?;
         }
@@ -163,15 +168,15 @@ impl Said {
     }
 
     /// Also the hello in SSLv2's form with which old clients offered later versions.
-    fn read_ssl2(&mut self, stream: &mut Reader<'_>) -> Option<()> {
+    fn read_ssl2(&mut self, stream: &mut ByteReader<'_>) -> Option<()> {
         let mut rest = *stream;
         let length = rest.number(2)?.checked_sub(0x8000)?;
-        let mut body = Reader(rest.take_some(length));
+        let mut body = ByteReader(rest.take_some(length));
         match body.0 {
             [1, 0, 2, ..] | [1, 3, 0..=3, ..] => {
                 body.take(3)?;
                 let parts = body.number(2)? + body.number(2)? + body.number(2)?;
-                self.offer = Some((parts + 9 == length).then(Offer::default)?);
+                self.client_hello = Some((parts + 9 == length).then(ClientHello::default)?);
             }
             [4, 0 | 1, 0 | 1, 0, 2, ..] => {
                 body.take(5)?;
@@ -180,9 +185,9 @@ impl Said {
                 self.chain.extend(
                     body.take(lengths[0]).filter(|der| !der.is_empty()).map(<[u8]>::to_vec),
                 );
-                self.choice = Some(Choice { version: SSL2, ..Choice::default() });
+                self.server_hello = Some(ServerHello { version: SSL2, ..ServerHello::default() });
                 self.has_hello_done = stream.0.len() >= length + 2;
-                rest = Reader(&[]);
+                rest = ByteReader(&[]);
             }
             _ => return None,
         }
@@ -191,7 +196,7 @@ impl Said {
     }
 }
 
-fn offer(mut body: Reader<'_>, is_datagram: bool) -> Option<Offer> {
+fn client_hello(mut body: ByteReader<'_>, is_datagram: bool) -> Option<ClientHello> {
     body.take(34).filter(|start| matches!(start, [3 | 0xfe | 1, ..]))?;
     body.sized(1).filter(|session| session.0.len() <= 32)?;
     if is_datagram {
@@ -199,23 +204,23 @@ fn offer(mut body: Reader<'_>, is_datagram: bool) -> Option<Offer> {
     }
     body.sized(2).filter(|suites| suites.0.len().is_multiple_of(2))?;
     body.sized(1)?;
-    let mut offer = Offer::default();
+    let mut client_hello = ClientHello::default();
     for (kind, mut value) in extensions(body) {
         let Some(mut list) = value.sized(2) else { continue };
         match kind {
-            0 => offer.sni = list.u8().and(list.sized(2)).map(|name| text(name.0)),
-            10 => offer.groups = list.codes().take(256).collect(),
+            0 => client_hello.sni = list.u8().and(list.sized(2)).map(|name| text(name.0)),
+            10 => client_hello.groups = list.codes().take(256).collect(),
             51 => {
                 let shares = std::iter::from_fn(|| list.u16().filter(|_| list.sized(2).is_some()));
-                offer.shares = shares.take(16).collect();
+                client_hello.shares = shares.take(16).collect();
             }
             _ => {}
         }
     }
-    Some(offer)
+    Some(client_hello)
 }
 
-fn choice(mut body: Reader<'_>) -> Option<Choice> {
+fn server_hello(mut body: ByteReader<'_>) -> Option<ServerHello> {
     let version = body.u16().filter(|code| matches!(code >> 8, 3 | 0x7f | 0xfe | 1))?;
     let is_retry = body.take(32)? == RETRY_RANDOM;
     // The early drafts of TLS 1.3 had neither a session nor a compression method.
@@ -223,26 +228,27 @@ fn choice(mut body: Reader<'_>) -> Option<Choice> {
     if !is_early_draft {
         body.sized(1).filter(|session| session.0.len() <= 32)?;
     }
-    let mut choice = Choice { version, cipher: Some(body.u16()?), is_retry, ..Choice::default() };
+    let mut server_hello =
+        ServerHello { version, cipher: Some(body.u16()?), is_retry, ..ServerHello::default() };
     body.take(usize::from(!is_early_draft))?;
     for (kind, mut value) in extensions(body) {
         match kind {
-            43 => choice.version = value.u16()?,
-            40 | 51 => choice.group = value.u16(),
-            41 => choice.takes_ticket = true,
+            43 => server_hello.version = value.u16()?,
+            40 | 51 => server_hello.group = value.u16(),
+            41 => server_hello.takes_ticket = true,
             _ => {}
         }
     }
-    Some(choice)
+    Some(server_hello)
 }
 
-fn chain(mut body: Reader<'_>) -> Option<Vec<Vec<u8>>> {
+fn chain(mut body: ByteReader<'_>) -> Option<Vec<Vec<u8>>> {
     let mut list = body.sized(3)?;
     Some(std::iter::from_fn(|| Some(list.sized(3)?.0.to_vec())).take(MAX_CHAIN).collect())
 }
 
-fn extensions(mut body: Reader<'_>) -> impl Iterator<Item = (u16, Reader<'_>)> {
+fn extensions(mut body: ByteReader<'_>) -> impl Iterator<Item = (u16, ByteReader<'_>)> {
     let length = body.number(2).unwrap_or_default();
-    let mut list = Reader(body.take_some(length));
+    let mut list = ByteReader(body.take_some(length));
     std::iter::from_fn(move || list.u16().zip(list.sized(2)))
 }

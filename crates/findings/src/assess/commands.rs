@@ -3,7 +3,7 @@
 
 use std::net::SocketAddr;
 
-use crate::finding::{NetworkFinding, Source, Status, UNABLE_CLIENT, is_host_name};
+use crate::finding::{NO_HYBRID_OFFERED, NetworkFinding, Source, Status, is_host_name};
 
 const STEPS: &str = "Run `ca` and `serve` below on the service's host, and `connect` on each client's, with \
     copies of root.crt and qshield-client.*. Then point the client at the port that `connect` listens on.";
@@ -40,7 +40,8 @@ impl GatewayCommands {
         let is_tls = finding.starttls.is_none() && finding.speaks("tls");
         let has_old_clients = (is_tls || is_postgres)
             && finding.status == Status::Classical
-            && (finding.notes.contains(UNABLE_CLIENT) || finding.sources.contains(&Source::Logs));
+            && (finding.notes.contains(NO_HYBRID_OFFERED)
+                || finding.sources.contains(&Source::Logs));
         // With this flag `serve` speaks cleartext to the database, which `hostssl` refuses.
         let takes_cleartext = finding.status == Status::Cleartext || finding.accepts_cleartext();
         let protocol = if is_postgres && takes_cleartext { " --protocol postgres" } else { "" };

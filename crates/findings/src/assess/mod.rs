@@ -7,5 +7,5 @@ mod risk;
 mod sites;
 
 pub use profiles::Profile;
-pub use risk::{Horizon, Threshold, Years};
-pub use sites::{Pattern, Sites};
+pub use risk::{RiskTimeline, Threshold, Years};
+pub use sites::{SensitivePattern, Sites};

@@ -1,4 +1,4 @@
-//! Judging a finding by an agency's guidance.
+//! Checking a finding against an agency's guidance.
 
 use std::str::FromStr;
 
@@ -14,8 +14,8 @@ pub struct Profile {
     pub source: &'static str,
     pub asks: &'static str,
     pub deadlines: &'static str,
-    takes_exchange: fn(&Algorithm) -> bool,
-    takes_signature: fn(&Algorithm) -> bool,
+    allows_exchange: fn(&Algorithm) -> bool,
+    allows_signature: fn(&Algorithm) -> bool,
     needs_aes_256: bool,
 }
 
@@ -27,8 +27,8 @@ impl Profile {
             source: "NSA, CNSA 2.0 FAQ, version 2.1, December 2024",
             asks: "ML-KEM-1024, ML-DSA-87 and AES-256",
             deadlines: "New purchases from 2027; in use by the end of 2031",
-            takes_exchange: |row| has_ml_kem(row) && row.category() == 5,
-            takes_signature: |row| *row == algorithm::ML_DSA_87,
+            allows_exchange: |row| has_ml_kem(row) && row.category() == 5,
+            allows_signature: |row| *row == algorithm::ML_DSA_87,
             needs_aes_256: true,
         },
         Self {
@@ -37,8 +37,8 @@ impl Profile {
             source: "NIST IR 8547, October 2026",
             asks: "ML-KEM, and ML-DSA or SLH-DSA, alone or in a hybrid",
             deadlines: "RSA, DH and elliptic curves of every strength deprecated after 2030, and disallowed after 2035",
-            takes_exchange: has_ml_kem,
-            takes_signature: |row| has_part(row, &["mldsa", "slhdsa"]),
+            allows_exchange: has_ml_kem,
+            allows_signature: |row| has_part(row, &["mldsa", "slhdsa"]),
             needs_aes_256: false,
         },
         Self {
@@ -48,10 +48,10 @@ impl Profile {
             asks: "ML-KEM-768 or -1024 with a NIST curve; ML-DSA-65 or -87 with ECDSA or RSA, or SLH-DSA of 192 bits or more",
             deadlines: "Classical key exchange alone until the end of 2031; classical signatures until the end of 2035",
             // It lists neither Curve25519 nor Curve448.
-            takes_exchange: |row| {
+            allows_exchange: |row| {
                 has_ml_kem(row) && row.category() >= 3 && has_part(row, &["p256", "p384", "p521"])
             },
-            takes_signature: |row| {
+            allows_signature: |row| {
                 let is_composite =
                     row.family() == Family::Hybrid && has_part(row, &["ecdsa", "rsa"]);
                 row.category() >= 3 && (is_composite || has_part(row, &["slhdsa"]))
@@ -61,10 +61,10 @@ impl Profile {
     ];
 
     /// By the state that it asks for in the end, whatever today's date.
-    pub fn judge(&self, finding: &Finding) -> Verdict {
+    pub fn check(&self, finding: &Finding) -> Verdict {
         match &finding.found {
             Found::Network(network) => self.check_network(network),
-            Found::File(file) => verdict(&[("algorithm", self.takes_in_file(file))]),
+            Found::File(file) => verdict(&[("algorithm", self.allows_in_file(file))]),
         }
     }
 
@@ -73,7 +73,7 @@ impl Profile {
             _ if finding.accepts_cleartext() || finding.accepts_classical() => Some(false),
             Status::Unknown => None,
             Status::QuantumSafe => {
-                finding.key_exchange.as_deref().map(|name| self.takes_name(name))
+                finding.key_exchange.as_deref().map(|name| self.allows_name(name))
             }
             Status::Classical | Status::Cleartext => Some(false),
         };
@@ -83,7 +83,7 @@ impl Profile {
         let mut signatures = finding.signature.iter().chain(in_chain);
         let authentication = (finding.authentication != Status::Unknown).then(|| {
             finding.authentication == Status::QuantumSafe
-                && signatures.all(|name| self.takes_name(name))
+                && signatures.all(|name| self.allows_name(name))
         });
         let cipher = finding.cipher.as_deref().map(|name| plain(name).contains("aes256"));
         let parts = [("key_exchange", exchange), ("authentication", authentication)];
@@ -92,31 +92,31 @@ impl Profile {
         verdict(&parts)
     }
 
-    fn takes_name(&self, name: &str) -> bool {
-        algorithms::equivalent(name).is_some_and(|row| self.takes(row))
+    fn allows_name(&self, name: &str) -> bool {
+        algorithms::equivalent(name).is_some_and(|row| self.allows(row))
     }
 
-    fn takes(&self, row: &Algorithm) -> bool {
+    fn allows(&self, row: &Algorithm) -> bool {
         match row.purpose() {
-            Purpose::KeyExchange => (self.takes_exchange)(row),
-            _ => (self.takes_signature)(row),
+            Purpose::KeyExchange => (self.allows_exchange)(row),
+            _ => (self.allows_signature)(row),
         }
     }
 
-    fn takes_in_file(&self, file: &FileFinding) -> Option<bool> {
+    fn allows_in_file(&self, file: &FileFinding) -> Option<bool> {
         if file.status != Status::QuantumSafe {
             return (file.status != Status::Unknown).then_some(false);
         }
         let name = file.algorithm.as_deref()?;
         if algorithms::equivalent(name).is_some() || name.contains(|one: char| one.is_ascii_digit())
         {
-            return Some(self.takes_name(name));
+            return Some(self.allows_name(name));
         }
-        // A name with no size in it, such as ML-KEM, is judged only if all its sizes agree.
+        // A name with no size in it, such as ML-KEM, has a verdict only if all its sizes agree.
         let sizes = algorithm::all().filter(|row| {
             row.family() == Family::PostQuantum && plain(row.name()).starts_with(&plain(name))
         });
-        let mut verdicts = sizes.map(|row| self.takes(row));
+        let mut verdicts = sizes.map(|row| self.allows(row));
         verdicts.next().filter(|first| verdicts.all(|other| other == *first))
     }
 }
@@ -188,7 +188,7 @@ mod tests {
                 "use": "public-key", "weak": false, "evidence": "", "fingerprint": "",
             });
             let finding: Finding = serde_json::from_value(finding).unwrap();
-            let outcomes = Profile::ALL.iter().map(|one| one.judge(&finding).outcome.name());
+            let outcomes = Profile::ALL.iter().map(|one| one.check(&finding).outcome.name());
             assert_eq!(Vec::from_iter(outcomes).join(" "), expected, "{name}");
         }
     }

@@ -17,7 +17,7 @@ pub struct Years(pub(crate) f64);
 
 /// The terms of Mosca's inequality. Each is its default where not given.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub struct Horizon {
+pub struct RiskTimeline {
     pub data_lifetime: Option<Years>,
     pub migration_time: Option<Years>,
     pub years_to_quantum: Option<Years>,
@@ -31,7 +31,7 @@ pub enum Threshold {
     Profile(&'static Profile),
 }
 
-impl Horizon {
+impl RiskTimeline {
     pub fn or(self, other: Self) -> Self {
         Self {
             data_lifetime: self.data_lifetime.or(other.data_lifetime),
@@ -49,11 +49,11 @@ impl Horizon {
 
     pub(crate) fn rank(self, finding: &mut Finding) {
         let [lifetime, migration, quantum] = self.terms();
-        let mut grave = Vec::new();
+        let mut reasons = Vec::new();
         let (is_exposed, (risk, reason)) = match &finding.found {
             Found::Network(one) => {
                 let kinds = Vec::from_iter(one.sensitive.iter().map(String::as_str)).join(", ");
-                grave.extend((!kinds.is_empty()).then(|| format!("seen in the clear: {kinds}")));
+                reasons.extend((!kinds.is_empty()).then(|| format!("seen in the clear: {kinds}")));
                 (one.status >= Status::Classical || one.accepts_cleartext(), network_risk(one))
             }
             Found::File(one) => {
@@ -61,14 +61,14 @@ impl Horizon {
             }
         };
         if is_exposed && lifetime.0 + migration.0 > quantum.0 {
-            grave.push(format!(
+            reasons.push(format!(
                 "its data must stay secret for {lifetime} and migrating takes {migration}, but a quantum computer is {quantum} away"
             ));
         }
-        let risk = if grave.is_empty() { risk } else { Risk::Critical };
-        grave.push(reason.to_owned());
+        let risk = if reasons.is_empty() { risk } else { Risk::Critical };
+        reasons.push(reason.to_owned());
         finding.risk = risk;
-        (finding.risk_reasons, finding.data_lifetime_years) = (grave, Some(lifetime.0));
+        (finding.risk_reasons, finding.data_lifetime_years) = (reasons, Some(lifetime.0));
     }
 }
 
@@ -125,12 +125,12 @@ impl Threshold {
                 finding.status() >= status
                     || finding.network().is_some_and(NetworkFinding::accepts_cleartext)
             }
-            Self::Profile(profile) => profile.judge(finding).outcome == Outcome::Fails,
+            Self::Profile(profile) => profile.check(finding).outcome == Outcome::Fails,
         }
     }
 
     /// Whether too little was seen to say that the finding passes.
-    pub fn is_in_doubt_for(self, finding: &Finding) -> bool {
+    pub fn is_undecided_for(self, finding: &Finding) -> bool {
         finding.status() == Status::Unknown
             || match self {
                 Self::Risk(_) => false,
@@ -139,7 +139,7 @@ impl Threshold {
                     let probed = upgraded.and_then(|one| one.supported.as_ref());
                     probed.is_some_and(|all| all.accepts_cleartext.is_none())
                 }
-                Self::Profile(profile) => profile.judge(finding).outcome == Outcome::Unknown,
+                Self::Profile(profile) => profile.check(finding).outcome == Outcome::Unknown,
             }
     }
 }

@@ -1,4 +1,4 @@
-//! What the user knows that the wire doesn't: whose each endpoint is, and how long its data matters.
+//! The sites file: each endpoint's tenant, and how long its data must stay secret.
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
@@ -11,22 +11,22 @@ use qshield_pki::Label;
 use regex::bytes::RegexBuilder;
 
 use super::profiles::Profile;
-use super::risk::{Horizon, Years};
+use super::risk::{RiskTimeline, Years};
 use crate::finding::{Finding, Found, is_host_name};
 
 #[derive(Clone, Default)]
 pub struct Sites {
-    pub horizon: Horizon,
-    pub patterns: Vec<Pattern>,
-    sites: Vec<Site>,
+    pub timeline: RiskTimeline,
+    pub patterns: Vec<SensitivePattern>,
+    sites: Vec<SiteConfig>,
 }
 
 #[derive(Clone)]
-struct Site {
+struct SiteConfig {
     networks: Vec<IpNet>,
     /// A leading `*.` stands for any number of labels.
     names: Vec<String>,
-    /// Files and folders, spelt as findings spell them.
+    /// Files and folders, spelled as findings spell them.
     paths: Vec<PathBuf>,
     tenant: Option<String>,
     data_lifetime: Option<Years>,
@@ -34,7 +34,7 @@ struct Site {
 
 /// Something of the user's to look for in cleartext.
 #[derive(Clone)]
-pub struct Pattern {
+pub struct SensitivePattern {
     pub kind: String,
     pub regex: regex::bytes::Regex,
 }
@@ -42,7 +42,7 @@ pub struct Pattern {
 impl Sites {
     pub fn read(path: &Path) -> Result<Self, FileError> {
         toml_file::read(path, |mut root| {
-            let horizon = Horizon {
+            let timeline = RiskTimeline {
                 data_lifetime: root.one("data_lifetime", str::parse)?,
                 migration_time: root.one("migration_time", str::parse)?,
                 years_to_quantum: root.one("years_to_quantum", str::parse)?,
@@ -51,7 +51,7 @@ impl Sites {
             let tables = root.tables("site")?;
             root.finish()?;
             Ok(Self {
-                horizon,
+                timeline,
                 patterns,
                 sites: tables.into_iter().map(site).collect::<Result<_, _>>()?,
             })
@@ -75,17 +75,17 @@ impl Sites {
         let tenant = fitting.iter().find_map(|(_, site)| site.tenant.clone());
         let data_lifetime = fitting.iter().find_map(|(_, site)| site.data_lifetime);
         finding.tenant = tenant.or(finding.tenant.take());
-        Horizon { data_lifetime, ..Horizon::default() }.or(self.horizon).rank(finding);
-        finding.conclude();
+        RiskTimeline { data_lifetime, ..RiskTimeline::default() }.or(self.timeline).rank(finding);
+        finding.derive_verdicts();
     }
 }
 
 impl Finding {
-    /// Works out what follows from the rest, whatever its risk.
-    pub fn conclude(&mut self) {
+    /// Sets its verdicts and its advice, and leaves its risk.
+    pub fn derive_verdicts(&mut self) {
         self.profiles = Profile::ALL
             .iter()
-            .map(|profile| (profile.id.to_owned(), profile.judge(self)))
+            .map(|profile| (profile.id.to_owned(), profile.check(self)))
             .collect();
         self.advice = match &mut self.found {
             Found::Network(network) => network.advise(),
@@ -94,7 +94,7 @@ impl Finding {
     }
 }
 
-impl Site {
+impl SiteConfig {
     /// Higher is closer: the longest path, an exact name, the longest wildcard, the smallest network.
     fn fit(
         &self,
@@ -117,8 +117,8 @@ impl Site {
     }
 }
 
-fn site(mut table: Table<'_>) -> Result<Site, FileError> {
-    let site = Site {
+fn site(mut table: Table<'_>) -> Result<SiteConfig, FileError> {
+    let site = SiteConfig {
         networks: table.list("networks", network)?.unwrap_or_default(),
         names: table.list("names", name)?.unwrap_or_default(),
         paths: table.list("paths", path)?.unwrap_or_default(),
@@ -150,7 +150,7 @@ fn name(text: &str) -> Result<String, String> {
     name.ok_or_else(|| format!("{text:?} isn't a host name, such as db.example or *.example"))
 }
 
-impl FromStr for Pattern {
+impl FromStr for SensitivePattern {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {

@@ -27,7 +27,7 @@ pub struct FileFinding {
     pub replacement: Option<String>,
     /// The same while only the lines around it change.
     pub fingerprint: String,
-    pub baseline: Option<Standing>,
+    pub baseline: Option<BaselineState>,
     /// Tells one unnamed tree from another. Two checkouts of the same files have the same.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tree_id: Option<String>,
@@ -81,7 +81,7 @@ pub enum Use {
 
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Standing {
+pub enum BaselineState {
     New,
     Known,
 }
@@ -89,7 +89,7 @@ pub enum Standing {
 /// What a scan of files went through.
 #[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(default)]
-pub struct Tree {
+pub struct TreeSummary {
     pub name: Option<String>,
     pub read: u64,
     /// Files that git ignores, whose source and dependencies are skipped.
@@ -160,7 +160,7 @@ impl Use {
     }
 }
 
-impl Tree {
+impl TreeSummary {
     pub(crate) fn plus(self, other: Self) -> Self {
         let (own, more) = (self.skipped, other.skipped);
         Self {
@@ -180,7 +180,7 @@ impl Tree {
     }
 }
 
-impl fmt::Display for Tree {
+impl fmt::Display for TreeSummary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Files read: {}, with {} lines of source.", self.read, self.source_lines)?;
         if self.ignored > 0 {

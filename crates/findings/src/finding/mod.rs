@@ -8,8 +8,10 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-pub use file::{FileFinding, Kind, Skipped, Standing, Tree, Use};
-pub use network::{MAX_CLIENTS, NetworkFinding, Support, Transport, UNABLE_CLIENT, is_host_name};
+pub use file::{BaselineState, FileFinding, Kind, Skipped, TreeSummary, Use};
+pub use network::{
+    MAX_CLIENTS, NO_HYBRID_OFFERED, NetworkFinding, Support, Transport, is_host_name,
+};
 
 const MAX_TEXT_CHARS: usize = 255;
 
@@ -30,7 +32,7 @@ pub struct Finding {
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
-#[serde(from = "Record", into = "Record")]
+#[serde(from = "FlatFinding", into = "FlatFinding")]
 pub enum Found {
     Network(Box<NetworkFinding>),
     File(Box<FileFinding>),
@@ -38,7 +40,7 @@ pub enum Found {
 
 /// In JSON, a finding in a file has a network finding's fields too, and most are null or empty.
 #[derive(Deserialize, Serialize)]
-struct Record {
+struct FlatFinding {
     #[serde(flatten)]
     network: Box<NetworkFinding>,
     #[serde(flatten)]
@@ -136,7 +138,7 @@ impl Finding {
     }
 
     /// The risk's reasons, and then the notes.
-    pub fn remarks(&self) -> impl Iterator<Item = &String> {
+    pub fn reasons_and_notes(&self) -> impl Iterator<Item = &String> {
         self.risk_reasons.iter().chain(match &self.found {
             Found::Network(network) => &network.notes,
             Found::File(file) => &file.notes,
@@ -180,7 +182,7 @@ impl Finding {
     }
 
     pub fn is_in_baseline(&self) -> bool {
-        self.file().is_some_and(|file| file.baseline == Some(Standing::Known))
+        self.file().is_some_and(|file| file.baseline == Some(BaselineState::Known))
     }
 }
 
@@ -196,8 +198,8 @@ impl Default for Found {
     }
 }
 
-impl From<Record> for Found {
-    fn from(Record { network, file }: Record) -> Self {
+impl From<FlatFinding> for Found {
+    fn from(FlatFinding { network, file }: FlatFinding) -> Self {
         let Some(file) = file else { return Self::Network(network) };
         let NetworkFinding { name, status, reason, notes, chain, .. } = *network;
         let certificate = chain.into_iter().next();
@@ -207,7 +209,7 @@ impl From<Record> for Found {
     }
 }
 
-impl From<Found> for Record {
+impl From<Found> for FlatFinding {
     fn from(found: Found) -> Self {
         let mut file = match found {
             Found::Network(network) => return Self { network, file: None },
@@ -254,7 +256,7 @@ impl Risk {
     }
 }
 
-/// A stranger's bytes, cut to a bounded length.
+/// Untrusted bytes, cut to a bounded length.
 pub fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(&bytes[..bytes.len().min(4 * MAX_TEXT_CHARS)])
         .chars()

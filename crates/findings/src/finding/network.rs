@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{ChainLink, Source, Status, text};
 
 pub const MAX_CLIENTS: usize = 16;
-pub const UNABLE_CLIENT: &str = "a client offered no post-quantum group";
+pub const NO_HYBRID_OFFERED: &str = "a client offered no post-quantum group";
 const MAX_NOTES: usize = 16;
 
 /// What wasn't seen is null or empty.

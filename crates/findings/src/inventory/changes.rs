@@ -13,15 +13,15 @@ pub struct Change {
     pub server: String,
     /// For a file, what in it has changed.
     pub name: Option<String>,
-    pub change: Direction,
-    pub before: Option<State>,
-    pub after: Option<State>,
+    pub change: ChangeKind,
+    pub before: Option<EndpointState>,
+    pub after: Option<EndpointState>,
 }
 
 /// In the order that they are shown.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Direction {
+pub enum ChangeKind {
     Worse,
     New,
     Changed,
@@ -31,7 +31,7 @@ pub enum Direction {
 
 /// That of an endpoint's worst finding.
 #[derive(Clone, Default, PartialEq, Serialize)]
-pub struct State {
+pub struct EndpointState {
     pub status: Status,
     pub authentication: Status,
     pub risk: Risk,
@@ -39,7 +39,7 @@ pub struct State {
     pub key_exchange: Option<String>,
 }
 
-impl Direction {
+impl ChangeKind {
     pub fn name(self) -> &'static str {
         match self {
             Self::Worse => "worse",
@@ -51,7 +51,7 @@ impl Direction {
     }
 }
 
-impl std::fmt::Display for State {
+impl std::fmt::Display for EndpointState {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let exchange =
             self.key_exchange.as_deref().map(|name| format!(" ({name})")).unwrap_or_default();
@@ -66,8 +66,8 @@ impl Scan {
         let changes = all.into_iter().filter_map(|endpoint @ (server, name)| {
             let (before, after) = (before.get(endpoint).cloned(), after.get(endpoint).cloned());
             let change = match (&before, &after) {
-                (None, _) => Direction::New,
-                (_, None) => Direction::Gone,
+                (None, _) => ChangeKind::New,
+                (_, None) => ChangeKind::Gone,
                 (Some(before), Some(after)) => direction(before, after)?,
             };
             Some(Change { server: (*server).to_owned(), name: name.clone(), change, before, after })
@@ -78,22 +78,22 @@ impl Scan {
     }
 }
 
-fn direction(before: &State, after: &State) -> Option<Direction> {
-    // Losing sight of a classical server hasn't mended it.
+fn direction(before: &EndpointState, after: &EndpointState) -> Option<ChangeKind> {
+    // A classical server that can no longer be reached isn't fixed.
     let is_comparable = ![before.status, after.status].contains(&Status::Unknown);
-    let rank = |state: &State| (state.status, state.risk);
+    let rank = |state: &EndpointState| (state.status, state.risk);
     match rank(after).cmp(&rank(before)) {
-        std::cmp::Ordering::Greater if is_comparable => Some(Direction::Worse),
-        std::cmp::Ordering::Less if is_comparable => Some(Direction::Better),
-        _ => (before != after).then_some(Direction::Changed),
+        std::cmp::Ordering::Greater if is_comparable => Some(ChangeKind::Worse),
+        std::cmp::Ordering::Less if is_comparable => Some(ChangeKind::Better),
+        _ => (before != after).then_some(ChangeKind::Changed),
     }
 }
 
 /// The state of the worst finding at each.
-fn endpoints(scan: &Scan) -> BTreeMap<(&str, Option<String>), State> {
+fn endpoints(scan: &Scan) -> BTreeMap<(&str, Option<String>), EndpointState> {
     let mut states = Vec::from_iter(scan.findings.iter().map(|finding| {
         let (status, risk) = (finding.status(), finding.risk);
-        let mut state = State { status, risk, ..State::default() };
+        let mut state = EndpointState { status, risk, ..EndpointState::default() };
         match &finding.found {
             Found::Network(one) => {
                 state.authentication = one.authentication;
@@ -109,7 +109,7 @@ fn endpoints(scan: &Scan) -> BTreeMap<(&str, Option<String>), State> {
         }
     }));
     states.sort_by_cached_key(|(_, one)| {
-        let State { status, risk, key_exchange, version, .. } = one.clone();
+        let EndpointState { status, risk, key_exchange, version, .. } = one.clone();
         (status != Status::Unknown, status, risk, key_exchange, version)
     });
     states.into_iter().collect()

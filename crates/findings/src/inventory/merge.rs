@@ -4,7 +4,7 @@ use crate::finding::{Finding, Found, MAX_CLIENTS, NetworkFinding, Status};
 
 impl Finding {
     /// `count` joins their counts of connections. Says whether `other` showed new sensitive data.
-    pub(super) fn absorb(&mut self, other: Self, count: fn(u64, u64) -> u64) -> bool {
+    pub(super) fn merge_from(&mut self, other: Self, count: fn(u64, u64) -> u64) -> bool {
         let is_earlier = other.first_seen.is_some()
             && (self.first_seen.is_none() || other.first_seen < self.first_seen);
         if is_earlier {
@@ -19,16 +19,16 @@ impl Finding {
         let (Found::Network(known), Found::Network(other)) = (&mut self.found, other.found) else {
             return false;
         };
-        let is_news = !other.sensitive.is_subset(&known.sensitive);
+        let is_update = !other.sensitive.is_subset(&known.sensitive);
         known.connections = count(known.connections, other.connections);
         known.client = other.client.filter(|_| is_earlier).or(known.client);
-        known.absorb(*other);
-        is_news
+        known.merge_from(*other);
+        is_update
     }
 }
 
 impl NetworkFinding {
-    fn absorb(&mut self, mut other: Self) {
+    fn merge_from(&mut self, mut other: Self) {
         let knows_more = |one: &Self| {
             (
                 one.authentication != Status::Unknown,

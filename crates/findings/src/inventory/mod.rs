@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::finding::{Finding, Found, MAX_CLIENTS, NetworkFinding, Source, Status, Tree};
+use crate::finding::{Finding, Found, MAX_CLIENTS, NetworkFinding, Source, Status, TreeSummary};
 
 pub use changes::Change;
 
@@ -40,7 +40,7 @@ pub struct Scan {
     #[serde(default)]
     pub warnings: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub files: Option<Tree>,
+    pub files: Option<TreeSummary>,
 }
 
 #[derive(Clone, Default)]
@@ -48,16 +48,16 @@ pub struct Inventory {
     /// Boxed, since a table is often half empty.
     findings: HashMap<String, Box<Finding>>,
     /// The keys of those that are new or have shown more, if anyone is asking.
-    pub news: Option<BTreeSet<String>>,
+    pub updates: Option<BTreeSet<String>>,
     warnings: Vec<String>,
-    pub tree: Option<Tree>,
+    pub tree: Option<TreeSummary>,
     pub left_out: u64,
     pub closed_ports: u64,
     pub packets_dropped: u64,
 }
 
 /// Tenants may share a listener, or use the same private addresses.
-fn place_of(finding: &Finding) -> String {
+fn tenant_key(finding: &Finding) -> String {
     finding.key() + "\n" + finding.tenant.as_deref().unwrap_or_default()
 }
 
@@ -88,14 +88,14 @@ fn drop_rescanned_files(scans: &mut [Scan]) {
 }
 
 /// Drops a connection with no handshake if it can't be hiding anything: its server is known to be
-/// unsafe anyway, or each of its clients made another connection that was judged.
-fn without_needless(mut findings: Vec<Finding>) -> Vec<Finding> {
+/// unsafe anyway, or each of its clients made another connection that was classified.
+fn without_redundant(mut findings: Vec<Finding>) -> Vec<Finding> {
     let endpoint = |one: &NetworkFinding| (one.server.clone(), one.is_over_tcp());
     let all = findings.iter().filter_map(Finding::network);
     let midstream: HashSet<_> = all.clone().filter(|one| one.is_midstream).map(endpoint).collect();
-    let mut judged = HashMap::<_, (bool, BTreeSet<IpAddr>)>::new();
+    let mut classified = HashMap::<_, (bool, BTreeSet<IpAddr>)>::new();
     for one in all.filter(|one| !one.is_midstream && midstream.contains(&endpoint(one))) {
-        let (is_unsafe, clients) = judged.entry(endpoint(one)).or_default();
+        let (is_unsafe, clients) = classified.entry(endpoint(one)).or_default();
         *is_unsafe |= one.status != Status::QuantumSafe;
         clients.extend(&one.clients);
     }
@@ -104,7 +104,7 @@ fn without_needless(mut findings: Vec<Finding>) -> Vec<Finding> {
         let covers = |(is_unsafe, clients): &(bool, BTreeSet<IpAddr>)| {
             *is_unsafe || (one.clients.len() < MAX_CLIENTS && one.clients.is_subset(clients))
         };
-        !(one.is_midstream && judged.get(&endpoint(one)).is_some_and(covers))
+        !(one.is_midstream && classified.get(&endpoint(one)).is_some_and(covers))
     });
     findings
 }
@@ -119,7 +119,7 @@ impl Inventory {
     pub fn merged(mut scans: Vec<Scan>) -> Self {
         drop_rescanned_files(&mut scans);
         let trees = scans.iter_mut().filter_map(|scan| scan.files.take());
-        let mut all = Self { tree: trees.reduce(Tree::plus), ..Self::default() };
+        let mut all = Self { tree: trees.reduce(TreeSummary::plus), ..Self::default() };
         // A scan that was made without the sites has the same findings, with no tenants.
         let owned = scans
             .iter()
@@ -156,7 +156,7 @@ impl Inventory {
                     .is_none_or(|target| latest[&target] == one.last_seen)
             };
             for finding in scan.findings.into_iter().filter(is_current) {
-                let known = all.findings.get(&place_of(&finding));
+                let known = all.findings.get(&tenant_key(&finding));
                 let overlaps = known.is_some_and(|old| {
                     old.first_seen <= finding.last_seen && finding.first_seen <= old.last_seen
                 });
@@ -167,8 +167,8 @@ impl Inventory {
     }
 
     /// Those that are new or have shown more since the last call.
-    pub fn take_news(&mut self) -> Vec<Finding> {
-        let keys = self.news.as_mut().map(std::mem::take).unwrap_or_default();
+    pub fn take_updates(&mut self) -> Vec<Finding> {
+        let keys = self.updates.as_mut().map(std::mem::take).unwrap_or_default();
         keys.iter().filter_map(|key| Some((**self.findings.get(key)?).clone())).collect()
     }
 
@@ -184,7 +184,7 @@ impl Inventory {
         known.map_or(self.findings.len() >= MAX_CHAINS, |known| !known.chain.is_empty())
     }
 
-    /// For those whose name was learnt only after them.
+    /// For those whose name was learned only after them.
     pub fn name_by(&mut self, name_of: impl Fn(IpAddr) -> Option<String>) {
         for finding in self.findings.values_mut() {
             if let Found::Network(one) = &mut finding.found
@@ -201,7 +201,7 @@ impl Inventory {
             if let Found::File(file) = &mut finding.found {
                 file.tree_id = Some(id.to_owned());
             }
-            self.findings.insert(place_of(&finding), finding);
+            self.findings.insert(tenant_key(&finding), finding);
         }
     }
 
@@ -219,7 +219,7 @@ impl Inventory {
             self.add(NetworkFinding::unread("dropped packets", Source::Live, &problem));
             self.warn(problem);
         }
-        let mut findings = without_needless(self.findings.into_values().map(|one| *one).collect());
+        let mut findings = without_redundant(self.findings.into_values().map(|one| *one).collect());
         findings.iter_mut().for_each(assess);
         findings.sort_by_cached_key(|one| {
             let address = one.network().and_then(|one| one.server.parse::<SocketAddr>().ok());
@@ -243,8 +243,8 @@ impl Inventory {
         }
     }
 
-    /// Gives up the tenth that matters least, so that a scan that runs for ever never goes blind.
-    fn make_room(&mut self) {
+    /// Evicts the least important tenth, so that a live scan can always add new findings.
+    fn evict(&mut self) {
         let mut all: Vec<_> = self.findings.drain().collect();
         all.sort_by_key(|(_, one)| (exposure(one).0 > 0, one.status(), one.last_seen));
         let lost = all.drain(..MAX_FINDINGS / 10).map(|(_, one)| exposure(&one).1.max(1));
@@ -253,15 +253,18 @@ impl Inventory {
     }
 
     fn merge(&mut self, finding: Finding, count: fn(u64, u64) -> u64) {
-        let key = place_of(&finding);
+        let key = tenant_key(&finding);
         if self.findings.len() >= MAX_FINDINGS && !self.findings.contains_key(&key) {
-            self.make_room();
+            self.evict();
         }
-        let is_news = match self.findings.get_mut(&key) {
-            Some(known) => known.absorb(finding, count),
+        let is_update = match self.findings.get_mut(&key) {
+            Some(known) => known.merge_from(finding, count),
             None => self.findings.insert(key.clone(), Box::new(finding)).is_none(),
         };
-        self.news.iter_mut().filter(|_| is_news).for_each(|news| news.extend([key.clone()]));
+        self.updates
+            .iter_mut()
+            .filter(|_| is_update)
+            .for_each(|updates| updates.extend([key.clone()]));
     }
 }
 

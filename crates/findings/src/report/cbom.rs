@@ -12,10 +12,10 @@ use crate::inventory::Scan;
 
 /// Each asset once, by its reference, with where it was seen.
 #[derive(Default)]
-struct Assets(BTreeMap<String, (Value, BTreeSet<Place>)>);
+struct Assets(BTreeMap<String, (Value, BTreeSet<Occurrence>)>);
 
 /// A server, or a file and its line.
-type Place = (String, Option<usize>);
+type Occurrence = (String, Option<usize>);
 
 pub fn cbom(scan: &Scan) -> Value {
     let mut assets = Assets::default();
@@ -189,18 +189,18 @@ impl Assets {
         );
     }
 
-    fn protocol(&mut self, version: &str, place: &Place) -> String {
+    fn protocol(&mut self, version: &str, place: &Occurrence) -> String {
         let properties =
             json!({ "assetType": "protocol", "protocolProperties": protocol_properties(version) });
         let component = json!({ "name": version, "cryptoProperties": properties });
         self.add(format!("protocol/{version}"), component, place)
     }
 
-    fn exchange(&mut self, name: &str, place: &Place) -> String {
+    fn exchange(&mut self, name: &str, place: &Occurrence) -> String {
         self.exchange_with(name, algorithms::exchange_status(name), place)
     }
 
-    fn exchange_with(&mut self, name: &str, status: Status, place: &Place) -> String {
+    fn exchange_with(&mut self, name: &str, status: Status, place: &Occurrence) -> String {
         let primitive = match status {
             _ if name == RSA_TRANSPORT => "pke",
             Status::Classical => "key-agree",
@@ -211,11 +211,17 @@ impl Assets {
         self.algorithm(name, primitive, status, place)
     }
 
-    fn signature(&mut self, name: &str, place: &Place) -> String {
+    fn signature(&mut self, name: &str, place: &Occurrence) -> String {
         self.algorithm(name, "signature", algorithms::signature_status(name), place)
     }
 
-    fn algorithm(&mut self, name: &str, primitive: &str, status: Status, place: &Place) -> String {
+    fn algorithm(
+        &mut self,
+        name: &str,
+        primitive: &str,
+        status: Status,
+        place: &Occurrence,
+    ) -> String {
         let row = algorithm::by_name(name);
         let level = row.map(|row| row.category()).or((status == Status::Classical).then_some(0));
         let properties = json!({
@@ -230,7 +236,7 @@ impl Assets {
         )
     }
 
-    fn certificate(&mut self, link: &ChainLink, place: &Place) -> String {
+    fn certificate(&mut self, link: &ChainLink, place: &Occurrence) -> String {
         let material = json!({
             "type": "public-key",
             "size": link.key_bits,
@@ -259,7 +265,7 @@ impl Assets {
         self.add(format!("certificate/{}", link.sha256), component, place)
     }
 
-    fn add(&mut self, reference: String, component: Value, place: &Place) -> String {
+    fn add(&mut self, reference: String, component: Value, place: &Occurrence) -> String {
         self.0
             .entry(reference.clone())
             .or_insert((component, BTreeSet::new()))

@@ -199,7 +199,7 @@ fn section(
 fn explanation(finding: &Finding) -> Markup {
     html! { details {
         summary { bdi { (finding.risk_reasons.first().map_or("", String::as_str)) } }
-        ul { @for line in finding.remarks().skip(finding.risk_reasons.len().min(1)) { li.note { bdi { (line) } } } }
+        ul { @for line in finding.reasons_and_notes().skip(finding.risk_reasons.len().min(1)) { li.note { bdi { (line) } } } }
         ul { @for line in &finding.advice { li { (with_code(line)) } } }
         @if let Some(network) = finding.network() { (network_details(network)) }
     } }
@@ -239,7 +239,7 @@ fn profiles(all: &[Finding]) -> Markup {
     let rows = Profile::ALL.iter().map(|profile| html! {
         td { (profile.title) (under(Some(profile.source))) } td { (profile.asks) } td { (profile.deadlines) }
         @for outcome in [Outcome::Meets, Outcome::Fails, Outcome::Unknown] {
-            td.figure { (count(all, |one| profile.judge(one).outcome == outcome)) }
+            td.figure { (count(all, |one| profile.check(one).outcome == outcome)) }
         }
     });
     html! { section #profiles {

@@ -6,7 +6,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 
 use super::without_nulls;
-use crate::finding::{FileFinding, Finding, Found, Risk, Standing};
+use crate::finding::{BaselineState, FileFinding, Finding, Found, Risk};
 use crate::inventory::Scan;
 
 const ESCAPED_IN_PATHS: &AsciiSet =
@@ -55,11 +55,11 @@ fn result(finding: &Finding) -> Value {
             .map_or(file.evidence.clone(), |name| format!("{name} in {}", file.evidence)),
         Found::Network(one) => format!("{} on {}", one.full_protocol(), one.server),
     };
-    let reasons = Vec::from_iter(finding.remarks().map(String::as_str));
+    let reasons = Vec::from_iter(finding.reasons_and_notes().map(String::as_str));
     let text = format!("{subject}: {}. {}", reasons.join("; "), finding.advice.join(" "));
-    let state = file.and_then(|file| file.baseline).map(|standing| match standing {
-        Standing::New => "new",
-        Standing::Known => "unchanged",
+    let state = file.and_then(|file| file.baseline).map(|state| match state {
+        BaselineState::New => "new",
+        BaselineState::Known => "unchanged",
     });
     let endpoint =
         || json!({ "logicalLocations": [{ "name": finding.place(), "kind": "resource" }] });

@@ -4,7 +4,7 @@ use qshield_base::csv_file::{MAX_TITLE_ROWS, Sheet, heading};
 use qshield_base::units::may_be_thousands;
 
 use super::demands::scaled;
-use crate::scenario::{Asked, Scenario};
+use crate::scenario::{DemandSpec, Scenario};
 use crate::value;
 
 /// Each column's headings, as `heading` leaves them. The first three columns must be there.
@@ -71,8 +71,8 @@ pub(super) fn add(
         }
         let cells = columns
             .map(|place| cells.get(place?).map(String::as_str).filter(|cell| !cell.is_empty()));
-        let asked = asked(scenario, cells, separator, usual_suite, scale);
-        asked.and_then(|asked| scenario.add_demand(asked)).map_err(|problem| (line, problem))?;
+        let spec = spec(scenario, cells, separator, usual_suite, scale);
+        spec.and_then(|spec| scenario.add_demand(spec)).map_err(|problem| (line, problem))?;
     }
     if scenario.demands.len() == before {
         return Err((header_line, "there is no demand under this header".to_owned()));
@@ -84,13 +84,13 @@ fn places(header: &[String]) -> Places {
     COLUMNS.map(|names| header.iter().position(|cell| names.contains(&&*heading(cell))))
 }
 
-fn asked(
+fn spec(
     scenario: &mut Scenario,
     cells: [Option<&str>; COLUMNS.len()],
     separator: u8,
     usual_suite: Option<usize>,
     scale: f64,
-) -> Result<Asked, String> {
+) -> Result<DemandSpec, String> {
     let [Some(from), Some(to), Some(rate), suite, concurrency, name] = cells else {
         return Err("this row lacks its from, to or rate; fill it in, or remove the row".to_owned());
     };
@@ -107,7 +107,7 @@ fn asked(
     }
     let suite =
         suite.map(|name| scenario.suite_named(&value::name(name)?)).transpose()?.or(usual_suite);
-    Ok(Asked {
+    Ok(DemandSpec {
         name: name.map(value::name).transpose()?,
         ends: [scenario.node_named(from)?, scenario.node_named(to)?],
         suite: suite

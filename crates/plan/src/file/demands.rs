@@ -8,7 +8,7 @@ use qshield_base::units;
 
 use super::network::Matrix;
 use super::{demand_csv, needed, read_data, text};
-use crate::scenario::{Asked, Scenario};
+use crate::scenario::{DemandSpec, Scenario};
 use crate::value::{self, within};
 
 pub(super) fn add_one(scenario: &mut Scenario, mut table: Table<'_>) -> Result<(), FileError> {
@@ -18,7 +18,7 @@ pub(super) fn add_one(scenario: &mut Scenario, mut table: Table<'_>) -> Result<(
     let (rate, concurrency) =
         (table.one("rate", value::rate)?, table.one("concurrency", value::concurrency)?);
     table.finish()?;
-    let asked = Asked {
+    let spec = DemandSpec {
         name,
         ends: [
             needed(&table, "from", from?, "\"client\"")?,
@@ -28,7 +28,7 @@ pub(super) fn add_one(scenario: &mut Scenario, mut table: Table<'_>) -> Result<(
         rate: needed(&table, "rate", rate, "1000")?,
         concurrency,
     };
-    scenario.add_demand(asked).map_err(|problem| table.error(problem))
+    scenario.add_demand(spec).map_err(|problem| table.error(problem))
 }
 
 pub(super) fn add_file(scenario: &mut Scenario, mut table: Table<'_>) -> Result<(), FileError> {
@@ -63,7 +63,7 @@ pub(super) fn add_matrix(
         )),
         (Some(suite), _) => {
             let add = |(ends, amount)| {
-                scenario.add_demand(Asked {
+                scenario.add_demand(DemandSpec {
                     name: None,
                     ends,
                     suite,

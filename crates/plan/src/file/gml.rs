@@ -4,19 +4,19 @@ use serde_json::{Map, Value, json};
 
 const MAX_DEPTH: usize = 32;
 
-struct Reader<'a> {
+struct GmlParser<'a> {
     text: &'a str,
     rest: &'a str,
 }
 
 /// An error has its line.
 pub(super) fn parse(text: &str) -> Result<Value, (usize, &'static str)> {
-    let mut reader = Reader { text, rest: text };
+    let mut reader = GmlParser { text, rest: text };
     let mut file = reader.list(0).map_err(|problem| (reader.line(), problem))?;
     file.remove("graph").ok_or((1, "no `graph [ … ]`; give GML or node-link JSON"))
 }
 
-impl<'a> Reader<'a> {
+impl<'a> GmlParser<'a> {
     fn list(&mut self, depth: usize) -> Result<Map<String, Value>, &'static str> {
         let mut entries = Map::new();
         loop {

@@ -13,10 +13,10 @@ use qshield_base::files::FileError;
 use qshield_base::toml_file::{self, Table};
 use qshield_base::units;
 
-use crate::host::Profile;
+use crate::host::LabelledCalibration;
 use crate::scenario::Scenario;
 use crate::value::{self, within};
-use crate::wire::Tcp;
+use crate::wire::TcpSettings;
 
 const MAX_DATA_BYTES: u64 = 32 << 20;
 
@@ -49,7 +49,7 @@ fn interpret(mut file: Table<'_>, calibration: Option<&Path>) -> Result<Scenario
     }
     let mut builder = network::Builder::new(
         &mut scenario,
-        Profile::load(calibration)?,
+        LabelledCalibration::load(calibration)?,
         defaults,
         calibration.is_some(),
     )?;
@@ -69,7 +69,7 @@ fn interpret(mut file: Table<'_>, calibration: Option<&Path>) -> Result<Scenario
     Ok(scenario)
 }
 
-fn read_tcp(mut table: Table<'_>) -> Result<Tcp, FileError> {
+fn read_tcp(mut table: Table<'_>) -> Result<TcpSettings, FileError> {
     let window = |text: &str| match text.eq_ignore_ascii_case("auto") {
         true => Ok(None),
         false => {
@@ -86,9 +86,9 @@ fn read_tcp(mut table: Table<'_>) -> Result<Tcp, FileError> {
         .one("mss", |text| within(value::bytes(text)?, 88.0..=65_495.0, "from 88 to 65495"))?;
     let header =
         table.one("header", |text| within(value::bytes(text)?, 0.0..=1000.0, "up to 1000"))?;
-    let (initial_window, usual) = (table.one("initial_window", window)?, Tcp::default());
+    let (initial_window, usual) = (table.one("initial_window", window)?, TcpSettings::default());
     table.finish()?;
-    Ok(Tcp {
+    Ok(TcpSettings {
         mss: mss.unwrap_or(usual.mss),
         header: header.unwrap_or(usual.header),
         initial_window: initial_window.flatten().unwrap_or(usual.initial_window),

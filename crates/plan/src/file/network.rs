@@ -9,8 +9,8 @@ use qshield_base::toml_file::Table;
 
 use super::topology::Topology;
 use super::{needed, text};
-use crate::host::{Host, Profile};
-use crate::network::{Link, Node};
+use crate::host::{Host, LabelledCalibration};
+use crate::network::{NetworkLink, Node};
 use crate::scenario::{Scenario, key};
 use crate::value;
 
@@ -21,7 +21,7 @@ pub(super) struct Builder<'a> {
     scenario: &'a mut Scenario,
     host: Host,
     link: LinkKeys,
-    profiles: HashMap<PathBuf, Rc<Profile>>,
+    profiles: HashMap<PathBuf, Rc<LabelledCalibration>>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -33,12 +33,12 @@ struct LinkKeys {
 }
 
 impl<'a> Builder<'a> {
-    /// A profile that `is_insisted` on comes before the one in `[defaults]`.
+    /// With `overrides_defaults`, the calibration comes before the one in `[defaults]`.
     pub(super) fn new(
         scenario: &'a mut Scenario,
-        profile: Rc<Profile>,
+        profile: Rc<LabelledCalibration>,
         defaults: Option<Table<'_>>,
-        is_insisted: bool,
+        overrides_defaults: bool,
     ) -> Result<Self, FileError> {
         let mut builder = Self {
             scenario,
@@ -51,7 +51,7 @@ impl<'a> Builder<'a> {
                 (builder.host_keys(&mut table)?, builder.link.with(&mut table)?);
             table.finish()?;
         }
-        if is_insisted {
+        if overrides_defaults {
             builder.host.profile = profile;
         }
         Ok(builder)
@@ -165,7 +165,7 @@ impl<'a> Builder<'a> {
         let name = name
             .map_or_else(|| self.scenario.network.link_name(ends), |name| format!("link {name}"));
         let LinkKeys { loss, delay, is_shared, .. } = keys;
-        self.scenario.add_link(Link {
+        self.scenario.add_link(NetworkLink {
             name,
             ends,
             capacity,
@@ -195,11 +195,14 @@ impl<'a> Builder<'a> {
         })
     }
 
-    fn profile(&mut self, table: &mut Table<'_>) -> Result<Option<Rc<Profile>>, FileError> {
+    fn profile(
+        &mut self,
+        table: &mut Table<'_>,
+    ) -> Result<Option<Rc<LabelledCalibration>>, FileError> {
         let Some(file) = table.one("calibration", text)? else { return Ok(None) };
         let path = table.resolve(Path::new(&file));
         if !self.profiles.contains_key(&path) {
-            let profile = Profile::load(Some(&path))
+            let profile = LabelledCalibration::load(Some(&path))
                 .map_err(|problem| table.error_at("calibration", problem))?;
             self.profiles.insert(path.clone(), profile);
         }

@@ -5,7 +5,7 @@ use qshield_base::toml_file::Table;
 
 use super::needed;
 use crate::primitive::Primitive;
-use crate::suite::{GivenBytes, Identity, MAX_ISSUERS, Protocol, Suite, USUAL_REKEY};
+use crate::suite::{DEFAULT_REKEY, GivenBytes, KeyChain, MAX_ISSUERS, Protocol, Suite};
 use crate::value::{self, within};
 
 pub(super) fn read(table: &mut Table<'_>) -> Result<Suite, FileError> {
@@ -46,11 +46,11 @@ pub(super) fn read(table: &mut Table<'_>) -> Result<Suite, FileError> {
         return Err(table.error_at(key, format!("{why}; remove the line")));
     }
 
-    let server = Identity {
+    let server = KeyChain {
         key: needed(table, "signature", signature, "\"ML-DSA-65\"")?,
         issuers: server_issuers.unwrap_or_default(),
     };
-    let client = client_auth.unwrap_or(describes_client || is_link).then(|| Identity {
+    let client = client_auth.unwrap_or(describes_client || is_link).then(|| KeyChain {
         key: client_signature.unwrap_or(server.key),
         issuers: client_issuers.unwrap_or_else(|| server.issuers.clone()),
     });
@@ -90,7 +90,7 @@ fn protocol(text: &str) -> Result<Protocol, String> {
     match text.to_lowercase().replace([' ', 'v'], "").as_str() {
         "tls" | "tls1.3" => Ok(Protocol::Tls),
         "ssh" => Ok(Protocol::Ssh),
-        "link" => Ok(Protocol::Link { rekey: USUAL_REKEY }),
+        "link" => Ok(Protocol::Link { rekey: DEFAULT_REKEY }),
         _ => Err(format!("unknown protocol {text:?}; give tls (which is 1.3), ssh or link")),
     }
 }

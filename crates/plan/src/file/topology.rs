@@ -11,13 +11,13 @@ use crate::value::{self, within};
 const KM_PER_SECOND_IN_FIBRE: f64 = 200_000.0;
 
 pub(super) struct Topology {
-    pub(super) sites: Vec<Site>,
+    pub(super) sites: Vec<TopologyNode>,
     pub(super) edges: Vec<Edge>,
     /// Between sites, in the file's own unit.
     pub(super) demands: Vec<([usize; 2], f64)>,
 }
 
-pub(super) struct Site {
+pub(super) struct TopologyNode {
     pub(super) id: String,
     pub(super) name: String,
     pub(super) position: Option<[f64; 2]>,
@@ -56,7 +56,7 @@ impl Topology {
         };
         let (mut sites, mut ids) = (Vec::new(), HashMap::new());
         for node in list(&["nodes"], "nodes")? {
-            let site = Site::of(node)
+            let site = TopologyNode::of(node)
                 .map_err(|problem| format!("node number {}: {problem}", sites.len() + 1))?;
             if ids.insert(site.id.clone(), sites.len()).is_some() {
                 return Err(format!("two nodes have the id {:?}; change one", site.id));
@@ -103,7 +103,7 @@ impl Topology {
     }
 }
 
-impl Site {
+impl TopologyNode {
     fn of(node: &Value) -> Result<Self, String> {
         let id = value::name(&field(node, &["id"]).and_then(text).ok_or("it has no `id`")?)?;
         let name = field(node, &["label", "name"]).and_then(text).filter(|name| !name.is_empty());
@@ -211,7 +211,7 @@ mod tests {
     #[test]
     fn a_mistake_is_named_with_its_place() {
         let deep = "graph [ ".repeat(33);
-        for (text, said) in [
+        for (text, expected) in [
             (JSON, "edge number 1: `capacity`: 1000 has no unit"),
             (&GML.replace("target 0", "target 9"), "edge number 2: no node has the id \"9\""),
             (&GML.replace("id 1", "id 0"), "two nodes have the id \"0\""),
@@ -221,7 +221,7 @@ mod tests {
             ("<graphml>", "1: expected a key"),
         ] {
             let problem = Topology::parse(text, None).err().unwrap();
-            assert!(problem.contains(said), "{problem}");
+            assert!(problem.contains(expected), "{problem}");
         }
     }
 

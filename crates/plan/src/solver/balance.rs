@@ -1,7 +1,7 @@
 //! Moving flows off the fullest links, a little at a time. It proves nothing, but it is quick, and
 //! it brings the programme near its answer.
 
-use super::state::{Flow, Row, State};
+use super::state::{ResourceRow, RouteShare, SolverState};
 
 /// The weight of an empty link, against 1 for a full one. It keeps routes short.
 const LEAST_WEIGHT: f64 = 1e-3;
@@ -10,17 +10,17 @@ const CROWDED_WEIGHT: f64 = 0.05;
 const LEAST_SAVING: f64 = 0.1;
 
 /// One pass over the requests. A link's weight grows e-fold with each `1 / sharpness` of load.
-pub(super) fn sweep(state: &mut State<'_>, sharpness: f64) {
+pub(super) fn sweep(state: &mut SolverState<'_>, sharpness: f64) {
     state.spend(state.rows() + 10 * state.requests.len());
     let weight = |load: f64| LEAST_WEIGHT + (sharpness * (load - 1.0)).exp();
     let mut loads = state.loads();
     let mut weights: Vec<_> = loads.iter().map(|load| weight(*load)).collect();
     weights[..state.network.nodes.len()].fill(0.0);
-    let is_crowded = |flow: &Flow, weights: &[f64]| {
+    let is_crowded = |flow: &RouteShare, weights: &[f64]| {
         flow.share > 0.0 && flow.usage.iter().any(|(row, _)| weights[*row] > CROWDED_WEIGHT)
     };
     for group in 0..state.groups.len() {
-        let wanted = |state: &State<'_>, request: usize| {
+        let wanted = |state: &SolverState<'_>, request: usize| {
             state.flows[request].iter().any(|flow| is_crowded(flow, &weights))
         };
         for (request, mut best) in state.cheapest_flows(group, wanted, &weights) {
@@ -59,7 +59,7 @@ pub(super) fn sweep(state: &mut State<'_>, sharpness: f64) {
 }
 
 /// What each row gains when a share moves to one flow from another.
-fn difference(to: &Flow, from: &Flow) -> Vec<(Row, f64)> {
+fn difference(to: &RouteShare, from: &RouteShare) -> Vec<(ResourceRow, f64)> {
     let mut changes = to.usage.clone();
     for (row, amount) in &from.usage {
         match changes.iter_mut().find(|(other, _)| other == row) {

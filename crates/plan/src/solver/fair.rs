@@ -2,8 +2,8 @@
 
 use super::fill::{AtFullLink, Level};
 use super::programme::{self, Growth};
-use super::state::{State, TRACE};
-use super::{Search, balance};
+use super::state::{EPSILON, SolverState};
+use super::{SearchResult, balance};
 
 /// More at once make each programme slower, and seldom save one.
 const MAX_NEW_ROUTES: usize = 80;
@@ -12,28 +12,28 @@ const SHARPNESS: [f64; 5] = [10.0, 20.0, 40.0, 80.0, 160.0];
 /// Without the programme, flows are balanced each time that the level has grown by this factor.
 const STAGE: f64 = 1.04;
 
-pub(super) fn share_out(state: &mut State<'_>) -> Search {
+pub(super) fn share_out(state: &mut SolverState<'_>) -> SearchResult {
     let (mut level, mut proven) = (Level::zero(state, 0..state.requests.len()), 0.0);
     loop {
         raise_by_balancing(state, &mut level);
-        let Some(ceiling) = level.lowest_ceiling() else { return Search::Complete };
+        let Some(ceiling) = level.lowest_ceiling() else { return SearchResult::Complete };
         if reroute(state, &mut level, ceiling).is_none() {
             state.renew_effort();
             finish_roughly(state, level);
-            return Search::Limited(proven);
+            return SearchResult::Limited(proven);
         }
         proven = level.share;
     }
 }
 
 /// Shares that fit and are nearly fair, on a limited set of routes.
-pub(super) fn share_out_roughly(state: &mut State<'_>, requests: &[usize]) {
+pub(super) fn share_out_roughly(state: &mut SolverState<'_>, requests: &[usize]) {
     let mut level = Level::zero(state, requests.iter().copied());
     raise_by_balancing(state, &mut level);
     finish_roughly(state, level);
 }
 
-fn raise_by_balancing(state: &mut State<'_>, level: &mut Level) {
+fn raise_by_balancing(state: &mut SolverState<'_>, level: &mut Level) {
     level.raise(state, AtFullLink::Pause, 1.0);
     for sharpness in SHARPNESS {
         let mut before = 0.0;
@@ -48,7 +48,7 @@ fn raise_by_balancing(state: &mut State<'_>, level: &mut Level) {
     }
 }
 
-fn finish_roughly(state: &mut State<'_>, mut level: Level) {
+fn finish_roughly(state: &mut SolverState<'_>, mut level: Level) {
     while state.effort_left > 0 && level.share > 0.0 && level.lowest_ceiling().is_some() {
         balance::sweep(state, SHARPNESS[1]);
         level.raise(state, AtFullLink::Detour, level.share * STAGE);
@@ -57,7 +57,7 @@ fn finish_roughly(state: &mut State<'_>, mut level: Level) {
 }
 
 /// Raises the level as far as any routes allow, and closes the requests that hold it there.
-fn reroute(state: &mut State<'_>, level: &mut Level, ceiling: f64) -> Option<()> {
+fn reroute(state: &mut SolverState<'_>, level: &mut Level, ceiling: f64) -> Option<()> {
     let prices = loop {
         let step =
             level.open().iter().map(|request| state.flows[*request][0].alone()).fold(1.0, f64::min);
@@ -70,7 +70,7 @@ fn reroute(state: &mut State<'_>, level: &mut Level, ceiling: f64) -> Option<()>
         };
         let answer = programme::improve(state, &[growth])?;
         level.share += step * answer.gain;
-        if level.share >= ceiling * (1.0 - TRACE) {
+        if level.share >= ceiling * (1.0 - EPSILON) {
             level.share = ceiling;
             return Some(());
         }
@@ -83,9 +83,9 @@ fn reroute(state: &mut State<'_>, level: &mut Level, ceiling: f64) -> Option<()>
         let cheapest = state.flows[request]
             .iter()
             .min_by(|one, other| one.cost(&prices).total_cmp(&other.cost(&prices)));
-        state.limits[request] = cheapest.and_then(|flow| flow.dearest(&prices));
+        state.limits[request] = cheapest.and_then(|flow| flow.costliest(&prices));
         state.limits[request].is_some()
     });
-    state.rule_out_dear_hops(&prices);
+    state.exclude_costly_hops(&prices);
     has_closed.then_some(())
 }

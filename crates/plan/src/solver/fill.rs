@@ -1,6 +1,6 @@
 //! Raising shares evenly until something is full. It needs no programme, since nothing is moved.
 
-use super::state::{Resource, Row, State, TRACE};
+use super::state::{EPSILON, Resource, ResourceRow, SolverState};
 use crate::network::Hop;
 
 /// For one request, when links fill and it looks for a way round.
@@ -20,7 +20,7 @@ pub(super) enum AtFullLink {
 }
 
 struct Filling<'s, 'a> {
-    state: &'s mut State<'a>,
+    state: &'s mut SolverState<'a>,
     share: f64,
     loads: Vec<f64>,
     /// How fast each row's load rises with the share.
@@ -32,7 +32,7 @@ struct Filling<'s, 'a> {
 }
 
 impl Level {
-    pub(super) fn zero(state: &State<'_>, requests: impl IntoIterator<Item = usize>) -> Self {
+    pub(super) fn zero(state: &SolverState<'_>, requests: impl IntoIterator<Item = usize>) -> Self {
         let with_room =
             |request: usize| (request, state.requests[request].ceiling - state.share(request));
         let mut open: Vec<_> = requests.into_iter().map(with_room).collect();
@@ -56,7 +56,12 @@ impl Level {
         self.open.len() < before
     }
 
-    pub(super) fn raise(&mut self, state: &mut State<'_>, at_full_link: AtFullLink, until: f64) {
+    pub(super) fn raise(
+        &mut self,
+        state: &mut SolverState<'_>,
+        at_full_link: AtFullLink,
+        until: f64,
+    ) {
         let (rows, since) = (state.rows(), vec![None; state.requests.len()]);
         let mut filling = Filling {
             share: self.share,
@@ -106,12 +111,12 @@ impl Filling<'_, '_> {
     }
 
     /// Gives the row that fills first, if one does.
-    fn raise_towards(&mut self, ceiling: f64) -> Option<Row> {
+    fn raise_towards(&mut self, ceiling: f64) -> Option<ResourceRow> {
         let rising = (0..self.loads.len()).filter(|row| self.slopes[*row] > 0.0);
         let rooms = rising.map(|row| (row, (1.0 - self.loads[row]).max(0.0) / self.slopes[row]));
         let most = ceiling - self.share;
         let first = rooms
-            .filter(|(_, room)| *room < most * (1.0 - TRACE))
+            .filter(|(_, room)| *room < most * (1.0 - EPSILON))
             .min_by(|one, other| one.1.total_cmp(&other.1));
         let step = first.map_or(most, |(_, room)| room);
         self.loads.iter_mut().zip(&self.slopes).for_each(|(load, slope)| *load += step * slope);
@@ -119,7 +124,7 @@ impl Filling<'_, '_> {
         first.map(|(row, _)| row)
     }
 
-    fn close(&mut self, full: Row, may_detour: bool) {
+    fn close(&mut self, full: ResourceRow, may_detour: bool) {
         self.loads[full] = 1.0;
         for request in std::mem::take(&mut self.users[full]) {
             if self.state.flows[request][0].usage.iter().any(|(row, _)| *row == full)
@@ -131,7 +136,7 @@ impl Filling<'_, '_> {
                 }
             }
         }
-        // Or what rounding left of it would fill the row again.
+        // Otherwise what rounding left of it would fill the row again.
         self.slopes[full] = 0.0;
     }
 
@@ -140,9 +145,9 @@ impl Filling<'_, '_> {
         if state.flows[index].len() >= MAX_DETOURS {
             return;
         }
-        let scarcity = |(row, amount): (Row, f64)| match 1.0 - self.loads[row] {
+        let scarcity = |(row, amount): (ResourceRow, f64)| match 1.0 - self.loads[row] {
             _ if amount == 0.0 => 0.0,
-            room if room > TRACE => amount / room,
+            room if room > EPSILON => amount / room,
             _ => f64::INFINITY,
         };
         let cost = |hop: Hop| state.hop_usage(hop, request.bits).map(scarcity).iter().sum();

@@ -15,8 +15,8 @@ mod utility;
 
 use fill::{AtFullLink, Level};
 use serde::Serialize;
-use state::State;
-pub(crate) use state::{Request, Resource};
+use state::SolverState;
+pub(crate) use state::{RateRequest, Resource};
 
 use crate::network::{Network, Route};
 
@@ -38,11 +38,11 @@ pub enum Objective {
 
 pub(crate) struct Solution {
     /// For each request.
-    pub(crate) grants: Vec<Grant>,
-    pub(crate) search: Search,
+    pub(crate) assignments: Vec<Assignment>,
+    pub(crate) search: SearchResult,
 }
 
-pub(crate) struct Grant {
+pub(crate) struct Assignment {
     /// Each with its share of the request, and the largest first.
     pub(crate) routes: Vec<(Route, f64)>,
     /// What holds it below its ceiling.
@@ -50,33 +50,33 @@ pub(crate) struct Grant {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Search {
+pub(crate) enum SearchResult {
     Complete,
     /// It ran out of effort, and went on with a limited set of routes. Under max-min, shares up to
     /// this one are the best possible.
     Limited(f64),
 }
 
-pub(crate) fn solve(network: &Network, requests: &[Request], objective: Objective) -> Solution {
+pub(crate) fn solve(network: &Network, requests: &[RateRequest], objective: Objective) -> Solution {
     solve_within(network, requests, objective, MAX_EFFORT)
 }
 
 fn solve_within(
     network: &Network,
-    requests: &[Request],
+    requests: &[RateRequest],
     objective: Objective,
     effort: u64,
 ) -> Solution {
-    let mut state = State::new(network, requests, effort);
+    let mut state = SolverState::new(network, requests, effort);
     let search = match objective {
         Objective::MaxMin => fair::share_out(&mut state),
         Objective::Throughput => utility::most_throughput(&mut state),
         Objective::ProportionalFairness => utility::proportionally_fair(&mut state),
     };
     state.shorten_routes();
-    if search != Search::Complete {
+    if search != SearchResult::Complete {
         // Moving flows has made room on links that had stopped others.
         Level::zero(&state, 0..requests.len()).raise(&mut state, AtFullLink::Detour, 1.0);
     }
-    Solution { grants: state.finish(), search }
+    Solution { assignments: state.finish(), search }
 }

@@ -5,7 +5,7 @@
 
 use microlp::{ComparisonOp, OptimizationDirection, Problem, SolveOptions, Variable};
 
-use super::state::{Flow, Row, State, TRACE};
+use super::state::{EPSILON, ResourceRow, RouteShare, SolverState};
 
 const MAX_IDLE: u32 = 2;
 /// Gains and savings under this fraction aren't worth another programme.
@@ -20,7 +20,7 @@ pub(super) struct Growth {
     pub(super) gain: f64,
 }
 
-pub(super) struct Answer {
+pub(super) struct LpSolution {
     pub(super) gain: f64,
     /// What a whole capacity more of each row would gain.
     pub(super) prices: Vec<f64>,
@@ -29,10 +29,10 @@ pub(super) struct Answer {
 type Terms = Vec<(Variable, f64)>;
 
 /// Gives nothing, and changes nothing, if the effort has run out or the solver fails.
-pub(super) fn improve(state: &mut State<'_>, growths: &[Growth]) -> Option<Answer> {
+pub(super) fn improve(state: &mut SolverState<'_>, growths: &[Growth]) -> Option<LpSolution> {
     let mut problem = Problem::new(OptimizationDirection::Maximize);
     let mut rows = vec![Terms::new(); state.rows()];
-    let mut enter = |variable: Variable, usage: &[(Row, f64)], times: f64| {
+    let mut enter = |variable: Variable, usage: &[(ResourceRow, f64)], times: f64| {
         for (row, amount) in usage {
             match rows[*row].last_mut().filter(|(last, _)| *last == variable) {
                 Some((_, sum)) => *sum += times * amount,
@@ -86,7 +86,7 @@ pub(super) fn improve(state: &mut State<'_>, growths: &[Growth]) -> Option<Answe
     for (row, constraint) in constraints {
         prices[row] = solution.dual(constraint)?;
     }
-    let least = TRACE * prices.iter().copied().fold(0.0, f64::max);
+    let least = EPSILON * prices.iter().copied().fold(0.0, f64::max);
     prices.iter_mut().filter(|price| **price <= least).for_each(|price| *price = 0.0);
 
     for (request, place, variable, unit) in others {
@@ -100,13 +100,13 @@ pub(super) fn improve(state: &mut State<'_>, growths: &[Growth]) -> Option<Answe
     }
     let gain = solution.objective().max(0.0);
     tidy(state, gain > NEGLIGIBLE);
-    Some(Answer { gain, prices })
+    Some(LpSolution { gain, prices })
 }
 
 /// Routes are forgotten only after a gain, or the search could go round in circles.
-fn tidy(state: &mut State<'_>, may_forget: bool) {
+fn tidy(state: &mut SolverState<'_>, may_forget: bool) {
     for flows in &mut state.flows {
-        let least = TRACE * flows.iter().map(|flow| flow.share).sum::<f64>().max(0.0);
+        let least = EPSILON * flows.iter().map(|flow| flow.share).sum::<f64>().max(0.0);
         for flow in flows.iter_mut() {
             (flow.share, flow.idle) =
                 if flow.share > least { (flow.share, 0) } else { (0.0, flow.idle + 1) };
@@ -121,7 +121,7 @@ fn tidy(state: &mut State<'_>, may_forget: bool) {
 
 /// Whether any request has a route that costs less than all that it knows. The `most` that save most
 /// are added.
-pub(super) fn add_cheaper_routes(state: &mut State<'_>, prices: &[f64], most: usize) -> bool {
+pub(super) fn add_cheaper_routes(state: &mut SolverState<'_>, prices: &[f64], most: usize) -> bool {
     let mut prices = prices.to_vec();
     prices[..state.network.nodes.len()].fill(0.0);
     // Among routes of one price, the one that is far from full.
@@ -132,7 +132,7 @@ pub(super) fn add_cheaper_routes(state: &mut State<'_>, prices: &[f64], most: us
         .map(|(price, load)| price + slight * (0.05 + load.powi(8)))
         .collect();
 
-    let least_cost = |flows: &Vec<Flow>| {
+    let least_cost = |flows: &Vec<RouteShare>| {
         flows.iter().map(|flow| flow.cost(&prices)).fold(f64::INFINITY, f64::min)
     };
     let (costs, mut found) = (Vec::from_iter(state.flows.iter().map(least_cost)), Vec::new());

@@ -2,15 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use super::Grant;
+use super::Assignment;
 use crate::network::{Hop, Network, Route};
 
 /// Less than this of a whole is rounding.
-pub(super) const TRACE: f64 = 1e-9;
+pub(super) const EPSILON: f64 = 1e-9;
 const NEARLY: f64 = 1.0 - 1e-6;
 
 /// A demand, at its full rate.
-pub(crate) struct Request {
+pub(crate) struct RateRequest {
     pub(crate) ends: [usize; 2],
     pub(crate) rate: f64,
     /// Shares of its two hosts' capacities.
@@ -29,12 +29,12 @@ pub(crate) enum Resource {
 }
 
 /// A row is a node, or one direction of a link. Its capacity is 1.
-pub(super) type Row = usize;
+pub(super) type ResourceRow = usize;
 
-pub(super) struct Flow {
+pub(super) struct RouteShare {
     pub(super) route: Route,
     /// What the whole request would take of each row.
-    pub(super) usage: Vec<(Row, f64)>,
+    pub(super) usage: Vec<(ResourceRow, f64)>,
     pub(super) share: f64,
     /// Programmes in a row that have left it empty.
     pub(super) idle: u32,
@@ -47,22 +47,22 @@ pub(super) struct Group {
     ruled_out: Vec<[bool; 2]>,
 }
 
-pub(super) struct State<'a> {
+pub(super) struct SolverState<'a> {
     pub(super) network: &'a Network,
-    pub(super) requests: &'a [Request],
+    pub(super) requests: &'a [RateRequest],
     /// For each request. It grows along its first.
-    pub(super) flows: Vec<Vec<Flow>>,
+    pub(super) flows: Vec<Vec<RouteShare>>,
     /// The row that stopped each request.
-    pub(super) limits: Vec<Option<Row>>,
+    pub(super) limits: Vec<Option<ResourceRow>>,
     pub(super) groups: Vec<Group>,
     pub(super) effort_left: u64,
     effort: u64,
 }
 
-impl<'a> State<'a> {
-    pub(super) fn new(network: &'a Network, requests: &'a [Request], effort: u64) -> Self {
+impl<'a> SolverState<'a> {
+    pub(super) fn new(network: &'a Network, requests: &'a [RateRequest], effort: u64) -> Self {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
-        for (index, Request { ends, bits, .. }) in requests.iter().enumerate() {
+        for (index, RateRequest { ends, bits, .. }) in requests.iter().enumerate() {
             groups
                 .entry((ends[0], ((bits[0] / (bits[0] + bits[1])) as f32).to_bits()))
                 .or_default()
@@ -91,13 +91,13 @@ impl<'a> State<'a> {
         self.network.nodes.len() + 2 * self.network.links.len()
     }
 
-    pub(super) fn resource(&self, row: Row) -> Resource {
+    pub(super) fn resource(&self, row: ResourceRow) -> Resource {
         row.checked_sub(self.network.nodes.len())
             .map_or(Resource::Host(row), |way| Resource::Link(way / 2))
     }
 
     /// What so many bits a second from each end take of a hop.
-    pub(super) fn hop_usage(&self, hop: Hop, bits: [f64; 2]) -> [(Row, f64); 2] {
+    pub(super) fn hop_usage(&self, hop: Hop, bits: [f64; 2]) -> [(ResourceRow, f64); 2] {
         let (link, first) =
             (&self.network.links[hop.link], self.network.nodes.len() + 2 * hop.link);
         let [forth, back] = bits.map(|bits| bits / link.usable());
@@ -107,14 +107,14 @@ impl<'a> State<'a> {
         }
     }
 
-    pub(super) fn flow(&self, request: &Request, route: Route) -> Flow {
+    pub(super) fn flow(&self, request: &RateRequest, route: Route) -> RouteShare {
         let mut usage = match (request.ends, request.hosts) {
             ([client, server], [one, other]) if client == server => vec![(server, one + other)],
             ([client, server], [one, other]) => vec![(client, one), (server, other)],
         };
         usage.extend(route.iter().flat_map(|hop| self.hop_usage(*hop, request.bits)));
         usage.retain(|(_, amount)| *amount > 0.0);
-        Flow { route, usage, share: 0.0, idle: 0 }
+        RouteShare { route, usage, share: 0.0, idle: 0 }
     }
 
     /// Its place among the request's flows, where it is added if it is new.
@@ -142,7 +142,7 @@ impl<'a> State<'a> {
         group: usize,
         wanted: impl Fn(&Self, usize) -> bool,
         weights: &[f64],
-    ) -> Vec<(usize, Flow)> {
+    ) -> Vec<(usize, RouteShare)> {
         let members: Vec<_> = self.groups[group]
             .members
             .iter()
@@ -163,8 +163,8 @@ impl<'a> State<'a> {
     }
 
     /// Once these prices have settled a level, no later answer can use a route that they make
-    /// dearer than another. Ruling those out saves finding that again at each level.
-    pub(super) fn rule_out_dear_hops(&mut self, prices: &[f64]) {
+    /// costlier than another. Ruling those out saves finding that again at each level.
+    pub(super) fn exclude_costly_hops(&mut self, prices: &[f64]) {
         let network = self.network;
         for group in 0..self.groups.len() {
             if self.effort_left == 0 {
@@ -175,12 +175,12 @@ impl<'a> State<'a> {
                 network.tree(self.requests[self.groups[group].members[0]].ends[0], None, weight);
             let slack = 1e-5
                 * tree.costs.iter().copied().filter(|cost| cost.is_finite()).fold(0.0, f64::max);
-            let is_dear = |hop: Hop| {
+            let is_costly = |hop: Hop| {
                 tree.costs[network.links[hop.link].ends[hop.start]] + weight(hop)
                     > tree.costs[network.end_of(hop)] + slack
             };
             let ruled_out = (0..network.links.len())
-                .map(|link| [0, 1].map(|start| is_dear(Hop { link, start })))
+                .map(|link| [0, 1].map(|start| is_costly(Hop { link, start })))
                 .collect();
             self.groups[group].ruled_out = ruled_out;
             self.spend(tree.effort + 2 * network.links.len());
@@ -206,13 +206,13 @@ impl<'a> State<'a> {
         self.effort_left = self.effort;
     }
 
-    pub(super) fn finish(mut self) -> Vec<Grant> {
+    pub(super) fn finish(mut self) -> Vec<Assignment> {
         // The programme's answers may be a trace over a capacity.
         let loads = self.loads();
         for flow in self.flows.iter_mut().flatten() {
             flow.share /= flow.usage.iter().map(|(row, _)| loads[*row]).fold(1.0, f64::max);
         }
-        (0..self.requests.len()).map(|request| self.grant(request, &loads)).collect()
+        (0..self.requests.len()).map(|request| self.assignment(request, &loads)).collect()
     }
 
     /// The programme is as content with a detour, so each takes the shortest route that has room.
@@ -220,7 +220,7 @@ impl<'a> State<'a> {
         let mut loads = self.loads();
         for (index, request) in self.requests.iter().enumerate() {
             for place in 0..self.flows[index].len() {
-                let Flow { share, ref route, .. } = self.flows[index][place];
+                let RouteShare { share, ref route, .. } = self.flows[index][place];
                 if share == 0.0 || *route == request.shortest {
                     continue;
                 }
@@ -249,29 +249,29 @@ impl<'a> State<'a> {
         }
     }
 
-    fn grant(&self, request: usize, loads: &[f64]) -> Grant {
+    fn assignment(&self, request: usize, loads: &[f64]) -> Assignment {
         let (share, ceiling) = (self.share(request), self.requests[request].ceiling);
         let mut used: Vec<_> =
-            self.flows[request].iter().filter(|flow| flow.share > share * TRACE).collect();
+            self.flows[request].iter().filter(|flow| flow.share > share * EPSILON).collect();
         used.sort_by(|one, other| other.share.total_cmp(&one.share));
         let routes = used.iter().map(|flow| (flow.route.clone(), flow.share)).collect();
         if used.is_empty() {
             used.push(&self.flows[request][0]);
         }
         // The row that stopped it may be on a route that it has since left.
-        let blame = |row: &Row| {
+        let blame = |row: &ResourceRow| {
             (loads[*row] >= NEARLY && self.limits[request] == Some(*row), loads[*row].to_bits())
         };
         let fullest =
             used.iter().flat_map(|flow| &flow.usage).map(|(row, _)| *row).max_by_key(blame);
-        Grant {
+        Assignment {
             routes,
             limit: fullest.filter(|_| share < ceiling * NEARLY).map(|row| self.resource(row)),
         }
     }
 }
 
-impl Flow {
+impl RouteShare {
     pub(super) fn add_to(&self, loads: &mut [f64], share: f64) {
         for (row, amount) in &self.usage {
             loads[*row] += share * amount;
@@ -283,7 +283,7 @@ impl Flow {
     }
 
     /// The row that makes up most of its cost.
-    pub(super) fn dearest(&self, prices: &[f64]) -> Option<Row> {
+    pub(super) fn costliest(&self, prices: &[f64]) -> Option<ResourceRow> {
         let costs = self.usage.iter().map(|(row, amount)| (*row, prices[*row] * amount));
         costs
             .filter(|(_, cost)| *cost > 0.0)

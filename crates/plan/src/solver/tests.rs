@@ -5,16 +5,16 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::network::{Hop, Link, Node};
+use crate::network::{Hop, NetworkLink, Node};
 
 const NODES: usize = 6;
 
 /// Ends, capacity, loss and whether it is shared.
-type LinkPlan = ([usize; 2], f64, f64, bool);
+type DrawnLink = ([usize; 2], f64, f64, bool);
 /// Ends, rate, seconds and bits at each end for a connection, and ceiling.
 type RequestPlan = ([usize; 2], f64, [f64; 2], [f64; 2], f64);
 
-fn cases() -> impl Strategy<Value = (Vec<LinkPlan>, Vec<RequestPlan>)> {
+fn cases() -> impl Strategy<Value = (Vec<DrawnLink>, Vec<RequestPlan>)> {
     let ends = || [0..NODES, 0..NODES];
     let links = (ends(), 1.0..20.0, prop_oneof![Just(0.0), 0.0..0.5], any::<bool>());
     let bits = prop_oneof![Just([0.1, 1.0]), [0.01..1.0, 0.01..1.0]];
@@ -28,7 +28,7 @@ fn cases() -> impl Strategy<Value = (Vec<LinkPlan>, Vec<RequestPlan>)> {
     (prop::collection::vec(links, 5..11), prop::collection::vec(requests, 1..9))
 }
 
-fn build((links, requests): (Vec<LinkPlan>, Vec<RequestPlan>)) -> (Network, Vec<Request>) {
+fn build((links, requests): (Vec<DrawnLink>, Vec<RequestPlan>)) -> (Network, Vec<RateRequest>) {
     let mut network = Network::default();
     for node in 0..NODES {
         network.add_node(Node {
@@ -41,11 +41,18 @@ fn build((links, requests): (Vec<LinkPlan>, Vec<RequestPlan>)) -> (Network, Vec<
     for (ends, capacity, loss, is_shared) in
         links.into_iter().filter(|([one, other], ..)| one != other)
     {
-        network.add_link(Link { name: String::new(), ends, capacity, loss, delay: 0.0, is_shared });
+        network.add_link(NetworkLink {
+            name: String::new(),
+            ends,
+            capacity,
+            loss,
+            delay: 0.0,
+            is_shared,
+        });
     }
     let request = |(ends, rate, seconds, bits, ceiling): RequestPlan| {
         let (hosts, bits) = (seconds.map(|each| each * rate), bits.map(|each| each * rate));
-        Some(Request {
+        Some(RateRequest {
             ends,
             rate,
             hosts,
@@ -79,7 +86,7 @@ fn all_routes(network: &Network, visited: &[usize], to: usize) -> Vec<Route> {
 }
 
 /// Of each node, and then of each link from each end.
-fn loads(network: &Network, request: &Request, route: &Route) -> Vec<f64> {
+fn loads(network: &Network, request: &RateRequest, route: &Route) -> Vec<f64> {
     let mut loads = vec![0.0; NODES + 2 * network.links.len()];
     for side in 0..2 {
         loads[request.ends[side]] += request.hosts[side];
@@ -96,7 +103,7 @@ fn loads(network: &Network, request: &Request, route: &Route) -> Vec<f64> {
 /// The largest weighted sum of shares, with each at its floor or above.
 fn best(
     network: &Network,
-    requests: &[Request],
+    requests: &[RateRequest],
     weight: impl Fn(usize) -> f64,
     floor: impl Fn(usize) -> f64,
 ) -> f64 {
@@ -124,10 +131,10 @@ fn best(
 }
 
 /// Checks that the routes are real and everything fits, and gives the shares.
-fn checked_shares(network: &Network, requests: &[Request], solution: &Solution) -> Vec<f64> {
+fn checked_shares(network: &Network, requests: &[RateRequest], solution: &Solution) -> Vec<f64> {
     let mut all = vec![0.0; NODES + 2 * network.links.len()];
-    for (request, grant) in requests.iter().zip(&solution.grants) {
-        for (route, share) in &grant.routes {
+    for (request, assignment) in requests.iter().zip(&solution.assignments) {
+        for (route, share) in &assignment.routes {
             assert!(all_routes(network, &request.ends[..1], request.ends[1]).contains(route));
             all.iter_mut()
                 .zip(loads(network, request, route))
@@ -135,22 +142,22 @@ fn checked_shares(network: &Network, requests: &[Request], solution: &Solution) 
         }
     }
     assert!(all.iter().all(|load| *load <= 1.0 + 1e-12), "{all:?}");
-    let share = |(request, grant): (&Request, &Grant)| {
-        let share: f64 = grant.routes.iter().map(|(_, share)| share).sum();
+    let share = |(request, assignment): (&RateRequest, &Assignment)| {
+        let share: f64 = assignment.routes.iter().map(|(_, share)| share).sum();
         assert!(share <= request.ceiling + 1e-7);
-        let blamed = grant.limit.map(|limit| match limit {
+        let blamed = assignment.limit.map(|limit| match limit {
             Resource::Host(node) => all[node],
             Resource::Link(link) => all[NODES + 2 * link].max(all[NODES + 2 * link + 1]),
         });
         assert!(blamed.map_or(share / request.ceiling, |load| load) > 0.999, "{share} {blamed:?}");
         share
     };
-    requests.iter().zip(&solution.grants).map(share).collect()
+    requests.iter().zip(&solution.assignments).map(share).collect()
 }
 
-fn solved(network: &Network, requests: &[Request], objective: Objective) -> Vec<f64> {
+fn solved(network: &Network, requests: &[RateRequest], objective: Objective) -> Vec<f64> {
     let solution = solve(network, requests, objective);
-    assert_eq!(solution.search, Search::Complete);
+    assert_eq!(solution.search, SearchResult::Complete);
     checked_shares(network, requests, &solution)
 }
 
@@ -187,7 +194,7 @@ proptest! {
     fn a_search_that_is_cut_short_still_fits_and_claims_only_what_holds(case in cases(), effort in 0..40_000_u64) {
         let (network, requests) = build(case);
         let solution = solve_within(&network, &requests, Objective::MaxMin, effort);
-        let proven = if let Search::Limited(level) = solution.search { level } else { 1.0 };
+        let proven = if let SearchResult::Limited(level) = solution.search { level } else { 1.0 };
         let exact = solved(&network, &requests, Objective::MaxMin);
         for (share, exact) in checked_shares(&network, &requests, &solution).into_iter().zip(exact) {
             prop_assert!(share > 0.0 && (share > proven * (1.0 - 1e-6) || (share / exact - 1.0).abs() < 1e-4));

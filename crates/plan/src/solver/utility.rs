@@ -1,8 +1,8 @@
 //! The objectives that add up what each demand gets.
 
-use super::programme::{self, Answer, Growth};
-use super::state::{State, TRACE};
-use super::{Search, fair};
+use super::programme::{self, Growth, LpSolution};
+use super::state::{EPSILON, SolverState};
+use super::{SearchResult, fair};
 
 /// The first guess at the most throughput serves the demands in so many batches.
 const BATCHES: usize = 12;
@@ -10,7 +10,7 @@ const BATCHES: usize = 12;
 const FIRST_FACTOR: f64 = 2.0;
 const LAST_FACTOR: f64 = 1.0005;
 
-pub(super) fn most_throughput(state: &mut State<'_>) -> Search {
+pub(super) fn most_throughput(state: &mut SolverState<'_>) -> SearchResult {
     let cost = |request: &usize| {
         state.flows[*request][0].usage.iter().map(|(_, amount)| amount).sum::<f64>()
             / state.requests[*request].rate
@@ -21,7 +21,7 @@ pub(super) fn most_throughput(state: &mut State<'_>) -> Search {
         fair::share_out_roughly(state, batch);
     }
     search(state, |state| {
-        let moves = |state: &State<'_>, request: usize| {
+        let moves = |state: &SolverState<'_>, request: usize| {
             let (share, unit) = (state.share(request), state.flows[request][0].alone());
             let gain = state.requests[request].rate * unit;
             [
@@ -35,12 +35,12 @@ pub(super) fn most_throughput(state: &mut State<'_>) -> Search {
 }
 
 /// Chords of the logarithm lie under it, so each step is a true gain.
-pub(super) fn proportionally_fair(state: &mut State<'_>) -> Search {
+pub(super) fn proportionally_fair(state: &mut SolverState<'_>) -> SearchResult {
     fair::share_out_roughly(state, &Vec::from_iter(0..state.requests.len()));
     search(state, |state| {
         let mut factor = FIRST_FACTOR;
         while factor > LAST_FACTOR {
-            let moves = |state: &State<'_>, request: usize| {
+            let moves = |state: &SolverState<'_>, request: usize| {
                 let (share, rate) = (state.share(request), state.requests[request].rate);
                 let up = (state.requests[request].ceiling / share).min(factor) - 1.0;
                 let down = 1.0 - factor.recip();
@@ -55,22 +55,25 @@ pub(super) fn proportionally_fair(state: &mut State<'_>) -> Search {
     })
 }
 
-fn search(state: &mut State<'_>, optimise: impl Fn(&mut State<'_>) -> Option<()>) -> Search {
+fn search(
+    state: &mut SolverState<'_>,
+    optimise: impl Fn(&mut SolverState<'_>) -> Option<()>,
+) -> SearchResult {
     state.renew_effort();
     let is_served =
-        |request: usize| state.share(request) >= state.requests[request].ceiling * (1.0 - TRACE);
+        |request: usize| state.share(request) >= state.requests[request].ceiling * (1.0 - EPSILON);
     match (0..state.requests.len()).all(is_served) || optimise(state).is_some() {
-        true => Search::Complete,
-        false => Search::Limited(0.0),
+        true => SearchResult::Complete,
+        false => SearchResult::Limited(0.0),
     }
 }
 
 /// `moves` gives a request's step, number of steps and gain for each, up and then down. Says
 /// whether routes were added.
 fn improve(
-    state: &mut State<'_>,
-    moves: impl Fn(&State<'_>, usize) -> [(f64, f64, f64); 2],
-) -> Option<(Answer, bool)> {
+    state: &mut SolverState<'_>,
+    moves: impl Fn(&SolverState<'_>, usize) -> [(f64, f64, f64); 2],
+) -> Option<(LpSolution, bool)> {
     let mut growths = Vec::new();
     for request in 0..state.requests.len() {
         let possible =
@@ -85,7 +88,7 @@ fn improve(
     let usual = growths.iter().map(|growth| growth.gain.abs()).sum::<f64>() / growths.len() as f64;
     growths.iter_mut().for_each(|growth| growth.gain /= usual);
     let answer = programme::improve(state, &growths)?;
-    state.limits = state.flows.iter().map(|flows| flows[0].dearest(&answer.prices)).collect();
+    state.limits = state.flows.iter().map(|flows| flows[0].costliest(&answer.prices)).collect();
     let has_new_routes = programme::add_cheaper_routes(state, &answer.prices, growths.len());
     Some((answer, has_new_routes))
 }

@@ -3,36 +3,36 @@
 use qshield_crypto::algorithm::{X_WING, X25519};
 use qshield_findings::{Kind, Status, Use};
 
-use crate::files::sighting::{Sighting, Sightings, Traits};
-use crate::files::{Pattern, compile, group};
+use crate::files::detection::{AlgorithmInfo, Detection, Detections};
+use crate::files::{LazyRegex, compile, group};
 
 const REPLACEMENT: &str =
     "an X-Wing recipient, from `qshield key generate --algorithm age` or `age-keygen -pq`";
 const PLUGIN: &str = "its algorithm is a plugin's";
 
 /// The start says what it is. The rest is bech32, which has no `1`.
-static KEY: Pattern = Pattern::new(|| {
+static KEY: LazyRegex = LazyRegex::new(|| {
     compile(
         r"\b(?:(?<identity>AGE-(?:SECRET-KEY|PLUGIN)-(?:[A-Z0-9]{1,20}-)?)1[02-9AC-HJ-NP-Z]{20}|(?<recipient>age(?:1[a-z0-9]{1,20}?)??)1[02-9ac-hj-np-z]{58})",
     )
 });
-static HEADER: Pattern =
-    Pattern::new(|| compile(r"age-encryption\.org/v1\n(?:-> [ -~]+\n(?:[A-Za-z0-9+/=]*\n)+)+"));
-static STANZA: Pattern = Pattern::new(|| compile(r"\n-> (?<type>[!-~]+)"));
+static HEADER: LazyRegex =
+    LazyRegex::new(|| compile(r"age-encryption\.org/v1\n(?:-> [ -~]+\n(?:[A-Za-z0-9+/=]*\n)+)+"));
+static STANZA: LazyRegex = LazyRegex::new(|| compile(r"\n-> (?<type>[!-~]+)"));
 
-pub(super) fn read(text: &[u8], found: &mut Sightings) {
+pub(super) fn read(text: &[u8], found: &mut Detections) {
     for key in KEY.captures_iter(text) {
         let (kind, start) = match group(&key, "identity") {
             "" => (Kind::PublicKey, group(&key, "recipient")),
             start => (Kind::PrivateKey, start),
         };
-        let traits = match start {
-            "AGE-SECRET-KEY-" | "age" => Some(Traits::of(&X25519)),
-            "AGE-SECRET-KEY-PQ-" | "age1pq" => Some(Traits::of(&X_WING)),
+        let info = match start {
+            "AGE-SECRET-KEY-" | "age" => Some(AlgorithmInfo::of(&X25519)),
+            "AGE-SECRET-KEY-PQ-" | "age1pq" => Some(AlgorithmInfo::of(&X_WING)),
             _ => None,
         };
         let evidence = if kind == Kind::PublicKey { "age recipient" } else { "age identity" };
-        found.push(sighting(kind, traits, evidence).at(key.get_match().start()));
+        found.push(detection(kind, info, evidence).at(key.get_match().start()));
     }
     for header in HEADER.find_iter(text) {
         found.extend(recipients(header.as_bytes()).into_iter().map(|one| one.at(header.start())));
@@ -40,20 +40,22 @@ pub(super) fn read(text: &[u8], found: &mut Sightings) {
 }
 
 /// One for each algorithm: a file is as safe as the weakest of them.
-pub(super) fn recipients(file: &[u8]) -> Vec<Sighting> {
+pub(super) fn recipients(file: &[u8]) -> Vec<Detection> {
     let header = HEADER.find(file).map_or(&[][..], |header| header.as_bytes());
     let mut all = Vec::new();
     for stanza in STANZA.captures_iter(header) {
-        let traits = match group(&stanza, "type") {
+        let info = match group(&stanza, "type") {
             name if name == "scrypt" || name.ends_with("grease") => continue,
-            "X25519" | "ssh-ed25519" => Some(Traits::of(&X25519)),
-            "mlkem768x25519" => Some(Traits::of(&X_WING)),
-            "ssh-rsa" => Some(Traits::classical("RSA", Use::KeyExchange)),
-            "p256tag" | "piv-p256" => Some(Traits::classical("ECDH", Use::KeyExchange)),
-            "mlkem768p256tag" => Some(Traits::quantum_safe("MLKEM768-P256", Use::KeyExchange)),
+            "X25519" | "ssh-ed25519" => Some(AlgorithmInfo::of(&X25519)),
+            "mlkem768x25519" => Some(AlgorithmInfo::of(&X_WING)),
+            "ssh-rsa" => Some(AlgorithmInfo::classical("RSA", Use::KeyExchange)),
+            "p256tag" | "piv-p256" => Some(AlgorithmInfo::classical("ECDH", Use::KeyExchange)),
+            "mlkem768p256tag" => {
+                Some(AlgorithmInfo::quantum_safe("MLKEM768-P256", Use::KeyExchange))
+            }
             _ => None,
         };
-        let one = sighting(Kind::EncryptedFile, traits, "age file");
+        let one = detection(Kind::EncryptedFile, info, "age file");
         if !all.contains(&one) {
             all.push(one);
         }
@@ -61,10 +63,10 @@ pub(super) fn recipients(file: &[u8]) -> Vec<Sighting> {
     all
 }
 
-fn sighting(kind: Kind, traits: Option<Traits>, evidence: &str) -> Sighting {
-    let Some(mut traits) = traits else { return Sighting::unknown(kind, evidence, PLUGIN) };
-    if traits.status == Status::Classical {
-        traits.replacement = Some(REPLACEMENT.to_owned());
+fn detection(kind: Kind, info: Option<AlgorithmInfo>, evidence: &str) -> Detection {
+    let Some(mut info) = info else { return Detection::unknown(kind, evidence, PLUGIN) };
+    if info.status == Status::Classical {
+        info.replacement = Some(REPLACEMENT.to_owned());
     }
-    Sighting::new(kind, traits, evidence)
+    Detection::new(kind, info, evidence)
 }

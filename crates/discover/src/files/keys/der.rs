@@ -7,7 +7,7 @@ use x509_cert::der::asn1::{AnyRef, ObjectIdentifier};
 use x509_cert::der::{Decode, Encode, Tag, Tagged};
 
 use super::{bits_of, container};
-use crate::files::sighting::{MAX_IN_A_FILE, Sighting, Traits};
+use crate::files::detection::{AlgorithmInfo, Detection, MAX_IN_A_FILE};
 use crate::wire::chain::link;
 
 pub(super) const LOCKED: &str = "it is encrypted; give its passphrase with --passphrase-file";
@@ -35,7 +35,7 @@ struct Identifier<'a> {
 }
 
 /// The objects that stand one after another. It is empty if they are none that we know.
-pub(in crate::files) fn read(bytes: &[u8], passphrase: Option<&str>) -> Vec<Sighting> {
+pub(in crate::files) fn read(bytes: &[u8], passphrase: Option<&str>) -> Vec<Detection> {
     if container::is_pkcs12(bytes) {
         return container::pkcs12(bytes, passphrase);
     }
@@ -49,35 +49,38 @@ pub(in crate::files) fn read(bytes: &[u8], passphrase: Option<&str>) -> Vec<Sigh
 }
 
 /// A key or a certificate, and no container.
-pub(super) fn read_one(bytes: &[u8]) -> Option<Sighting> {
+pub(super) fn read_one(bytes: &[u8]) -> Option<Detection> {
     single(values(bytes).next()?, None)
 }
 
 /// Of an elliptic curve key, from the OID of its curve in DER.
-pub(in crate::files) fn curve(parameters: &[u8]) -> Option<Traits> {
-    algorithm::by_oid(&oid(values(parameters).next()?)?).map(Traits::of)
+pub(in crate::files) fn curve(parameters: &[u8]) -> Option<AlgorithmInfo> {
+    algorithm::by_oid(&oid(values(parameters).next()?)?).map(AlgorithmInfo::of)
 }
 
-fn single(object: AnyRef<'_>, passphrase: Option<&str>) -> Option<Sighting> {
+fn single(object: AnyRef<'_>, passphrase: Option<&str>) -> Option<Detection> {
     use Tag::{BitString, Integer, OctetString, Sequence};
     let parts = fields(object)?;
     let tags: Vec<Tag> = parts.iter().map(Tagged::tag).collect();
-    let private = |traits, format| Some(Sighting::new(Kind::PrivateKey, traits, format));
-    let sized = |row, modulus| Traits::of(row).with_modulus(bits(modulus));
+    let private = |info, format| Some(Detection::new(Kind::PrivateKey, info, format));
+    let sized = |row, modulus| AlgorithmInfo::of(row).with_modulus(bits(modulus));
     match tags[..] {
         [Sequence, Sequence, BitString] => signed(object, parts[0], &identifier(parts[1])?),
         [Sequence, BitString] => {
-            let (traits, oid) = public_key(object)?;
-            Some(named(Kind::PublicKey, traits, "X.509 public key", &oid))
+            let (info, oid) = public_key(object)?;
+            Some(named(Kind::PublicKey, info, "X.509 public key", &oid))
         }
         [Integer, Sequence, OctetString, ..] => {
             let algorithm = identifier(parts[1])?;
-            let traits = key(&algorithm, nth_inside(parts[2].value(), 1));
-            Some(named(Kind::PrivateKey, traits, "PKCS#8", &algorithm.oid))
+            let info = key(&algorithm, nth_inside(parts[2].value(), 1));
+            Some(named(Kind::PrivateKey, info, "PKCS#8", &algorithm.oid))
         }
         [Sequence, OctetString] => encrypted(object, &identifier(parts[0])?, passphrase),
         [Integer, OctetString, Tag::ContextSpecific { .. }, ..] if parts[0].value() == [1] => {
-            private(curve(parts[2].value()).unwrap_or(Traits::of(&algorithm::ECDSA)), "SEC 1")
+            private(
+                curve(parts[2].value()).unwrap_or(AlgorithmInfo::of(&algorithm::ECDSA)),
+                "SEC 1",
+            )
         }
         [Integer, Integer] | [Integer, Integer, Integer] => numbers(parts[0], parts[1]),
         _ if tags.starts_with(&[Integer; 9]) => private(sized(&algorithm::RSA, parts[1]), "PKCS#1"),
@@ -89,7 +92,7 @@ fn single(object: AnyRef<'_>, passphrase: Option<&str>) -> Option<Sighting> {
 }
 
 /// A certificate, a request or a revocation list.
-fn signed(whole: AnyRef<'_>, body: AnyRef<'_>, signer: &Identifier<'_>) -> Option<Sighting> {
+fn signed(whole: AnyRef<'_>, body: AnyRef<'_>, signer: &Identifier<'_>) -> Option<Detection> {
     let (parts, signature) = (fields(body)?, by_oid(&signer.oid).used_for(Use::Signature));
     let Some((place, (key, oid))) =
         parts.iter().enumerate().find_map(|(place, part)| Some((place, public_key(*part)?)))
@@ -107,28 +110,28 @@ fn signed(whole: AnyRef<'_>, body: AnyRef<'_>, signer: &Identifier<'_>) -> Optio
     let key = if only_signs { key.used_for(Use::Signature) } else { key };
     let details = link(&der).map(Box::new);
     let subject = details.as_ref().map_or("X.509", |link| &link.subject);
-    let mut sighting = named(Kind::Certificate, key, subject, &oid);
-    sighting.certificate = details;
+    let mut detection = named(Kind::Certificate, key, subject, &oid);
+    detection.certificate = details;
 
     // Nobody checks a root's signature on itself.
     let (issuer, subject) = (parts.get(place.checked_sub(3)?), parts.get(place - 1));
     let weak_hash = WEAK_HASH_SIGNATURES.iter().find(|(oid, _)| *oid == signer.oid);
     if let Some((_, hash)) = weak_hash.filter(|_| issuer != subject) {
-        sighting.traits.is_weak = true;
-        sighting.note = Some(format!("its issuer signed it with {hash}"));
+        detection.info.is_weak = true;
+        detection.note = Some(format!("its issuer signed it with {hash}"));
     }
-    if signature.status > sighting.traits.status {
+    if signature.status > detection.info.status {
         let name = signature.name.unwrap_or_else(|| format!("OID {}", signer.oid));
-        sighting.note = Some(format!("its issuer signed it with {name}"));
-        let traits = &mut sighting.traits;
-        (traits.status, traits.purpose) = (signature.status, Use::Signature);
-        traits.replacement = Some("an issuer that signs with ML-DSA-65".to_owned());
+        detection.note = Some(format!("its issuer signed it with {name}"));
+        let info = &mut detection.info;
+        (info.status, info.purpose) = (signature.status, Use::Signature);
+        info.replacement = Some("an issuer that signs with ML-DSA-65".to_owned());
     }
-    Some(sighting)
+    Some(detection)
 }
 
 /// The certificates of a PKCS#7 message.
-fn bundle(content: AnyRef<'_>) -> Option<Vec<Sighting>> {
+fn bundle(content: AnyRef<'_>) -> Option<Vec<Detection>> {
     let certificates = *fields(values(content.value()).next()?)?.get(3)?;
     let all = values(certificates.value()).filter_map(|one| single(one, None));
     Some(all.filter(|one| one.kind == Kind::Certificate).take(MAX_IN_A_FILE + 1).collect())
@@ -138,73 +141,77 @@ fn encrypted(
     whole: AnyRef<'_>,
     scheme: &Identifier<'_>,
     passphrase: Option<&str>,
-) -> Option<Sighting> {
+) -> Option<Detection> {
     const FORMAT: &str = "encrypted PKCS#8";
     PASSWORD_SCHEMES.iter().find(|start| scheme.oid.starts_with(**start))?;
     let Some(passphrase) = passphrase else {
-        return Some(Sighting::unknown(Kind::PrivateKey, FORMAT, LOCKED));
+        return Some(Detection::unknown(Kind::PrivateKey, FORMAT, LOCKED));
     };
     let open = || {
         let key = Key::import_with_passphrase(&whole.to_der().ok()?, passphrase).ok()?;
         read_one(&key.to_public().export(Encoding::Der).ok()?)
     };
     Some(match open() {
-        Some(public) => Sighting::new(Kind::PrivateKey, public.traits, FORMAT),
-        None => Sighting::unknown(Kind::PrivateKey, FORMAT, STILL_LOCKED),
+        Some(public) => Detection::new(Kind::PrivateKey, public.info, FORMAT),
+        None => Detection::unknown(Kind::PrivateKey, FORMAT, STILL_LOCKED),
     })
 }
 
 /// Two numbers are also an ECDSA signature, so the second must be a usual exponent or generator.
-fn numbers(modulus: AnyRef<'_>, second: AnyRef<'_>) -> Option<Sighting> {
+fn numbers(modulus: AnyRef<'_>, second: AnyRef<'_>) -> Option<Detection> {
     let size = bits(modulus).filter(|bits| *bits >= 512)?;
-    let (kind, traits, format) = match second.value() {
-        [3] | [17] | [1, 0, 1] => (Kind::PublicKey, Traits::of(&algorithm::RSA), "PKCS#1"),
-        [2] | [5] => (Kind::Parameters, Traits::classical("DH", Use::KeyExchange), "PKCS#3"),
+    let (kind, info, format) = match second.value() {
+        [3] | [17] | [1, 0, 1] => (Kind::PublicKey, AlgorithmInfo::of(&algorithm::RSA), "PKCS#1"),
+        [2] | [5] => (Kind::Parameters, AlgorithmInfo::classical("DH", Use::KeyExchange), "PKCS#3"),
         _ => return None,
     };
-    Some(Sighting::new(kind, traits.with_modulus(Some(size)), format))
+    Some(Detection::new(kind, info.with_modulus(Some(size)), format))
 }
 
-fn public_key(info: AnyRef<'_>) -> Option<(Traits, String)> {
+fn public_key(info: AnyRef<'_>) -> Option<(AlgorithmInfo, String)> {
     let [algorithm, bytes] = fields(info)?[..] else { return None };
     let algorithm = identifier(algorithm).filter(|_| bytes.tag() == Tag::BitString)?;
     Some((key(&algorithm, nth_inside(bytes.value().get(1..)?, 0)), algorithm.oid))
 }
 
-fn key(algorithm: &Identifier<'_>, rsa_modulus: Option<AnyRef<'_>>) -> Traits {
-    let traits = by_oid(&algorithm.oid);
+fn key(algorithm: &Identifier<'_>, rsa_modulus: Option<AnyRef<'_>>) -> AlgorithmInfo {
+    let info = by_oid(&algorithm.oid);
     let prime = || fields(algorithm.parameters?)?.first().copied();
-    match traits.name.as_deref() {
+    match info.name.as_deref() {
         _ if algorithm.oid == EC_PUBLIC_KEY => {
             let curve = algorithm.parameters.and_then(oid).and_then(|oid| algorithm::by_oid(&oid));
-            curve.filter(|row| row.name().starts_with("ECDSA")).map_or(traits, Traits::of)
+            curve.filter(|row| row.name().starts_with("ECDSA")).map_or(info, AlgorithmInfo::of)
         }
-        Some("RSA") => traits.with_modulus(rsa_modulus.and_then(bits)),
-        Some("DSA" | "DH") => traits.with_modulus(prime().and_then(bits)),
-        _ => traits,
+        Some("RSA") => info.with_modulus(rsa_modulus.and_then(bits)),
+        Some("DSA" | "DH") => info.with_modulus(prime().and_then(bits)),
+        _ => info,
     }
 }
 
-fn by_oid(oid: &str) -> Traits {
+fn by_oid(oid: &str) -> AlgorithmInfo {
     let is_in = |arc: &str| oid.starts_with(arc);
     match oid {
-        RSA_PSS => Traits::classical("RSA", Use::Signature),
-        _ if let Some(row) = algorithm::by_oid(oid) => Traits::of(row),
-        "1.2.840.113549.1.3.1" | "1.2.840.10046.2.1" => Traits::classical("DH", Use::KeyExchange),
-        "1.2.840.113549.1.9.16.3.17" => Traits::quantum_safe("HSS", Use::Signature),
-        "1.3.6.1.5.5.7.6.34" | "1.3.6.1.5.5.7.6.35" => Traits::quantum_safe("XMSS", Use::Signature),
-        "1.3.14.3.2.29" => Traits::of(&algorithm::RSA),
-        _ if is_in("1.2.840.113549.1.1.") => Traits::of(&algorithm::RSA),
-        _ if is_in("1.2.840.10045.4.") => Traits::of(&algorithm::ECDSA),
-        _ if is_in("1.2.840.10040.4.") => Traits::of(&algorithm::DSA),
-        _ => Traits::UNKNOWN,
+        RSA_PSS => AlgorithmInfo::classical("RSA", Use::Signature),
+        _ if let Some(row) = algorithm::by_oid(oid) => AlgorithmInfo::of(row),
+        "1.2.840.113549.1.3.1" | "1.2.840.10046.2.1" => {
+            AlgorithmInfo::classical("DH", Use::KeyExchange)
+        }
+        "1.2.840.113549.1.9.16.3.17" => AlgorithmInfo::quantum_safe("HSS", Use::Signature),
+        "1.3.6.1.5.5.7.6.34" | "1.3.6.1.5.5.7.6.35" => {
+            AlgorithmInfo::quantum_safe("XMSS", Use::Signature)
+        }
+        "1.3.14.3.2.29" => AlgorithmInfo::of(&algorithm::RSA),
+        _ if is_in("1.2.840.113549.1.1.") => AlgorithmInfo::of(&algorithm::RSA),
+        _ if is_in("1.2.840.10045.4.") => AlgorithmInfo::of(&algorithm::ECDSA),
+        _ if is_in("1.2.840.10040.4.") => AlgorithmInfo::of(&algorithm::DSA),
+        _ => AlgorithmInfo::UNKNOWN,
     }
 }
 
-fn named(kind: Kind, traits: Traits, evidence: &str, oid: &str) -> Sighting {
-    let reason = (traits.status == Status::Unknown)
+fn named(kind: Kind, info: AlgorithmInfo, evidence: &str, oid: &str) -> Detection {
+    let reason = (info.status == Status::Unknown)
         .then(|| format!("its algorithm, OID {oid}, isn't one that qshield knows"));
-    Sighting { note: reason, ..Sighting::new(kind, traits, evidence) }
+    Detection { note: reason, ..Detection::new(kind, info, evidence) }
 }
 
 fn identifier(value: AnyRef<'_>) -> Option<Identifier<'_>> {

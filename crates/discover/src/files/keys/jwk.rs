@@ -9,17 +9,17 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::bits_of;
-use crate::files::sighting::{Sighting, Sightings, Traits};
-use crate::files::{Pattern, compile};
+use crate::files::detection::{AlgorithmInfo, Detection, Detections};
+use crate::files::{LazyRegex, compile};
 
 /// With a chain of post-quantum certificates in it.
 const MAX_KEY_BYTES: usize = 128 << 10;
 const MAX_DEPTH: usize = 100;
 
-static TYPE: Pattern = Pattern::new(|| compile(r#""kty\\?"\s*:"#));
-static MARK: Pattern = Pattern::new(|| compile(r#"[{}]|"kty\\?"\s*:"#));
+static TYPE: LazyRegex = LazyRegex::new(|| compile(r#""kty\\?"\s*:"#));
+static MARK: LazyRegex = LazyRegex::new(|| compile(r#"[{}]|"kty\\?"\s*:"#));
 /// For a key that is itself in a string.
-static ESCAPE: Pattern = Pattern::new(|| compile(r"\\[nrt]?"));
+static ESCAPE: LazyRegex = LazyRegex::new(|| compile(r"\\[nrt]?"));
 
 #[derive(Deserialize)]
 struct Jwk {
@@ -35,7 +35,7 @@ struct Jwk {
     private: Option<IgnoredAny>,
 }
 
-pub(super) fn read(text: &[u8], found: &mut Sightings) {
+pub(super) fn read(text: &[u8], found: &mut Detections) {
     if !TYPE.is_match(text) {
         return;
     }
@@ -56,38 +56,39 @@ pub(super) fn read(text: &[u8], found: &mut Sightings) {
                 let key = object.and_then(|one| {
                     serde_json::from_slice(&ESCAPE.replace_all(one, &b""[..])).ok()
                 });
-                found.extend(key.and_then(sighting).map(|one| one.at(start)));
+                found.extend(key.and_then(detection).map(|one| one.at(start)));
             }
             _ => typed = open.back().copied(),
         }
     }
 }
 
-fn sighting(key: Jwk) -> Option<Sighting> {
+fn detection(key: Jwk) -> Option<Detection> {
     let kind = match (&key.private, key.n.is_some() || key.public.is_some()) {
         (Some(_), _) => Kind::PrivateKey,
         (None, true) => Kind::PublicKey,
         (None, false) => return None,
     };
     let (curve, alg) = (key.crv.unwrap_or_default(), key.alg.unwrap_or_default());
-    let traits = match key.kty.as_str() {
+    let info = match key.kty.as_str() {
         "RSA" => {
             let modulus =
                 key.n.and_then(|n| Base64UrlUnpadded::decode_vec(n.trim_end_matches('=')).ok());
-            Traits::of(&algorithm::RSA).with_modulus(modulus.and_then(|n| bits_of(&n, n.len())))
+            AlgorithmInfo::of(&algorithm::RSA)
+                .with_modulus(modulus.and_then(|n| bits_of(&n, n.len())))
         }
-        "EC" => {
-            Traits::of(algorithm::by_name(&format!("ECDSA-{curve}")).unwrap_or(&algorithm::ECDSA))
-        }
-        "OKP" => algorithm::by_name(&curve).map_or(Traits::UNKNOWN, Traits::of),
-        "AKP" => algorithm::by_name(&alg).map_or(Traits::UNKNOWN, Traits::of),
-        _ => Traits::UNKNOWN,
+        "EC" => AlgorithmInfo::of(
+            algorithm::by_name(&format!("ECDSA-{curve}")).unwrap_or(&algorithm::ECDSA),
+        ),
+        "OKP" => algorithm::by_name(&curve).map_or(AlgorithmInfo::UNKNOWN, AlgorithmInfo::of),
+        "AKP" => algorithm::by_name(&alg).map_or(AlgorithmInfo::UNKNOWN, AlgorithmInfo::of),
+        _ => AlgorithmInfo::UNKNOWN,
     };
     let signs = ["RS2", "RS3", "RS5", "PS", "ES"].iter().any(|start| alg.starts_with(start));
-    let traits = match key.purpose.as_deref() {
-        Some("enc") => traits.used_for(Use::KeyExchange),
-        purpose if signs || purpose == Some("sig") => traits.used_for(Use::Signature),
-        _ => traits,
+    let info = match key.purpose.as_deref() {
+        Some("enc") => info.used_for(Use::KeyExchange),
+        purpose if signs || purpose == Some("sig") => info.used_for(Use::Signature),
+        _ => info,
     };
-    Some(Sighting::new(kind, traits, "JWK"))
+    Some(Detection::new(kind, info, "JWK"))
 }

@@ -9,7 +9,7 @@ mod text;
 
 pub(super) use der::{curve, read as in_der};
 
-use super::sighting::Sightings;
+use super::detection::Detections;
 
 const SEQUENCE: u8 = 0x30;
 
@@ -17,13 +17,13 @@ pub(super) fn may_be_binary_keys(head: &[u8]) -> bool {
     head.first() == Some(&SEQUENCE) || container::is_java_key_store(head)
 }
 
-/// All that can be judged of one is in its header.
+/// All that can be classified of one is in its header.
 pub(super) fn is_age_file(head: &[u8]) -> bool {
     head.starts_with(b"age-encryption.org/v1\n-> ")
 }
 
 /// Whether the file was one of these.
-pub(super) fn in_binary(bytes: &[u8], passphrase: Option<&str>, found: &mut Sightings) -> bool {
+pub(super) fn in_binary(bytes: &[u8], passphrase: Option<&str>, found: &mut Detections) -> bool {
     let before = found.kept.len();
     if container::is_java_key_store(bytes) {
         found.extend(container::java_key_store(bytes));
@@ -34,7 +34,7 @@ pub(super) fn in_binary(bytes: &[u8], passphrase: Option<&str>, found: &mut Sigh
 }
 
 /// Wherever they stand: in source, in JSON or YAML, or alone.
-pub(super) fn in_text(text: &[u8], passphrase: Option<&str>, found: &mut Sightings) {
+pub(super) fn in_text(text: &[u8], passphrase: Option<&str>, found: &mut Detections) {
     text::read(text, passphrase, found);
     jwk::read(text, found);
     age::read(text, found);

@@ -5,8 +5,8 @@ use qshield_findings::algorithms::signature_status;
 use qshield_findings::{Kind, Status, Use};
 
 use super::bits_of;
-use crate::files::sighting::{Sighting, Traits};
-use crate::wire::Reader;
+use crate::files::detection::{AlgorithmInfo, Detection};
+use crate::wire::ByteReader;
 
 const REPLACEMENT: &str = "an ML-DSA key, once both ends support one";
 const TYPES: [(&str, &Algorithm); 7] = [
@@ -20,8 +20,8 @@ const TYPES: [(&str, &Algorithm); 7] = [
 ];
 
 /// The blob may stop short, as where it is folded into lines.
-pub(super) fn public_key(blob: &[u8]) -> Option<Sighting> {
-    let mut reader = Reader(blob);
+pub(super) fn public_key(blob: &[u8]) -> Option<Detection> {
+    let mut reader = ByteReader(blob);
     let name = str::from_utf8(reader.sized(4)?.0).ok()?;
     let is_name = name.len() <= 64 && name.bytes().all(|byte| byte.is_ascii_graphic());
     if !is_name || !["ssh-", "ecdsa-", "sk-"].iter().any(|start| name.starts_with(start)) {
@@ -35,27 +35,27 @@ pub(super) fn public_key(blob: &[u8]) -> Option<Sighting> {
     let Some((_, row)) = TYPES.iter().find(|(known, _)| *known == plain) else {
         return Some(match signature_status(plain) {
             Status::QuantumSafe => {
-                Sighting::new(kind, Traits::quantum_safe(plain, Use::Signature), name)
+                Detection::new(kind, AlgorithmInfo::quantum_safe(plain, Use::Signature), name)
             }
-            _ => Sighting::new(kind, Traits::UNKNOWN, name),
+            _ => Detection::new(kind, AlgorithmInfo::UNKNOWN, name),
         });
     };
-    let mut traits = Traits::of(row).used_for(Use::Signature);
+    let mut info = AlgorithmInfo::of(row).used_for(Use::Signature);
     if plain == "ssh-rsa" {
         // A signature has the same name, and one long number in place of the exponent.
         reader.sized(4).filter(|exponent| exponent.0.len() <= 32)?;
     }
     if ["ssh-rsa", "ssh-dss"].contains(&plain) {
-        traits = traits.with_modulus(reader.number(4).and_then(|length| bits_of(reader.0, length)));
+        info = info.with_modulus(reader.number(4).and_then(|length| bits_of(reader.0, length)));
     }
-    traits.replacement = Some(REPLACEMENT.to_owned());
-    Some(Sighting::new(kind, traits, name))
+    info.replacement = Some(REPLACEMENT.to_owned());
+    Some(Detection::new(kind, info, name))
 }
 
 /// Its public half is in the clear, also under a passphrase.
-pub(super) fn private_key(bytes: &[u8]) -> Option<Sighting> {
-    let mut reader = Reader(bytes.strip_prefix(b"openssh-key-v1\0")?);
+pub(super) fn private_key(bytes: &[u8]) -> Option<Detection> {
+    let mut reader = ByteReader(bytes.strip_prefix(b"openssh-key-v1\0")?);
     let (_cipher, _derivation, _options) = (reader.sized(4)?, reader.sized(4)?, reader.sized(4)?);
     let _count = reader.number(4)?;
-    Some(Sighting { kind: Kind::PrivateKey, ..public_key(reader.sized(4)?.0)? })
+    Some(Detection { kind: Kind::PrivateKey, ..public_key(reader.sized(4)?.0)? })
 }

@@ -7,8 +7,8 @@ use qshield_crypto::algorithm::{DSA, ECDSA, RSA};
 use qshield_findings::{Kind, Use};
 
 use super::{age, der, jwk, ssh};
-use crate::files::sighting::{Sighting, Sightings, Traits};
-use crate::files::{Pattern, compile, group};
+use crate::files::detection::{AlgorithmInfo, Detection, Detections};
+use crate::files::{LazyRegex, compile, group};
 
 /// Each encrypted key chooses what a try at it costs.
 const MAX_TIME: Duration = Duration::from_secs(20);
@@ -16,25 +16,25 @@ const UNREADABLE: &str = "it is damaged, an example, or in a format that qshield
 
 /// In base64, `M` starts a sequence and `AAAA` a length in SSH. The rest start a whole file: PEM, PEM
 /// with attributes, JSON, JKS or JCEKS.
-static START: Pattern = Pattern::new(|| {
+static START: LazyRegex = LazyRegex::new(|| {
     compile(
         r"-----BEGIN (?<label>[A-Z0-9 .#]{1,40})-----|(?:(?<der>M[A-I])|(?<ssh>AAAA[A-P]))[A-Za-z0-9+/]{30,}|(?:LS0tLS1CRUdJTi|QmFnIEF0dHJpYnV0ZX|eyJ|ewo[gJ]|ew0K|/u3\+7QAAAA|zs7OzgAAAA)(?:[A-Za-z0-9+/]+(?:\r?\n[ \t]*)?)+",
     )
 });
-static BOUNDARY: Pattern = Pattern::new(|| compile("-----(?:BEGIN|END) "));
+static BOUNDARY: LazyRegex = LazyRegex::new(|| compile("-----(?:BEGIN|END) "));
 /// What source and comments put between the lines of a block.
-static PADDING: Pattern = Pattern::new(|| {
+static PADDING: LazyRegex = LazyRegex::new(|| {
     compile(r#"(?m)\\+[nrt]|["'`][\s+,.\\]*[bL]?["'`]|^[ \t]*(?://|\*|#|>) |[ \t\r\n\\=]"#)
 });
 /// The same in base64 that has no BEGIN line, and what XML and JSON put there.
-static FOLD: Pattern = Pattern::new(|| {
+static FOLD: LazyRegex = LazyRegex::new(|| {
     compile(r#"\A(?:\s|&#(?:1[03]|x[AaDd]);|\\+[nrt]?|["'`][\s\\]*\+[\s\\]*["'`])+"#)
 });
 /// A template, or code that names both ends of a block, has no such run near its start.
-static BODY: Pattern = Pattern::new(|| compile(r"(?s)\A.{0,200}?[A-Za-z0-9+/]{44}"));
-static OLD_ENCRYPTION: Pattern = Pattern::new(|| compile("Proc-Type: ?4,ENCRYPTED"));
+static BODY: LazyRegex = LazyRegex::new(|| compile(r"(?s)\A.{0,200}?[A-Za-z0-9+/]{44}"));
+static OLD_ENCRYPTION: LazyRegex = LazyRegex::new(|| compile("Proc-Type: ?4,ENCRYPTED"));
 
-pub(super) fn read(text: &[u8], passphrase: Option<&str>, found: &mut Sightings) {
+pub(super) fn read(text: &[u8], passphrase: Option<&str>, found: &mut Detections) {
     Blocks { passphrase, is_nested: false }.read(text, found);
 }
 
@@ -45,18 +45,18 @@ struct Blocks<'a> {
 }
 
 impl Blocks<'_> {
-    fn read(&self, text: &[u8], all: &mut Sightings) {
+    fn read(&self, text: &[u8], all: &mut Detections) {
         let (mut cursor, began) = (0, Instant::now());
         while let Some(found) = START.captures_at(text, cursor) {
             let (start, matched) = (found.get_match().start(), found.get_match().as_bytes());
             if began.elapsed() > MAX_TIME {
                 let reason = "its keys took over 20 s to open, so those from here on weren't read";
                 return all
-                    .push(Sighting::unknown(Kind::PrivateKey, "more keys", reason).at(start));
+                    .push(Detection::unknown(Kind::PrivateKey, "more keys", reason).at(start));
             }
             cursor = found.get_match().end();
             let (before, rest) = (&text[..start], &text[cursor..]);
-            let sightings = if found.name("label").is_some() {
+            let detections = if found.name("label").is_some() {
                 let body = &rest[..BOUNDARY.find(rest).map_or(rest.len(), |end| end.start())];
                 if !BODY.is_match(body) {
                     continue;
@@ -82,12 +82,12 @@ impl Blocks<'_> {
             } else {
                 self.nested(matched)
             };
-            all.extend(sightings.into_iter().map(|one| one.at(start)));
+            all.extend(detections.into_iter().map(|one| one.at(start)));
         }
     }
 
-    fn nested(&self, digits: &[u8]) -> Vec<Sighting> {
-        let mut found = Sightings::default();
+    fn nested(&self, digits: &[u8]) -> Vec<Detection> {
+        let mut found = Detections::default();
         let digits = Vec::from_iter(digits.iter().copied().filter(is_base64));
         // Whatever follows the last line may have been taken for digits too.
         let file = decode(&digits).or_else(|| decode(&digits[..digits.len() / 4 * 4]));
@@ -101,7 +101,7 @@ impl Blocks<'_> {
     }
 
     /// A label is believed only where the body doesn't say what it is.
-    fn block(&self, label: &str, body: &[u8]) -> Vec<Sighting> {
+    fn block(&self, label: &str, body: &[u8]) -> Vec<Detection> {
         let bytes = decode(&PADDING.replace_all(body, &b""[..])).unwrap_or_default();
         let mut found = der::read(&bytes, self.passphrase);
         found.extend(ssh::private_key(&bytes));
@@ -115,7 +115,7 @@ impl Blocks<'_> {
     }
 }
 
-fn by_label(label: &str, is_intact: bool) -> Option<Sighting> {
+fn by_label(label: &str, is_intact: bool) -> Option<Detection> {
     let kinds = [
         ("PRIVATE KEY", Kind::PrivateKey),
         ("PUBLIC KEY", Kind::PublicKey),
@@ -128,15 +128,15 @@ fn by_label(label: &str, is_intact: bool) -> Option<Sighting> {
         ("AGE ENCRYPTED FILE", Kind::EncryptedFile),
     ];
     let (_, kind) = kinds.into_iter().find(|(words, _)| label.contains(words))?;
-    let traits = match label.split(' ').next()? {
-        "PGP" => return Some(Sighting::unknown(kind, label, "qshield doesn't read OpenPGP")),
-        "RSA" if is_intact => Traits::of(&RSA),
-        "DSA" if is_intact => Traits::of(&DSA),
-        "EC" if is_intact => Traits::of(&ECDSA),
-        "DH" | "X9.42" if is_intact => Traits::classical("DH", Use::KeyExchange),
-        _ => return Some(Sighting::unknown(kind, label, UNREADABLE)),
+    let info = match label.split(' ').next()? {
+        "PGP" => return Some(Detection::unknown(kind, label, "qshield doesn't read OpenPGP")),
+        "RSA" if is_intact => AlgorithmInfo::of(&RSA),
+        "DSA" if is_intact => AlgorithmInfo::of(&DSA),
+        "EC" if is_intact => AlgorithmInfo::of(&ECDSA),
+        "DH" | "X9.42" if is_intact => AlgorithmInfo::classical("DH", Use::KeyExchange),
+        _ => return Some(Detection::unknown(kind, label, UNREADABLE)),
     };
-    Some(Sighting::new(kind, traits, label))
+    Some(Detection::new(kind, info, label))
 }
 
 /// The bytes of a DER sequence in base64 that may be folded, and how much of the text was read.

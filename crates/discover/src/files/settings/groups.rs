@@ -1,11 +1,11 @@
-//! Judging a list of key exchanges by the one that would be chosen from it.
+//! Classifying a list of key exchanges by the one that would be chosen from it.
 
 use qshield_crypto::algorithm::{X25519MLKEM768, by_name};
 use qshield_findings::algorithms::{equivalent, exchange_algorithm, exchange_status};
 use qshield_findings::{Status, Use};
 
 use super::Setting;
-use crate::files::sighting::{Sighting, Traits};
+use crate::files::detection::{AlgorithmInfo, Detection};
 
 /// Those that OpenSSH's releases have had in their default lists.
 const SSH_HYBRIDS: [&str; 3] =
@@ -13,7 +13,7 @@ const SSH_HYBRIDS: [&str; 3] =
 const WEAK_IKE_GROUPS: [&str; 5] = ["modp768", "modp1024", "modp1024s160", "modp1536", "ecp192"];
 
 impl Setting<'_> {
-    pub(super) fn judge_groups(&self) -> Option<Sighting> {
+    pub(super) fn classify_groups(&self) -> Option<Detection> {
         let value = self.value.trim_matches(['"', '\'', ' ']);
         let is_ssh = self.program == "OpenSSH";
         // OpenSSH puts one sign before the whole list, and OpenSSL one before each name.
@@ -38,7 +38,7 @@ impl Setting<'_> {
                 self.unknown("it adds a hybrid after the defaults, which depend on the release"),
             ),
             Some((name, Status::QuantumSafe)) => {
-                Some(self.of_groups(Traits::quantum_safe(&named(name), Use::KeyExchange)))
+                Some(self.of_groups(AlgorithmInfo::quantum_safe(&named(name), Use::KeyExchange)))
             }
             Some((name, Status::Classical))
                 if !(is_appended || keeps_defaults && self.is_for_sshd) =>
@@ -53,10 +53,10 @@ impl Setting<'_> {
                 })
             }
             _ if keeps_defaults && chosen.is_none_or(|one| is_ssh || is_default(one)) => {
-                self.judge_edited_defaults(&listed, is_removed)
+                self.classify_edited_defaults(&listed, is_removed)
             }
             // Such as a sentence that starts with the directive's name.
-            _ if self.understood().is_empty() && !(self.is_sure && is_one_name) => None,
+            _ if self.understood().is_empty() && !(self.is_certain && is_one_name) => None,
             _ => chosen.map(|_| self.unknown("a name that qshield doesn't know may be chosen")),
         }
     }
@@ -76,11 +76,11 @@ impl Setting<'_> {
         hybrid.or_else(|| offered.next()).or(listed.first().copied())
     }
 
-    fn judge_edited_defaults(
+    fn classify_edited_defaults(
         &self,
         added: &[&str],
         is_removed: impl Fn(&str) -> bool,
-    ) -> Option<Sighting> {
+    ) -> Option<Detection> {
         let hybrids =
             if self.program == "OpenSSH" { &SSH_HYBRIDS[..] } else { &["X25519MLKEM768"] };
         let is_gone = |start: &str| {
@@ -97,12 +97,12 @@ impl Setting<'_> {
             .iter()
             .find(|one| one.ends_with("-sha1") && exchange_status(one) == Status::Classical)?;
         let mut one = self.classical(Some(old), "it adds a method that is no longer safe");
-        one.traits.is_weak = true;
+        one.info.is_weak = true;
         Some(one)
     }
 
     /// strongSwan takes the first proposal that its peer has too.
-    pub(super) fn judge_proposals(&self) -> Option<Sighting> {
+    pub(super) fn classify_proposals(&self) -> Option<Detection> {
         // `ke1_` to `ke7_` mark the additional key exchanges of RFC 9370.
         let groups_of = |proposal: &'_ str| -> Vec<String> {
             let words = proposal.trim_matches(['"', '!', ' ']).split('-');
@@ -117,30 +117,31 @@ impl Setting<'_> {
         let weak = all.iter().find(|name| WEAK_IKE_GROUPS.contains(name));
         let safe =
             proposals.first()?.iter().find(|name| exchange_status(name) == Status::QuantumSafe);
-        let traits = match (weak, safe) {
-            (None, Some(name)) => Traits::quantum_safe(&named(name), Use::KeyExchange),
-            _ => Traits {
+        let info = match (weak, safe) {
+            (None, Some(name)) => AlgorithmInfo::quantum_safe(&named(name), Use::KeyExchange),
+            _ => AlgorithmInfo {
                 is_weak: weak.is_some(),
                 replacement: Some("x25519-ke1_mlkem768, in strongSwan 6".to_owned()),
-                ..Traits::classical(&named(weak.or(all.first())?), Use::KeyExchange)
+                ..AlgorithmInfo::classical(&named(weak.or(all.first())?), Use::KeyExchange)
             },
         };
-        Some(self.sighting(traits, &all))
+        Some(self.detection(info, &all))
     }
 
     fn understood(&self) -> Vec<&str> {
         self.items().filter(|item| exchange_status(bare(item)) != Status::Unknown).collect()
     }
 
-    fn of_groups(&self, traits: Traits) -> Sighting {
-        self.sighting(traits, &self.understood())
+    fn of_groups(&self, info: AlgorithmInfo) -> Detection {
+        self.detection(info, &self.understood())
     }
 
-    fn classical(&self, name: Option<&str>, note: &str) -> Sighting {
+    fn classical(&self, name: Option<&str>, note: &str) -> Detection {
         let wanted = if self.program == "OpenSSH" { SSH_HYBRIDS[0] } else { "X25519MLKEM768" };
         let (name, replacement) = (name.map(named), Some(format!("{wanted} first in the list")));
-        let traits = Traits { name, replacement, ..Traits::classical("", Use::KeyExchange) };
-        self.of_groups(traits).noting(note)
+        let info =
+            AlgorithmInfo { name, replacement, ..AlgorithmInfo::classical("", Use::KeyExchange) };
+        self.of_groups(info).with_note(note)
     }
 }
 

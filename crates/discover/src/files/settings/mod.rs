@@ -10,27 +10,27 @@ use std::path::Path;
 
 use qshield_findings::{Kind, Status, Use};
 
-use super::sighting::{Sighting, Sightings, Traits};
-use super::{Pattern, compile, group};
+use super::detection::{AlgorithmInfo, Detection, Detections};
+use super::{LazyRegex, compile, group};
 use directives::{DIRECTIVES, HAPROXY_LINE, HAPROXY_OPTION, OPENSSL_SECTION, SSH_1};
 
 const PROSE: [&str; 11] =
     ["md", "markdown", "rst", "adoc", "html", "htm", "pod", "po", "tex", "patch", "diff"];
 const MAX_VALUE_BYTES: usize = 4096;
 
-static COMMENT: Pattern = Pattern::new(|| compile(r"(?m)(?:^|[ \t;])#.*$"));
+static COMMENT: LazyRegex = LazyRegex::new(|| compile(r"(?m)(?:^|[ \t;])#.*$"));
 
 struct Setting<'a> {
     program: &'a str,
     name: String,
     value: &'a str,
     /// Whether it can be no other program's.
-    is_sure: bool,
+    is_certain: bool,
     /// Whether it is in a file of OpenSSH's server.
     is_for_sshd: bool,
 }
 
-pub(super) fn read(path: &Path, text: &[u8], found: &mut Sightings) {
+pub(super) fn read(path: &Path, text: &[u8], found: &mut Detections) {
     if path
         .extension()
         .is_some_and(|ending| PROSE.iter().any(|one| ending.eq_ignore_ascii_case(one)))
@@ -42,13 +42,14 @@ pub(super) fn read(path: &Path, text: &[u8], found: &mut Sightings) {
         let kept = usize::from(text[comment.start()] == b';');
         blanked[comment.start() + kept..comment.end()].fill(b' ');
     }
-    let old = Traits {
+    let old = AlgorithmInfo {
         is_weak: true,
         replacement: Some("SSH 2".to_owned()),
-        ..Traits::classical("SSH-1", Use::Protocol)
+        ..AlgorithmInfo::classical("SSH-1", Use::Protocol)
     };
     for one in SSH_1.find_iter(&blanked) {
-        found.push(Sighting::new(Kind::Setting, old.clone(), "OpenSSH Protocol 1").at(one.start()));
+        found
+            .push(Detection::new(Kind::Setting, old.clone(), "OpenSSH Protocol 1").at(one.start()));
     }
     let is_openssls = OPENSSL_SECTION.is_match(&blanked);
     let is_for_sshd = path.iter().rev().take(2).any(|part| {
@@ -59,22 +60,22 @@ pub(super) fn read(path: &Path, text: &[u8], found: &mut Sightings) {
     });
     // What is left once the known directives are blanked out.
     let mut rest = blanked.clone();
-    let mut judge = |program, name: &str, value: &str, offset| {
+    let mut classify = |program, name: &str, value: &str, offset| {
         let name = name.replace(['"', '\''], "").split_whitespace().collect::<Vec<_>>().join(" ");
         let value = &value[..value.floor_char_boundary(MAX_VALUE_BYTES)];
-        let is_sure = match program {
+        let is_certain = match program {
             "OpenSSL" => is_openssls,
             other => other != "strongSwan",
         };
-        let setting = Setting { program, name, value, is_sure, is_for_sshd };
-        found.extend(setting.judge().map(|one| one.at(offset)));
+        let setting = Setting { program, name, value, is_certain, is_for_sshd };
+        found.extend(setting.classify().map(|one| one.at(offset)));
     };
     for (program, pattern) in &DIRECTIVES {
         for one in pattern.captures_iter(&blanked) {
             let (Some(name), value) = (one.name("name"), group(&one, "value")) else { continue };
             // PostgreSQL and Dovecot have directives with nginx's names.
             if *program != "nginx" || !value.starts_with('=') {
-                judge(program, group(&one, "name"), value, name.start());
+                classify(program, group(&one, "name"), value, name.start());
                 rest[name.start()..one.get_match().end()].fill(b' ');
             }
         }
@@ -83,8 +84,8 @@ pub(super) fn read(path: &Path, text: &[u8], found: &mut Sightings) {
         rest[line.range()].fill(b' ');
         for one in HAPROXY_OPTION.captures_iter(line.as_bytes()) {
             match group(&one, "flag") {
-                "" => judge("HAProxy", group(&one, "name"), group(&one, "value"), line.start()),
-                flag => judge("HAProxy", flag, "", line.start()),
+                "" => classify("HAProxy", group(&one, "name"), group(&one, "value"), line.start()),
+                flag => classify("HAProxy", flag, "", line.start()),
             }
         }
     }
@@ -92,19 +93,19 @@ pub(super) fn read(path: &Path, text: &[u8], found: &mut Sightings) {
 }
 
 impl Setting<'_> {
-    fn judge(&self) -> Option<Sighting> {
+    fn classify(&self) -> Option<Detection> {
         let name = self.name.to_ascii_lowercase();
         let is_of_groups =
             ["curve", "groups", "ecdh", "kex"].iter().any(|part| name.contains(part));
         let verdict = match self.program {
-            "strongSwan" => self.judge_proposals(),
-            _ if is_of_groups => self.judge_groups(),
-            _ => self.judge_versions(&name),
+            "strongSwan" => self.classify_proposals(),
+            _ if is_of_groups => self.classify_groups(),
+            _ => self.classify_versions(&name),
         };
         let is_templated =
-            self.is_sure && ["$", "{{", "<%"].iter().any(|mark| self.value.contains(mark));
+            self.is_certain && ["$", "{{", "<%"].iter().any(|mark| self.value.contains(mark));
         match verdict {
-            Some(one) if !is_templated || one.traits.status == Status::QuantumSafe => Some(one),
+            Some(one) if !is_templated || one.info.status == Status::QuantumSafe => Some(one),
             _ if is_templated => Some(self.unknown("its value comes from a variable")),
             _ => None,
         }
@@ -120,12 +121,13 @@ impl Setting<'_> {
     }
 
     /// The evidence has only the names that were understood.
-    fn sighting(&self, traits: Traits, understood: &[&str]) -> Sighting {
+    fn detection(&self, info: AlgorithmInfo, understood: &[&str]) -> Detection {
         let evidence = format!("{} {} {}", self.program, self.name, understood.join(" "));
-        Sighting::new(Kind::Setting, traits, evidence.trim_end())
+        Detection::new(Kind::Setting, info, evidence.trim_end())
     }
 
-    fn unknown(&self, reason: &str) -> Sighting {
-        self.sighting(Traits { purpose: Use::KeyExchange, ..Traits::UNKNOWN }, &[]).noting(reason)
+    fn unknown(&self, reason: &str) -> Detection {
+        self.detection(AlgorithmInfo { purpose: Use::KeyExchange, ..AlgorithmInfo::UNKNOWN }, &[])
+            .with_note(reason)
     }
 }

@@ -7,47 +7,47 @@ use qshield_crypto::algorithm::X25519MLKEM768;
 use qshield_findings::algorithms::{equivalent, exchange_status};
 use qshield_findings::{Kind, Status, Use};
 
-use crate::files::sighting::{Sighting, Sightings, Traits};
-use crate::files::{Pattern, compile, group};
+use crate::files::detection::{AlgorithmInfo, Detection, Detections};
+use crate::files::{LazyRegex, compile, group};
 
 /// These tell what happened, and set nothing.
 const RECORDS: [&str; 8] = ["log", "txt", "csv", "tsv", "jsonl", "ndjson", "sarif", "out"];
 const REASON: &str = "it seems to pin a classical group or an old version, for a program that qshield has no reader for";
 
 /// A key that starts a line or is a flag needs no sign after it, and Erlang's has a comma.
-static KEY: Pattern = Pattern::new(|| {
+static KEY: LazyRegex = LazyRegex::new(|| {
     let key = r"[\w.-]{0,40}(?:tls|ssl|protocol|curve|group|kex|exchange|ecdh|version|priority|cipher)[\w.-]{0,40}";
     compile(&format!(
         r#"(?mi)(?:^[ \t]*|[ \t"']--)(?<bare>{key})[ \t]+|(?:^|[\s"'{{,;(<=])(?<signed>{key})["']?[ \t]*[=:>]|\{{(?<tuple>{key}),"#
     ))
 });
 /// A list in brackets or under its key, a quoted text, or the words up to the next setting.
-static VALUE: Pattern = Pattern::new(|| {
+static VALUE: LazyRegex = LazyRegex::new(|| {
     compile(
         r#"\A[ \t=:]*(?:\[[^\]]*|(?:\s+- +["']?[\w.-]+["']?[ \t]*(?m:$))+|"[^"\n]*|'[^'\n]*|(?:[<>]=)?[^\n<={}"]{0,160})"#,
     )
 });
-static VERSION: Pattern = Pattern::new(|| {
+static VERSION: LazyRegex = LazyRegex::new(|| {
     compile(
         r"(?i)(?<path>/)?(?<off>(?:!|[\s,:=]-|no[_-])(?:VERS-)?)?(?:ssl[_-]?v?(?<ssl>[23])|tls[ _-]?v?1(?:[._-]?(?<minor>[0-3]))?)(?:\b|_)",
     )
 });
-static NUMBER: Pattern =
-    Pattern::new(|| compile(r#"\A[\s=:"']*1[._](?<minor>[0-3])(?:[\s"',;]|\z)"#));
-static NAME: Pattern = Pattern::new(|| compile(r"[\w@.-]+"));
+static NUMBER: LazyRegex =
+    LazyRegex::new(|| compile(r#"\A[\s=:"']*1[._](?<minor>[0-3])(?:[\s"',;]|\z)"#));
+static NAME: LazyRegex = LazyRegex::new(|| compile(r"[\w@.-]+"));
 /// Go's and Node's switches, which have no value to read.
-static SWITCH: Pattern =
-    Pattern::new(|| compile(r"\btls(?:mlkem|kyber)=0\b|--tls-max-v1\.2\b|--tls-min-v1\.[01]\b"));
+static SWITCH: LazyRegex =
+    LazyRegex::new(|| compile(r"\btls(?:mlkem|kyber)=0\b|--tls-max-v1\.2\b|--tls-min-v1\.[01]\b"));
 
 const MAX_VALUE_BYTES: usize = 1024;
 
-pub(super) fn read(path: &Path, text: &[u8], found: &mut Sightings) {
+pub(super) fn read(path: &Path, text: &[u8], found: &mut Detections) {
     if path.extension().is_some_and(|own| RECORDS.iter().any(|one| own.eq_ignore_ascii_case(one))) {
         return;
     }
     let mut report = |evidence: &str, purpose, offset| {
-        let traits = Traits { purpose, ..Traits::UNKNOWN };
-        found.push(Sighting::new(Kind::Setting, traits, evidence).noting(REASON).at(offset));
+        let info = AlgorithmInfo { purpose, ..AlgorithmInfo::UNKNOWN };
+        found.push(Detection::new(Kind::Setting, info, evidence).with_note(REASON).at(offset));
     };
     for switch in SWITCH.find_iter(text) {
         report(&String::from_utf8_lossy(switch.as_bytes()), Use::Protocol, switch.start());

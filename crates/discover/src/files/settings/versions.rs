@@ -1,9 +1,9 @@
-//! Judging the protocol versions that a setting allows.
+//! Classifying the protocol versions that a setting allows.
 
 use qshield_findings::Use;
 
 use super::Setting;
-use crate::files::sighting::{Sighting, Traits};
+use crate::files::detection::{AlgorithmInfo, Detection};
 
 const VERSIONS: [&str; 6] = ["SSLv2", "SSLv3", "TLSv1.0", "TLSv1.1", "TLSv1.2", "TLSv1.3"];
 const TLS10: usize = 2;
@@ -11,13 +11,13 @@ const TLS12: usize = 4;
 const TLS13: usize = 5;
 
 /// The newest version that a setting allows, and the oldest that it asks for.
-type Span = (usize, Option<usize>);
+type VersionRange = (usize, Option<usize>);
 
 impl Setting<'_> {
-    pub(super) fn judge_versions(&self, name: &str) -> Option<Sighting> {
+    pub(super) fn classify_versions(&self, name: &str) -> Option<Detection> {
         let first = || self.items().next().and_then(version);
-        let has_no_floor =
-            self.is_sure && self.items().next().is_some_and(|one| one.eq_ignore_ascii_case("none"));
+        let has_no_floor = self.is_certain
+            && self.items().next().is_some_and(|one| one.eq_ignore_ascii_case("none"));
         let (newest, oldest) = match name.strip_prefix("force-").and_then(version) {
             Some(only) => (only, Some(only)),
             None if name == "no-tlsv13" => (TLS12, None),
@@ -36,11 +36,12 @@ impl Setting<'_> {
         };
         let is_understood = |item: &&str| version(item).is_some() || is_all(item);
         let understood: Vec<_> = self.items().filter(is_understood).collect();
-        let traits = Traits { is_weak, ..Traits::classical(VERSIONS[shown], Use::Protocol) };
-        Some(self.sighting(traits, &understood).noting(note))
+        let info =
+            AlgorithmInfo { is_weak, ..AlgorithmInfo::classical(VERSIONS[shown], Use::Protocol) };
+        Some(self.detection(info, &understood).with_note(note))
     }
 
-    fn listed_versions(&self, name: &str) -> Option<Span> {
+    fn listed_versions(&self, name: &str) -> Option<VersionRange> {
         let is_apache = name.starts_with("ssl") && self.program == "Apache" && !name.contains(' ');
         // OpenSSL's own command starts from every version.
         let starts_full = !is_apache && !name.ends_with("protocols");
@@ -51,7 +52,7 @@ impl Setting<'_> {
                 if is_all(item) {
                     (allowed, named) = ([is_on; _], [false; _]);
                     // OpenSSL is no longer built with SSL.
-                    named[TLS10..].fill(is_on && self.is_sure);
+                    named[TLS10..].fill(is_on && self.is_certain);
                 }
                 continue;
             };
@@ -65,7 +66,7 @@ impl Setting<'_> {
     }
 
     /// A list of only exclusions and bounds starts from every version of TLS.
-    fn postfix_versions(&self) -> Option<Span> {
+    fn postfix_versions(&self) -> Option<VersionRange> {
         let items = Vec::from_iter(self.items().filter_map(|item| Some((item, version(item)?))));
         let is_included = |item: &str| !item.starts_with(['!', '<', '>']);
         let starts_full = !items.iter().any(|(item, _)| is_included(item));

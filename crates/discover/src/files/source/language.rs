@@ -3,10 +3,10 @@
 use std::path::Path;
 use std::sync::LazyLock;
 
-use crate::files::{Pattern, compile};
+use crate::files::{LazyRegex, compile};
 
-static INTERPRETER: Pattern =
-    Pattern::new(|| compile(r"\A#![^\n]{0,80}\b(?:(?<python>python[0-9.]*)|node)\b"));
+static INTERPRETER: LazyRegex =
+    LazyRegex::new(|| compile(r"\A#![^\n]{0,80}\b(?:(?<python>python[0-9.]*)|node)\b"));
 
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub(in crate::files) enum Language {
@@ -20,12 +20,12 @@ pub(in crate::files) enum Language {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Role {
+pub(super) enum NodeRole {
     Name,
-    /// A name that means something only after a joint.
+    /// A name that means something only after a separator.
     Member,
-    Joint,
-    Opening,
+    Separator,
+    OpenParen,
     /// What stands between a string's quotes.
     Text,
     Import,
@@ -45,7 +45,7 @@ pub(super) enum Role {
 pub(in crate::files) struct Grammar {
     pub(super) language: Language,
     pub(super) parser: tree_sitter::Language,
-    roles: Vec<Role>,
+    roles: Vec<NodeRole>,
 }
 
 type Loaded = LazyLock<Grammar>;
@@ -79,44 +79,44 @@ impl Language {
         })
     }
 
-    fn role(self, kind: &str, is_named: bool) -> Role {
+    fn role(self, kind: &str, is_named: bool) -> NodeRole {
         match (self, kind) {
-            (_, "." | "::" | "?.") if !is_named => Role::Joint,
-            (_, "(") if !is_named => Role::Opening,
-            _ if !is_named => Role::Other,
-            (_, "optional_chain") => Role::Joint,
+            (_, "." | "::" | "?.") if !is_named => NodeRole::Separator,
+            (_, "(") if !is_named => NodeRole::OpenParen,
+            _ if !is_named => NodeRole::Other,
+            (_, "optional_chain") => NodeRole::Separator,
             (_, "identifier" | "type_identifier" | "package_identifier")
             | (_, "shorthand_property_identifier")
-            | (Self::Rust, "crate" | "super" | "self") => Role::Name,
-            (_, "field_identifier" | "property_identifier") => Role::Member,
+            | (Self::Rust, "crate" | "super" | "self") => NodeRole::Name,
+            (_, "field_identifier" | "property_identifier") => NodeRole::Member,
             (_, "string_content" | "string_fragment")
             | (_, "interpreted_string_literal_content" | "raw_string_literal_content") => {
-                Role::Text
+                NodeRole::Text
             }
             (
                 _,
                 "import_statement" | "import_from_statement" | "import_spec" | "preproc_include",
             )
             | (_, "use_declaration" | "extern_crate_declaration")
-            | (Self::Java, "import_declaration") => Role::Import,
+            | (Self::Java, "import_declaration") => NodeRole::Import,
             (Self::JavaScript, "variable_declarator" | "export_statement")
-            | (Self::JavaScript, "call_expression" | "member_expression") => Role::Load,
+            | (Self::JavaScript, "call_expression" | "member_expression") => NodeRole::Load,
             (_, "function_definition" | "function_declaration" | "function_item")
             | (_, "method_declaration" | "method_definition" | "constructor_declaration") => {
-                Role::Function
+                NodeRole::Function
             }
             (_, "method_invocation" | "scoped_identifier" | "scoped_type_identifier")
             | (_, "struct_specifier" | "struct_expression" | "qualified_type" | "generic_type")
-            | (_, "nested_type_identifier" | "annotation" | "marker_annotation") => Role::User,
-            (Self::Python, "assignment") => Role::Assignment,
-            (Self::Rust, "attribute") => Role::Attribute,
+            | (_, "nested_type_identifier" | "annotation" | "marker_annotation") => NodeRole::User,
+            (Self::Python, "assignment") => NodeRole::Assignment,
+            (Self::Rust, "attribute") => NodeRole::Attribute,
             (_, "preproc_if" | "preproc_ifdef" | "preproc_elif" | "preproc_elifdef") => {
-                Role::Conditional
+                NodeRole::Conditional
             }
-            (_, "preproc_arg") => Role::MacroBody,
+            (_, "preproc_arg") => NodeRole::MacroBody,
             (_, "comment" | "line_comment" | "block_comment" | "preproc_call")
-            | (_, "package_declaration" | "package_clause") => Role::Ignored,
-            _ => Role::Other,
+            | (_, "package_declaration" | "package_clause") => NodeRole::Ignored,
+            _ => NodeRole::Other,
         }
     }
 }
@@ -151,7 +151,7 @@ impl Grammar {
         })
     }
 
-    pub(super) fn role(&self, node: &tree_sitter::Node<'_>) -> Role {
-        self.roles.get(usize::from(node.kind_id())).copied().unwrap_or(Role::Other)
+    pub(super) fn role(&self, node: &tree_sitter::Node<'_>) -> NodeRole {
+        self.roles.get(usize::from(node.kind_id())).copied().unwrap_or(NodeRole::Other)
     }
 }

@@ -14,10 +14,10 @@ use tree_sitter::{ParseOptions, ParseState, Parser, Tree};
 
 pub(super) use language::{Grammar, Language};
 
+use super::detection::{AlgorithmInfo, Detection, Detections};
 use super::rules::{Rules, Symbols, dotted};
-use super::sighting::{Sighting, Sightings, Traits};
-use super::{Lines, Pattern, compile};
-use outline::{Outline, Reference, Span};
+use super::{LazyRegex, Lines, compile};
+use outline::{Reference, SourceOutline, Span};
 use qshield_findings::{Kind, Use};
 use qshield_findings::{Status, text as shortened};
 
@@ -28,39 +28,40 @@ const LARGE_SOURCE_BYTES: usize = 256 << 10;
 const MAX_PARSE_TIME: Duration = Duration::from_secs(20);
 
 static ONE_LARGE_TREE: Mutex<()> = Mutex::new(());
-static GAP: Pattern = Pattern::new(|| compile(r"\s+|//.*|#.*|(?s:/\*.*?\*/)"));
-static NOT_FOR_SECURITY: Pattern = Pattern::new(|| compile(r"\A[^\n]*usedforsecurity\s*=\s*False"));
+static GAP: LazyRegex = LazyRegex::new(|| compile(r"\s+|//.*|#.*|(?s:/\*.*?\*/)"));
+static NOT_FOR_SECURITY: LazyRegex =
+    LazyRegex::new(|| compile(r"\A[^\n]*usedforsecurity\s*=\s*False"));
 
-struct Judge<'a> {
+struct Resolver<'a> {
     text: &'a [u8],
     language: Language,
     rules: &'a Rules,
     symbols: &'a Symbols,
-    outline: &'a Outline<'a>,
+    outline: &'a SourceOutline<'a>,
     has_library_wildcard: bool,
     /// So that a string such as "EC" in it is an algorithm.
     is_crypto_code: bool,
-    found: Sightings,
+    found: Detections,
 }
 
 pub(super) fn read(
     text: &[u8],
     grammar: &Grammar,
     rules: &Rules,
-    found: &mut Sightings,
+    found: &mut Detections,
 ) -> Result<(), &'static str> {
     let _turn = (text.len() > LARGE_SOURCE_BYTES).then(|| ONE_LARGE_TREE.lock());
     let tree = parse(text, grammar).ok_or("its code was skipped, since parsing took over 20 s")?;
-    let outline = Outline::of(&tree, text, grammar);
+    let outline = SourceOutline::of(&tree, text, grammar);
     drop(tree);
-    let mut judge = Judge::new(text, grammar.language, rules, &outline);
-    judge.read_names();
-    judge.read_strings();
+    let mut resolver = Resolver::new(text, grammar.language, rules, &outline);
+    resolver.read_names();
+    resolver.read_strings();
 
-    let Sightings { mut kept, left_out } = judge.found;
+    let Detections { mut kept, left_out } = resolver.found;
     kept.sort_by_key(|one| one.offset);
     let (mut lines, mut seen) = (Lines::of(text), HashSet::new());
-    kept.retain(|one| seen.insert((one.offset.map(|at| lines.at(at)), one.traits.name.clone())));
+    kept.retain(|one| seen.insert((one.offset.map(|at| lines.at(at)), one.info.name.clone())));
     found.extend(kept);
     found.left_out += left_out;
     Ok(())
@@ -77,15 +78,20 @@ fn parse(text: &[u8], grammar: &Grammar) -> Option<Tree> {
     parser.parse_with_options(&mut |at, _| text.get(at..).unwrap_or_default(), None, Some(options))
 }
 
-impl<'a> Judge<'a> {
-    fn new(text: &'a [u8], language: Language, rules: &'a Rules, outline: &'a Outline<'a>) -> Self {
+impl<'a> Resolver<'a> {
+    fn new(
+        text: &'a [u8],
+        language: Language,
+        rules: &'a Rules,
+        outline: &'a SourceOutline<'a>,
+    ) -> Self {
         let (symbols, imports) = (rules.symbols(language), &outline.imports);
         let is_library = |path: &str| symbols.is_library(&dotted(path));
         let has_library_wildcard = imports.wildcards.iter().any(|path| is_library(path));
         let mut paths =
             imports.aliases.values().map(String::as_str).chain(imports.included.iter().copied());
         let is_crypto_code = has_library_wildcard || paths.any(is_library);
-        let found = Sightings::default();
+        let found = Detections::default();
         Self {
             text,
             language,
@@ -101,48 +107,43 @@ impl<'a> Judge<'a> {
     fn read_names(&mut self) {
         let outline = self.outline;
         for (offset, path) in &outline.imports.used {
-            for traits in self.algorithms(path, true) {
-                self.keep(traits, path.as_bytes(), *offset, None);
+            for info in self.algorithms(path, true) {
+                self.keep(info, path.as_bytes(), *offset, None);
             }
         }
         for reference in &outline.references {
             let Some((name, all)) = self.resolve(reference) else { continue };
-            for traits in all {
-                self.keep(
-                    traits,
-                    name.as_bytes(),
-                    reference.span.bytes.start,
-                    reference.span.scope,
-                );
+            for info in all {
+                self.keep(info, name.as_bytes(), reference.span.bytes.start, reference.span.scope);
             }
         }
     }
 
     fn read_strings(&mut self) {
-        let is_public_key = |traits: &Traits| !matches!(traits.purpose, Use::Hash | Use::Cipher);
+        let is_public_key = |info: &AlgorithmInfo| !matches!(info.purpose, Use::Hash | Use::Cipher);
         let names_one = |string: &Span<'_>| {
             let named = strings::algorithms(
                 &self.text[string.bytes.clone()],
                 &self.rules.vocabulary,
                 false,
             );
-            named.iter().any(|(_, traits)| is_public_key(traits))
+            named.iter().any(|(_, info)| is_public_key(info))
         };
         self.is_crypto_code = self.is_crypto_code
-            || self.found.kept.iter().any(|one| is_public_key(&one.traits))
+            || self.found.kept.iter().any(|one| is_public_key(&one.info))
             || self.outline.strings.iter().any(names_one);
         for string in &self.outline.strings {
             let text = &self.text[string.bytes.clone()];
-            for (name, traits) in
+            for (name, info) in
                 strings::algorithms(text, &self.rules.vocabulary, self.is_crypto_code)
             {
-                self.keep(traits, &[b"\"", name, b"\""].concat(), string.bytes.start, string.scope);
+                self.keep(info, &[b"\"", name, b"\""].concat(), string.bytes.start, string.scope);
             }
         }
     }
 
     /// A reference's full name, and the algorithms in that.
-    fn resolve(&mut self, reference: &Reference<'_>) -> Option<(String, Vec<Traits>)> {
+    fn resolve(&mut self, reference: &Reference<'_>) -> Option<(String, Vec<AlgorithmInfo>)> {
         let bytes = &reference.span.bytes;
         let root = str::from_utf8(&self.text[bytes.start..reference.root_end]).ok()?;
         let rest = match &self.text[reference.root_end..bytes.end] {
@@ -163,8 +164,8 @@ impl<'a> Judge<'a> {
         }
         for module in &self.outline.imports.wildcards {
             let name = format!("{module}.{name}");
-            if let Some(traits) = self.symbols.rule_for(&dotted(&name)) {
-                return Some((name, vec![traits.clone()]));
+            if let Some(info) = self.symbols.rule_for(&dotted(&name)) {
+                return Some((name, vec![info.clone()]));
             }
         }
         let (is_c, is_library) =
@@ -187,16 +188,16 @@ impl<'a> Judge<'a> {
     }
 
     /// Words count only in a name from outside the file. A rule counts anywhere.
-    fn algorithms(&self, name: &str, is_outside: bool) -> Vec<Traits> {
+    fn algorithms(&self, name: &str, is_outside: bool) -> Vec<AlgorithmInfo> {
         let dotted = dotted(name);
         match self.symbols.rule_for(&dotted) {
-            Some(traits) => vec![traits.clone()],
+            Some(info) => vec![info.clone()],
             None if is_outside => {
                 let (words, is_library) =
                     (&self.rules.vocabulary, self.symbols.is_library(&dotted));
                 let read = |name: &str| words.read(name.as_bytes()).algorithms(is_library);
                 let is_safe =
-                    |all: &[Traits]| all.iter().any(|one| one.status == Status::QuantumSafe);
+                    |all: &[AlgorithmInfo]| all.iter().any(|one| one.status == Status::QuantumSafe);
                 let mut all = read(name);
                 // `mlkem_compat.rsa_encrypt` is no hybrid.
                 if is_safe(&all) {
@@ -210,14 +211,20 @@ impl<'a> Judge<'a> {
         }
     }
 
-    fn keep(&mut self, mut traits: Traits, evidence: &[u8], offset: usize, scope: Option<&str>) {
+    fn keep(
+        &mut self,
+        mut info: AlgorithmInfo,
+        evidence: &[u8],
+        offset: usize,
+        scope: Option<&str>,
+    ) {
         let ahead = &self.text[offset..self.text.len().min(offset + 200)];
-        traits.is_weak &= traits.purpose != Use::Hash || !NOT_FOR_SECURITY.is_match(ahead);
+        info.is_weak &= info.purpose != Use::Hash || !NOT_FOR_SECURITY.is_match(ahead);
         // A URL may have a token in it.
         let is_url = evidence.windows(3).any(|part| part == b"://") && !evidence.starts_with(b"\"");
         let evidence = if is_url { b"a module from a URL" } else { evidence };
-        let sighting = Sighting::new(Kind::Code, traits, shortened(evidence)).at(offset);
+        let detection = Detection::new(Kind::Code, info, shortened(evidence)).at(offset);
         self.found
-            .push(Sighting { scope: scope.map(|name| shortened(name.as_bytes())), ..sighting });
+            .push(Detection { scope: scope.map(|name| shortened(name.as_bytes())), ..detection });
     }
 }

@@ -8,18 +8,18 @@ use std::ops::Range;
 use tree_sitter::{Node, Tree, TreeCursor};
 
 use super::imports::Imports;
-use super::language::{Grammar, Role};
-use crate::files::{Pattern, compile};
+use super::language::{Grammar, NodeRole};
+use crate::files::{LazyRegex, compile};
 
 /// Names and strings that are longer are data.
 const MAX_NAME_BYTES: usize = 512;
 const MAX_STRING_BYTES: usize = 4096;
 
-static MACRO_TOKEN: Pattern = Pattern::new(|| {
+static MACRO_TOKEN: LazyRegex = LazyRegex::new(|| {
     compile(r#"(?s)//.*|/\*.*?(?:\*/|\z)|"(?<text>(?:[^"\\]|\\.)*)"|(?<name>\w+)(?<call>\s*\()?"#)
 });
 
-pub(super) struct Outline<'a> {
+pub(super) struct SourceOutline<'a> {
     pub(super) imports: Imports<'a>,
     pub(super) declared: HashSet<&'a [u8]>,
     pub(super) references: Vec<Reference<'a>>,
@@ -41,27 +41,27 @@ pub(super) struct Reference<'a> {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Last {
+enum LastToken {
     /// Of the newest reference.
     Name,
-    Joint,
+    Separator,
     /// After an expression, so what follows is a member of something unknown.
-    LooseJoint,
+    MemberAccess,
     Other,
 }
 
 struct Walk<'a> {
     text: &'a [u8],
     grammar: &'a Grammar,
-    outline: Outline<'a>,
+    outline: SourceOutline<'a>,
     /// The role of each node above this one, and the scope inside it.
-    above: Vec<(Role, Option<&'a str>)>,
-    last: Last,
+    above: Vec<(NodeRole, Option<&'a str>)>,
+    last: LastToken,
     /// The end of an `#if 0`.
     dead_until: usize,
 }
 
-impl<'a> Outline<'a> {
+impl<'a> SourceOutline<'a> {
     pub(super) fn of(tree: &Tree, text: &'a [u8], grammar: &'a Grammar) -> Self {
         let outline = Self {
             imports: Imports::new(text, grammar.language),
@@ -69,8 +69,14 @@ impl<'a> Outline<'a> {
             references: Vec::new(),
             strings: Vec::new(),
         };
-        let mut walk =
-            Walk { text, grammar, outline, above: Vec::new(), last: Last::Other, dead_until: 0 };
+        let mut walk = Walk {
+            text,
+            grammar,
+            outline,
+            above: Vec::new(),
+            last: LastToken::Other,
+            dead_until: 0,
+        };
         let mut cursor = tree.walk();
         loop {
             if let Some(inside) = walk.visit(&cursor) {
@@ -78,7 +84,7 @@ impl<'a> Outline<'a> {
                     walk.above.push(inside);
                     continue;
                 }
-                walk.last = Last::Other;
+                walk.last = LastToken::Other;
             }
             while !cursor.goto_next_sibling() {
                 if !cursor.goto_parent() {
@@ -92,40 +98,46 @@ impl<'a> Outline<'a> {
 
 impl<'a> Walk<'a> {
     /// Returns what to put in `above`, if the node's children are to be visited.
-    fn visit(&mut self, cursor: &TreeCursor<'_>) -> Option<(Role, Option<&'a str>)> {
+    fn visit(&mut self, cursor: &TreeCursor<'_>) -> Option<(NodeRole, Option<&'a str>)> {
         let node = cursor.node();
         let (role, bytes) = (self.grammar.role(&node), node.byte_range());
-        let (parent, scope) = self.above.last().copied().unwrap_or((Role::Other, None));
-        let is_condition = parent == Role::Conditional
+        let (parent, scope) = self.above.last().copied().unwrap_or((NodeRole::Other, None));
+        let is_condition = parent == NodeRole::Conditional
             && matches!(cursor.field_name(), Some("condition" | "name"));
         let source = self.text.get(bytes.clone())?;
         if bytes.end <= self.dead_until || is_condition {
             return None;
         }
         self.last = match (role, self.last) {
-            (Role::Name | Role::Member, Last::Joint) => self.lengthen(bytes.end),
-            (Role::Ignored, last) => last,
-            (Role::Name, Last::LooseJoint) | (Role::Member, _) => Last::Other,
-            (Role::Name, _) if declares(parent, cursor.field_name()) => {
+            (NodeRole::Name | NodeRole::Member, LastToken::Separator) => self.lengthen(bytes.end),
+            (NodeRole::Ignored, last) => last,
+            (NodeRole::Name, LastToken::MemberAccess) | (NodeRole::Member, _) => LastToken::Other,
+            (NodeRole::Name, _) if declares(parent, cursor.field_name()) => {
                 self.outline.declared.insert(source);
-                Last::Other
+                LastToken::Other
             }
-            (Role::Name, _) => self.refer(Span { bytes, scope }),
-            (Role::Joint, Last::Name) => Last::Joint,
+            (NodeRole::Name, _) => self.refer(Span { bytes, scope }),
+            (NodeRole::Separator, LastToken::Name) => LastToken::Separator,
             // In Rust, `::name` starts a path.
-            (Role::Joint, _) if source == b"::" && self.stands_apart(bytes.start) => Last::Other,
-            (Role::Joint, _) => Last::LooseJoint,
-            (Role::Opening, Last::Name) => self.call(),
-            (Role::Text, _) => self.quote(Span { bytes, scope }),
-            (Role::MacroBody, _) => self.read_macro(bytes, scope),
-            (Role::Attribute, _) if source.starts_with(b"cfg") || source.starts_with(b"doc") => {
-                Last::Other
+            (NodeRole::Separator, _) if source == b"::" && self.stands_apart(bytes.start) => {
+                LastToken::Other
             }
-            (Role::Import | Role::Load, _) if self.outline.imports.take(node, scope.is_none()) => {
-                Last::Other
+            (NodeRole::Separator, _) => LastToken::MemberAccess,
+            (NodeRole::OpenParen, LastToken::Name) => self.call(),
+            (NodeRole::Text, _) => self.quote(Span { bytes, scope }),
+            (NodeRole::MacroBody, _) => self.read_macro(bytes, scope),
+            (NodeRole::Attribute, _)
+                if source.starts_with(b"cfg") || source.starts_with(b"doc") =>
+            {
+                LastToken::Other
             }
-            (Role::Function, _) => return Some((role, self.function_name(node).or(scope))),
-            (Role::Conditional, _) => {
+            (NodeRole::Import | NodeRole::Load, _)
+                if self.outline.imports.take(node, scope.is_none()) =>
+            {
+                LastToken::Other
+            }
+            (NodeRole::Function, _) => return Some((role, self.function_name(node).or(scope))),
+            (NodeRole::Conditional, _) => {
                 self.skip_if_dead(node);
                 return Some((role, scope));
             }
@@ -134,43 +146,43 @@ impl<'a> Walk<'a> {
         None
     }
 
-    fn refer(&mut self, span: Span<'a>) -> Last {
+    fn refer(&mut self, span: Span<'a>) -> LastToken {
         if span.bytes.len() > MAX_NAME_BYTES {
-            return Last::Other;
+            return LastToken::Other;
         }
         self.outline.references.push(Reference {
             root_end: span.bytes.end,
             span,
             is_called: false,
         });
-        Last::Name
+        LastToken::Name
     }
 
-    fn lengthen(&mut self, end: usize) -> Last {
+    fn lengthen(&mut self, end: usize) -> LastToken {
         match self.outline.references.last_mut() {
             Some(Reference { span, .. }) if end - span.bytes.start <= MAX_NAME_BYTES => {
                 span.bytes.end = end;
-                Last::Name
+                LastToken::Name
             }
-            _ => Last::Other,
+            _ => LastToken::Other,
         }
     }
 
-    fn call(&mut self) -> Last {
+    fn call(&mut self) -> LastToken {
         if let Some(reference) = self.outline.references.last_mut() {
             reference.is_called = true;
         }
-        Last::Other
+        LastToken::Other
     }
 
     /// Keeps whole strings, and not the pieces between escapes and placeholders.
-    fn quote(&mut self, span: Span<'a>) -> Last {
+    fn quote(&mut self, span: Span<'a>) -> LastToken {
         let is_quote = |at: usize| self.text.get(at).is_some_and(|byte| b"\"'`".contains(byte));
         let is_whole = is_quote(span.bytes.start.wrapping_sub(1)) && is_quote(span.bytes.end);
         if is_whole && span.bytes.len() <= MAX_STRING_BYTES {
             self.outline.strings.push(span);
         }
-        Last::Other
+        LastToken::Other
     }
 
     fn stands_apart(&self, start: usize) -> bool {
@@ -178,7 +190,7 @@ impl<'a> Walk<'a> {
     }
 
     /// The grammar of C leaves a macro's body as text.
-    fn read_macro(&mut self, body: Range<usize>, scope: Option<&'a str>) -> Last {
+    fn read_macro(&mut self, body: Range<usize>, scope: Option<&'a str>) -> LastToken {
         let text = self.text;
         for token in MACRO_TOKEN.captures_iter(&text[body.clone()]) {
             let span = |name| {
@@ -188,13 +200,13 @@ impl<'a> Walk<'a> {
             if let Some(string) = span("text") {
                 self.quote(string);
             } else if let Some(name) = span("name")
-                && self.refer(name) == Last::Name
+                && self.refer(name) == LastToken::Name
                 && token.name("call").is_some()
             {
                 self.call();
             }
         }
-        Last::Other
+        LastToken::Other
     }
 
     fn skip_if_dead(&mut self, node: Node<'_>) {
@@ -209,15 +221,15 @@ impl<'a> Walk<'a> {
         let declarators =
             std::iter::successors(Some(function), |node| node.child_by_field_name("declarator"));
         let name = function.child_by_field_name("name").or_else(|| declarators.last())?;
-        let is_a_name = matches!(self.grammar.role(&name), Role::Name | Role::Member);
+        let is_a_name = matches!(self.grammar.role(&name), NodeRole::Name | NodeRole::Member);
         str::from_utf8(self.text.get(name.byte_range())?).ok().filter(|_| is_a_name)
     }
 }
 
-fn declares(parent: Role, field: Option<&str>) -> bool {
+fn declares(parent: NodeRole, field: Option<&str>) -> bool {
     match field {
-        Some("name") => parent != Role::User,
-        Some("left") => parent == Role::Assignment,
+        Some("name") => parent != NodeRole::User,
+        Some("left") => parent == NodeRole::Assignment,
         other => other == Some("declarator"),
     }
 }

@@ -4,13 +4,13 @@ use qshield_crypto::algorithm;
 use qshield_findings::Status;
 use qshield_findings::algorithms::exchange_status;
 
-use crate::files::sighting::Traits;
-use crate::files::words::{Reading, Vocabulary};
-use crate::files::{Pattern, compile};
+use crate::files::detection::AlgorithmInfo;
+use crate::files::words::{Vocabulary, WordMatch};
+use crate::files::{LazyRegex, compile};
 
-static ITEM: Pattern = Pattern::new(|| compile(r"\A\+?[A-Za-z0-9][\w./@+-]{0,79}\z"));
+static ITEM: LazyRegex = LazyRegex::new(|| compile(r"\A\+?[A-Za-z0-9][\w./@+-]{0,79}\z"));
 /// XML Signature's identifiers, and the labels of PEM.
-static WRAPPED: Pattern = Pattern::new(|| {
+static WRAPPED: LazyRegex = LazyRegex::new(|| {
     compile(
         r"\Ahttps?://www\.w3\.org/[\w/.-]+#([\w-]+)\z|\A(?:-*BEGIN )?(\w+) (?:(?:PRIVATE|PUBLIC) KEY|PARAMETERS)-*\z",
     )
@@ -22,11 +22,11 @@ pub(super) fn algorithms<'a>(
     string: &'a [u8],
     vocabulary: &Vocabulary,
     is_crypto_code: bool,
-) -> Vec<(&'a [u8], Traits)> {
+) -> Vec<(&'a [u8], AlgorithmInfo)> {
     if string.first().is_some_and(u8::is_ascii_digit)
         && let Some(row) = str::from_utf8(string).ok().and_then(algorithm::by_oid)
     {
-        return vec![(string, Traits::of(row))];
+        return vec![(string, AlgorithmInfo::of(row))];
     }
     let wrapped = WRAPPED.captures(string).and_then(|parts| parts.get(1).or(parts.get(2)));
     let list = wrapped.map_or(string, |part| part.as_bytes());
@@ -46,23 +46,24 @@ pub(super) fn algorithms<'a>(
     let is_prose = list.contains(&b' ');
     // In OpenSSL's lists, these turn an algorithm off.
     let wanted = items.into_iter().filter(|item| !b"!-".contains(&item[0]));
-    let mut named: Vec<(&[u8], Reading<'_>)> = Vec::new();
-    let mut strangers = 0;
+    let mut named: Vec<(&[u8], WordMatch<'_>)> = Vec::new();
+    let mut unknown_items = 0;
     for item in wanted {
         match ITEM.is_match(item).then(|| vocabulary.read(item)).filter(|one| one.is_whole) {
             Some(one) if !is_prose || one.names_any() || item.contains(&b'-') => {
                 named.push((item, one))
             }
             _ if is_prose => return Vec::new(),
-            _ => strangers += 1,
+            _ => unknown_items += 1,
         }
     }
-    if strangers >= named.len() {
+    if unknown_items >= named.len() {
         return Vec::new();
     }
-    let is_sure = is_crypto_code || wrapped.is_some() || named.iter().any(|(_, one)| one.is_sure());
-    let each = |(item, one): &(&'a [u8], Reading<'_>)| {
-        one.algorithms(is_sure).into_iter().map(|traits| (*item, traits)).collect::<Vec<_>>()
+    let is_certain =
+        is_crypto_code || wrapped.is_some() || named.iter().any(|(_, one)| one.is_certain());
+    let each = |(item, one): &(&'a [u8], WordMatch<'_>)| {
+        one.algorithms(is_certain).into_iter().map(|info| (*item, info)).collect::<Vec<_>>()
     };
     named.iter().flat_map(each).collect()
 }

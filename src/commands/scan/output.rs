@@ -8,7 +8,8 @@ use clap::{Args, ValueEnum};
 use qshield_base::text::printable;
 use qshield_control::Client;
 use qshield_findings::{
-    Change, Finding, Found, Horizon, Pattern, Profile, Scan, Sites, Threshold, Years, report,
+    Change, Finding, Found, Profile, RiskTimeline, Scan, SensitivePattern, Sites, Threshold, Years,
+    report,
 };
 use serde_json::json;
 
@@ -39,10 +40,10 @@ pub(super) struct RiskFlags {
 
 #[derive(Args)]
 #[command(next_help_heading = "Output")]
-pub(super) struct Delivery {
+pub(super) struct OutputFlags {
     /// [default: table, or by the ending of --out]
     #[arg(long, value_enum, ignore_case = true)]
-    format: Option<Format>,
+    format: Option<ReportFormat>,
     /// Write to this file, and not to standard output
     #[arg(long, short, value_name = "FILE")]
     out: Option<PathBuf>,
@@ -64,7 +65,7 @@ pub(super) struct Delivery {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Format {
+enum ReportFormat {
     Table,
     Json,
     /// CycloneDX 1.6
@@ -74,39 +75,39 @@ enum Format {
     Html,
 }
 
-pub(super) struct Outlet {
-    flags: Delivery,
+pub(super) struct ReportSink {
+    flags: OutputFlags,
     plane: Option<Client>,
 }
 
 impl RiskFlags {
     pub(super) fn is_given(&self) -> bool {
-        self.sites.is_some() || self.horizon() != Horizon::default()
+        self.sites.is_some() || self.timeline() != RiskTimeline::default()
     }
 
-    pub(super) fn sites(&self, patterns: Vec<Pattern>) -> Result<Sites> {
+    pub(super) fn sites(&self, patterns: Vec<SensitivePattern>) -> Result<Sites> {
         let mut sites = self.sites.as_deref().map(Sites::read).transpose()?.unwrap_or_default();
-        sites.horizon = self.horizon().or(sites.horizon);
+        sites.timeline = self.timeline().or(sites.timeline);
         sites.patterns.extend(patterns);
         Ok(sites)
     }
 
-    fn horizon(&self) -> Horizon {
+    fn timeline(&self) -> RiskTimeline {
         let Self { data_lifetime, migration_time, years_to_quantum, .. } = *self;
-        Horizon { data_lifetime, migration_time, years_to_quantum }
+        RiskTimeline { data_lifetime, migration_time, years_to_quantum }
     }
 }
 
-impl Delivery {
+impl OutputFlags {
     /// Called before a scan, so that a long one isn't lost to a mistake here.
-    pub(super) fn open(self, home: Option<&Path>) -> Result<Outlet> {
+    pub(super) fn open(self, home: Option<&Path>) -> Result<ReportSink> {
         self.out.as_deref().map(check_savable).transpose()?;
         let home = home.context("give the control plane's home with --home, or a token");
         let plane = self
             .send
             .then(|| crate::commands::control::connect(self.token_file.as_deref(), home))
             .transpose()?;
-        Ok(Outlet { flags: self, plane })
+        Ok(ReportSink { flags: self, plane })
     }
 
     /// Why the scan doesn't pass `--fail-on`, if it doesn't.
@@ -115,11 +116,12 @@ impl Delivery {
         let new = scan.findings.iter().filter(|one| !one.is_in_baseline());
         let (bad, rest): (Vec<_>, Vec<_>) =
             new.partition(|one| levels.iter().any(|level| level.is_reached_by(one)));
-        let is_in_doubt = |one: &&&Finding| levels.iter().any(|level| level.is_in_doubt_for(one));
-        let doubtful = if self.allow_unknown { 0 } else { rest.iter().filter(is_in_doubt).count() };
+        let is_undecided = |one: &&&Finding| levels.iter().any(|level| level.is_undecided_for(one));
+        let undecided =
+            if self.allow_unknown { 0 } else { rest.iter().filter(is_undecided).count() };
         let failing = format!(
             "{} of {} findings don't pass --fail-on",
-            bad.len() + doubtful,
+            bad.len() + undecided,
             scan.findings.len()
         );
         let unreadable = scan.files.as_ref().map_or(0, |tree| tree.skipped.unreadable);
@@ -127,9 +129,9 @@ impl Delivery {
             .files
             .as_ref()
             .is_some_and(|tree| tree.read + tree.ignored + tree.skipped.binary == 0);
-        if doubtful > 0 {
+        if undecided > 0 {
             Some(format!(
-                "{failing}; {doubtful} of them only because they couldn't be judged, which --allow-unknown lets pass"
+                "{failing}; {undecided} of them only because they couldn't be judged, which --allow-unknown lets pass"
             ))
         } else if !bad.is_empty() {
             Some(failing)
@@ -147,31 +149,31 @@ impl Delivery {
         }
     }
 
-    fn format(&self) -> Format {
+    fn format(&self) -> ReportFormat {
         let name =
             self.out.as_deref().map(|out| out.to_string_lossy().to_lowercase()).unwrap_or_default();
         let endings = [
-            (".cdx.json", Format::Cbom),
-            (".sarif", Format::Sarif),
-            (".sarif.json", Format::Sarif),
-            (".json", Format::Json),
-            (".html", Format::Html),
+            (".cdx.json", ReportFormat::Cbom),
+            (".sarif", ReportFormat::Sarif),
+            (".sarif.json", ReportFormat::Sarif),
+            (".json", ReportFormat::Json),
+            (".html", ReportFormat::Html),
         ];
         let by_name = endings
             .into_iter()
             .find(|(ending, _)| name.ends_with(ending))
             .map(|(_, format)| format);
-        self.format.or(by_name).unwrap_or(Format::Table)
+        self.format.or(by_name).unwrap_or(ReportFormat::Table)
     }
 }
 
-impl Outlet {
+impl ReportSink {
     pub(super) fn deliver(&mut self, scan: &Scan, changes: Option<&[Change]>) -> Result<ExitCode> {
         scan.warnings.iter().for_each(|warning| eprintln!("warning: {}", printable(warning)));
         self.write(scan, changes)?;
         self.send(scan)?;
-        let Some(complaint) = self.flags.gate(scan) else { return Ok(ExitCode::SUCCESS) };
-        eprintln!("{complaint}");
+        let Some(problem) = self.flags.gate(scan) else { return Ok(ExitCode::SUCCESS) };
+        eprintln!("{problem}");
         Ok(FOUND_SOMETHING.into())
     }
 
@@ -187,11 +189,11 @@ impl Outlet {
 
     fn write(&self, scan: &Scan, changes: Option<&[Change]>) -> Result<()> {
         let text = match self.flags.format() {
-            Format::Table => table::render(scan, changes, self.flags.profile),
-            Format::Json => report::json(scan, changes)?,
-            Format::Cbom => serde_json::to_string_pretty(&report::cbom(scan))? + "\n",
-            Format::Sarif => serde_json::to_string_pretty(&report::sarif(scan))? + "\n",
-            Format::Html => report::html(scan, changes),
+            ReportFormat::Table => table::render(scan, changes, self.flags.profile),
+            ReportFormat::Json => report::json(scan, changes)?,
+            ReportFormat::Cbom => serde_json::to_string_pretty(&report::cbom(scan))? + "\n",
+            ReportFormat::Sarif => serde_json::to_string_pretty(&report::sarif(scan))? + "\n",
+            ReportFormat::Html => report::html(scan, changes),
         };
         match &self.flags.out {
             Some(out) => save(out, &text),

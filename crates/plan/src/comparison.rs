@@ -1,17 +1,17 @@
-//! The common question, with no file: this rate, these suites, this link.
+//! Comparing suites at one rate on one link, with no scenario file.
 
 use std::path::Path;
 
 use anyhow::{Error, Result};
 
-use crate::host::{Host, Profile};
-use crate::network::{Link, Node};
+use crate::host::{Host, LabelledCalibration};
+use crate::network::{NetworkLink, Node};
 use crate::plan::Plan;
 use crate::planning::Options;
-use crate::scenario::{Asked, Scenario};
+use crate::scenario::{DemandSpec, Scenario};
 use crate::suite::{BUILT_IN, Suite};
 
-pub struct Question {
+pub struct Comparison {
     pub rate: f64,
     /// To compare with the classical one. With none, the other built-in ones.
     pub suites: Vec<Suite>,
@@ -26,10 +26,11 @@ pub struct Question {
     pub lifetime: f64,
 }
 
-impl Question {
+impl Comparison {
     /// Each suite gets clients, a server and a link of its own.
     pub fn answer(&self, calibration: Option<&Path>, options: Options) -> Result<Plan> {
-        let (profile, mut scenario) = (Profile::load(calibration)?, Scenario::default());
+        let (profile, mut scenario) =
+            (LabelledCalibration::load(calibration)?, Scenario::default());
         let usual = BUILT_IN.iter().take(if self.suites.is_empty() { BUILT_IN.len() } else { 1 });
         let mut suites = usual
             .map(|(name, _)| name.parse())
@@ -68,7 +69,7 @@ impl Question {
         let ends = [add_host("clients", clients, 0.0)?, add_host("server", server, 1.0)?];
         let (name, capacity) =
             (format!("link of {}", suite.name), self.capacity.unwrap_or(f64::INFINITY));
-        scenario.add_link(Link {
+        scenario.add_link(NetworkLink {
             name,
             ends,
             capacity,
@@ -83,7 +84,7 @@ impl Question {
             lifetime: self.lifetime,
             ..suite
         })?;
-        scenario.add_demand(Asked {
+        scenario.add_demand(DemandSpec {
             name: None,
             ends,
             suite,

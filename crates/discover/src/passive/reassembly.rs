@@ -5,7 +5,7 @@ pub(super) const MAX_BYTES: usize = 128 << 10;
 const MAX_EARLY_PIECES: usize = 256;
 
 #[derive(Default)]
-pub(super) struct Assembly {
+pub(super) struct Reassembly {
     /// The position of the first of `bytes`. Positions wrap, as TCP's do.
     start: Option<u32>,
     /// Until then, a piece from before `start` moves it back.
@@ -15,7 +15,7 @@ pub(super) struct Assembly {
     early_bytes: usize,
 }
 
-impl Assembly {
+impl Reassembly {
     pub(super) fn from_zero() -> Self {
         Self { start: Some(0), is_anchored: true, ..Self::default() }
     }

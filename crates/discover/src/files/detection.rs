@@ -1,4 +1,4 @@
-//! What the reader of one format hands back, and how that becomes a finding.
+//! What the reader of one format returns, and how that becomes a finding.
 
 use qshield_crypto::algorithm::{Algorithm, Purpose};
 use qshield_findings::algorithms::{is_kyber_draft, kyber_note};
@@ -9,7 +9,7 @@ const LEAST_MODULUS_BITS: usize = 2048;
 
 /// What is known of an algorithm, wherever it was seen.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Traits {
+pub(super) struct AlgorithmInfo {
     pub(super) name: Option<String>,
     pub(super) status: Status,
     pub(super) purpose: Use,
@@ -20,11 +20,11 @@ pub(super) struct Traits {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Sighting {
+pub(super) struct Detection {
     /// In the file's text.
     pub(super) offset: Option<usize>,
     pub(super) kind: Kind,
-    pub(super) traits: Traits,
+    pub(super) info: AlgorithmInfo,
     pub(super) evidence: String,
     pub(super) scope: Option<String>,
     /// The reason, if its status is unknown.
@@ -34,12 +34,12 @@ pub(super) struct Sighting {
 
 /// Those of one file.
 #[derive(Default)]
-pub(super) struct Sightings {
-    pub(super) kept: Vec<Sighting>,
+pub(super) struct Detections {
+    pub(super) kept: Vec<Detection>,
     pub(super) left_out: u64,
 }
 
-impl Traits {
+impl AlgorithmInfo {
     pub(super) const UNKNOWN: Self = Self {
         name: None,
         status: Status::Unknown,
@@ -95,29 +95,29 @@ impl Traits {
     }
 }
 
-impl Sighting {
-    pub(super) fn new(kind: Kind, traits: Traits, evidence: impl AsRef<str>) -> Self {
+impl Detection {
+    pub(super) fn new(kind: Kind, info: AlgorithmInfo, evidence: impl AsRef<str>) -> Self {
         let evidence = text(evidence.as_ref().as_bytes());
-        Self { offset: None, kind, traits, evidence, scope: None, note: None, certificate: None }
+        Self { offset: None, kind, info, evidence, scope: None, note: None, certificate: None }
     }
 
     pub(super) fn unknown(kind: Kind, evidence: impl AsRef<str>, reason: &str) -> Self {
-        Self::new(kind, Traits::UNKNOWN, evidence).noting(reason)
+        Self::new(kind, AlgorithmInfo::UNKNOWN, evidence).with_note(reason)
     }
 
     pub(super) fn at(self, offset: usize) -> Self {
         Self { offset: Some(offset), ..self }
     }
 
-    pub(super) fn noting(self, note: impl Into<String>) -> Self {
+    pub(super) fn with_note(self, note: impl Into<String>) -> Self {
         Self { note: Some(note.into()), ..self }
     }
 
     /// With no fingerprint yet.
     pub(super) fn into_finding(self, path: &str, line: Option<usize>) -> FileFinding {
-        let Self { kind, traits, evidence, scope, mut note, certificate, .. } = self;
-        let usual = traits.usual_replacement().map(str::to_owned);
-        let Traits { name, status, purpose, is_weak, replacement, bits } = traits;
+        let Self { kind, info, evidence, scope, mut note, certificate, .. } = self;
+        let usual = info.usual_replacement().map(str::to_owned);
+        let AlgorithmInfo { name, status, purpose, is_weak, replacement, bits } = info;
         let reason = (status == Status::Unknown).then(|| {
             note.take().unwrap_or("its algorithm isn't one that qshield knows".to_owned())
         });
@@ -145,18 +145,18 @@ impl Sighting {
     }
 }
 
-impl Sightings {
-    pub(super) fn push(&mut self, sighting: Sighting) {
+impl Detections {
+    pub(super) fn push(&mut self, detection: Detection) {
         if self.kept.len() < MAX_IN_A_FILE {
-            self.kept.push(sighting);
+            self.kept.push(detection);
         } else {
             self.left_out += 1;
         }
     }
 }
 
-impl Extend<Sighting> for Sightings {
-    fn extend<T: IntoIterator<Item = Sighting>>(&mut self, all: T) {
+impl Extend<Detection> for Detections {
+    fn extend<T: IntoIterator<Item = Detection>>(&mut self, all: T) {
         all.into_iter().for_each(|one| self.push(one));
     }
 }
