@@ -2,12 +2,8 @@
 //! stable API.
 
 pub mod calibrate;
-mod chain;
-mod energy;
-mod gateway;
 pub mod handshake;
-mod html;
-mod load;
+mod harness;
 mod machine;
 mod operations;
 pub mod paths;
@@ -15,10 +11,9 @@ pub mod primitives;
 mod report;
 mod stats;
 pub mod timing;
-mod unapproved;
 
-pub use chain::Chain;
-pub use load::{LoadSpec, MAX_CONCURRENCY, MAX_COUNT};
+pub use harness::chain::Chain;
+pub use harness::load::{LoadSpec, MAX_CONCURRENCY, MAX_COUNT};
 pub use machine::pin;
 pub use operations::Subject;
 pub use report::Report;

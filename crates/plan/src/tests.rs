@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use crate::plan::DemandPlan;
+use crate::planning::plan::DemandPlan;
 use crate::{Method, Objective, Options, Plan, Scenario};
 
 /// Pedone and Pirandola's example, with cycles that land on their figures.

@@ -89,7 +89,7 @@ def from_files(issued: list[Path]) -> Seeds:
         for name in ("offices.toml", "demands.csv")
     ]
     yield "scenario", b"\n--\n".join(plan)
-    calibration = (REPOSITORY / "crates/plan/src/built_in.toml").read_bytes()
+    calibration = (REPOSITORY / "crates/plan/src/model/built_in.toml").read_bytes()
     for topology in samples.TOPOLOGIES:
         yield "scenario", b"\n--\n".join([samples.SCENARIO, b"", topology, calibration])
 

@@ -9,10 +9,10 @@ use qshield_crypto::Algorithm;
 use qshield_plan::Suite;
 use tokio::runtime::Runtime;
 
-use crate::chain::{Chain, IssuedChain};
-use crate::gateway::{GatewayProcess, Setup, first_byte, start_backend};
 use crate::handshake::BenchClient;
-use crate::load::{LoadSpec, MAX_COUNT, Run};
+use crate::harness::chain::{Chain, IssuedChain};
+use crate::harness::gateway::{GatewayProcess, Setup, first_byte, start_backend};
+use crate::harness::load::{LoadSpec, MAX_COUNT, Run};
 use crate::machine::{self, cpu_time};
 
 /// Connections that are held open, to see what they add to the gateway's memory.

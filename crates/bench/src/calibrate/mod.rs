@@ -6,8 +6,6 @@ mod operations;
 use std::time::Duration;
 
 use anyhow::{Error, Result};
-use gateway::Testbed;
-use operations::Timer;
 use qshield_base::distinct;
 use qshield_plan::{Calibration, Primitive, RoleCost, Suite};
 use serde_json::json;
@@ -16,6 +14,8 @@ use crate::machine;
 use crate::operations::is_usual;
 use crate::report::{Plot, Report};
 use crate::stats::Samples;
+use gateway::Testbed;
+use operations::Timer;
 
 /// α and δ are fitted to these, which run from little public-key work to much.
 const FITTED: [&str; 3] =

@@ -15,7 +15,7 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout};
 
 use super::ExternalServer;
-use crate::gateway::{GatewayProcess, Setup, ask};
+use crate::harness::gateway::{GatewayProcess, Setup, ask};
 
 /// How long, and for how much, a server is still read after we have closed.
 pub(super) const LINGER_TIME: Duration = Duration::from_secs(1);

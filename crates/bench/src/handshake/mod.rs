@@ -8,19 +8,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use client::ConnectionBytes;
 use qshield_base::distinct;
 use qshield_crypto::algorithm::{Algorithm, X25519};
 use qshield_pki::{CertifiedKey, TrustStore};
 use qshield_tls::ServerName;
 use serde_json::{Value, json};
 
-use crate::chain::{Chain, IssuedChain, NAME};
-use crate::energy::{self, EnergyReading};
-use crate::gateway::{GatewayProcess, Setup, start_backend};
-use crate::load::{LoadSpec, Run};
+use crate::harness::chain::{Chain, IssuedChain, NAME};
+use crate::harness::gateway::{GatewayProcess, Setup, start_backend};
+use crate::harness::load::{LoadSpec, Run};
+use crate::machine::energy::{self, EnergyReading};
 use crate::machine::{self, cpu_time};
 use crate::report::{Plot, Report};
+use client::ConnectionBytes;
 
 pub(crate) use client::BenchClient;
 

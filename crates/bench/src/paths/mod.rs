@@ -9,17 +9,17 @@ use std::sync::atomic::Ordering;
 use std::{fs, thread};
 
 use anyhow::{Context, Result, anyhow};
-use emulator::Emulator;
-use flows::FlowStats;
 use qshield_base::distinct;
 use qshield_crypto::algorithm::{Algorithm, X25519};
 use serde_json::{Value, json};
 
-use crate::chain::{Chain, IssuedChain};
-use crate::gateway::{Setup, first_byte, start_backend};
-use crate::load::{LoadSpec, Run};
+use crate::harness::chain::{Chain, IssuedChain};
+use crate::harness::gateway::{Setup, first_byte, start_backend};
+use crate::harness::load::{LoadSpec, Run};
 use crate::report::{Plot, Report};
 use crate::stats::Samples;
+use emulator::Emulator;
+use flows::FlowStats;
 
 pub use path::EmulatedPath;
 

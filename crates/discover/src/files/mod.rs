@@ -6,16 +6,15 @@ mod detection;
 mod keys;
 mod lock_files;
 mod pkcs11;
-#[cfg(test)]
-mod properties;
 mod rules;
 mod settings;
 mod source;
 mod suppression;
+#[cfg(test)]
+mod tests;
 mod tree_id;
 mod unread;
 mod walk;
-mod words;
 
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;

@@ -9,7 +9,7 @@ use super::hello::{ProbeHello, ssl2_hello};
 use super::probe::{ConnectFailure, ProbeError, Prober};
 use super::survey::{AcceptedHello, TlsSurvey};
 use super::target::AppProtocol;
-use crate::passive::cleartext::{is_text, recognise};
+use crate::wire::cleartext::{is_text, recognise};
 use crate::wire::names::{self, TLS12};
 use crate::wire::ssh::{KexInit, SshHandshake, ssh_finding};
 use crate::wire::tls::HandshakeSummary;

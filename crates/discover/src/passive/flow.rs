@@ -6,12 +6,15 @@ use std::net::SocketAddr;
 use etherparse::IpNumber;
 use qshield_findings::{NetworkFinding, Status};
 
-use super::datagram::{Datagrams, is_late_quic, is_opening};
+use super::buffers::reassembly::Reassembly;
 use super::packet::{Packet, TcpHeader};
-use super::reassembly::Reassembly;
-use super::sensitive::Detectors;
-use super::stream::{Classified, Completeness, MAX_PREAMBLE_BYTES, TcpStreams, midstream};
-use super::{cleartext, unrecognised};
+use super::protocols::datagram::{Datagrams, is_late_quic, is_opening};
+use super::protocols::sensitive::Detectors;
+use super::protocols::stream::{
+    Classified, Completeness, MAX_PREAMBLE_BYTES, TcpStreams, midstream,
+};
+use super::protocols::{cleartext, unrecognised};
+use crate::wire::cleartext::is_text;
 
 /// A stream is classified after each of this many segments, and then each time that their number doubles.
 const EAGER_TRIES: u32 = 8;
@@ -301,7 +304,7 @@ impl TrackedFlow {
             self.state = FlowState::Done;
             report(classified(midstream(Some("quic")), self.guess.into()), false);
         } else if is_first && !unrecognised::is_infrastructure(packet) {
-            let is_text = payload.len() >= SHORTEST_TEXT && cleartext::is_text(payload);
+            let is_text = payload.len() >= SHORTEST_TEXT && is_text(payload);
             self.state = if is_text {
                 messages(NetworkFinding::cleartext(None), self.guess.into())
             } else {

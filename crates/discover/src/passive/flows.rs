@@ -6,13 +6,13 @@ use etherparse::IpNumber;
 use jiff::Timestamp;
 use qshield_findings::{Finding, Inventory, NetworkFinding, SensitivePattern, Source, Transport};
 
-use super::dns::{self, DnsNames};
+use super::buffers::fragments::Fragments;
+use super::buffers::generations::GenerationalMap;
 use super::flow::TrackedFlow;
-use super::fragments::Fragments;
-use super::generations::GenerationalMap;
 use super::packet::{self, Packet};
-use super::sensitive::Detectors;
-use super::stream::Classified;
+use super::protocols::dns::{self, DnsNames};
+use super::protocols::sensitive::Detectors;
+use super::protocols::stream::Classified;
 use crate::wire::chain::record_chain;
 
 /// A generation ends at any of these. A flow that a whole one passes by is classified and forgotten.

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use etherparse::{IpNumber, Ipv6ExtensionSlice, LaxIpSlice, TcpSlice};
 
-use super::fragments::Fragments;
+use super::buffers::fragments::Fragments;
 use crate::wire::ByteReader;
 
 const IPV4: u16 = 0x0800;

@@ -5,8 +5,8 @@ use proptest::test_runner::RngSeed;
 use qshield_findings::{Finding, NetworkFinding, Scan, Status};
 
 use super::Captures;
-use super::dns::DnsNames;
-use super::reassembly::Reassembly;
+use super::buffers::reassembly::Reassembly;
+use super::protocols::dns::DnsNames;
 
 /// Whether the client sent it, and its bytes.
 type Turn<'a> = (bool, &'a [u8]);

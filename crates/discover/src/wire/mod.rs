@@ -2,6 +2,7 @@
 //! length, and all of it takes a stream that stops short.
 
 pub(crate) mod chain;
+pub(crate) mod cleartext;
 pub(crate) mod names;
 mod reader;
 pub(crate) mod ssh;

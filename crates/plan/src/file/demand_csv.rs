@@ -4,7 +4,7 @@ use qshield_base::csv_file::{MAX_TITLE_ROWS, Sheet, heading};
 use qshield_base::units::may_be_thousands;
 
 use super::demands::scaled;
-use crate::scenario::{DemandSpec, Scenario};
+use crate::model::scenario::{DemandSpec, Scenario};
 use crate::value;
 
 /// Each column's headings, as `heading` leaves them. The first three columns must be there.

@@ -8,7 +8,7 @@ use qshield_base::units;
 
 use super::network::Matrix;
 use super::{demand_csv, needed, read_data, text};
-use crate::scenario::{DemandSpec, Scenario};
+use crate::model::scenario::{DemandSpec, Scenario};
 use crate::value::{self, within};
 
 pub(super) fn add_one(scenario: &mut Scenario, mut table: Table<'_>) -> Result<(), FileError> {

@@ -13,10 +13,10 @@ use qshield_base::files::FileError;
 use qshield_base::toml_file::{self, Table};
 use qshield_base::units;
 
-use crate::host::LabelledCalibration;
-use crate::scenario::Scenario;
+use crate::model::host::LabelledCalibration;
+use crate::model::scenario::Scenario;
+use crate::model::wire::TcpSettings;
 use crate::value::{self, within};
-use crate::wire::TcpSettings;
 
 const MAX_DATA_BYTES: u64 = 32 << 20;
 

@@ -9,9 +9,9 @@ use qshield_base::toml_file::Table;
 
 use super::topology::Topology;
 use super::{needed, text};
-use crate::host::{Host, LabelledCalibration};
-use crate::network::{NetworkLink, Node};
-use crate::scenario::{Scenario, key};
+use crate::model::host::{Host, LabelledCalibration};
+use crate::model::network::{NetworkLink, Node};
+use crate::model::scenario::{Scenario, key};
 use crate::value;
 
 /// A topology's demands, between nodes of the scenario.

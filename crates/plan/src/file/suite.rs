@@ -4,8 +4,8 @@ use qshield_base::files::FileError;
 use qshield_base::toml_file::Table;
 
 use super::needed;
-use crate::primitive::Primitive;
-use crate::suite::{DEFAULT_REKEY, GivenBytes, KeyChain, MAX_ISSUERS, Protocol, Suite};
+use crate::model::primitive::Primitive;
+use crate::model::suite::{DEFAULT_REKEY, GivenBytes, KeyChain, MAX_ISSUERS, Protocol, Suite};
 use crate::value::{self, within};
 
 pub(super) fn read(table: &mut Table<'_>) -> Result<Suite, FileError> {

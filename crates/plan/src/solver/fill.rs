@@ -1,7 +1,7 @@
 //! Raising shares evenly until something is full. It needs no programme, since nothing is moved.
 
 use super::state::{EPSILON, Resource, ResourceRow, SolverState};
-use crate::network::Hop;
+use crate::model::network::Hop;
 
 /// For one request, when links fill and it looks for a way round.
 const MAX_DETOURS: usize = 8;

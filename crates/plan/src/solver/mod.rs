@@ -13,12 +13,13 @@ mod state;
 mod tests;
 mod utility;
 
-use fill::{AtFullLink, Level};
 use serde::Serialize;
+
+use fill::{AtFullLink, Level};
 use state::SolverState;
 pub(crate) use state::{RateRequest, Resource};
 
-use crate::network::{Network, Route};
+use crate::model::network::{Network, Route};
 
 /// A few seconds for the exact search, and as much for the rough one. It is counted and not timed,
 /// so that a scenario always gives the same plan.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::Assignment;
-use crate::network::{Hop, Network, Route};
+use crate::model::network::{Hop, Network, Route};
 
 /// Less than this of a whole is rounding.
 pub(super) const EPSILON: f64 = 1e-9;

@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::network::{Hop, NetworkLink, Node};
+use crate::model::network::{Hop, NetworkLink, Node};
 
 const NODES: usize = 6;
 

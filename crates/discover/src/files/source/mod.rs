@@ -14,9 +14,11 @@ use tree_sitter::{ParseOptions, ParseState, Parser, Tree};
 
 pub(super) use language::{Grammar, Language};
 
+use super::LazyRegex;
+use super::Lines;
+use super::compile;
 use super::detection::{AlgorithmInfo, Detection, Detections};
 use super::rules::{Rules, Symbols, dotted};
-use super::{LazyRegex, Lines, compile};
 use outline::{Reference, SourceOutline, Span};
 use qshield_findings::{Kind, Use};
 use qshield_findings::{Status, text as shortened};

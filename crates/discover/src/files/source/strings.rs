@@ -5,7 +5,7 @@ use qshield_findings::Status;
 use qshield_findings::algorithms::exchange_status;
 
 use crate::files::detection::AlgorithmInfo;
-use crate::files::words::{Vocabulary, WordMatch};
+use crate::files::rules::vocabulary::{Vocabulary, WordMatch};
 use crate::files::{LazyRegex, compile};
 
 static ITEM: LazyRegex = LazyRegex::new(|| compile(r"\A\+?[A-Za-z0-9][\w./@+-]{0,79}\z"));

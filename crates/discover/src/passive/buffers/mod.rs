@@ -1,0 +1,5 @@
+//! Bounded memory for streams, fragments and flows.
+
+pub(crate) mod fragments;
+pub(crate) mod generations;
+pub(crate) mod reassembly;
