@@ -105,7 +105,7 @@ fn a_folder_with_no_file_doesnt_pass() {
 #[test]
 fn a_whole_file_in_base64_is_searched_for_keys() {
     let sandbox = Sandbox::new();
-    sandbox.ok("key generate --algorithm Ed25519 --out key");
+    sandbox.ok("key generate --algorithm ML-DSA-44 --out key");
     sandbox.ok("key convert key --to jwk --out jwk");
     let account = json!({ "type": "service_account", "private_key": sandbox.read("key") });
     let key_store = b"\xfe\xed\xfe\xed\0\0\0\x02\0\x05X.509\0\0\0\x01?".to_vec();
