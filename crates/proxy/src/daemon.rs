@@ -1,19 +1,19 @@
 //! Starting, reloading and stopping a gateway.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use qshield_net::address::ListenAddress;
 use qshield_net::prepare_process;
-use qshield_pki::LocalCa;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{error, info, warn};
 
 use crate::config::settings::{InitialWindow, Process};
+use crate::hints;
 use crate::intercept::reconciler::FirewallReconciler;
 use crate::io::inherited;
 use crate::io::listen::ListenSocket;
@@ -267,10 +267,13 @@ impl Daemon {
             warn!("{warning}");
         }
         for (address, service) in opened {
-            if let Some((home, root)) = self.home.as_deref().zip(service.local_root) {
-                info!("{}", how_to_trust(home, &address));
-                let root = LocalCa::root_path(home, root);
-                info!("for Chromium, import {} at chrome://certificate-manager", root.display());
+            let mut listeners =
+                self.last_good.settings.listeners.iter().zip(&self.last_good.services);
+            let listener = listeners.find(|(_, other)| Arc::ptr_eq(other, &service));
+            if let Some((home, (listener, _))) = self.home.as_deref().zip(listener) {
+                for hint in hints::for_listener(home, &address, listener, &service) {
+                    info!("{hint}");
+                }
             }
             let routes: Vec<String> = service.routes.iter().map(|route| route.describe()).collect();
             info!("listening on {address} ({})", routes.join("; "));
@@ -296,18 +299,4 @@ async fn either([first, second]: &mut [Signal; 2]) {
         _ = first.recv() => {}
         _ = second.recv() => {}
     }
-}
-
-fn how_to_trust(home: &Path, address: &ListenAddress) -> String {
-    let bundle = LocalCa::bundle_path(home).to_string_lossy().into_owned();
-    let bundle = shlex::try_quote(&bundle).unwrap_or_default();
-    let example = match address {
-        ListenAddress::Tcp(address) => {
-            format!("curl --cacert {bundle} https://localhost:{}/", address.port())
-        }
-        ListenAddress::Unix(_) => format!("qshield connect --ca {bundle}"),
-    };
-    format!(
-        "no certificate was given, so the local CA made them; a client trusts it like this: {example}"
-    )
 }

@@ -1,13 +1,14 @@
 //! The data plane. Internal to qshield, with no stable API.
 //!
 //! Its layers are `config`, `telemetry`, `io`, `auth`, `upstream`, `state`, `link`, `http`, `intercept`,
-//! `server`, `load`, `node` and `daemon`. Each imports only those before it.
+//! `server`, `load`, `node`, `hints` and `daemon`. Each imports only those before it.
 
 mod auth;
 mod config;
 mod daemon;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
+mod hints;
 mod http;
 pub mod intercept;
 mod io;

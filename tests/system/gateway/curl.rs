@@ -52,27 +52,6 @@ fn assert_body_arrived(sandbox: &Sandbox) {
 
 #[test]
 #[ignore = "needs real peers; run scripts/ci/system-tests"]
-fn the_command_that_serve_prints_fetches_the_page() {
-    let sandbox = Sandbox::new();
-    for home in ["plain", "it's got $paces"] {
-        let mut command = sandbox.qshield("serve --listen 0");
-        command.env("QSHIELD_HOME", sandbox.path(home));
-        let serve = Gateway::spawn(command);
-        let advice = serve.wait_for("a client trusts it like this: ");
-        serve.wait_for("listening on ");
-
-        let mut shell = sandbox.command("/bin/sh", "-c");
-        shell.arg(advice.split_once("like this: ").unwrap().1);
-        run_isolated(shell)
-            .assert_success()
-            .assert_says("X25519MLKEM768 (quantum-safe)")
-            .assert_says("ML-DSA-65 (quantum-safe)");
-        logged(&serve.access(0), json!({"outcome": "ok", "group": "X25519MLKEM768"}));
-    }
-}
-
-#[test]
-#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn curl_fetches_from_a_web_server_behind_serve() {
     let sandbox = Sandbox::new();
     let serve = sandbox.serve(&format!("--to {} --alpn http/1.1", web_server()));

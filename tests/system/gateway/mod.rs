@@ -3,6 +3,7 @@
 mod chromium;
 mod curl;
 mod haproxy;
+mod hints;
 mod key_exchange;
 mod mutual_tls;
 pub mod network_path;
