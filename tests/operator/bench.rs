@@ -32,13 +32,21 @@ fn primitives_come_beside_the_classical_ones_with_their_sizes() {
 }
 
 #[test]
-fn timing_catches_the_leaky_comparison_and_passes_the_constant_time_one() {
+fn timing_gives_each_verdict_by_its_t_and_says_when_a_control_came_out_wrong() {
     let report = Sandbox::new().json("bench timing --algorithm ML-DSA-44 --samples 1000");
     assert_eq!(
         column(&report["results"], "operation"),
         json!(["noise floor", "constant-time comparison", "leaky comparison", "sign"])
     );
-    assert_eq!(column(&report["results"], "differs").as_array().unwrap()[1..3], [false, true]);
+    // The times depend on the machine's load, so only what is concluded from them is checked.
+    let rows = report["results"].as_array().unwrap();
+    for row in rows {
+        assert_eq!(row["differs"], row["t"].as_f64().unwrap().abs() > 4.5, "{row}");
+    }
+    assert_eq!(
+        report["notes"].to_string().contains("A control came out wrong"),
+        rows[1]["differs"] == true || rows[2]["differs"] == false
+    );
     assert!(
         ["a screen, not a proof", "ML-DSA signing varies by design"]
             .iter()

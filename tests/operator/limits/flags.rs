@@ -1,7 +1,10 @@
 //! The ranges of flags.
 
+use socket2::SockRef;
+
 use super::numbered;
-use crate::support::Sandbox;
+use crate::support::client::Client;
+use crate::support::{Sandbox, backend, eventually};
 
 #[test]
 fn a_flag_just_out_of_range_is_told_the_range() {
@@ -45,5 +48,19 @@ fn a_flag_just_out_of_range_is_told_the_range() {
 
 #[test]
 fn the_kernel_takes_the_top_of_each_range() {
-    Sandbox::new().serve("--mss 8960 --keepalive 9h --idle-timeout 366d");
+    let (sandbox, flags) = (Sandbox::new(), "--mss 8960 --keepalive 9h --idle-timeout 366d");
+    let gateway = sandbox.serve(&format!("{flags} --to {}", backend::echo()));
+    let stream = Client::modern(&sandbox).open(gateway.address()).unwrap();
+    // TCP's options come out of the segment.
+    assert!((8900..=8960).contains(&SockRef::from(&stream.sock).tcp_mss().unwrap()));
+
+    let ports = [gateway.address(), stream.sock.local_addr().unwrap()].map(|end| end.port());
+    let ends = format!(":{:04X} 0100007F:{:04X} ", ports[0], ports[1]);
+    eventually("the gateway's socket has a keepalive timer of nine hours", || {
+        let table = std::fs::read_to_string("/proc/net/tcp").unwrap();
+        let timer = table.split_once(&ends).and_then(|(_, row)| row.split(' ').nth(2));
+        let hundredths =
+            timer.and_then(|timer| u64::from_str_radix(timer.strip_prefix("02:")?, 16).ok());
+        hundredths.is_some_and(|left| left.div_ceil(100 * 3600) == 9)
+    });
 }
