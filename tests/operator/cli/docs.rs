@@ -53,7 +53,7 @@ fn every_link_and_pointer_leads_to_a_page_and_a_heading() {
         }
     }
     assert!(targets.len() > 100, "only {} links were found", targets.len());
-    targets.retain(|(folder, target)| !target.starts_with("http") && !resolves(folder, target));
+    targets.retain(|(folder, target)| !target.contains("://") && !resolves(folder, target));
     assert!(targets.is_empty(), "{targets:#?}");
 }
 
