@@ -1,6 +1,6 @@
 //! Cleartext services to put behind a gateway.
 
-use std::io::{self, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 
 use socket2::{Domain, Socket, Type};
@@ -74,4 +74,14 @@ pub fn lasting_address() -> SocketAddr {
     let [_, high, middle, low] = std::process::id().to_be_bytes();
     let port = 20_000 + CALLS.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
     SocketAddr::from(([127, 128 | high, middle, low], port))
+}
+
+/// Answers each HTTP/1.1 request with `body`.
+pub fn http(body: String) -> SocketAddr {
+    with(move |mut stream| {
+        let request = BufReader::new(&stream).lines().map_while(Result::ok);
+        request.take_while(|line| !line.is_empty()).for_each(drop);
+        let head = format!("HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n", body.len());
+        let _ = stream.write_all((head + &body).as_bytes());
+    })
 }

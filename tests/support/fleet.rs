@@ -66,9 +66,7 @@ impl Fleet {
 
     #[track_caller]
     pub fn json(&self, arguments: &str) -> Value {
-        let done = self.run(&format!("{arguments} --format json"));
-        assert_eq!(done.code, 0, "{done:?}");
-        serde_json::from_str(&done.stdout).unwrap()
+        self.sandbox.json(&format!("control {arguments}"))
     }
 
     /// What a command that must fail says.
@@ -82,9 +80,7 @@ impl Fleet {
     /// `invite` is a node's name, and then any flags of `control invite`.
     #[track_caller]
     pub fn invite(&self, invite: &str) -> String {
-        let done = self.run(&format!("invite --name {invite}"));
-        assert_eq!(done.code, 0, "{done:?}");
-        done.stdout.trim().to_owned()
+        self.sandbox.ok(&format!("control invite --name {invite}")).trim().to_owned()
     }
 
     /// Enrols a node that runs `command`, and waits until the control plane has its confirmation.

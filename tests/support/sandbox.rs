@@ -2,6 +2,8 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
+use serde_json::Value;
+
 use super::Gateway;
 
 /// A scratch folder. Commands run in it, with `home/` in it as their home.
@@ -90,6 +92,29 @@ impl Sandbox {
         let stdout = process.read_stdout();
         let code = process.wait_for_exit();
         Finished { code, stdout: stdout.join().unwrap(), stderr: process.log() }
+    }
+
+    /// Runs a command that must succeed, and gives its output.
+    #[track_caller]
+    pub fn ok(&self, arguments: &str) -> String {
+        let finished = self.run(arguments);
+        assert_eq!(finished.code, 0, "{arguments}: {finished:?}");
+        finished.stdout
+    }
+
+    #[track_caller]
+    pub fn json(&self, arguments: &str) -> Value {
+        serde_json::from_str(&self.ok(&format!("{arguments} --format json"))).unwrap()
+    }
+
+    /// Runs a command that must fail with this in its message.
+    #[track_caller]
+    pub fn fails(&self, arguments: &str, code: i32, message: &str) {
+        let finished = self.run(arguments);
+        assert!(
+            finished.code == code && finished.stderr.contains(message),
+            "{arguments}: {finished:?}"
+        );
     }
 
     /// Starts a qshield command, and waits until it listens.

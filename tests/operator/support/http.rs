@@ -30,29 +30,6 @@ pub struct Mirror {
 }
 
 impl Sandbox {
-    /// Runs a command that must succeed, and gives its output.
-    #[track_caller]
-    pub fn ok(&self, arguments: &str) -> String {
-        let finished = self.run(arguments);
-        assert_eq!(finished.code, 0, "{arguments}: {finished:?}");
-        finished.stdout
-    }
-
-    #[track_caller]
-    pub fn json(&self, arguments: &str) -> Value {
-        serde_json::from_str(&self.ok(&format!("{arguments} --format json"))).unwrap()
-    }
-
-    /// Runs a command that must fail with this in its message.
-    #[track_caller]
-    pub fn fails(&self, arguments: &str, code: i32, message: &str) {
-        let finished = self.run(arguments);
-        assert!(
-            finished.code == code && finished.stderr.contains(message),
-            "{arguments}: {finished:?}"
-        );
-    }
-
     /// With token keys in `keys`, and in `ca/` a CA whose root signs quickly.
     pub fn with_ca() -> Self {
         let sandbox = Self::new();

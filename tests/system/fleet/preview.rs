@@ -1,7 +1,6 @@
 //! What a preview foretells, against what real clients then meet.
 
 use std::collections::BTreeSet;
-use std::io::{BufRead, BufReader, Write};
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
@@ -77,14 +76,6 @@ fn visit_with_all(sandbox: &Sandbox, server: SocketAddr) -> BTreeSet<String> {
     refused.map(|(_, source)| source).collect()
 }
 
-fn web_server() -> SocketAddr {
-    backend::with(|mut stream| {
-        let request = BufReader::new(&stream).lines().map_while(Result::ok);
-        request.take_while(|line| !line.is_empty()).for_each(drop);
-        let _ = write!(stream, "HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n{BODY}", BODY.len());
-    })
-}
-
 #[test]
 #[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn preview_names_exactly_the_clients_that_the_apply_then_refuses() {
@@ -92,7 +83,7 @@ fn preview_names_exactly_the_clients_that_the_apply_then_refuses() {
     for policy in ["hybrid", "post-quantum", "cnsa2"] {
         let fleet = Fleet::new();
         fleet.json("apply compatible");
-        let web = fleet.serve("web", &format!("--public --to {}", web_server()));
+        let web = fleet.serve("web", &format!("--public --to {}", backend::http(BODY.into())));
         assert_eq!(visit_with_all(&fleet.sandbox, web.address()), BTreeSet::new());
         web.access(CLIENTS.len() - 1);
 

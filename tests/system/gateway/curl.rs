@@ -1,7 +1,5 @@
 //! curl as the client, of `serve` and of `connect`.
 
-use std::io::{BufRead, BufReader, Write};
-use std::net::SocketAddr;
 use std::process::Command;
 
 use serde_json::json;
@@ -18,16 +16,6 @@ fn body() -> String {
 }
 
 /// Answers any request with [`body`].
-fn web_server() -> SocketAddr {
-    backend::with(|mut stream| {
-        let request = BufReader::new(&stream).lines().map_while(Result::ok);
-        request.take_while(|line| !line.is_empty()).for_each(drop);
-        let body = body();
-        let head = format!("HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n", body.len());
-        let _ = stream.write_all((head + &body).as_bytes());
-    })
-}
-
 /// Keeps the user's proxy settings and `.curlrc` out of it.
 fn run_isolated(mut command: Command) -> Report {
     command.env_clear().env("PATH", bin_folder()).env("HOME", "/nonexistent");
@@ -54,7 +42,7 @@ fn assert_body_arrived(sandbox: &Sandbox) {
 #[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn curl_fetches_from_a_web_server_behind_serve() {
     let sandbox = Sandbox::new();
-    let serve = sandbox.serve(&format!("--to {} --alpn http/1.1", web_server()));
+    let serve = sandbox.serve(&format!("--to {} --alpn http/1.1", backend::http(body())));
     fetch_over_tls(&sandbox, &serve, "")
         .assert_success()
         .assert_says("/ X25519MLKEM768 /")
@@ -67,7 +55,7 @@ fn curl_fetches_from_a_web_server_behind_serve() {
 #[test]
 #[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_classical_curl_is_refused_by_default_and_served_under_compatible() {
-    let (sandbox, web) = (Sandbox::new(), web_server());
+    let (sandbox, web) = (Sandbox::new(), backend::http(body()));
     let classical = "--curves X25519 --sigalgs ecdsa_secp256r1_sha256:rsa_pss_rsae_sha256";
 
     let serve = sandbox.serve(&format!("--to {web}"));
@@ -86,7 +74,7 @@ fn a_classical_curl_is_refused_by_default_and_served_under_compatible() {
 #[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_cleartext_curl_is_carried_by_connect_and_serve() {
     let sandbox = Sandbox::new();
-    let serve = sandbox.serve(&format!("--to {} --policy post-quantum", web_server()));
+    let serve = sandbox.serve(&format!("--to {} --policy post-quantum", backend::http(body())));
     let tunnel = sandbox.connect(&format!("--to {} --policy post-quantum", serve.address()));
     fetch(&sandbox, &format!("http://{}/", tunnel.address())).assert_success();
     assert_body_arrived(&sandbox);

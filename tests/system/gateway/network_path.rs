@@ -6,7 +6,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::peers::Process;
-use crate::support::ca::{fails, result_of};
+use crate::support::ca::fails;
 use crate::support::{Gateway, Sandbox, eventually};
 
 pub fn columns<const N: usize>(arguments: &str, fields: [&str; N]) -> Value {
@@ -140,8 +140,8 @@ fn a_killed_benchmark_leaves_no_process_or_cgroup() {
 #[ignore = "needs root; run scripts/ci/system-tests"]
 fn without_privileges_the_gateway_goes_on_and_the_benchmark_names_them() {
     let sandbox = Sandbox::new();
-    result_of(&sandbox, "ca init --dir ca");
-    result_of(&sandbox, "ca issue --dir ca --usage both --name localhost --out big");
+    sandbox.json("ca init --dir ca");
+    sandbox.json("ca issue --dir ca --usage both --name localhost --out big");
     let gateway = Gateway::spawn(without_privileges(
         &sandbox,
         "serve --listen 0 --cert big.crt --key big.key --initial-window auto",

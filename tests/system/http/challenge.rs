@@ -7,7 +7,7 @@ use crate::peers::certificates::{
     self, ED25519, KeyKind, ML_DSA_65, P256, P384, P521, RSA, SLH_DSA,
 };
 use crate::peers::{Process, openssl};
-use crate::support::ca::{CLIENT_NAME, QUICK_ROOT, result_of};
+use crate::support::ca::{CLIENT_NAME, QUICK_ROOT};
 use crate::support::expect::logged;
 use crate::support::http_listener::HttpListener;
 
@@ -81,10 +81,7 @@ fn enrol(listener: &HttpListener, kind: KeyKind) {
     certificates::key(sandbox, "holder", kind.recipe);
     openssl::run(sandbox, "req -new -key holder.key -subj /CN=holder -out holder.csr");
     let grants = format!("--name {CLIENT_NAME} --tenant acme --role submitter");
-    result_of(
-        sandbox,
-        &format!("ca sign holder.csr --dir ca --usage client --out holder {grants}"),
-    );
+    sandbox.json(&format!("ca sign holder.csr --dir ca --usage client --out holder {grants}"));
 }
 
 fn listener() -> HttpListener {

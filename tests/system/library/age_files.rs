@@ -4,7 +4,6 @@ use std::fs::read;
 
 use crate::peers::{Process, bin_folder};
 use crate::support::Sandbox;
-use crate::support::ca::result_of;
 
 #[track_caller]
 fn go(sandbox: &Sandbox, program: &str, arguments: &str) -> String {
@@ -12,13 +11,6 @@ fn go(sandbox: &Sandbox, program: &str, arguments: &str) -> String {
         .assert_success()
         .output
         .clone()
-}
-
-#[track_caller]
-fn ours(sandbox: &Sandbox, arguments: &str) -> String {
-    let done = sandbox.run(arguments);
-    assert_eq!(done.code, 0, "{done:?}");
-    done.stdout
 }
 
 #[track_caller]
@@ -31,18 +23,18 @@ fn assert_came_back(sandbox: &Sandbox) {
 #[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn each_reads_the_others_keys_and_files() {
     let sandbox = Sandbox::new();
-    ours(&sandbox, "key generate --algorithm age --out ours.key");
+    sandbox.ok("key generate --algorithm age --out ours.key");
     go(&sandbox, "age-keygen", "-pq -o theirs.key");
     for key in ["ours.key", "theirs.key"] {
-        let recipient = ours(&sandbox, &format!("key public {key}"));
+        let recipient = sandbox.ok(&format!("key public {key}"));
         assert_eq!(recipient.trim(), go(&sandbox, "age-keygen", &format!("-y {key}")).trim());
         for (length, armor) in [(1, "-a"), (65_536, ""), (65_537, "-a"), (200_000, "")] {
             sandbox.write("plain", Vec::from_iter((0..length).map(|index| (index % 251) as u8)));
-            ours(&sandbox, &format!("encrypt {armor} -r {recipient} -o file plain"));
+            sandbox.ok(&format!("encrypt {armor} -r {recipient} -o file plain"));
             go(&sandbox, "age", &format!("-d -i {key} -o back file"));
             assert_came_back(&sandbox);
             go(&sandbox, "age", &format!("{armor} -r {recipient} -o file plain"));
-            ours(&sandbox, &format!("decrypt -i {key} -o back file"));
+            sandbox.ok(&format!("decrypt -i {key} -o back file"));
             assert_came_back(&sandbox);
         }
     }
@@ -57,7 +49,7 @@ fn its_classical_files_are_rewrapped_and_it_reads_them_with_the_new_key_alone() 
     sandbox.write("plain", "a backup");
     go(&sandbox, "age", "-e -i old.key -o binary plain");
     go(&sandbox, "age", "-e -i old.key -a -o text plain");
-    assert_eq!(result_of(&sandbox, "rewrap -i old.key -r new.key binary text")["rewrapped"], 2);
+    assert_eq!(sandbox.json("rewrap -i old.key -r new.key binary text")["rewrapped"], 2);
     for file in ["binary", "text"] {
         go(&sandbox, "age", &format!("-d -i new.key -o back {file}"));
         assert_came_back(&sandbox);

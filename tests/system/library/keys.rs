@@ -6,12 +6,12 @@ use qshield_crypto::KemKey;
 
 use crate::peers::openssl;
 use crate::support::Sandbox;
-use crate::support::ca::{fails, result_of, slh_dsa_sets};
+use crate::support::ca::{fails, slh_dsa_sets};
 
 /// Each side makes a key, `ours` and `theirs`, and both find the same public half in each.
 fn exchange_keys(algorithm: &str) -> Sandbox {
     let sandbox = Sandbox::new();
-    result_of(&sandbox, &format!("key generate --algorithm {algorithm} --out ours"));
+    sandbox.json(&format!("key generate --algorithm {algorithm} --out ours"));
     openssl::run(&sandbox, &format!("genpkey -algorithm {algorithm} -out theirs"));
     for key in ["ours", "theirs"] {
         let public = sandbox.run(&format!("key public {key}")).stdout;
@@ -67,7 +67,7 @@ fn each_signs_with_the_others_key_and_verifies_the_others_signature() {
             &format!("{theirs} -verify -pubin -inkey theirs.pub -sigfile signature"),
         );
         openssl::run(&sandbox, &format!("{theirs} -sign -inkey ours -out signature"));
-        result_of(&sandbox, "verify -k ours.pub -s signature --context releases message");
+        sandbox.json("verify -k ours.pub -s signature --context releases message");
         fails(&sandbox, "verify -k ours.pub -s signature message", &["doesn't verify"]);
     }
 }
@@ -107,7 +107,7 @@ fn its_classical_keys_join_a_keyring_and_come_out_the_same() {
     for recipe in ["RSA", "X25519", "ED25519", "EC -pkeyopt ec_paramgen_curve:P-384"] {
         let sandbox = Sandbox::new();
         openssl::run(&sandbox, &format!("genpkey -quiet -algorithm {recipe} -out theirs"));
-        assert_eq!(result_of(&sandbox, "key add ring theirs")["keys"][0]["state"], "classical");
+        assert_eq!(sandbox.json("key add ring theirs")["keys"][0]["state"], "classical");
         assert_eq!(sandbox.run("key convert ring --out back").code, 0);
         let public = openssl::run(&sandbox, "pkey -pubout -in theirs");
         assert_eq!(openssl::run(&sandbox, "pkey -pubout -in back"), public);

@@ -7,7 +7,7 @@ use crate::peers::certificates::{
 };
 use crate::peers::{Process, openssl};
 use crate::support::Sandbox;
-use crate::support::ca::{QUICK_ROOT, fails, issue, result_of, sandbox_with_ca, slh_dsa_sets};
+use crate::support::ca::{QUICK_ROOT, fails, issue, sandbox_with_ca, slh_dsa_sets};
 use crate::support::expect::logged;
 
 #[track_caller]
@@ -37,7 +37,7 @@ fn inspect_finds_the_public_key_in_each_kind_of_key_that_openssl_makes() {
         certificates::key(&sandbox, "theirs", &recipe);
         openssl::run(&sandbox, "pkey -in theirs.key -pubout -out theirs.pub");
         let [private, public] =
-            ["key", "pub"].map(|ending| result_of(&sandbox, &format!("inspect theirs.{ending}")));
+            ["key", "pub"].map(|ending| sandbox.json(&format!("inspect theirs.{ending}")));
         let hash = public["items"][0]["public_key_sha256"].as_str().unwrap();
         let name = name.replace("RSA", "RSA-2048");
         let expected = json!({"kind": "private key", "algorithm": name, "public_key_sha256": hash});
@@ -50,7 +50,7 @@ fn inspect_finds_the_public_key_in_each_kind_of_key_that_openssl_makes() {
 fn openssl_opens_the_protected_root_key_only_with_its_passphrase() {
     let sandbox = Sandbox::new();
     sandbox.write("passphrase", "a long walk home\n");
-    result_of(&sandbox, "ca init --dir ca --passphrase-file passphrase");
+    sandbox.json("ca init --dir ca --passphrase-file passphrase");
     assert_openssl_matches(&sandbox, "-in ca/root.key -passin file:passphrase", "ca/root.crt");
     Process::run(openssl::command(&sandbox, "pkey -in ca/root.key -passin pass:wrong"))
         .assert_failure()
@@ -67,7 +67,7 @@ fn a_roll_takes_a_root_key_that_openssl_encrypted_again() {
     let sandbox = Sandbox::new();
     sandbox.write("old", "a long walk home\n");
     sandbox.write("new", "a short ride back\n");
-    result_of(&sandbox, "ca init --dir ca --passphrase-file old");
+    sandbox.json("ca init --dir ca --passphrase-file old");
     std::fs::rename(sandbox.path("ca/root.key"), sandbox.path("offline.key")).unwrap();
 
     let recipes = ["pkey -aes256", "pkcs8 -topk8 -v2 aes128 -outform DER", "pkcs8 -topk8 -scrypt"];
@@ -76,7 +76,7 @@ fn a_roll_takes_a_root_key_that_openssl_encrypted_again() {
         openssl::run(&sandbox, &format!("{recipe} {files}"));
         let roll = "ca roll --dir ca --root-key vault.key --passphrase-file";
         fails(&sandbox, &format!("{roll} old"), &["vault.key", "passphrase"]);
-        result_of(&sandbox, &format!("{roll} new"));
+        sandbox.json(&format!("{roll} new"));
         let verify = format!("verify -x509_strict -trusted ca/root.crt ca/issuing/{number}.crt");
         openssl::run(&sandbox, &verify);
     }

@@ -5,7 +5,7 @@ use serde_json::json;
 use crate::peers::openssl::{self, Server, Visit, answers_through};
 use crate::peers::{Process, Report};
 use crate::support::ca::{
-    CLIENT_NAME, issue, openssl_presenting, presenting, result_of, sandbox_with_ca, slh_dsa_sets,
+    CLIENT_NAME, issue, openssl_presenting, presenting, sandbox_with_ca, slh_dsa_sets,
 };
 use crate::support::expect::logged;
 use crate::support::{Sandbox, backend};
@@ -97,18 +97,18 @@ fn the_crls_follow_a_revocation_a_roll_and_the_old_issuers_revocation() {
     };
     verify(&sandbox, "client", "").assert_success();
 
-    result_of(&sandbox, "ca revoke --dir ca --cert client.crt --reason key-compromise");
+    sandbox.json("ca revoke --dir ca --cert client.crt --reason key-compromise");
     assert_revoked("client");
     verify(&sandbox, "server", "").assert_success();
 
-    result_of(&sandbox, "ca roll --dir ca");
+    sandbox.json("ca roll --dir ca");
     issue(&sandbox, "renewed", "--name localhost");
     verify(&sandbox, "renewed", "-show_chain").assert_success().assert_says("Issuing CA 2");
     verify(&sandbox, "server", "-show_chain").assert_success().assert_says("Issuing CA 1");
     assert_revoked("client");
 
     let serial = openssl::run(&sandbox, "x509 -in ca/issuing/1.crt -noout -serial");
-    result_of(&sandbox, &format!("ca revoke --dir ca --{serial}"));
+    sandbox.json(&format!("ca revoke --dir ca --{serial}"));
     assert_revoked("ca/issuing/1");
     // A revoked CA signs no more CRLs, and OpenSSL stops at that before it looks further up.
     verify(&sandbox, "server", "").assert_failure().assert_says("unable to get certificate CRL");

@@ -7,7 +7,7 @@ use crate::peers::certificates::{
     self, CA_EXTENSIONS, Chain, FOR_LOCALHOST, ML_DSA_65, SLH_DSA, certify, concatenate,
 };
 use crate::peers::openssl::{self, PROBE, Server, TRUST_LOCAL_CA, Visit, answers_through};
-use crate::support::ca::{fails, result_of, slh_dsa_sets, with_flipped_bit};
+use crate::support::ca::{fails, slh_dsa_sets, with_flipped_bit};
 use crate::support::expect::{logged, refused};
 use crate::support::{Sandbox, backend};
 
@@ -61,12 +61,12 @@ fn a_chain_under_each_slh_dsa_set_verifies_until_a_bit_is_flipped() {
         issue(&sandbox, "leaf", "issuer", FOR_LOCALHOST);
         concatenate(&sandbox, "leaf.chain", &["leaf.crt", "issuer.crt"]);
         let verify = "cert verify leaf.chain --ca root.crt --name localhost --policy post-quantum";
-        logged(&result_of(&sandbox, verify)["chain"][0], json!({"signature": set}));
+        logged(&sandbox.json(verify)["chain"][0], json!({"signature": set}));
 
         openssl::run(&sandbox, "x509 -in leaf.crt -outform DER -out leaf.der");
         let der = std::fs::read(sandbox.path("leaf.der")).unwrap();
         sandbox.write("flipped.der", with_flipped_bit(&der, 1));
-        result_of(&sandbox, "cert verify leaf.der --ca issuer.crt");
+        sandbox.json("cert verify leaf.der --ca issuer.crt");
         fails(&sandbox, "cert verify flipped.der --ca issuer.crt", &["flipped.der: ", "signature"]);
     }
 }
@@ -119,7 +119,7 @@ fn a_gateway_enforces_a_crl_from_openssl_ca_on_live_and_new_connections() {
     refused(&serve.access(1), "revoked", "revoked");
     Visit::to(&sandbox, &serve, &kept).assert_served();
 
-    result_of(&sandbox, "cert verify kept.crt --ca root.crt --crl root.crl");
+    sandbox.json("cert verify kept.crt --ca root.crt --crl root.crl");
     fails(
         &sandbox,
         "cert verify stolen.crt --ca root.crt --crl root.crl",
@@ -145,7 +145,7 @@ fn a_name_outside_an_intermediates_constraints_fails() {
         concatenate(&sandbox, "leaf.chain", &["leaf.crt", "issuer.crt"]);
         let ours = "cert verify leaf.chain --ca root.crt";
         if allowed {
-            result_of(&sandbox, ours);
+            sandbox.json(ours);
         } else {
             fails(&sandbox, ours, &["leaf.chain: ", "a name that its CA may not issue for"]);
         }
@@ -210,7 +210,7 @@ fn an_extension_named_by_a_uuid_is_passed_over_unless_it_is_critical() {
     let extension = format!("{FOR_LOCALHOST} -addext 2.25.329800735698586629295641978511506172918");
     issue(&sandbox, "plain", "root", &format!("{extension}=ASN1:NULL"));
     issue(&sandbox, "critical", "root", &format!("{extension}=critical,ASN1:NULL"));
-    result_of(&sandbox, "cert verify plain.crt --ca root.crt");
+    sandbox.json("cert verify plain.crt --ca root.crt");
     fails(&sandbox, "cert verify critical.crt --ca root.crt", &["critical extension"]);
 }
 

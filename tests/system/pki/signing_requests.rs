@@ -10,7 +10,7 @@ use crate::peers::certificates::{
 };
 use crate::peers::openssl::{self, PROBE, Visit};
 use crate::support::ca::{
-    QUICK_ROOT, fails, openssl_presenting, presenting, result_of, sandbox_with_ca, with_flipped_bit,
+    QUICK_ROOT, fails, openssl_presenting, presenting, sandbox_with_ca, with_flipped_bit,
 };
 use crate::support::expect::logged;
 use crate::support::{PATIENCE, Sandbox, backend};
@@ -66,10 +66,8 @@ fn each_kind_of_request_gets_a_certificate_that_works_in_a_handshake() {
         let name = format!("{}-{form}", kind.name);
         certificates::key(&sandbox, &name, kind.recipe);
         request(&sandbox, &name, form);
-        result_of(
-            &sandbox,
-            &format!("ca sign {name}.csr --dir ca --usage both --tenant acme --out {name}"),
-        );
+        sandbox
+            .json(&format!("ca sign {name}.csr --dir ca --usage both --tenant acme --out {name}"));
         let verify =
             format!("verify -x509_strict -trusted ca/root.crt -untrusted {name}.crt {name}.crt");
         openssl::run(&sandbox, &verify);
@@ -107,7 +105,7 @@ fn a_request_gets_no_role_tenant_usage_or_authority_that_it_asks_for() {
     let copy = "x509 -req -in greedy.csr -key greedy.key -copy_extensions copy -out copied.crt";
     openssl::run(&sandbox, copy);
     let granted = json!({"kind": "CA certificate", "tenant": "globex", "roles": ["admin"]});
-    logged(&result_of(&sandbox, "inspect copied.crt")["items"][0], granted);
+    logged(&sandbox.json("inspect copied.crt")["items"][0], granted);
     let copied = openssl::run(&sandbox, "x509 -in copied.crt -noout -text");
 
     for (name, flags, tenant, roles) in [
@@ -121,7 +119,7 @@ fn a_request_gets_no_role_tenant_usage_or_authority_that_it_asks_for() {
             "kind": "certificate", "subject": "CN=worker.example", "names": ["worker.example"],
             "tenant": tenant, "roles": roles, "usages": ["client"],
         });
-        logged(&result_of(&sandbox, &format!("inspect {name}.crt"))["items"][0], expected);
+        logged(&sandbox.json(&format!("inspect {name}.crt"))["items"][0], expected);
         let text = openssl::run(&sandbox, &format!("x509 -in {name}.crt -noout -text"));
         for wish in [
             "CA:TRUE",
@@ -141,7 +139,7 @@ fn a_request_gets_no_role_tenant_usage_or_authority_that_it_asks_for() {
 #[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_request_with_a_flipped_signature_bit_is_refused() {
     let sandbox = sandbox_with_ca(QUICK_ROOT);
-    let issued = result_of(&sandbox, "ca list --dir ca");
+    let issued = sandbox.json("ca list --dir ca");
     for kind in KINDS {
         certificates::key(&sandbox, "sound", kind.recipe);
         request(&sandbox, "sound", "DER");
@@ -154,7 +152,7 @@ fn a_request_with_a_flipped_signature_bit_is_refused() {
         );
     }
     assert!(!sandbox.path("flipped.crt").exists());
-    assert_eq!(result_of(&sandbox, "ca list --dir ca"), issued);
+    assert_eq!(sandbox.json("ca list --dir ca"), issued);
 }
 
 #[test]

@@ -4,7 +4,6 @@ use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::peers::{Process, openssl};
-use crate::support::ca::result_of;
 use crate::support::{Sandbox, in_own_network};
 
 /// TCP payload of one handshake with a self-signed RSA-2048 or ML-DSA-44 certificate, from Kudaloor
@@ -34,7 +33,7 @@ fn server(sandbox: &Sandbox, key: &str) -> openssl::Server {
 fn bench(sandbox: &Sandbox, server: &openssl::Server) -> Vec<Value> {
     let groups = PUBLISHED.map(|(group, _)| group).join(",");
     let flags = format!("--server-name localhost --ca cert --group {groups} --count 1");
-    result_of(sandbox, &format!("bench handshake --to {} {flags}", server.address))["results"]
+    sandbox.json(&format!("bench handshake --to {} {flags}", server.address))["results"]
         .as_array()
         .unwrap()
         .clone()

@@ -6,7 +6,6 @@ use crate::gateway::network_path::columns;
 use crate::peers::Process;
 use crate::peers::openssh;
 use crate::support::Sandbox;
-use crate::support::ca::result_of;
 use crate::support::relay::Counter;
 
 fn predicted(suite: &str, tcp: &str) -> Value {
@@ -14,7 +13,7 @@ fn predicted(suite: &str, tcp: &str) -> Value {
     let demand = "demand = [{from = 'a', to = 'b', suite = 's', rate = 1}]";
     let scenario = format!("{hosts}\n{demand}\n[tcp]\n{tcp}\n[[suite]]\nname = 's'\n{suite}");
     sandbox.write("plan.toml", scenario);
-    result_of(&sandbox, "plan plan.toml")["demands"][0].take()
+    sandbox.json("plan plan.toml")["demands"][0].take()
 }
 
 #[test]

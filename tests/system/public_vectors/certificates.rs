@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::data::{self, CompositeVectors, algorithm_of, der, is_supported_signature, name_of};
 use crate::support::Sandbox;
-use crate::support::ca::{fails, result_of, with_flipped_bit};
+use crate::support::ca::{fails, with_flipped_bit};
 use crate::support::expect::logged;
 
 /// All of them are valid then.
@@ -72,7 +72,7 @@ fn issued() -> Vec<(Sample, PathBuf)> {
 fn assert_verifies_until_a_bit_is_flipped(sandbox: &Sandbox, sample: &Sample, issuer: &str) {
     let verify = format!("cert verify {} --ca {issuer} {AT}", sample.file);
     sandbox.write(&sample.file, &sample.der);
-    let result = result_of(sandbox, &verify);
+    let result = sandbox.json(&verify);
     logged(&result, json!({"verified": true}));
     let signature_bytes = result["chain"][0]["signature_bytes"].as_u64().unwrap();
     // One in each half of a composite.
@@ -125,7 +125,7 @@ fn inspect_reads_every_certificate() {
     assert_eq!(samples.len(), 64);
     for Sample { file, algorithm, der } in samples {
         sandbox.write(&file, &der);
-        let found = &result_of(&sandbox, &format!("inspect {file}"))["items"][0];
+        let found = &sandbox.json(&format!("inspect {file}"))["items"][0];
         assert!(same_name(found["algorithm"].as_str().unwrap(), &algorithm), "{file}: {found}");
         logged(found, json!({"bytes": der.len(), "key_status": "quantum-safe"}));
     }

@@ -8,12 +8,11 @@ use serde_json::Value;
 use super::data::{self, CompositeVectors};
 use crate::peers::{Process, python};
 use crate::support::Sandbox;
-use crate::support::ca::result_of;
 
 /// Under a name that says nothing, each finding as its kind and algorithm.
 fn scan(sandbox: &Sandbox, bytes: &[u8]) -> Vec<(String, String)> {
     sandbox.write("rsa", bytes);
-    let scan = result_of(sandbox, "scan files rsa");
+    let scan = sandbox.json("scan files rsa");
     let text = |value: &Value| value.as_str().unwrap_or("unknown").to_owned();
     scan["findings"]
         .as_array()

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::data::{self, CompositeVectors, algorithm_of, is_supported_signature, name_of};
 use crate::support::Sandbox;
-use crate::support::ca::{fails, result_of};
+use crate::support::ca::fails;
 use crate::support::expect::logged;
 
 fn example(file: &str) -> PathBuf {
@@ -97,7 +97,7 @@ fn inspect_names_every_key_and_says_which_it_did_not_check() {
     for (kind, keys) in [("private key", private), ("public key", public)] {
         for (algorithm, contents) in keys {
             sandbox.write(&algorithm, contents);
-            let result = result_of(&sandbox, &format!("inspect {algorithm}"));
+            let result = sandbox.json(&format!("inspect {algorithm}"));
             let found = &result["items"][0];
             logged(found, json!({"kind": kind}));
             assert!(same_name(found["algorithm"].as_str().unwrap(), &algorithm), "{result}");

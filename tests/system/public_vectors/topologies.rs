@@ -4,7 +4,6 @@ use serde_json::Value;
 
 use super::data;
 use crate::support::Sandbox;
-use crate::support::ca::result_of;
 
 fn length(list: &Value) -> usize {
     list.as_array().unwrap().len()
@@ -18,7 +17,7 @@ fn both_formats_give_the_same_plan_and_a_networks_own_demands_fit_it() {
     let plan = |file: &std::path::Path, more: &str| {
         let defaults = "[defaults]\ncpus = 64\ncapacity = '100Mbit/s'";
         sandbox.write("plan.toml", format!("{defaults}\n[topology]\nfile = {file:?}\n{more}"));
-        result_of(&sandbox, "plan plan.toml")
+        sandbox.json("plan plan.toml")
     };
     for file in files {
         let given = data::json(&format!("topologies/{}", data::name_of(&file)));

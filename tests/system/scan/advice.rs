@@ -42,8 +42,7 @@ fn follow(sandbox: &Sandbox, finding: &Value) -> [Gateway; 2] {
     let line =
         |command: &Value| command.as_str().unwrap().strip_prefix("qshield ").unwrap().to_owned();
     for command in finding["setup_commands"].as_array().unwrap() {
-        let done = sandbox.run(&line(command));
-        assert_eq!(done.code, 0, "{done:?}");
+        sandbox.ok(&line(command));
     }
     let server = sandbox.start(&line(&finding["command"]).replace("0.0.0.0:8443", "0.0.0.0:0"));
     let connect = line(&finding["client_command"]).replace("--listen 9080", "--listen 0");

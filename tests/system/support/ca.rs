@@ -1,21 +1,11 @@
 //! qshield's own CA in the sandbox's `ca/`, and the commands that explain files.
 
-use serde_json::Value;
-
 use crate::support::Sandbox;
 
 /// For tests that the root plays no part in: the default one takes a second to make.
 pub const QUICK_ROOT: &str = "--root-algorithm ML-DSA-65";
 pub const CLASSICAL: &str = "--root-algorithm ECDSA-P256 --algorithm ECDSA-P256";
 pub const CLIENT_NAME: &str = "spiffe://example/acme-submitter";
-
-/// Runs a qshield command that must succeed, and gives its result.
-#[track_caller]
-pub fn result_of(sandbox: &Sandbox, arguments: &str) -> Value {
-    let ended = sandbox.run(&format!("{arguments} --format json"));
-    assert_eq!(ended.code, 0, "{arguments}: {ended:?}");
-    serde_json::from_str(&ended.stdout).unwrap()
-}
 
 /// The qshield command fails, and its error has each of these texts.
 #[track_caller]
@@ -31,7 +21,7 @@ pub fn fails(sandbox: &Sandbox, arguments: &str, texts: &[&str]) {
 /// `client` for a submitter of the tenant acme, each as a `.crt` and a `.key`.
 pub fn sandbox_with_ca(flags: &str) -> Sandbox {
     let sandbox = Sandbox::new();
-    result_of(&sandbox, &format!("ca init --dir ca {flags}"));
+    sandbox.json(&format!("ca init --dir ca {flags}"));
     issue(&sandbox, "server", "--usage server --name localhost");
     let submitter = format!("--usage client --name {CLIENT_NAME} --tenant acme --role submitter");
     issue(&sandbox, "client", &submitter);
@@ -42,7 +32,7 @@ pub fn sandbox_with_ca(flags: &str) -> Sandbox {
 #[track_caller]
 pub fn issue(sandbox: &Sandbox, name: &str, flags: &str) {
     let usage = if flags.contains("--usage") { "" } else { "--usage both" };
-    result_of(sandbox, &format!("ca issue --dir ca {usage} --out {name} {flags}"));
+    sandbox.json(&format!("ca issue --dir ca {usage} --out {name} {flags}"));
 }
 
 /// Makes qshield or curl present what [`issue`] wrote.

@@ -22,17 +22,12 @@ pub fn refused(line: &Value, outcome: &str, reason: &str) {
 /// `serve` fails with these flags, and its error has each of these texts.
 #[track_caller]
 pub fn serve_wont_start(sandbox: &Sandbox, flags: &str, texts: &[&str]) {
-    let ended = sandbox.run(&format!("serve --listen 0 {flags}"));
-    assert_eq!(ended.code, 1, "{ended:?}");
-    for text in texts {
-        assert!(ended.stderr.contains(text), "no {text:?} in {ended:?}");
-    }
+    super::ca::fails(sandbox, &format!("serve --listen 0 {flags}"), texts);
 }
 
 /// The JSON of a scan that must succeed.
 #[track_caller]
 pub fn scanned(sandbox: &Sandbox, command: &str) -> Value {
-    let done = sandbox.run(&format!("{command} --out scan.json"));
-    assert_eq!(done.code, 0, "{done:?}");
+    sandbox.ok(&format!("{command} --out scan.json"));
     serde_json::from_str(&sandbox.read("scan.json")).unwrap()
 }

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::peers::python::Service;
-use crate::support::ca::{presenting, result_of, sandbox_with_ca};
+use crate::support::ca::{presenting, sandbox_with_ca};
 use crate::support::{Gateway, Sandbox};
 
 pub struct HttpListener {
@@ -18,7 +18,7 @@ impl HttpListener {
     pub fn start(service: &str, ca_flags: &str, policy: &str, legacy_path: Option<&str>) -> Self {
         let sandbox = sandbox_with_ca(ca_flags);
         let service = Service::start(&sandbox, service);
-        result_of(&sandbox, "token rotate token.keys");
+        sandbox.json("token rotate token.keys");
         let mut settings = format!(
             r#"
             [[serve]]
@@ -52,7 +52,7 @@ impl HttpListener {
     pub fn token(&self) -> String {
         let fetch =
             format!("token fetch {} --ca ca/root.crt {}", self.host(), presenting("client"));
-        result_of(&self.sandbox, &fetch)["access_token"].as_str().unwrap().to_owned()
+        self.sandbox.json(&fetch)["access_token"].as_str().unwrap().to_owned()
     }
 
     /// Starts a `qshield connect` that leads here.
