@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Error, Result};
-use qshield_control::Token;
+use qshield_fleet::Token;
 use qshield_proxy::Source;
 use qshield_proxy::node::Agent;
 use qshield_proxy::settings::{
@@ -54,7 +54,7 @@ impl Nodes {
 
             let (source, home, log) = (source(mode)?, homes.join(name(index)), log.clone());
             let (agent, span) =
-                (qshield_control::node::agent(home.clone(), Some(invite)), node_log::span(index));
+                (qshield_agent::node::agent(home.clone(), Some(invite)), node_log::span(index));
             let agent: Agent = Box::new(move |gateway| Box::pin(agent(gateway).instrument(span)));
             runtime.spawn(async move {
                 let node = qshield_proxy::run_in_place(source, Some(home), Some(agent));

@@ -6,7 +6,8 @@ use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use qshield_control::{Client, Token};
+use qshield_agent::Client;
+use qshield_fleet::Token;
 use serde_json::json;
 
 use crate::Options;
@@ -53,7 +54,12 @@ impl Plane {
 
     /// Its handshake is over, so that timing a call times only the call.
     pub(crate) fn client(&self) -> Result<Client> {
-        let mut client = Client::in_home(&self.home, "benchmark")?;
+        let folder = qshield_control::plane::Folder::of(&self.home);
+        let mut client = Client::as_administrator(
+            folder.administrator()?,
+            Box::new(move || folder.addresses()),
+            "benchmark",
+        )?;
         client.get("/v1/targets")?;
         Ok(client)
     }

@@ -2,16 +2,16 @@
 
 #![no_main]
 
-use qshield_control::{evidence, fuzzing};
-use qshield_fuzz::{block_on, first_line, saved};
+use qshield_fleet::evidence;
+use qshield_fuzz::{block_on, first_line, messages};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| match first_line(input) {
-    ("frames", frames) => block_on(fuzzing::messages(frames)),
+    ("frames", frames) => block_on(messages::check(frames)),
     ("fleet", json) => {
-        block_on(fuzzing::messages(&[&(json.len() as u32).to_be_bytes(), json].concat()));
+        block_on(messages::check(&[&(json.len() as u32).to_be_bytes(), json].concat()));
     }
     ("evidence", json) =>
-        assert!(evidence::verify(&saved("evidence.json", json), &[7; 32]).is_err()),
+        assert!(evidence::verify(&String::from_utf8_lossy(json), &[7; 32]).is_err()),
     ("qkd", body) => qshield_qkd::fuzzing::answer(body, &"peer".parse().unwrap()),
     _ => {}
 });

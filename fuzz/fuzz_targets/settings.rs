@@ -29,7 +29,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| match first_line(input) {
 fn flag(text: &str) {
     reads_back::<qshield_net::address::ListenAddress>(text);
     reads_back::<qshield_net::address::UpstreamAddress>(text);
-    reads_back::<qshield_control::Address>(text);
+    reads_back::<qshield_fleet::Address>(text);
     reads_back::<qshield_qkd::ManagerUrl>(text);
     reads_back::<qshield_qkd::SaeId>(text);
     reads_back::<qshield_pki::SubjectName>(text);
@@ -41,14 +41,14 @@ fn flag(text: &str) {
     }
     parse!(hosts::Target, hosts::Ports, qshield_discover::logs::Field, qshield_findings::Years);
     parse!(settings::InitialWindow, settings::Mss, settings::QkdPeer, settings::Switched);
-    parse!(qshield_plan::Suite, qshield_pki::NodeId, qshield_control::Token, PolicySource);
+    parse!(qshield_plan::Suite, qshield_pki::NodeId, qshield_fleet::Token, PolicySource);
     parse!(
         qshield_bench::Chain,
         qshield_bench::Subject,
         qshield_bench::paths::EmulatedPath,
         qshield_tls::AllowedName
     );
-    let _ = (toml_file::duration(text), qshield_control::label(text));
+    let _ = (toml_file::duration(text), qshield_fleet::label(text));
     for unit in [
         units::bits_per_second,
         units::hertz,

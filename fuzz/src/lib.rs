@@ -1,5 +1,7 @@
 //! What the fuzz targets share. `scripts/measure/run fuzz` runs them.
 
+pub mod messages;
+
 use std::path::PathBuf;
 use std::sync::LazyLock;
 

@@ -2,6 +2,7 @@
 
 pub mod accept;
 pub mod address;
+pub mod framed;
 pub mod http1;
 mod process;
 

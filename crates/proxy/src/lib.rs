@@ -28,8 +28,6 @@ pub use daemon::{run, run_in_place};
 pub use io::inherited::claim_inherited_sockets;
 pub use load::reload::{Checked, Source, check};
 
-pub use telemetry::usage;
-
 /// Bearer tokens, for the commands that make their keys and fetch them.
 pub mod token {
     pub use crate::auth::token::Granted;

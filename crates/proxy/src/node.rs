@@ -11,10 +11,10 @@ use tokio::task::JoinHandle;
 use crate::state::context::GatewayContext;
 use crate::tracker::Tracker;
 
-pub use crate::load::endpoints::{Endpoint, NodeDescription};
+pub use crate::load::endpoints::NodeDescription;
 pub use crate::load::fleet_config::FleetConfig;
 pub use crate::telemetry::node_status::NodeStatus;
-pub use crate::telemetry::usage::Chain;
+pub use crate::telemetry::usage::UsageCounters;
 
 /// A dial that takes longer is stuck, and mustn't hold up a rollout.
 const OLD_DIALS_TIMEOUT: Duration = Duration::from_secs(1);

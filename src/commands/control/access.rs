@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
-use qshield_control::Client;
+use qshield_agent::Client;
 use qshield_pki::Label;
 use qshield_proxy::settings;
 use serde_json::{Value, json};

@@ -2,8 +2,9 @@
 
 use anyhow::{Result, bail};
 use clap::Args;
+use qshield_agent::{Client, Rejected};
 use qshield_base::text::printable;
-use qshield_control::{Client, Rejected, label, labels};
+use qshield_fleet::{label, labels};
 use qshield_tls::PolicySource;
 use serde_json::{Value, json};
 

@@ -4,9 +4,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
+use qshield_agent::Client;
 use qshield_base::files;
 use qshield_control::plane::Folder;
-use qshield_control::{Client, evidence};
+use qshield_fleet::evidence;
 use serde_json::{Value, json};
 
 use super::period::Period;
@@ -44,7 +45,9 @@ impl Evidence {
                 .key
                 .or_else(own)
                 .context("give --key, with the revision.pub that the fleet's owner gave you")?;
-            let report = evidence::verify(file, &evidence::key(&key)?)?;
+            let (key, text) = (read_key(&key)?, files::read_text(file, evidence::MAX_BYTES)?);
+            let report =
+                evidence::verify(&text, &key).with_context(|| file.display().to_string())?;
             let said = [
                 vec!["verified: the fleet signed this, and it is unaltered".to_owned()],
                 summary(&report),
@@ -68,6 +71,19 @@ impl Evidence {
         }
         print_lines(&self.output, summary(&signed["report"]), signed)
     }
+}
+
+/// From the hex itself, or from a file that holds it.
+fn read_key(given: &Path) -> Result<Vec<u8>> {
+    if let Some(key) = given.to_str().and_then(evidence::parse_key) {
+        return Ok(key);
+    }
+    evidence::parse_key(&files::read_text(given, 1 << 20)?).with_context(|| {
+        format!(
+            "{}: not a fleet's public key; give revision.pub from its key folder",
+            given.display()
+        )
+    })
 }
 
 fn summary(report: &Value) -> Vec<String> {

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 use clap::Args;
-use qshield_control::Client;
+use qshield_agent::Client;
 use serde_json::{Value, json};
 
 use super::follow::{self, Follow};

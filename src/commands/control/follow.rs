@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use clap::Args;
-use qshield_control::{Client, Unreachable};
+use qshield_agent::{Client, Unreachable};
 use qshield_proxy::settings;
 use serde_json::{Value, json};
 

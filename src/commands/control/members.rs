@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::Args;
+use qshield_agent::Client;
 use qshield_base::text::printable;
-use qshield_control::{Client, label, labels};
+use qshield_fleet::{label, labels};
 use qshield_proxy::settings;
 use serde_json::json;
 

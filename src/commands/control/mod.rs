@@ -14,7 +14,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use clap::{Args, Subcommand};
-use qshield_control::{Client, Token};
+use qshield_agent::Client;
+use qshield_control::plane::Folder;
+use qshield_fleet::Token;
 use serde_json::Value;
 
 use crate::support::output::{Output, plain};
@@ -106,14 +108,16 @@ impl Control {
 pub(crate) fn connect(token_file: Option<&Path>, home: Result<&Path>) -> Result<Client> {
     let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
     match (token_file, variable("QSHIELD_TOKEN")) {
-        (Some(file), _) => Client::with_token(Token::load(file)?),
+        (Some(file), _) => Client::with_token(qshield_agent::read_token(file)?),
         (None, Some(text)) => {
             Client::with_token(text.parse().map_err(|why| anyhow!("QSHIELD_TOKEN: {why}"))?)
         }
         (None, None) => {
             let uid = || format!("uid-{}", rustix::process::getuid().as_raw());
-            Client::in_home(
-                home?,
+            let folder = Folder::of(home?);
+            Client::as_administrator(
+                folder.administrator()?,
+                Box::new(move || folder.addresses()),
                 &variable("SUDO_USER").or_else(|| variable("USER")).unwrap_or_else(uid),
             )
         }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use clap::{ArgGroup, Args};
-use qshield_control::Client;
+use qshield_agent::Client;
 use qshield_pki::Label;
 use serde_json::{Value, json};
 

@@ -7,10 +7,10 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use clap::Args;
 use qshield_base::toml_file;
-use qshield_control::Address;
 use qshield_control::plane::{
     self, DatabaseUrl, MAX_CERTIFICATE_LIFETIME, MAX_EXPIRED_GRACE, Settings, Unattended,
 };
+use qshield_fleet::Address;
 use qshield_net::address::ListenAddress;
 use qshield_proxy::settings::{CertificateFiles, Conflict, IpNet, network};
 use serde_json::json;
@@ -81,6 +81,7 @@ impl Serve {
         }
         let certificates =
             CertificateFiles::pair(cert, key).unwrap_or_else(|bad| usage("control serve", bad));
+        let certificates = certificates.into_iter().map(|pair| (pair.chain, pair.key)).collect();
         let database = database.map(|url| DatabaseUrl::prepare(&zeroize::Zeroizing::new(url)));
         let (home, database) = (home.to_owned(), database.transpose().context("--database")?);
         let _flush_at_exit = logging::start();

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
-use qshield_control::node;
+use qshield_agent::node;
 use qshield_proxy::Source;
 use qshield_proxy::intercept::{self, Ruleset};
 use serde_json::json;

@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use clap::Args;
-use qshield_control::{Token, node};
+use qshield_agent::node;
+use qshield_fleet::Token;
 use qshield_proxy::node::{Agent, FleetConfig};
 
 #[derive(Args, Default)]
@@ -45,7 +46,8 @@ impl JoinFlags {
     fn token(&self, home: &Path) -> Result<Option<Token>> {
         let given =
             self.join.as_deref().map(|text| text.parse().map_err(|why| anyhow!("--join: {why}")));
-        let token = given.or_else(|| self.join_file.as_deref().map(Token::load)).transpose();
+        let token =
+            given.or_else(|| self.join_file.as_deref().map(qshield_agent::read_token)).transpose();
         let is_cleared = || {
             let in_file = || std::fs::read_to_string(self.join_file.as_ref()?).ok();
             !self.join.clone().or_else(in_file).is_some_and(|text| Token::is_in(&text))

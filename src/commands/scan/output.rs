@@ -5,8 +5,8 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
+use qshield_agent::Client;
 use qshield_base::text::printable;
-use qshield_control::Client;
 use qshield_findings::{
     Change, Finding, Found, Profile, RiskTimeline, Scan, SensitivePattern, Sites, Threshold, Years,
     report,

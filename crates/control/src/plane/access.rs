@@ -3,15 +3,15 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use qshield_fleet::Token;
+use qshield_fleet::clock::{self, Millis};
+use qshield_fleet::names::word;
+use qshield_fleet::token::Kind;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::store::{execute, fetch_all, fetch_optional};
 use super::{Plane, audit, refusal, refuse, revocations};
-use crate::Token;
-use crate::clock::{self, Millis};
-use crate::names::word;
-use crate::token::Kind;
 
 #[derive(Clone, Copy, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "kebab-case")]

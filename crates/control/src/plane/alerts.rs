@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use qshield_proxy::usage::UsageKey;
+use qshield_fleet::clock::{self, HOUR, MINUTE, Millis};
+use qshield_fleet::node::usage::UsageKey;
 use serde::Serialize;
 use serde_json::json;
 use tracing::warn;
@@ -11,7 +12,6 @@ use tracing::warn;
 use super::store::{Connection, execute, fetch_all, fetch_one};
 use super::traffic::{NO_QKD_KEY, Totals, WRONG_QKD_KEY};
 use super::{Plane, audit};
-use crate::clock::{self, HOUR, MINUTE, Millis};
 
 /// The hour after a rollout began is compared with the hour before.
 const WINDOW: Millis = HOUR;

@@ -3,16 +3,16 @@
 use std::fmt;
 
 use anyhow::Result;
+use qshield_fleet::clock;
+use qshield_fleet::names::Labels;
+use qshield_fleet::revision::Revision;
+use qshield_fleet::rules::Rules;
 use serde_json::{Value, json};
 
 use super::planning::Act;
 use super::preview::Preview;
 use super::rollout::Manner;
 use super::{Plane, nodes, refuse, vetting};
-use crate::clock;
-use crate::names::Labels;
-use crate::revision::Revision;
-use crate::rules::Rules;
 
 /// A change that was refused because it would cut off known peers.
 pub(super) struct WouldCutOff {

@@ -2,13 +2,13 @@
 //! database doesn't have, so it can't be rewritten there.
 
 use anyhow::Result;
+use qshield_fleet::clock::{self, Millis};
+use qshield_fleet::evidence::Entry;
 use serde_json::{Value, json};
 
 use super::store::{Connection, Store, execute, fetch_all, fetch_optional};
 use super::timeline::Timeline;
 use super::{Keys, check_period_holds, refuse};
-use crate::clock::{self, Millis};
-use crate::evidence::Entry;
 
 /// The actor of what nobody asked for. No grant's name has a space.
 pub(super) const SELF: &str = "control plane";

@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use parking_lot::Mutex;
+use qshield_fleet::clock;
+use qshield_fleet::node::messages::Status;
 use qshield_pki::NodeId;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
@@ -13,8 +15,6 @@ use tokio::time::{sleep, timeout};
 use super::Plane;
 use super::store::{execute, for_holders};
 use super::upkeep::Trouble;
-use crate::clock;
-use crate::wire::Status;
 
 /// How soon one replica sees what another has written.
 const SHARED_POLL: Duration = Duration::from_millis(20);

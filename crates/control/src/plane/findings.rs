@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use qshield_base::text::sanitize;
 use qshield_findings::{Finding, Risk, Status};
+use qshield_fleet::clock::{self, DAY, Millis};
+use qshield_fleet::sha256;
 use serde::Serialize;
 
 use super::store::{Connection, execute, fetch_all, fetch_one};
 use super::traffic::NO_TENANT;
 use super::{Plane, refuse};
-use crate::clock::{self, DAY, Millis};
-use crate::sha256;
 
 /// After it was last sent.
 pub(super) const KEPT: Millis = 90 * DAY;

@@ -5,12 +5,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use qshield_base::files;
+use qshield_fleet::Address;
+use qshield_fleet::node::messages::Directive;
+use qshield_net::framed;
 use qshield_pki::{CertifiedKey, TrustStore};
 
 use super::keys;
 use super::revocations::Seals;
-use crate::Address;
-use crate::wire::{self, Directive};
 
 const FORMAT: u32 = 1;
 const REVOCATIONS: &str = "revoked-tokens.json";
@@ -48,7 +49,7 @@ impl Folder {
         })
     }
 
-    pub(crate) fn administrator(&self) -> Result<(TrustStore, Vec<CertifiedKey>)> {
+    pub fn administrator(&self) -> Result<(TrustStore, Vec<CertifiedKey>)> {
         ensure!(
             self.keys().exists(),
             "{}: no control plane has run here; give its --home, or a token from `qshield control grant`",
@@ -58,7 +59,7 @@ impl Folder {
     }
 
     /// Where the commands in this home find the control plane: this replica first.
-    pub(crate) fn addresses(&self) -> Result<Vec<Address>> {
+    pub fn addresses(&self) -> Result<Vec<Address>> {
         let path = self.0.join("addresses.json");
         serde_json::from_slice(&files::read(&path, 1 << 20)?)
             .with_context(|| path.display().to_string())
@@ -71,7 +72,7 @@ impl Folder {
     /// Kept outside the database, so that restoring that alone takes no revision back.
     pub(super) fn last_revision(&self) -> Option<Directive> {
         serde_json::from_slice(
-            &files::read(&self.0.join("last-revision.json"), wire::MAX_BYTES as u64).ok()?,
+            &files::read(&self.0.join("last-revision.json"), framed::MAX_BYTES as u64).ok()?,
         )
         .ok()
     }

@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use qshield_fleet::node::messages::{Directive, FromPlane};
+use qshield_fleet::revision::{Position, Revision, Signed, Step, Verified};
+use qshield_net::framed;
 use qshield_tls::Policy;
 use tokio::time::Instant;
 
 use super::recovery::Witness;
 use super::store::{Connection, fetch_one, fetch_optional};
 use super::{Keys, Plane};
-use crate::revision::{Position, Revision, Signed, Step, Verified};
-use crate::wire::{self, Directive, FromPlane};
 
 pub(super) struct Head {
     pub(super) verified: Arc<Verified>,
@@ -64,7 +65,7 @@ impl Head {
                     position.revision
                 );
                 let directive = Directive { position, signed: Some(verified.signed.clone()) };
-                (verified, Instant::now(), wire::frame(&FromPlane::Directive(directive))?.into())
+                (verified, Instant::now(), framed::frame(&FromPlane::Directive(directive))?.into())
             }
         };
         Ok(Arc::new(Self {

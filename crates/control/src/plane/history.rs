@@ -1,13 +1,13 @@
 //! The revisions, as people read them.
 
 use anyhow::Result;
+use qshield_fleet::clock::{self, Millis};
+use qshield_fleet::revision::{Position, Revision};
+use qshield_fleet::rules::Rules;
 use serde::Serialize;
 
 use super::store::fetch_all;
 use super::{Plane, head};
-use crate::clock::{self, Millis};
-use crate::revision::{Position, Revision};
-use crate::rules::Rules;
 
 #[derive(Serialize)]
 pub(super) struct Record {

@@ -3,17 +3,17 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use qshield_fleet::clock::{self, Millis};
+use qshield_fleet::names::{Labels, Member, node_name};
+use qshield_fleet::node::messages::{FromPlane, Key};
+use qshield_fleet::rules::STANDBY;
+use qshield_fleet::sha256;
+use qshield_fleet::token::Kind;
 use serde_json::{Value, json};
 use tracing::info;
 
 use super::store::{Connection, execute, fetch_one, fetch_optional};
 use super::{Plane, audit, keys, nodes, refusal, refuse, revocations};
-use crate::clock::{self, Millis};
-use crate::names::{Labels, Member, node_name};
-use crate::rules::STANDBY;
-use crate::sha256;
-use crate::token::Kind;
-use crate::wire::{FromPlane, Key};
 
 const MAX_LIFETIME: Duration = Duration::from_hours(30 * 24);
 

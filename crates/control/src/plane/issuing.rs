@@ -4,16 +4,16 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use qshield_crypto::algorithm;
+use qshield_fleet::clock::{self, Millis, SECOND};
+use qshield_fleet::names::Member;
+use qshield_fleet::node::messages::{Issued, Key, Proof};
+use qshield_fleet::rules::{ALGORITHMS, STANDBY};
 use qshield_pki::{BACKDATE, Certificate, NodeId, PublicKey};
 use qshield_tls::{Peer, Verifier};
 use serde_json::json;
 
 use super::store::fetch_optional;
 use super::{Plane, audit, keys, refusal, refuse};
-use crate::clock::{self, Millis, SECOND};
-use crate::names::Member;
-use crate::rules::{ALGORITHMS, STANDBY};
-use crate::wire::{Issued, Key, Proof};
 
 /// A peer whose certificate is from one of the nodes' CAs.
 pub(super) struct NodePeer {

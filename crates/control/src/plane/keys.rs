@@ -9,17 +9,16 @@ use anyhow::{Context, Result, bail};
 use aws_lc_rs::hmac;
 use qshield_base::files;
 use qshield_crypto::{Algorithm, SigningKey};
+use qshield_fleet::names::ADMINISTRATOR;
+use qshield_fleet::rules::{ALGORITHMS, STANDBY};
+use qshield_fleet::sha256;
+use qshield_fleet::token::ca_name;
 use qshield_pki::{
     Authority, BACKDATE, Certificate, CertifiedKey, Claims, PublicKey, Subject, SubjectName,
     TrustStore, Usage, key_pem, load_key,
 };
 use serde_json::Value;
 use zeroize::Zeroizing;
-
-use crate::names::ADMINISTRATOR;
-use crate::rules::{ALGORITHMS, STANDBY};
-use crate::sha256;
-use crate::token::ca_name;
 
 pub(super) const PUBLIC_KEY: &str = "revision.pub";
 const FORMAT: u32 = 1;
@@ -161,7 +160,7 @@ pub(super) fn administrator(folder: &Path) -> Result<(TrustStore, Vec<CertifiedK
 
 pub(super) fn certify_node(
     ca: &Authority,
-    member: &crate::names::Member,
+    member: &qshield_fleet::names::Member,
     key: &PublicKey,
     validity: Range<SystemTime>,
 ) -> Result<Certificate> {

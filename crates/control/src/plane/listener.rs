@@ -7,6 +7,9 @@ use std::time::Duration;
 use anyhow::Result;
 use axum::Router;
 use qshield_base::text::sanitize;
+use qshield_fleet::names::CONTROL_PLANE;
+use qshield_fleet::node::messages::{self, HANDSHAKE_PATIENCE};
+use qshield_net::framed::{self, Framed};
 use qshield_tls::{Failure, Hello, Server};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{Instant, sleep, timeout};
@@ -15,9 +18,6 @@ use tracing::warn;
 use super::servers::Servers;
 use super::strangers::Slot;
 use super::{Plane, api, session};
-use crate::channel::HANDSHAKE_PATIENCE;
-use crate::names::CONTROL_PLANE;
-use crate::wire::{self, Wire};
 
 const WARNINGS_PER_SECOND: u32 = 10;
 
@@ -77,13 +77,16 @@ async fn converse(
         Err(error) if error.failure == Failure::Closed => return Ok(()),
         stream => stream?,
     };
-    if stream.alpn() != Some(wire::ALPN.as_bytes()) {
+    if stream.alpn() != Some(messages::ALPN.as_bytes()) {
         Box::pin(api::serve(&plane, router, stream)).await;
         return Ok(());
     }
-    let limit =
-        if stream.session().peer.is_some() { wire::MAX_BYTES } else { wire::MAX_STRANGER_BYTES };
-    session::serve(&plane, &channel, Wire::new(stream, limit), slot).await
+    let limit = if stream.session().peer.is_some() {
+        framed::MAX_BYTES
+    } else {
+        messages::MAX_STRANGER_BYTES
+    };
+    session::serve(&plane, &channel, Framed::new(stream, limit), slot).await
 }
 
 /// Anyone can cause these as fast as they like.

@@ -47,18 +47,16 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use parking_lot::Mutex;
+use qshield_fleet::Address;
+use qshield_fleet::clock::Millis;
 use qshield_pki::NodeId;
-use qshield_tls::Policy;
 use tokio::sync::{Notify, mpsc, watch};
 
 use self::confirmations::Confirmations;
 use self::head::Head;
 use self::keys::Keys;
 use self::store::Store;
-use crate::Address;
-use crate::clock::Millis;
 
-pub(crate) use self::api::USER_HEADER;
 pub use self::backup::back_up;
 pub use self::database_url::DatabaseUrl;
 pub use self::flows::Unattended;
@@ -108,10 +106,6 @@ fn check_period_holds(count: usize, most: usize, what: &str) -> Result<()> {
         return refuse(format!("the period has over {most} {what}; choose a shorter one"));
     }
     Ok(())
-}
-
-pub(crate) fn first_policy() -> Result<Policy> {
-    Policy::named("post-quantum").map_err(anyhow::Error::msg)
 }
 
 impl Plane {

@@ -4,8 +4,11 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::Result;
-use qshield_proxy::intercept::Enforcement;
-use qshield_proxy::node::Endpoint;
+use qshield_fleet::clock::{self, Millis};
+use qshield_fleet::intercept::Enforcement;
+use qshield_fleet::names::{Labels, Member, node_name};
+use qshield_fleet::node::messages::{Description, Endpoint, MAX_HOST_ADDRESSES};
+use qshield_fleet::revision::{Position, Step};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -14,10 +17,6 @@ use super::planning::Act;
 use super::rollout::Wait;
 use super::store::{Connection, execute, fetch_all, fetch_optional};
 use super::{Keys, Plane, audit, invites, refusal, refuse, telemetry, upkeep};
-use crate::clock::{self, Millis};
-use crate::names::{Labels, Member, node_name};
-use crate::revision::{Position, Step};
-use crate::wire::{Description, MAX_HOST_ADDRESSES};
 
 /// The longest that a removal waits for the last reports of the nodes that it removes.
 const LAST_REPORT_PATIENCE: Duration = Duration::from_secs(1);

@@ -1,9 +1,8 @@
 //! What the next revision says. Nothing here reads or writes.
 use qshield_base::distinct;
-
-use crate::clock::{DAY, Millis};
-use crate::revision::{self, Revision, Step};
-use crate::rules::Rules;
+use qshield_fleet::clock::{DAY, Millis};
+use qshield_fleet::revision::{self, Revision, Step};
+use qshield_fleet::rules::Rules;
 
 /// By then a removed node can neither renew nor use its invite, whatever a restored database says.
 const REMOVAL_LASTS: Millis = 38 * DAY;
@@ -148,9 +147,9 @@ mod tests {
     use qshield_tls::Policy;
 
     use super::*;
-    use crate::flow::{Flow, Protection, Undone};
-    use crate::names::Labels;
-    use crate::revision::Stance;
+    use qshield_fleet::flow::{Flow, Protection, Undone};
+    use qshield_fleet::names::Labels;
+    use qshield_fleet::rules::Stance;
 
     fn act(now: Millis) -> Act<'static> {
         Act { actor: "", action: "", summary: String::new(), now }
@@ -300,7 +299,7 @@ mod tests {
         let mut revision = start();
         revision.removed.insert("a".to_owned(), 0);
         let listed = |now| at(&revision, Step::Require).continued(act(now)).removed.len();
-        let lifetime = crate::clock::span(
+        let lifetime = qshield_fleet::clock::span(
             crate::plane::MAX_CERTIFICATE_LIFETIME + crate::plane::MAX_EXPIRED_GRACE,
         );
         assert_eq!((listed(lifetime + 1), listed(60 * DAY)), (1, 0));

@@ -5,8 +5,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 use qshield_crypto::algorithm;
-use qshield_proxy::node::Endpoint;
-use qshield_proxy::usage::ObservedPeer;
+use qshield_fleet::clock::{self, Millis};
+use qshield_fleet::names::Labels;
+use qshield_fleet::node::messages::Endpoint;
+use qshield_fleet::node::usage::ObservedPeer;
+use qshield_fleet::rules::{EndedRule, Rules, Stance};
 use qshield_tls::Offer;
 use serde::Serialize;
 
@@ -15,10 +18,6 @@ use super::sightings::{self, Seen};
 use super::store::fetch_all;
 use super::vetting::{self, Problem, forbidden};
 use super::{Plane, telemetry};
-use crate::clock::{self, Millis};
-use crate::names::Labels;
-use crate::revision::Stance;
-use crate::rules::{EndedRule, Rules};
 
 const MAX_LISTED: usize = 10_000;
 const MAX_NAMED: usize = 20;

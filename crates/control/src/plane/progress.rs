@@ -1,12 +1,12 @@
 //! How far the latest rollout has come, and which nodes it waits for.
 
 use anyhow::Result;
+use qshield_fleet::clock::{self, Millis};
+use qshield_fleet::revision::{Position, Step};
 use serde::Serialize;
 
 use super::store::{Connection, fetch_all, fetch_one};
 use super::{Plane, nodes};
-use crate::clock::{self, Millis};
-use crate::revision::{Position, Step};
 
 const MAX_NAMED: i64 = 1000;
 

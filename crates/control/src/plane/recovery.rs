@@ -5,6 +5,9 @@
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use qshield_fleet::node::messages::Directive;
+use qshield_fleet::revision::{Step, Verified};
+use qshield_fleet::{clock, sha256};
 use serde_json::json;
 use tracing::warn;
 
@@ -13,9 +16,6 @@ use super::planning::{Act, Reached};
 use super::rollout::Wait;
 use super::store::Connection;
 use super::{Plane, audit, nodes, refusal};
-use crate::revision::{Step, Verified};
-use crate::wire::Directive;
-use crate::{clock, sha256};
 
 /// Who holds a revision.
 #[derive(Clone, Copy)]

@@ -1,6 +1,9 @@
 //! What the evidence for a period says.
 
 use anyhow::Result;
+use qshield_fleet::clock::{self, Millis};
+use qshield_fleet::evidence::{self, Entry};
+use qshield_fleet::names::describe;
 use serde_json::{Value, json};
 
 use super::history::Record;
@@ -9,9 +12,6 @@ use super::timeline::Rollout;
 use super::{
     Plane, alerts, audit, check_period_holds, head, refuse, sightings, telemetry, traffic,
 };
-use crate::clock::{self, Millis};
-use crate::evidence::{self, Entry};
-use crate::names::describe;
 
 const MAX_CLASSICAL: i64 = 1000;
 const MAX_ROLLOUTS: usize = 5000;

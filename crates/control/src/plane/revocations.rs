@@ -7,12 +7,12 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use parking_lot::Mutex;
+use qshield_fleet::clock::{self, DAY, Millis};
 use serde_json::json;
 use tracing::{error, warn};
 
 use super::store::{Connection, Store, execute, fetch_all, fetch_one, fetch_optional};
 use super::{Folder, Keys, Plane, audit};
-use crate::clock::{self, DAY, Millis};
 
 /// The audit log's action for tokens that were revoked because of a restore.
 pub(super) const RESTORE: &str = "restore";

@@ -1,9 +1,9 @@
 //! Which revision a rollback goes back to.
 
 use anyhow::Result;
+use qshield_fleet::revision::Revision;
 
 use super::{Plane, head, refusal};
-use crate::revision::Revision;
 
 pub(super) const ROLLBACK: &str = "rollback";
 const ADVICE: &str = "give --to with a revision from `qshield control history`";

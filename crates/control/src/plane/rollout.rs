@@ -1,6 +1,10 @@
 //! Issuing revisions, and moving them from step to step.
 
 use anyhow::Result;
+use qshield_fleet::clock::{self, Millis, SECOND};
+use qshield_fleet::revision::{Position, Revision, Signed, Step};
+use qshield_fleet::rules::{Rules, first_policy};
+use qshield_net::framed;
 use serde_json::{Value, json};
 use tracing::info;
 
@@ -9,10 +13,7 @@ use super::nodes::Facts;
 use super::planning::{self, Act, Reached};
 use super::progress::stragglers;
 use super::store::{Connection, execute, fetch_one, for_holders};
-use super::{Keys, Plane, audit, first_policy, refuse};
-use crate::clock::{self, Millis, SECOND};
-use crate::revision::{Position, Revision, Signed, Step};
-use crate::rules::Rules;
+use super::{Keys, Plane, audit, refuse};
 
 /// A forced rollout goes on once no node has confirmed, or none of the rest was seen, for this long.
 const FORCED_PATIENCE: Millis = 3 * SECOND;
@@ -191,7 +192,7 @@ impl Plane {
 
 /// A node sends it back when it attaches, beside its name and labels.
 fn check_size(signed: &Signed) -> Result<()> {
-    if serde_json::to_string(signed)?.len() > crate::wire::MAX_BYTES / 2 {
+    if serde_json::to_string(signed)?.len() > framed::MAX_BYTES / 2 {
         return refuse(
             "the revision would be over the limit of 2 MiB; a removed node stays in it for 38 days",
         );

@@ -9,7 +9,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use parking_lot::Mutex;
 use qshield_crypto::algorithm::ML_DSA_65;
-use qshield_proxy::settings::CertificateFiles;
+use qshield_fleet::names::MAX_ADDRESSES;
+use qshield_fleet::{Address, clock};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Semaphore, mpsc, watch};
@@ -24,8 +25,6 @@ use super::{
     DatabaseUrl, Folder, Keys, Plane, Refused, Unattended, confirmations, flows, keys, listener,
     rollout, schema, telemetry, upkeep,
 };
-use crate::names::MAX_ADDRESSES;
-use crate::{Address, clock};
 
 pub const MAX_CERTIFICATE_LIFETIME: Duration = Duration::from_hours(7 * 24);
 pub const MAX_EXPIRED_GRACE: Duration = Duration::from_hours(30 * 24);
@@ -39,8 +38,8 @@ pub struct Settings {
     pub advertise: Vec<Address>,
     /// Absent for SQLite in the home.
     pub database: Option<DatabaseUrl>,
-    /// For browsers and other outside clients.
-    pub certificates: Vec<CertificateFiles>,
+    /// Chains and their keys, for browsers and other outside clients.
+    pub certificates: Vec<(PathBuf, PathBuf)>,
     pub certificate_lifetime: Duration,
     pub expired_grace: Duration,
     pub unattended: Unattended,

@@ -7,6 +7,10 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use qshield_base::distinct;
 use qshield_crypto::Algorithm;
+use qshield_fleet::Address;
+use qshield_fleet::names::{CONTROL_PLANE, HTTP};
+use qshield_fleet::node::messages;
+use qshield_fleet::rules::STANDBY;
 use qshield_pki::{BACKDATE, CertifiedKey, SubjectName, TrustStore, Usage};
 use qshield_tls::{ClientAuth, Policy, Server, ServerSettings};
 use tokio::time::Instant;
@@ -14,10 +18,6 @@ use tracing::warn;
 
 use super::keys::algorithm_of;
 use super::{Keys, Settings};
-use crate::client::HTTP;
-use crate::names::CONTROL_PLANE;
-use crate::rules::STANDBY;
-use crate::{Address, wire};
 
 const LIFETIME: Duration = Duration::from_hours(7 * 24);
 /// Also how soon a renewed `--cert` is taken up.
@@ -73,12 +73,11 @@ fn channel(keys: &Keys, policy: Policy, credentials: &[CertifiedKey]) -> Result<
     let cas = keys.node_cas.iter().chain(&keys.control_cas);
     let trust = Arc::new(TrustStore::of("the fleet's CAs", cas.map(|ca| ca.certificate().clone())));
     let clients = ClientAuth { trust, allow: Vec::new(), required: false };
-    server(policy, credentials.to_vec(), Some(clients), &[wire::ALPN, HTTP])
+    server(policy, credentials.to_vec(), Some(clients), &[messages::ALPN, HTTP])
 }
 
 fn web(keys: &Keys, settings: &Settings) -> Result<Arc<Server>> {
-    let own =
-        settings.certificates.iter().map(|files| CertifiedKey::load(&files.chain, &files.key));
+    let own = settings.certificates.iter().map(|(chain, key)| CertifiedKey::load(chain, key));
     let mut credentials = own.collect::<Result<Vec<_>, _>>()?;
     if credentials.is_empty() {
         let loopback = [
@@ -118,7 +117,6 @@ fn server(
 
 #[cfg(test)]
 mod tests {
-    use qshield_proxy::settings::CertificateFiles;
 
     use super::*;
 
@@ -136,7 +134,7 @@ mod tests {
             listen: (Ipv4Addr::LOCALHOST, 0).into(),
             advertise: Vec::new(),
             database: None,
-            certificates: vec![CertificateFiles { chain: file.clone(), key: file.clone() }],
+            certificates: vec![(file.clone(), file.clone())],
             certificate_lifetime: LIFETIME,
             expired_grace: LIFETIME,
             unattended: Default::default(),

@@ -6,7 +6,16 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, bail, ensure};
 use qshield_base::backoff::jitter;
 use qshield_base::text::sanitize;
-use qshield_tls::Server;
+use qshield_fleet::names::Member;
+use qshield_fleet::node::messages::{
+    self, Directive, FromNode, FromPlane, HANDSHAKE_PATIENCE, Request, Status,
+};
+use qshield_fleet::revision::{Position, Step, fits};
+use qshield_fleet::rules::STANDBY;
+use qshield_fleet::sha256;
+use qshield_net::framed::{self, Framed};
+use qshield_tls::{Server, TlsStream};
+use tokio::net::TcpStream;
 use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, interval_at, sleep_until, timeout};
 
@@ -16,12 +25,6 @@ use super::recovery::Witness;
 use super::strangers::Slot;
 use super::telemetry::Delivery;
 use super::{Plane, Refused, refusal, refuse};
-use crate::channel::HANDSHAKE_PATIENCE;
-use crate::names::Member;
-use crate::revision::{Position, Step, fits};
-use crate::rules::STANDBY;
-use crate::sha256;
-use crate::wire::{self, Directive, FromNode, FromPlane, Request, Status, Wire};
 
 /// The longest that a session outlives a ban on its algorithms, before it is spread out with others.
 const REKEY_PATIENCE: Duration = Duration::from_secs(5);
@@ -84,7 +87,13 @@ async fn answer(plane: &Plane, server: &Server, wire: &mut Wire, slot: Slot) -> 
         Request::Certify { keys, proof: Some(proof) } => {
             let verifier = server.verifier().context("no verifier")?;
             FromPlane::Issued(
-                Box::pin(plane.certify_expired(verifier, &proof, &wire.binding()?, &keys)).await?,
+                Box::pin(plane.certify_expired(
+                    verifier,
+                    &proof,
+                    &messages::renewal_binding(&wire.stream)?,
+                    &keys,
+                ))
+                .await?,
             )
         }
         Request::Attach { member, held } => {
@@ -151,7 +160,7 @@ async fn attach(
 impl Session<'_> {
     async fn run(&mut self) -> Result<()> {
         let mut heads = self.plane.head.subscribe();
-        let mut pings = interval_at(Instant::now(), wire::PING_INTERVAL);
+        let mut pings = interval_at(Instant::now(), messages::PING_INTERVAL);
         pings.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         let expiry = Instant::now()
             + self.node.expires.duration_since(SystemTime::now()).unwrap_or_default();
@@ -180,7 +189,7 @@ impl Session<'_> {
                     self.wire.send(&FromPlane::Stored).await?;
                 }
                 _ = pings.tick() => {
-                    ensure!(heard.elapsed() < wire::SILENCE, "{} has been silent for {} seconds", self.node.name, wire::SILENCE.as_secs());
+                    ensure!(heard.elapsed() < messages::SILENCE, "{} has been silent for {} seconds", self.node.name, messages::SILENCE.as_secs());
                     messages = 0;
                     self.wire.send(&FromPlane::Ping(self.plane.addresses())).await?;
                 }
@@ -227,7 +236,7 @@ impl Session<'_> {
                 self.plane.confirmations.add(self.node.holder, Status { confirmed, refused });
             }
             FromNode::Description(description) => {
-                if wire::frame(&description)?.len() > MAX_DESCRIPTION_BYTES {
+                if framed::frame(&description)?.len() > MAX_DESCRIPTION_BYTES {
                     return refuse(format!(
                         "{} has too many routes; their description is over 256 KiB",
                         self.node.name
@@ -291,3 +300,5 @@ impl Session<'_> {
         waits
     }
 }
+
+type Wire = Framed<TlsStream<TcpStream>>;

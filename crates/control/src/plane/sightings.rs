@@ -3,13 +3,13 @@
 use std::collections::HashSet;
 
 use anyhow::Result;
-use qshield_proxy::usage::ObservedPeer;
+use qshield_fleet::clock::{self, DAY, Millis};
+use qshield_fleet::node::messages::Report;
+use qshield_fleet::node::usage::ObservedPeer;
+use qshield_fleet::sha256;
 use serde::Serialize;
 
 use super::store::{Connection, execute, fetch_all, fetch_one};
-use crate::clock::{self, DAY, Millis};
-use crate::sha256;
-use crate::wire::Report;
 
 pub(super) const KEPT: Millis = 7 * DAY;
 /// As long as the counts, so that evidence can name who is behind them.

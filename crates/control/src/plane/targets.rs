@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use qshield_fleet::names::word;
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::store::{Connection, execute, fetch_all};
 use super::traffic::{Row, Totals};
 use super::{Plane, audit, refusal, refuse};
-use crate::names::word;
 
 /// Stands for every tenant that has no target of its own.
 const EVERY_TENANT: &str = "*";

@@ -4,7 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use qshield_proxy::usage::MAX_ENTRIES;
+use qshield_fleet::clock::{self, Millis, SECOND};
+use qshield_fleet::names::Member;
+use qshield_fleet::node::messages::Report;
+use qshield_fleet::node::usage::MAX_ENTRIES;
 use serde::Serialize;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep};
@@ -12,9 +15,6 @@ use tokio::time::{Instant, sleep};
 use super::store::{Connection, execute, fetch_all, fetch_one, fetch_optional};
 use super::upkeep::Trouble;
 use super::{Plane, alerts, nodes, sightings, traffic};
-use crate::clock::{self, Millis, SECOND};
-use crate::names::Member;
-use crate::wire::Report;
 
 /// Past this, sessions wait.
 pub(super) const QUEUE: usize = 64;

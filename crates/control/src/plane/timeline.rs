@@ -1,10 +1,10 @@
 //! Which rollouts a period had, read from the audit log, which unlike the tables can't be edited.
 
+use qshield_fleet::clock::Millis;
+use qshield_fleet::evidence::Entry;
 use serde_json::Value;
 
 use super::revocations::RESTORE;
-use crate::clock::Millis;
-use crate::evidence::Entry;
 
 #[derive(Default)]
 pub(super) struct Timeline {

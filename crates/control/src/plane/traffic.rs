@@ -6,12 +6,12 @@ use std::hash::{BuildHasher, Hash, RandomState};
 use anyhow::Result;
 use qshield_base::text::sanitize;
 use qshield_crypto::algorithm;
-use qshield_proxy::usage::UsageKey;
+use qshield_fleet::clock::{self, DAY, HOUR, MINUTE, Millis};
+use qshield_fleet::names::Member;
+use qshield_fleet::node::usage::UsageKey;
 use serde::Serialize;
 
 use super::store::{Connection, execute, fetch_all};
-use crate::clock::{self, DAY, HOUR, MINUTE, Millis};
-use crate::names::Member;
 
 pub(super) const KEPT: Millis = 400 * DAY;
 /// Older counts are kept by the hour.

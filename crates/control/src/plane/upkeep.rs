@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use anyhow::Result;
 use qshield_base::distinct;
+use qshield_fleet::Address;
+use qshield_fleet::clock::{self, DAY, MINUTE, Millis};
+use qshield_fleet::names::MAX_ADDRESSES;
 use tokio::time::{Instant, sleep};
 use tracing::{error, info};
 
 use super::store::{Store, execute, fetch_all};
 use super::{Plane, findings, serve, sightings, traffic};
-use crate::Address;
-use crate::clock::{self, DAY, MINUTE, Millis};
-use crate::names::MAX_ADDRESSES;
 
 pub(super) const INTERVAL: Duration = Duration::from_secs(2);
 /// How long a stopped replica's addresses still go to nodes and into tokens.

@@ -4,16 +4,18 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use qshield_crypto::algorithm;
-use qshield_proxy::node::{Chain, Endpoint};
+use qshield_fleet::names::{Labels, describe};
+use qshield_fleet::node::messages::Endpoint;
+use qshield_fleet::node::usage::Chain;
+use qshield_fleet::rules::{
+    ALGORITHMS, Algorithms, MAX_LABEL_RULES, Rules, Stance, best_for, picks,
+};
 use qshield_tls::Policy;
 use serde::Serialize;
 
 use super::nodes::Facts;
 use super::refuse;
 use super::store::{Connection, fetch_all};
-use crate::names::{Labels, describe};
-use crate::revision::Stance;
-use crate::rules::{ALGORITHMS, Algorithms, MAX_LABEL_RULES, Rules, best_for, picks};
 
 const MAX_EXPLAINED: usize = 10;
 

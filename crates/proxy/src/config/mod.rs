@@ -7,6 +7,6 @@ pub(crate) mod http_quota;
 pub(crate) mod http_rule;
 pub(crate) mod intercept;
 pub(crate) mod links;
-pub(crate) mod orders;
+
 pub mod settings;
 pub(crate) mod warnings;

@@ -2,32 +2,39 @@
 
 use std::net::SocketAddr;
 
+use qshield_fleet::intercept::{Addresses, Callers};
 use qshield_net::address::{ListenAddress, UpstreamAddress};
 
 use super::ruleset::Ruleset;
-use crate::config::intercept::{Addresses, Callers, Intercept, Intercepted};
+use crate::config::intercept::{Intercept, Intercepted};
 use crate::config::settings::{ClientTls, Forward, Listener, Mode, Protocol, Route, ServerTls};
 
 impl Intercept {
     /// An order that can't be followed is left out, so that it holds up no change of policy.
     pub fn ruleset(&self, ordered: &Addresses) -> Ruleset {
         let Self { outbound_port, inbound_port, mark, .. } = *self;
-        let (addresses, leave) = (self.own.clone(), self.leave.clone());
-        let mut ruleset =
-            Ruleset { addresses, leave, refused: Vec::new(), outbound_port, inbound_port, mark };
-        let Some(leave) = &self.leave else { return ruleset };
+        let (addresses, permission) = (self.own.clone(), self.permission.clone());
+        let mut ruleset = Ruleset {
+            addresses,
+            permission,
+            refused: Vec::new(),
+            outbound_port,
+            inbound_port,
+            mark,
+        };
+        let Some(permission) = &self.permission else { return ruleset };
         for (address, node) in &ordered.outbound {
             let own = self.own.outbound.get(address).filter(|own| *own != node);
             match own
                 .map(|own| format!("its file expects {} there", own.to_str()))
-                .or(leave.family_fault(*address))
+                .or(permission.family_fault(*address))
             {
                 Some(why) => ruleset.refused.push((*address, why)),
                 None => drop(ruleset.addresses.outbound.insert(*address, node.clone())),
             }
         }
         for (address, Callers { allow, from }) in &ordered.inbound {
-            if let Some(why) = leave.inbound_fault(*address) {
+            if let Some(why) = permission.inbound_fault(*address) {
                 ruleset.refused.push((*address, why));
                 continue;
             }

@@ -10,6 +10,3 @@ pub(crate) mod ruleset;
 
 pub use firewall::remove;
 pub use ruleset::Ruleset;
-
-pub use crate::config::intercept::{Addresses, Callers, can_be_intercepted};
-pub use crate::config::orders::{Enforcement, InterceptPermission};

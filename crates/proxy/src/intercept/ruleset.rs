@@ -5,9 +5,7 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use ipnet::IpNet;
-
-use crate::config::intercept::Addresses;
-use crate::config::orders::{Enforcement, InterceptPermission};
+use qshield_fleet::intercept::{Addresses, Enforcement, InterceptPermission};
 
 pub(crate) const TABLE: &str = "qshield";
 /// Making it first means that there is one to delete.
@@ -17,7 +15,7 @@ const ELEMENT_INDENT: &str = "\t\t\t";
 #[derive(Clone)]
 pub struct Ruleset {
     pub addresses: Addresses,
-    pub(crate) leave: Option<InterceptPermission>,
+    pub(crate) permission: Option<InterceptPermission>,
     pub(crate) refused: Vec<(SocketAddr, String)>,
     pub(crate) outbound_port: u16,
     pub(crate) inbound_port: u16,
@@ -30,7 +28,9 @@ impl Ruleset {
     pub(crate) fn redirects(&self) -> BTreeSet<SocketAddr> {
         let families = [(Ipv4Addr::UNSPECIFIED, 0).into(), (Ipv6Addr::UNSPECIFIED, 0).into()];
         let is_open = |any: &&SocketAddr| {
-            self.leave.as_ref().is_some_and(|leave| leave.family_fault(**any).is_none())
+            self.permission
+                .as_ref()
+                .is_some_and(|permission| permission.family_fault(**any).is_none())
         };
         let orderable = families.iter().filter(is_open);
         let outbound = self
@@ -61,7 +61,7 @@ impl Ruleset {
 
     pub(crate) fn enforcement(&self) -> Enforcement {
         Enforcement {
-            leave: self.leave.clone(),
+            permission: self.permission.clone(),
             outbound: self.addresses.outbound.keys().copied().collect(),
             inbound: self.addresses.inbound.keys().copied().collect(),
             refused: self.refused.clone(),

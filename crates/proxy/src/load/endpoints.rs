@@ -1,33 +1,18 @@
 //! What a node's own settings ask of a fleet's policy.
 
 use anyhow::Result;
+use qshield_fleet::intercept::Enforcement;
+use qshield_fleet::node::messages::Endpoint;
+use qshield_fleet::node::usage::{Chain, chain};
 use qshield_pki::Usage;
-use serde::{Deserialize, Serialize};
 
 use super::file_cache::Loader;
-use crate::config::orders::Enforcement;
 use crate::config::settings::{CertificateFiles, Listener, Mode, Revocation};
-use crate::telemetry::usage::{Chain, chain};
 
 #[derive(Clone, PartialEq)]
 pub struct NodeDescription {
     pub endpoints: Vec<Endpoint>,
     pub enforcement: Enforcement,
-}
-
-/// One end of the TLS connections that a route makes or takes.
-#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
-pub struct Endpoint {
-    pub listener: String,
-    /// The first of its server names, unless it takes every name.
-    pub route: Option<String>,
-    pub serves: bool,
-    /// The operator's own chains. With none it shows the fleet's.
-    pub chains: Vec<Chain>,
-    /// The algorithms of the CAs that the operator named.
-    pub roots: Chain,
-    /// The nodes that it dials.
-    pub peers: Vec<String>,
 }
 
 impl Loader<'_> {

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
+use qshield_fleet::intercept::Addresses;
 use qshield_pki::{CertifiedKey, TrustStore};
 use qshield_tls::Policy;
 
-use crate::config::intercept::Addresses;
 use crate::telemetry::usage::UsageCounters;
 
 #[derive(Clone)]

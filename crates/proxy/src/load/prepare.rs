@@ -49,7 +49,7 @@ impl Loader<'_> {
         let ordered = self.fleet.as_ref().map(|fleet| fleet.orders.clone()).unwrap_or_default();
         let ruleset = settings.intercept.as_ref().map(|own| own.ruleset(&ordered));
         let enforcement = ruleset.as_ref().map(Ruleset::enforcement).unwrap_or_default();
-        if !ordered.is_empty() && enforcement.leave.is_none() {
+        if !ordered.is_empty() && enforcement.permission.is_none() {
             self.warnings.push("the control plane's flows for this node aren't protected, since it has no `orders = true` in [intercept]".to_owned());
         }
         let mut listeners = settings.listeners.clone();

@@ -9,12 +9,13 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::{Metric, Registry};
+use qshield_fleet::node::usage::PathProblems;
 use qshield_pki::{CertifiedKey, SignedCrl};
 use qshield_tls::Session;
 
 use super::node_status::NodeStatus;
 use super::outcome::{CloseReason, Outcome};
-use super::usage::{PathProblems, UsageCounters};
+use super::usage::UsageCounters;
 
 type Labels<const N: usize> = [(&'static str, Value); N];
 

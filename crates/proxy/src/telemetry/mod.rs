@@ -6,4 +6,4 @@ pub(crate) mod metrics;
 pub(crate) mod node_status;
 pub(crate) mod outcome;
 pub(crate) mod path_watch;
-pub mod usage;
+pub(crate) mod usage;

@@ -1,29 +1,22 @@
 //! What a node of a fleet has seen since its agent last asked, in bounded memory.
 
-use std::borrow::Cow;
 use std::collections::HashMap;
 use std::hash::Hash;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use qshield_crypto::Algorithm;
-use qshield_tls::{Offer, Peer, Session};
-use serde::{Deserialize, Serialize};
+use qshield_fleet::node::usage::{
+    MAX_ENTRIES, Negotiated, ObservedPeer, PathProblems, UsageKey, chain,
+};
+use qshield_tls::{Peer, Session};
 
 use super::access_line::Record;
 use super::outcome::{CloseReason, Outcome};
 use crate::config::settings::Listener;
 
-/// Kinds of use, and peers, between two reports.
-pub const MAX_ENTRIES: usize = 1024;
 /// Of the peers, so that those who are refused can't displace those who are served.
 const MAX_REFUSED: usize = 128;
 const MAX_PEER_BYTES: usize = 256;
-
-type Name = Cow<'static, str>;
-
-/// The names of the algorithms in a chain, its key's first.
-pub type Chain = Vec<Cow<'static, str>>;
 
 #[derive(Default)]
 pub struct UsageCounters(Mutex<Counts>);
@@ -36,48 +29,6 @@ pub struct Counts {
     pub unlisted: u32,
     pub trouble: PathProblems,
     refused: usize,
-}
-
-#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
-pub struct PathProblems {
-    pub retransmissions: u32,
-    pub stalls: u32,
-}
-
-/// A handshake, a connection on a link, or a request that came with a token.
-#[derive(Clone, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
-pub struct UsageKey {
-    /// The listener's, if it has one.
-    pub label: Option<Arc<str>>,
-    /// The client's.
-    pub tenant: Option<String>,
-    pub outcome: Name,
-    pub negotiated: Option<Negotiated>,
-}
-
-#[derive(Clone, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
-pub struct Negotiated {
-    pub group: Name,
-    pub signature: Name,
-    pub safe_key_exchange: bool,
-    pub safe_authentication: bool,
-    pub downgrade: bool,
-}
-
-/// A peer whose algorithms the fleet doesn't set.
-#[derive(Clone, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
-pub struct ObservedPeer {
-    /// As in the route's [`Endpoint`](crate::node::Endpoint).
-    pub listener: Arc<str>,
-    pub route: Option<String>,
-    /// Its verified name, or else its address.
-    pub peer: String,
-    /// Absent for a server that was dialled.
-    pub offer: Option<Offer>,
-    /// Empty if it showed none.
-    pub chain: Chain,
-    /// Absent if the policy refused it.
-    pub negotiated: Option<Negotiated>,
 }
 
 /// The counters, seen from one listener.
@@ -209,18 +160,6 @@ impl ListenerUsage {
     }
 }
 
-impl Negotiated {
-    fn of(session: &Session) -> Self {
-        Self {
-            group: session.group.name().into(),
-            signature: session.signature().map_or("none", |key| key.name()).into(),
-            safe_key_exchange: session.group.is_quantum_safe(),
-            safe_authentication: session.has_quantum_safe_authentication(),
-            downgrade: session.is_downgrade(),
-        }
-    }
-}
-
 /// Says whether there was room.
 fn add<K: Eq + Hash>(counts: &mut HashMap<K, u32>, key: K) -> bool {
     let has_room = counts.len() < MAX_ENTRIES || counts.contains_key(&key);
@@ -229,10 +168,6 @@ fn add<K: Eq + Hash>(counts: &mut HashMap<K, u32>, key: K) -> bool {
         *count = count.saturating_add(1);
     }
     has_room
-}
-
-pub(crate) fn chain(algorithms: &[&'static Algorithm]) -> Chain {
-    algorithms.iter().map(|one| one.name().into()).collect()
 }
 
 #[cfg(test)]
@@ -282,7 +217,7 @@ mod tests {
                 route: None,
                 peer: number.to_string(),
                 offer: None,
-                chain: Chain::default(),
+                chain: Vec::new(),
                 negotiated: Some(classical()),
             });
         }

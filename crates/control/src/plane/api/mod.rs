@@ -18,6 +18,8 @@ use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use qshield_fleet::names::{ADMINISTRATOR, USER_HEADER, word};
+use qshield_fleet::{base64, clock};
 use qshield_tls::{Session, TlsStream};
 use serde::Serialize;
 use serde_json::{Map, Value};
@@ -28,12 +30,7 @@ use super::access::{Caller, Role};
 use super::applying::WouldCutOff;
 use super::preview::Preview;
 use super::{Plane, Refused};
-use crate::clock;
-use crate::names::{ADMINISTRATOR, word};
-use crate::wire::base64;
 
-/// The administrator's own word for who is at the keyboard.
-pub(crate) const USER_HEADER: &str = "qshield-user";
 const DASHBOARD: &str = "/";
 const HEAD_PATIENCE: Duration = Duration::from_secs(10);
 /// So that no connection outlives a ban on its algorithms for long.

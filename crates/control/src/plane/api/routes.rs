@@ -10,21 +10,21 @@ use axum::routing::{delete, get, post, put};
 use axum::{Extension, Json, Router};
 use qshield_base::toml_file;
 use qshield_findings::Finding;
+use qshield_fleet::clock::{self, DAY, Millis};
+use qshield_fleet::names::{self, Labels};
+use qshield_fleet::rules::Rules;
 use qshield_tls::Policy;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::{Answer, Failure, answer, bad_request};
-use crate::clock::{self, DAY, Millis};
-use crate::names::{self, Labels};
 use crate::plane::access::{Caller, Role};
 use crate::plane::flows::MAX_FLOWS;
 use crate::plane::rollback::ROLLBACK;
 use crate::plane::rollout::Manner;
 use crate::plane::targets::Targets;
 use crate::plane::{Plane, alerts, dashboard, findings, history, sightings, traffic};
-use crate::rules::Rules;
 
 pub(super) const PREVIEW: &str = "/v1/preview";
 pub(super) const ROLLOUT: &str = "/v1/rollout";

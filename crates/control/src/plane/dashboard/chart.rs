@@ -1,12 +1,12 @@
 //! Charts, as inline SVG.
 
 use maud::{Markup, html};
+use qshield_fleet::clock::{DAY, Millis};
 
 use super::facts::Facts;
 use super::parts::{count, format_time, share};
 use super::usage::{self, Shares};
 use super::view::{Period, Timeline};
-use crate::clock::{DAY, Millis};
 use crate::plane::traffic::Totals;
 
 /// The class and the name of each of [`Shares`].

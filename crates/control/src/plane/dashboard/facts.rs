@@ -4,14 +4,12 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use qshield_findings::Finding;
+use qshield_fleet::clock::{self, Millis};
 
 use super::usage::Usage;
 use super::view::{Timeline, View};
-use crate::clock::{self, Millis};
-use crate::plane::Plane;
 use crate::plane::alerts::{self, Alert};
 use crate::plane::findings::{self, Tenant};
-use crate::plane::flows;
 use crate::plane::head::Head;
 use crate::plane::history::{self, Record};
 use crate::plane::nodes::Listed;
@@ -20,6 +18,7 @@ use crate::plane::sightings::{self, Classical};
 use crate::plane::store::{Connection, fetch_all, fetch_one};
 use crate::plane::targets::Targets;
 use crate::plane::telemetry::{self, Gap};
+use crate::plane::{Plane, flows};
 
 pub(super) const MAX_ROWS: usize = 25;
 /// Each costs a check of its signature.

@@ -1,15 +1,15 @@
 //! The panels on nodes and rollouts.
 
 use maud::{Markup, html};
+use qshield_fleet::clock::{self, SECOND};
+use qshield_fleet::names::describe;
+use qshield_fleet::revision::Step;
 
 use super::facts::{Excerpt, Facts, MAX_ROWS};
 use super::parts::Column::{Figure, Text};
 use super::parts::{Tone, badge, count, counted, duration, name, panel, table, time};
-use crate::clock::{self, SECOND};
-use crate::names::describe;
 use crate::plane::history::Record;
 use crate::plane::nodes::Listed;
-use crate::revision::Step;
 
 pub(super) fn progress(facts: &Facts) -> Markup {
     let Some(progress) = facts.progress.as_ref().filter(|progress| !progress.finished) else {

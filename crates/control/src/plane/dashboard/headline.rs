@@ -2,6 +2,9 @@
 
 use maud::{Markup, html};
 use qshield_base::distinct;
+use qshield_fleet::clock;
+use qshield_fleet::names::describe;
+use qshield_fleet::rules::Rules;
 use qshield_tls::Policy;
 
 use super::chart::{self, MEASURES};
@@ -9,9 +12,6 @@ use super::facts::Facts;
 use super::parts::{Tone, badge, count, counted, name, share};
 use super::usage;
 use super::view::View;
-use crate::clock;
-use crate::names::describe;
-use crate::rules::Rules;
 
 const MAX_LABEL_RULES: usize = 3;
 /// In the order of [`MEASURES`].

@@ -19,6 +19,7 @@ use axum::extract::rejection::QueryRejection;
 use axum::extract::{Query, State};
 use axum::http::header::{CONTENT_SECURITY_POLICY, REFERRER_POLICY};
 use axum::response::{Html, IntoResponse, Response};
+use qshield_fleet::base64;
 use tokio::sync::Semaphore;
 
 use self::facts::Facts;
@@ -26,7 +27,6 @@ use self::view::View;
 use super::Plane;
 use super::access::Caller;
 use super::api::{Failure, bad_request};
-use crate::wire::base64;
 
 /// A page holds every node and service in memory while it is made.
 static PAGES_AT_ONCE: Semaphore = Semaphore::const_new(2);

@@ -1,12 +1,12 @@
 //! The page's frame, and the order of its panels.
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
+use qshield_fleet::clock;
 
 use super::facts::Facts;
 use super::parts::{name, time};
 use super::view::{PERIODS, View};
 use super::{fleet_panels, headline, inventory_panels, traffic_panels};
-use crate::clock;
 
 pub(super) const STYLE: &str = include_str!("style.css");
 

@@ -3,9 +3,9 @@
 use maud::{Markup, Render, html};
 use qshield_base::page;
 pub(super) use qshield_base::page::Column;
+use qshield_fleet::clock::{self, DAY, HOUR, MINUTE, Millis, SECOND};
 
 use super::facts::Excerpt;
-use crate::clock::{self, DAY, HOUR, MINUTE, Millis, SECOND};
 
 #[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
 pub(super) enum Tone {

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 
 use maud::{Markup, html};
 use qshield_crypto::algorithm;
+use qshield_fleet::clock::DAY;
 
 use super::chart::{self, MEASURES};
 use super::facts::{Excerpt, Facts};
@@ -11,7 +12,6 @@ use super::parts::Column::{Figure, Text};
 use super::parts::{Tone, badge, count, counted, duration, name, panel, share, table, time};
 use super::usage::{self, Breakdown, MAX_NAMES};
 use super::view::View;
-use crate::clock::DAY;
 use crate::plane::sightings;
 use crate::plane::targets::Standing;
 use crate::plane::traffic::{Row, Totals};

@@ -1,9 +1,8 @@
 //! What the query asks to see, and links to other views.
 
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use qshield_fleet::clock::{DAY, HOUR, MINUTE, Millis};
 use serde::{Deserialize, Deserializer, de};
-
-use crate::clock::{DAY, HOUR, MINUTE, Millis};
 
 /// The longest that a service's name is stored.
 const MAX_NAME_CHARS: usize = 253;

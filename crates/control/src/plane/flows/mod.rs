@@ -5,6 +5,8 @@ mod unattended;
 
 use anyhow::Result;
 use qshield_base::text::sanitize;
+use qshield_fleet::flow::{Flow, Undone};
+use qshield_fleet::rules::Rules;
 use serde_json::{Value, json};
 
 use self::proposals::Survey;
@@ -12,8 +14,6 @@ use super::planning::Act;
 use super::rollout::Manner;
 use super::store::Connection;
 use super::{Plane, refusal, refuse};
-use crate::flow::{Flow, Undone};
-use crate::rules::Rules;
 
 pub(super) use self::proposals::{Listed, State};
 pub use self::unattended::Unattended;

@@ -7,17 +7,17 @@ use std::sync::Arc;
 use anyhow::Result;
 use qshield_base::text::sanitize;
 use qshield_findings::{Finding, Source};
-use qshield_proxy::intercept::{InterceptPermission, can_be_intercepted};
+use qshield_fleet::Address;
+use qshield_fleet::clock::{self, DAY, Millis};
+use qshield_fleet::flow::{Flow, Protection};
+use qshield_fleet::intercept::{InterceptPermission, can_be_intercepted};
+use qshield_fleet::rules::Rules;
 use serde::Serialize;
 
-use crate::Address;
-use crate::clock::{self, DAY, Millis};
-use crate::flow::{Flow, Protection};
 use crate::plane::head::Head;
 use crate::plane::nodes::{self, Facts};
 use crate::plane::store::Connection;
 use crate::plane::{findings, refusal, vetting};
-use crate::rules::Rules;
 
 /// By then an address may be another host's.
 const PROPOSED_FOR: Millis = 7 * DAY;
@@ -86,8 +86,8 @@ impl Survey {
         }
         // A host may run other nodes beside its sidecar.
         for all in claims.values_mut() {
-            if all.iter().any(|index| nodes[*index].enforcement.leave.is_some()) {
-                all.retain(|index| nodes[*index].enforcement.leave.is_some());
+            if all.iter().any(|index| nodes[*index].enforcement.permission.is_some()) {
+                all.retain(|index| nodes[*index].enforcement.permission.is_some());
             }
         }
         let mut survey = Self { head, nodes, claims, flagged: BTreeMap::new(), replicas };
@@ -131,12 +131,12 @@ impl Survey {
     fn node(&self, name: &str) -> Result<(&Facts, &InterceptPermission), String> {
         let node = self.nodes.iter().find(|node| node.name == name);
         let node = node.ok_or_else(|| format!("{name} is no longer in the fleet"))?;
-        match &node.enforcement.leave {
+        match &node.enforcement.permission {
             None => {
                 Err(format!("{name} takes no orders; run it with `orders = true` in [intercept]"))
             }
             Some(_) if !node.is_online => Err(format!("{name} is offline; start it")),
-            Some(leave) => Ok((node, leave)),
+            Some(permission) => Ok((node, permission)),
         }
     }
 

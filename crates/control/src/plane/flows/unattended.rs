@@ -5,15 +5,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use qshield_proxy::settings::IpNet;
+use ipnet::IpNet;
+use qshield_fleet::flow::Flow;
+use qshield_fleet::rules::Rules;
 use tokio::time::{sleep, timeout};
 
 use super::proposals::Survey;
 use super::{Change, MAX_FLOWS};
-use crate::flow::Flow;
 use crate::plane::upkeep::Trouble;
 use crate::plane::{Plane, audit};
-use crate::rules::Rules;
 
 /// For a flow that had to wait for a node or a rollout, or that another replica heard of.
 const LOOK_INTERVAL: Duration = Duration::from_secs(15);

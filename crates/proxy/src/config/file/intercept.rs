@@ -7,11 +7,11 @@ use std::num::NonZeroU16;
 use ipnet::IpNet;
 use qshield_base::files::FileError;
 use qshield_base::toml_file::Table;
+use qshield_fleet::intercept::{Addresses, Callers, InterceptPermission, can_be_intercepted};
 use qshield_net::address::canonical;
 
 use super::{certificates, limits, locate, paths, policy, revocation, switch};
-use crate::config::intercept::{Addresses, Callers, Intercept, can_be_intercepted};
-use crate::config::orders::InterceptPermission;
+use crate::config::intercept::Intercept;
 use crate::config::settings::{self, ClientTls, Revocation};
 
 /// Unassigned, and privileged so that no other user can take a dead sidecar's place.
@@ -36,7 +36,7 @@ pub(crate) fn read(mut table: Table<'_>, joined: bool) -> Result<Intercept> {
     let inbound_port = table.one("inbound_port", port)?.unwrap_or(INBOUND_PORT);
     let mut intercept = Intercept {
         own: Addresses::default(),
-        leave: leave(table, inbound_port)?,
+        permission: permission(table, inbound_port)?,
         outbound_port: table.one("outbound_port", port)?.unwrap_or(OUTBOUND_PORT),
         inbound_port,
         mark: table.one("mark", mark)?.unwrap_or(MARK),
@@ -52,7 +52,7 @@ pub(crate) fn read(mut table: Table<'_>, joined: bool) -> Result<Intercept> {
     Ok(intercept)
 }
 
-fn leave(table: &mut Table<'_>, own_port: u16) -> Result<Option<InterceptPermission>> {
+fn permission(table: &mut Table<'_>, own_port: u16) -> Result<Option<InterceptPermission>> {
     match (table.one("orders", switch)?, table.list("order_ports", port)?) {
         (Some(true), ports) => {
             let own = qshield_sys::own_addresses().unwrap_or_default();
@@ -66,7 +66,7 @@ fn leave(table: &mut Table<'_>, own_port: u16) -> Result<Option<InterceptPermiss
 
 fn check(table: &Table<'_>, intercept: &Intercept, joined: bool) -> Result<()> {
     let Intercept { own, tls, inbound_port, .. } = intercept;
-    let takes_orders = intercept.leave.is_some();
+    let takes_orders = intercept.permission.is_some();
     locate(table, tls.check(joined))?;
     locate(table, intercept.limits.check())?;
     let (has_ca, has_chain) = (!tls.ca.is_empty(), !tls.certificates.is_empty());

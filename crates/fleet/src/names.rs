@@ -9,13 +9,13 @@ use qshield_pki::{Label, NodeId, SubjectName};
 use serde::{Deserialize, Serialize};
 
 /// What nodes and commands ask for in their hello.
-pub(crate) const CONTROL_PLANE: &str = "control.qshield.internal";
-pub(crate) const ADMINISTRATOR: &str = "administrator.qshield.internal";
+pub const CONTROL_PLANE: &str = "control.qshield.internal";
+pub const ADMINISTRATOR: &str = "administrator.qshield.internal";
 const RESERVED: [&str; 2] = ["localhost", "qshield.internal"];
 const MAX_LABELS: usize = 32;
-pub(crate) const MAX_ADDRESSES: usize = 16;
+pub const MAX_ADDRESSES: usize = 16;
 
-pub(crate) type Labels = BTreeMap<String, String>;
+pub type Labels = BTreeMap<String, String>;
 
 /// Where a control plane can be reached.
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
@@ -25,21 +25,21 @@ pub struct Address(UpstreamAddress);
 /// What an invite fixes of a node. Its certificates' serials start with a hash of this, so the node
 /// can prove its labels to a control plane that was restored to a time before it joined.
 #[derive(Clone, Debug, Deserialize, Serialize)]
-pub(crate) struct Member {
-    pub(crate) name: String,
-    pub(crate) labels: Labels,
-    pub(crate) nonce: String,
+pub struct Member {
+    pub name: String,
+    pub labels: Labels,
+    pub nonce: String,
 }
 
 impl Member {
-    pub(crate) fn holder(&self) -> NodeId {
+    pub fn holder(&self) -> NodeId {
         let text = serde_json::json!([self.name, self.labels, self.nonce]).to_string();
         let hash = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, text.as_bytes());
         NodeId::new(hash.as_ref().first_chunk().copied().unwrap_or_default())
     }
 }
 
-pub(crate) fn node_name(text: &str) -> Result<String, String> {
+pub fn node_name(text: &str) -> Result<String, String> {
     let Ok(SubjectName::Dns(name)) = text.trim().parse() else {
         return Err(format!(
             "{text:?} can't name a node; give a DNS name, such as db or api.example"
@@ -56,7 +56,7 @@ pub(crate) fn node_name(text: &str) -> Result<String, String> {
 }
 
 /// A tenant, a label's key or value, or a grant's name, in lower case.
-pub(crate) fn word(text: &str) -> Result<String, String> {
+pub fn word(text: &str) -> Result<String, String> {
     text.trim().parse::<Label>().map(|word| word.to_string()).map_err(|_| {
         format!("{text:?} won't do; use up to 64 letters, digits, dots, hyphens and underscores, a letter or digit first")
     })
@@ -82,13 +82,13 @@ pub fn labels(pairs: impl IntoIterator<Item = (String, String)>) -> Result<Label
     Ok(labels)
 }
 
-pub(crate) fn describe(labels: &Labels) -> String {
+pub fn describe(labels: &Labels) -> String {
     labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(",")
 }
 
 impl Address {
     /// For its certificate.
-    pub(crate) fn host(&self) -> Option<SubjectName> {
+    pub fn host(&self) -> Option<SubjectName> {
         match &self.0 {
             UpstreamAddress::Ip(address) => Some(SubjectName::Ip(address.ip())),
             UpstreamAddress::Named(host, _) => host.parse().ok(),
@@ -132,3 +132,8 @@ impl fmt::Display for Address {
         self.0.fmt(f)
     }
 }
+
+/// The administrator's own word for who is at the keyboard.
+pub const USER_HEADER: &str = "qshield-user";
+
+pub const HTTP: &str = "http/1.1";

@@ -7,19 +7,20 @@ use anyhow::{Context, Result, bail, ensure};
 use qshield_base::files;
 use qshield_base::text::sanitize;
 use qshield_crypto::SigningKey;
+use qshield_fleet::node::messages::{self, FromPlane, HANDSHAKE_PATIENCE, Request};
+use qshield_fleet::rules::STANDBY;
+use qshield_fleet::token::Kind;
+use qshield_fleet::{Token, sha256};
+use qshield_net::framed::{self, Framed};
 use qshield_pki::{key_pem, load_key};
 use qshield_tls::Failure;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
-use super::folder::{Folder, Identity};
-use super::slots::{Held, Slots};
-use super::wallet::{self, Wallet};
-use crate::channel::{Dialler, HANDSHAKE_PATIENCE};
-use crate::rules::STANDBY;
-use crate::token::Kind;
-use crate::wire::{self, FromPlane, Request, Wire};
-use crate::{Token, sha256};
+use crate::dialler::Dialler;
+use crate::home::certificates::{self, Wallet};
+use crate::home::folder::{Folder, Identity};
+use crate::home::revisions::{Held, Slots};
 
 /// Long enough for a control plane that was started at the same time.
 pub(super) const FIRST_CONTACT: Duration = Duration::from_secs(20);
@@ -40,7 +41,7 @@ pub(super) async fn enrol(token: &Token, folder: &Folder) -> Result<()> {
     let request = Request::Enrol {
         name: token.name.clone(),
         secret: token.secret.clone(),
-        key: wallet::public(&key),
+        key: certificates::public(&key),
     };
 
     let (member, control_roots, issued, directive) = match ask(token, &request).await? {
@@ -76,12 +77,12 @@ pub(super) async fn enrol(token: &Token, folder: &Folder) -> Result<()> {
 }
 
 async fn ask(token: &Token, request: &Request) -> Result<FromPlane> {
-    let dialler = Dialler::cautious(Arc::new(token.trust()?), wire::ALPN)?;
+    let dialler = Dialler::cautious(Arc::new(token.trust()?), messages::ALPN)?;
     let (deadline, mut has_warned) = (Instant::now() + FIRST_CONTACT, false);
     let mut impostors = 0;
     for address in token.addresses.iter().cycle() {
         let attempt = async {
-            let mut wire = Wire::new(dialler.dial(address).await?, wire::MAX_BYTES);
+            let mut wire = Framed::new(dialler.dial(address).await?, framed::MAX_BYTES);
             wire.send(request).await?;
             timeout(HANDSHAKE_PATIENCE, wire.receive()).await?
         };

@@ -5,10 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use qshield_proxy::usage::UsageCounters;
+use qshield_fleet::node::messages::Report;
+use qshield_proxy::node::UsageCounters;
 use tokio::time::Instant;
-
-use crate::wire::Report;
 
 pub(super) const INTERVAL: Duration = Duration::from_secs(5);
 /// With nothing to say, a node still shows that it was watching.

@@ -1,18 +1,14 @@
 //! A signed report, and the audit log's chain within it. Checking them needs no control plane.
 
-use std::path::Path;
-
 use anyhow::{Context, Result, ensure};
-use qshield_base::files;
 use qshield_crypto::SigningKey;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::rules::STANDBY;
-use crate::sha256;
-use crate::wire::base64;
+use crate::{base64, sha256};
 
-pub(crate) const MAX_BYTES: u64 = 256 << 20;
+pub const MAX_BYTES: u64 = 256 << 20;
 const CONTEXT: &[u8] = b"qshield evidence";
 const FORMAT: u32 = 1;
 
@@ -28,30 +24,30 @@ struct Document {
 
 /// One line of the audit log.
 #[derive(Clone, Deserialize, Serialize)]
-pub(crate) struct Entry {
-    pub(crate) sequence: i64,
-    pub(crate) time: String,
-    pub(crate) actor: String,
-    pub(crate) action: String,
-    pub(crate) detail: Value,
-    pub(crate) previous: String,
-    pub(crate) hash: String,
+pub struct Entry {
+    pub sequence: i64,
+    pub time: String,
+    pub actor: String,
+    pub action: String,
+    pub detail: Value,
+    pub previous: String,
+    pub hash: String,
 }
 
 impl Entry {
-    pub(crate) fn computed_hash(&self) -> String {
+    pub fn computed_hash(&self) -> String {
         let Self { sequence, time, actor, action, detail, previous, .. } = self;
         sha256(json!([sequence, time, actor, action, detail, previous]).to_string())
     }
 
-    pub(crate) fn follows(&self, sequence: i64, hash: &str) -> bool {
+    pub fn follows(&self, sequence: i64, hash: &str) -> bool {
         sequence.checked_add(1) == Some(self.sequence)
             && self.previous == hash
             && self.hash == self.computed_hash()
     }
 }
 
-pub(crate) fn sign(report: Value, key: &SigningKey) -> Result<Value> {
+pub fn sign(report: Value, key: &SigningKey) -> Result<Value> {
     let signature = base64::encode(&key.sign_with_context(report.to_string().as_bytes(), CONTEXT)?);
     Ok(serde_json::to_value(Document {
         schema: FORMAT,
@@ -61,31 +57,8 @@ pub(crate) fn sign(report: Value, key: &SigningKey) -> Result<Value> {
     })?)
 }
 
-/// Gives the report, if `key` signed it and its audit log hangs together.
-pub fn verify(file: &Path, key: &[u8]) -> Result<Value> {
-    let bytes = files::read(file, MAX_BYTES)?;
-    check(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}'), key)
-        .with_context(|| file.display().to_string())
-}
-
-/// A fleet's public revision key, from the hex itself or from a file that holds it.
-pub fn key(given: &Path) -> Result<Vec<u8>> {
-    let parse = |text: &str| {
-        let digits = text.trim_start_matches('\u{feff}').trim();
-        hex::decode(digits).ok().filter(|key| Some(key.len()) == STANDBY.public_key_len())
-    };
-    if let Some(key) = given.to_str().and_then(parse) {
-        return Ok(key);
-    }
-    parse(&String::from_utf8_lossy(&files::read(given, 1 << 20)?)).with_context(|| {
-        format!(
-            "{}: not a fleet's public key; give revision.pub from its key folder",
-            given.display()
-        )
-    })
-}
-
-fn check(text: &str, key: &[u8]) -> Result<Value> {
+/// Gives the report, if `key` signed it and its audit log's chain is whole.
+pub fn verify(text: &str, key: &[u8]) -> Result<Value> {
     let document: Document = serde_json::from_str(text)
         .context("not evidence as `control evidence --out` writes it (JSON in UTF-8)")?;
     ensure!(document.schema == FORMAT, "it has format {}; upgrade qshield", document.schema);
@@ -109,4 +82,9 @@ fn check(text: &str, key: &[u8]) -> Result<Value> {
         "its audit log's chain is broken"
     );
     Ok(document.report)
+}
+
+/// A fleet's public revision key, from its hex.
+pub fn parse_key(text: &str) -> Option<Vec<u8>> {
+    hex::decode(text.trim()).ok().filter(|key| Some(key.len()) == STANDBY.public_key_len())
 }

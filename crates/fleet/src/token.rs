@@ -1,11 +1,9 @@
 //! The one line that lets its holder find a control plane, trust it, and prove a right to it.
 
-use std::path::Path;
 use std::str::FromStr;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use base64ct::{Base64UrlUnpadded, Encoding};
-use qshield_base::files;
 use qshield_pki::{PublicKey, TrustStore};
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
@@ -21,55 +19,46 @@ const CHECK_DIGITS: usize = 8;
 #[derive(Clone, Deserialize, Serialize)]
 pub struct Token {
     #[serde(rename = "k")]
-    pub(crate) kind: Kind,
+    pub kind: Kind,
     #[serde(rename = "n")]
-    pub(crate) name: String,
+    pub name: String,
     #[serde(rename = "a")]
-    pub(crate) addresses: Vec<Address>,
+    pub addresses: Vec<Address>,
     /// The SLH-DSA key of the CA behind the control plane's own certificate.
-    #[serde(rename = "c", with = "crate::wire::base64")]
-    pub(crate) control_key: Vec<u8>,
-    #[serde(rename = "r", with = "crate::wire::base64")]
-    pub(crate) revision_key: Vec<u8>,
+    #[serde(rename = "c", with = "crate::base64")]
+    pub control_key: Vec<u8>,
+    #[serde(rename = "r", with = "crate::base64")]
+    pub revision_key: Vec<u8>,
     #[serde(rename = "s")]
-    pub(crate) secret: Zeroizing<String>,
+    pub secret: Zeroizing<String>,
 }
 
 #[derive(Clone, Copy, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum Kind {
+pub enum Kind {
     Invite,
     Grant,
 }
 
 impl Token {
-    pub fn load(path: &Path) -> Result<Self> {
-        let bytes = files::read(path, 1 << 20)?;
-        String::from_utf8_lossy(&bytes).parse().map_err(|why| anyhow!("{}: {why}", path.display()))
-    }
-
     /// Whether some text was meant as a token, even if it is damaged.
     pub fn is_in(text: &str) -> bool {
         text.contains(PREFIX)
     }
 
-    pub(crate) fn encode(&self) -> Result<String> {
+    pub fn encode(&self) -> Result<String> {
         let body = Base64UrlUnpadded::encode_string(&serde_json::to_vec(self)?);
         Ok(format!("{PREFIX}{body}{}", &sha256(&body)[..CHECK_DIGITS]))
     }
 
-    pub(crate) fn trust(&self) -> Result<TrustStore> {
+    pub fn trust(&self) -> Result<TrustStore> {
         let name = ca_name("control plane", STANDBY, &self.revision_key);
         Ok(TrustStore::pinned("the token", &name, &PublicKey::new(STANDBY, &self.control_key)?)?)
     }
 }
 
 /// Trust stores confuse roots that share a name, so each fleet's have a mark of their own.
-pub(crate) fn ca_name(
-    kind: &str,
-    algorithm: &qshield_crypto::Algorithm,
-    revision_key: &[u8],
-) -> String {
+pub fn ca_name(kind: &str, algorithm: &qshield_crypto::Algorithm, revision_key: &[u8]) -> String {
     format!("qshield {kind} CA {algorithm} {}", &sha256(revision_key)[..8])
 }
 

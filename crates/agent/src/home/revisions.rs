@@ -10,22 +10,22 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use qshield_base::files;
+use qshield_fleet::node::messages::Directive;
+use qshield_fleet::revision::{Position, Step, Verified};
+use qshield_fleet::sha256;
 use serde::{Deserialize, Serialize};
 
 use super::folder::Folder;
-use crate::revision::{Position, Step, Verified};
-use crate::sha256;
-use crate::wire::Directive;
 
 /// A revision at one of its steps.
 #[derive(Clone)]
-pub(super) struct Held {
-    pub(super) verified: Arc<Verified>,
-    pub(super) step: Step,
+pub(crate) struct Held {
+    pub(crate) verified: Arc<Verified>,
+    pub(crate) step: Step,
 }
 
 #[derive(Clone)]
-pub(super) struct Slots {
+pub(crate) struct Slots {
     /// The second has the revision in force, so the first may be overwritten.
     paths: [PathBuf; 2],
 }
@@ -50,22 +50,22 @@ enum State {
 }
 
 impl Held {
-    pub(super) fn new(verified: Arc<Verified>, step: Step) -> Self {
+    pub(crate) fn new(verified: Arc<Verified>, step: Step) -> Self {
         Self { step: step.max(verified.revision.first_step), verified }
     }
 
-    pub(super) fn position(&self) -> Position {
+    pub(crate) fn position(&self) -> Position {
         Position { revision: self.verified.revision.number, step: self.step }
     }
 
-    pub(super) fn directive(&self) -> Directive {
+    pub(crate) fn directive(&self) -> Directive {
         Directive { position: self.position(), signed: Some(self.verified.signed.clone()) }
     }
 }
 
 impl Slots {
     /// Gives no revision unless it is sure that the node confirmed no later one.
-    pub(super) fn open(folder: &Folder, revision_key: &[u8]) -> (Self, Option<Held>) {
+    pub(crate) fn open(folder: &Folder, revision_key: &[u8]) -> (Self, Option<Held>) {
         let mut paths = ["revision.0", "revision.1"].map(|name| folder.path(name));
         let entries = paths.each_ref().map(|path| read(path, revision_key));
         let chosen = choose(
@@ -80,7 +80,7 @@ impl Slots {
     }
 
     /// Shows that it can be stored. The next start still takes the revision in force.
-    pub(super) fn stage(&self, held: &Held) -> Result<()> {
+    pub(crate) fn stage(&self, held: &Held) -> Result<()> {
         let [spare, current] = &self.paths;
         // Room is made first, so that a full disk stops it here and not at the commit.
         let length = text(held, State::Committed)?.len();
@@ -94,13 +94,13 @@ impl Slots {
     }
 
     /// Follows [`Self::stage`].
-    pub(super) fn commit(&self, held: &Held) -> Result<()> {
+    pub(crate) fn commit(&self, held: &Held) -> Result<()> {
         let text = text(held, State::Committed)?;
         self.paths.iter().rev().try_for_each(|path| overwrite(path, &text))
     }
 
     /// Makes both files hold this, whatever they hold now.
-    pub(super) fn reset(&self, held: &Held) -> Result<()> {
+    pub(crate) fn reset(&self, held: &Held) -> Result<()> {
         let text = text(held, State::Committed)?;
         for path in self.paths.iter().rev() {
             if !fs::read(path).is_ok_and(|bytes| bytes.starts_with(text.as_bytes())) {

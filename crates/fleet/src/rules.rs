@@ -1,6 +1,7 @@
 //! Which policy each node of a fleet has, which certificates follow from that, and which flows are
 //! protected.
 
+use anyhow::Result;
 use qshield_base::distinct;
 use qshield_crypto::algorithm::{self, Algorithm};
 use qshield_tls::Policy;
@@ -8,54 +9,53 @@ use serde::{Deserialize, Serialize};
 
 use crate::flow::{Flow, Protection};
 use crate::names::{Labels, describe};
-use crate::revision::Stance;
 
 /// What a fleet has CAs for, in order of preference.
-pub(crate) static ALGORITHMS: [&Algorithm; 4] =
+pub static ALGORITHMS: [&Algorithm; 4] =
     [&algorithm::ML_DSA_65, &algorithm::ML_DSA_87, STANDBY, &algorithm::ECDSA_P256];
 /// Every node always holds a certificate of this kind, so none has to ask for one over a channel
 /// that a break of lattices has opened. It signs the revisions too.
-pub(crate) static STANDBY: &Algorithm = &algorithm::SLH_DSA_SHA2_128F;
-pub(crate) const MAX_LABEL_RULES: usize = 64;
+pub static STANDBY: &Algorithm = &algorithm::SLH_DSA_SHA2_128F;
+pub const MAX_LABEL_RULES: usize = 64;
 
-pub(crate) type Algorithms = Vec<&'static Algorithm>;
+pub type Algorithms = Vec<&'static Algorithm>;
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
-pub(crate) struct Rules {
-    pub(crate) fleet: Policy,
+pub struct Rules {
+    pub fleet: Policy,
     /// The last that fits a node decides.
-    pub(crate) labelled: Vec<Rule>,
+    pub labelled: Vec<Rule>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub(crate) flows: Vec<Protection>,
+    pub flows: Vec<Protection>,
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
-pub(crate) struct Rule {
-    pub(crate) labels: Labels,
-    pub(crate) policy: Policy,
+pub struct Rule {
+    pub labels: Labels,
+    pub policy: Policy,
 }
 
 #[derive(Serialize)]
-pub(crate) struct EndedRule {
+pub struct EndedRule {
     labels: Labels,
     policy: String,
 }
 
 impl Rules {
-    pub(crate) fn of(fleet: Policy) -> Self {
+    pub fn of(fleet: Policy) -> Self {
         Self { fleet, labelled: Vec::new(), flows: Vec::new() }
     }
 
-    pub(crate) fn has_policies_of(&self, other: &Self) -> bool {
+    pub fn has_policies_of(&self, other: &Self) -> bool {
         self.fleet == other.fleet && self.labelled == other.labelled
     }
 
-    pub(crate) fn protects(&self, flow: &Flow) -> bool {
+    pub fn protects(&self, flow: &Flow) -> bool {
         self.flows.iter().any(|one| one.flow == *flow)
     }
 
     /// With `policy` for the nodes that have all of `labels`, in place of whatever they had.
-    pub(crate) fn with(&self, labels: Labels, policy: Policy) -> Self {
+    pub fn with(&self, labels: Labels, policy: Policy) -> Self {
         let mut rules = self.clone();
         rules.labelled.retain(|rule| !picks(&labels, &rule.labels));
         if labels.is_empty() {
@@ -67,7 +67,7 @@ impl Rules {
     }
 
     /// The label rules that `next` drops or replaces.
-    pub(crate) fn ended_by(&self, next: &Self) -> Vec<EndedRule> {
+    pub fn ended_by(&self, next: &Self) -> Vec<EndedRule> {
         let ended = self.labelled.iter().filter(|rule| !next.labelled.contains(rule));
         ended
             .map(|rule| EndedRule {
@@ -77,22 +77,22 @@ impl Rules {
             .collect()
     }
 
-    pub(crate) fn policy_for(&self, labels: &Labels) -> &Policy {
+    pub fn policy_for(&self, labels: &Labels) -> &Policy {
         let rule = self.labelled.iter().rfind(|rule| picks(&rule.labels, labels));
         rule.map_or(&self.fleet, |rule| &rule.policy)
     }
 
-    pub(crate) fn policies(&self) -> impl Iterator<Item = &Policy> + Clone {
+    pub fn policies(&self) -> impl Iterator<Item = &Policy> + Clone {
         [&self.fleet].into_iter().chain(self.labelled.iter().map(|rule| &rule.policy))
     }
 
     /// The CAs that some node needs.
-    pub(crate) fn algorithms(&self) -> Algorithms {
+    pub fn algorithms(&self) -> Algorithms {
         distinct(self.policies().flat_map(best_for))
     }
 
     /// What a node shows, best first: its policy's choice, and then what stricter peers may ask for.
-    pub(crate) fn certificates_for(&self, labels: &Labels) -> Algorithms {
+    pub fn certificates_for(&self, labels: &Labels) -> Algorithms {
         let policy = self.policy_for(labels);
         let permitted = self.algorithms().into_iter().filter(|one| policy.permits_signature(one));
         let mut all = distinct(best_for(policy).chain(permitted));
@@ -101,11 +101,11 @@ impl Rules {
     }
 
     /// What a node does once these rules are all that is in force.
-    pub(crate) fn stance(&self, labels: &Labels) -> Stance {
+    pub fn stance(&self, labels: &Labels) -> Stance {
         Stance { policy: self.policy_for(labels).clone(), shows: self.certificates_for(labels) }
     }
 
-    pub(crate) fn describe(&self) -> String {
+    pub fn describe(&self) -> String {
         let labelled = self.labelled.iter();
         let labelled =
             labelled.map(|rule| format!("; {} for {}", rule.policy.name(), describe(&rule.labels)));
@@ -114,7 +114,7 @@ impl Rules {
 }
 
 /// The best post-quantum and the best classical CA that a policy permits.
-pub(crate) fn best_for(policy: &Policy) -> impl Iterator<Item = &'static Algorithm> {
+pub fn best_for(policy: &Policy) -> impl Iterator<Item = &'static Algorithm> {
     [true, false].into_iter().filter_map(|safe| {
         ALGORITHMS
             .into_iter()
@@ -122,6 +122,18 @@ pub(crate) fn best_for(policy: &Policy) -> impl Iterator<Item = &'static Algorit
     })
 }
 
-pub(crate) fn picks(selector: &Labels, labels: &Labels) -> bool {
+pub fn picks(selector: &Labels, labels: &Labels) -> bool {
     selector.iter().all(|(key, value)| labels.get(key) == Some(value))
+}
+
+/// What one node does at one step.
+#[derive(Debug, PartialEq)]
+pub struct Stance {
+    pub policy: Policy,
+    /// Best first.
+    pub shows: Algorithms,
+}
+
+pub fn first_policy() -> Result<Policy> {
+    Policy::named("post-quantum").map_err(anyhow::Error::msg)
 }

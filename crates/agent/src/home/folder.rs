@@ -5,44 +5,43 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use qshield_base::{distinct, files};
+use qshield_fleet::names::Member;
+use qshield_fleet::{Address, Token, sha256};
 use serde::{Deserialize, Serialize};
-
-use crate::names::Member;
-use crate::{Address, Token, sha256};
 
 const FORMAT: u32 = 1;
 const IDENTITY: &str = "identity.json";
 const REPLICAS: &str = "replicas.json";
 
 #[derive(Clone)]
-pub(super) struct Folder(PathBuf);
+pub(crate) struct Folder(PathBuf);
 
 /// What enrolment fixed. Nothing that the channel says later changes it.
 #[derive(Deserialize, Serialize)]
-pub(super) struct Identity {
-    pub(super) member: Member,
-    pub(super) addresses: Vec<Address>,
-    #[serde(with = "crate::wire::base64")]
-    pub(super) revision_key: Vec<u8>,
+pub(crate) struct Identity {
+    pub(crate) member: Member,
+    pub(crate) addresses: Vec<Address>,
+    #[serde(with = "qshield_fleet::base64")]
+    pub(crate) revision_key: Vec<u8>,
     /// A digest of the invite's secret.
-    pub(super) invite: String,
+    pub(crate) invite: String,
     /// As PEM.
-    pub(super) control_roots: String,
+    pub(crate) control_roots: String,
 }
 
 impl Identity {
-    pub(super) fn came_from(&self, token: &Token) -> bool {
+    pub(crate) fn came_from(&self, token: &Token) -> bool {
         self.invite == sha256(&*token.secret)
     }
 }
 
 impl Folder {
-    pub(super) fn of(home: &Path) -> Self {
+    pub(crate) fn of(home: &Path) -> Self {
         Self(home.join("node"))
     }
 
     /// A folder that can't be looked at counts, or the node would start as a gateway open to all.
-    pub(super) fn exists(&self) -> bool {
+    pub(crate) fn exists(&self) -> bool {
         let is_absent = |path: &Path| {
             use std::io::ErrorKind::{NotADirectory, NotFound};
             path.symlink_metadata()
@@ -52,12 +51,12 @@ impl Folder {
     }
 
     /// The lock file says so, since it is outside the folder and outlasts its loss.
-    pub(super) fn has_existed(&self) -> bool {
+    pub(crate) fn has_existed(&self) -> bool {
         self.lock_path().metadata().is_ok_and(|file| file.len() > 0)
     }
 
     /// Call it with the lock held.
-    pub(super) fn mark_as_enrolled(&self) -> Result<()> {
+    pub(crate) fn mark_as_enrolled(&self) -> Result<()> {
         if !self.has_existed() {
             let path = self.lock_path();
             fs::write(&path, "enrolled\n").with_context(|| path.display().to_string())?;
@@ -65,7 +64,7 @@ impl Folder {
         Ok(())
     }
 
-    pub(super) fn check_exists(&self) -> Result<()> {
+    pub(crate) fn check_exists(&self) -> Result<()> {
         ensure!(
             self.exists(),
             "{} is missing, and this home was a node; restore that folder, or give --join with a new \
@@ -77,7 +76,7 @@ impl Folder {
     }
 
     /// Following the old control plane in silence would leave the node outside the new one's policies.
-    pub(super) fn check_same_fleet(&self, identity: &Identity, token: &Token) -> Result<()> {
+    pub(crate) fn check_same_fleet(&self, identity: &Identity, token: &Token) -> Result<()> {
         let (name, folder) = (&identity.member.name, self.0.display());
         ensure!(
             token.revision_key == identity.revision_key,
@@ -88,7 +87,7 @@ impl Folder {
         Ok(())
     }
 
-    pub(super) fn damaged_revision(&self) -> String {
+    pub(crate) fn damaged_revision(&self) -> String {
         format!("the stored revision in {} is damaged", self.0.display())
     }
 
@@ -96,11 +95,11 @@ impl Folder {
         self.0.with_extension("lock")
     }
 
-    pub(super) fn path(&self, name: &str) -> PathBuf {
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
         self.0.join(name)
     }
 
-    pub(super) fn lock(&self) -> Result<File> {
+    pub(crate) fn lock(&self) -> Result<File> {
         let (home, path) = (files::folder_of(&self.0), self.lock_path());
         files::make_folder(home)?;
         let file = File::options()
@@ -118,14 +117,14 @@ impl Folder {
     }
 
     /// Where an enrolment is put together, so that the real folder appears whole.
-    pub(super) fn draft(&self) -> Result<Self> {
+    pub(crate) fn draft(&self) -> Result<Self> {
         let draft = Self(self.0.with_extension("new"));
         files::make_folder(&draft.0)?;
         files::mark_format(&draft.0, FORMAT)?;
         Ok(draft)
     }
 
-    pub(super) fn replace_with(&self, draft: &Self) -> Result<()> {
+    pub(crate) fn replace_with(&self, draft: &Self) -> Result<()> {
         let replace = || {
             if self.exists() {
                 fs::remove_dir_all(&self.0)?;
@@ -136,7 +135,7 @@ impl Folder {
         replace().with_context(|| self.0.display().to_string())
     }
 
-    pub(super) fn identity(&self) -> Result<Identity> {
+    pub(crate) fn identity(&self) -> Result<Identity> {
         self.check_exists()?;
         files::check_format(&self.0, FORMAT)?;
         let path = self.path(IDENTITY);
@@ -149,18 +148,18 @@ impl Folder {
         })
     }
 
-    pub(super) fn store_identity(&self, identity: &Identity) -> Result<()> {
+    pub(crate) fn store_identity(&self, identity: &Identity) -> Result<()> {
         Ok(files::write_public(&self.path(IDENTITY), &serde_json::to_string_pretty(identity)?)?)
     }
 
     /// Those last heard of. The token's stay too, so losing these loses little.
-    pub(super) fn replicas(&self, identity: &Identity) -> Vec<Address> {
+    pub(crate) fn replicas(&self, identity: &Identity) -> Vec<Address> {
         let bytes = files::read(&self.path(REPLICAS), 1 << 20).unwrap_or_default();
         let heard: Vec<Address> = serde_json::from_slice(&bytes).unwrap_or_default();
         distinct(identity.addresses.iter().cloned().chain(heard))
     }
 
-    pub(super) fn store_replicas(&self, addresses: &[Address]) -> Result<()> {
+    pub(crate) fn store_replicas(&self, addresses: &[Address]) -> Result<()> {
         Ok(files::write_public(&self.path(REPLICAS), &serde_json::to_string(addresses)?)?)
     }
 }

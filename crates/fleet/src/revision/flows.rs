@@ -1,65 +1,25 @@
-//! A flow between two nodes' hosts that their sidecars are ordered to protect.
+//! The protected flows in a revision, and what each node intercepts for them.
 
 use std::collections::BTreeSet;
-use std::net::{IpAddr, SocketAddr};
 
 use anyhow::Result;
-use qshield_proxy::intercept::Addresses;
-use qshield_proxy::settings::{IpNet, server_name};
-use serde::{Deserialize, Serialize};
+use ipnet::IpNet;
+use qshield_tls::ServerName;
 
-use crate::clock::Millis;
-use crate::revision::Revision;
+use super::Revision;
+use crate::flow::{Flow, Protection, Undone};
+use crate::intercept::Addresses;
 use crate::rules::Rules;
 
 const MAX_UNDONE: usize = 1000;
 
-#[derive(Clone, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
-pub(crate) struct Flow {
-    pub(crate) client: String,
-    pub(crate) server: String,
-    pub(crate) address: SocketAddr,
-}
-
-#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
-pub(crate) struct Protection {
-    #[serde(flatten)]
-    pub(crate) flow: Flow,
-    /// The client's addresses. The service's other clients go on as they were.
-    pub(crate) from: Vec<IpAddr>,
-    pub(crate) ordered_at: Millis,
-}
-
-/// A flow that someone unprotected or turned down.
-#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
-pub(crate) struct Undone {
-    #[serde(flatten)]
-    pub(crate) flow: Flow,
-    pub(crate) at: Millis,
-}
-
-impl Flow {
-    /// It covers all that the flow says, so an approval can't come to mean another.
-    pub(crate) fn id(&self) -> String {
-        let mut digest = crate::sha256(self.to_string());
-        digest.truncate(12);
-        digest
-    }
-}
-
-impl std::fmt::Display for Flow {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} to {} at {}", self.client, self.server, self.address)
-    }
-}
-
 impl Revision {
-    pub(crate) fn has_undone(&self, flow: &Flow) -> bool {
+    pub fn has_undone(&self, flow: &Flow) -> bool {
         self.undone.iter().any(|one| one.flow == *flow)
     }
 
     /// Keeps the latest word on each flow, for the latest flows.
-    pub(crate) fn note_undone(&mut self, more: impl IntoIterator<Item = Undone>) {
+    pub fn note_undone(&mut self, more: impl IntoIterator<Item = Undone>) {
         self.undone.extend(more);
         self.undone.sort_by_key(|one| std::cmp::Reverse(one.at));
         let mut seen = BTreeSet::new();
@@ -68,7 +28,7 @@ impl Revision {
     }
 
     /// Whether it has this protection, or ended it on purpose.
-    pub(crate) fn knows(&self, protection: &Protection) -> bool {
+    pub fn knows(&self, protection: &Protection) -> bool {
         self.rules.protects(&protection.flow) || self.has_ended(protection)
     }
 
@@ -81,7 +41,7 @@ impl Revision {
 
     /// Takes each flow that either fork protects and the other hasn't since undone. They hold at every
     /// step, or a client would go in the clear for one.
-    pub(crate) fn merge_flows(&mut self, [one, other]: [&Self; 2]) {
+    pub fn merge_flows(&mut self, [one, other]: [&Self; 2]) {
         let kept = |ours: &'_ Self, theirs: &'_ Self| {
             Vec::from_iter(ours.rules.flows.iter().filter(|own| !theirs.has_ended(own)).cloned())
         };
@@ -97,7 +57,7 @@ impl Revision {
 
 /// What one node intercepts while these rules are in force. A server takes a flow that any of them
 /// has, and a client one that all have. So the inbound side is the first to begin, and the last to end.
-pub(crate) fn orders(node: &str, in_force: &[&Rules]) -> Result<Addresses> {
+pub(super) fn orders(node: &str, in_force: &[&Rules]) -> Result<Addresses> {
     let mut orders = Addresses::default();
     for Protection { flow, from, .. } in in_force.iter().flat_map(|rules| &rules.flows) {
         if flow.server == node {
@@ -109,7 +69,7 @@ pub(crate) fn orders(node: &str, in_force: &[&Rules]) -> Result<Addresses> {
             callers.from.extend(from.iter().copied().map(IpNet::from));
             callers.from = IpNet::aggregate(&callers.from);
         } else if flow.client == node && in_force.iter().all(|rules| rules.protects(flow)) {
-            let name = server_name(&flow.server).map_err(anyhow::Error::msg)?;
+            let name = ServerName::try_from(flow.server.clone())?;
             orders.outbound.insert(flow.address, name);
         }
     }

@@ -6,19 +6,19 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, anyhow, ensure};
 use qshield_base::files;
 use qshield_crypto::{Algorithm, SigningKey};
+use qshield_fleet::names::Member;
+use qshield_fleet::node::messages::Key;
+use qshield_fleet::revision::Revision;
+use qshield_fleet::rules::{ALGORITHMS, STANDBY};
+use qshield_fleet::sha256;
 use qshield_pki::{BACKDATE, Certificate, CertifiedKey, NodeId, TrustStore};
 
 use super::folder::Folder;
-use crate::names::Member;
-use crate::revision::Revision;
-use crate::rules::{ALGORITHMS, STANDBY};
-use crate::sha256;
-use crate::wire::Key;
 
 const ROOTS: &str = "roots.crt";
 
 #[derive(Clone, Default)]
-pub(super) struct Wallet {
+pub(crate) struct Wallet {
     credentials: Vec<CertifiedKey>,
     /// Each after its digest.
     roots: Vec<(String, Certificate)>,
@@ -26,7 +26,7 @@ pub(super) struct Wallet {
 
 impl Wallet {
     /// The labels choose the policy, so they must be the ones that the certificates were issued for.
-    pub(super) fn load(folder: &Folder, member: &Member) -> Result<Self> {
+    pub(crate) fn load(folder: &Folder, member: &Member) -> Result<Self> {
         let paths = ALGORITHMS.into_iter().map(|algorithm| key_path(folder, algorithm));
         let credentials = paths.filter(|path| path.exists()).map(|path| {
             let credential = CertifiedKey::load(&path, &path)?;
@@ -47,7 +47,7 @@ impl Wallet {
     }
 
     /// Takes the new CAs whose digests are vouched for, since the channel alone isn't enough.
-    pub(super) fn add_roots(
+    pub(crate) fn add_roots(
         &mut self,
         folder: &Folder,
         pem: &str,
@@ -67,7 +67,7 @@ impl Wallet {
     }
 
     /// Stores the certificates for these keys, if all are sound. A renewal drops whatever it didn't renew.
-    pub(super) fn add(
+    pub(crate) fn add(
         mut self,
         folder: &Folder,
         member: &Member,
@@ -106,21 +106,21 @@ impl Wallet {
         Ok(self)
     }
 
-    pub(super) fn get(&self, algorithm: &Algorithm) -> Option<&CertifiedKey> {
+    pub(crate) fn get(&self, algorithm: &Algorithm) -> Option<&CertifiedKey> {
         self.credentials.iter().find(|one| one.key().algorithm() == algorithm)
     }
 
     /// Cheapest first.
-    pub(super) fn all(&self) -> Vec<CertifiedKey> {
+    pub(crate) fn all(&self) -> Vec<CertifiedKey> {
         ALGORITHMS.into_iter().filter_map(|algorithm| self.get(algorithm).cloned()).collect()
     }
 
-    pub(super) fn has_roots(&self, revision: &Revision) -> bool {
+    pub(crate) fn has_roots(&self, revision: &Revision) -> bool {
         revision.roots.iter().all(|wanted| self.roots.iter().any(|(digest, _)| digest == wanted))
     }
 
     /// Fails if it lacks one of the revision's CAs.
-    pub(super) fn trust(&self, revision: &Revision) -> Result<TrustStore> {
+    pub(crate) fn trust(&self, revision: &Revision) -> Result<TrustStore> {
         let root = |wanted: &String| {
             let found = self.roots.iter().find(|(digest, _)| digest == wanted);
             found
@@ -131,12 +131,12 @@ impl Wallet {
         Ok(TrustStore::of("the fleet's CAs", roots))
     }
 
-    pub(super) fn expires(&self) -> SystemTime {
+    pub(crate) fn expires(&self) -> SystemTime {
         self.credentials.iter().map(CertifiedKey::not_after).min().unwrap_or(SystemTime::UNIX_EPOCH)
     }
 
     /// When the first of them is half spent.
-    pub(super) fn renew_at(&self) -> SystemTime {
+    pub(crate) fn renew_at(&self) -> SystemTime {
         let half_life = |one: &CertifiedKey| {
             let issued = one.leaf().not_before() + BACKDATE;
             issued + one.not_after().duration_since(issued).unwrap_or_default() / 2
@@ -145,7 +145,7 @@ impl Wallet {
     }
 }
 
-pub(super) fn public(key: &SigningKey) -> Key {
+pub(crate) fn public(key: &SigningKey) -> Key {
     Key {
         algorithm: key.algorithm().name().to_owned(),
         public: key.public_key().as_bytes().to_vec(),

@@ -1,14 +1,14 @@
-//! For the targets in fuzz/.
+//! The messages between a node and its control plane.
 
+use qshield_fleet::node::messages::{FromNode, FromPlane, Request};
+use qshield_fleet::revision::Revision;
+use qshield_net::framed::{Framed, MAX_BYTES, frame};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{join, sink};
 
-use crate::revision::Revision;
-use crate::wire::{FromNode, FromPlane, MAX_BYTES, Request, Wire, frame};
-
 /// Frames on the channel, as each kind of message, and as the revision that one may carry.
-pub async fn messages(frames: &[u8]) {
+pub async fn check(frames: &[u8]) {
     each::<Request>(frames).await;
     each::<FromNode>(frames).await;
     each::<FromPlane>(frames).await;
@@ -17,9 +17,9 @@ pub async fn messages(frames: &[u8]) {
 
 /// Whatever is taken can be sent on, and is taken again.
 async fn each<T: DeserializeOwned + Serialize>(frames: &[u8]) {
-    let mut wire = Wire::new(join(frames, sink()), MAX_BYTES);
+    let mut wire = Framed::new(join(frames, sink()), MAX_BYTES);
     while let Ok(message) = wire.receive::<T>().await {
         let again = frame(&message).unwrap_or_default();
-        assert!(Wire::new(join(&again[..], sink()), MAX_BYTES).receive::<T>().await.is_ok());
+        assert!(Framed::new(join(&again[..], sink()), MAX_BYTES).receive::<T>().await.is_ok());
     }
 }

@@ -1,29 +1,26 @@
 //! A node's side: enrolling, and then following the control plane.
 
-mod agent;
+mod connection;
 mod enrol;
-mod folder;
-mod following;
 mod outbox;
-mod slots;
-mod wallet;
+mod state;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
+use qshield_fleet::Token;
+use qshield_fleet::intercept::Addresses;
 use qshield_pki::LocalCa;
-use qshield_proxy::intercept::Addresses;
 use qshield_proxy::node::{Agent, FleetConfig, GatewayHandle};
 use tracing::{info, warn};
 
-use self::agent::Node;
-use self::folder::Folder;
 use self::outbox::Outbox;
-use self::slots::Slots;
-use self::wallet::Wallet;
-use crate::Token;
+use self::state::Node;
+use crate::home::certificates::Wallet;
+use crate::home::folder::Folder;
+use crate::home::revisions::Slots;
 
 /// The node is no member any more, and only a new invite can help.
 #[derive(Debug)]
@@ -43,12 +40,13 @@ pub fn agent(home: PathBuf, token: Option<Token>) -> Agent {
 pub fn config_for_check(home: &Path, token: Option<&Token>) -> Result<FleetConfig> {
     let folder = Folder::of(home);
     if !needs_enrolment(&folder, token)?
-        && let Some(fleet_config) = agent::stored_config(&folder)?
+        && let Some(fleet_config) = state::stored_config(&folder)?
     {
         return Ok(fleet_config);
     }
-    let (ca, policy) = (LocalCa::throwaway(SystemTime::now())?, crate::plane::first_policy()?);
-    let credentials = crate::rules::best_for(&policy)
+    let (ca, policy) =
+        (LocalCa::throwaway(SystemTime::now())?, qshield_fleet::rules::first_policy()?);
+    let credentials = qshield_fleet::rules::best_for(&policy)
         .map(|algorithm| ca.issue(algorithm, &[], SystemTime::now()));
     let credentials = credentials.collect::<Result<_, _>>()?;
     let policy = Arc::new(policy);

@@ -6,25 +6,27 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, anyhow, bail};
 use qshield_base::text::sanitize;
 use qshield_crypto::SigningKey;
+use qshield_fleet::names::{Labels, Member};
+use qshield_fleet::node::messages::{
+    self, Directive, FromPlane, HANDSHAKE_PATIENCE, Proof, Request, Status,
+};
+use qshield_fleet::revision::Verified;
+use qshield_fleet::rules::{Algorithms, STANDBY};
+use qshield_fleet::{Address, clock};
+use qshield_net::framed::{self, Framed};
 use qshield_pki::{Certificate, CertifiedKey, TrustStore};
-use qshield_proxy::node::{FleetConfig, GatewayHandle, NodeStatus};
-use qshield_proxy::usage::UsageCounters;
+use qshield_proxy::node::{FleetConfig, GatewayHandle, NodeStatus, UsageCounters};
 use qshield_tls::Policy;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 use tracing::{error, info, warn};
 
 use super::Gone;
-use super::folder::{Folder, Identity};
 use super::outbox::Outbox;
-use super::slots::{Held, Slots};
-use super::wallet::{self, Wallet};
-use crate::channel::{Dialler, HANDSHAKE_PATIENCE};
-use crate::names::{Labels, Member};
-use crate::revision::Verified;
-use crate::rules::{Algorithms, STANDBY};
-use crate::wire::{self, Directive, FromPlane, Proof, Request, Status, Wire};
-use crate::{Address, clock};
+use crate::dialler::{Dialler, Wire};
+use crate::home::certificates::{self, Wallet};
+use crate::home::folder::{Folder, Identity};
+use crate::home::revisions::{Held, Slots};
 
 pub(super) struct Node<'a> {
     pub(super) identity: Identity,
@@ -293,15 +295,19 @@ impl<'a> Node<'a> {
         let mut wire = self.dial(shown).await?;
         let proof = match expired {
             Some(credential) => {
-                let (certificate, binding) = (credential.chain_pem()?, wire.binding()?);
+                let (certificate, binding) =
+                    (credential.chain_pem()?, messages::renewal_binding(&wire.stream)?);
                 let signature = spawn_blocking(move || credential.key().sign(&binding)).await??;
                 Some(Proof { certificate, signature })
             }
             None => None,
         };
         let has_proof = proof.is_some();
-        wire.send(&Request::Certify { keys: keys.iter().map(wallet::public).collect(), proof })
-            .await?;
+        wire.send(&Request::Certify {
+            keys: keys.iter().map(certificates::public).collect(),
+            proof,
+        })
+        .await?;
         let issued =
             match timeout(HANDSHAKE_PATIENCE, wire.receive()).await.context("no answer")?? {
                 FromPlane::Issued(issued) => issued,
@@ -330,9 +336,10 @@ impl<'a> Node<'a> {
     pub(super) async fn dial(&self, credentials: Vec<CertifiedKey>) -> Result<Wire> {
         let channel = |held: &Held| held.verified.revision.channel_for(self.labels(), held.step);
         let policy = self.held.as_ref().map_or_else(|| Policy::control_channel([]), channel);
-        let dialler = Dialler::new(policy, self.control_roots.clone(), credentials, wire::ALPN)?;
+        let dialler =
+            Dialler::new(policy, self.control_roots.clone(), credentials, messages::ALPN)?;
         let address = self.replicas.first().context("no control plane's address is known")?;
-        Ok(Wire::new(dialler.dial(address).await?, wire::MAX_BYTES))
+        Ok(Framed::new(dialler.dial(address).await?, framed::MAX_BYTES))
     }
 
     pub(super) fn publish(&self) {

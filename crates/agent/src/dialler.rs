@@ -4,17 +4,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use qshield_fleet::Address;
+use qshield_fleet::names::CONTROL_PLANE;
+use qshield_fleet::node::messages::HANDSHAKE_PATIENCE;
+use qshield_net::framed::Framed;
 use qshield_pki::{CertifiedKey, TrustStore};
 use qshield_tls::{Client, ClientSettings, Policy, ServerName, TlsStream};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use crate::Address;
-use crate::names::CONTROL_PLANE;
-
 const DIAL_PATIENCE: Duration = Duration::from_secs(3);
-/// A control plane that many nodes reach at once has a queue for SLH-DSA.
-pub(crate) const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(15);
 
 pub(crate) struct Dialler(Client);
 
@@ -66,3 +65,5 @@ impl Dialler {
         Err(failure)
     }
 }
+
+pub(crate) type Wire = Framed<TlsStream<TcpStream>>;

@@ -7,19 +7,21 @@ use anyhow::{Context, Result, bail};
 use qshield_base::backoff::jitter;
 use qshield_base::distinct;
 use qshield_base::text::sanitize;
-use qshield_proxy::intercept::can_be_intercepted;
+use qshield_fleet::intercept::can_be_intercepted;
+use qshield_fleet::names::MAX_ADDRESSES;
+use qshield_fleet::node::messages::{
+    self, Description, Directive, FromNode, FromPlane, HANDSHAKE_PATIENCE, Request,
+};
+use qshield_fleet::{Address, clock};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, interval_at, sleep, sleep_until, timeout};
 use tracing::{info, warn};
 
-use super::agent::Node;
 use super::enrol::FIRST_CONTACT;
-use super::slots::Held;
+use super::state::Node;
 use super::{Gone, outbox};
-use crate::channel::HANDSHAKE_PATIENCE;
-use crate::names::MAX_ADDRESSES;
-use crate::wire::{self, Description, Directive, FromNode, FromPlane, Request, Wire};
-use crate::{Address, clock};
+use crate::dialler::Wire;
+use crate::home::revisions::Held;
 
 /// How long a start waits to hear of a newer revision before it opens on the stored one.
 const CATCH_UP: Duration = Duration::from_secs(2);
@@ -170,7 +172,7 @@ impl Node<'_> {
                     heard = Instant::now();
                 }
                 _ = ticks.tick() => {
-                    anyhow::ensure!(heard.elapsed() < wire::SILENCE, "it has been silent for {} seconds", wire::SILENCE.as_secs());
+                    anyhow::ensure!(heard.elapsed() < messages::SILENCE, "it has been silent for {} seconds", messages::SILENCE.as_secs());
                     self.outbox.tick(self.revision(), true);
                     addresses = host_addresses();
                     Box::pin(self.retry()).await?;
@@ -210,7 +212,7 @@ impl Node<'_> {
 /// None where a sandbox hides them, and then no flow of this node is proposed.
 fn host_addresses() -> Vec<IpAddr> {
     let all = qshield_sys::own_addresses().unwrap_or_default().into_iter();
-    all.filter(|ip| can_be_intercepted(*ip)).take(wire::MAX_HOST_ADDRESSES).collect()
+    all.filter(|ip| can_be_intercepted(*ip)).take(messages::MAX_HOST_ADDRESSES).collect()
 }
 
 /// `now`, if it isn't what was last told.

@@ -1,6 +1,5 @@
 //! The API, as the `control` commands call it.
 
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,17 +11,16 @@ use hyper::body::Body;
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HOST};
 use hyper_util::rt::TokioIo;
+use qshield_fleet::names::{CONTROL_PLANE, HTTP, USER_HEADER, word};
+use qshield_fleet::token::Kind;
+use qshield_fleet::{Address, Token, evidence};
+use qshield_pki::{CertifiedKey, TrustStore};
 use qshield_tls::Policy;
 use serde_json::Value;
 use tokio::runtime::Runtime;
 
-use crate::channel::Dialler;
-use crate::names::{CONTROL_PLANE, word};
-use crate::plane::{Folder, USER_HEADER};
-use crate::token::Kind;
-use crate::{Address, Token, evidence};
+use crate::dialler::Dialler;
 
-pub(crate) const HTTP: &str = "http/1.1";
 const PATIENCE: Duration = Duration::from_secs(120);
 
 pub struct Client {
@@ -47,25 +45,21 @@ struct Session {
     sender: Option<SendRequest<Full<Bytes>>>,
 }
 
-enum Whereabouts {
-    /// Read at each dial, since a restart may change it.
-    Home(PathBuf),
-    Given(Vec<Address>),
-}
+/// Called at each dial, since a restart may change the addresses.
+type Whereabouts = Box<dyn Fn() -> Result<Vec<Address>> + Send + Sync>;
 
 impl Client {
-    /// Acts as the administrator of the control plane in this home. The audit log names `user`.
-    pub fn in_home(home: &Path, user: &str) -> Result<Self> {
-        let (trust, credentials) = Folder::of(home).administrator()?;
+    /// Uses the administrator's certificates. The audit log names `user`.
+    pub fn as_administrator(
+        (trust, credentials): (TrustStore, Vec<CertifiedKey>),
+        addresses: Whereabouts,
+        user: &str,
+    ) -> Result<Self> {
         let usual = Policy::named("post-quantum").map_err(anyhow::Error::msg)?;
         let trust = Arc::new(trust);
         let dialler = |policy| Dialler::new(policy, trust.clone(), credentials.clone(), HTTP);
         let header = word(user).ok().map(|user| (USER_HEADER, user));
-        let mut client = Self::new(
-            dialler(Policy::control_channel([&usual]))?,
-            Whereabouts::Home(home.to_owned()),
-            header,
-        )?;
+        let mut client = Self::new(dialler(Policy::control_channel([&usual]))?, addresses, header)?;
         client.session.fallback = Some(dialler(Policy::control_channel([]))?);
         Ok(client)
     }
@@ -77,7 +71,7 @@ impl Client {
         );
         let header = (AUTHORIZATION.as_str(), format!("Bearer {}", token.encode()?));
         let dialler = Dialler::cautious(Arc::new(token.trust()?), HTTP)?;
-        Self::new(dialler, Whereabouts::Given(token.addresses), Some(header))
+        Self::new(dialler, Box::new(move || Ok(token.addresses.clone())), Some(header))
     }
 
     fn new(
@@ -160,10 +154,7 @@ impl Session {
     }
 
     async fn connect(&self) -> Result<SendRequest<Full<Bytes>>> {
-        let addresses = match &self.whereabouts {
-            Whereabouts::Home(home) => Folder::of(home).addresses()?,
-            Whereabouts::Given(addresses) => addresses.clone(),
-        };
+        let addresses = (self.whereabouts)()?;
         let stream = self
             .dialler
             .dial_any(&addresses)

@@ -1,55 +1,57 @@
 //! A signed, numbered decision for the fleet, and what each step of it asks of a node.
 
+mod flows;
+
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use qshield_base::distinct;
 use qshield_crypto::SigningKey;
-use qshield_proxy::intercept::Addresses;
 use qshield_tls::{Policy, Session};
 use serde::{Deserialize, Serialize};
 
 use crate::clock::Millis;
 use crate::flow::Undone;
+use crate::intercept::Addresses;
 use crate::names::Labels;
-use crate::rules::{Algorithms, Rules, STANDBY};
+use crate::rules::{Algorithms, Rules, STANDBY, Stance};
 use crate::sha256;
 
-pub(crate) const FORMAT: u32 = 1;
+pub const FORMAT: u32 = 1;
 const CONTEXT: &[u8] = b"qshield revision";
 
 /// One signature covers every step, so a rollout costs a node one verification. The step itself is
 /// only as sure as the channel, and a forger of it could but hasten what was signed.
 #[derive(Clone, Debug, Deserialize, Serialize)]
-pub(crate) struct Revision {
-    pub(crate) format: u32,
-    pub(crate) number: u32,
-    pub(crate) issued_at: Millis,
-    pub(crate) actor: String,
-    pub(crate) action: String,
-    pub(crate) summary: String,
+pub struct Revision {
+    pub format: u32,
+    pub number: u32,
+    pub issued_at: Millis,
+    pub actor: String,
+    pub action: String,
+    pub summary: String,
     /// The revision that set `rules`, and when they were chosen.
-    pub(crate) rollout: u32,
-    pub(crate) decided_at: Millis,
-    pub(crate) rules: Rules,
+    pub rollout: u32,
+    pub decided_at: Millis,
+    pub rules: Rules,
     /// The last revision with other policies, for a rollback. Absent at first, and after a restore.
-    pub(crate) earlier: Option<u32>,
+    pub earlier: Option<u32>,
     /// What nodes may still be on, preferred first.
-    pub(crate) from: Vec<Rules>,
-    pub(crate) first_step: Step,
-    pub(crate) at_once: bool,
+    pub from: Vec<Rules>,
+    pub first_step: Step,
+    pub at_once: bool,
     /// Digests of the CAs to trust. None is withdrawn: a policy shuts out an algorithm that falls.
-    pub(crate) roots: Vec<String>,
+    pub roots: Vec<String>,
     /// Holders that may still have a certificate or an invite to use, and when each was removed.
-    pub(crate) removed: BTreeMap<String, Millis>,
+    pub removed: BTreeMap<String, Millis>,
     /// The latest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub(crate) undone: Vec<Undone>,
+    pub undone: Vec<Undone>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum Step {
+pub enum Step {
     /// Trust the new CAs and get certificates from them, but show none yet.
     Certify,
     /// Accept old and new, and prefer new.
@@ -60,44 +62,35 @@ pub(crate) enum Step {
 
 /// How far a node has come. It never falls.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, Ord, PartialEq, PartialOrd, Serialize)]
-pub(crate) struct Position {
-    pub(crate) revision: u32,
-    pub(crate) step: Step,
+pub struct Position {
+    pub revision: u32,
+    pub step: Step,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
-pub(crate) struct Signed {
-    pub(crate) body: String,
+pub struct Signed {
+    pub body: String,
     /// In base64.
-    pub(crate) signature: String,
+    pub signature: String,
 }
 
 /// A revision whose signature holds.
 #[derive(Debug)]
-pub(crate) struct Verified {
-    pub(crate) revision: Revision,
-    pub(crate) signed: Signed,
-    pub(crate) digest: String,
-}
-
-/// What one node does at one step.
-#[derive(Debug, PartialEq)]
-pub(crate) struct Stance {
-    pub(crate) policy: Policy,
-    /// Best first.
-    pub(crate) shows: Algorithms,
+pub struct Verified {
+    pub revision: Revision,
+    pub signed: Signed,
+    pub digest: String,
 }
 
 impl Revision {
-    pub(crate) fn sign(self, key: &SigningKey) -> Result<Verified> {
+    pub fn sign(self, key: &SigningKey) -> Result<Verified> {
         let body = serde_json::to_string(&self)?;
-        let signature =
-            crate::wire::base64::encode(&key.sign_with_context(body.as_bytes(), CONTEXT)?);
+        let signature = crate::base64::encode(&key.sign_with_context(body.as_bytes(), CONTEXT)?);
         Ok(Verified { revision: self, digest: sha256(&body), signed: Signed { body, signature } })
     }
 
     /// The rules that a step honours, preferred first. There is at least one.
-    pub(crate) fn in_force(&self, step: Step) -> Vec<&Rules> {
+    pub fn in_force(&self, step: Step) -> Vec<&Rules> {
         match step {
             Step::Certify if !self.from.is_empty() => self.from.iter().collect(),
             Step::Accept => distinct([&self.rules].into_iter().chain(&self.from)),
@@ -105,7 +98,7 @@ impl Revision {
         }
     }
 
-    pub(crate) fn stance(&self, labels: &Labels, step: Step) -> Stance {
+    pub fn stance(&self, labels: &Labels, step: Step) -> Stance {
         let in_force = self.in_force(step);
         let policies = distinct(in_force.iter().map(|rules| rules.policy_for(labels)));
         let mut shows = distinct(in_force.iter().flat_map(|rules| rules.certificates_for(labels)));
@@ -114,50 +107,50 @@ impl Revision {
     }
 
     /// The certificates that a node must have in hand.
-    pub(crate) fn needs(&self, labels: &Labels, step: Step) -> Algorithms {
+    pub fn needs(&self, labels: &Labels, step: Step) -> Algorithms {
         let coming = self.rules.certificates_for(labels);
         distinct(self.stance(labels, step).shows.into_iter().chain(coming).chain([STANDBY]))
     }
 
-    pub(crate) fn orders(&self, node: &str, step: Step) -> Result<Addresses> {
-        crate::flow::orders(node, &self.in_force(step))
+    pub fn orders(&self, node: &str, step: Step) -> Result<Addresses> {
+        flows::orders(node, &self.in_force(step))
     }
 
-    pub(crate) fn affects(&self, node: &str, labels: &Labels) -> bool {
+    pub fn affects(&self, node: &str, labels: &Labels) -> bool {
         let orders = |step| self.orders(node, step).ok();
         self.stance(labels, Step::Certify) != self.stance(labels, Step::Require)
             || orders(Step::Certify) != orders(Step::Require)
     }
 
     /// What the control plane accepts on its channel.
-    pub(crate) fn channel(&self, step: Step) -> Policy {
+    pub fn channel(&self, step: Step) -> Policy {
         Policy::control_channel(self.in_force(step).into_iter().flat_map(Rules::policies))
     }
 
     /// Whether every node's policy would take this connection. Where one has banned an algorithm,
     /// that mustn't be a way to change its policy.
-    pub(crate) fn all_take(&self, session: &Session) -> bool {
+    pub fn all_take(&self, session: &Session) -> bool {
         self.rules.policies().all(|policy| fits(session, &Policy::control_channel([policy])))
     }
 
     /// What one node offers there.
-    pub(crate) fn channel_for(&self, labels: &Labels, step: Step) -> Policy {
+    pub fn channel_for(&self, labels: &Labels, step: Step) -> Policy {
         Policy::control_channel([&self.stance(labels, step).policy])
     }
 }
 
-pub(crate) fn fits(session: &Session, policy: &Policy) -> bool {
+pub fn fits(session: &Session, policy: &Policy) -> bool {
     let chain = session.peer.as_ref().map_or(&[][..], |peer| &peer.chain_summary.algorithms);
     session.check_against(policy).is_ok() && policy.forbidden_in(chain).is_none()
 }
 
 impl Signed {
-    pub(crate) fn verify(self, key: &[u8]) -> Result<Verified> {
+    pub fn verify(self, key: &[u8]) -> Result<Verified> {
         #[derive(Deserialize)]
         struct Format {
             format: u32,
         }
-        let signature = crate::wire::base64::decode(&self.signature).unwrap_or_default();
+        let signature = crate::base64::decode(&self.signature).unwrap_or_default();
         qshield_crypto::verify(STANDBY, key, self.body.as_bytes(), CONTEXT, &signature)
             .ok()
             .context("its signature isn't the fleet's revision key's")?;
@@ -172,7 +165,7 @@ impl Signed {
 impl Step {
     const ALL: [Self; 3] = [Self::Certify, Self::Accept, Self::Require];
 
-    pub(crate) fn name(self) -> &'static str {
+    pub fn name(self) -> &'static str {
         match self {
             Self::Certify => "certify",
             Self::Accept => "accept",
@@ -180,19 +173,19 @@ impl Step {
         }
     }
 
-    pub(crate) fn next(self) -> Option<Self> {
+    pub fn next(self) -> Option<Self> {
         Self::ALL.get(self as usize + 1).copied()
     }
 }
 
 impl Position {
     /// One number in the same order, for a database.
-    pub(crate) fn rank(self) -> i64 {
+    pub fn rank(self) -> i64 {
         i64::from(self.revision) * 10 + self.step as i64
     }
 
     /// Absent for 0, which stands for a node that has confirmed nothing.
-    pub(crate) fn of_rank(rank: i64) -> Option<Self> {
+    pub fn of_rank(rank: i64) -> Option<Self> {
         let step = *Step::ALL.get(usize::try_from(rank % 10).ok()?)?;
         Some(Self { revision: u32::try_from(rank / 10).ok().filter(|number| *number > 0)?, step })
     }

@@ -1,0 +1,10 @@
+//! A node's agent, and the client of the control API. Internal to qshield, with no stable API.
+
+mod client;
+mod dialler;
+mod home;
+pub mod node;
+mod token_file;
+
+pub use client::{Client, Rejected, Unreachable};
+pub use token_file::read_token;

@@ -1,0 +1,164 @@
+//! What a node and its control plane say to each other. Each message is a frame of JSON.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use qshield_tls::TlsStream;
+use serde::{Deserialize, Serialize};
+use zeroize::Zeroizing;
+
+use super::usage::{Chain, ObservedPeer, PathProblems, UsageKey};
+use crate::clock::Millis;
+use crate::intercept::Enforcement;
+use crate::names::Member;
+use crate::revision::{Position, Signed};
+use crate::{Address, base64};
+
+/// A change that an older peer couldn't ignore takes a new name.
+pub const ALPN: &str = "qshield-node/1";
+/// From a peer that has shown no certificate.
+pub const MAX_STRANGER_BYTES: usize = 128 << 10;
+pub const MAX_HOST_ADDRESSES: usize = 256;
+pub const PING_INTERVAL: Duration = Duration::from_secs(10);
+pub const SILENCE: Duration = Duration::from_secs(35);
+
+/// A node's first message, which says what the connection is for.
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    Enrol {
+        name: String,
+        secret: Zeroizing<String>,
+        key: Key,
+    },
+    /// `proof` is for a node whose certificate no handshake would take any more.
+    Certify {
+        keys: Vec<Key>,
+        proof: Option<Proof>,
+    },
+    /// With the revision that it holds, in case the control plane has lost it.
+    Attach {
+        member: Member,
+        held: Option<Directive>,
+    },
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FromNode {
+    Status(Status),
+    Description(Description),
+    Report(Report),
+    Pong,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FromPlane {
+    /// Asking again is no use.
+    Refused(String),
+    Enrolled {
+        member: Member,
+        control_roots: String,
+        issued: Issued,
+        directive: Directive,
+    },
+    Issued(Issued),
+    Directive(Directive),
+    /// With the addresses of all replicas.
+    Ping(Vec<Address>),
+    /// Asks for a report now, which is to quote this number.
+    Collect(u32),
+    Stored,
+    /// Asks it to connect again, under the channel's present policy.
+    Rekey,
+}
+
+#[derive(Clone, Deserialize, Serialize)]
+pub struct Directive {
+    pub position: Position,
+    /// Left out if the other end has it.
+    pub signed: Option<Signed>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct Key {
+    pub algorithm: String,
+    #[serde(with = "base64")]
+    pub public: Vec<u8>,
+}
+
+/// A certificate, and its key's signature on [`renewal_binding`].
+#[derive(Deserialize, Serialize)]
+pub struct Proof {
+    pub certificate: String,
+    #[serde(with = "base64")]
+    pub signature: Vec<u8>,
+}
+
+/// All PEM. Peers under a root are trusted only once a revision lists it.
+#[derive(Deserialize, Serialize)]
+pub struct Issued {
+    pub certificates: Vec<String>,
+    pub roots: String,
+}
+
+#[derive(Clone, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
+pub struct Status {
+    /// Stored, and enforced for new connections.
+    pub confirmed: Position,
+    /// A revision, and why not.
+    pub refused: Option<(u32, String)>,
+}
+
+#[derive(Clone, Deserialize, PartialEq, Serialize)]
+pub struct Description {
+    pub version: String,
+    pub certificate_expires: Millis,
+    pub endpoints: Vec<Endpoint>,
+    /// Its host's, by which a scan's flows are known as its own.
+    pub addresses: Vec<IpAddr>,
+    pub enforcement: Enforcement,
+}
+
+/// What a node saw in one stretch of time. It gives no dates, so its clock doesn't matter.
+#[derive(Clone, Default, Deserialize, Serialize)]
+pub struct Report {
+    /// Random at each start. Within a run, each report begins where the last ended.
+    pub run: u32,
+    pub sequence: u32,
+    pub revision: u32,
+    pub length_ms: u32,
+    /// Since it ended.
+    pub age_ms: u32,
+    pub answers: Option<u32>,
+    pub uses: Vec<(UsageKey, u32)>,
+    pub sightings: Vec<(ObservedPeer, u32)>,
+    pub unlisted: u32,
+    pub trouble: PathProblems,
+}
+
+/// What an expired node signs. No other connection shares it, and no other protocol would sign it.
+pub fn renewal_binding<S>(stream: &TlsStream<S>) -> Result<Vec<u8>> {
+    let exported = stream.exporter(b"EXPORTER-qshield-renewal").context("no exporter")?;
+    Ok([&b"qshield renews an expired node\0"[..], &exported].concat())
+}
+
+/// Long, because SLH-DSA signatures queue up when many nodes connect at once.
+pub const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(15);
+
+/// One end of the TLS connections that a route makes or takes.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+pub struct Endpoint {
+    pub listener: String,
+    /// The first of its server names, unless it takes every name.
+    pub route: Option<String>,
+    pub serves: bool,
+    /// The operator's own chains. With none it shows the fleet's.
+    pub chains: Vec<Chain>,
+    /// The algorithms of the CAs that the operator named.
+    pub roots: Chain,
+    /// The nodes that it dials.
+    pub peers: Vec<String>,
+}
