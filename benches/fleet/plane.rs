@@ -54,7 +54,7 @@ impl Plane {
 
     /// Its handshake is over, so that timing a call times only the call.
     pub(crate) fn client(&self) -> Result<Client> {
-        let folder = qshield_control::plane::Folder::of(&self.home);
+        let folder = qshield_control::plane::ControlHome::of(&self.home);
         let mut client = Client::as_administrator(
             folder.administrator()?,
             Box::new(move || folder.addresses()),

@@ -1,6 +1,6 @@
 //! The messages between a node and its control plane.
 
-use qshield_fleet::node::messages::{FromNode, FromPlane, Request};
+use qshield_fleet::node::messages::{FromControlPlane, FromNode, Request};
 use qshield_fleet::revision::Revision;
 use qshield_net::framed::{Framed, MAX_BYTES, frame};
 use serde::Serialize;
@@ -11,7 +11,7 @@ use tokio::io::{join, sink};
 pub async fn check(frames: &[u8]) {
     each::<Request>(frames).await;
     each::<FromNode>(frames).await;
-    each::<FromPlane>(frames).await;
+    each::<FromControlPlane>(frames).await;
     each::<Revision>(frames).await;
 }
 

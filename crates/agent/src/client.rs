@@ -21,7 +21,7 @@ use tokio::runtime::Runtime;
 
 use crate::dialler::Dialler;
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct Client {
     runtime: Runtime,
@@ -40,19 +40,19 @@ struct Session {
     dialler: Dialler,
     /// For a control plane that will take only the fallbacks.
     fallback: Option<Dialler>,
-    whereabouts: Whereabouts,
+    endpoints: Endpoints,
     header: Option<(&'static str, String)>,
     sender: Option<SendRequest<Full<Bytes>>>,
 }
 
 /// Called at each dial, since a restart may change the addresses.
-type Whereabouts = Box<dyn Fn() -> Result<Vec<Address>> + Send + Sync>;
+type Endpoints = Box<dyn Fn() -> Result<Vec<Address>> + Send + Sync>;
 
 impl Client {
     /// Uses the administrator's certificates. The audit log names `user`.
     pub fn as_administrator(
         (trust, credentials): (TrustStore, Vec<CertifiedKey>),
-        addresses: Whereabouts,
+        addresses: Endpoints,
         user: &str,
     ) -> Result<Self> {
         let usual = Policy::named("post-quantum").map_err(anyhow::Error::msg)?;
@@ -70,19 +70,19 @@ impl Client {
             "that token is a node's invite; `qshield control grant` makes one for people"
         );
         let header = (AUTHORIZATION.as_str(), format!("Bearer {}", token.encode()?));
-        let dialler = Dialler::cautious(Arc::new(token.trust()?), HTTP)?;
+        let dialler = Dialler::lattice_free(Arc::new(token.trust()?), HTTP)?;
         Self::new(dialler, Box::new(move || Ok(token.addresses.clone())), Some(header))
     }
 
     fn new(
         dialler: Dialler,
-        whereabouts: Whereabouts,
+        endpoints: Endpoints,
         header: Option<(&'static str, String)>,
     ) -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         Ok(Self {
             runtime,
-            session: Session { dialler, fallback: None, whereabouts, header, sender: None },
+            session: Session { dialler, fallback: None, endpoints, header, sender: None },
         })
     }
 
@@ -92,7 +92,7 @@ impl Client {
 
     pub fn call(&mut self, method: &str, path: &str, body: &Value) -> Result<Value> {
         let exchange = async {
-            tokio::time::timeout(PATIENCE, self.session.exchange(method, path, body)).await?
+            tokio::time::timeout(TIMEOUT, self.session.exchange(method, path, body)).await?
         };
         let (status, bytes) = self.runtime.block_on(exchange).map_err(explain)?;
         let answer: Value = serde_json::from_slice(&bytes)
@@ -154,7 +154,7 @@ impl Session {
     }
 
     async fn connect(&self) -> Result<SendRequest<Full<Bytes>>> {
-        let addresses = (self.whereabouts)()?;
+        let addresses = (self.endpoints)()?;
         let stream = self
             .dialler
             .dial_any(&addresses)

@@ -6,14 +6,14 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use qshield_fleet::Address;
 use qshield_fleet::names::CONTROL_PLANE;
-use qshield_fleet::node::messages::HANDSHAKE_PATIENCE;
+use qshield_fleet::node::messages::HANDSHAKE_TIMEOUT;
 use qshield_net::framed::Framed;
 use qshield_pki::{CertifiedKey, TrustStore};
 use qshield_tls::{Client, ClientSettings, Policy, ServerName, TlsStream};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-const DIAL_PATIENCE: Duration = Duration::from_secs(3);
+const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(crate) struct Dialler(Client);
 
@@ -38,16 +38,16 @@ impl Dialler {
     }
 
     /// Rests on no lattice, for a party that doesn't know yet whether they have fallen.
-    pub(crate) fn cautious(trust: Arc<TrustStore>, alpn: &str) -> Result<Self> {
+    pub(crate) fn lattice_free(trust: Arc<TrustStore>, alpn: &str) -> Result<Self> {
         Self::new(Policy::control_channel([]), trust, Vec::new(), alpn)
     }
 
     pub(crate) async fn dial(&self, address: &Address) -> Result<TlsStream<TcpStream>> {
         let dial = async {
-            let socket = timeout(DIAL_PATIENCE, TcpStream::connect(address.to_string()));
+            let socket = timeout(DIAL_TIMEOUT, TcpStream::connect(address.to_string()));
             let socket = socket.await.context("no answer")??;
             socket.set_nodelay(true)?;
-            let handshake = timeout(HANDSHAKE_PATIENCE, Box::pin(self.0.connect(socket)));
+            let handshake = timeout(HANDSHAKE_TIMEOUT, Box::pin(self.0.connect(socket)));
             anyhow::Ok(handshake.await.context("it didn't finish the handshake in time")??)
         };
         dial.await.with_context(|| address.to_string())
@@ -66,4 +66,4 @@ impl Dialler {
     }
 }
 
-pub(crate) type Wire = Framed<TlsStream<TcpStream>>;
+pub(crate) type Channel = Framed<TlsStream<TcpStream>>;

@@ -27,18 +27,18 @@ pub struct Enforcement {
 }
 
 impl InterceptPermission {
-    pub fn family_fault(&self, address: SocketAddr) -> Option<String> {
+    pub fn family_problem(&self, address: SocketAddr) -> Option<String> {
         (address.is_ipv6() && !self.has_ipv6)
             .then(|| "its host had no IPv6 when it read its file".to_owned())
     }
 
-    pub fn inbound_fault(&self, address: SocketAddr) -> Option<String> {
+    pub fn inbound_problem(&self, address: SocketAddr) -> Option<String> {
         match address.port() {
             port if port == self.own_port => Some(format!("port {port} is its sidecar's own")),
             port if !self.ports.is_empty() && !self.ports.contains(&port) => {
                 Some(format!("port {port} isn't in its `order_ports`"))
             }
-            _ => self.family_fault(address),
+            _ => self.family_problem(address),
         }
     }
 }

@@ -32,7 +32,7 @@ pub struct Member {
 }
 
 impl Member {
-    pub fn holder(&self) -> NodeId {
+    pub fn node_id(&self) -> NodeId {
         let text = serde_json::json!([self.name, self.labels, self.nonce]).to_string();
         let hash = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, text.as_bytes());
         NodeId::new(hash.as_ref().first_chunk().copied().unwrap_or_default())

@@ -101,8 +101,11 @@ impl Rules {
     }
 
     /// What a node does once these rules are all that is in force.
-    pub fn stance(&self, labels: &Labels) -> Stance {
-        Stance { policy: self.policy_for(labels).clone(), shows: self.certificates_for(labels) }
+    pub fn node_policy(&self, labels: &Labels) -> NodePolicy {
+        NodePolicy {
+            policy: self.policy_for(labels).clone(),
+            certificates: self.certificates_for(labels),
+        }
     }
 
     pub fn describe(&self) -> String {
@@ -128,10 +131,10 @@ pub fn picks(selector: &Labels, labels: &Labels) -> bool {
 
 /// What one node does at one step.
 #[derive(Debug, PartialEq)]
-pub struct Stance {
+pub struct NodePolicy {
     pub policy: Policy,
     /// Best first.
-    pub shows: Algorithms,
+    pub certificates: Algorithms,
 }
 
 pub fn first_policy() -> Result<Policy> {

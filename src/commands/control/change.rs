@@ -26,7 +26,7 @@ struct Choice {
 }
 
 #[derive(Args)]
-struct Manner {
+struct RolloutFlags {
     /// Go on even if that cuts off clients or servers that nodes have seen in the last 7 days
     #[arg(long)]
     cut_off: bool,
@@ -58,7 +58,7 @@ pub(super) struct Apply {
     #[command(flatten)]
     choice: Choice,
     #[command(flatten)]
-    manner: Manner,
+    flags: RolloutFlags,
 }
 
 #[derive(Args)]
@@ -68,7 +68,7 @@ pub(super) struct Rollback {
     #[arg(long, value_name = "REVISION")]
     to: Option<u32>,
     #[command(flatten)]
-    manner: Manner,
+    flags: RolloutFlags,
 }
 
 impl Choice {
@@ -139,17 +139,17 @@ fn ended_rules(answer: &Value) -> impl Iterator<Item = String> {
 impl Apply {
     pub(super) fn execute(self, client: impl FnOnce() -> Result<Client>) -> Result<()> {
         let body = self.choice.body()?;
-        self.manner.roll_out(&mut client()?, "/v1/apply", body)
+        self.flags.roll_out(&mut client()?, "/v1/apply", body)
     }
 }
 
 impl Rollback {
     pub(super) fn execute(self, client: &mut Client) -> Result<()> {
-        self.manner.roll_out(client, "/v1/rollback", json!({ "to": self.to }))
+        self.flags.roll_out(client, "/v1/rollback", json!({ "to": self.to }))
     }
 }
 
-impl Manner {
+impl RolloutFlags {
     fn roll_out(self, client: &mut Client, route: &str, mut body: Value) -> Result<()> {
         (body["now"], body["force"]) = (self.now.into(), self.force.into());
         if self.cut_off {

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use qshield_agent::Client;
 use qshield_base::files;
-use qshield_control::plane::Folder;
+use qshield_control::plane::ControlHome;
 use qshield_fleet::evidence;
 use serde_json::{Value, json};
 
@@ -39,8 +39,11 @@ impl Evidence {
         client: impl FnOnce() -> Result<Client>,
     ) -> Result<()> {
         if let Some(file) = &self.verify {
-            let own =
-                || home.ok().map(|home| Folder::of(home).public_key()).filter(|path| path.exists());
+            let own = || {
+                home.ok()
+                    .map(|home| ControlHome::of(home).public_key())
+                    .filter(|path| path.exists())
+            };
             let key = self
                 .key
                 .or_else(own)

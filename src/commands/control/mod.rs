@@ -15,8 +15,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow};
 use clap::{Args, Subcommand};
 use qshield_agent::Client;
-use qshield_control::plane::Folder;
-use qshield_fleet::Token;
+use qshield_control::plane::ControlHome;
 use serde_json::Value;
 
 use crate::support::output::{Output, plain};
@@ -114,7 +113,7 @@ pub(crate) fn connect(token_file: Option<&Path>, home: Result<&Path>) -> Result<
         }
         (None, None) => {
             let uid = || format!("uid-{}", rustix::process::getuid().as_raw());
-            let folder = Folder::of(home?);
+            let folder = ControlHome::of(home?);
             Client::as_administrator(
                 folder.administrator()?,
                 Box::new(move || folder.addresses()),

@@ -13,25 +13,25 @@ use qshield_fleet::rules::{ALGORITHMS, STANDBY};
 use qshield_fleet::sha256;
 use qshield_pki::{BACKDATE, Certificate, CertifiedKey, NodeId, TrustStore};
 
-use super::folder::Folder;
+use super::folder::NodeHome;
 
 const ROOTS: &str = "roots.crt";
 
 #[derive(Clone, Default)]
-pub(crate) struct Wallet {
+pub(crate) struct CertificateStore {
     credentials: Vec<CertifiedKey>,
     /// Each after its digest.
     roots: Vec<(String, Certificate)>,
 }
 
-impl Wallet {
+impl CertificateStore {
     /// The labels choose the policy, so they must be the ones that the certificates were issued for.
-    pub(crate) fn load(folder: &Folder, member: &Member) -> Result<Self> {
+    pub(crate) fn load(folder: &NodeHome, member: &Member) -> Result<Self> {
         let paths = ALGORITHMS.into_iter().map(|algorithm| key_path(folder, algorithm));
         let credentials = paths.filter(|path| path.exists()).map(|path| {
             let credential = CertifiedKey::load(&path, &path)?;
             ensure!(
-                NodeId::of(&credential.leaf().serial()) == Some(member.holder()),
+                NodeId::of(&credential.leaf().serial()) == Some(member.node_id()),
                 "{} isn't for the name and labels in identity.json, so one of the two is damaged or another \
                  node's; restore it, or remove the node and its folder and invite it again",
                 path.display()
@@ -39,23 +39,23 @@ impl Wallet {
             Ok(credential)
         });
         let roots = with_digests(Certificate::load_all(&folder.path(ROOTS))?);
-        let wallet = Self { credentials: credentials.collect::<Result<_>>()?, roots };
-        wallet
+        let certificates = Self { credentials: credentials.collect::<Result<_>>()?, roots };
+        certificates
             .get(STANDBY)
             .with_context(|| format!("{} is missing", key_path(folder, STANDBY).display()))?;
-        Ok(wallet)
+        Ok(certificates)
     }
 
     /// Takes the new CAs whose digests are vouched for, since the channel alone isn't enough.
     pub(crate) fn add_roots(
         &mut self,
-        folder: &Folder,
+        folder: &NodeHome,
         pem: &str,
-        is_vouched: impl Fn(&String) -> bool,
+        is_listed: impl Fn(&String) -> bool,
     ) -> Result<()> {
         let known = self.roots.len();
         for root in with_digests(parse(pem)?) {
-            if is_vouched(&root.0) && !self.roots.contains(&root) {
+            if is_listed(&root.0) && !self.roots.contains(&root) {
                 self.roots.push(root);
             }
         }
@@ -69,7 +69,7 @@ impl Wallet {
     /// Stores the certificates for these keys, if all are sound. A renewal drops whatever it didn't renew.
     pub(crate) fn add(
         mut self,
-        folder: &Folder,
+        folder: &NodeHome,
         member: &Member,
         keys: Vec<SigningKey>,
         certificates: &[String],
@@ -87,7 +87,7 @@ impl Wallet {
                 trust.verify(leaf.der(), &[], None, &|one| one == algorithm, SystemTime::now());
             verified.context("the new certificate is no good; check this host's clock")?;
             ensure!(
-                NodeId::of(&leaf.serial()) == Some(member.holder()),
+                NodeId::of(&leaf.serial()) == Some(member.node_id()),
                 "the new certificate is another node's"
             );
             Ok((path, credential))
@@ -160,7 +160,7 @@ fn with_digests(roots: Vec<Certificate>) -> Vec<(String, Certificate)> {
     roots.into_iter().map(|root| (sha256(root.der()), root)).collect()
 }
 
-fn key_path(folder: &Folder, algorithm: &Algorithm) -> PathBuf {
+fn key_path(folder: &NodeHome, algorithm: &Algorithm) -> PathBuf {
     folder.path(&format!("{}.key", algorithm.name().to_lowercase()))
 }
 
@@ -176,14 +176,15 @@ mod tests {
     #[test]
     fn only_its_own_valid_certificate_from_a_vouched_ca_is_stored() -> Result<()> {
         let home = tempfile::tempdir()?;
-        let (folder, path) = (Folder::of(home.path()), home.path().join("node"));
+        let (folder, path) = (NodeHome::of(home.path()), home.path().join("node"));
         files::make_folder(&path)?;
         let (now, hour) = (SystemTime::now(), Duration::from_hours(1));
         let root = |name| Authority::root(&ML_DSA_65, name, now - 9 * hour..now + 9 * hour);
         let (ours, planted) = (root("ours")?, root("planted")?);
-        let mut wallet = Wallet::default();
+        let mut certificates = CertificateStore::default();
         let bundle = ours.certificate().to_pem()? + &planted.certificate().to_pem()?;
-        wallet.add_roots(&folder, &bundle, |digest| *digest == sha256(ours.certificate().der()))?;
+        certificates
+            .add_roots(&folder, &bundle, |digest| *digest == sha256(ours.certificate().der()))?;
 
         let member = |nonce: &str| Member {
             name: "db".to_owned(),
@@ -195,10 +196,10 @@ mod tests {
             let names = vec![SubjectName::Dns("db".to_owned())];
             let subject =
                 Subject { names, usages: Usage::BOTH.to_vec(), claims: Default::default() };
-            let (holder, public) =
-                (member(nonce).holder(), PublicKey::new(&ML_DSA_65, key.public_key().as_bytes())?);
-            let issued = ca.certify_node(Some(holder), &public, &subject, from..from + hour)?;
-            wallet.clone().add(&folder, &member("own"), vec![key], &[issued.to_pem()?], true)
+            let (node_id, public) =
+                (member(nonce).node_id(), PublicKey::new(&ML_DSA_65, key.public_key().as_bytes())?);
+            let issued = ca.certify_node(Some(node_id), &public, &subject, from..from + hour)?;
+            certificates.clone().add(&folder, &member("own"), vec![key], &[issued.to_pem()?], true)
         };
         for (refused, why) in [
             (offer(&planted, "own", now), "no good"),

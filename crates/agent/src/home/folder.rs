@@ -14,7 +14,7 @@ const IDENTITY: &str = "identity.json";
 const REPLICAS: &str = "replicas.json";
 
 #[derive(Clone)]
-pub(crate) struct Folder(PathBuf);
+pub(crate) struct NodeHome(PathBuf);
 
 /// What enrolment fixed. Nothing that the channel says later changes it.
 #[derive(Deserialize, Serialize)]
@@ -35,7 +35,7 @@ impl Identity {
     }
 }
 
-impl Folder {
+impl NodeHome {
     pub(crate) fn of(home: &Path) -> Self {
         Self(home.join("node"))
     }
@@ -117,19 +117,19 @@ impl Folder {
     }
 
     /// Where an enrolment is put together, so that the real folder appears whole.
-    pub(crate) fn draft(&self) -> Result<Self> {
-        let draft = Self(self.0.with_extension("new"));
-        files::make_folder(&draft.0)?;
-        files::mark_format(&draft.0, FORMAT)?;
-        Ok(draft)
+    pub(crate) fn staging(&self) -> Result<Self> {
+        let staging = Self(self.0.with_extension("new"));
+        files::make_folder(&staging.0)?;
+        files::mark_format(&staging.0, FORMAT)?;
+        Ok(staging)
     }
 
-    pub(crate) fn replace_with(&self, draft: &Self) -> Result<()> {
+    pub(crate) fn replace_with(&self, staging: &Self) -> Result<()> {
         let replace = || {
             if self.exists() {
                 fs::remove_dir_all(&self.0)?;
             }
-            fs::rename(&draft.0, &self.0)?;
+            fs::rename(&staging.0, &self.0)?;
             File::open(files::folder_of(&self.0))?.sync_all()
         };
         replace().with_context(|| self.0.display().to_string())

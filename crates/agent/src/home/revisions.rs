@@ -15,17 +15,17 @@ use qshield_fleet::revision::{Position, Step, Verified};
 use qshield_fleet::sha256;
 use serde::{Deserialize, Serialize};
 
-use super::folder::Folder;
+use super::folder::NodeHome;
 
 /// A revision at one of its steps.
 #[derive(Clone)]
-pub(crate) struct Held {
+pub(crate) struct StoredRevision {
     pub(crate) verified: Arc<Verified>,
     pub(crate) step: Step,
 }
 
 #[derive(Clone)]
-pub(crate) struct Slots {
+pub(crate) struct RevisionStore {
     /// The second has the revision in force, so the first may be overwritten.
     paths: [PathBuf; 2],
 }
@@ -49,7 +49,7 @@ enum State {
     Committed,
 }
 
-impl Held {
+impl StoredRevision {
     pub(crate) fn new(verified: Arc<Verified>, step: Step) -> Self {
         Self { step: step.max(verified.revision.first_step), verified }
     }
@@ -63,9 +63,9 @@ impl Held {
     }
 }
 
-impl Slots {
+impl RevisionStore {
     /// Gives no revision unless it is sure that the node confirmed no later one.
-    pub(crate) fn open(folder: &Folder, revision_key: &[u8]) -> (Self, Option<Held>) {
+    pub(crate) fn open(folder: &NodeHome, revision_key: &[u8]) -> (Self, Option<StoredRevision>) {
         let mut paths = ["revision.0", "revision.1"].map(|name| folder.path(name));
         let entries = paths.each_ref().map(|path| read(path, revision_key));
         let chosen = choose(
@@ -80,7 +80,7 @@ impl Slots {
     }
 
     /// Shows that it can be stored. The next start still takes the revision in force.
-    pub(crate) fn stage(&self, held: &Held) -> Result<()> {
+    pub(crate) fn stage(&self, held: &StoredRevision) -> Result<()> {
         let [spare, current] = &self.paths;
         // Room is made first, so that a full disk stops it here and not at the commit.
         let length = text(held, State::Committed)?.len();
@@ -94,13 +94,13 @@ impl Slots {
     }
 
     /// Follows [`Self::stage`].
-    pub(crate) fn commit(&self, held: &Held) -> Result<()> {
+    pub(crate) fn commit(&self, held: &StoredRevision) -> Result<()> {
         let text = text(held, State::Committed)?;
         self.paths.iter().rev().try_for_each(|path| overwrite(path, &text))
     }
 
     /// Makes both files hold this, whatever they hold now.
-    pub(crate) fn reset(&self, held: &Held) -> Result<()> {
+    pub(crate) fn reset(&self, held: &StoredRevision) -> Result<()> {
         let text = text(held, State::Committed)?;
         for path in self.paths.iter().rev() {
             if !fs::read(path).is_ok_and(|bytes| bytes.starts_with(text.as_bytes())) {
@@ -124,7 +124,7 @@ fn choose(entries: [Option<(State, Position)>; 2]) -> Option<usize> {
     (0..2).filter(can_be_used).max_by_key(|index| entries[*index].map(|entry| entry.1))
 }
 
-fn read(path: &Path, revision_key: &[u8]) -> Option<(State, Held)> {
+fn read(path: &Path, revision_key: &[u8]) -> Option<(State, StoredRevision)> {
     let bytes = fs::read(path).ok()?;
     let mut lines = bytes.split(|byte| *byte == b'\n');
     let (digest, json) = (lines.next()?, lines.next()?);
@@ -132,10 +132,10 @@ fn read(path: &Path, revision_key: &[u8]) -> Option<(State, Held)> {
         serde_json::from_slice(json).ok()?;
     let verified =
         signed.filter(|_| sha256(json).as_bytes() == digest)?.verify(revision_key).ok()?;
-    Some((state, Held::new(Arc::new(verified), position.step)))
+    Some((state, StoredRevision::new(Arc::new(verified), position.step)))
 }
 
-fn text(held: &Held, state: State) -> Result<String> {
+fn text(held: &StoredRevision, state: State) -> Result<String> {
     let json = serde_json::to_string(&Entry { directive: held.directive(), state })?;
     Ok(format!("{}\n{json}\n", sha256(&json)))
 }

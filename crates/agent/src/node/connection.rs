@@ -10,26 +10,26 @@ use qshield_base::text::sanitize;
 use qshield_fleet::intercept::can_be_intercepted;
 use qshield_fleet::names::MAX_ADDRESSES;
 use qshield_fleet::node::messages::{
-    self, Description, Directive, FromNode, FromPlane, HANDSHAKE_PATIENCE, Request,
+    self, Description, Directive, FromControlPlane, FromNode, HANDSHAKE_TIMEOUT, Request,
 };
 use qshield_fleet::{Address, clock};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, interval_at, sleep, sleep_until, timeout};
 use tracing::{info, warn};
 
-use super::enrol::FIRST_CONTACT;
+use super::enrol::FIRST_CONTACT_TIMEOUT;
 use super::state::Node;
-use super::{Gone, outbox};
-use crate::dialler::Wire;
-use crate::home::revisions::Held;
+use super::{Removed, reports};
+use crate::dialler::Channel;
+use crate::home::revisions::StoredRevision;
 
 /// How long a start waits to hear of a newer revision before it opens on the stored one.
-const CATCH_UP: Duration = Duration::from_secs(2);
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(2);
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(3);
 const REMINDER: Duration = Duration::from_hours(1);
 
-enum Parting {
+enum DisconnectReason {
     Stopping,
     Rekey,
 }
@@ -37,9 +37,9 @@ enum Parting {
 impl Node<'_> {
     pub(super) async fn run(&mut self) -> Result<()> {
         let mut stopping = self.gateway.stopping.clone();
-        let open_by =
-            Instant::now() + if self.can_start_alone() { CATCH_UP } else { FIRST_CONTACT };
-        let (mut failures, mut complaint) = (0, None::<(String, Instant)>);
+        let open_by = Instant::now()
+            + if self.can_start_alone() { CATCH_UP_TIMEOUT } else { FIRST_CONTACT_TIMEOUT };
+        let (mut failures, mut last_logged) = (0, None::<(String, Instant)>);
         loop {
             let (began, is_starting) = (Instant::now(), !self.has_started());
             let attached = tokio::select! {
@@ -48,13 +48,13 @@ impl Node<'_> {
                 _ = stopping.wait_for(|stopping| *stopping) => return Ok(()),
             };
             let error = match attached {
-                Ok((wire, directive)) => {
-                    self.obey(directive).await?;
+                Ok((channel, directive)) => {
+                    self.apply_directive(directive).await?;
                     self.start().await?;
-                    complaint = None;
-                    match self.follow(wire).await {
-                        Ok(Parting::Stopping) => return Ok(()),
-                        Ok(Parting::Rekey) => continue,
+                    last_logged = None;
+                    match self.follow(channel).await {
+                        Ok(DisconnectReason::Stopping) => return Ok(()),
+                        Ok(DisconnectReason::Rekey) => continue,
                         Err(error) => {
                             failures = if began.elapsed() > LONGEST_PAUSE { 0 } else { failures };
                             error
@@ -63,7 +63,7 @@ impl Node<'_> {
                 }
                 Err(error) => error,
             };
-            if error.is::<Gone>() {
+            if error.is::<Removed>() {
                 return Err(error);
             }
 
@@ -76,60 +76,61 @@ impl Node<'_> {
                 self.start().await?;
             }
             self.publish();
-            self.outbox.tick(self.revision(), false);
-            self.complain(&error, &mut complaint);
+            self.reports.tick(self.revision(), false);
+            self.log_failure(&error, &mut last_logged);
             let pause = FIRST_PAUSE.saturating_mul(1 << rounds.min(10)).min(LONGEST_PAUSE);
             sleep(pause / 2 + jitter(pause / 2)).await;
         }
     }
 
     /// Says it once for each cause, and again each hour.
-    fn complain(&self, error: &anyhow::Error, last: &mut Option<(String, Instant)>) {
+    fn log_failure(&self, error: &anyhow::Error, last: &mut Option<(String, Instant)>) {
         let cause = error.root_cause().to_string();
         let is_news = |(old, at): &(String, Instant)| {
             at.elapsed() > REMINDER || (*old != cause && at.elapsed() > LONGEST_PAUSE * 20)
         };
         if last.as_ref().is_none_or(is_news) {
-            let left = self.wallet.expires().duration_since(SystemTime::now()).unwrap_or_default();
+            let left =
+                self.certificates.expires().duration_since(SystemTime::now()).unwrap_or_default();
             warn!(
                 "no control plane ({error:#}); revision {} stays, and the certificate lasts until {} ({} left)",
                 self.revision(),
-                clock::date(clock::of(self.wallet.expires())),
+                clock::date(clock::of(self.certificates.expires())),
                 humantime::format_duration(Duration::from_secs(left.as_secs()))
             );
             *last = Some((cause, Instant::now()));
         }
     }
 
-    async fn attach(&mut self) -> Result<(Wire, Directive)> {
+    async fn attach(&mut self) -> Result<(Channel, Directive)> {
         if self.has_expired() {
             self.renew().await?;
         }
-        let mut wire = self.dial(self.wallet.all()).await?;
+        let mut channel = self.dial(self.certificates.all()).await?;
         let (member, held) =
-            (self.identity.member.clone(), self.held.as_ref().map(Held::directive));
-        wire.send(&Request::Attach { member, held }).await?;
-        match timeout(HANDSHAKE_PATIENCE, wire.receive()).await.context("no answer")?? {
-            FromPlane::Directive(directive) => Ok((wire, directive)),
-            FromPlane::Refused(why) => bail!(sanitize(&why, 1000)),
+            (self.identity.member.clone(), self.held.as_ref().map(StoredRevision::directive));
+        channel.send(&Request::Attach { member, held }).await?;
+        match timeout(HANDSHAKE_TIMEOUT, channel.receive()).await.context("no answer")?? {
+            FromControlPlane::Directive(directive) => Ok((channel, directive)),
+            FromControlPlane::Refused(why) => bail!(sanitize(&why, 1000)),
             _ => bail!("the control plane's answer makes no sense"),
         }
     }
 
-    async fn follow(&mut self, mut wire: Wire) -> Result<Parting> {
+    async fn follow(&mut self, mut channel: Channel) -> Result<DisconnectReason> {
         self.is_attached = true;
         self.publish();
-        self.outbox.resend();
+        self.reports.resend();
         info!(
             "following the control plane at {} over {}",
             self.replicas[0],
-            wire.stream.session().group
+            channel.stream.session().group
         );
 
         let mut addresses = host_addresses();
         let (mut descriptions, mut stopping) =
             (self.gateway.description.clone(), self.gateway.stopping.clone());
-        let mut ticks = interval_at(Instant::now() + jitter(outbox::INTERVAL), outbox::INTERVAL);
+        let mut ticks = interval_at(Instant::now() + jitter(reports::INTERVAL), reports::INTERVAL);
         ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         let (mut told_status, mut told_description) = (None, None);
         let (mut heard, mut renew_after, mut is_stopping) = (Instant::now(), Instant::now(), false);
@@ -137,43 +138,43 @@ impl Node<'_> {
             let description =
                 descriptions.borrow_and_update().clone().map(|description| Description {
                     version: env!("CARGO_PKG_VERSION").to_owned(),
-                    certificate_expires: clock::of(self.wallet.expires()),
+                    certificate_expires: clock::of(self.certificates.expires()),
                     endpoints: description.endpoints,
                     addresses: addresses.clone(),
                     enforcement: description.enforcement,
                 });
             if let Some(description) = news(&mut told_description, description) {
-                wire.send(&FromNode::Description(description)).await?;
+                channel.send(&FromNode::Description(description)).await?;
             }
             if let Some(status) = news(&mut told_status, self.status()) {
-                wire.send(&FromNode::Status(status)).await?;
+                channel.send(&FromNode::Status(status)).await?;
             }
-            if let Some(report) = self.outbox.next() {
-                wire.send(&FromNode::Report(report)).await?;
-            } else if is_stopping && self.outbox.is_empty() {
-                return Ok(Parting::Stopping);
+            if let Some(report) = self.reports.next() {
+                channel.send(&FromNode::Report(report)).await?;
+            } else if is_stopping && self.reports.is_empty() {
+                return Ok(DisconnectReason::Stopping);
             }
 
             let until_renewal =
-                self.wallet.renew_at().duration_since(SystemTime::now()).unwrap_or_default();
+                self.certificates.renew_at().duration_since(SystemTime::now()).unwrap_or_default();
             tokio::select! {
-                message = wire.receive() => {
+                message = channel.receive() => {
                     match message? {
-                        FromPlane::Directive(directive) if !is_stopping => Box::pin(self.obey(directive)).await?,
-                        FromPlane::Ping(addresses) => {
-                            wire.send(&FromNode::Pong).await?;
+                        FromControlPlane::Directive(directive) if !is_stopping => Box::pin(self.apply_directive(directive)).await?,
+                        FromControlPlane::Ping(addresses) => {
+                            channel.send(&FromNode::Pong).await?;
                             self.learn(addresses).await;
                         }
-                        FromPlane::Collect(number) => self.outbox.cut(self.revision(), Some(number)),
-                        FromPlane::Stored => self.outbox.stored(),
-                        FromPlane::Rekey => return Ok(Parting::Rekey),
+                        FromControlPlane::Collect(number) => self.reports.end_report(self.revision(), Some(number)),
+                        FromControlPlane::Stored => self.reports.stored(),
+                        FromControlPlane::Rekey => return Ok(DisconnectReason::Rekey),
                         _ => {}
                     }
                     heard = Instant::now();
                 }
                 _ = ticks.tick() => {
-                    anyhow::ensure!(heard.elapsed() < messages::SILENCE, "it has been silent for {} seconds", messages::SILENCE.as_secs());
-                    self.outbox.tick(self.revision(), true);
+                    anyhow::ensure!(heard.elapsed() < messages::SILENCE_TIMEOUT, "it has been silent for {} seconds", messages::SILENCE_TIMEOUT.as_secs());
+                    self.reports.tick(self.revision(), true);
                     addresses = host_addresses();
                     Box::pin(self.retry()).await?;
                 }
@@ -182,14 +183,14 @@ impl Node<'_> {
                         Ok(()) => renew_after = Instant::now() + Duration::from_secs(1),
                         Err(error) => {
                             warn!("can't renew its certificates, and will try again: {error:#}");
-                            renew_after = Instant::now() + 2 * outbox::INTERVAL;
+                            renew_after = Instant::now() + 2 * reports::INTERVAL;
                         }
                     }
                 }
                 Ok(()) = descriptions.changed() => {}
                 _ = async { stopping.wait_for(|stopping| *stopping).await.is_ok() }, if !is_stopping => {
                     is_stopping = true;
-                    self.outbox.cut(self.revision(), None);
+                    self.reports.end_report(self.revision(), None);
                 }
             }
         }

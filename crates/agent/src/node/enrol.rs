@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use qshield_base::files;
 use qshield_base::text::sanitize;
 use qshield_crypto::SigningKey;
-use qshield_fleet::node::messages::{self, FromPlane, HANDSHAKE_PATIENCE, Request};
+use qshield_fleet::node::messages::{self, FromControlPlane, HANDSHAKE_TIMEOUT, Request};
 use qshield_fleet::rules::STANDBY;
 use qshield_fleet::token::Kind;
 use qshield_fleet::{Token, sha256};
@@ -18,22 +18,22 @@ use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
 use crate::dialler::Dialler;
-use crate::home::certificates::{self, Wallet};
-use crate::home::folder::{Folder, Identity};
-use crate::home::revisions::{Held, Slots};
+use crate::home::certificates::{self, CertificateStore};
+use crate::home::folder::{Identity, NodeHome};
+use crate::home::revisions::{RevisionStore, StoredRevision};
 
 /// Long enough for a control plane that was started at the same time.
-pub(super) const FIRST_CONTACT: Duration = Duration::from_secs(20);
+pub(super) const FIRST_CONTACT_TIMEOUT: Duration = Duration::from_secs(20);
 const RETRY: Duration = Duration::from_millis(500);
 
-pub(super) async fn enrol(token: &Token, folder: &Folder) -> Result<()> {
+pub(super) async fn enrol(token: &Token, folder: &NodeHome) -> Result<()> {
     ensure!(
         token.kind == Kind::Invite,
         "that token is for the API; `qshield control invite` makes one for a node"
     );
-    let draft = folder.draft()?;
+    let staging = folder.staging()?;
     // Stored first: the same key may use the token again, if a crash loses the answer.
-    let pending = draft.path("enrolling.key");
+    let pending = staging.path("enrolling.key");
     if !pending.exists() {
         files::write_secret(&pending, &key_pem(&SigningKey::generate_for(STANDBY)?)?)?;
     }
@@ -45,55 +45,58 @@ pub(super) async fn enrol(token: &Token, folder: &Folder) -> Result<()> {
     };
 
     let (member, control_roots, issued, directive) = match ask(token, &request).await? {
-        FromPlane::Enrolled { member, control_roots, issued, directive } => {
+        FromControlPlane::Enrolled { member, control_roots, issued, directive } => {
             (member, control_roots, issued, directive)
         }
-        FromPlane::Refused(why) => {
+        FromControlPlane::Refused(why) => {
             bail!("the control plane refused to enrol {}: {}", token.name, sanitize(&why, 1000))
         }
         _ => bail!("the control plane's answer makes no sense"),
     };
     let verified = directive.signed.context("no revision came")?.verify(&token.revision_key);
-    let held = Held::new(
+    let held = StoredRevision::new(
         Arc::new(verified.context("refused the fleet's revision")?),
         directive.position.step,
     );
-    let mut wallet = Wallet::default();
+    let mut certificates = CertificateStore::default();
     // This channel rests on the token alone.
-    wallet.add_roots(&draft, &issued.roots, |_| true)?;
-    wallet.add(&draft, &member, vec![key], &issued.certificates, true)?;
-    Slots::open(&draft, &token.revision_key).0.reset(&held)?;
-    draft.store_identity(&Identity {
+    certificates.add_roots(&staging, &issued.roots, |_| true)?;
+    certificates.add(&staging, &member, vec![key], &issued.certificates, true)?;
+    RevisionStore::open(&staging, &token.revision_key).0.reset(&held)?;
+    staging.store_identity(&Identity {
         member,
         addresses: token.addresses.clone(),
         revision_key: token.revision_key.clone(),
         invite: sha256(&*token.secret),
         control_roots,
     })?;
-    folder.replace_with(&draft)?;
+    folder.replace_with(&staging)?;
     files::remove(&folder.path("enrolling.key"))?;
     info!("enrolled as {}", token.name);
     Ok(())
 }
 
-async fn ask(token: &Token, request: &Request) -> Result<FromPlane> {
-    let dialler = Dialler::cautious(Arc::new(token.trust()?), messages::ALPN)?;
-    let (deadline, mut has_warned) = (Instant::now() + FIRST_CONTACT, false);
-    let mut impostors = 0;
+async fn ask(token: &Token, request: &Request) -> Result<FromControlPlane> {
+    let dialler = Dialler::lattice_free(Arc::new(token.trust()?), messages::ALPN)?;
+    let (deadline, mut has_warned) = (Instant::now() + FIRST_CONTACT_TIMEOUT, false);
+    let mut handshake_failures = 0;
     for address in token.addresses.iter().cycle() {
         let attempt = async {
-            let mut wire = Framed::new(dialler.dial(address).await?, framed::MAX_BYTES);
-            wire.send(request).await?;
-            timeout(HANDSHAKE_PATIENCE, wire.receive()).await?
+            let mut channel = Framed::new(dialler.dial(address).await?, framed::MAX_BYTES);
+            channel.send(request).await?;
+            timeout(HANDSHAKE_TIMEOUT, channel.receive()).await?
         };
         let error = match attempt.await {
             Ok(answer) => return Ok(answer),
             Err(error) => error,
         };
         let tls = error.downcast_ref::<qshield_tls::Error>();
-        impostors =
-            if tls.is_some_and(|tls| tls.failure != Failure::Closed) { impostors + 1 } else { 0 };
-        if impostors == token.addresses.len() {
+        handshake_failures = if tls.is_some_and(|tls| tls.failure != Failure::Closed) {
+            handshake_failures + 1
+        } else {
+            0
+        };
+        if handshake_failures == token.addresses.len() {
             return Err(error.context(
                 "what answers isn't the control plane that made the token, so it wasn't sent",
             ));

@@ -2,7 +2,7 @@
 
 mod connection;
 mod enrol;
-mod outbox;
+mod reports;
 mod state;
 
 use std::path::{Path, PathBuf};
@@ -16,19 +16,19 @@ use qshield_pki::LocalCa;
 use qshield_proxy::node::{Agent, FleetConfig, GatewayHandle};
 use tracing::{info, warn};
 
-use self::outbox::Outbox;
+use self::reports::ReportQueue;
 use self::state::Node;
-use crate::home::certificates::Wallet;
-use crate::home::folder::Folder;
-use crate::home::revisions::Slots;
+use crate::home::certificates::CertificateStore;
+use crate::home::folder::NodeHome;
+use crate::home::revisions::RevisionStore;
 
 /// The node is no member any more, and only a new invite can help.
 #[derive(Debug)]
-struct Gone(String);
+struct Removed(String);
 
 /// Once a home is, every gateway in it is that node, with or without a token.
 pub fn is_enrolled(home: &Path) -> bool {
-    let folder = Folder::of(home);
+    let folder = NodeHome::of(home);
     folder.exists() || folder.has_existed()
 }
 
@@ -38,7 +38,7 @@ pub fn agent(home: PathBuf, token: Option<Token>) -> Agent {
 
 /// What to check settings against: the stored revision, or else that of a new fleet.
 pub fn config_for_check(home: &Path, token: Option<&Token>) -> Result<FleetConfig> {
-    let folder = Folder::of(home);
+    let folder = NodeHome::of(home);
     if !needs_enrolment(&folder, token)?
         && let Some(fleet_config) = state::stored_config(&folder)?
     {
@@ -62,21 +62,21 @@ pub fn config_for_check(home: &Path, token: Option<&Token>) -> Result<FleetConfi
 
 /// What the revision in an enrolled home has it intercept.
 pub fn stored_orders(home: &Path) -> Result<Addresses> {
-    let folder = Folder::of(home);
+    let folder = NodeHome::of(home);
     let identity = folder.identity()?;
     // The name chooses the orders, and this checks it.
-    Wallet::load(&folder, &identity.member)?;
-    let (_, held) = Slots::open(&folder, &identity.revision_key);
+    CertificateStore::load(&folder, &identity.member)?;
+    let (_, held) = RevisionStore::open(&folder, &identity.revision_key);
     let held = held
         .with_context(|| format!("{}; run the node, to get another", folder.damaged_revision()))?;
     held.verified.revision.orders(&identity.member.name, held.step)
 }
 
 async fn run(home: PathBuf, mut token: Option<Token>, mut gateway: GatewayHandle) -> Result<()> {
-    let folder = Folder::of(&home);
+    let folder = NodeHome::of(&home);
     let _lock = folder.lock()?;
     // Begun first, so that enrolling leaves no gap in the reports.
-    let mut outbox = Outbox::new()?;
+    let mut reports = ReportQueue::new()?;
     if needs_enrolment(&folder, token.as_ref())? {
         enrol::enrol(&token.take().context("this home isn't enrolled; give --join")?, &folder)
             .await?;
@@ -85,7 +85,7 @@ async fn run(home: PathBuf, mut token: Option<Token>, mut gateway: GatewayHandle
         warn!("can't mark this home as a node's: {error:#}");
     }
     loop {
-        let mut node = Node::open(folder.clone(), &mut gateway, outbox)?;
+        let mut node = Node::open(folder.clone(), &mut gateway, reports)?;
         let spare = token.take().filter(|token| !node.identity.came_from(token));
         if spare.is_some() {
             warn!(
@@ -94,12 +94,12 @@ async fn run(home: PathBuf, mut token: Option<Token>, mut gateway: GatewayHandle
             );
         }
         match (Box::pin(node.run()).await, spare) {
-            (Err(error), Some(spare)) if error.is::<Gone>() && !node.has_started() => {
+            (Err(error), Some(spare)) if error.is::<Removed>() && !node.has_started() => {
                 info!("{error}; enrolling again with the token");
-                outbox = Outbox::new()?;
+                reports = ReportQueue::new()?;
                 enrol::enrol(&spare, &folder).await?;
             }
-            (Err(error), _) if error.is::<Gone>() => {
+            (Err(error), _) if error.is::<Removed>() => {
                 anyhow::bail!("{error}; start it with --join and a new invite")
             }
             (result, _) => return result,
@@ -108,7 +108,7 @@ async fn run(home: PathBuf, mut token: Option<Token>, mut gateway: GatewayHandle
 }
 
 /// Fails if the home can neither go on as the node that it is nor enrol with this token.
-fn needs_enrolment(folder: &Folder, token: Option<&Token>) -> Result<bool> {
+fn needs_enrolment(folder: &NodeHome, token: Option<&Token>) -> Result<bool> {
     let Some(token) = token else { return folder.check_exists().map(|()| false) };
     if !folder.exists() {
         return Ok(true);
@@ -116,16 +116,18 @@ fn needs_enrolment(folder: &Folder, token: Option<&Token>) -> Result<bool> {
     let identity = folder.identity()?;
     let Err(conflict) = folder.check_same_fleet(&identity, token) else { return Ok(false) };
     // A node that its own fleet has removed is free to join another.
-    let (holder, (_, held)) =
-        (identity.member.holder().to_string(), Slots::open(folder, &identity.revision_key));
-    let is_removed = held.is_some_and(|held| held.verified.revision.removed.contains_key(&holder));
+    let (node_id, (_, held)) = (
+        identity.member.node_id().to_string(),
+        RevisionStore::open(folder, &identity.revision_key),
+    );
+    let is_removed = held.is_some_and(|held| held.verified.revision.removed.contains_key(&node_id));
     if is_removed { Ok(true) } else { Err(conflict) }
 }
 
-impl std::fmt::Display for Gone {
+impl std::fmt::Display for Removed {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(&self.0)
     }
 }
 
-impl std::error::Error for Gone {}
+impl std::error::Error for Removed {}

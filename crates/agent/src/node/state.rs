@@ -8,7 +8,7 @@ use qshield_base::text::sanitize;
 use qshield_crypto::SigningKey;
 use qshield_fleet::names::{Labels, Member};
 use qshield_fleet::node::messages::{
-    self, Directive, FromPlane, HANDSHAKE_PATIENCE, Proof, Request, Status,
+    self, Directive, FromControlPlane, HANDSHAKE_TIMEOUT, Proof, Request, Status,
 };
 use qshield_fleet::revision::Verified;
 use qshield_fleet::rules::{Algorithms, STANDBY};
@@ -21,42 +21,42 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 use tracing::{error, info, warn};
 
-use super::Gone;
-use super::outbox::Outbox;
-use crate::dialler::{Dialler, Wire};
-use crate::home::certificates::{self, Wallet};
-use crate::home::folder::{Folder, Identity};
-use crate::home::revisions::{Held, Slots};
+use super::Removed;
+use super::reports::ReportQueue;
+use crate::dialler::{Channel, Dialler};
+use crate::home::certificates::{self, CertificateStore};
+use crate::home::folder::{Identity, NodeHome};
+use crate::home::revisions::{RevisionStore, StoredRevision};
 
 pub(super) struct Node<'a> {
     pub(super) identity: Identity,
-    pub(super) folder: Folder,
+    pub(super) folder: NodeHome,
     pub(super) gateway: &'a mut GatewayHandle,
-    pub(super) wallet: Wallet,
-    pub(super) outbox: Outbox,
+    pub(super) certificates: CertificateStore,
+    pub(super) reports: ReportQueue,
     /// The one to try, or in use, comes first.
     pub(super) replicas: Vec<Address>,
     pub(super) is_attached: bool,
     /// Absent only if the stored revision is damaged.
-    pub(super) held: Option<Held>,
+    pub(super) held: Option<StoredRevision>,
     /// A sound revision that couldn't be applied, and is tried again.
-    pub(super) wanted: Option<Held>,
+    pub(super) wanted: Option<StoredRevision>,
     refused: Option<(u32, String)>,
     enforced: Option<FleetConfig>,
-    slots: Slots,
+    revisions: RevisionStore,
     control_roots: Arc<TrustStore>,
 }
 
 impl<'a> Node<'a> {
     pub(super) fn open(
-        folder: Folder,
+        folder: NodeHome,
         gateway: &'a mut GatewayHandle,
-        outbox: Outbox,
+        reports: ReportQueue,
     ) -> Result<Self> {
         let identity = folder.identity()?;
-        let wallet = Wallet::load(&folder, &identity.member)?;
-        let (slots, held) = Slots::open(&folder, &identity.revision_key);
-        match held.as_ref().map(|held| slots.reset(held)) {
+        let certificates = CertificateStore::load(&folder, &identity.member)?;
+        let (revisions, held) = RevisionStore::open(&folder, &identity.revision_key);
+        match held.as_ref().map(|held| revisions.reset(held)) {
             Some(Ok(())) => {}
             Some(Err(error)) => warn!("can't repair the stored revision's second copy: {error:#}"),
             None => warn!("{}; waiting for the control plane", folder.damaged_revision()),
@@ -68,8 +68,8 @@ impl<'a> Node<'a> {
         let first = usize::from(qshield_pki::random::<1>()?[0]) % replicas.len().max(1);
         replicas.rotate_left(first);
         Ok(Self {
-            wallet,
-            outbox,
+            certificates,
+            reports,
             control_roots: Arc::new(TrustStore::of("the control plane's CAs", roots)),
             is_attached: false,
             wanted: None,
@@ -80,7 +80,7 @@ impl<'a> Node<'a> {
             gateway,
             replicas,
             held,
-            slots,
+            revisions,
         })
     }
 
@@ -112,7 +112,7 @@ impl<'a> Node<'a> {
         })?;
         let number = held.position().revision;
         match self.enforce(held).await {
-            Err(error) if !error.is::<Gone>() => {
+            Err(error) if !error.is::<Removed>() => {
                 Err(error.context(format!("can't start on the fleet's revision {number}")))
             }
             other => other,
@@ -120,7 +120,7 @@ impl<'a> Node<'a> {
     }
 
     /// Fails only if the node must stop. Any other trouble becomes a refusal in its status.
-    pub(super) async fn obey(&mut self, directive: Directive) -> Result<()> {
+    pub(super) async fn apply_directive(&mut self, directive: Directive) -> Result<()> {
         let number = directive.position.revision;
         match self.judge(directive) {
             Ok(wanted) => {
@@ -146,7 +146,7 @@ impl<'a> Node<'a> {
         }
     }
 
-    fn judge(&self, Directive { position, signed }: Directive) -> Result<Held> {
+    fn judge(&self, Directive { position, signed }: Directive) -> Result<StoredRevision> {
         let is_meant = |one: &Arc<Verified>| one.revision.number == position.revision;
         let verified = match signed {
             Some(signed) => {
@@ -160,7 +160,7 @@ impl<'a> Node<'a> {
                 .find(is_meant),
         };
         let verified = verified.context("its signed text is missing, or was refused")?;
-        let offered = Held::new(verified, position.step);
+        let offered = StoredRevision::new(verified, position.step);
         match &self.held {
             Some(held) => {
                 let (ours, theirs) = (&held.verified.revision, &offered.verified.revision);
@@ -170,14 +170,17 @@ impl<'a> Node<'a> {
                 }
                 // A replica may be a step behind, and so may a restored database.
                 let floor = Some(held.step).filter(|_| theirs.decided_at == ours.decided_at);
-                Ok(Held { step: offered.step.max(floor.unwrap_or(offered.step)), ..offered })
+                Ok(StoredRevision {
+                    step: offered.step.max(floor.unwrap_or(offered.step)),
+                    ..offered
+                })
             }
             None => Ok(offered),
         }
     }
 
     fn refuse(&mut self, number: u32, error: anyhow::Error) -> Result<()> {
-        if error.is::<Gone>() {
+        if error.is::<Removed>() {
             return Err(error);
         }
         let refusal = Some((number, format!("{error:#}")));
@@ -188,16 +191,16 @@ impl<'a> Node<'a> {
         Ok(())
     }
 
-    async fn enforce(&mut self, held: Held) -> Result<()> {
+    async fn enforce(&mut self, held: StoredRevision) -> Result<()> {
         let is_new = self.held.as_ref().is_none_or(|old| old.position() != held.position());
-        let (slots, stored) = (self.slots.clone(), held.clone());
-        let stage = move || if is_new { slots.stage(&stored) } else { Ok(()) };
+        let (revisions, stored) = (self.revisions.clone(), held.clone());
+        let stage = move || if is_new { revisions.stage(&stored) } else { Ok(()) };
         let (revision, name) = (&held.verified.revision, &self.identity.member.name);
-        if revision.removed.contains_key(&self.identity.member.holder().to_string()) {
-            let gone = Gone(format!("{name} was removed from the fleet"));
-            return Err(match self.write_slots(&held, Slots::reset).await {
-                Ok(()) => gone.into(),
-                Err(error) => error.context(gone),
+        if revision.removed.contains_key(&self.identity.member.node_id().to_string()) {
+            let removed = Removed(format!("{name} was removed from the fleet"));
+            return Err(match self.write_revisions(&held, RevisionStore::reset).await {
+                Ok(()) => removed.into(),
+                Err(error) => error.context(removed),
             });
         }
 
@@ -211,12 +214,12 @@ impl<'a> Node<'a> {
             &held,
             self.wanted.as_ref(),
             &self.identity.member,
-            &self.wallet,
-            self.outbox.usage.clone(),
+            &self.certificates,
+            self.reports.usage.clone(),
         )?;
         fleet_config.at_once &= is_new;
         if revision.number != self.revision() {
-            self.outbox.cut_if_used(self.revision());
+            self.reports.end_report_if_used(self.revision());
         }
         let (is_news, policy) = (is_new || !self.has_started(), fleet_config.policy.clone());
         // A reload ends every ticket, so a node that a revision leaves as it was is spared it.
@@ -230,12 +233,12 @@ impl<'a> Node<'a> {
             // Even if the commit fails, so that `retry` then puts the earlier revision back.
             self.enforced = Some(fleet_config);
             if is_new {
-                result = self.write_slots(&held, Slots::commit).await;
+                result = self.write_revisions(&held, RevisionStore::commit).await;
             }
         }
         if let Some(old) = self.held.as_ref().filter(|_| is_new && result.is_err()) {
             // If this fails too, a start passes over what is only staged.
-            let _ = self.write_slots(old, Slots::reset).await;
+            let _ = self.write_revisions(old, RevisionStore::reset).await;
         }
         result?;
         if is_news {
@@ -251,16 +254,23 @@ impl<'a> Node<'a> {
         Ok(())
     }
 
-    async fn write_slots(&self, held: &Held, write: fn(&Slots, &Held) -> Result<()>) -> Result<()> {
-        let (slots, held) = (self.slots.clone(), held.clone());
-        spawn_blocking(move || write(&slots, &held)).await?
+    async fn write_revisions(
+        &self,
+        held: &StoredRevision,
+        write: fn(&RevisionStore, &StoredRevision) -> Result<()>,
+    ) -> Result<()> {
+        let (revisions, held) = (self.revisions.clone(), held.clone());
+        spawn_blocking(move || write(&revisions, &held)).await?
     }
 
     /// Gets new keys certified, and puts them to use.
     pub(super) async fn renew(&mut self) -> Result<()> {
-        let needs = |held: &Held| held.verified.revision.needs(self.labels(), held.step);
+        let needs = |held: &StoredRevision| held.verified.revision.needs(self.labels(), held.step);
         self.certify(self.held.as_ref().map_or(vec![STANDBY], needs), true).await?;
-        info!("renewed its certificates until {}", clock::date(clock::of(self.wallet.expires())));
+        info!(
+            "renewed its certificates until {}",
+            clock::date(clock::of(self.certificates.expires()))
+        );
         match self.held.clone().filter(|_| self.has_started()) {
             Some(held) => self.enforce(held).await,
             None => Ok(()),
@@ -268,15 +278,16 @@ impl<'a> Node<'a> {
     }
 
     pub(super) fn has_expired(&self) -> bool {
-        self.wallet.expires() <= SystemTime::now()
+        self.certificates.expires() <= SystemTime::now()
     }
 
     /// Any certificate comes with the CAs, so a missing CA counts as a missing standby.
-    fn missing(&self, held: &Held) -> Algorithms {
+    fn missing(&self, held: &StoredRevision) -> Algorithms {
         let revision = &held.verified.revision;
         let mut needs = revision.needs(self.labels(), held.step);
         needs.retain(|one| {
-            self.wallet.get(one).is_none() || (*one == STANDBY && !self.wallet.has_roots(revision))
+            self.certificates.get(one).is_none()
+                || (*one == STANDBY && !self.certificates.has_roots(revision))
         });
         needs
     }
@@ -284,41 +295,42 @@ impl<'a> Node<'a> {
     async fn certify(&mut self, algorithms: Algorithms, is_renewal: bool) -> Result<()> {
         let keys =
             algorithms.into_iter().map(SigningKey::generate_for).collect::<Result<Vec<_>, _>>()?;
-        let expired = self.wallet.get(STANDBY).filter(|_| self.has_expired()).cloned();
-        let shown = match self.wallet.get(STANDBY) {
+        let expired = self.certificates.get(STANDBY).filter(|_| self.has_expired()).cloned();
+        let shown = match self.certificates.get(STANDBY) {
             _ if expired.is_some() => Vec::new(),
             Some(standby) if keys.iter().any(|key| key.algorithm() == STANDBY) => {
                 vec![standby.clone()]
             }
-            _ => self.wallet.all(),
+            _ => self.certificates.all(),
         };
-        let mut wire = self.dial(shown).await?;
+        let mut channel = self.dial(shown).await?;
         let proof = match expired {
             Some(credential) => {
                 let (certificate, binding) =
-                    (credential.chain_pem()?, messages::renewal_binding(&wire.stream)?);
+                    (credential.chain_pem()?, messages::renewal_binding(&channel.stream)?);
                 let signature = spawn_blocking(move || credential.key().sign(&binding)).await??;
                 Some(Proof { certificate, signature })
             }
             None => None,
         };
         let has_proof = proof.is_some();
-        wire.send(&Request::Certify {
-            keys: keys.iter().map(certificates::public).collect(),
-            proof,
-        })
-        .await?;
+        channel
+            .send(&Request::Certify {
+                keys: keys.iter().map(certificates::public).collect(),
+                proof,
+            })
+            .await?;
         let issued =
-            match timeout(HANDSHAKE_PATIENCE, wire.receive()).await.context("no answer")?? {
-                FromPlane::Issued(issued) => issued,
-                FromPlane::Refused(why) if has_proof && !self.has_started() => {
-                    bail!(Gone(sanitize(&why, 1000)))
+            match timeout(HANDSHAKE_TIMEOUT, channel.receive()).await.context("no answer")?? {
+                FromControlPlane::Issued(issued) => issued,
+                FromControlPlane::Refused(why) if has_proof && !self.has_started() => {
+                    bail!(Removed(sanitize(&why, 1000)))
                 }
-                FromPlane::Refused(why) => bail!(sanitize(&why, 1000)),
+                FromControlPlane::Refused(why) => bail!(sanitize(&why, 1000)),
                 _ => bail!("the control plane's answer makes no sense"),
             };
-        let (mut wallet, folder, member) =
-            (self.wallet.clone(), self.folder.clone(), self.identity.member.clone());
+        let (mut certificates, folder, member) =
+            (self.certificates.clone(), self.folder.clone(), self.identity.member.clone());
         let listed: Vec<String> = self
             .held
             .iter()
@@ -326,15 +338,16 @@ impl<'a> Node<'a> {
             .flat_map(|one| one.verified.revision.roots.clone())
             .collect();
         let store = move || {
-            wallet.add_roots(&folder, &issued.roots, |digest| listed.contains(digest))?;
-            wallet.add(&folder, &member, keys, &issued.certificates, is_renewal)
+            certificates.add_roots(&folder, &issued.roots, |digest| listed.contains(digest))?;
+            certificates.add(&folder, &member, keys, &issued.certificates, is_renewal)
         };
-        self.wallet = spawn_blocking(store).await??;
+        self.certificates = spawn_blocking(store).await??;
         Ok(())
     }
 
-    pub(super) async fn dial(&self, credentials: Vec<CertifiedKey>) -> Result<Wire> {
-        let channel = |held: &Held| held.verified.revision.channel_for(self.labels(), held.step);
+    pub(super) async fn dial(&self, credentials: Vec<CertifiedKey>) -> Result<Channel> {
+        let channel =
+            |held: &StoredRevision| held.verified.revision.channel_for(self.labels(), held.step);
         let policy = self.held.as_ref().map_or_else(|| Policy::control_channel([]), channel);
         let dialler =
             Dialler::new(policy, self.control_roots.clone(), credentials, messages::ALPN)?;
@@ -356,7 +369,7 @@ impl<'a> Node<'a> {
                 .first()
                 .filter(|_| self.is_attached)
                 .map(ToString::to_string),
-            certificate_expires: self.wallet.expires(),
+            certificate_expires: self.certificates.expires(),
         });
     }
 
@@ -366,32 +379,36 @@ impl<'a> Node<'a> {
 }
 
 /// Absent if the node couldn't start on what it has stored without the control plane.
-pub(super) fn stored_config(folder: &Folder) -> Result<Option<FleetConfig>> {
+pub(super) fn stored_config(folder: &NodeHome) -> Result<Option<FleetConfig>> {
     let identity = folder.identity()?;
-    let wallet = Wallet::load(folder, &identity.member)?;
-    let (_, held) = Slots::open(folder, &identity.revision_key);
-    Ok(held
-        .and_then(|held| fleet_config(&held, None, &identity.member, &wallet, Arc::default()).ok()))
+    let certificates = CertificateStore::load(folder, &identity.member)?;
+    let (_, held) = RevisionStore::open(folder, &identity.revision_key);
+    Ok(held.and_then(|held| {
+        fleet_config(&held, None, &identity.member, &certificates, Arc::default()).ok()
+    }))
 }
 
 fn fleet_config(
-    held: &Held,
-    refused: Option<&Held>,
+    held: &StoredRevision,
+    refused: Option<&StoredRevision>,
     member: &Member,
-    wallet: &Wallet,
+    certificates: &CertificateStore,
     usage: Arc<UsageCounters>,
 ) -> Result<FleetConfig> {
     let revision = &held.verified.revision;
-    let stance = revision.stance(&member.labels, held.step);
+    let node_policy = revision.node_policy(&member.labels, held.step);
     let removed = [held].into_iter().chain(refused).flat_map(|one| &one.verified.revision.removed);
-    let removed = removed.map(|(holder, time)| Ok((holder.parse()?, clock::system_time(*time))));
+    let removed = removed.map(|(node_id, time)| Ok((node_id.parse()?, clock::system_time(*time))));
     let credential = |algorithm| {
-        wallet.get(algorithm).cloned().ok_or_else(|| anyhow!("no {algorithm} certificate is here"))
+        certificates
+            .get(algorithm)
+            .cloned()
+            .ok_or_else(|| anyhow!("no {algorithm} certificate is here"))
     };
     Ok(FleetConfig {
-        credentials: stance.shows.into_iter().map(credential).collect::<Result<_>>()?,
-        policy: Arc::new(stance.policy),
-        trust: Arc::new(wallet.trust(revision)?.without(removed.collect::<Result<_>>()?)),
+        credentials: node_policy.certificates.into_iter().map(credential).collect::<Result<_>>()?,
+        policy: Arc::new(node_policy.policy),
+        trust: Arc::new(certificates.trust(revision)?.without(removed.collect::<Result<_>>()?)),
         orders: revision.orders(&member.name, held.step)?,
         at_once: revision.at_once,
         usage,

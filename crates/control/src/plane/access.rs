@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::store::{execute, fetch_all, fetch_optional};
-use super::{Plane, audit, refusal, refuse, revocations};
+use super::{ControlPlane, audit, refusal, refuse, revocations};
 
 #[derive(Clone, Copy, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -39,7 +39,7 @@ impl Role {
     }
 }
 
-impl Plane {
+impl ControlPlane {
     pub(super) fn token(&self, kind: Kind, name: &str) -> Result<Token> {
         Ok(Token {
             kind,

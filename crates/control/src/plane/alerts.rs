@@ -11,7 +11,7 @@ use tracing::warn;
 
 use super::store::{Connection, execute, fetch_all, fetch_one};
 use super::traffic::{NO_QKD_KEY, Totals, WRONG_QKD_KEY};
-use super::{Plane, audit};
+use super::{ControlPlane, audit};
 
 /// The hour after a rollout began is compared with the hour before.
 const WINDOW: Millis = HOUR;
@@ -85,7 +85,7 @@ pub(super) async fn about_qkd(
     Ok(())
 }
 
-impl Plane {
+impl ControlPlane {
     /// Each is raised once, by whichever replica sees it first.
     pub(super) async fn raise_alerts(&self) -> Result<()> {
         let (head, now) = (self.head(), clock::now());

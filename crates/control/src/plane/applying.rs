@@ -9,10 +9,10 @@ use qshield_fleet::revision::Revision;
 use qshield_fleet::rules::Rules;
 use serde_json::{Value, json};
 
-use super::planning::Act;
+use super::planning::ChangeInfo;
 use super::preview::Preview;
-use super::rollout::Manner;
-use super::{Plane, nodes, refuse, vetting};
+use super::rollout::RolloutOptions;
+use super::{ControlPlane, nodes, refuse, vetting};
 
 /// A change that was refused because it would cut off known peers.
 pub(super) struct WouldCutOff {
@@ -20,18 +20,18 @@ pub(super) struct WouldCutOff {
     pub(super) preview: Preview,
 }
 
-impl Plane {
+impl ControlPlane {
     /// Rolls out the rules that `decide` gives. Rules that are in force take no new revision.
     pub(super) async fn change(
         &self,
         actor: &str,
         action: &'static str,
-        manner: Manner,
+        options: RolloutOptions,
         decide: impl Fn(&Rules) -> Rules,
         picked: &Labels,
     ) -> Result<Value> {
         // Before the writers' lock is taken, since nodes need that to report.
-        let checked = match manner.now || manner.cut_off {
+        let checked = match options.now || options.cut_off {
             true => None,
             false => Some(self.check_peers(&decide, picked).await?),
         };
@@ -40,7 +40,7 @@ impl Plane {
         let (old, rules) = (&head.revision().rules, decide(&head.revision().rules));
         let known = nodes::facts(&mut tx).await?;
         vetting::check_picked(&mut tx, picked, &known).await?;
-        let (is_new, ended) = (rules != *old || manner.now, old.ended_by(&rules));
+        let (is_new, ended) = (rules != *old || options.now, old.ended_by(&rules));
         if is_new {
             if checked.is_some_and(|checked| !checked.has_policies_of(old)) {
                 return refuse(
@@ -51,12 +51,12 @@ impl Plane {
             if !problems.is_empty() {
                 return refuse(vetting::explain(&problems));
             }
-            let act = Act { actor, action, summary: rules.describe(), now: clock::now() };
-            let next = self.next_rollout(&head, rules, act, manner)?;
-            let detail = json!({ "cut_off": manner.cut_off, "ended_label_rules": ended });
-            self.roll_out(&mut tx, next, &known, manner, detail).await?;
+            let change = ChangeInfo { actor, action, summary: rules.describe(), now: clock::now() };
+            let next = self.next_rollout(&head, rules, change, options)?;
+            let detail = json!({ "cut_off": options.cut_off, "ended_label_rules": ended });
+            self.roll_out(&mut tx, next, &known, options, detail).await?;
         } else {
-            self.force_if_asked(&mut tx, &head, actor, manner).await?;
+            self.force_if_asked(&mut tx, &head, actor, options).await?;
         }
         let now = self.read_head(&mut tx).await?;
         tx.commit().await?;

@@ -6,12 +6,12 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use super::Folder;
+use super::ControlHome;
 use super::store::{Store, execute};
 
 /// Writes a consistent copy of the home's SQLite database, whether or not it is in use.
 pub fn back_up(home: &Path, to: &Path) -> Result<()> {
-    let database = Folder::of(home).database();
+    let database = ControlHome::of(home).database();
     ensure!(
         database.exists(),
         "{} doesn't exist; give the control plane's --home, or for PostgreSQL use pg_dump",

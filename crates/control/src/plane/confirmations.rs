@@ -12,9 +12,9 @@ use qshield_pki::NodeId;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
-use super::Plane;
+use super::ControlPlane;
 use super::store::{execute, for_holders};
-use super::upkeep::Trouble;
+use super::upkeep::FailureLog;
 
 /// How soon one replica sees what another has written.
 const SHARED_POLL: Duration = Duration::from_millis(20);
@@ -34,19 +34,19 @@ struct Pending {
 }
 
 impl Confirmations {
-    pub(super) fn add(&self, holder: NodeId, status: Status) {
-        self.pending.lock().entry(holder).or_default().status = Some(status);
+    pub(super) fn add(&self, node_id: NodeId, status: Status) {
+        self.pending.lock().entry(node_id).or_default().status = Some(status);
         self.wake.notify_one();
     }
 
-    pub(super) fn leave(&self, holder: NodeId) {
-        self.pending.lock().entry(holder).or_default().has_left = true;
+    pub(super) fn leave(&self, node_id: NodeId) {
+        self.pending.lock().entry(node_id).or_default().has_left = true;
         self.wake.notify_one();
     }
 }
 
-pub(super) async fn keep_writing(plane: Arc<Plane>) {
-    let mut trouble = Trouble::new("follow the database");
+pub(super) async fn keep_writing(plane: Arc<ControlPlane>) {
+    let mut trouble = FailureLog::new("follow the database");
     loop {
         let poll = if plane.store.is_shared { SHARED_POLL } else { POLL };
         let _ = timeout(poll, plane.confirmations.wake.notified()).await;
@@ -56,7 +56,7 @@ pub(super) async fn keep_writing(plane: Arc<Plane>) {
     }
 }
 
-async fn write(plane: &Plane) -> Result<()> {
+async fn write(plane: &ControlPlane) -> Result<()> {
     let head = plane.head();
     let may_time_out = head.is_forced && !head.is_finished;
     if plane.confirmations.pending.lock().is_empty() && !may_time_out {
@@ -68,26 +68,26 @@ async fn write(plane: &Plane) -> Result<()> {
     let written = async {
         let (mut alike, mut left, now) =
             (HashMap::<&Status, Vec<String>>::new(), Vec::new(), clock::now());
-        for (holder, Pending { status, has_left }) in &batch {
+        for (node_id, Pending { status, has_left }) in &batch {
             if let Some(status) = status {
-                alike.entry(status).or_default().push(holder.to_string());
+                alike.entry(status).or_default().push(node_id.to_string());
             }
-            if *has_left && !plane.sessions.lock().contains_key(holder) {
-                left.push(holder.to_string());
+            if *has_left && !plane.sessions.lock().contains_key(node_id) {
+                left.push(node_id.to_string());
             }
         }
-        for (status, holders) in alike {
+        for (status, node_ids) in alike {
             let (rank, (refused, why)) =
                 (status.confirmed.rank(), status.refused.clone().unwrap_or_default());
             let statement =
                 "UPDATE nodes SET position = $1, furthest = $1 WHERE furthest < $1 AND holder IN";
             // Only new ground is progress, or one node could hold up a forced rollout.
-            if for_holders(&mut tx, statement, (&[rank], &[]), &holders).await? > 0 {
+            if for_holders(&mut tx, statement, (&[rank], &[]), &node_ids).await? > 0 {
                 execute!(tx, "UPDATE progress SET moved_at = $1 WHERE position = $2", now, rank);
             }
             let statement = "UPDATE nodes SET position = CASE WHEN position < $1 THEN $1 ELSE position END, refused_revision = $2, refusal = $3 \
                              WHERE (position < $1 OR refused_revision != $2 OR refusal != $3) AND holder IN";
-            for_holders(&mut tx, statement, (&[rank, refused.into()], &[&why]), &holders).await?;
+            for_holders(&mut tx, statement, (&[rank, refused.into()], &[&why]), &node_ids).await?;
         }
         let statement =
             "UPDATE nodes SET replica = NULL, seen_at = $1 WHERE replica = $2 AND holder IN";
@@ -98,8 +98,8 @@ async fn write(plane: &Plane) -> Result<()> {
     let result = written.await;
     if result.is_err() {
         let mut pending = plane.confirmations.pending.lock();
-        for (holder, old) in batch {
-            let entry = pending.entry(holder).or_default();
+        for (node_id, old) in batch {
+            let entry = pending.entry(node_id).or_default();
             entry.status = entry.status.take().or(old.status);
             entry.has_left |= old.has_left;
         }

@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use super::store::{Connection, execute, fetch_all, fetch_one};
 use super::traffic::NO_TENANT;
-use super::{Plane, refuse};
+use super::{ControlPlane, refuse};
 
 /// After it was last sent.
 pub(super) const KEPT: Millis = 90 * DAY;
@@ -33,7 +33,7 @@ pub(super) struct Tenant {
     pub(super) quantum_safe: i64,
 }
 
-impl Plane {
+impl ControlPlane {
     /// All of them or none. A later sighting replaces an earlier one.
     /// `replaces` names a scan of files, whose earlier findings are over.
     pub(super) async fn store_findings(

@@ -16,9 +16,9 @@ use super::revocations::Seals;
 const FORMAT: u32 = 1;
 const REVOCATIONS: &str = "revoked-tokens.json";
 
-pub struct Folder(PathBuf);
+pub struct ControlHome(PathBuf);
 
-impl Folder {
+impl ControlHome {
     pub fn of(home: &Path) -> Self {
         Self(home.join("control"))
     }

@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use qshield_fleet::node::messages::{Directive, FromPlane};
+use qshield_fleet::node::messages::{Directive, FromControlPlane};
 use qshield_fleet::revision::{Position, Revision, Signed, Step, Verified};
 use qshield_net::framed;
 use qshield_tls::Policy;
 use tokio::time::Instant;
 
-use super::recovery::Witness;
+use super::recovery::RevisionSource;
 use super::store::{Connection, fetch_one, fetch_optional};
-use super::{Keys, Plane};
+use super::{ControlPlane, Keys};
 
 pub(super) struct Head {
     pub(super) verified: Arc<Verified>,
@@ -65,7 +65,11 @@ impl Head {
                     position.revision
                 );
                 let directive = Directive { position, signed: Some(verified.signed.clone()) };
-                (verified, Instant::now(), framed::frame(&FromPlane::Directive(directive))?.into())
+                (
+                    verified,
+                    Instant::now(),
+                    framed::frame(&FromControlPlane::Directive(directive))?.into(),
+                )
             }
         };
         Ok(Arc::new(Self {
@@ -117,7 +121,7 @@ pub(super) async fn stored(
         .with_context(|| format!("revision {number} in the database is unsound; restore a backup"))
 }
 
-impl Plane {
+impl ControlPlane {
     pub(super) async fn read_head(&self, db: &mut Connection) -> Result<Arc<Head>> {
         Head::read(db, &self.keys, Some(&self.head())).await
     }
@@ -129,7 +133,7 @@ impl Plane {
         let mut new = self.read_head(&mut *self.store.read().await?).await?;
         if Arc::ptr_eq(&old, &new) {
             return Ok(());
-        } else if new.takes_back(&old.verified, old.step, Witness::Replica) {
+        } else if new.takes_back(&old.verified, old.step, RevisionSource::Replica) {
             let mut tx = self.store.write().await?;
             new = self.head_to_build_on(&mut tx).await?;
             tx.commit().await?;

@@ -7,7 +7,7 @@ use qshield_fleet::rules::Rules;
 use serde::Serialize;
 
 use super::store::fetch_all;
-use super::{Plane, head};
+use super::{ControlPlane, head};
 
 #[derive(Serialize)]
 pub(super) struct Record {
@@ -52,7 +52,7 @@ impl Record {
 
 /// Up to `limit` revisions below `before`, newest first. With `only_rollouts`, those that set rules.
 pub(super) async fn list(
-    plane: &Plane,
+    plane: &ControlPlane,
     before: i64,
     limit: i64,
     only_rollouts: bool,

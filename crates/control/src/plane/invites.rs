@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use qshield_fleet::clock::{self, Millis};
 use qshield_fleet::names::{Labels, Member, node_name};
-use qshield_fleet::node::messages::{FromPlane, Key};
+use qshield_fleet::node::messages::{FromControlPlane, Key};
 use qshield_fleet::rules::STANDBY;
 use qshield_fleet::sha256;
 use qshield_fleet::token::Kind;
@@ -13,11 +13,11 @@ use serde_json::{Value, json};
 use tracing::info;
 
 use super::store::{Connection, execute, fetch_one, fetch_optional};
-use super::{Plane, audit, keys, nodes, refusal, refuse, revocations};
+use super::{ControlPlane, audit, keys, nodes, refusal, refuse, revocations};
 
 const MAX_LIFETIME: Duration = Duration::from_hours(30 * 24);
 
-impl Plane {
+impl ControlPlane {
     pub(super) async fn invite(
         &self,
         actor: &str,
@@ -69,7 +69,7 @@ impl Plane {
         secret: &str,
         key: Key,
         address: &str,
-    ) -> Result<FromPlane> {
+    ) -> Result<FromControlPlane> {
         let (name, now, digest) =
             (node_name(name).map_err(refusal)?, clock::now(), sha256(&key.public));
         let keys = self.usable_keys(&[key])?;
@@ -98,7 +98,7 @@ impl Plane {
         let nonce = self.keys.seal(&json!(["nonce", secret]));
         let member = Member { name, labels: serde_json::from_str(&labels)?, nonce };
         let head = self.head_to_build_on(&mut tx).await?;
-        let is_removed = head.revision().removed.contains_key(&member.holder().to_string());
+        let is_removed = head.revision().removed.contains_key(&member.node_id().to_string());
         match (used_by, enrolled) {
             (None, None) if expires_at <= now => {
                 return refuse(format!(
@@ -139,7 +139,7 @@ impl Plane {
 
         let issued = self.issue_certificates(member.clone(), keys).await?;
         info!("enrolled {} from {address}", member.name);
-        Ok(FromPlane::Enrolled {
+        Ok(FromControlPlane::Enrolled {
             member,
             control_roots: keys::bundle(&self.keys.control_cas)?,
             issued,

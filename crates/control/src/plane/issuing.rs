@@ -13,24 +13,24 @@ use qshield_tls::{Peer, Verifier};
 use serde_json::json;
 
 use super::store::fetch_optional;
-use super::{Plane, audit, keys, refusal, refuse};
+use super::{ControlPlane, audit, keys, refusal, refuse};
 
 /// A peer whose certificate is from one of the nodes' CAs.
 pub(super) struct NodePeer {
     pub(super) name: String,
-    pub(super) holder: NodeId,
+    pub(super) node_id: NodeId,
     pub(super) expires: SystemTime,
     /// Whether it showed its standby certificate.
     is_lattice_free: bool,
 }
 
-impl Plane {
+impl ControlPlane {
     pub(super) fn as_node(&self, peer: &Peer) -> Option<NodePeer> {
         let issuer = peer.chain_summary.links.first()?.issuer;
-        let holder = NodeId::of(peer.chain_summary.serial()?)?;
+        let node_id = NodeId::of(peer.chain_summary.serial()?)?;
         let node = NodePeer {
             name: peer.identity.clone(),
-            holder,
+            node_id,
             expires: peer.chain_summary.not_after,
             is_lattice_free: peer.chain_summary.algorithms.first() == Some(&STANDBY),
         };
@@ -132,22 +132,22 @@ impl Plane {
 
     /// Also gives when the certificates that it last told of expire.
     async fn member(&self, node: &NodePeer) -> Result<(Member, Millis)> {
-        let (holder, mut db) = (node.holder.to_string(), self.store.read().await?);
+        let (node_id, mut db) = (node.node_id.to_string(), self.store.read().await?);
         let row: Option<(String, String, Millis)> = fetch_optional!(
             db,
             "SELECT labels, nonce, expires_at FROM nodes WHERE holder = $1 AND name = $2",
-            &holder,
+            &node_id,
             &node.name
         );
         let heads = [self.head(), self.read_head(&mut db).await?];
-        let is_removed = heads.iter().any(|head| head.revision().removed.contains_key(&holder));
+        let is_removed = heads.iter().any(|head| head.revision().removed.contains_key(&node_id));
         let Some((labels, nonce, expires_at)) = row.filter(|_| !is_removed) else {
             return refuse(format!("{} is no longer a node of this fleet", node.name));
         };
         let member =
             Member { name: node.name.clone(), labels: serde_json::from_str(&labels)?, nonce };
         anyhow::ensure!(
-            member.holder() == node.holder,
+            member.node_id() == node.node_id,
             "the labels of {} were changed in the database",
             node.name
         );

@@ -38,20 +38,20 @@ pub(super) struct Keys {
 
 impl Keys {
     pub(super) fn create(folder: &Path) -> Result<()> {
-        let draft = folder.with_extension("new");
-        if draft.exists() {
-            fs::remove_dir_all(&draft)?;
+        let staging = folder.with_extension("new");
+        if staging.exists() {
+            fs::remove_dir_all(&staging)?;
         }
-        files::make_folder(&draft)?;
-        files::mark_format(&draft, FORMAT)?;
+        files::make_folder(&staging)?;
+        files::mark_format(&staging, FORMAT)?;
         let revision = SigningKey::generate_for(STANDBY)?;
-        files::write_secret(&draft.join("revision.key"), &key_pem(&revision)?)?;
+        files::write_secret(&staging.join("revision.key"), &key_pem(&revision)?)?;
         files::write_public(
-            &draft.join(PUBLIC_KEY),
+            &staging.join(PUBLIC_KEY),
             &format!("{}\n", hex::encode(revision.public_key().as_bytes())),
         )?;
         files::write_secret(
-            &draft.join("seal.key"),
+            &staging.join("seal.key"),
             &Zeroizing::new(hex::encode(qshield_pki::random::<32>()?)),
         )?;
 
@@ -65,7 +65,7 @@ impl Keys {
                     validity(),
                 )?;
                 let (path, certificate) =
-                    (key_path(&draft, prefix, algorithm), ca.certificate().to_pem()?);
+                    (key_path(&staging, prefix, algorithm), ca.certificate().to_pem()?);
                 files::write_secret(&path, &ca.credential().to_pem()?)?;
                 files::write_public(&path.with_extension("crt"), &certificate)?;
                 // Some clients refuse a bundle that has SLH-DSA.
@@ -74,14 +74,14 @@ impl Keys {
                     let name = SubjectName::Dns(ADMINISTRATOR.to_owned());
                     let credential = ca.issue(&[name], Usage::Client, validity())?;
                     files::write_secret(
-                        &key_path(&draft, "administrator", algorithm),
+                        &key_path(&staging, "administrator", algorithm),
                         &credential.to_pem()?,
                     )?;
                 }
             }
-            files::write_public(&draft.join(prefix).with_extension("crt"), &bundle)?;
+            files::write_public(&staging.join(prefix).with_extension("crt"), &bundle)?;
         }
-        fs::rename(&draft, folder)?;
+        fs::rename(&staging, folder)?;
         Ok(fs::File::open(files::folder_of(folder))?.sync_all()?)
     }
 
@@ -170,7 +170,7 @@ pub(super) fn certify_node(
         usages: Usage::BOTH.to_vec(),
         claims: Claims { tenant, roles: Vec::new() },
     };
-    Ok(ca.certify_node(Some(member.holder()), key, &subject, validity)?)
+    Ok(ca.certify_node(Some(member.node_id()), key, &subject, validity)?)
 }
 
 pub(super) fn bundle(cas: &[Authority]) -> Result<String> {

@@ -8,7 +8,7 @@ use anyhow::Result;
 use axum::Router;
 use qshield_base::text::sanitize;
 use qshield_fleet::names::CONTROL_PLANE;
-use qshield_fleet::node::messages::{self, HANDSHAKE_PATIENCE};
+use qshield_fleet::node::messages::{self, HANDSHAKE_TIMEOUT};
 use qshield_net::framed::{self, Framed};
 use qshield_tls::{Failure, Hello, Server};
 use tokio::net::{TcpListener, TcpStream};
@@ -16,13 +16,13 @@ use tokio::time::{Instant, sleep, timeout};
 use tracing::warn;
 
 use super::servers::Servers;
-use super::strangers::Slot;
-use super::{Plane, api, session};
+use super::strangers::PreAuthPermit;
+use super::{ControlPlane, api, session};
 
 const WARNINGS_PER_SECOND: u32 = 10;
 
 pub(super) async fn accept(
-    plane: Arc<Plane>,
+    plane: Arc<ControlPlane>,
     listener: TcpListener,
     mut servers: Servers,
 ) -> Result<()> {
@@ -34,8 +34,8 @@ pub(super) async fn accept(
             sleep(Duration::from_millis(50)).await;
             continue;
         };
-        let Some(slot) = plane.strangers.admit(peer.ip()) else {
-            complain(
+        let Some(permit) = plane.strangers.admit(peer.ip()) else {
+            log_failure(
                 &mut warnings.lock(),
                 peer,
                 &anyhow::anyhow!("turned away, since too many connections are being set up"),
@@ -46,19 +46,19 @@ pub(super) async fn accept(
         let (plane, router, warnings) = (plane.clone(), router.clone(), warnings.clone());
         let servers = [servers.channel.clone(), servers.web.clone()];
         tokio::spawn(async move {
-            if let Err(error) = converse(plane, router, servers, socket, slot).await {
-                complain(&mut warnings.lock(), peer, &error);
+            if let Err(error) = converse(plane, router, servers, socket, permit).await {
+                log_failure(&mut warnings.lock(), peer, &error);
             }
         });
     }
 }
 
 async fn converse(
-    plane: Arc<Plane>,
+    plane: Arc<ControlPlane>,
     router: Router,
     [channel, web]: [Arc<Server>; 2],
     socket: TcpStream,
-    slot: Slot,
+    permit: PreAuthPermit,
 ) -> Result<()> {
     socket.set_nodelay(true)?;
     let handshake = Box::pin(async {
@@ -67,10 +67,10 @@ async fn converse(
             if hello.offer().server_name() == Some(CONTROL_PLANE) { &channel } else { &web };
         server.accept(hello).await
     });
-    let stream = match timeout(HANDSHAKE_PATIENCE, handshake).await.map_err(|_| {
+    let stream = match timeout(HANDSHAKE_TIMEOUT, handshake).await.map_err(|_| {
         anyhow::anyhow!(
             "it didn't finish the handshake within {} seconds",
-            HANDSHAKE_PATIENCE.as_secs()
+            HANDSHAKE_TIMEOUT.as_secs()
         )
     })? {
         // As a health check does.
@@ -84,13 +84,13 @@ async fn converse(
     let limit = if stream.session().peer.is_some() {
         framed::MAX_BYTES
     } else {
-        messages::MAX_STRANGER_BYTES
+        messages::MAX_PRE_AUTH_BYTES
     };
-    session::serve(&plane, &channel, Framed::new(stream, limit), slot).await
+    session::serve(&plane, &channel, Framed::new(stream, limit), permit).await
 }
 
 /// Anyone can cause these as fast as they like.
-fn complain((second, count): &mut (Instant, u32), peer: SocketAddr, error: &anyhow::Error) {
+fn log_failure((second, count): &mut (Instant, u32), peer: SocketAddr, error: &anyhow::Error) {
     if second.elapsed() > Duration::from_secs(1) {
         (*second, *count) = (Instant::now(), 0);
     }

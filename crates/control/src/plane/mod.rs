@@ -60,12 +60,12 @@ use self::store::Store;
 pub use self::backup::back_up;
 pub use self::database_url::DatabaseUrl;
 pub use self::flows::Unattended;
-pub use self::folder::Folder;
+pub use self::folder::ControlHome;
 pub use self::serve::{MAX_CERTIFICATE_LIFETIME, MAX_EXPIRED_GRACE, Settings, serve};
 
-struct Plane {
+struct ControlPlane {
     settings: Settings,
-    folder: Folder,
+    folder: ControlHome,
     keys: Arc<Keys>,
     store: Store,
     /// Random at each start. A node's row names the replica that it is attached to.
@@ -79,7 +79,7 @@ struct Plane {
     /// Each attached node's session ends when its entry is replaced.
     sessions: Mutex<HashMap<NodeId, watch::Sender<()>>>,
     revocations: revocations::Revocations,
-    strangers: strangers::Strangers,
+    strangers: strangers::PreAuthLimiter,
     confirmations: Confirmations,
     new_findings: Notify,
     /// One permit for each core.
@@ -108,7 +108,7 @@ fn check_period_holds(count: usize, most: usize, what: &str) -> Result<()> {
     Ok(())
 }
 
-impl Plane {
+impl ControlPlane {
     fn head(&self) -> Arc<Head> {
         self.head.borrow().clone()
     }

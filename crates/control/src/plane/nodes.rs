@@ -13,17 +13,17 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::issuing::NodePeer;
-use super::planning::Act;
+use super::planning::ChangeInfo;
 use super::rollout::Wait;
 use super::store::{Connection, execute, fetch_all, fetch_optional};
-use super::{Keys, Plane, audit, invites, refusal, refuse, telemetry, upkeep};
+use super::{ControlPlane, Keys, audit, invites, refusal, refuse, telemetry, upkeep};
 
 /// The longest that a removal waits for the last reports of the nodes that it removes.
-const LAST_REPORT_PATIENCE: Duration = Duration::from_secs(1);
+const LAST_REPORT_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What a policy or a flow is judged against.
 pub(super) struct Facts {
-    pub(super) holder: String,
+    pub(super) node_id: String,
     pub(super) name: String,
     pub(super) labels: Labels,
     pub(super) endpoints: Vec<Endpoint>,
@@ -66,29 +66,29 @@ pub(super) async fn insert(
     execute!(
         db,
         "INSERT INTO nodes (holder, name, labels, nonce, enrolled_at, reported_until, expires_at, seal) VALUES ($1, $2, $3, $4, $5, $5, $6, $7)",
-        member.holder().to_string(),
+        member.node_id().to_string(),
         &member.name,
         serde_json::to_string(&member.labels)?,
         &member.nonce,
         clock::now(),
         expires_at,
-        keys.seal(&json!(["node", member.name, member.holder().to_string()]))
+        keys.seal(&json!(["node", member.name, member.node_id().to_string()]))
     );
     Ok(())
 }
 
-pub(super) async fn forget(db: &mut Connection, holder: &str) -> Result<()> {
+pub(super) async fn forget(db: &mut Connection, node_id: &str) -> Result<()> {
     let row: Option<(String, Millis)> =
-        fetch_optional!(db, "SELECT name, reported_until FROM nodes WHERE holder = $1", holder);
+        fetch_optional!(db, "SELECT name, reported_until FROM nodes WHERE holder = $1", node_id);
     let Some((name, reported_until)) = row else { return Ok(()) };
     telemetry::note_gap(db, &name, reported_until, clock::now()).await?;
     // Its sightings stay, since they are part of the record of a period.
     execute!(
         db,
         "INSERT INTO removed_nodes SELECT holder, name, overflowed_at FROM nodes WHERE holder = $1 ON CONFLICT DO NOTHING",
-        holder
+        node_id
     );
-    execute!(db, "DELETE FROM nodes WHERE holder = $1", holder);
+    execute!(db, "DELETE FROM nodes WHERE holder = $1", node_id);
     invites::delete(db, &name).await.map(drop)
 }
 
@@ -99,9 +99,9 @@ pub(super) async fn facts(db: &mut Connection) -> Result<Vec<Facts>> {
         "SELECT holder, name, labels, endpoints, nodes.addresses, enforcement, COALESCE(replicas.seen_at, 0) \
          FROM nodes LEFT JOIN replicas ON id = replica ORDER BY name"
     );
-    let parse = |(holder, name, labels, endpoints, addresses, enforcement, replica_seen): Row| {
+    let parse = |(node_id, name, labels, endpoints, addresses, enforcement, replica_seen): Row| {
         Ok(Facts {
-            holder,
+            node_id,
             name,
             labels: serde_json::from_str(&labels)?,
             endpoints: serde_json::from_str(&endpoints)?,
@@ -113,7 +113,7 @@ pub(super) async fn facts(db: &mut Connection) -> Result<Vec<Facts>> {
     rows.into_iter().map(parse).collect()
 }
 
-impl Plane {
+impl ControlPlane {
     pub(super) async fn nodes(&self) -> Result<Vec<Listed>> {
         type Row =
             (String, String, Millis, i64, i64, String, Millis, Option<Millis>, String, i64, i64);
@@ -183,20 +183,20 @@ impl Plane {
         member: &Member,
         held: Option<Position>,
     ) -> Result<bool> {
-        if member.name != node.name || member.holder() != node.holder {
+        if member.name != node.name || member.node_id() != node.node_id {
             return refuse(format!(
                 "{}'s certificate isn't for the name and labels that it claims",
                 node.name
             ));
         }
-        let (holder, mut tx) = (node.holder.to_string(), self.store.write().await?);
-        if self.head_to_build_on(&mut tx).await?.revision().removed.contains_key(&holder) {
+        let (node_id, mut tx) = (node.node_id.to_string(), self.store.write().await?);
+        if self.head_to_build_on(&mut tx).await?.revision().removed.contains_key(&node_id) {
             return Ok(false);
         }
         let known: Option<(String,)> =
             fetch_optional!(tx, "SELECT holder FROM nodes WHERE name = $1", &node.name);
         match known {
-            Some((known,)) if known == holder => {}
+            Some((known,)) if known == node_id => {}
             Some(_) => {
                 return refuse(format!(
                     "another node has the name {}; remove that one to let this one in",
@@ -218,7 +218,7 @@ impl Plane {
             &self.replica,
             clock::now(),
             rank,
-            holder
+            node_id
         );
         tx.commit().await?;
         Ok(true)
@@ -238,7 +238,7 @@ impl Plane {
             version,
             endpoints,
             description.certificate_expires.clamp(0, latest),
-            node.holder.to_string(),
+            node.node_id.to_string(),
             serde_json::to_string(&Vec::from_iter(
                 description.addresses.iter().take(MAX_HOST_ADDRESSES)
             ))?,
@@ -251,23 +251,23 @@ impl Plane {
     pub(super) async fn remove(&self, actor: &str, names: &[String]) -> Result<Value> {
         let names = names.iter().map(|name| node_name(name).map_err(refusal));
         let names = qshield_base::distinct(names.collect::<Result<Vec<_>>>()?);
-        self.collect_from(|name| names.iter().any(|one| one == name), LAST_REPORT_PATIENCE).await?;
+        self.collect_from(|name| names.iter().any(|one| one == name), LAST_REPORT_TIMEOUT).await?;
         let mut tx = self.store.write().await?;
         let head = self.head_to_build_on(&mut tx).await?;
-        let (mut removed, mut holders, mut withdrawn) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut removed, mut node_ids, mut withdrawn) = (Vec::new(), Vec::new(), Vec::new());
         for name in names {
             let row: Option<(String, String)> =
                 fetch_optional!(tx, "SELECT holder, seal FROM nodes WHERE name = $1", &name);
-            if let Some((holder, seal)) = row {
-                if !self.keys.is_sealed(&json!(["node", name, holder]), &seal)
-                    || head.revision().removed.contains_key(&holder)
+            if let Some((node_id, seal)) = row {
+                if !self.keys.is_sealed(&json!(["node", name, node_id]), &seal)
+                    || head.revision().removed.contains_key(&node_id)
                 {
                     return refuse(format!(
                         "the row of {name} was changed in the database, so nothing was removed; delete the row, and the node's next connection puts it right"
                     ));
                 }
-                forget(&mut tx, &holder).await?;
-                holders.push(holder);
+                forget(&mut tx, &node_id).await?;
+                node_ids.push(node_id);
                 removed.push(name);
             } else if invites::delete(&mut tx, &name).await? {
                 audit::append(&mut tx, &self.keys, actor, "withdraw", json!({ "name": name }))
@@ -282,8 +282,9 @@ impl Plane {
         if !removed.is_empty() {
             let (summary, now) =
                 (qshield_base::text::sanitize(&removed.join(", "), 500), clock::now());
-            let mut next = head.reached().continued(Act { actor, action: "remove", summary, now });
-            next.removed.extend(holders.into_iter().map(|holder| (holder, now)));
+            let mut next =
+                head.state().continued(ChangeInfo { actor, action: "remove", summary, now });
+            next.removed.extend(node_ids.into_iter().map(|node_id| (node_id, now)));
             // On its own it has no later step to hold back, so it waits for no node that is away.
             let (wait, forced) =
                 if head.is_finished { (Wait::All, true) } else { (Wait::AsBefore, head.is_forced) };

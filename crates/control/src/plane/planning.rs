@@ -8,7 +8,7 @@ use qshield_fleet::rules::Rules;
 const REMOVAL_LASTS: Millis = 38 * DAY;
 
 /// Who makes a revision, when, and what they do.
-pub(super) struct Act<'a> {
+pub(super) struct ChangeInfo<'a> {
     pub(super) actor: &'a str,
     pub(super) action: &'static str,
     pub(super) summary: String,
@@ -17,20 +17,20 @@ pub(super) struct Act<'a> {
 
 /// A revision, and how far its rollout has come.
 #[derive(Clone, Copy)]
-pub(super) struct Reached<'a> {
+pub(super) struct RolloutState<'a> {
     pub(super) revision: &'a Revision,
     pub(super) step: Step,
     pub(super) is_finished: bool,
 }
 
-pub(super) fn first(rules: Rules, roots: Vec<String>, act: Act<'_>) -> Revision {
+pub(super) fn first(rules: Rules, roots: Vec<String>, change: ChangeInfo<'_>) -> Revision {
     Revision {
         format: revision::FORMAT,
         number: 1,
-        issued_at: act.now,
-        actor: act.actor.to_owned(),
-        action: act.action.to_owned(),
-        summary: act.summary,
+        issued_at: change.now,
+        actor: change.actor.to_owned(),
+        action: change.action.to_owned(),
+        summary: change.summary,
         rollout: 1,
         // Nobody chose it, so it yields to any revision that a node remembers.
         decided_at: 0,
@@ -45,22 +45,22 @@ pub(super) fn first(rules: Rules, roots: Vec<String>, act: Act<'_>) -> Revision 
     }
 }
 
-impl Reached<'_> {
+impl RolloutState<'_> {
     /// The same rollout under the next number, from the step that it is at.
-    pub(super) fn continued(self, act: Act<'_>) -> Revision {
+    pub(super) fn continued(self, change: ChangeInfo<'_>) -> Revision {
         let mut next = Revision {
             number: self.revision.number.saturating_add(1),
-            issued_at: act.now,
-            actor: act.actor.to_owned(),
-            action: act.action.to_owned(),
-            summary: act.summary,
+            issued_at: change.now,
+            actor: change.actor.to_owned(),
+            action: change.action.to_owned(),
+            summary: change.summary,
             first_step: self.step,
             ..self.revision.clone()
         };
         if self.is_finished {
             (next.from, next.at_once) = (Vec::new(), false);
         }
-        next.removed.retain(|_, time| act.now - *time < REMOVAL_LASTS);
+        next.removed.retain(|_, time| change.now - *time < REMOVAL_LASTS);
         next
     }
 
@@ -70,9 +70,9 @@ impl Reached<'_> {
         rules: Rules,
         roots: Vec<String>,
         at_once: bool,
-        act: Act<'_>,
+        change: ChangeInfo<'_>,
     ) -> Revision {
-        let (from, next) = (self.in_force(), self.continued(act));
+        let (from, next) = (self.in_force(), self.continued(change));
         let in_use = |algorithm| from.iter().any(|rules| rules.algorithms().contains(&algorithm));
         let needs_certificates = !rules.algorithms().into_iter().all(in_use);
         let first_step = match (at_once, needs_certificates) {
@@ -100,8 +100,8 @@ impl Reached<'_> {
     /// Whether it takes nothing back that `other` decided. Each revision covers all before it.
     pub(super) fn covers(self, other: &Revision, now: Millis) -> bool {
         let ours = self.revision;
-        let is_kept = |(holder, time): (&String, &Millis)| {
-            now - time >= REMOVAL_LASTS - DAY || ours.removed.contains_key(holder)
+        let is_kept = |(node_id, time): (&String, &Millis)| {
+            now - time >= REMOVAL_LASTS - DAY || ours.removed.contains_key(node_id)
         };
         ours.number > other.number
             && ours.decided_at >= other.decided_at
@@ -110,10 +110,11 @@ impl Reached<'_> {
     }
 
     /// Above both, with the later decision's policies, and every removal and protected flow of either.
-    pub(super) fn merged(self, lost: Reached<'_>, act: Act<'_>) -> Revision {
-        let (now, is_lost_later) = (act.now, lost.revision.decided_at > self.revision.decided_at);
+    pub(super) fn merged(self, lost: RolloutState<'_>, change: ChangeInfo<'_>) -> Revision {
+        let (now, is_lost_later) =
+            (change.now, lost.revision.decided_at > self.revision.decided_at);
         let is_same_rollout = lost.revision.decided_at == self.revision.decided_at;
-        let mut next = if is_lost_later { lost } else { self }.continued(act);
+        let mut next = if is_lost_later { lost } else { self }.continued(change);
         if is_same_rollout {
             next.first_step = self.step.max(lost.step);
         }
@@ -128,9 +129,9 @@ impl Reached<'_> {
         next.roots = distinct(self.revision.roots.iter().chain(&lost.revision.roots).cloned());
         next.merge_flows([self.revision, lost.revision]);
         next.removed = self.revision.removed.clone();
-        for holder in lost.revision.removed.keys() {
+        for node_id in lost.revision.removed.keys() {
             // It may have renewed while the removal was forgotten.
-            next.removed.entry(holder.clone()).or_insert(now);
+            next.removed.entry(node_id.clone()).or_insert(now);
         }
         next
     }
@@ -149,14 +150,14 @@ mod tests {
     use super::*;
     use qshield_fleet::flow::{Flow, Protection, Undone};
     use qshield_fleet::names::Labels;
-    use qshield_fleet::rules::Stance;
+    use qshield_fleet::rules::NodePolicy;
 
-    fn act(now: Millis) -> Act<'static> {
-        Act { actor: "", action: "", summary: String::new(), now }
+    fn info(now: Millis) -> ChangeInfo<'static> {
+        ChangeInfo { actor: "", action: "", summary: String::new(), now }
     }
 
-    fn at(revision: &Revision, step: Step) -> Reached<'_> {
-        Reached { revision, step, is_finished: false }
+    fn at(revision: &Revision, step: Step) -> RolloutState<'_> {
+        RolloutState { revision, step, is_finished: false }
     }
 
     fn rules(name: &str) -> Rules {
@@ -167,17 +168,17 @@ mod tests {
         rules.algorithms().iter().map(ToString::to_string).collect()
     }
 
-    fn change(from: Reached<'_>, name: &str, now: Millis) -> Revision {
-        from.changed(rules(name), roots(&rules(name)), false, act(now))
+    fn change(from: RolloutState<'_>, name: &str, now: Millis) -> Revision {
+        from.changed(rules(name), roots(&rules(name)), false, info(now))
     }
 
     fn start() -> Revision {
-        first(rules("post-quantum"), roots(&rules("post-quantum")), act(0))
+        first(rules("post-quantum"), roots(&rules("post-quantum")), info(0))
     }
 
     /// Whether the chain that `shower` would pick for `judge` is from a CA that `judge` trusts.
-    fn passes(shower: &Stance, judge: &(Revision, Stance)) -> bool {
-        let shown = shower.shows.iter().find(|one| judge.1.policy.permits_signature(one));
+    fn passes(shower: &NodePolicy, judge: &(Revision, NodePolicy)) -> bool {
+        let shown = shower.certificates.iter().find(|one| judge.1.policy.permits_signature(one));
         shown.is_some_and(|one| judge.0.roots.contains(&one.to_string()))
     }
 
@@ -189,16 +190,16 @@ mod tests {
         fn nodes_one_move_apart_always_agree(moves in prop::collection::vec(0..10usize, 1..16)) {
             let (mut revision, mut step) = (start(), Step::Require);
             for (index, now) in moves.into_iter().zip(1..) {
-                let old = (revision.clone(), revision.stance(&Labels::new(), step));
+                let old = (revision.clone(), revision.node_policy(&Labels::new(), step));
                 match Policy::built_in().get(index) {
                     Some(policy) => revision = change(at(&revision, step), policy.name(), now),
-                    None if index == 6 => revision = at(&revision, step).continued(act(now)),
+                    None if index == 6 => revision = at(&revision, step).continued(info(now)),
                     None => step = step.next().unwrap_or(step),
                 }
                 if revision.number > old.0.number {
                     step = revision.first_step;
                 }
-                let new = (revision.clone(), revision.stance(&Labels::new(), step));
+                let new = (revision.clone(), revision.node_policy(&Labels::new(), step));
                 prop_assert_eq!(old.1.policy.lack_in_common(&new.1.policy), None);
                 prop_assert!(passes(&old.1, &new) && passes(&new.1, &old));
             }
@@ -217,7 +218,7 @@ mod tests {
                         revision = change(at(&revision, step), policy.name(), now);
                         step = revision.first_step;
                     } else if index < 9 {
-                        revision = at(&revision, step).continued(act(now));
+                        revision = at(&revision, step).continued(info(now));
                         revision.removed.insert(now.to_string(), now);
                     } else {
                         step = step.next().unwrap_or(step);
@@ -228,7 +229,7 @@ mod tests {
             let past = play((start(), Step::Require), &moves[0]);
             let forks = [play(past.clone(), &moves[1]), play(past, &moves[2])];
             for [ours, lost] in [[&forks[0], &forks[1]], [&forks[1], &forks[0]]] {
-                let merged = at(&ours.0, ours.1).merged(at(&lost.0, lost.1), act(1000));
+                let merged = at(&ours.0, ours.1).merged(at(&lost.0, lost.1), info(1000));
                 for (revision, step) in &forks {
                     prop_assert!(at(&merged, merged.first_step).covers(revision, 1000));
                     // Under one decision a node keeps its step, so going back takes a new one.
@@ -242,7 +243,7 @@ mod tests {
     fn a_merge_is_above_both_and_keeps_the_later_decision_and_all_removals() {
         let mut lost = change(at(&start(), Step::Require), "lattice-free", 10);
         (lost.number, lost.removed) = (9, [("a".to_owned(), 10)].into());
-        let merged = at(&start(), Step::Require).merged(at(&lost, Step::Require), act(20));
+        let merged = at(&start(), Step::Require).merged(at(&lost, Step::Require), info(20));
         assert_eq!(
             (merged.number, &merged.rules, merged.first_step),
             (10, &lost.rules, Step::Require)
@@ -250,7 +251,7 @@ mod tests {
 
         let mut later = change(at(&start(), Step::Require), "cnsa2", 15);
         later.removed.insert("b".to_owned(), 15);
-        let merged = at(&later, Step::Certify).merged(at(&lost, Step::Require), act(20));
+        let merged = at(&later, Step::Certify).merged(at(&lost, Step::Require), info(20));
         assert_eq!((merged.number, &merged.rules), (10, &later.rules));
         assert!(merged.from.contains(&lost.rules) && merged.roots.len() == 3);
         assert_eq!(Vec::from_iter(merged.removed.keys()), ["a", "b"]);
@@ -278,11 +279,11 @@ mod tests {
             Rules { flows, ..start().rules },
             Vec::new(),
             false,
-            act(10),
+            info(10),
         );
         let forgetful = Revision { number: 9, ..change(at(&start(), Step::Require), "hqc", 20) };
         assert!(!at(&forgetful, Step::Require).covers(&protected, 30));
-        let merged = at(&forgetful, Step::Accept).merged(at(&protected, Step::Require), act(30));
+        let merged = at(&forgetful, Step::Accept).merged(at(&protected, Step::Require), info(30));
         for step in [Step::Certify, Step::Accept, Step::Require] {
             assert_eq!(merged.orders("app", step).unwrap().outbound.len(), 1);
         }
@@ -290,7 +291,7 @@ mod tests {
         let mut undone = change(at(&protected, Step::Require), "post-quantum", 20);
         undone.note_undone([Undone { flow, at: 20 }]);
         assert!(at(&undone, Step::Require).covers(&protected, 30));
-        let merged = at(&protected, Step::Require).merged(at(&undone, Step::Require), act(30));
+        let merged = at(&protected, Step::Require).merged(at(&undone, Step::Require), info(30));
         assert!(merged.rules.flows.is_empty() && merged.undone == undone.undone);
     }
 
@@ -298,7 +299,7 @@ mod tests {
     fn a_removal_is_listed_for_as_long_as_its_node_could_renew() {
         let mut revision = start();
         revision.removed.insert("a".to_owned(), 0);
-        let listed = |now| at(&revision, Step::Require).continued(act(now)).removed.len();
+        let listed = |now| at(&revision, Step::Require).continued(info(now)).removed.len();
         let lifetime = qshield_fleet::clock::span(
             crate::plane::MAX_CERTIFICATE_LIFETIME + crate::plane::MAX_EXPIRED_GRACE,
         );

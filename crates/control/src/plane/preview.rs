@@ -9,7 +9,7 @@ use qshield_fleet::clock::{self, Millis};
 use qshield_fleet::names::Labels;
 use qshield_fleet::node::messages::Endpoint;
 use qshield_fleet::node::usage::ObservedPeer;
-use qshield_fleet::rules::{EndedRule, Rules, Stance};
+use qshield_fleet::rules::{EndedRule, NodePolicy, Rules};
 use qshield_tls::Offer;
 use serde::Serialize;
 
@@ -17,7 +17,7 @@ use super::nodes::{self, Facts};
 use super::sightings::{self, Seen};
 use super::store::fetch_all;
 use super::vetting::{self, Problem, forbidden};
-use super::{Plane, telemetry};
+use super::{ControlPlane, telemetry};
 
 const MAX_LISTED: usize = 10_000;
 const MAX_NAMED: usize = 20;
@@ -50,7 +50,7 @@ struct Client {
     reason: String,
 }
 
-impl Plane {
+impl ControlPlane {
     /// Also gives the rules that it compared with.
     pub(super) async fn preview(
         &self,
@@ -66,11 +66,11 @@ impl Plane {
 
         let (old, new) = (&head.revision().rules, &decide(&head.revision().rules));
         // In mid-rollout a node still takes more than its rules say.
-        let stances = |node: &Facts| {
-            [head.revision().stance(&node.labels, head.step), new.stance(&node.labels)]
+        let node_policies = |node: &Facts| {
+            [head.revision().node_policy(&node.labels, head.step), new.node_policy(&node.labels)]
         };
         let is_affected =
-            |node: &&Facts| matches!(stances(node), [before, after] if before != after);
+            |node: &&Facts| matches!(node_policies(node), [before, after] if before != after);
         let affected: HashSet<String> =
             known.iter().filter(is_affected).map(|node| node.name.clone()).collect();
         let silent = self.collect_from(|name| affected.contains(name), Duration::MAX).await?;
@@ -100,13 +100,13 @@ impl Plane {
             let seen =
                 sightings::at_node(&mut *self.store.read().await?, &node.name, since).await?;
             let admitted = preview.admitted_clients;
-            let [before, after] = stances(node);
+            let [before, after] = node_policies(node);
             preview.judge(node, seen, &before, &after);
             let shows_fleets =
                 node.endpoints.iter().any(|endpoint| endpoint.serves && endpoint.chains.is_empty());
             if preview.admitted_clients > admitted
                 && shows_fleets
-                && before.shows.first() != after.shows.first()
+                && before.certificates.first() != after.certificates.first()
             {
                 new_ca.push(node.name.as_str());
             }
@@ -171,7 +171,7 @@ impl Preview {
     }
 
     /// A peer that offered the same more than once is one entry, whatever it got each time.
-    fn judge(&mut self, node: &Facts, seen: Vec<Seen>, old: &Stance, new: &Stance) {
+    fn judge(&mut self, node: &Facts, seen: Vec<Seen>, old: &NodePolicy, new: &NodePolicy) {
         let mut merged: Vec<Seen> = Vec::new();
         let mut places = HashMap::new();
         for one in seen {
@@ -195,7 +195,7 @@ impl Preview {
             };
             // A client that was seen at a route since removed is no longer ours to cut off.
             let Some(endpoint) = node.endpoints.iter().find(is_here) else { continue };
-            let verdict = |stance| fault(&sighting, endpoint, stance);
+            let verdict = |node_policy| fault(&sighting, endpoint, node_policy);
             let Some(reason) = verdict(new) else {
                 self.admitted_clients += usize::from(sighting.offer.is_some());
                 continue;
@@ -226,8 +226,8 @@ impl Preview {
     }
 }
 
-fn fault(sighting: &ObservedPeer, endpoint: &Endpoint, stance: &Stance) -> Option<String> {
-    let policy = &stance.policy;
+fn fault(sighting: &ObservedPeer, endpoint: &Endpoint, node_policy: &NodePolicy) -> Option<String> {
+    let policy = &node_policy.policy;
     // Another node's hello moves with the policy, and so does a chain from the fleet's CAs.
     let is_node = sighting.offer.as_ref().is_some_and(Offer::follows_fleet);
     if is_node && endpoint.roots.is_empty() {
@@ -235,7 +235,7 @@ fn fault(sighting: &ObservedPeer, endpoint: &Endpoint, stance: &Stance) -> Optio
     }
     let lack = match (&sighting.offer, &sighting.negotiated) {
         (Some(_), _) if is_node => None,
-        (Some(offer), _) => offer.check(policy, &vetting::keys_at(endpoint, stance)).err(),
+        (Some(offer), _) => offer.check(policy, &vetting::keys_at(endpoint, node_policy)).err(),
         (None, chosen) => {
             let is_offered = |name: &&str| {
                 algorithm::by_name(name).is_some_and(|group| policy.key_exchange().contains(&group))

@@ -6,7 +6,7 @@ use qshield_fleet::revision::{Position, Step};
 use serde::Serialize;
 
 use super::store::{Connection, fetch_all, fetch_one};
-use super::{Plane, nodes};
+use super::{ControlPlane, nodes};
 
 const MAX_NAMED: i64 = 1000;
 
@@ -38,7 +38,7 @@ pub(super) struct StepTime {
     pub(super) elapsed_ms: Millis,
 }
 
-impl Plane {
+impl ControlPlane {
     pub(super) async fn progress(&self) -> Result<Progress> {
         // So that the step and the counts are of one moment.
         let mut tx = self.store.write().await?;

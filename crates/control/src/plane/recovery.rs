@@ -12,14 +12,14 @@ use serde_json::json;
 use tracing::warn;
 
 use super::head::Head;
-use super::planning::{Act, Reached};
+use super::planning::{ChangeInfo, RolloutState};
 use super::rollout::Wait;
 use super::store::Connection;
-use super::{Plane, audit, nodes, refusal};
+use super::{ControlPlane, audit, nodes, refusal};
 
 /// Who holds a revision.
 #[derive(Clone, Copy)]
-pub(super) enum Witness<'a> {
+pub(super) enum RevisionSource<'a> {
     /// Its word for the step counts too.
     Replica,
     /// It mustn't be able to hurry a rollout.
@@ -27,20 +27,25 @@ pub(super) enum Witness<'a> {
 }
 
 impl Head {
-    pub(super) fn takes_back(&self, held: &Verified, step: Step, witness: Witness<'_>) -> bool {
-        let is_step_behind = matches!(witness, Witness::Replica)
+    pub(super) fn takes_back(
+        &self,
+        held: &Verified,
+        step: Step,
+        source: RevisionSource<'_>,
+    ) -> bool {
+        let is_step_behind = matches!(source, RevisionSource::Replica)
             && self.revision().decided_at == held.revision.decided_at
             && self.step < step;
         let is_same = self.verified.digest == held.digest;
-        is_step_behind || !(is_same || self.reached().covers(&held.revision, clock::now()))
+        is_step_behind || !(is_same || self.state().covers(&held.revision, clock::now()))
     }
 }
 
-impl Plane {
+impl ControlPlane {
     pub(super) async fn hear_of(
         &self,
         held: Option<Directive>,
-        witness: Witness<'_>,
+        source: RevisionSource<'_>,
     ) -> Result<()> {
         let Some(Directive { position, signed: Some(signed) }) = held else { return Ok(()) };
         let head = self.head();
@@ -49,13 +54,13 @@ impl Plane {
         } else {
             let verified = signed.verify(self.keys.revision.public_key().as_bytes());
             Arc::new(verified.map_err(|why| {
-                refusal(format!("refused the revision that {witness} holds: {why:#}"))
+                refusal(format!("refused the revision that {source} holds: {why:#}"))
             })?)
         };
-        if head.takes_back(&held, position.step, witness) {
+        if head.takes_back(&held, position.step, source) {
             let mut tx = self.store.write().await?;
             let head = self.head_to_build_on(&mut tx).await?;
-            self.take_up(&mut tx, head, &held, position.step, witness).await?;
+            self.take_up(&mut tx, head, &held, position.step, source).await?;
             tx.commit().await?;
             self.refresh().await?;
         }
@@ -65,7 +70,7 @@ impl Plane {
     /// The database's head, mended first if it is behind this replica's. `db` must be a writer's.
     pub(super) async fn head_to_build_on(&self, db: &mut Connection) -> Result<Arc<Head>> {
         let (known, stored) = (self.head(), self.read_head(db).await?);
-        self.take_up(db, stored, &known.verified, known.step, Witness::Replica).await
+        self.take_up(db, stored, &known.verified, known.step, RevisionSource::Replica).await
     }
 
     async fn take_up(
@@ -74,32 +79,33 @@ impl Plane {
         head: Arc<Head>,
         lost: &Verified,
         step: Step,
-        witness: Witness<'_>,
+        source: RevisionSource<'_>,
     ) -> Result<Arc<Head>> {
-        if !head.takes_back(lost, step, witness) {
+        if !head.takes_back(lost, step, source) {
             return Ok(head);
         }
         let was = &lost.revision;
         let summary = format!(
-            "took up revision {} ({}: {}) from {witness}",
+            "took up revision {} ({}: {}) from {source}",
             was.number, was.actor, was.summary
         );
-        let act = Act {
+        let change = ChangeInfo {
             actor: audit::SELF,
             action: "recover",
             summary: qshield_base::text::sanitize(&summary, 500),
             now: clock::now(),
         };
-        let held = Reached { revision: was, step: step.max(was.first_step), is_finished: false };
-        let next = head.reached().merged(held, act);
+        let held =
+            RolloutState { revision: was, step: step.max(was.first_step), is_finished: false };
+        let next = head.state().merged(held, change);
         let number = next.number;
 
-        for holder in
-            was.removed.keys().filter(|holder| !head.revision().removed.contains_key(*holder))
+        for node_id in
+            was.removed.keys().filter(|node_id| !head.revision().removed.contains_key(*node_id))
         {
-            nodes::forget(db, holder).await?;
+            nodes::forget(db, node_id).await?;
         }
-        if matches!(witness, Witness::Node(_)) {
+        if matches!(source, RevisionSource::Node(_)) {
             // This replica didn't have the revision either, so its list of revoked tokens is as old.
             self.revocations.revoke_all(db, &self.keys).await?;
         }
@@ -110,7 +116,7 @@ impl Plane {
         // A planted row or a trigger could keep the old head on top.
         let mended = self.read_head(db).await?;
         ensure!(
-            !mended.takes_back(lost, step, witness),
+            !mended.takes_back(lost, step, source),
             "the database was changed so that it hides revision {}; restore a backup",
             was.number
         );
@@ -119,7 +125,7 @@ impl Plane {
     }
 }
 
-impl std::fmt::Display for Witness<'_> {
+impl std::fmt::Display for RevisionSource<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(match self {
             Self::Replica => "this replica",

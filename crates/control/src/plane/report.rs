@@ -10,13 +10,13 @@ use super::history::Record;
 use super::targets::{Standing, Targets};
 use super::timeline::Rollout;
 use super::{
-    Plane, alerts, audit, check_period_holds, head, refuse, sightings, telemetry, traffic,
+    ControlPlane, alerts, audit, check_period_holds, head, refuse, sightings, telemetry, traffic,
 };
 
 const MAX_CLASSICAL: i64 = 1000;
 const MAX_ROLLOUTS: usize = 5000;
 
-impl Plane {
+impl ControlPlane {
     pub(super) async fn evidence(&self, actor: &str, from: Millis, to: Millis) -> Result<Value> {
         self.raise_alerts().await?;
         self.collect().await?;

@@ -12,7 +12,7 @@ use serde_json::json;
 use tracing::{error, warn};
 
 use super::store::{Connection, Store, execute, fetch_all, fetch_one, fetch_optional};
-use super::{Folder, Keys, Plane, audit};
+use super::{ControlHome, ControlPlane, Keys, audit};
 
 /// The audit log's action for tokens that were revoked because of a restore.
 pub(super) const RESTORE: &str = "restore";
@@ -42,7 +42,7 @@ enum Marker {
 }
 
 impl Revocations {
-    pub(super) async fn open(store: &Store, folder: &Folder, keys: &Keys) -> Result<Self> {
+    pub(super) async fn open(store: &Store, folder: &ControlHome, keys: &Keys) -> Result<Self> {
         let (saved, mut tx) = (folder.revocations()?, store.write().await?);
         let valid: Vec<(String, Millis)> = fetch_all!(
             tx,
@@ -98,7 +98,7 @@ pub(super) async fn add_invite(db: &mut Connection, name: &str) -> Result<()> {
     Ok(())
 }
 
-impl Plane {
+impl ControlPlane {
     /// Before a revocation is acknowledged. It is in force even if this fails, and upkeep tries again.
     pub(super) async fn save_revocations(&self) {
         if let Err(cause) = self.sync_revocations().await {

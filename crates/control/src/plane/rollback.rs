@@ -3,12 +3,12 @@
 use anyhow::Result;
 use qshield_fleet::revision::Revision;
 
-use super::{Plane, head, refusal};
+use super::{ControlPlane, head, refusal};
 
 pub(super) const ROLLBACK: &str = "rollback";
 const ADVICE: &str = "give --to with a revision from `qshield control history`";
 
-impl Plane {
+impl ControlPlane {
     /// Revision `to`, or else the one before the latest change that hasn't been rolled back.
     pub(super) async fn rollback_target(&self, to: Option<u32>) -> Result<Revision> {
         // The database's own head could be an old one, with another `earlier`.

@@ -10,13 +10,13 @@ use tracing::info;
 
 use super::head::Head;
 use super::nodes::Facts;
-use super::planning::{self, Act, Reached};
+use super::planning::{self, ChangeInfo, RolloutState};
 use super::progress::stragglers;
 use super::store::{Connection, execute, fetch_one, for_holders};
-use super::{Keys, Plane, audit, refuse};
+use super::{ControlPlane, Keys, audit, refuse};
 
 /// A forced rollout goes on once no node has confirmed, or none of the rest was seen, for this long.
-const FORCED_PATIENCE: Millis = 3 * SECOND;
+const FORCED_TIMEOUT: Millis = 3 * SECOND;
 const MAX_OPEN_ROLLOUTS: usize = 8;
 
 /// Which nodes a new revision waits for.
@@ -27,7 +27,7 @@ pub(super) enum Wait {
 }
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Manner {
+pub(super) struct RolloutOptions {
     pub(super) now: bool,
     pub(super) force: bool,
     /// Goes on even if known peers would be refused.
@@ -35,8 +35,8 @@ pub(super) struct Manner {
 }
 
 impl Head {
-    pub(super) fn reached(&self) -> Reached<'_> {
-        Reached { revision: self.revision(), step: self.step, is_finished: self.is_finished }
+    pub(super) fn state(&self) -> RolloutState<'_> {
+        RolloutState { revision: self.revision(), step: self.step, is_finished: self.is_finished }
     }
 }
 
@@ -44,24 +44,27 @@ pub(super) async fn found_fleet(db: &mut Connection, keys: &Keys) -> Result<()> 
     execute!(db, "INSERT INTO fleet VALUES ($1, 0)", keys.fingerprint());
     let (rules, now) = (Rules::of(first_policy()?), clock::now());
     let (roots, summary) = (keys.root_digests(&rules.algorithms()), rules.describe());
-    let first =
-        planning::first(rules, roots, Act { actor: audit::SELF, action: "create", summary, now });
+    let first = planning::first(
+        rules,
+        roots,
+        ChangeInfo { actor: audit::SELF, action: "create", summary, now },
+    );
     store(db, keys, first, false, json!({})).await?;
     execute!(db, "UPDATE progress SET finished_at = $1", now);
     Ok(())
 }
 
-impl Plane {
+impl ControlPlane {
     pub(super) fn next_rollout(
         &self,
         head: &Head,
         rules: Rules,
-        act: Act<'_>,
-        manner: Manner,
+        change: ChangeInfo<'_>,
+        options: RolloutOptions,
     ) -> Result<Revision> {
         let roots = self.keys.root_digests(&rules.algorithms());
-        let next = head.reached().changed(rules, roots, manner.now, act);
-        if next.from.len() > MAX_OPEN_ROLLOUTS && !manner.now {
+        let next = head.state().changed(rules, roots, options.now, change);
+        if next.from.len() > MAX_OPEN_ROLLOUTS && !options.now {
             return refuse(format!(
                 "{MAX_OPEN_ROLLOUTS} rollouts are unfinished; let the last finish, or use --force on it, or --now"
             ));
@@ -74,15 +77,15 @@ impl Plane {
         db: &mut Connection,
         next: Revision,
         known: &[Facts],
-        manner: Manner,
+        options: RolloutOptions,
         mut detail: Value,
     ) -> Result<()> {
         // At once, even a node whose policy stays must end the drains that it has begun.
         let affected =
-            known.iter().filter(|node| manner.now || next.affects(&node.name, &node.labels));
-        let wait = Wait::These(affected.map(|node| node.holder.clone()).collect());
-        (detail["now"], detail["force"]) = (manner.now.into(), manner.force.into());
-        self.issue(db, next, wait, manner.force, detail).await
+            known.iter().filter(|node| options.now || next.affects(&node.name, &node.labels));
+        let wait = Wait::These(affected.map(|node| node.node_id.clone()).collect());
+        (detail["now"], detail["force"]) = (options.now.into(), options.force.into());
+        self.issue(db, next, wait, options.force, detail).await
     }
 
     pub(super) async fn force_if_asked(
@@ -90,9 +93,9 @@ impl Plane {
         db: &mut Connection,
         head: &Head,
         actor: &str,
-        manner: Manner,
+        options: RolloutOptions,
     ) -> Result<()> {
-        if manner.force && !head.is_finished && !head.is_forced {
+        if options.force && !head.is_finished && !head.is_forced {
             let number = head.revision().number;
             execute!(db, "UPDATE progress SET forced = 1 WHERE revision = $1", i64::from(number));
             audit::append(db, &self.keys, actor, "force", json!({ "revision": number })).await?;
@@ -110,13 +113,13 @@ impl Plane {
     ) -> Result<()> {
         match wait {
             Wait::All => drop(execute!(db, "UPDATE nodes SET awaited = 1")),
-            Wait::These(holders) => {
+            Wait::These(node_ids) => {
                 execute!(db, "UPDATE nodes SET awaited = 0");
                 for_holders(
                     db,
                     "UPDATE nodes SET awaited = 1 WHERE holder IN",
                     (&[], &[]),
-                    &holders,
+                    &node_ids,
                 )
                 .await?;
             }
@@ -149,15 +152,15 @@ impl Plane {
                 "SELECT COUNT(*), COUNT(CASE WHEN awaited = 1 THEN 1 END), \
                  COUNT(CASE WHEN awaited = 1 AND (replica IS NOT NULL OR seen_at > $1) THEN 1 END) \
                  FROM nodes WHERE awaited > 0 AND position > 0 AND position < $2",
-                now - FORCED_PATIENCE,
+                now - FORCED_TIMEOUT,
                 rank
             );
             if awaited > 0 {
                 // Nodes need time to find a replica that has just started.
-                let is_settled = now - self.started_at >= 2 * FORCED_PATIENCE;
+                let is_settled = now - self.started_at >= 2 * FORCED_TIMEOUT;
                 if !(forced != 0
                     && is_settled
-                    && (lately_seen == 0 || now - moved_at >= FORCED_PATIENCE))
+                    && (lately_seen == 0 || now - moved_at >= FORCED_TIMEOUT))
                 {
                     return Ok(());
                 }

@@ -17,13 +17,13 @@ use tokio::sync::{Semaphore, mpsc, watch};
 use tracing::info;
 
 use super::head::Head;
-use super::recovery::Witness;
+use super::recovery::RevisionSource;
 use super::revocations::Revocations;
 use super::servers::Servers;
 use super::store::{Store, execute, fetch_optional};
 use super::{
-    DatabaseUrl, Folder, Keys, Plane, Refused, Unattended, confirmations, flows, keys, listener,
-    rollout, schema, telemetry, upkeep,
+    ControlHome, ControlPlane, DatabaseUrl, Keys, Refused, Unattended, confirmations, flows, keys,
+    listener, rollout, schema, telemetry, upkeep,
 };
 
 pub const MAX_CERTIFICATE_LIFETIME: Duration = Duration::from_hours(7 * 24);
@@ -57,7 +57,7 @@ pub fn serve(settings: Settings) -> Result<()> {
 async fn run(mut settings: Settings) -> Result<()> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let folder = Folder::of(&settings.home);
+    let folder = ControlHome::of(&settings.home);
     let _lock = folder.lock()?;
     let socket =
         bind(settings.listen).with_context(|| format!("can't listen on {}", settings.listen))?;
@@ -77,7 +77,7 @@ async fn run(mut settings: Settings) -> Result<()> {
     let (keys, head) = open_fleet(&store, &folder).await?;
     let revocations = Revocations::open(&store, &folder, &keys).await?;
     let (reports, deliveries) = mpsc::channel(telemetry::QUEUE);
-    let plane = Arc::new(Plane {
+    let plane = Arc::new(ControlPlane {
         replica: hex::encode(qshield_pki::random::<8>()?),
         started_at: clock::now(),
         addresses: Mutex::default(),
@@ -97,7 +97,7 @@ async fn run(mut settings: Settings) -> Result<()> {
         strangers: Default::default(),
     });
     let last = plane.folder.last_revision();
-    match plane.hear_of(last, Witness::Replica).await {
+    match plane.hear_of(last, RevisionSource::Replica).await {
         Err(error) if error.is::<Refused>() => {
             return Err(error.context("this home served another fleet; use a new one"));
         }
@@ -124,7 +124,7 @@ async fn run(mut settings: Settings) -> Result<()> {
 }
 
 /// Makes the keys and the first revision if there are none, and refuses keys of another fleet.
-async fn open_fleet(store: &Store, folder: &Folder) -> Result<(Keys, Arc<Head>)> {
+async fn open_fleet(store: &Store, folder: &ControlHome) -> Result<(Keys, Arc<Head>)> {
     let (path, mut tx) = (folder.keys(), store.write().await?);
     schema::migrate(&mut tx, schema::MIGRATIONS).await?;
     let fleet: Option<(String,)> = fetch_optional!(tx, "SELECT keys FROM fleet");
@@ -157,7 +157,7 @@ async fn open_fleet(store: &Store, folder: &Folder) -> Result<(Keys, Arc<Head>)>
     Ok((keys, head))
 }
 
-fn greet(plane: &Plane) {
+fn greet(plane: &ControlPlane) {
     let head = plane.head();
     if plane.settings.certificates.is_empty() {
         let root = keys::key_path(&plane.folder.keys(), keys::CONTROL_CA, &ML_DSA_65)

@@ -8,7 +8,7 @@ use qshield_base::backoff::jitter;
 use qshield_base::text::sanitize;
 use qshield_fleet::names::Member;
 use qshield_fleet::node::messages::{
-    self, Directive, FromNode, FromPlane, HANDSHAKE_PATIENCE, Request, Status,
+    self, Directive, FromControlPlane, FromNode, HANDSHAKE_TIMEOUT, Request, Status,
 };
 use qshield_fleet::revision::{Position, Step, fits};
 use qshield_fleet::rules::STANDBY;
@@ -21,13 +21,13 @@ use tokio::time::{Instant, interval_at, sleep_until, timeout};
 
 use super::head::Head;
 use super::issuing::NodePeer;
-use super::recovery::Witness;
-use super::strangers::Slot;
+use super::recovery::RevisionSource;
+use super::strangers::PreAuthPermit;
 use super::telemetry::Delivery;
-use super::{Plane, Refused, refusal, refuse};
+use super::{ControlPlane, Refused, refusal, refuse};
 
 /// The longest that a session outlives a ban on its algorithms, before it is spread out with others.
-const REKEY_PATIENCE: Duration = Duration::from_secs(5);
+const REKEY_TIMEOUT: Duration = Duration::from_secs(5);
 /// Or the handshakes would hold up the answer that says the rollout has finished.
 const REKEY_DELAY: Duration = Duration::from_millis(500);
 /// About what a handshake costs both ends, with SLH-DSA and without.
@@ -41,10 +41,10 @@ const MAX_DESCRIPTION_BYTES: usize = 256 << 10;
 const MAX_MESSAGES: u32 = 1000;
 
 struct Session<'a> {
-    plane: &'a Plane,
+    plane: &'a ControlPlane,
     node: NodePeer,
     member: Arc<Member>,
-    wire: &'a mut Wire,
+    channel: &'a mut Channel,
     /// The digest of the revision that the node has, and the last position that it was sent.
     has: String,
     sent: Option<Position>,
@@ -56,76 +56,81 @@ struct Session<'a> {
     postponements: u32,
 }
 
-/// `slot` is a place among the strangers, and is given up once the node is attached.
+/// `permit` is a place among the strangers, and is given up once the node is attached.
 pub(super) async fn serve(
-    plane: &Plane,
+    plane: &ControlPlane,
     server: &Server,
-    mut wire: Wire,
-    slot: Slot,
+    mut channel: Channel,
+    permit: PreAuthPermit,
 ) -> Result<()> {
-    let result = answer(plane, server, &mut wire, slot).await;
+    let result = answer(plane, server, &mut channel, permit).await;
     if let Some(Refused(why)) = result.as_ref().err().and_then(|error| error.downcast_ref()) {
-        wire.send(&FromPlane::Refused(why.clone())).await?;
+        channel.send(&FromControlPlane::Refused(why.clone())).await?;
     }
-    wire.close().await;
+    channel.close().await;
     result
 }
 
-async fn answer(plane: &Plane, server: &Server, wire: &mut Wire, slot: Slot) -> Result<()> {
-    let late = || format!("it sent no request within {} seconds", HANDSHAKE_PATIENCE.as_secs());
-    let request = timeout(HANDSHAKE_PATIENCE, wire.receive()).await.with_context(late)??;
-    let node = wire.stream.session().peer.as_deref().and_then(|peer| plane.as_node(peer));
+async fn answer(
+    plane: &ControlPlane,
+    server: &Server,
+    channel: &mut Channel,
+    permit: PreAuthPermit,
+) -> Result<()> {
+    let late = || format!("it sent no request within {} seconds", HANDSHAKE_TIMEOUT.as_secs());
+    let request = timeout(HANDSHAKE_TIMEOUT, channel.receive()).await.with_context(late)??;
+    let node = channel.stream.session().peer.as_deref().and_then(|peer| plane.as_node(peer));
     let node = || node.ok_or_else(|| refusal("this takes a node's certificate"));
     let answer = match request {
         Request::Enrol { name, secret, key } => {
-            let address = wire.stream.get_ref().peer_addr()?.ip().to_canonical().to_string();
+            let address = channel.stream.get_ref().peer_addr()?.ip().to_canonical().to_string();
             Box::pin(plane.enrol(&name, &secret, key, &address)).await?
         }
         Request::Certify { keys, proof: None } => {
-            FromPlane::Issued(Box::pin(plane.certify(&node()?, &keys)).await?)
+            FromControlPlane::Issued(Box::pin(plane.certify(&node()?, &keys)).await?)
         }
         Request::Certify { keys, proof: Some(proof) } => {
             let verifier = server.verifier().context("no verifier")?;
-            FromPlane::Issued(
+            FromControlPlane::Issued(
                 Box::pin(plane.certify_expired(
                     verifier,
                     &proof,
-                    &messages::renewal_binding(&wire.stream)?,
+                    &messages::renewal_binding(&channel.stream)?,
                     &keys,
                 ))
                 .await?,
             )
         }
         Request::Attach { member, held } => {
-            return attach(plane, node()?, member, held, wire, slot).await;
+            return attach(plane, node()?, member, held, channel, permit).await;
         }
     };
-    wire.send(&answer).await
+    channel.send(&answer).await
 }
 
 async fn attach(
-    plane: &Plane,
+    plane: &ControlPlane,
     node: NodePeer,
     member: Member,
     held: Option<Directive>,
-    wire: &mut Wire,
-    slot: Slot,
+    channel: &mut Channel,
+    permit: PreAuthPermit,
 ) -> Result<()> {
     let has =
         held.as_ref().and_then(|held| held.signed.as_ref()).map(|signed| sha256(&signed.body));
     let position = held.as_ref().map(|held| held.position);
     // Before its place is looked up: what it holds may be its own removal.
-    Box::pin(plane.hear_of(held, Witness::Node(&node.name))).await?;
-    let (holder, place) = (node.holder, watch::Sender::new(()));
+    Box::pin(plane.hear_of(held, RevisionSource::Node(&node.name))).await?;
+    let (node_id, place) = (node.node_id, watch::Sender::new(()));
     let mut replaced = place.subscribe();
-    if member.holder() == holder {
-        plane.sessions.lock().insert(holder, place);
+    if member.node_id() == node_id {
+        plane.sessions.lock().insert(node_id, place);
     }
     let result = async {
         if !Box::pin(plane.admit(&node, &member, position)).await? {
             Box::pin(plane.refresh()).await?;
         }
-        drop(slot);
+        drop(permit);
         let (member, has, began) = (Arc::new(member), has.unwrap_or_default(), Instant::now());
         // A call for reports may have gone out while it was away.
         let asked = 0;
@@ -133,7 +138,7 @@ async fn attach(
             plane,
             node,
             member,
-            wire,
+            channel,
             has,
             sent: None,
             confirmed: None,
@@ -150,9 +155,9 @@ async fn attach(
     };
     let result = result.await;
     let mut sessions = plane.sessions.lock();
-    if sessions.get(&holder).is_some_and(|place| place.subscribe().same_channel(&replaced)) {
-        sessions.remove(&holder);
-        plane.confirmations.leave(holder);
+    if sessions.get(&node_id).is_some_and(|place| place.subscribe().same_channel(&replaced)) {
+        sessions.remove(&node_id);
+        plane.confirmations.leave(node_id);
     }
     result
 }
@@ -169,13 +174,13 @@ impl Session<'_> {
         loop {
             let head = heads.borrow_and_update().clone();
             self.tell(&head).await?;
-            if head.revision().removed.contains_key(&self.node.holder.to_string()) {
+            if head.revision().removed.contains_key(&self.node.node_id.to_string()) {
                 return Ok(());
             }
             let look_again = self.plan_rekey(&head);
             let rekey_at = self.rekey_at.map_or(expiry, |at| at.min(expiry));
             tokio::select! {
-                message = self.wire.receive() => {
+                message = self.channel.receive() => {
                     // A node that leaves is no news.
                     let Ok(message) = message else { return Ok(()) };
                     (heard, messages) = (Instant::now(), messages + 1);
@@ -186,16 +191,16 @@ impl Session<'_> {
                 stored = async { storing.as_mut()?.await.ok() }, if storing.is_some() => {
                     stored.context("its report couldn't be stored")?;
                     storing = None;
-                    self.wire.send(&FromPlane::Stored).await?;
+                    self.channel.send(&FromControlPlane::Stored).await?;
                 }
                 _ = pings.tick() => {
-                    ensure!(heard.elapsed() < messages::SILENCE, "{} has been silent for {} seconds", self.node.name, messages::SILENCE.as_secs());
+                    ensure!(heard.elapsed() < messages::SILENCE_TIMEOUT, "{} has been silent for {} seconds", self.node.name, messages::SILENCE_TIMEOUT.as_secs());
                     messages = 0;
-                    self.wire.send(&FromPlane::Ping(self.plane.addresses())).await?;
+                    self.channel.send(&FromControlPlane::Ping(self.plane.addresses())).await?;
                 }
                 () = sleep_until(look_again.unwrap_or(expiry)), if look_again.is_some() => {}
                 () = sleep_until(rekey_at) => if rekey_at == expiry || !self.postpone_rekey() {
-                    return self.wire.send(&FromPlane::Rekey).await;
+                    return self.channel.send(&FromControlPlane::Rekey).await;
                 },
             }
         }
@@ -204,14 +209,16 @@ impl Session<'_> {
     async fn tell(&mut self, head: &Head) -> Result<()> {
         let position = head.position();
         if self.has != head.verified.digest {
-            self.wire.send_framed(&head.frame).await?;
+            self.channel.send_framed(&head.frame).await?;
             self.has.clone_from(&head.verified.digest);
         } else if self.sent != Some(position) {
-            self.wire.send(&FromPlane::Directive(Directive { position, signed: None })).await?;
+            self.channel
+                .send(&FromControlPlane::Directive(Directive { position, signed: None }))
+                .await?;
         }
         self.sent = Some(position);
         if std::mem::replace(&mut self.asked, head.collect) != head.collect {
-            self.wire.send(&FromPlane::Collect(head.collect)).await?;
+            self.channel.send(&FromControlPlane::Collect(head.collect)).await?;
         }
         Ok(())
     }
@@ -233,7 +240,7 @@ impl Session<'_> {
                 }
                 let refused = refused.map(|(number, why)| (number, sanitize(&why, 1000)));
                 self.confirmed = Some(confirmed);
-                self.plane.confirmations.add(self.node.holder, Status { confirmed, refused });
+                self.plane.confirmations.add(self.node.node_id, Status { confirmed, refused });
             }
             FromNode::Description(description) => {
                 if framed::frame(&description)?.len() > MAX_DESCRIPTION_BYTES {
@@ -263,7 +270,7 @@ impl Session<'_> {
     /// A session on a banned algorithm ends once the rollout is over, so as not to slow it. Gives
     /// when to look again if it drags on.
     fn plan_rekey(&mut self, head: &Head) -> Option<Instant> {
-        let overdue = head.since.max(self.began) + REKEY_PATIENCE;
+        let overdue = head.since.max(self.began) + REKEY_TIMEOUT;
         if self.rekey_at.is_some() || head.step != Step::Require {
             return None;
         } else if !head.is_finished && Instant::now() < overdue {
@@ -276,7 +283,7 @@ impl Session<'_> {
             }
             _ => head.channel(),
         };
-        if !fits(self.wire.stream.session(), &policy) {
+        if !fits(self.channel.stream.session(), &policy) {
             let is_slow = head.revision().rules.certificates_for(&self.member.labels).first()
                 == Some(&STANDBY);
             let others = u32::try_from(self.plane.sessions.lock().len()).unwrap_or(u32::MAX);
@@ -301,4 +308,4 @@ impl Session<'_> {
     }
 }
 
-type Wire = Framed<TlsStream<TcpStream>>;
+type Channel = Framed<TlsStream<TcpStream>>;

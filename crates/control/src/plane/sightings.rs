@@ -46,7 +46,7 @@ pub(super) struct Classical {
 
 pub(super) async fn add(
     db: &mut Connection,
-    holder: &str,
+    node_id: &str,
     time: Millis,
     report: &Report,
 ) -> Result<()> {
@@ -63,7 +63,7 @@ pub(super) async fn add(
             db,
             "INSERT INTO sightings VALUES ($1, $2, $3, $4, $5, $6, $6, $7) ON CONFLICT (holder, digest) \
              DO UPDATE SET last_seen = $6, count = sightings.count + $7",
-            holder,
+            node_id,
             &sha256(&detail)[..32],
             i64::from(negotiated.is_some()),
             i64::from(is_classical),
@@ -79,7 +79,7 @@ pub(super) async fn add(
         let (held,): (i64,) = fetch_one!(
             db,
             "SELECT COUNT(*) FROM sightings WHERE holder = $1 AND admitted = $2",
-            holder,
+            node_id,
             admitted
         );
         if held > limit {
@@ -88,14 +88,14 @@ pub(super) async fn add(
                 db,
                 "DELETE FROM sightings WHERE holder = $1 AND digest IN \
                  (SELECT digest FROM sightings WHERE holder = $1 AND admitted = $2 ORDER BY last_seen LIMIT $3)",
-                holder,
+                node_id,
                 admitted,
                 held - limit
             );
         }
     }
     if has_overflowed {
-        execute!(db, "UPDATE nodes SET overflowed_at = $1 WHERE holder = $2", time, holder);
+        execute!(db, "UPDATE nodes SET overflowed_at = $1 WHERE holder = $2", time, node_id);
     }
     Ok(())
 }

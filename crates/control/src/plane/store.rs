@@ -13,7 +13,7 @@ use super::DatabaseUrl;
 
 pub(super) type Connection = sqlx::AnyConnection;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 const POSTGRES_CONNECTIONS: u32 = 8;
 /// Far below either database's limit on parameters.
 const NAMES_PER_STATEMENT: usize = 500;
@@ -96,10 +96,10 @@ pub(super) async fn for_holders(
     db: &mut Connection,
     statement: &'static str,
     (numbers, texts): (&[i64], &[&str]),
-    holders: &[String],
+    node_ids: &[String],
 ) -> Result<u64> {
     let (first, mut changed) = (numbers.len() + texts.len() + 1, 0);
-    for chunk in holders.chunks(NAMES_PER_STATEMENT) {
+    for chunk in node_ids.chunks(NAMES_PER_STATEMENT) {
         let places: Vec<String> =
             (first..first + chunk.len()).map(|index| format!("${index}")).collect();
         let sql = sqlx::AssertSqlSafe(format!("{statement} ({})", places.join(",")));
@@ -119,5 +119,5 @@ pub(super) async fn for_holders(
 async fn connect(options: AnyPoolOptions, url: &str) -> Result<AnyPool> {
     sqlx::any::install_default_drivers();
     let target = url.parse::<AnyConnectOptions>()?.disable_statement_logging();
-    Ok(options.acquire_timeout(PATIENCE).connect_with(target).await?)
+    Ok(options.acquire_timeout(TIMEOUT).connect_with(target).await?)
 }

@@ -12,7 +12,7 @@ const MAX_IN_ALL: usize = 4096;
 const MAX_PER_SOURCE: usize = 512;
 
 #[derive(Default)]
-pub(super) struct Strangers(Arc<Mutex<Counts>>);
+pub(super) struct PreAuthLimiter(Arc<Mutex<Counts>>);
 
 #[derive(Default)]
 struct Counts {
@@ -21,15 +21,15 @@ struct Counts {
 }
 
 /// One connection's room, until it is dropped.
-pub(super) struct Slot(Arc<Mutex<Counts>>, IpAddr);
+pub(super) struct PreAuthPermit(Arc<Mutex<Counts>>, IpAddr);
 
-impl Strangers {
+impl PreAuthLimiter {
     pub(super) fn count(&self) -> usize {
         self.0.lock().all
     }
 
     /// This host's own commands get in even when the room is full.
-    pub(super) fn admit(&self, peer: IpAddr) -> Option<Slot> {
+    pub(super) fn admit(&self, peer: IpAddr) -> Option<PreAuthPermit> {
         let source = qshield_net::address::source_of(peer);
         let counts = &mut *self.0.lock();
         let is_full = counts.all >= MAX_IN_ALL && !source.is_loopback();
@@ -38,11 +38,11 @@ impl Strangers {
         }
         counts.all += 1;
         *counts.by_source.entry(source).or_default() += 1;
-        Some(Slot(self.0.clone(), source))
+        Some(PreAuthPermit(self.0.clone(), source))
     }
 }
 
-impl Drop for Slot {
+impl Drop for PreAuthPermit {
     fn drop(&mut self) {
         let counts = &mut *self.0.lock();
         counts.all -= 1;
@@ -61,7 +61,7 @@ mod tests {
 
     #[test]
     fn no_source_fills_the_room_and_a_full_one_still_takes_this_host() {
-        let strangers = Strangers::default();
+        let strangers = PreAuthLimiter::default();
         let flood = |network: u16| {
             let from = |host| IpAddr::from([0x2001, 0xdb8, 0, network, 0, 0, 0, host]);
             (0..1000).filter_map(|host| strangers.admit(from(host))).collect::<Vec<_>>()

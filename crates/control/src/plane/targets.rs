@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::store::{Connection, execute, fetch_all};
 use super::traffic::{Row, Totals};
-use super::{Plane, audit, refusal, refuse};
+use super::{ControlPlane, audit, refusal, refuse};
 
 /// Stands for every tenant that has no target of its own.
 const EVERY_TENANT: &str = "*";
@@ -81,7 +81,7 @@ impl Targets {
     }
 }
 
-impl Plane {
+impl ControlPlane {
     /// What isn't given stays as it was.
     pub(super) async fn set_target(
         &self,

@@ -13,14 +13,14 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep};
 
 use super::store::{Connection, execute, fetch_all, fetch_one, fetch_optional};
-use super::upkeep::Trouble;
-use super::{Plane, alerts, nodes, sightings, traffic};
+use super::upkeep::FailureLog;
+use super::{ControlPlane, alerts, nodes, sightings, traffic};
 
 /// Past this, sessions wait.
 pub(super) const QUEUE: usize = 64;
 /// About this many rows go in one transaction, so that a rollout never waits long for its turn.
 const BATCH_ROWS: usize = 500;
-const COLLECT_PATIENCE: Duration = Duration::from_secs(3);
+const COLLECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// Shorter ones are rounding, or a node's start.
 const LEAST_GAP: Millis = SECOND;
 const MAX_GAPS: i64 = 10_000;
@@ -55,8 +55,11 @@ impl Delivery {
     }
 }
 
-pub(super) async fn keep_storing(plane: Arc<Plane>, mut deliveries: mpsc::Receiver<Delivery>) {
-    let mut trouble = Trouble::new("store the nodes' reports");
+pub(super) async fn keep_storing(
+    plane: Arc<ControlPlane>,
+    mut deliveries: mpsc::Receiver<Delivery>,
+) {
+    let mut trouble = FailureLog::new("store the nodes' reports");
     let mut allowance = traffic::Allowance::default();
     while let Some(first) = deliveries.recv().await {
         let mut batch = vec![first];
@@ -88,11 +91,11 @@ async fn store(
     Delivery { member, report, ended_at, .. }: &Delivery,
     latest: u32,
 ) -> Result<()> {
-    let holder = member.holder().to_string();
+    let node_id = member.node_id().to_string();
     let row: Option<(i64, i64, Millis)> = fetch_optional!(
         db,
         "SELECT report_run, report_sequence, reported_until FROM nodes WHERE holder = $1",
-        &holder
+        &node_id
     );
     let Some((run, last, reported_until)) = row else { return Ok(()) };
     let (is_same_run, sequence) = (run == i64::from(report.run), i64::from(report.sequence));
@@ -114,12 +117,12 @@ async fn store(
         report.answers.map(i64::from),
         i64::from(report.trouble.retransmissions),
         i64::from(report.trouble.stalls),
-        &holder
+        &node_id
     );
     let revision = report.revision.min(latest);
     traffic::add(db, allowance, member, revision, *ended_at, &report.uses).await?;
     alerts::about_qkd(db, &member.name, revision, *ended_at, &report.uses).await?;
-    sightings::add(db, &holder, *ended_at, report).await
+    sightings::add(db, &node_id, *ended_at, report).await
 }
 
 pub(super) async fn note_gap(
@@ -166,7 +169,7 @@ pub(super) async fn gaps(db: &mut Connection, from: Millis, to: Millis) -> Resul
     Ok((rows.into_iter().map(gap).collect(), count))
 }
 
-impl Plane {
+impl ControlPlane {
     /// Has every attached node report now. Gives the names of all that didn't.
     pub(super) async fn collect(&self) -> Result<Vec<String>> {
         self.collect_from(|_| true, Duration::MAX).await
@@ -200,7 +203,7 @@ impl Plane {
             let waiting =
                 silent.iter().filter(|(_, replica_seen)| *replica_seen > alive_since).count();
             if waiting < fewest {
-                (fewest, deadline) = (waiting, Instant::now() + COLLECT_PATIENCE);
+                (fewest, deadline) = (waiting, Instant::now() + COLLECT_TIMEOUT);
             }
             if waiting == 0 || Instant::now() >= deadline || began.elapsed() >= limit {
                 return Ok(silent.into_iter().map(|(name, _)| name).collect());

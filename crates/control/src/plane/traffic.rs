@@ -231,7 +231,7 @@ pub(super) async fn rows(db: &mut Connection, from: Millis, to: Millis) -> Resul
 
 /// Sums old minutes into their hours, and drops what is past keeping.
 pub(super) async fn age(db: &mut Connection, now: Millis) -> Result<()> {
-    let cut = (now - KEPT_BY_MINUTE) / HOUR * HOUR;
+    let end_report = (now - KEPT_BY_MINUTE) / HOUR * HOUR;
     execute!(
         db,
         "INSERT INTO traffic SELECT at - at % 3600000, revision, service, tenant, outcome, key_exchange, signature, \
@@ -239,12 +239,12 @@ pub(super) async fn age(db: &mut Connection, now: Millis) -> Result<()> {
          WHERE at < $1 AND at % 3600000 != 0 GROUP BY 1, 2, 3, 4, 5, 6, 7, 8, 9, 10 ON CONFLICT \
          (at, revision, service, tenant, outcome, key_exchange, signature, safe_key_exchange, safe_authentication, downgrade) \
          DO UPDATE SET count = traffic.count + excluded.count",
-        cut
+        end_report
     );
     execute!(
         db,
         "DELETE FROM traffic WHERE (at < $1 AND at % 3600000 != 0) OR at < $2",
-        cut,
+        end_report,
         now - KEPT
     );
     Ok(())

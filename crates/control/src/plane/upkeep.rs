@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep};
 use tracing::{error, info};
 
 use super::store::{Store, execute, fetch_all};
-use super::{Plane, findings, serve, sightings, traffic};
+use super::{ControlPlane, findings, serve, sightings, traffic};
 
 pub(super) const INTERVAL: Duration = Duration::from_secs(2);
 /// How long a stopped replica's addresses still go to nodes and into tokens.
@@ -20,12 +20,12 @@ const ADDRESS_LASTS: Millis = 10 * MINUTE;
 const PRUNE_INTERVAL: Duration = Duration::from_mins(10);
 
 /// Logs when a repeated job starts to fail, and when it works again.
-pub(super) struct Trouble {
+pub(super) struct FailureLog {
     job: &'static str,
     is_failing: bool,
 }
 
-impl Trouble {
+impl FailureLog {
     pub(super) fn new(job: &'static str) -> Self {
         Self { job, is_failing: false }
     }
@@ -42,9 +42,10 @@ impl Trouble {
     }
 }
 
-pub(super) async fn keep_up(plane: Arc<Plane>) {
-    let (mut trouble, mut prune_at) = (Trouble::new("keep the database in order"), Instant::now());
-    let mut copying = Trouble::new("copy the revoked tokens to the home");
+pub(super) async fn keep_up(plane: Arc<ControlPlane>) {
+    let (mut trouble, mut prune_at) =
+        (FailureLog::new("keep the database in order"), Instant::now());
+    let mut copying = FailureLog::new("copy the revoked tokens to the home");
     loop {
         sleep(INTERVAL).await;
         copying.note(plane.sync_revocations().await);
@@ -61,9 +62,9 @@ pub(super) async fn keep_up(plane: Arc<Plane>) {
     }
 }
 
-pub(super) async fn keep_last_revision(plane: Arc<Plane>) {
+pub(super) async fn keep_last_revision(plane: Arc<ControlPlane>) {
     let (mut heads, mut stored) = (plane.head.subscribe(), None);
-    let mut trouble = Trouble::new("keep the last revision in the home");
+    let mut trouble = FailureLog::new("keep the last revision in the home");
     loop {
         let head = heads.borrow_and_update().clone();
         if stored.replace(head.position()) != Some(head.position()) {
@@ -84,7 +85,7 @@ pub(super) async fn keep_last_revision(plane: Arc<Plane>) {
 }
 
 /// Shows that this replica runs, and learns where the others are.
-pub(super) async fn announce(plane: &Plane) -> Result<()> {
+pub(super) async fn announce(plane: &ControlPlane) -> Result<()> {
     let (own, now, mut tx) = (&plane.settings.advertise, clock::now(), plane.store.write().await?);
     execute!(
         tx,
@@ -112,7 +113,7 @@ pub(super) async fn announce(plane: &Plane) -> Result<()> {
 }
 
 /// So that its nodes don't show as online, and its home has the other replicas' last revocations.
-pub(super) async fn retire(plane: &Plane) -> Result<()> {
+pub(super) async fn retire(plane: &ControlPlane) -> Result<()> {
     let mut tx = plane.store.write().await?;
     execute!(
         tx,

@@ -8,7 +8,7 @@ use qshield_fleet::names::{Labels, describe};
 use qshield_fleet::node::messages::Endpoint;
 use qshield_fleet::node::usage::Chain;
 use qshield_fleet::rules::{
-    ALGORITHMS, Algorithms, MAX_LABEL_RULES, Rules, Stance, best_for, picks,
+    ALGORITHMS, Algorithms, MAX_LABEL_RULES, NodePolicy, Rules, best_for, picks,
 };
 use qshield_tls::Policy;
 use serde::Serialize;
@@ -54,11 +54,11 @@ pub(super) fn vet(old: &Rules, new: &Rules, nodes: &[Facts]) -> Vec<Problem> {
     for node in nodes {
         let policy = new.policy_for(&node.labels);
         for endpoint in &node.endpoints {
-            let own = changes(node).then(|| own_fault(endpoint, policy)).flatten();
+            let own = changes(node).then(|| own_problem(endpoint, policy)).flatten();
             let peers = endpoint.peers.iter().filter_map(|name| by_name.get(name.as_str()));
             let pairs = peers
                 .filter(|peer| changes(node) || changes(peer))
-                .filter_map(|peer| pair_fault(new, node, peer));
+                .filter_map(|peer| pair_problem(new, node, peer));
             problems.extend(
                 own.into_iter()
                     .chain(pairs)
@@ -109,16 +109,16 @@ pub(super) fn forbidden<'a>(policy: &Policy, chain: &'a Chain) -> Option<&'a str
 }
 
 /// The keys that an endpoint would show.
-pub(super) fn keys_at(endpoint: &Endpoint, stance: &Stance) -> Algorithms {
+pub(super) fn keys_at(endpoint: &Endpoint, node_policy: &NodePolicy) -> Algorithms {
     if endpoint.chains.is_empty() {
-        return stance.shows.clone();
+        return node_policy.certificates.clone();
     }
     let permitted =
-        endpoint.chains.iter().filter(|chain| forbidden(&stance.policy, chain).is_none());
+        endpoint.chains.iter().filter(|chain| forbidden(&node_policy.policy, chain).is_none());
     permitted.filter_map(|chain| algorithm::by_name(chain.first()?)).collect()
 }
 
-fn own_fault(endpoint: &Endpoint, policy: &Policy) -> Option<String> {
+fn own_problem(endpoint: &Endpoint, policy: &Policy) -> Option<String> {
     let (listener, name) = (&endpoint.listener, policy.name());
     let advice = "or keep the node on another policy by its labels";
     let links: Option<Vec<&str>> =
@@ -138,7 +138,7 @@ fn own_fault(endpoint: &Endpoint, policy: &Policy) -> Option<String> {
     })
 }
 
-pub(super) fn pair_fault(rules: &Rules, client: &Facts, server: &Facts) -> Option<String> {
+pub(super) fn pair_problem(rules: &Rules, client: &Facts, server: &Facts) -> Option<String> {
     let (ours, theirs) = (rules.policy_for(&client.labels), rules.policy_for(&server.labels));
     let shares_ca = rules
         .algorithms()

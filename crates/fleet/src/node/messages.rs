@@ -18,10 +18,10 @@ use crate::{Address, base64};
 /// A change that an older peer couldn't ignore takes a new name.
 pub const ALPN: &str = "qshield-node/1";
 /// From a peer that has shown no certificate.
-pub const MAX_STRANGER_BYTES: usize = 128 << 10;
+pub const MAX_PRE_AUTH_BYTES: usize = 128 << 10;
 pub const MAX_HOST_ADDRESSES: usize = 256;
 pub const PING_INTERVAL: Duration = Duration::from_secs(10);
-pub const SILENCE: Duration = Duration::from_secs(35);
+pub const SILENCE_TIMEOUT: Duration = Duration::from_secs(35);
 
 /// A node's first message, which says what the connection is for.
 #[derive(Deserialize, Serialize)]
@@ -55,7 +55,7 @@ pub enum FromNode {
 
 #[derive(Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum FromPlane {
+pub enum FromControlPlane {
     /// Asking again is no use.
     Refused(String),
     Enrolled {
@@ -146,7 +146,7 @@ pub fn renewal_binding<S>(stream: &TlsStream<S>) -> Result<Vec<u8>> {
 }
 
 /// Long, because SLH-DSA signatures queue up when many nodes connect at once.
-pub const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(15);
+pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// One end of the TLS connections that a route makes or takes.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]

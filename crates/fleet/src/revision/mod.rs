@@ -14,14 +14,14 @@ use crate::clock::Millis;
 use crate::flow::Undone;
 use crate::intercept::Addresses;
 use crate::names::Labels;
-use crate::rules::{Algorithms, Rules, STANDBY, Stance};
+use crate::rules::{Algorithms, NodePolicy, Rules, STANDBY};
 use crate::sha256;
 
 pub const FORMAT: u32 = 1;
 const CONTEXT: &[u8] = b"qshield revision";
 
-/// One signature covers every step, so a rollout costs a node one verification. The step itself is
-/// only as sure as the channel, and a forger of it could but hasten what was signed.
+/// One signature covers every step, so a rollout costs a node one verification. The step itself isn't
+/// signed: someone who broke the channel could only bring a signed step forward.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Revision {
     pub format: u32,
@@ -42,7 +42,7 @@ pub struct Revision {
     pub at_once: bool,
     /// Digests of the CAs to trust. None is withdrawn: a policy shuts out an algorithm that falls.
     pub roots: Vec<String>,
-    /// Holders that may still have a certificate or an invite to use, and when each was removed.
+    /// The IDs of nodes that may still have a certificate or an invite to use, and when each was removed.
     pub removed: BTreeMap<String, Millis>,
     /// The latest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -98,18 +98,21 @@ impl Revision {
         }
     }
 
-    pub fn stance(&self, labels: &Labels, step: Step) -> Stance {
+    pub fn node_policy(&self, labels: &Labels, step: Step) -> NodePolicy {
         let in_force = self.in_force(step);
         let policies = distinct(in_force.iter().map(|rules| rules.policy_for(labels)));
-        let mut shows = distinct(in_force.iter().flat_map(|rules| rules.certificates_for(labels)));
-        shows.sort_by_key(|one| !one.is_quantum_safe());
-        Stance { policy: policies[0].bridging(policies[1..].iter().copied()), shows }
+        let mut certificates =
+            distinct(in_force.iter().flat_map(|rules| rules.certificates_for(labels)));
+        certificates.sort_by_key(|one| !one.is_quantum_safe());
+        NodePolicy { policy: policies[0].bridging(policies[1..].iter().copied()), certificates }
     }
 
     /// The certificates that a node must have in hand.
     pub fn needs(&self, labels: &Labels, step: Step) -> Algorithms {
         let coming = self.rules.certificates_for(labels);
-        distinct(self.stance(labels, step).shows.into_iter().chain(coming).chain([STANDBY]))
+        distinct(
+            self.node_policy(labels, step).certificates.into_iter().chain(coming).chain([STANDBY]),
+        )
     }
 
     pub fn orders(&self, node: &str, step: Step) -> Result<Addresses> {
@@ -118,7 +121,7 @@ impl Revision {
 
     pub fn affects(&self, node: &str, labels: &Labels) -> bool {
         let orders = |step| self.orders(node, step).ok();
-        self.stance(labels, Step::Certify) != self.stance(labels, Step::Require)
+        self.node_policy(labels, Step::Certify) != self.node_policy(labels, Step::Require)
             || orders(Step::Certify) != orders(Step::Require)
     }
 
@@ -127,15 +130,15 @@ impl Revision {
         Policy::control_channel(self.in_force(step).into_iter().flat_map(Rules::policies))
     }
 
-    /// Whether every node's policy would take this connection. Where one has banned an algorithm,
-    /// that mustn't be a way to change its policy.
-    pub fn all_take(&self, session: &Session) -> bool {
+    /// Whether every node's policy permits this connection. A banned algorithm mustn't be usable to
+    /// lift its own ban.
+    pub fn permits_everywhere(&self, session: &Session) -> bool {
         self.rules.policies().all(|policy| fits(session, &Policy::control_channel([policy])))
     }
 
     /// What one node offers there.
     pub fn channel_for(&self, labels: &Labels, step: Step) -> Policy {
-        Policy::control_channel([&self.stance(labels, step).policy])
+        Policy::control_channel([&self.node_policy(labels, step).policy])
     }
 }
 

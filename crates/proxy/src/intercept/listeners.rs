@@ -27,14 +27,14 @@ impl Intercept {
             let own = self.own.outbound.get(address).filter(|own| *own != node);
             match own
                 .map(|own| format!("its file expects {} there", own.to_str()))
-                .or(permission.family_fault(*address))
+                .or(permission.family_problem(*address))
             {
                 Some(why) => ruleset.refused.push((*address, why)),
                 None => drop(ruleset.addresses.outbound.insert(*address, node.clone())),
             }
         }
         for (address, Callers { allow, from }) in &ordered.inbound {
-            if let Some(why) = permission.inbound_fault(*address) {
+            if let Some(why) = permission.inbound_problem(*address) {
                 ruleset.refused.push((*address, why));
                 continue;
             }

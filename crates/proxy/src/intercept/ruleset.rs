@@ -30,7 +30,7 @@ impl Ruleset {
         let is_open = |any: &&SocketAddr| {
             self.permission
                 .as_ref()
-                .is_some_and(|permission| permission.family_fault(**any).is_none())
+                .is_some_and(|permission| permission.family_problem(**any).is_none())
         };
         let orderable = families.iter().filter(is_open);
         let outbound = self

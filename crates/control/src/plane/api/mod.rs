@@ -29,10 +29,10 @@ use tracing::error;
 use super::access::{Caller, Role};
 use super::applying::WouldCutOff;
 use super::preview::Preview;
-use super::{Plane, Refused};
+use super::{ControlPlane, Refused};
 
 const DASHBOARD: &str = "/";
-const HEAD_PATIENCE: Duration = Duration::from_secs(10);
+const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
 /// So that no connection outlives a ban on its algorithms for long.
 const CONNECTION_LIFETIME: Duration = Duration::from_mins(2);
 
@@ -53,7 +53,7 @@ pub(super) struct Failure {
 
 type Answer = Result<Json<Map<String, Value>>, Failure>;
 
-pub(super) fn router(plane: Arc<Plane>) -> Router {
+pub(super) fn router(plane: Arc<ControlPlane>) -> Router {
     let unknown = async || {
         Failure::new(
             StatusCode::NOT_FOUND,
@@ -70,7 +70,7 @@ pub(super) fn router(plane: Arc<Plane>) -> Router {
     routes.layer(middleware::from_fn_with_state(plane.clone(), guard)).with_state(plane)
 }
 
-pub(super) async fn serve(plane: &Plane, router: Router, stream: TlsStream<TcpStream>) {
+pub(super) async fn serve(plane: &ControlPlane, router: Router, stream: TlsStream<TcpStream>) {
     let shown = match stream.session().peer.as_deref() {
         None => Shown::Nothing,
         // Only the control plane's CAs are left, and of their certificates only these are for clients.
@@ -85,7 +85,7 @@ pub(super) async fn serve(plane: &Plane, router: Router, stream: TlsStream<TcpSt
         router.call(request)
     });
     let mut builder = http1::Builder::new();
-    builder.timer(TokioTimer::new()).header_read_timeout(HEAD_PATIENCE).max_buf_size(64 << 10);
+    builder.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).max_buf_size(64 << 10);
     let mut connection = std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service));
     // A client that is slow or doesn't speak HTTP loses only its own answer.
     if tokio::time::timeout(CONNECTION_LIFETIME, connection.as_mut()).await.is_err() {
@@ -95,7 +95,7 @@ pub(super) async fn serve(plane: &Plane, router: Router, stream: TlsStream<TcpSt
 }
 
 /// Runs before every route, known or not.
-async fn guard(State(plane): State<Arc<Plane>>, request: Request, next: Next) -> Response {
+async fn guard(State(plane): State<Arc<ControlPlane>>, request: Request, next: Next) -> Response {
     let (mut head, body) = request.into_parts();
     let is_page = head.uri.path() == DASHBOARD;
     let mut response = match authorize(&plane, &head).await {
@@ -128,7 +128,10 @@ async fn guard(State(plane): State<Arc<Plane>>, request: Request, next: Next) ->
     response
 }
 
-async fn authorize(plane: &Plane, head: &axum::http::request::Parts) -> Result<Caller, Failure> {
+async fn authorize(
+    plane: &ControlPlane,
+    head: &axum::http::request::Parts,
+) -> Result<Caller, Failure> {
     let header = |name: &str| head.headers.get(name).and_then(|value| value.to_str().ok());
     let forbidden = |why: &str| Failure::new(StatusCode::FORBIDDEN, why.to_owned());
     // Whoever began a rollout may watch it to its end, on a connection that it bans.
@@ -139,7 +142,7 @@ async fn authorize(plane: &Plane, head: &axum::http::request::Parts) -> Result<C
     let caller = match head.extensions.get().unwrap_or(&Shown::Nothing) {
         Shown::Node => return Err(forbidden("a node's certificate gives no right to the API")),
         Shown::Administrator(session)
-            if !plane.head().revision().all_take(session) && !is_following(session) =>
+            if !plane.head().revision().permits_everywhere(session) && !is_following(session) =>
         {
             let why =
                 "some node's policy bans this connection's algorithms; use X25519HQC3 and SLH-DSA";

@@ -22,9 +22,9 @@ use super::{Answer, Failure, answer, bad_request};
 use crate::plane::access::{Caller, Role};
 use crate::plane::flows::MAX_FLOWS;
 use crate::plane::rollback::ROLLBACK;
-use crate::plane::rollout::Manner;
+use crate::plane::rollout::RolloutOptions;
 use crate::plane::targets::Targets;
-use crate::plane::{Plane, alerts, dashboard, findings, history, sightings, traffic};
+use crate::plane::{ControlPlane, alerts, dashboard, findings, history, sightings, traffic};
 
 pub(super) const PREVIEW: &str = "/v1/preview";
 pub(super) const ROLLOUT: &str = "/v1/rollout";
@@ -34,10 +34,10 @@ const MAX_WAIT: Duration = Duration::from_secs(30);
 const MAX_HISTORY: i64 = 200;
 const MAX_REMOVED: usize = 1000;
 
-type Shared = State<Arc<Plane>>;
+type Shared = State<Arc<ControlPlane>>;
 type Params<T> = Result<Query<T>, QueryRejection>;
 
-pub(super) fn all() -> Router<Arc<Plane>> {
+pub(super) fn all() -> Router<Arc<ControlPlane>> {
     Router::new()
         .route(super::DASHBOARD, get(dashboard::show))
         .route("/v1/nodes", get(nodes))
@@ -174,11 +174,11 @@ async fn preview(State(plane): Shared, body: Bytes) -> Answer {
 
 async fn apply(State(plane): Shared, Extension(caller): Extension<Caller>, body: Bytes) -> Answer {
     let change: Change = parse(&body)?;
-    let ((decide, picked), manner) = (
+    let ((decide, picked), options) = (
         change.decision()?,
-        Manner { now: change.now, force: change.force, cut_off: change.cut_off },
+        RolloutOptions { now: change.now, force: change.force, cut_off: change.cut_off },
     );
-    answer(plane.change(&caller.actor, "apply", manner, decide, &picked).await?)
+    answer(plane.change(&caller.actor, "apply", options, decide, &picked).await?)
 }
 
 async fn rollback(
@@ -198,10 +198,11 @@ async fn rollback(
         cut_off: bool,
     }
     let Rollback { to, now, force, cut_off } = parse(&body)?;
-    let (target, manner) = (plane.rollback_target(to).await?, Manner { now, force, cut_off });
+    let (target, options) =
+        (plane.rollback_target(to).await?, RolloutOptions { now, force, cut_off });
     // Going back to a policy mustn't put a flow in the clear.
     let decide = |old: &Rules| Rules { flows: old.flows.clone(), ..target.rules.clone() };
-    let mut begun = plane.change(&caller.actor, ROLLBACK, manner, decide, &Labels::new()).await?;
+    let mut begun = plane.change(&caller.actor, ROLLBACK, options, decide, &Labels::new()).await?;
     begun["to"] = target.number.into();
     answer(begun)
 }

@@ -18,7 +18,7 @@ use crate::plane::sightings::{self, Classical};
 use crate::plane::store::{Connection, fetch_all, fetch_one};
 use crate::plane::targets::Targets;
 use crate::plane::telemetry::{self, Gap};
-use crate::plane::{Plane, flows};
+use crate::plane::{ControlPlane, flows};
 
 pub(super) const MAX_ROWS: usize = 25;
 /// Each costs a check of its signature.
@@ -60,7 +60,7 @@ pub(super) struct Mark {
 }
 
 impl Facts {
-    pub(super) async fn gather(plane: &Plane, view: &View) -> Result<Self> {
+    pub(super) async fn gather(plane: &ControlPlane, view: &View) -> Result<Self> {
         // Taken first, so that a node that answers has no gap up to it.
         let asked_at = clock::now();
         let silent = plane.collect().await?.len();
@@ -117,7 +117,7 @@ impl<T> Excerpt<T> {
     }
 }
 
-async fn rollouts(plane: &Plane) -> Result<Excerpt<Record>> {
+async fn rollouts(plane: &ControlPlane) -> Result<Excerpt<Record>> {
     let rows = history::list(plane, i64::MAX, MAX_ROLLOUTS, true).await?;
     let mut db = plane.store.read().await?;
     let (total,) = fetch_one!(db, "SELECT COUNT(*) FROM revisions WHERE number = rollout");

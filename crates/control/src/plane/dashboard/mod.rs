@@ -24,7 +24,7 @@ use tokio::sync::Semaphore;
 
 use self::facts::Facts;
 use self::view::View;
-use super::Plane;
+use super::ControlPlane;
 use super::access::Caller;
 use super::api::{Failure, bad_request};
 
@@ -32,7 +32,7 @@ use super::api::{Failure, bad_request};
 static PAGES_AT_ONCE: Semaphore = Semaphore::const_new(2);
 
 pub(super) async fn show(
-    State(plane): State<Arc<Plane>>,
+    State(plane): State<Arc<ControlPlane>>,
     Extension(caller): Extension<Caller>,
     query: Result<Query<View>, QueryRejection>,
 ) -> Result<Response, Failure> {

@@ -10,10 +10,10 @@ use qshield_fleet::rules::Rules;
 use serde_json::{Value, json};
 
 use self::proposals::Survey;
-use super::planning::Act;
-use super::rollout::Manner;
+use super::planning::ChangeInfo;
+use super::rollout::RolloutOptions;
 use super::store::Connection;
-use super::{Plane, refusal, refuse};
+use super::{ControlPlane, refusal, refuse};
 
 pub(super) use self::proposals::{Listed, State};
 pub use self::unattended::Unattended;
@@ -27,18 +27,18 @@ struct Change {
     action: &'static str,
     flows: Vec<Flow>,
     rules: Rules,
-    manner: Manner,
+    options: RolloutOptions,
 }
 
 impl Change {
     fn protecting(survey: &Survey, rules: Rules) -> Self {
         let all = rules.flows.iter().map(|one| one.flow.clone());
         let flows = all.filter(|flow| !survey.head.revision().rules.protects(flow)).collect();
-        Self { action: "protect", flows, rules, manner: Manner::default() }
+        Self { action: "protect", flows, rules, options: RolloutOptions::default() }
     }
 }
 
-impl Plane {
+impl ControlPlane {
     pub(super) async fn flows(&self) -> Result<Vec<Listed>> {
         let mut db = self.store.read().await?;
         let head = self.read_head(&mut db).await?;
@@ -81,12 +81,15 @@ impl Plane {
         // Turning a proposal down mustn't force someone's change of policy.
         let is_in_force =
             |flow| old.from.iter().chain([&old.rules]).any(|rules| rules.protects(flow));
-        let manner = Manner { force: force && flows.iter().any(is_in_force), ..Manner::default() };
+        let options = RolloutOptions {
+            force: force && flows.iter().any(is_in_force),
+            ..RolloutOptions::default()
+        };
         flows.retain(|flow| old.rules.protects(flow) || !old.has_undone(flow));
         let mut rules = old.rules.clone();
         rules.flows.retain(|one| !flows.contains(&one.flow));
         let begun = self
-            .order(&mut tx, &survey, Change { action: UNPROTECT, flows, rules, manner }, actor)
+            .order(&mut tx, &survey, Change { action: UNPROTECT, flows, rules, options }, actor)
             .await?;
         tx.commit().await?;
         self.refresh().await?;
@@ -105,18 +108,18 @@ impl Plane {
         change: Change,
         actor: &str,
     ) -> Result<Value> {
-        let Change { action, flows, rules, manner } = change;
+        let Change { action, flows, rules, options } = change;
         if flows.is_empty() {
-            self.force_if_asked(db, &survey.head, actor, manner).await?;
+            self.force_if_asked(db, &survey.head, actor, options).await?;
         } else {
             let (summary, now) =
                 (Vec::from_iter(flows.iter().map(Flow::to_string)).join(", "), survey.now());
-            let act = Act { actor, action, summary: sanitize(&summary, 500), now };
-            let mut next = self.next_rollout(&survey.head, rules, act, manner)?;
+            let change = ChangeInfo { actor, action, summary: sanitize(&summary, 500), now };
+            let mut next = self.next_rollout(&survey.head, rules, change, options)?;
             if action == UNPROTECT {
                 next.note_undone(flows.iter().map(|flow| Undone { flow: flow.clone(), at: now }));
             }
-            self.roll_out(db, next, &survey.nodes, manner, json!({ "flows": flows })).await?;
+            self.roll_out(db, next, &survey.nodes, options, json!({ "flows": flows })).await?;
         }
         let head = self.read_head(db).await?;
         let ids = Vec::from_iter(flows.iter().map(Flow::id));

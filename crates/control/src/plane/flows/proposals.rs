@@ -164,8 +164,8 @@ impl Survey {
         let ((client, outbound), (server, inbound)) =
             (self.node(&flow.client)?, self.node(&flow.server)?);
         for (node, fault) in [
-            (client, outbound.family_fault(flow.address)),
-            (server, inbound.inbound_fault(flow.address)),
+            (client, outbound.family_problem(flow.address)),
+            (server, inbound.inbound_problem(flow.address)),
         ] {
             fault.map_or(Ok(()), |why| Err(format!("{} can't take it: {why}", node.name)))?;
         }
@@ -194,7 +194,7 @@ impl Survey {
                 rival.flow.server
             ));
         }
-        if let Some(fault) = vetting::pair_fault(rules, client, server) {
+        if let Some(fault) = vetting::pair_problem(rules, client, server) {
             return Err(format!("{}: {fault}", client.name));
         }
         // The sidecar's connection may leave by any of its host's addresses.

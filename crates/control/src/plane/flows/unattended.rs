@@ -12,8 +12,8 @@ use tokio::time::{sleep, timeout};
 
 use super::proposals::Survey;
 use super::{Change, MAX_FLOWS};
-use crate::plane::upkeep::Trouble;
-use crate::plane::{Plane, audit};
+use crate::plane::upkeep::FailureLog;
+use crate::plane::{ControlPlane, audit};
 
 /// For a flow that had to wait for a node or a rollout, or that another replica heard of.
 const LOOK_INTERVAL: Duration = Duration::from_secs(15);
@@ -56,8 +56,8 @@ impl Unattended {
     }
 }
 
-pub(in crate::plane) async fn keep_protecting(plane: Arc<Plane>) {
-    let mut trouble = Trouble::new("protect flows unattended");
+pub(in crate::plane) async fn keep_protecting(plane: Arc<ControlPlane>) {
+    let mut trouble = FailureLog::new("protect flows unattended");
     while !plane.settings.unattended.ports.is_empty() {
         let _ = timeout(LOOK_INTERVAL, plane.new_findings.notified()).await;
         trouble.note(protect(&plane).await);
@@ -65,7 +65,7 @@ pub(in crate::plane) async fn keep_protecting(plane: Arc<Plane>) {
     }
 }
 
-async fn protect(plane: &Plane) -> Result<()> {
+async fn protect(plane: &ControlPlane) -> Result<()> {
     let mut tx = plane.store.write().await?;
     let survey = plane.survey_to_build_on(&mut tx).await?;
     if let Some(rules) = plane.settings.unattended.extend(&survey) {

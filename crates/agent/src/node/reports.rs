@@ -18,7 +18,7 @@ const MAX_REPORTS: usize = 192;
 /// Over all of them. Past it the oldest keep their counts, and lose who was counted.
 const MAX_SIGHTINGS: usize = 8192;
 
-pub(super) struct Outbox {
+pub(super) struct ReportQueue {
     pub(super) usage: Arc<UsageCounters>,
     run: u32,
     sequence: u32,
@@ -28,7 +28,7 @@ pub(super) struct Outbox {
     is_first_sent: bool,
 }
 
-impl Outbox {
+impl ReportQueue {
     pub(super) fn new() -> Result<Self> {
         let (run, since) = (u32::from_le_bytes(qshield_pki::random()?), Instant::now());
         Ok(Self {
@@ -46,19 +46,19 @@ impl Outbox {
         let interval =
             if is_attached && self.waiting.is_empty() { QUIET_INTERVAL } else { AWAY_INTERVAL };
         if self.since.elapsed() >= interval {
-            self.cut(revision, None);
+            self.end_report(revision, None);
         } else if is_attached && self.waiting.is_empty() {
-            self.cut_if_used(revision);
+            self.end_report_if_used(revision);
         }
     }
 
-    pub(super) fn cut_if_used(&mut self, revision: u32) {
+    pub(super) fn end_report_if_used(&mut self, revision: u32) {
         if !self.usage.is_empty() {
-            self.cut(revision, None);
+            self.end_report(revision, None);
         }
     }
 
-    pub(super) fn cut(&mut self, revision: u32, answers: Option<u32>) {
+    pub(super) fn end_report(&mut self, revision: u32, answers: Option<u32>) {
         let (counts, now) = (self.usage.take(), Instant::now());
         self.sequence = self.sequence.wrapping_add(1);
         let report = Report {
@@ -120,10 +120,10 @@ mod tests {
 
     #[test]
     fn past_two_days_of_reports_the_oldest_but_one_is_dropped() {
-        let mut outbox = Outbox::new().unwrap();
+        let mut reports = ReportQueue::new().unwrap();
         let in_two_days = (48 * 3600 / AWAY_INTERVAL.as_secs()) as u32;
-        (0..=in_two_days).for_each(|_| outbox.cut(1, None));
-        let kept = outbox.waiting.iter().map(|(_, report)| report.sequence);
+        (0..=in_two_days).for_each(|_| reports.end_report(1, None));
+        let kept = reports.waiting.iter().map(|(_, report)| report.sequence);
         assert!(kept.eq([1].into_iter().chain(3..=in_two_days + 1)));
     }
 }
