@@ -8,7 +8,8 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail};
 use qshield_agent::Client;
 use qshield_fleet::Token;
-use serde_json::json;
+use qshield_fleet::api::InviteRequest;
+use tokio::runtime::Runtime;
 
 use crate::Options;
 use crate::warnings::Warnings;
@@ -21,6 +22,7 @@ pub(crate) struct Plane {
     child: Child,
     binary: PathBuf,
     home: PathBuf,
+    pub(crate) runtime: Runtime,
     pub(crate) warnings: Arc<Warnings>,
 }
 
@@ -30,8 +32,9 @@ impl Plane {
         serve.args(["serve", "--listen", "0"]).stderr(Stdio::piped());
         serve.envs(options.database.iter().map(|url| ("QSHIELD_DATABASE", url)));
         let child = serve.spawn().with_context(|| options.binary.display().to_string())?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let mut plane =
-            Self { child, binary: options.binary.clone(), home, warnings: Arc::default() };
+            Self { child, runtime, binary: options.binary.clone(), home, warnings: Arc::default() };
 
         let stderr = plane.child.stderr.take().context("no pipe")?;
         let (mut lines, mut said) =
@@ -54,13 +57,13 @@ impl Plane {
 
     /// Its handshake is over, so that timing a call times only the call.
     pub(crate) fn client(&self) -> Result<Client> {
-        let folder = qshield_control::plane::ControlHome::of(&self.home);
+        let folder = qshield_control::ControlHome::of(&self.home);
         let mut client = Client::as_administrator(
             folder.administrator()?,
             Box::new(move || folder.addresses()),
             "benchmark",
         )?;
-        client.get("/v1/targets")?;
+        self.runtime.block_on(client.targets())?;
         Ok(client)
     }
 
@@ -74,8 +77,12 @@ impl Plane {
         for names in names.chunks(INVITES_PER_CONNECTION) {
             let mut client = self.client()?;
             for name in names {
-                let invite = client.call("POST", "/v1/invites", &json!({ "name": name }))?;
-                let token = invite["token"].as_str().context("no token came")?;
+                let request = InviteRequest { name: name.clone(), ..Default::default() };
+                let token = self
+                    .runtime
+                    .block_on(client.invite(&request))?
+                    .token
+                    .context("no token came")?;
                 tokens.push(token.parse().map_err(anyhow::Error::msg)?);
             }
         }
@@ -84,9 +91,8 @@ impl Plane {
 
     /// How many nodes it has as online, and on the latest revision.
     pub(crate) fn current_nodes(&self) -> Result<usize> {
-        let all = self.client()?.get("/v1/nodes")?;
-        let nodes = all["nodes"].as_array().into_iter().flatten();
-        Ok(nodes.filter(|node| node["online"] == true && node["current"] == true).count())
+        let all = self.runtime.block_on(self.client()?.nodes())?;
+        Ok(all.nodes.iter().filter(|node| node.online && node.current).count())
     }
 }
 

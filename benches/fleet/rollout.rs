@@ -4,7 +4,8 @@ use std::ops::Sub;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use serde_json::{Value, json};
+use qshield_fleet::api::{ChangeRequest, Progress};
+use serde_json::Value;
 
 use crate::host;
 use crate::node_log::NodeLog;
@@ -52,14 +53,16 @@ impl Sub for Cpu {
 impl Rollout {
     /// From sending the request to the answer that says finished.
     pub(crate) fn by_api(plane: &Plane, nodes: usize, policy: &Value) -> Result<Self> {
-        let (mut client, request) = (plane.client()?, json!({ "policy": policy, "cut_off": true }));
+        let (mut client, request) = (
+            plane.client()?,
+            ChangeRequest { policy: policy.clone(), cut_off: true, ..Default::default() },
+        );
         Self::time(plane, nodes, || {
             let deadline = Instant::now() + PATIENCE;
-            let begun = client.call("POST", "/v1/apply", &request)?;
+            ensure!(plane.runtime.block_on(client.apply(&request))?.changed, "nothing changed");
             loop {
-                let mut state = client.get("/v1/rollout?wait=30s")?;
-                if state["finished"] == true || Instant::now() > deadline {
-                    state["changed"] = begun["changed"].clone();
+                let state = plane.runtime.block_on(client.rollout(Duration::from_secs(30)))?;
+                if state.finished || Instant::now() > deadline {
                     return Ok(state);
                 }
                 client = plane.client()?;
@@ -75,7 +78,9 @@ impl Rollout {
                 .args(["apply", policy, "--cut-off", "--format", "json"])
                 .output()?;
             ensure!(done.status.success(), "{}", String::from_utf8_lossy(&done.stderr));
-            Ok(serde_json::from_slice(&done.stdout)?)
+            let state: Value = serde_json::from_slice(&done.stdout)?;
+            ensure!(state["changed"] == true, "nothing changed");
+            Ok(serde_json::from_value(state)?)
         })
     }
 
@@ -103,19 +108,22 @@ impl Rollout {
     }
 
     /// `apply` gives the rollout's last state.
-    fn time(plane: &Plane, nodes: usize, apply: impl FnOnce() -> Result<Value>) -> Result<Self> {
+    fn time(plane: &Plane, nodes: usize, apply: impl FnOnce() -> Result<Progress>) -> Result<Self> {
         let (before, began) = (Cpu::so_far(plane)?, Instant::now());
         let state = apply()?;
         let (ended, cpu) = (Instant::now(), Cpu::so_far(plane)? - before);
         ensure!(
-            state["changed"] == true && state["finished"] == true && state["confirmed"] == nodes,
-            "not all {nodes} nodes confirmed a new revision: {state}"
+            state.finished && state.confirmed == nodes as i64,
+            "only {} of {nodes} nodes confirmed",
+            state.confirmed
         );
-        let steps = state["steps"].as_array().into_iter().flatten().map(|step| {
-            let took = Duration::from_millis(step["elapsed_ms"].as_u64()?);
-            Some((step["step"].as_str()?.to_owned(), took))
-        });
-        let steps = steps.collect::<Option<_>>().context("a step has no time")?;
+        let steps = state
+            .steps
+            .iter()
+            .map(|one| {
+                (one.step.name().to_owned(), Duration::from_millis(one.elapsed_ms.unsigned_abs()))
+            })
+            .collect();
         Ok(Self { began, ended, steps, cpu })
     }
 }

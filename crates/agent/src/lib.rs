@@ -6,5 +6,5 @@ mod home;
 pub mod node;
 mod token_file;
 
-pub use client::{Client, Rejected, Unreachable};
+pub use client::{Client, Rejected, Unreachable, wait_for_startup};
 pub use token_file::read_token;

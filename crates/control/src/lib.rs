@@ -1,3 +1,27 @@
 //! The control plane. Internal to qshield, with no stable API.
+//!
+//! All that it knows is in its database and its key folder, so any replica can do any job, and one
+//! that is killed loses nothing. Its home has copies of what a restore mustn't undo.
+//!
+//! Its layers are `home`, `store`, `state`, `rollout`, `telemetry`, `policy`, `membership`, `flows`,
+//! `evidence`, `dashboard`, `api` and `server`. Each imports only those before it.
 
-pub mod plane;
+mod api;
+mod dashboard;
+mod error;
+mod evidence;
+mod flows;
+mod home;
+mod membership;
+mod policy;
+mod rollout;
+mod server;
+mod state;
+mod store;
+mod telemetry;
+
+pub use home::ControlHome;
+pub use server::serve;
+pub use state::{Settings, Unattended};
+pub use store::backup::back_up;
+pub use store::database_url::DatabaseUrl;

@@ -1,6 +1,7 @@
 //! A fleet's types, and the decisions about it. Nothing here does I/O. Internal to qshield, with no
 //! stable API.
 
+pub mod api;
 pub mod base64;
 pub mod clock;
 pub mod evidence;
@@ -9,6 +10,7 @@ pub mod intercept;
 pub mod names;
 pub mod node;
 pub mod revision;
+pub mod rollout;
 pub mod rules;
 pub mod token;
 

@@ -35,10 +35,10 @@ pub struct Rule {
     pub policy: Policy,
 }
 
-#[derive(Serialize)]
+#[derive(Debug, Deserialize, Serialize)]
 pub struct EndedRule {
-    labels: Labels,
-    policy: String,
+    pub labels: Labels,
+    pub policy: String,
 }
 
 impl Rules {
@@ -139,4 +139,10 @@ pub struct NodePolicy {
 
 pub fn first_policy() -> Result<Policy> {
     Policy::named("post-quantum").map_err(anyhow::Error::msg)
+}
+
+impl std::fmt::Display for EndedRule {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} for {}", self.policy, describe(&self.labels))
+    }
 }

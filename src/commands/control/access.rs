@@ -5,12 +5,12 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::{Args, ValueEnum};
 use qshield_agent::Client;
+use qshield_fleet::api::{self, GrantRequest};
 use qshield_pki::Label;
 use qshield_proxy::settings;
-use serde_json::{Value, json};
 
-use super::rows;
-use crate::support::output::{Output, plain};
+use super::table::{cells, print, table};
+use crate::support::output::Output;
 
 #[derive(Args)]
 pub(super) struct Grant {
@@ -46,29 +46,32 @@ pub(super) struct Revoke {
 }
 
 impl Grant {
-    pub(super) fn execute(self, client: &mut Client) -> Result<()> {
-        let role = self.role.to_possible_value().map(|role| role.get_name().to_owned());
-        let expires = humantime::format_duration(self.valid).to_string();
-        let granted = client.call(
-            "POST",
-            "/v1/grants",
-            &json!({ "name": self.name.as_str(), "role": role, "expires": expires }),
-        )?;
-        self.output.print([[plain(&granted["token"])]], granted)
+    pub(super) async fn execute(self, client: &mut Client) -> Result<()> {
+        let role = match self.role {
+            Role::ReadOnly => api::Role::ReadOnly,
+            Role::Administrator => api::Role::Administrator,
+            Role::Scanner => api::Role::Scanner,
+        };
+        let expires = Some(humantime::format_duration(self.valid).to_string());
+        let grant =
+            client.grant(&GrantRequest { name: self.name.to_string(), role, expires }).await?;
+        print(&self.output, grant.token.clone(), grant)
     }
 }
 
 impl Revoke {
-    pub(super) fn execute(self, client: &mut Client) -> Result<()> {
-        let done = client.call("DELETE", &format!("/v1/grants/{}", self.name), &Value::Null)?;
-        self.output.print([[format!("revoked {}", self.name)]], done)
+    pub(super) async fn execute(self, client: &mut Client) -> Result<()> {
+        print(&self.output, [format!("revoked {}", self.name)], client.revoke(&self.name).await?)
     }
 }
 
-pub(super) fn list(client: &mut Client, output: &Output) -> Result<()> {
-    let all = client.get("/v1/grants")?;
-    output.print(
-        rows(&all["grants"], [("NAME", "name"), ("ROLE", "role"), ("UNTIL", "expires")]),
+pub(super) async fn list(client: &mut Client, output: &Output) -> Result<()> {
+    let all = client.grants().await?;
+    print(
+        output,
+        table(&all.grants, ["NAME", "ROLE", "UNTIL"], |one| {
+            cells![one.name, one.role, one.expires]
+        }),
         all,
     )
 }

@@ -2,15 +2,16 @@
 
 use anyhow::{Result, bail};
 use clap::Args;
-use qshield_agent::{Client, Rejected};
+use qshield_agent::{Client, Rejected, Unreachable};
 use qshield_base::text::printable;
+use qshield_fleet::api::{self, Applied, ChangeRequest, ErrorBody, Progress, RollbackRequest};
 use qshield_fleet::{label, labels};
 use qshield_tls::PolicySource;
-use serde_json::{Value, json};
 
-use super::follow::{self, Follow};
-use super::{items, lines, period, print_lines, rows};
-use crate::support::output::{Output, plain};
+use super::follow::{self, Follow, describe_step};
+use super::period;
+use super::table::{cells, or_dash, print, table};
+use crate::support::output::Output;
 
 #[derive(Args)]
 struct Choice {
@@ -27,7 +28,7 @@ struct Choice {
 
 #[derive(Args)]
 struct RolloutFlags {
-    /// Go on even if that cuts off clients or servers that nodes have seen in the last 7 days
+    /// Go on even if that cuts off clients or servers that the preview knows of
     #[arg(long)]
     cut_off: bool,
     /// Require it at once, and cut what doesn't comply; connections fail until all nodes have it
@@ -46,7 +47,8 @@ struct RolloutFlags {
 pub(super) struct Preview {
     #[command(flatten)]
     choice: Choice,
-    /// Only the clients seen since this time, or for this long [default: 7d, all that is kept]
+    /// Only the clients seen since this time, or for this long [default: 35d for classical
+    /// clients, and 7d for others]
     #[arg(long, value_name = "TIME", value_parser = period::start)]
     since: Option<String>,
     #[command(flatten)]
@@ -72,129 +74,141 @@ pub(super) struct Rollback {
 }
 
 impl Choice {
-    fn body(self) -> Result<Value> {
-        let labels = labels(self.label).map_err(anyhow::Error::msg)?;
-        Ok(
-            json!({ "policy": self.policy.load()?, "labels": labels, "keep_label_rules": self.keep_label_rules }),
-        )
+    fn request(self) -> Result<ChangeRequest> {
+        let (labels, policy) = (
+            labels(self.label).map_err(anyhow::Error::msg)?,
+            serde_json::to_value(self.policy.load()?)?,
+        );
+        Ok(ChangeRequest {
+            policy,
+            labels,
+            keep_label_rules: self.keep_label_rules,
+            ..Default::default()
+        })
     }
 }
 
 impl Preview {
-    pub(super) fn execute(self, client: impl FnOnce() -> Result<Client>) -> Result<()> {
-        let mut body = self.choice.body()?;
-        body["since"] = self.since.into();
-        let found = client()?.call("POST", "/v1/preview", &body)?;
-        print_preview(&self.output, found)
+    pub(super) async fn execute(self, client: impl Future<Output = Result<Client>>) -> Result<()> {
+        let request = ChangeRequest { since: self.since, ..self.choice.request()? };
+        print_preview(&self.output, &client.await?.preview(&request).await?)
     }
 }
 
-fn print_preview(output: &Output, found: Value) -> Result<()> {
-    let count = |list: &str| items(&found[list]).count();
-    let mut said = vec![
-        format!("With {}:", plain(&found["policy"])),
-        format!("nodes that would change: {}", found["affected_nodes"]),
-        format!("clients that would be cut off: {}", count("clients")),
-        format!("clients that would still be admitted: {}", found["admitted_clients"]),
+fn print_preview(output: &Output, found: &api::Preview) -> Result<()> {
+    let mut lines = vec![
+        format!("With {}:", found.policy),
+        format!("nodes that would change: {}", found.affected_nodes),
+        format!("clients that would be cut off: {}", found.clients.len()),
+        format!("clients that would still be admitted: {}", found.admitted_clients),
     ];
-    said.extend(ended_rules(&found).map(|rule| format!("label rule that would end: {rule}")));
-    if count("nodes") > 0 {
-        said.extend([String::new(), "Apply would be refused:".to_owned()]);
-        said.extend(lines(&found["nodes"], [("NODE", "node"), ("WHY", "reason")]));
+    lines.extend(
+        found.ended_label_rules.iter().map(|rule| format!("label rule that would end: {rule}")),
+    );
+    if !found.nodes.is_empty() {
+        lines.extend([String::new(), "Apply would be refused:".to_owned()]);
+        lines.extend(table(&found.nodes, ["NODE", "WHY"], |one| {
+            cells![or_dash(&one.node), one.reason]
+        }));
     }
-    for (list, title) in [
-        ("clients", "Clients that would be cut off:"),
-        ("servers", "Servers that would be cut off unless they can do more:"),
+    for (peers, title) in [
+        (&found.clients, "Clients that would be cut off:"),
+        (&found.servers, "Servers that would be cut off unless they can do more:"),
     ] {
-        if count(list) > 0 {
-            said.extend([String::new(), title.to_owned()]);
-            let columns = [
-                ("PEER", "peer"),
-                ("NODE", "node"),
-                ("SNI", "sni"),
-                ("SEEN", "connections"),
-                ("LAST", "last_seen"),
-                ("WHY", "reason"),
-            ];
-            said.extend(lines(&found[list], columns));
+        if !peers.is_empty() {
+            lines.extend([String::new(), title.to_owned()]);
+            lines.extend(table(peers, ["PEER", "NODE", "SNI", "SEEN", "LAST", "WHY"], |one| {
+                cells![
+                    one.peer,
+                    one.node,
+                    or_dash(&one.sni),
+                    one.connections,
+                    one.last_seen,
+                    one.reason
+                ]
+            }));
         }
     }
-    if count("already_refused") > 0 {
-        said.push(format!(
-            "{} more are refused already; --format json lists them",
-            count("already_refused")
-        ));
+    if let count @ 1.. = found.already_refused.len() {
+        lines.push(format!("{count} more are refused already; --format json lists them"));
     }
-    said.extend([String::new(), "Not seen:".to_owned()]);
-    said.extend(items(&found["unseen"]).map(|note| format!("- {}", plain(note))));
-    print_lines(output, said, found)
-}
-
-/// Such as `compatible for tier=edge`.
-fn ended_rules(answer: &Value) -> impl Iterator<Item = String> {
-    let table = rows(&answer["ended_label_rules"], [("", "policy"), ("", "labels")]);
-    table.into_iter().skip(1).map(|[policy, labels]| format!("{policy} for {labels}"))
+    lines.extend([String::new(), "Not seen:".to_owned()]);
+    lines.extend(found.unseen.iter().map(|note| format!("- {note}")));
+    print(output, lines, found)
 }
 
 impl Apply {
-    pub(super) fn execute(self, client: impl FnOnce() -> Result<Client>) -> Result<()> {
-        let body = self.choice.body()?;
-        self.flags.roll_out(&mut client()?, "/v1/apply", body)
+    pub(super) async fn execute(self, client: impl Future<Output = Result<Client>>) -> Result<()> {
+        let RolloutFlags { now, force, cut_off, .. } = self.flags;
+        let request = ChangeRequest { now, force, cut_off, ..self.choice.request()? };
+        let mut client = client.await?;
+        let answer = client.apply(&request).await;
+        self.flags.follow(&mut client, answer).await
     }
 }
 
 impl Rollback {
-    pub(super) fn execute(self, client: &mut Client) -> Result<()> {
-        self.flags.roll_out(client, "/v1/rollback", json!({ "to": self.to }))
+    pub(super) async fn execute(self, client: &mut Client) -> Result<()> {
+        let RolloutFlags { now, force, cut_off, .. } = self.flags;
+        let answer = client.rollback(&RollbackRequest { to: self.to, now, force, cut_off }).await;
+        let advice = "it may have begun, and a second rollback goes further back; check `qshield control history` first";
+        let answer = answer
+            .map_err(|error| if error.is::<Unreachable>() { error.context(advice) } else { error });
+        self.flags.follow(client, answer).await
     }
 }
 
 impl RolloutFlags {
-    fn roll_out(self, client: &mut Client, route: &str, mut body: Value) -> Result<()> {
-        (body["now"], body["force"]) = (self.now.into(), self.force.into());
-        if self.cut_off {
-            body["cut_off"] = true.into();
+    /// Reports the answer to an apply or a rollback, and waits for its rollout.
+    async fn follow(self, client: &mut Client, answer: Result<Applied>) -> Result<()> {
+        if let Err(error) = &answer
+            && let Some(Rejected(ErrorBody { preview: Some(preview), .. })) = error.downcast_ref()
+        {
+            print_preview(&self.output, preview)?;
         }
-        let begun = match client.call("POST", route, &body) {
-            Ok(begun) => begun,
-            Err(error) => {
-                let refusal = error.downcast_ref().map(|Rejected(answer)| answer);
-                if let Some(preview) = refusal.filter(|answer| answer["clients"].is_array()) {
-                    print_preview(&self.output, preview.clone())?;
-                }
-                return Err(error);
-            }
-        };
-        let [policy, previous] =
-            ["policy", "previous_policy"].map(|field| printable(&plain(&begun[field])));
-        if begun["changed"] == true {
-            eprintln!("revision {}: {policy} (was {previous})", begun["revision"]);
+        let Applied {
+            changed,
+            revision,
+            rollout,
+            policy,
+            previous_policy,
+            ended_label_rules,
+            unseen,
+            to,
+        } = answer?;
+        let [policy, previous] = [policy, previous_policy].map(|text| printable(&text));
+        if changed {
+            eprintln!("revision {revision}: {policy} (was {previous})");
         } else {
-            eprintln!("revision {} has {policy} already", begun["revision"]);
+            eprintln!("revision {revision} has {policy} already");
         }
-        ended_rules(&begun).for_each(|rule| eprintln!("ended the label rule {}", printable(&rule)));
-        let mut state = self.follow.until_done(client, &begun["rollout"], follow::meaning)?;
-        for field in ["changed", "ended_label_rules"] {
-            state[field] = begun[field].clone();
+        for rule in &ended_label_rules {
+            eprintln!("ended the label rule {}", printable(&rule.to_string()));
         }
+        unseen.iter().for_each(|note| eprintln!("note: {}", printable(note)));
 
-        let (revision, waiting) = (state["revision"].clone(), follow::waiting(&state));
-        let (step, is_finished) = (follow::meaning(&state["step"]), state["finished"] == true);
-        let said = match (is_finished, &state["confirmed"], &state["nodes"]) {
-            (true, confirmed, nodes) => format!(
-                "revision {revision} is in force: {policy}; {confirmed} of {nodes} affected nodes confirmed it in {} ms",
-                state["elapsed_ms"]
-            ),
-            (false, confirmed, nodes) => format!(
+        let state = self.follow.until_done(client, rollout, describe_step).await?;
+        let (Progress { revision, confirmed, nodes, elapsed_ms, .. }, waiting) =
+            (&state, follow::waiting(&state));
+        let line = if state.finished {
+            format!(
+                "revision {revision} is in force: {policy}; {confirmed} of {nodes} affected nodes confirmed it in {elapsed_ms} ms"
+            )
+        } else {
+            let step = describe_step(state.step);
+            format!(
                 "revision {revision} stands at {step}; {confirmed} of {nodes} affected nodes confirmed that"
-            ),
+            )
         };
-        print_lines(&self.output, vec![said], state)?;
-        if !is_finished {
+        let mut answer = serde_json::to_value(&state)?;
+        (answer["changed"], answer["ended_label_rules"]) =
+            (changed.into(), serde_json::to_value(ended_label_rules)?);
+        print(&self.output, [line], answer)?;
+        if !state.finished {
             // By then it may have finished, and a plain `rollback` would go further back.
-            let otherwise = match &begun["to"] {
-                Value::Null => "repeat it with --force, or roll back".to_owned(),
-                to => format!("run `qshield control rollback --to {to} --force`"),
+            let otherwise = match to {
+                None => "repeat it with --force, or roll back".to_owned(),
+                Some(to) => format!("run `qshield control rollback --to {to} --force`"),
             };
             bail!(
                 "stopped for {waiting}; it goes on by itself once they confirm or are removed, or {otherwise}"

@@ -6,13 +6,16 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use qshield_agent::Client;
 use qshield_base::files;
-use qshield_control::plane::ControlHome;
+use qshield_control::ControlHome;
+use qshield_fleet::api::{EvidenceReport, PolicyRecord};
 use qshield_fleet::evidence;
+use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::observe;
 use super::period::Period;
-use super::{items, lines, observe, print_lines};
-use crate::support::output::{Output, plain};
+use super::table::{cells, print, table};
+use crate::support::output::Output;
 
 /// The last 30 days', unless a period is given
 #[derive(Args)]
@@ -33,10 +36,10 @@ pub(super) struct Evidence {
 }
 
 impl Evidence {
-    pub(super) fn execute(
+    pub(super) async fn execute(
         self,
         home: Result<&Path>,
-        client: impl FnOnce() -> Result<Client>,
+        client: impl Future<Output = Result<Client>>,
     ) -> Result<()> {
         if let Some(file) = &self.verify {
             let own = || {
@@ -51,18 +54,18 @@ impl Evidence {
             let (key, text) = (read_key(&key)?, files::read_text(file, evidence::MAX_BYTES)?);
             let report =
                 evidence::verify(&text, &key).with_context(|| file.display().to_string())?;
-            let said = [
+            let lines = [
                 vec!["verified: the fleet signed this, and it is unaltered".to_owned()],
-                summary(&report),
+                summary(&report)?,
             ]
             .concat();
-            return print_lines(&self.output, said, json!({ "verified": true, "report": report }));
+            return print(&self.output, lines, json!({ "verified": true, "report": report }));
         }
 
         if let Some(file) = &self.out {
             ensure!(!file.exists(), "{} exists; choose a new name", file.display());
         }
-        let signed = client()?.get(&format!("/v1/evidence?{}", self.period.query()))?;
+        let signed = client.await?.evidence(&self.period.query()).await?;
         match &self.out {
             Some(file) => {
                 files::write_public(file, &(serde_json::to_string_pretty(&signed)? + "\n"))?
@@ -72,7 +75,7 @@ impl Evidence {
             }
             None => {}
         }
-        print_lines(&self.output, summary(&signed["report"]), signed)
+        print(&self.output, summary(&signed["report"])?, signed)
     }
 }
 
@@ -89,31 +92,27 @@ fn read_key(given: &Path) -> Result<Vec<u8>> {
     })
 }
 
-fn summary(report: &Value) -> Vec<String> {
-    let exceptions = items(&report["exceptions"]).map(|one| format!("- {}", plain(&one["detail"])));
+fn summary(report: &Value) -> Result<Vec<String>> {
+    let EvidenceReport { from, to, nodes, policies, traffic, exceptions, gaps, .. } =
+        EvidenceReport::deserialize(report)?;
+    let details = exceptions.iter().map(|one| format!("- {}", one.detail));
     let mut sections = vec![
-        vec![format!(
-            "from {} to {}; {} nodes",
-            plain(&report["from"]),
-            plain(&report["to"]),
-            report["nodes"]
-        )],
-        lines(
-            &report["policies"],
-            [("REVISION", "revision"), ("FROM", "time"), ("BY", "actor"), ("WHAT", "summary")],
+        vec![format!("from {from} to {to}; {nodes} nodes")],
+        table(
+            &policies,
+            ["REVISION", "FROM", "BY", "WHAT"],
+            |PolicyRecord { revision: one, .. }| {
+                cells![one.revision, one.time, one.actor, one.summary]
+            },
         ),
-        observe::tenants(&report["traffic"]["tenants"]),
-        [format!("exceptions: {}", items(&report["exceptions"]).count())]
-            .into_iter()
-            .chain(exceptions)
-            .collect(),
-        vec![format!("gaps in reporting: {}", report["gaps"]["count"])],
+        observe::tenants(&traffic.tenants),
+        [format!("exceptions: {}", exceptions.len())].into_iter().chain(details).collect(),
+        vec![format!("gaps in reporting: {}", gaps.count)],
     ];
-    if report["gaps"]["count"] != 0 {
-        sections.push(lines(
-            &report["gaps"]["longest"],
-            [("NODE", "node"), ("FROM", "from"), ("TO", "to")],
-        ));
+    if gaps.count != 0 {
+        sections.push(table(&gaps.longest, ["NODE", "FROM", "TO"], |gap| {
+            cells![gap.node, gap.from, gap.to]
+        }));
     }
-    sections.join(&String::new())
+    Ok(sections.join(&String::new()))
 }

@@ -1,12 +1,14 @@
 //! Listing, protecting and unprotecting the flows between nodes.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 use clap::Args;
 use qshield_agent::Client;
-use serde_json::{Value, json};
+use qshield_fleet::api::{FlowState, FlowSummary, FlowsChanged, ProtectRequest, UnprotectRequest};
+use qshield_fleet::revision::Step;
+use serde_json::json;
 
 use super::follow::{self, Follow};
-use super::{items, lines, print_lines};
+use super::table::{cells, or_dash, print, table};
 use crate::support::output::{Output, plain};
 
 #[derive(Args)]
@@ -30,77 +32,85 @@ pub(super) struct Unprotect {
 }
 
 impl Choice {
-    pub(super) fn protect(self, client: &mut Client) -> Result<()> {
-        let begun = client.call("POST", "/v1/protect", &json!({ "ids": self.ids }))?;
-        let side = |step: &Value| if step == "require" { "outbound side" } else { "inbound side" };
-        self.finish(client, &begun, side, "or undo it with `unprotect --force`")
+    pub(super) async fn protect(self, client: &mut Client) -> Result<()> {
+        let begun = client.protect(&ProtectRequest { ids: self.ids.clone() }).await?;
+        let side = |step| if step == Step::Require { "outbound side" } else { "inbound side" };
+        self.finish(client, begun, side, "or undo it with `unprotect --force`").await
     }
 
-    fn finish(
+    async fn finish(
         self,
         client: &mut Client,
-        begun: &Value,
-        side: fn(&Value) -> &'static str,
+        begun: FlowsChanged,
+        side: fn(Step) -> &'static str,
         way_out: &str,
     ) -> Result<()> {
-        let mut state = self.follow.until_done(client, &begun["rollout"], side)?;
-        let mut flows = client.get("/v1/flows")?["flows"].take();
-        let is_picked =
-            |flow: &Value| self.ids.iter().any(|id| flow["id"] == id.trim().to_ascii_lowercase());
-        flows = items(&flows).filter(|flow| is_picked(flow)).cloned().collect();
-        let (said, waiting) = (describe(&flows), follow::waiting(&state));
-        let is_finished = state["finished"] == true;
-        let is_unconfirmed = items(&flows).any(|flow| flow["state"] == "unconfirmed");
-        (state["changed"], state["flows"]) = (begun["changed"].clone(), flows);
-        print_lines(&self.output, said, state)?;
-        if !is_finished {
-            bail!("stopped for {waiting}; it goes on by itself once they confirm, {way_out}");
-        } else if is_unconfirmed {
-            bail!("it is ordered, and not every flow is known to be protected");
-        }
+        let state = self.follow.until_done(client, begun.rollout, side).await?;
+        let mut flows = client.flows().await?.flows;
+        flows.retain(|flow| self.ids.iter().any(|id| id.trim().eq_ignore_ascii_case(&flow.id)));
+        let mut answer = serde_json::to_value(&state)?;
+        (answer["changed"], answer["flows"]) =
+            (begun.changed.into(), serde_json::to_value(&flows)?);
+        print(&self.output, describe(&flows), answer)?;
+        ensure!(
+            state.finished,
+            "stopped for {}; it goes on by itself once they confirm, {way_out}",
+            follow::waiting(&state)
+        );
+        ensure!(
+            flows.iter().all(|flow| flow.state != FlowState::Unconfirmed),
+            "it is ordered, and not every flow is known to be protected"
+        );
         Ok(())
     }
 }
 
 impl Unprotect {
-    pub(super) fn execute(self, client: &mut Client) -> Result<()> {
-        let body = json!({ "ids": self.choice.ids, "force": self.force });
-        let begun = client.call("POST", "/v1/unprotect", &body)?;
-        let side = |step: &Value| if step == "require" { "inbound side" } else { "outbound side" };
-        self.choice.finish(client, &begun, side, "or repeat it with --force")
+    pub(super) async fn execute(self, client: &mut Client) -> Result<()> {
+        let begun = client
+            .unprotect(&UnprotectRequest { ids: self.choice.ids.clone(), force: self.force })
+            .await?;
+        let side = |step| if step == Step::Require { "inbound side" } else { "outbound side" };
+        self.choice.finish(client, begun, side, "or repeat it with --force").await
     }
 }
 
-pub(super) fn list(client: &mut Client, output: &Output) -> Result<()> {
-    let all = client.get("/v1/flows")?;
-    let mut said = describe(&all["flows"]);
-    if items(&all["flows"]).next().is_none() {
-        said = vec![
+pub(super) async fn list(client: &mut Client, output: &Output) -> Result<()> {
+    let all = client.flows().await?;
+    let mut lines = describe(&all.flows);
+    if all.flows.is_empty() {
+        lines = vec![
             "No flow between two nodes is flagged. `qshield scan live --send` looks for them."
                 .to_owned(),
         ];
-    } else if items(&all["flows"]).any(|flow| flow["state"] == "proposed") {
-        said.push(
+    } else if all.flows.iter().any(|flow| flow.state == FlowState::Proposed) {
+        lines.push(
             "Approve one with `qshield control protect ID`. Its open connections are reset, and its client gets past the server's own filter for that port."
                 .to_owned(),
         );
     }
-    print_lines(output, said, all)
+    print(output, lines, all)
 }
 
-fn describe(flows: &Value) -> Vec<String> {
-    let columns = [
-        ("ID", "id"),
-        ("STATE", "state"),
-        ("CLIENT", "client"),
-        ("FROM", "from"),
-        ("SERVER", "server"),
-        ("ADDRESS", "address"),
-        ("PROTOCOL", "protocol"),
-        ("FLAGGED FOR", "reason"),
-    ];
-    let troubled = items(flows).filter(|flow| !flow["problem"].is_null());
-    let problems =
-        troubled.map(|flow| format!("{}: {}", plain(&flow["id"]), plain(&flow["problem"])));
-    lines(flows, columns).into_iter().chain(problems).collect()
+fn describe(flows: &[FlowSummary]) -> Vec<String> {
+    let headings =
+        ["ID", "STATE", "CLIENT", "FROM", "SERVER", "ADDRESS", "PROTOCOL", "FLAGGED FOR"];
+    let mut lines =
+        table(flows, headings, |FlowSummary { id, flow, state, from, finding, .. }| {
+            let (state, from) = (plain(&json!(state)), plain(&json!(from)));
+            cells![
+                id,
+                state,
+                flow.client,
+                from,
+                flow.server,
+                flow.address,
+                or_dash(&finding.protocol),
+                or_dash(&finding.reason)
+            ]
+        });
+    lines.extend(
+        flows.iter().filter_map(|flow| Some(format!("{}: {}", flow.id, flow.problem.as_ref()?))),
+    );
+    lines
 }

@@ -6,13 +6,14 @@ use anyhow::Result;
 use clap::Args;
 use qshield_agent::Client;
 use qshield_base::text::printable;
+use qshield_fleet::api::{InviteRequest, RemoveRequest};
+use qshield_fleet::names::describe;
 use qshield_fleet::{label, labels};
 use qshield_proxy::settings;
-use serde_json::json;
 
 use super::follow::Follow;
-use super::{items, lines, print_lines};
-use crate::support::output::{Output, plain};
+use super::table::{cells, or_dash, print, table, yes_no};
+use crate::support::output::Output;
 
 #[derive(Args)]
 pub(super) struct Invite {
@@ -40,64 +41,71 @@ pub(super) struct Remove {
 }
 
 impl Invite {
-    pub(super) fn execute(self, client: &mut Client) -> Result<()> {
+    pub(super) async fn execute(self, client: &mut Client) -> Result<()> {
         let labels = labels(self.label).map_err(anyhow::Error::msg)?;
-        let body = json!({ "name": self.name, "labels": labels, "expires": humantime::format_duration(self.valid).to_string() });
-        let invited = client.call("POST", "/v1/invites", &body)?;
-        self.output.print([[plain(&invited["token"])]], invited)
+        let expires = Some(humantime::format_duration(self.valid).to_string());
+        let invite = client.invite(&InviteRequest { name: self.name, labels, expires }).await?;
+        print(&self.output, invite.token.clone(), invite)
     }
 }
 
 impl Remove {
-    pub(super) fn execute(self, client: &mut Client) -> Result<()> {
-        let mut done = client.call("POST", "/v1/remove", &json!({ "names": self.names }))?;
-        let said = [("removed", "removed"), ("withdrawn", "withdrew the invite of")].into_iter();
-        let said = said
-            .flat_map(|(list, what)| {
-                items(&done[list]).map(move |name| format!("{what} {}", plain(name)))
-            })
-            .collect();
-        if items(&done["removed"]).next().is_some() {
-            let unconfirmed = self.follow.until_revoked(client, &done["revision"])?;
+    pub(super) async fn execute(self, client: &mut Client) -> Result<()> {
+        let removal = client.remove(&RemoveRequest { names: self.names }).await?;
+        let mut answer = serde_json::to_value(&removal)?;
+        if !removal.removed.is_empty() {
+            let unconfirmed = self.follow.until_revoked(client, removal.revision).await?;
             if !unconfirmed.is_empty() {
                 eprintln!(
                     "warning: these nodes still trust it until they confirm: {}",
                     printable(&unconfirmed.join(", "))
                 );
             }
-            done["unconfirmed"] = unconfirmed.into();
+            answer["unconfirmed"] = unconfirmed.into();
         }
-        print_lines(&self.output, said, done)
+        let removed = removal.removed.iter().map(|name| format!("removed {name}"));
+        let withdrawn =
+            removal.withdrawn.iter().map(|name| format!("withdrew the invite of {name}"));
+        print(&self.output, removed.chain(withdrawn), answer)
     }
 }
 
-pub(super) fn list(client: &mut Client, output: &Output) -> Result<()> {
-    let all = client.get("/v1/nodes")?;
-    let mut said = lines(
-        &all["nodes"],
-        [
-            ("NODE", "name"),
-            ("ONLINE", "online"),
-            ("REVISION", "revision"),
-            ("CURRENT", "current"),
-            ("POLICY", "policy"),
-            ("CERTIFICATE UNTIL", "certificate_expires"),
-            ("RESENT", "retransmissions"),
-            ("STALLS", "handshake_stalls"),
-            ("LABELS", "labels"),
-        ],
+pub(super) async fn list(client: &mut Client, output: &Output) -> Result<()> {
+    let all = client.nodes().await?;
+    let headings = [
+        "NODE",
+        "ONLINE",
+        "REVISION",
+        "CURRENT",
+        "POLICY",
+        "CERTIFICATE UNTIL",
+        "RESENT",
+        "STALLS",
+        "LABELS",
+    ];
+    let mut lines = table(&all.nodes, headings, |node| {
+        cells![
+            node.name,
+            yes_no(node.online),
+            or_dash(&node.revision),
+            yes_no(node.current),
+            node.policy,
+            node.certificate_expires,
+            node.retransmissions,
+            node.handshake_stalls,
+            describe(&node.labels)
+        ]
+    });
+    lines.extend(
+        all.nodes
+            .iter()
+            .filter_map(|node| Some(format!("{} refused {}", node.name, node.refusal.as_ref()?))),
     );
-    let refusing = items(&all["nodes"]).filter(|node| !node["refusal"].is_null());
-    said.extend(
-        refusing
-            .map(|node| format!("{} refused {}", plain(&node["name"]), plain(&node["refusal"]))),
-    );
-    if items(&all["invites"]).next().is_some() {
-        said.push(String::new());
-        said.extend(lines(
-            &all["invites"],
-            [("INVITED", "name"), ("UNTIL", "expires"), ("LABELS", "labels")],
-        ));
+    if !all.invites.is_empty() {
+        lines.push(String::new());
+        lines.extend(table(&all.invites, ["INVITED", "UNTIL", "LABELS"], |one| {
+            cells![one.name, one.expires, describe(&one.labels)]
+        }));
     }
-    print_lines(output, said, all)
+    print(output, lines, all)
 }

@@ -9,16 +9,17 @@ mod members;
 mod observe;
 mod period;
 mod serve;
+mod table;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use clap::{Args, Subcommand};
-use qshield_agent::Client;
-use qshield_control::plane::ControlHome;
-use serde_json::Value;
+use qshield_agent::{Client, read_token, wait_for_startup};
+use qshield_control::ControlHome;
+use tokio::runtime::Runtime;
 
-use crate::support::output::{Output, plain};
+use crate::support::output::Output;
 
 #[derive(Args)]
 pub(crate) struct Control {
@@ -34,6 +35,15 @@ pub(crate) struct Control {
 enum Command {
     /// Run the control plane
     Serve(serve::Serve),
+    #[command(flatten)]
+    Call(Call),
+    /// Copy the SQLite database while it is in use
+    Backup(serve::Backup),
+}
+
+/// The commands that call the API.
+#[derive(Subcommand)]
+enum Call {
     /// Print a single-use token that enrols one node
     Invite(members::Invite),
     /// List the nodes and their revisions
@@ -70,88 +80,64 @@ enum Command {
     Grants(Output),
     /// End a grant
     Revoke(access::Revoke),
-    /// Copy the SQLite database while it is in use
-    Backup(serve::Backup),
 }
 
 impl Control {
     pub(crate) fn execute(self, home: Option<PathBuf>) -> Result<()> {
         let home =
             || home.as_deref().context("give the control plane's home with --home or QSHIELD_HOME");
-        let client = || connect(self.token_file.as_deref(), home());
-        match self.command {
-            Command::Serve(serve) => serve.execute(home()?),
-            Command::Invite(invite) => invite.execute(&mut client()?),
-            Command::Nodes(output) => members::list(&mut client()?, &output),
-            Command::Remove(remove) => remove.execute(&mut client()?),
-            Command::Preview(preview) => preview.execute(client),
-            Command::Apply(apply) => apply.execute(client),
-            Command::Rollback(rollback) => rollback.execute(&mut client()?),
-            Command::Status(output) => observe::status(&mut client()?, &output),
-            Command::History(history) => history.execute(&mut client()?),
-            Command::Traffic(traffic) => traffic.execute(&mut client()?),
-            Command::Inventory(inventory) => inventory.execute(&mut client()?),
-            Command::Flows(output) => flows::list(&mut client()?, &output),
-            Command::Protect(choice) => choice.protect(&mut client()?),
-            Command::Unprotect(unprotect) => unprotect.execute(&mut client()?),
-            Command::Target(target) => target.execute(&mut client()?),
-            Command::Evidence(evidence) => evidence.execute(home(), client),
-            Command::Grant(grant) => grant.execute(&mut client()?),
-            Command::Grants(output) => access::list(&mut client()?, &output),
-            Command::Revoke(revoke) => revoke.execute(&mut client()?),
-            Command::Backup(backup) => backup.execute(home()?),
+        let command = match self.command {
+            Command::Serve(serve) => return serve.execute(home()?),
+            Command::Backup(backup) => return backup.execute(home()?),
+            Command::Call(command) => command,
+        };
+        runtime()?.block_on(command.execute(home(), connect(self.token_file.as_deref(), home())))
+    }
+}
+
+impl Call {
+    async fn execute(
+        self,
+        home: Result<&Path>,
+        client: impl Future<Output = Result<Client>>,
+    ) -> Result<()> {
+        match self {
+            Self::Invite(invite) => invite.execute(&mut client.await?).await,
+            Self::Nodes(output) => members::list(&mut client.await?, &output).await,
+            Self::Remove(remove) => remove.execute(&mut client.await?).await,
+            Self::Preview(preview) => preview.execute(client).await,
+            Self::Apply(apply) => apply.execute(client).await,
+            Self::Rollback(rollback) => rollback.execute(&mut client.await?).await,
+            Self::Status(output) => observe::status(&mut client.await?, &output).await,
+            Self::History(history) => history.execute(&mut client.await?).await,
+            Self::Traffic(traffic) => traffic.execute(&mut client.await?).await,
+            Self::Inventory(inventory) => inventory.execute(&mut client.await?).await,
+            Self::Flows(output) => flows::list(&mut client.await?, &output).await,
+            Self::Protect(choice) => choice.protect(&mut client.await?).await,
+            Self::Unprotect(unprotect) => unprotect.execute(&mut client.await?).await,
+            Self::Target(target) => target.execute(&mut client.await?).await,
+            Self::Evidence(evidence) => evidence.execute(home, client).await,
+            Self::Grant(grant) => grant.execute(&mut client.await?).await,
+            Self::Grants(output) => access::list(&mut client.await?, &output).await,
+            Self::Revoke(revoke) => revoke.execute(&mut client.await?).await,
         }
     }
 }
 
-pub(crate) fn connect(token_file: Option<&Path>, home: Result<&Path>) -> Result<Client> {
+pub(crate) fn runtime() -> Result<Runtime> {
+    Ok(tokio::runtime::Builder::new_current_thread().enable_all().build()?)
+}
+
+pub(crate) async fn connect(token_file: Option<&Path>, home: Result<&Path>) -> Result<Client> {
     let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
-    match (token_file, variable("QSHIELD_TOKEN")) {
-        (Some(file), _) => Client::with_token(qshield_agent::read_token(file)?),
-        (None, Some(text)) => {
-            Client::with_token(text.parse().map_err(|why| anyhow!("QSHIELD_TOKEN: {why}"))?)
-        }
-        (None, None) => {
-            let uid = || format!("uid-{}", rustix::process::getuid().as_raw());
-            let folder = ControlHome::of(home?);
-            Client::as_administrator(
-                folder.administrator()?,
-                Box::new(move || folder.addresses()),
-                &variable("SUDO_USER").or_else(|| variable("USER")).unwrap_or_else(uid),
-            )
-        }
+    if let Some(file) = token_file {
+        return Client::with_token(read_token(file)?);
+    } else if let Some(text) = variable("QSHIELD_TOKEN") {
+        return Client::with_token(text.parse().map_err(|why| anyhow!("QSHIELD_TOKEN: {why}"))?);
     }
-}
-
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
-}
-
-/// A heading and then a row for each object in `list`. A field is a key, or a JSON pointer.
-fn rows<const N: usize>(list: &Value, columns: [(&str, &str); N]) -> Vec<[String; N]> {
-    let cell = |item: &Value, field: &str| match item.pointer(field).unwrap_or(&item[field]) {
-        Value::Null => "-".to_owned(),
-        Value::Bool(flag) => if *flag { "yes" } else { "no" }.to_owned(),
-        Value::Object(pairs) => pairs
-            .iter()
-            .map(|(key, value)| format!("{key}={}", plain(value)))
-            .collect::<Vec<_>>()
-            .join(","),
-        other => plain(other),
-    };
-    let body = items(list).map(|item| columns.map(|(_, field)| cell(item, field)));
-    [columns.map(|(heading, _)| heading.to_owned())].into_iter().chain(body).collect()
-}
-
-/// The same, as lines to put among others.
-fn lines<const N: usize>(list: &Value, columns: [(&str, &str); N]) -> Vec<String> {
-    let rows: Vec<_> = rows(list, columns)
-        .into_iter()
-        .map(|row| row.map(|cell| qshield_base::text::printable(&cell)))
-        .collect();
-    crate::support::output::table(&rows).lines().map(str::to_owned).collect()
-}
-
-fn print_lines(output: &Output, lines: Vec<String>, fields: Value) -> Result<()> {
-    output.print(lines.into_iter().map(|line| [line]), fields)
+    let uid = || format!("uid-{}", rustix::process::getuid().as_raw());
+    let user = variable("SUDO_USER").or_else(|| variable("USER")).unwrap_or_else(uid);
+    let home = ControlHome::of(home?);
+    let keys = wait_for_startup(async || home.administrator()).await?;
+    Client::as_administrator(keys, Box::new(move || home.addresses()), &user)
 }

@@ -1,14 +1,17 @@
 //! The commands that show how a fleet stands.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use clap::{ArgGroup, Args};
 use qshield_agent::Client;
+use qshield_fleet::api::{ServiceTraffic, TargetRequest, TenantTraffic};
 use qshield_pki::Label;
-use serde_json::{Value, json};
 
+use super::follow;
 use super::period::Period;
-use super::{follow, items, lines, print_lines, rows};
-use crate::support::output::{Output, plain};
+use super::table::{cells, or_dash, print, table};
+use crate::support::output::Output;
 
 #[derive(Args)]
 pub(super) struct History {
@@ -48,18 +51,13 @@ pub(super) struct Target {
 }
 
 impl History {
-    pub(super) fn execute(self, client: &mut Client) -> Result<()> {
-        let before = self.before.map(|number| format!("&before={number}")).unwrap_or_default();
-        let all = client.get(&format!("/v1/history?limit={}{before}", self.limit))?;
-        let columns = [
-            ("REVISION", "revision"),
-            ("TIME", "time"),
-            ("BY", "actor"),
-            ("ACTION", "action"),
-            ("STATE", "state"),
-            ("WHAT", "summary"),
-        ];
-        self.output.print(rows(&all["revisions"], columns), all)
+    pub(super) async fn execute(self, client: &mut Client) -> Result<()> {
+        let all = client.history(self.limit, self.before).await?;
+        let lines =
+            table(&all.revisions, ["REVISION", "TIME", "BY", "ACTION", "STATE", "WHAT"], |one| {
+                cells![one.revision, one.time, one.actor, one.action, one.state, one.summary]
+            });
+        print(&self.output, lines, all)
     }
 }
 
@@ -73,111 +71,112 @@ pub(super) struct Inventory {
 }
 
 impl Inventory {
-    pub(super) fn execute(self, client: &mut Client) -> Result<()> {
-        let query = self.tenant.map(|tenant| format!("?tenant={tenant}")).unwrap_or_default();
-        let found = client.get(&format!("/v1/findings{query}"))?;
-        let columns = [
-            ("TENANT", "tenant"),
-            ("FINDINGS", "findings"),
-            ("CRITICAL", "critical"),
-            ("CLEARTEXT", "cleartext"),
-            ("CLASSICAL", "classical"),
-            ("UNKNOWN", "unknown"),
-            ("QUANTUM-SAFE", "quantum_safe"),
-        ];
-        self.output.print(rows(&found["tenants"], columns), found)
+    pub(super) async fn execute(self, client: &mut Client) -> Result<()> {
+        let found = client.inventory(self.tenant.as_ref()).await?;
+        let headings =
+            ["TENANT", "FINDINGS", "CRITICAL", "CLEARTEXT", "CLASSICAL", "UNKNOWN", "QUANTUM-SAFE"];
+        let lines = table(&found.tenants, headings, |one| {
+            cells![
+                one.tenant,
+                one.findings,
+                one.critical,
+                one.cleartext,
+                one.classical,
+                one.unknown,
+                one.quantum_safe
+            ]
+        });
+        print(&self.output, lines, found)
     }
 }
 
 impl Traffic {
-    pub(super) fn execute(self, client: &mut Client) -> Result<()> {
-        let found = client.get(&format!("/v1/traffic?{}", self.period.query()))?;
-        let mut services = found["services"].clone();
-        for service in services.as_array_mut().into_iter().flatten() {
-            let each = items(&service["negotiated"]).map(|one| {
-                format!(
-                    "{} + {} ({})",
-                    plain(&one["key_exchange"]),
-                    plain(&one["signature"]),
-                    one["connections"]
-                )
-            });
-            service["negotiated"] = each.collect();
-        }
-        let columns = [
-            ("SERVICE", "service"),
-            ("TENANT", "tenant"),
-            ("FAILURES", "failures"),
-            ("TIMEOUTS", "timeouts"),
-            ("DOWNGRADES", "downgrades"),
-            ("NEGOTIATED", "negotiated"),
-        ];
-        let mut said =
-            [lines(&services, columns), vec![String::new()], tenants(&found["tenants"])].concat();
-        if items(&found["silent_nodes"]).next().is_some() {
-            said.push(format!(
+    pub(super) async fn execute(self, client: &mut Client) -> Result<()> {
+        let found = client.traffic(&self.period.query()).await?;
+        let headings = ["SERVICE", "TENANT", "FAILURES", "TIMEOUTS", "DOWNGRADES", "NEGOTIATED"];
+        let mut lines = table(
+            &found.services,
+            headings,
+            |ServiceTraffic { service, tenant, totals, negotiated }| {
+                let each = negotiated.iter().map(|one| {
+                    format!("{} + {} ({})", one.key_exchange, one.signature, one.connections)
+                });
+                let negotiated = Vec::from_iter(each).join(", ");
+                cells![
+                    service,
+                    tenant,
+                    totals.failures,
+                    totals.timeouts,
+                    totals.downgrades,
+                    negotiated
+                ]
+            },
+        );
+        lines.push(String::new());
+        lines.extend(tenants(&found.tenants));
+        if !found.silent_nodes.is_empty() {
+            lines.push(format!(
                 "the latest counts are missing from {}",
-                plain(&found["silent_nodes"])
+                found.silent_nodes.join(", ")
             ));
         }
-        print_lines(&self.output, said, found)
+        print(&self.output, lines, found)
     }
 }
 
 impl Target {
-    pub(super) fn execute(self, client: &mut Client) -> Result<()> {
-        let all = if self.key_exchange.or(self.authentication).is_some() {
-            let route = format!("/v1/targets/{}", self.tenant.as_ref().map_or("*", Label::as_str));
-            client.call("PUT", &route, &json!({ "key_exchange": self.key_exchange, "authentication": self.authentication }))?
-        } else {
-            client.get("/v1/targets")?
+    pub(super) async fn execute(self, client: &mut Client) -> Result<()> {
+        let Self { tenant, key_exchange, authentication, output } = self;
+        let all = match key_exchange.or(authentication) {
+            Some(_) => {
+                client
+                    .set_target(tenant.as_ref(), &TargetRequest { key_exchange, authentication })
+                    .await?
+            }
+            None => client.targets().await?,
         };
-        let columns = [
-            ("TENANT", "tenant"),
-            ("KEY EXCHANGE %", "key_exchange"),
-            ("AUTHENTICATION %", "authentication"),
-        ];
-        self.output.print(rows(&all["targets"], columns), all)
+        let lines = table(&all.targets, ["TENANT", "KEY EXCHANGE %", "AUTHENTICATION %"], |one| {
+            cells![one.tenant, share(one.key_exchange), share(one.authentication)]
+        });
+        print(&output, lines, all)
     }
 }
 
-pub(super) fn status(client: &mut Client, output: &Output) -> Result<()> {
-    let mut state = client.get("/v1/rollout")?;
-    state["alerts"] = client.get("/v1/alerts")?["alerts"].take();
-    let stage =
-        if state["finished"] == true { "in force" } else { follow::meaning(&state["step"]) };
-    let mut said = vec![
-        format!("revision {}: {}", state["revision"], plain(&state["policy"])),
-        format!(
-            "{stage}; {} of {} affected nodes have confirmed",
-            state["confirmed"], state["nodes"]
-        ),
+pub(super) async fn status(client: &mut Client, output: &Output) -> Result<()> {
+    let (state, alerts) = (client.rollout(Duration::ZERO).await?, client.alerts().await?.alerts);
+    let stage = if state.finished { "in force" } else { follow::describe_step(state.step) };
+    let mut lines = vec![
+        format!("revision {}: {}", state.revision, state.policy),
+        format!("{stage}; {} of {} affected nodes have confirmed", state.confirmed, state.nodes),
     ];
-    said.extend(
-        Some(follow::waiting(&state))
-            .filter(|names| !names.is_empty())
-            .map(|names| format!("not confirmed by {names}")),
-    );
-    said.extend(
-        items(&state["alerts"]).map(|alert| {
-            format!("alert at {}: {}", plain(&alert["time"]), plain(&alert["message"]))
-        }),
-    );
-    print_lines(output, said, state)
+    if !state.waiting.is_empty() {
+        lines.push(format!("not confirmed by {}", follow::waiting(&state)));
+    }
+    lines.extend(alerts.iter().map(|alert| format!("alert at {}: {}", alert.time, alert.message)));
+    let mut answer = serde_json::to_value(state)?;
+    answer["alerts"] = serde_json::to_value(alerts)?;
+    print(output, lines, answer)
 }
 
-pub(super) fn tenants(list: &Value) -> Vec<String> {
-    lines(
-        list,
-        [
-            ("TENANT", "tenant"),
-            ("CONNECTIONS", "connections"),
-            ("SAFE KEY EXCHANGE %", "/key_exchange/share"),
-            ("TARGET", "/key_exchange/target"),
-            ("SAFE AUTHENTICATION %", "/authentication/share"),
-            ("TARGET", "/authentication/target"),
-        ],
-    )
+pub(super) fn tenants(tenants: &[TenantTraffic]) -> Vec<String> {
+    let headings = [
+        "TENANT",
+        "CONNECTIONS",
+        "SAFE KEY EXCHANGE %",
+        "TARGET",
+        "SAFE AUTHENTICATION %",
+        "TARGET",
+    ];
+    table(tenants, headings, |one| {
+        let [a, b] = [&one.key_exchange, &one.authentication]
+            .map(|measure| [or_dash(&measure.share.map(share)), share(measure.target)]);
+        cells![one.tenant, one.totals.connections, a[0], a[1], b[0], b[1]]
+    })
+}
+
+/// With a decimal point, as in the JSON.
+fn share(percent: f64) -> String {
+    format!("{percent:?}")
 }
 
 fn percent(text: &str) -> Result<f64, &'static str> {

@@ -4,6 +4,7 @@ use clap::Args;
 use jiff::civil::Date;
 use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp};
+use qshield_fleet::api::PeriodQuery;
 
 #[derive(Args)]
 pub(super) struct Period {
@@ -16,13 +17,8 @@ pub(super) struct Period {
 }
 
 impl Period {
-    /// Times in UTC have no letter that a query must escape.
-    pub(super) fn query(&self) -> String {
-        let given = [("from", &self.from), ("to", &self.to)].into_iter();
-        given
-            .filter_map(|(key, time)| Some(format!("{key}={}", time.as_ref()?)))
-            .collect::<Vec<_>>()
-            .join("&")
+    pub(super) fn query(self) -> PeriodQuery {
+        PeriodQuery { from: self.from, to: self.to }
     }
 }
 

@@ -7,10 +7,9 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use clap::Args;
 use qshield_base::toml_file;
-use qshield_control::plane::{
-    self, DatabaseUrl, MAX_CERTIFICATE_LIFETIME, MAX_EXPIRED_GRACE, Settings, Unattended,
-};
+use qshield_control::{DatabaseUrl, Settings, Unattended};
 use qshield_fleet::Address;
+use qshield_fleet::rollout::{MAX_CERTIFICATE_LIFETIME, MAX_EXPIRED_GRACE};
 use qshield_net::address::ListenAddress;
 use qshield_proxy::settings::{CertificateFiles, Conflict, IpNet, network};
 use serde_json::json;
@@ -85,7 +84,7 @@ impl Serve {
         let database = database.map(|url| DatabaseUrl::prepare(&zeroize::Zeroizing::new(url)));
         let (home, database) = (home.to_owned(), database.transpose().context("--database")?);
         let _flush_at_exit = logging::start();
-        plane::serve(Settings {
+        qshield_control::serve(Settings {
             home,
             listen,
             advertise,
@@ -100,7 +99,7 @@ impl Serve {
 
 impl Backup {
     pub(super) fn execute(self, home: &Path) -> Result<()> {
-        plane::back_up(home, &self.file)?;
+        qshield_control::back_up(home, &self.file)?;
         self.output.print_fields(json!({ "backup": self.file.display().to_string() }))
     }
 }

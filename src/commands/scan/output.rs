@@ -11,9 +11,11 @@ use qshield_findings::{
     Change, Finding, Found, Profile, RiskTimeline, Scan, SensitivePattern, Sites, Threshold, Years,
     report,
 };
-use serde_json::json;
+use qshield_fleet::api::FindingsUpload;
+use tokio::runtime::Runtime;
 
 use super::table;
+use crate::commands::control;
 use crate::support::output::{check_savable, print_text, save};
 
 /// Well inside the control plane's limit on a request.
@@ -77,7 +79,7 @@ enum ReportFormat {
 
 pub(super) struct ReportSink {
     flags: OutputFlags,
-    plane: Option<Client>,
+    plane: Option<(Runtime, Client)>,
 }
 
 impl RiskFlags {
@@ -105,7 +107,12 @@ impl OutputFlags {
         let home = home.context("give the control plane's home with --home, or a token");
         let plane = self
             .send
-            .then(|| crate::commands::control::connect(self.token_file.as_deref(), home))
+            .then(|| {
+                let runtime = control::runtime()?;
+                let client =
+                    runtime.block_on(control::connect(self.token_file.as_deref(), home))?;
+                anyhow::Ok((runtime, client))
+            })
             .transpose()?;
         Ok(ReportSink { flags: self, plane })
     }
@@ -202,16 +209,19 @@ impl ReportSink {
     }
 
     fn send(&mut self, scan: &Scan) -> Result<()> {
-        let Some(plane) = &mut self.plane else { return Ok(()) };
+        let Some((runtime, client)) = &mut self.plane else { return Ok(()) };
         ensure!(
             scan.findings.iter().all(|one| one.file().is_none() || one.name().is_some()),
             "nothing was sent, since the inventory can't tell unnamed scans of files apart; scan again with --name"
         );
         let size = |finding: &Finding| serde_json::to_vec(finding).map_or(0, |json| json.len());
-        let mut post =
-            |body| plane.call("POST", "/v1/findings", &body).context("not all findings were sent");
+        let mut post = |findings, replaces| {
+            runtime
+                .block_on(client.send_findings(&FindingsUpload { findings, replaces }))
+                .context("not all findings were sent")
+        };
         let (mut batch, mut bytes) = (Vec::new(), 0);
-        let mut replaces = scan.files.as_ref().and_then(|tree| tree.name.as_ref());
+        let mut replaces = scan.files.as_ref().and_then(|tree| tree.name.clone());
         for finding in &scan.findings {
             // A server chooses how long these are, and mustn't keep the other findings out that way.
             let mut finding = finding.clone();
@@ -223,14 +233,12 @@ impl ReportSink {
             bytes += size(&finding);
             batch.push(finding);
             if bytes >= BATCH_BYTES {
-                post(
-                    json!({ "findings": std::mem::take(&mut batch), "replaces": replaces.take() }),
-                )?;
+                post(std::mem::take(&mut batch), replaces.take())?;
                 bytes = 0;
             }
         }
         if !batch.is_empty() || replaces.is_some() {
-            post(json!({ "findings": batch, "replaces": replaces }))?;
+            post(batch, replaces)?;
         }
         Ok(())
     }

@@ -11,18 +11,12 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use qshield_base::files;
 use qshield_fleet::node::messages::Directive;
-use qshield_fleet::revision::{Position, Step, Verified};
+use qshield_fleet::revision::Position;
+use qshield_fleet::rollout::StoredRevision;
 use qshield_fleet::sha256;
 use serde::{Deserialize, Serialize};
 
 use super::folder::NodeHome;
-
-/// A revision at one of its steps.
-#[derive(Clone)]
-pub(crate) struct StoredRevision {
-    pub(crate) verified: Arc<Verified>,
-    pub(crate) step: Step,
-}
 
 #[derive(Clone)]
 pub(crate) struct RevisionStore {
@@ -47,20 +41,6 @@ enum State {
     Alternating,
     Staged,
     Committed,
-}
-
-impl StoredRevision {
-    pub(crate) fn new(verified: Arc<Verified>, step: Step) -> Self {
-        Self { step: step.max(verified.revision.first_step), verified }
-    }
-
-    pub(crate) fn position(&self) -> Position {
-        Position { revision: self.verified.revision.number, step: self.step }
-    }
-
-    pub(crate) fn directive(&self) -> Directive {
-        Directive { position: self.position(), signed: Some(self.verified.signed.clone()) }
-    }
 }
 
 impl RevisionStore {
@@ -155,6 +135,8 @@ fn change(path: &Path, write: impl FnOnce(&File) -> std::io::Result<()>) -> Resu
 
 #[cfg(test)]
 mod tests {
+    use qshield_fleet::revision::Step;
+
     use super::State::{Alternating, Committed, Staged};
     use super::*;
 

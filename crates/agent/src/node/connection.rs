@@ -1,10 +1,10 @@
-//! Staying in touch with a control plane, and carrying on without one.
+//! A node's connection to the control plane, and what it does while it has none.
 
 use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail};
-use qshield_base::backoff::jitter;
+use qshield_base::backoff::{Backoff, jitter};
 use qshield_base::distinct;
 use qshield_base::text::sanitize;
 use qshield_fleet::intercept::can_be_intercepted;
@@ -12,6 +12,7 @@ use qshield_fleet::names::MAX_ADDRESSES;
 use qshield_fleet::node::messages::{
     self, Description, Directive, FromControlPlane, FromNode, HANDSHAKE_TIMEOUT, Request,
 };
+use qshield_fleet::rollout::StoredRevision;
 use qshield_fleet::{Address, clock};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, interval_at, sleep, sleep_until, timeout};
@@ -21,7 +22,6 @@ use super::enrol::FIRST_CONTACT_TIMEOUT;
 use super::state::Node;
 use super::{Removed, reports};
 use crate::dialler::Channel;
-use crate::home::revisions::StoredRevision;
 
 /// How long a start waits to hear of a newer revision before it opens on the stored one.
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(2);
@@ -39,6 +39,7 @@ impl Node<'_> {
         let mut stopping = self.gateway.stopping.clone();
         let open_by = Instant::now()
             + if self.can_start_alone() { CATCH_UP_TIMEOUT } else { FIRST_CONTACT_TIMEOUT };
+        let mut backoff = Backoff::new(FIRST_PAUSE, LONGEST_PAUSE);
         let (mut failures, mut last_logged) = (0, None::<(String, Instant)>);
         loop {
             let (began, is_starting) = (Instant::now(), !self.has_started());
@@ -56,7 +57,10 @@ impl Node<'_> {
                         Ok(DisconnectReason::Stopping) => return Ok(()),
                         Ok(DisconnectReason::Rekey) => continue,
                         Err(error) => {
-                            failures = if began.elapsed() > LONGEST_PAUSE { 0 } else { failures };
+                            if began.elapsed() > LONGEST_PAUSE {
+                                failures = 0;
+                                backoff.reset();
+                            }
                             error
                         }
                     }
@@ -78,18 +82,19 @@ impl Node<'_> {
             self.publish();
             self.reports.tick(self.revision(), false);
             self.log_failure(&error, &mut last_logged);
-            let pause = FIRST_PAUSE.saturating_mul(1 << rounds.min(10)).min(LONGEST_PAUSE);
-            sleep(pause / 2 + jitter(pause / 2)).await;
+            // The delay grows once for each round of all the replicas.
+            let ends_round = failures % self.replicas.len().max(1) == 0;
+            sleep(if ends_round { backoff.next_delay() } else { backoff.delay() }).await;
         }
     }
 
-    /// Says it once for each cause, and again each hour.
+    /// Logs once for each cause, and again each hour.
     fn log_failure(&self, error: &anyhow::Error, last: &mut Option<(String, Instant)>) {
         let cause = error.root_cause().to_string();
-        let is_news = |(old, at): &(String, Instant)| {
+        let should_log = |(old, at): &(String, Instant)| {
             at.elapsed() > REMINDER || (*old != cause && at.elapsed() > LONGEST_PAUSE * 20)
         };
-        if last.as_ref().is_none_or(is_news) {
+        if last.as_ref().is_none_or(should_log) {
             let left =
                 self.certificates.expires().duration_since(SystemTime::now()).unwrap_or_default();
             warn!(
@@ -143,10 +148,10 @@ impl Node<'_> {
                     addresses: addresses.clone(),
                     enforcement: description.enforcement,
                 });
-            if let Some(description) = news(&mut told_description, description) {
+            if let Some(description) = if_changed(&mut told_description, description) {
                 channel.send(&FromNode::Description(description)).await?;
             }
-            if let Some(status) = news(&mut told_status, self.status()) {
+            if let Some(status) = if_changed(&mut told_status, self.status()) {
                 channel.send(&FromNode::Status(status)).await?;
             }
             if let Some(report) = self.reports.next() {
@@ -163,7 +168,7 @@ impl Node<'_> {
                         FromControlPlane::Directive(directive) if !is_stopping => Box::pin(self.apply_directive(directive)).await?,
                         FromControlPlane::Ping(addresses) => {
                             channel.send(&FromNode::Pong).await?;
-                            self.learn(addresses).await;
+                            self.update_replicas(addresses).await;
                         }
                         FromControlPlane::Collect(number) => self.reports.end_report(self.revision(), Some(number)),
                         FromControlPlane::Stored => self.reports.stored(),
@@ -196,7 +201,7 @@ impl Node<'_> {
         }
     }
 
-    async fn learn(&mut self, mut heard: Vec<Address>) {
+    async fn update_replicas(&mut self, mut heard: Vec<Address>) {
         heard.truncate(MAX_ADDRESSES);
         let own = self.replicas.first().into_iter().chain(&self.identity.addresses).cloned();
         let all = distinct(own.chain(heard.clone()));
@@ -217,7 +222,7 @@ fn host_addresses() -> Vec<IpAddr> {
 }
 
 /// `now`, if it isn't what was last told.
-fn news<T: Clone + PartialEq>(told: &mut Option<T>, now: Option<T>) -> Option<T> {
+fn if_changed<T: Clone + PartialEq>(told: &mut Option<T>, now: Option<T>) -> Option<T> {
     let now = now.filter(|now| told.as_ref() != Some(now))?;
     Some(told.insert(now).clone())
 }

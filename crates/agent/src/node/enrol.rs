@@ -8,6 +8,7 @@ use qshield_base::files;
 use qshield_base::text::sanitize;
 use qshield_crypto::SigningKey;
 use qshield_fleet::node::messages::{self, FromControlPlane, HANDSHAKE_TIMEOUT, Request};
+use qshield_fleet::rollout::StoredRevision;
 use qshield_fleet::rules::STANDBY;
 use qshield_fleet::token::Kind;
 use qshield_fleet::{Token, sha256};
@@ -20,7 +21,7 @@ use tracing::{info, warn};
 use crate::dialler::Dialler;
 use crate::home::certificates::{self, CertificateStore};
 use crate::home::folder::{Identity, NodeHome};
-use crate::home::revisions::{RevisionStore, StoredRevision};
+use crate::home::revisions::RevisionStore;
 
 /// Long enough for a control plane that was started at the same time.
 pub(super) const FIRST_CONTACT_TIMEOUT: Duration = Duration::from_secs(20);

@@ -22,11 +22,12 @@ use crate::home::certificates::CertificateStore;
 use crate::home::folder::NodeHome;
 use crate::home::revisions::RevisionStore;
 
-/// The node is no member any more, and only a new invite can help.
-#[derive(Debug)]
+/// The node is no longer a member, and needs a new invite.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 struct Removed(String);
 
-/// Once a home is, every gateway in it is that node, with or without a token.
+/// Every gateway in an enrolled home runs as that node, with or without an invite.
 pub fn is_enrolled(home: &Path) -> bool {
     let folder = NodeHome::of(home);
     folder.exists() || folder.has_existed()
@@ -89,7 +90,7 @@ async fn run(home: PathBuf, mut token: Option<Token>, mut gateway: GatewayHandle
         let spare = token.take().filter(|token| !node.identity.came_from(token));
         if spare.is_some() {
             warn!(
-                "this home is enrolled as {} already, so the token is ignored while that holds",
+                "this home is already enrolled as {}, so the token is ignored",
                 node.identity.member.name
             );
         }
@@ -123,11 +124,3 @@ fn needs_enrolment(folder: &NodeHome, token: Option<&Token>) -> Result<bool> {
     let is_removed = held.is_some_and(|held| held.verified.revision.removed.contains_key(&node_id));
     if is_removed { Ok(true) } else { Err(conflict) }
 }
-
-impl std::fmt::Display for Removed {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Removed {}

@@ -11,6 +11,7 @@ use qshield_fleet::node::messages::{
     self, Directive, FromControlPlane, HANDSHAKE_TIMEOUT, Proof, Request, Status,
 };
 use qshield_fleet::revision::Verified;
+use qshield_fleet::rollout::StoredRevision;
 use qshield_fleet::rules::{Algorithms, STANDBY};
 use qshield_fleet::{Address, clock};
 use qshield_net::framed::{self, Framed};
@@ -26,7 +27,7 @@ use super::reports::ReportQueue;
 use crate::dialler::{Channel, Dialler};
 use crate::home::certificates::{self, CertificateStore};
 use crate::home::folder::{Identity, NodeHome};
-use crate::home::revisions::{RevisionStore, StoredRevision};
+use crate::home::revisions::RevisionStore;
 
 pub(super) struct Node<'a> {
     pub(super) identity: Identity,
@@ -122,7 +123,7 @@ impl<'a> Node<'a> {
     /// Fails only if the node must stop. Any other trouble becomes a refusal in its status.
     pub(super) async fn apply_directive(&mut self, directive: Directive) -> Result<()> {
         let number = directive.position.revision;
-        match self.judge(directive) {
+        match self.verify(directive) {
             Ok(wanted) => {
                 self.wanted = Some(wanted);
                 self.retry().await
@@ -146,7 +147,7 @@ impl<'a> Node<'a> {
         }
     }
 
-    fn judge(&self, Directive { position, signed }: Directive) -> Result<StoredRevision> {
+    fn verify(&self, Directive { position, signed }: Directive) -> Result<StoredRevision> {
         let is_meant = |one: &Arc<Verified>| one.revision.number == position.revision;
         let verified = match signed {
             Some(signed) => {
@@ -162,19 +163,7 @@ impl<'a> Node<'a> {
         let verified = verified.context("its signed text is missing, or was refused")?;
         let offered = StoredRevision::new(verified, position.step);
         match &self.held {
-            Some(held) => {
-                let (ours, theirs) = (&held.verified.revision, &offered.verified.revision);
-                let is_later = theirs.number > ours.number && theirs.decided_at >= ours.decided_at;
-                if !is_later && held.verified.digest != offered.verified.digest {
-                    bail!("this node has revision {}, and never goes back", ours.number);
-                }
-                // A replica may be a step behind, and so may a restored database.
-                let floor = Some(held.step).filter(|_| theirs.decided_at == ours.decided_at);
-                Ok(StoredRevision {
-                    step: offered.step.max(floor.unwrap_or(offered.step)),
-                    ..offered
-                })
-            }
+            Some(held) => held.followed_by(offered),
             None => Ok(offered),
         }
     }
@@ -221,7 +210,7 @@ impl<'a> Node<'a> {
         if revision.number != self.revision() {
             self.reports.end_report_if_used(self.revision());
         }
-        let (is_news, policy) = (is_new || !self.has_started(), fleet_config.policy.clone());
+        let (should_log, policy) = (is_new || !self.has_started(), fleet_config.policy.clone());
         // A reload ends every ticket, so a node that a revision leaves as it was is spared it.
         let is_alike = self.enforced.as_ref().is_some_and(|old| old.is_like(&fleet_config));
         let mut result = if is_alike && !fleet_config.at_once {
@@ -241,7 +230,7 @@ impl<'a> Node<'a> {
             let _ = self.write_revisions(old, RevisionStore::reset).await;
         }
         result?;
-        if is_news {
+        if should_log {
             info!(
                 "on revision {} ({}), policy {}",
                 revision.number,

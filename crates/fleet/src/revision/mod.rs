@@ -89,6 +89,11 @@ impl Revision {
         Ok(Verified { revision: self, digest: sha256(&body), signed: Signed { body, signature } })
     }
 
+    /// Where its rollout begins.
+    pub fn start(&self) -> Position {
+        Position { revision: self.number, step: self.first_step }
+    }
+
     /// The rules that a step honours, preferred first. There is at least one.
     pub fn in_force(&self, step: Step) -> Vec<&Rules> {
         match step {

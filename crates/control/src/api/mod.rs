@@ -1,0 +1,250 @@
+//! The HTTP API: who is calling, and how answers and errors look.
+
+mod params;
+mod routes;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use axum::extract::{Request, State};
+use axum::http::header::{
+    AUTHORIZATION, CACHE_CONTROL, CONNECTION, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS,
+};
+use axum::http::{HeaderValue, Method, StatusCode};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::{Json, Router};
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use qshield_fleet::api::{ErrorBody, Role};
+use qshield_fleet::names::{ADMINISTRATOR, USER_HEADER, word};
+use qshield_fleet::{base64, clock};
+use qshield_net::http1;
+use qshield_tls::{Session, TlsStream};
+use serde::Serialize;
+use tokio::net::TcpStream;
+use tokio::sync::Semaphore;
+use tracing::error;
+
+use crate::error::Refused;
+use crate::membership::certificates::as_node;
+use crate::membership::grants::{Caller, authenticate};
+use crate::policy::apply::WouldCutOff;
+use crate::state::ControlPlane;
+
+const DASHBOARD: &str = "/";
+const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
+/// So that no connection outlives a ban on its algorithms for long.
+const CONNECTION_LIFETIME: Duration = Duration::from_mins(2);
+
+/// What a connection's client certificate was.
+#[derive(Clone)]
+enum ClientCertificate {
+    Absent,
+    Administrator(Arc<Session>),
+    Node,
+}
+
+struct ApiError(StatusCode, ErrorBody);
+
+/// Every body starts with the schema's version.
+#[derive(Serialize)]
+struct Versioned<T> {
+    schema: u32,
+    #[serde(flatten)]
+    body: T,
+}
+
+type Answer<T> = Result<Json<Versioned<T>>, ApiError>;
+
+/// For the requests of read-only callers.
+static READERS: Semaphore = Semaphore::const_new(2);
+
+pub(crate) fn router(plane: Arc<ControlPlane>) -> Router {
+    let unknown = async || {
+        ApiError::new(
+            StatusCode::NOT_FOUND,
+            "there is no such route; see docs/reference/control-api.md".to_owned(),
+        )
+    };
+    let wrong_method = async || {
+        ApiError::new(
+            StatusCode::METHOD_NOT_ALLOWED,
+            "the route doesn't take this method".to_owned(),
+        )
+    };
+    let routes = routes::all().fallback(unknown).method_not_allowed_fallback(wrong_method);
+    routes
+        .layer(middleware::from_fn_with_state(plane.clone(), authenticate_and_run))
+        .with_state(plane)
+}
+
+pub(crate) async fn serve(plane: &ControlPlane, router: Router, stream: TlsStream<TcpStream>) {
+    let certificate = match stream.session().peer.as_deref() {
+        None => ClientCertificate::Absent,
+        // Only the control plane's CAs are left, and of their certificates only these are for clients.
+        Some(peer) if as_node(plane, peer).is_none() && peer.identity == ADMINISTRATOR => {
+            ClientCertificate::Administrator(Arc::new(stream.session().clone()))
+        }
+        Some(_) => ClientCertificate::Node,
+    };
+    let router = TowerToHyperService::new(router);
+    let service = service_fn(move |mut request: hyper::Request<_>| {
+        request.extensions_mut().insert(certificate.clone());
+        router.call(request)
+    });
+    let mut builder = http1::server();
+    builder.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT);
+    let mut connection = std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service));
+    // A client that is slow or doesn't speak HTTP loses only its own answer.
+    if tokio::time::timeout(CONNECTION_LIFETIME, connection.as_mut()).await.is_err() {
+        connection.as_mut().graceful_shutdown();
+        let _ = tokio::time::timeout(CONNECTION_LIFETIME, connection).await;
+    }
+}
+
+/// Runs before every route, known or not.
+async fn authenticate_and_run(
+    State(plane): State<Arc<ControlPlane>>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let (mut head, body) = request.into_parts();
+    let is_page = head.uri.path() == DASHBOARD;
+    let mut response = match authorize(&plane, &head).await {
+        Ok(caller) => {
+            // Reports can be heavy, and readers mustn't crowd out a rollout.
+            let is_reader =
+                caller.role != Role::Administrator && head.uri.path() != routes::ROLLOUT;
+            let _permit = if is_reader { READERS.acquire().await.ok() } else { None };
+            head.extensions.insert(caller);
+            next.run(Request::from_parts(head, body)).await
+        }
+        // An unauthenticated client doesn't keep its connection.
+        Err(failure) => ([(CONNECTION, "close")], failure).into_response(),
+    };
+    // axum's own refusal is no JSON, and doesn't give the limit.
+    if response.status() == StatusCode::PAYLOAD_TOO_LARGE {
+        let why =
+            format!("the body is over {} KiB; send it in parts", routes::MAX_BODY_BYTES >> 10);
+        response = ApiError::new(response.status(), why).into_response();
+    }
+    let challenge = if is_page { "Basic realm=\"qshield\"" } else { "Bearer" };
+    let challenge =
+        (response.status() == StatusCode::UNAUTHORIZED).then_some((WWW_AUTHENTICATE, challenge));
+    for (name, value) in [(CACHE_CONTROL, "no-store"), (X_CONTENT_TYPE_OPTIONS, "nosniff")]
+        .into_iter()
+        .chain(challenge)
+    {
+        response.headers_mut().insert(name, HeaderValue::from_static(value));
+    }
+    response
+}
+
+async fn authorize(
+    plane: &ControlPlane,
+    head: &axum::http::request::Parts,
+) -> Result<Caller, ApiError> {
+    let header = |name: &str| head.headers.get(name).and_then(|value| value.to_str().ok());
+    let forbidden = |why: &str| ApiError::new(StatusCode::FORBIDDEN, why.to_owned());
+    // Whoever began a rollout may watch it to its end, on a connection that it bans.
+    let is_following = |session: &Session| {
+        head.uri.path() == routes::ROLLOUT
+            && clock::of(session.established) <= plane.head().revision().decided_at
+    };
+    let caller = match head.extensions.get().unwrap_or(&ClientCertificate::Absent) {
+        ClientCertificate::Node => {
+            return Err(forbidden("a node's certificate gives no right to the API"));
+        }
+        ClientCertificate::Administrator(session)
+            if !plane.head().revision().permits_everywhere(session) && !is_following(session) =>
+        {
+            let why =
+                "some node's policy bans this connection's algorithms; use X25519HQC3 and SLH-DSA";
+            return Err(ApiError::new(StatusCode::MISDIRECTED_REQUEST, why.to_owned()));
+        }
+        ClientCertificate::Administrator(_) => {
+            let user = header(USER_HEADER)
+                .and_then(|user| word(user).ok())
+                .unwrap_or_else(|| "unknown".to_owned());
+            Some(Caller { actor: format!("administrator ({user})"), role: Role::Administrator })
+        }
+        ClientCertificate::Absent => {
+            match header(AUTHORIZATION.as_str()).and_then(|value| value.split_once(' ')) {
+                Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => {
+                    authenticate(plane, token).await?
+                }
+                // A browser repeats a password to any page that asks, so it opens nothing but the dashboard.
+                Some((scheme, pair))
+                    if scheme.eq_ignore_ascii_case("basic") && head.uri.path() == DASHBOARD =>
+                {
+                    authenticate(
+                        plane,
+                        &String::from_utf8_lossy(&base64::decode(pair.trim()).unwrap_or_default()),
+                    )
+                    .await?
+                }
+                _ => None,
+            }
+        }
+    };
+    let why =
+        "this takes a token that is neither expired nor revoked; `qshield control grant` makes one";
+    let caller = caller.ok_or_else(|| ApiError::new(StatusCode::UNAUTHORIZED, why.to_owned()))?;
+    let only_reads =
+        [Method::GET, Method::HEAD].contains(&head.method) || head.uri.path() == routes::PREVIEW;
+    let sends_findings = head.method == Method::POST && head.uri.path() == routes::FINDINGS;
+    match caller.role {
+        Role::ReadOnly if !only_reads => {
+            Err(forbidden("this takes the administrator role, and the token is read-only"))
+        }
+        Role::Scanner if !sends_findings => Err(forbidden("a scanner's token only sends findings")),
+        Role::Administrator | Role::ReadOnly | Role::Scanner => Ok(caller),
+    }
+}
+
+fn answer<T>(body: T) -> Answer<T> {
+    Ok(Json(Versioned { schema: 1, body }))
+}
+
+fn bad_request(why: impl ToString) -> ApiError {
+    ApiError::new(StatusCode::BAD_REQUEST, why.to_string())
+}
+
+impl ApiError {
+    fn new(status: StatusCode, why: String) -> Self {
+        Self(status, ErrorBody { error: why, preview: None })
+    }
+}
+
+impl From<anyhow::Error> for ApiError {
+    fn from(error: anyhow::Error) -> Self {
+        let error = match error.downcast() {
+            Ok(WouldCutOff { why, preview }) => {
+                return Self(
+                    StatusCode::CONFLICT,
+                    ErrorBody { error: why, preview: Some(preview.into()) },
+                );
+            }
+            Err(error) => error,
+        };
+        match error.downcast::<Refused>() {
+            Ok(Refused(why)) => Self::new(StatusCode::CONFLICT, why),
+            Err(error) => {
+                error!("a request failed: {error:#}");
+                Self::new(
+                    StatusCode::SERVICE_UNAVAILABLE,
+                    "the control plane failed at this, most likely for want of its database; its log says why".to_owned(),
+                )
+            }
+        }
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        (self.0, Json(Versioned { schema: 1, body: self.1 })).into_response()
+    }
+}

@@ -1,0 +1,275 @@
+//! Each route: what it reads from the request, and what it calls.
+
+use std::sync::Arc;
+
+use axum::body::Bytes;
+use axum::extract::{DefaultBodyLimit, Path, Query, State};
+use axum::http::header::{CONTENT_SECURITY_POLICY, REFERRER_POLICY};
+use axum::response::{Html, IntoResponse};
+use axum::routing::{delete, get, post, put};
+use axum::{Extension, Json, Router};
+use qshield_fleet::api::{
+    Alerts, Applied, ChangeRequest, FindingsStored, FindingsUpload, Flows, FlowsChanged, Grant,
+    GrantRequest, Grants, History, Inventory, Invite, InviteRequest, Nodes, PeriodQuery, Preview,
+    Progress, ProtectRequest, Removal, RemoveRequest, Revoked, RollbackRequest, TargetList,
+    TargetRequest, Traffic, UnprotectRequest,
+};
+use qshield_fleet::clock::{self, DAY};
+use qshield_fleet::names::{self, Labels};
+use qshield_fleet::rules::Rules;
+use serde_json::Value;
+
+use super::params::{
+    PageQuery, Params, TenantQuery, WaitQuery, decision, duration, parse, period, some_ids, time,
+};
+use super::{Answer, ApiError, answer, bad_request};
+use crate::dashboard::view::View;
+use crate::evidence::signed_report;
+use crate::membership::grants::Caller;
+use crate::policy::rollback::{ROLLBACK, rollback_target};
+use crate::rollout::{RolloutOptions, progress};
+use crate::state::ControlPlane;
+use crate::store::{self, findings};
+use crate::telemetry::alerts::raise_alerts;
+use crate::telemetry::collect::collect;
+use crate::telemetry::targets::{self, Targets};
+use crate::{dashboard, flows, membership, policy};
+
+pub(crate) const PREVIEW: &str = "/v1/preview";
+pub(crate) const ROLLOUT: &str = "/v1/rollout";
+pub(crate) const FINDINGS: &str = "/v1/findings";
+pub(crate) const MAX_BODY_BYTES: usize = 256 << 10;
+const MAX_HISTORY: i64 = 200;
+const MAX_REMOVED: usize = 1000;
+
+type Shared = State<Arc<ControlPlane>>;
+
+pub(crate) fn all() -> Router<Arc<ControlPlane>> {
+    Router::new()
+        .route(super::DASHBOARD, get(page))
+        .route("/v1/nodes", get(nodes))
+        .route("/v1/invites", post(invite))
+        .route("/v1/remove", post(remove))
+        .route(PREVIEW, post(preview))
+        .route("/v1/apply", post(apply))
+        .route("/v1/rollback", post(rollback))
+        .route(ROLLOUT, get(rollout))
+        .route("/v1/history", get(history))
+        .route("/v1/alerts", get(alerts))
+        .route("/v1/traffic", get(traffic))
+        .route("/v1/evidence", get(evidence))
+        .route(FINDINGS, get(inventory).post(take_findings))
+        .route("/v1/flows", get(flows))
+        .route("/v1/protect", post(protect))
+        .route("/v1/unprotect", post(unprotect))
+        .route("/v1/targets", get(targets))
+        .route("/v1/targets/{tenant}", put(set_target))
+        .route("/v1/grants", get(grants).post(grant))
+        .route("/v1/grants/{name}", delete(revoke))
+        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+}
+
+async fn page(
+    State(plane): Shared,
+    Extension(caller): Extension<Caller>,
+    query: Params<View>,
+) -> Result<impl IntoResponse, ApiError> {
+    let view = query.map_err(bad_request)?.0.checked().map_err(bad_request)?;
+    let headers = [
+        (CONTENT_SECURITY_POLICY, dashboard::security_policy()),
+        (REFERRER_POLICY, "no-referrer".to_owned()),
+    ];
+    Ok((headers, Html(dashboard::render(&plane, &view, &caller.actor).await?)))
+}
+
+async fn nodes(State(plane): Shared) -> Answer<Nodes> {
+    let mut db = plane.store.read().await?;
+    let head = plane.read_head(&mut db).await?;
+    let nodes = store::nodes::list(&mut db, &head.current).await?;
+    answer(Nodes { nodes, invites: store::invites::list_open(&mut db, clock::now()).await? })
+}
+
+async fn invite(
+    State(plane): Shared,
+    Extension(caller): Extension<Caller>,
+    body: Bytes,
+) -> Answer<Invite> {
+    let InviteRequest { name, labels, expires } = parse(&body)?;
+    let (labels, lifetime) =
+        (names::labels(labels).map_err(bad_request)?, duration(expires, "24h")?);
+    answer(membership::invites::invite(&plane, &caller.actor, &name, labels, lifetime).await?)
+}
+
+async fn remove(
+    State(plane): Shared,
+    Extension(caller): Extension<Caller>,
+    body: Bytes,
+) -> Answer<Removal> {
+    let RemoveRequest { names } = parse(&body)?;
+    if !(1..=MAX_REMOVED).contains(&names.len()) {
+        return Err(bad_request(format!("give 1 to {MAX_REMOVED} names")));
+    }
+    answer(membership::nodes::remove(&plane, &caller.actor, &names).await?)
+}
+
+async fn preview(State(plane): Shared, body: Bytes) -> Answer<Preview> {
+    let request: ChangeRequest = parse(&body)?;
+    let (decide, picked) = decision(&request)?;
+    let since = request.since.as_deref().map(time).transpose()?;
+    answer(policy::preview::preview(&plane, &decide, &picked, since).await?.0)
+}
+
+async fn apply(
+    State(plane): Shared,
+    Extension(caller): Extension<Caller>,
+    body: Bytes,
+) -> Answer<Applied> {
+    let request @ ChangeRequest { now, force, cut_off, .. } = parse(&body)?;
+    let ((decide, picked), options) = (decision(&request)?, RolloutOptions { now, force, cut_off });
+    answer(policy::apply::apply(&plane, &caller.actor, "apply", options, decide, &picked).await?)
+}
+
+async fn rollback(
+    State(plane): Shared,
+    Extension(caller): Extension<Caller>,
+    body: Bytes,
+) -> Answer<Applied> {
+    let RollbackRequest { to, now, force, cut_off } = parse(&body)?;
+    let (target, options) =
+        (rollback_target(&plane, to).await?, RolloutOptions { now, force, cut_off });
+    // Going back to a policy mustn't put a flow in the clear.
+    let decide = |old: &Rules| Rules { flows: old.flows.clone(), ..target.rules.clone() };
+    let applied =
+        policy::apply::apply(&plane, &caller.actor, ROLLBACK, options, decide, &Labels::new())
+            .await?;
+    answer(Applied { to: Some(target.number), ..applied })
+}
+
+async fn rollout(State(plane): Shared, params: Params<WaitQuery>) -> Answer<Progress> {
+    let wait = params.map_err(bad_request)?.0.time()?;
+    let mut heads = plane.head.subscribe();
+    let _ = tokio::time::timeout(wait, heads.wait_for(|head| head.is_finished)).await.is_ok();
+    answer(progress::progress(&plane).await?)
+}
+
+async fn history(State(plane): Shared, params: Params<PageQuery>) -> Answer<History> {
+    let PageQuery { before, limit } = params.map_err(bad_request)?.0;
+    let limit = Some(limit.unwrap_or(50)).filter(|limit| (1..=MAX_HISTORY).contains(limit));
+    let limit = limit.ok_or_else(|| {
+        bad_request(format!("`limit` is 1 to {MAX_HISTORY}; page on with `before`"))
+    })?;
+    answer(History {
+        revisions: progress::history(&plane, before.unwrap_or(i64::MAX), limit, false).await?,
+    })
+}
+
+async fn alerts(State(plane): Shared, params: Params<PeriodQuery>) -> Answer<Alerts> {
+    collect(&plane).await?;
+    raise_alerts(&plane).await?;
+    let (from, to) = period(params, DAY)?;
+    answer(Alerts {
+        alerts: store::alerts::between(&mut *plane.store.read().await?, from, to).await?,
+    })
+}
+
+async fn traffic(State(plane): Shared, params: Params<PeriodQuery>) -> Answer<Traffic> {
+    let silent_nodes = collect(&plane).await?;
+    let ((from, to), mut db) = (period(params, DAY)?, plane.store.read().await?);
+    let services = store::traffic::rows(&mut db, from, to).await?;
+    let tenants = Targets::read(&mut db).await?.compare(&services);
+    let (classical_peers, _) = store::peers::classical(&mut db, from, to, 1000).await?;
+    let (from, to) = (clock::date(from), clock::date(to));
+    answer(Traffic { from, to, services, tenants, classical_peers, silent_nodes })
+}
+
+async fn evidence(
+    State(plane): Shared,
+    Extension(caller): Extension<Caller>,
+    params: Params<PeriodQuery>,
+) -> Result<Json<Value>, ApiError> {
+    let (from, to) = period(params, 30 * DAY)?;
+    Ok(Json(signed_report(&plane, &caller.actor, from, to).await?))
+}
+
+async fn inventory(State(plane): Shared, query: Params<TenantQuery>) -> Answer<Inventory> {
+    let (Query(TenantQuery { tenant }), mut db) =
+        (query.map_err(bad_request)?, plane.store.read().await?);
+    let tenants = findings::by_tenant(&mut db, tenant.as_deref()).await?;
+    let worst = findings::worst(&mut db, tenant.as_deref(), findings::MAX_LISTED).await?;
+    let is_cut = tenants.iter().map(|one| one.findings).sum::<i64>() > findings::MAX_LISTED;
+    let warnings = Vec::from_iter(
+        is_cut.then(|| format!("only the worst {} findings are listed", worst.len())),
+    );
+    answer(Inventory { tenants, findings: worst, warnings })
+}
+
+async fn take_findings(State(plane): Shared, body: Bytes) -> Answer<FindingsStored> {
+    let (upload, mut tx) = (parse::<FindingsUpload>(&body)?, plane.store.write().await?);
+    findings::insert(&mut tx, &upload.findings, upload.replaces.as_deref()).await?;
+    tx.commit().await.map_err(anyhow::Error::from)?;
+    plane.new_findings.notify_one();
+    answer(FindingsStored { stored: upload.findings.len() })
+}
+
+async fn flows(State(plane): Shared) -> Answer<Flows> {
+    answer(Flows { flows: flows::list(&plane).await? })
+}
+
+async fn protect(
+    State(plane): Shared,
+    Extension(caller): Extension<Caller>,
+    body: Bytes,
+) -> Answer<FlowsChanged> {
+    let ProtectRequest { ids } = parse(&body)?;
+    answer(flows::protect(&plane, &caller.actor, some_ids(&ids)?).await?)
+}
+
+async fn unprotect(
+    State(plane): Shared,
+    Extension(caller): Extension<Caller>,
+    body: Bytes,
+) -> Answer<FlowsChanged> {
+    let UnprotectRequest { ids, force } = parse(&body)?;
+    answer(flows::unprotect(&plane, &caller.actor, some_ids(&ids)?, force).await?)
+}
+
+async fn targets(State(plane): Shared) -> Answer<TargetList> {
+    answer(TargetList { targets: Targets::read(&mut *plane.store.read().await?).await?.list() })
+}
+
+async fn set_target(
+    State(plane): Shared,
+    Extension(caller): Extension<Caller>,
+    Path(tenant): Path<String>,
+    body: Bytes,
+) -> Answer<TargetList> {
+    let TargetRequest { key_exchange, authentication } = parse(&body)?;
+    targets::set_target(&plane, &caller.actor, &tenant, [key_exchange, authentication]).await?;
+    targets(State(plane)).await
+}
+
+async fn grants(State(plane): Shared) -> Answer<Grants> {
+    answer(Grants {
+        grants: store::grants::list(&mut *plane.store.read().await?, clock::now()).await?,
+    })
+}
+
+async fn grant(
+    State(plane): Shared,
+    Extension(caller): Extension<Caller>,
+    body: Bytes,
+) -> Answer<Grant> {
+    let GrantRequest { name, role, expires } = parse(&body)?;
+    answer(
+        membership::grants::grant(&plane, &caller.actor, &name, role, duration(expires, "90d")?)
+            .await?,
+    )
+}
+
+async fn revoke(
+    State(plane): Shared,
+    Extension(caller): Extension<Caller>,
+    Path(name): Path<String>,
+) -> Answer<Revoked> {
+    answer(membership::grants::revoke_grant(&plane, &caller.actor, &name).await?)
+}

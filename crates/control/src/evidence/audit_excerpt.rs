@@ -1,0 +1,70 @@
+//! Reading a period's audit entries.
+
+use anyhow::Result;
+use qshield_fleet::clock::Millis;
+use qshield_fleet::evidence::Entry;
+
+use super::timeline::Timeline;
+use crate::error::{check_period_holds, refuse};
+use crate::home::keys::Keys;
+use crate::store::{Store, audit};
+
+const MAX_EXCERPT: usize = 100_000;
+
+/// A period's entries, and the log's end when they were read.
+#[derive(Default)]
+pub(crate) struct Excerpt {
+    pub(crate) entries: Vec<Entry>,
+    pub(crate) timeline: Timeline,
+    pub(crate) last_sequence: i64,
+    pub(crate) last_hash: String,
+}
+
+/// Checks the whole log on the way.
+pub(crate) async fn excerpt(
+    store: &Store,
+    keys: &Keys,
+    from: Millis,
+    to: Millis,
+) -> Result<Excerpt> {
+    let mut excerpt = Excerpt::default();
+    loop {
+        let rows = audit::page(&mut *store.read().await?, keys, excerpt.last_sequence).await?;
+        if rows.is_empty() && excerpt.last_sequence > 0 {
+            return Ok(excerpt);
+        }
+        let broken = |after: i64| {
+            refuse(format!(
+                "the audit log was changed in the database after entry {after}, so nothing is signed; restore a backup"
+            ))
+        };
+        if rows.is_empty() {
+            return broken(0);
+        }
+        for row in rows {
+            let row =
+                row.filter(|(_, entry)| entry.follows(excerpt.last_sequence, &excerpt.last_hash));
+            let Some((at, entry)) = row else { return broken(excerpt.last_sequence) };
+            (excerpt.last_sequence, excerpt.last_hash) = (entry.sequence, entry.hash.clone());
+            excerpt.timeline.follow(&entry, at, from, to);
+            excerpt.entries.extend((from..=to).contains(&at).then_some(entry));
+        }
+        check_length(excerpt.entries.len().max(excerpt.timeline.restores.len()))?;
+    }
+}
+
+fn check_length(entries: usize) -> Result<()> {
+    check_period_holds(entries, MAX_EXCERPT, "audit entries")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_period_has_100_000_entries() {
+        check_length(100_000).unwrap();
+        let refusal = check_length(100_001).unwrap_err().to_string();
+        assert!(refusal.contains("over 100000 audit entries; choose a shorter one"));
+    }
+}

@@ -1,0 +1,103 @@
+//! `HOME/control`: the key folder, the database, and what one replica keeps for itself.
+
+pub(crate) mod keys;
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use qshield_base::files;
+use qshield_fleet::Address;
+use qshield_fleet::clock::Millis;
+use qshield_fleet::node::messages::Directive;
+use qshield_net::framed;
+use qshield_pki::{CertifiedKey, TrustStore};
+
+/// Each revoked token's seal, and when the token expires.
+pub(crate) type RevokedTokens = BTreeMap<String, Millis>;
+
+const FORMAT: u32 = 1;
+const REVOCATIONS: &str = "revoked-tokens.json";
+
+pub struct ControlHome(PathBuf);
+
+impl ControlHome {
+    pub fn of(home: &Path) -> Self {
+        Self(home.join("control"))
+    }
+
+    pub(crate) fn keys(&self) -> PathBuf {
+        self.0.join("keys")
+    }
+
+    pub(crate) fn database(&self) -> PathBuf {
+        self.0.join("control.db")
+    }
+
+    /// What evidence is checked with.
+    pub fn public_key(&self) -> PathBuf {
+        self.keys().join(keys::PUBLIC_KEY)
+    }
+
+    /// Makes the folder if need be. The lock lasts as long as what this gives.
+    pub(crate) fn lock(&self) -> Result<File> {
+        files::make_folder(&self.0)?;
+        files::mark_format(&self.0, FORMAT)?;
+        let lock = File::open(&self.0)?;
+        lock.try_lock().map(|()| lock).map_err(|_| {
+            anyhow!(
+                "{}: a control plane is running here already; a replica needs its own --home",
+                self.0.display()
+            )
+        })
+    }
+
+    pub fn administrator(&self) -> Result<(TrustStore, Vec<CertifiedKey>)> {
+        ensure!(
+            self.keys().exists(),
+            "{}: no control plane has run here; give its --home, or a token from `qshield control grant`",
+            files::folder_of(&self.0).display()
+        );
+        keys::administrator(&self.keys())
+    }
+
+    /// Where the commands in this home find the control plane: this replica first.
+    pub fn addresses(&self) -> Result<Vec<Address>> {
+        let path = self.0.join("addresses.json");
+        serde_json::from_slice(&files::read(&path, 1 << 20)?)
+            .with_context(|| path.display().to_string())
+    }
+
+    pub(crate) fn store_addresses(&self, addresses: &[Address]) -> Result<()> {
+        Ok(files::write_public(&self.0.join("addresses.json"), &serde_json::to_string(addresses)?)?)
+    }
+
+    /// Kept outside the database, so that restoring that alone takes no revision back.
+    pub(crate) fn last_revision(&self) -> Option<Directive> {
+        serde_json::from_slice(
+            &files::read(&self.0.join("last-revision.json"), framed::MAX_BYTES as u64).ok()?,
+        )
+        .ok()
+    }
+
+    /// Absent in a new home.
+    pub(crate) fn revocations(&self) -> Result<Option<RevokedTokens>> {
+        let path = self.0.join(REVOCATIONS);
+        let read = || anyhow::Ok(serde_json::from_slice(&std::fs::read(&path)?)?);
+        path.try_exists()?.then(read).transpose().with_context(|| {
+            format!(
+                "{} is damaged; copy it from another replica, or delete it, which may revoke every grant and open invite",
+                path.display()
+            )
+        })
+    }
+
+    pub(crate) fn store_revocations(&self, seals: &RevokedTokens) -> Result<()> {
+        Ok(files::write_public(&self.0.join(REVOCATIONS), &serde_json::to_string(seals)?)?)
+    }
+
+    pub(crate) fn store_last_revision(&self, last: &Directive) -> Result<()> {
+        Ok(files::write_public(&self.0.join("last-revision.json"), &serde_json::to_string(last)?)?)
+    }
+}

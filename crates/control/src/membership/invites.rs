@@ -1,0 +1,136 @@
+//! Inviting a node, and enrolling it.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use qshield_fleet::api::Invite;
+use qshield_fleet::clock::{self, Millis};
+use qshield_fleet::names::{Labels, Member, node_name};
+use qshield_fleet::node::messages::{FromControlPlane, Key};
+use qshield_fleet::rules::STANDBY;
+use qshield_fleet::sha256;
+use qshield_fleet::token::Kind;
+use serde_json::{Value, json};
+use tracing::info;
+
+use super::certificates::{issue_certificates, usable_keys};
+use crate::error::{refusal, refuse};
+use crate::home::keys;
+use crate::rollout::recovery::head_to_build_on;
+use crate::state::ControlPlane;
+use crate::store::audit;
+use crate::store::invites::{self, InviteRow};
+use crate::store::nodes::{self, NodeRow};
+
+const MAX_LIFETIME: Duration = Duration::from_hours(30 * 24);
+
+pub(crate) async fn invite(
+    plane: &ControlPlane,
+    actor: &str,
+    name: &str,
+    labels: Labels,
+    lifetime: Duration,
+) -> Result<Invite> {
+    let (name, now) = (node_name(name).map_err(refusal)?, clock::now());
+    if lifetime > MAX_LIFETIME || lifetime.is_zero() {
+        return refuse("an invite lasts more than no time, and at most 30 days");
+    }
+    let (token, expires_at) = (plane.new_token(Kind::Invite, &name)?, now + clock::span(lifetime));
+    let stored_labels = serde_json::to_string(&labels)?;
+    let seal = plane.keys.seal(&sealed_fields(&name, &stored_labels, expires_at, &token.secret));
+
+    let mut tx = plane.store.write().await?;
+    let is_node = nodes::get(&mut tx, &name).await?.is_some();
+    if is_node || invites::get(&mut tx, &name).await?.is_some_and(|old| old.expires_at > now) {
+        let by = if is_node { "a node" } else { "an open invite" };
+        return refuse(format!(
+            "{name} is taken by {by}; choose another name, or `qshield control remove {name}` first"
+        ));
+    }
+    let row = InviteRow { labels: stored_labels, expires_at, seal, used_by: None };
+    invites::replace(&mut tx, &name, &row).await?;
+    let invited = Invite { name, labels, expires: clock::date(expires_at), token: None };
+    audit::append(&mut tx, &plane.keys, actor, "invite", &invited).await?;
+    tx.commit().await?;
+    Ok(Invite { token: Some(token.encode()?), ..invited })
+}
+
+pub(crate) async fn enrol(
+    plane: &ControlPlane,
+    name: &str,
+    secret: &str,
+    key: Key,
+    address: &str,
+) -> Result<FromControlPlane> {
+    let (name, now, digest) =
+        (node_name(name).map_err(refusal)?, clock::now(), sha256(&key.public));
+    let keys = usable_keys(&[key])?;
+    if keys.iter().any(|key| key.algorithm() != Ok(STANDBY)) {
+        return refuse(format!("a node enrols with a key of {STANDBY}"));
+    }
+
+    let mut tx = plane.store.write().await?;
+    let row = invites::get(&mut tx, &name).await?.filter(
+        |InviteRow { labels, expires_at, seal, used_by }| {
+            let is_revived = used_by.is_none() && plane.revocations.has(seal);
+            plane.keys.is_sealed(&sealed_fields(&name, labels, *expires_at, secret), seal)
+                && !is_revived
+        },
+    );
+    let Some(InviteRow { labels, expires_at, used_by, .. }) = row else {
+        return refuse(
+            "the token has been used, was withdrawn or is unknown here; get a new one from `qshield control invite`",
+        );
+    };
+    let enrolled = nodes::get(&mut tx, &name).await?;
+    // From the secret, so that a token which a restore revives makes the node that was removed.
+    let nonce = plane.keys.seal(&json!(["nonce", secret]));
+    let member = Member { name, labels: serde_json::from_str(&labels)?, nonce };
+    let head = head_to_build_on(plane, &mut tx).await?;
+    let is_removed = head.revision().removed.contains_key(&member.node_id().to_string());
+    match (used_by, enrolled) {
+        (None, None) if expires_at <= now => {
+            return refuse(format!(
+                "the token expired at {}; get a new one from `qshield control invite`",
+                clock::date(expires_at)
+            ));
+        }
+        (None, None) if !is_removed => {
+            invites::mark_used(&mut tx, &member.name, &digest).await?;
+            nodes::insert(
+                &mut tx,
+                &plane.keys,
+                &member,
+                now + clock::span(plane.settings.certificate_lifetime),
+            )
+            .await?;
+            let detail =
+                json!({ "name": member.name, "labels": member.labels, "address": address });
+            audit::append(&mut tx, &plane.keys, audit::SELF, "enrol", detail).await?;
+        }
+        // A retry: the node never got the first answer.
+        (Some(first), Some(NodeRow { seen_at: None, .. }))
+            if first == digest && now < expires_at && !is_removed => {}
+        _ => {
+            return refuse(
+                "the token has been used, and each works once; if that wasn't you, remove the node",
+            );
+        }
+    }
+    let directive = head.current.directive();
+    tx.commit().await?;
+    plane.save_revocations().await;
+
+    let issued = issue_certificates(plane, member.clone(), keys).await?;
+    info!("enrolled {} from {address}", member.name);
+    Ok(FromControlPlane::Enrolled {
+        member,
+        control_roots: keys::bundle(&plane.keys.control_cas)?,
+        issued,
+        directive,
+    })
+}
+
+fn sealed_fields(name: &str, labels: &str, expires_at: Millis, secret: &str) -> Value {
+    json!(["invite", name, labels, expires_at, secret])
+}

@@ -1,0 +1,6 @@
+//! Who belongs to the fleet, and who may call its API.
+
+pub(crate) mod certificates;
+pub(crate) mod grants;
+pub(crate) mod invites;
+pub(crate) mod nodes;

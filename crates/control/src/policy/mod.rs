@@ -1,0 +1,5 @@
+//! Changing the fleet's policies: preview, apply and rollback.
+
+pub(crate) mod apply;
+pub(crate) mod preview;
+pub(crate) mod rollback;

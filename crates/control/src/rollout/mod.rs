@@ -1,0 +1,174 @@
+//! Issuing revisions, and moving them from step to step. The decisions are in `qshield_fleet::rollout`.
+
+pub(crate) mod progress;
+pub(crate) mod recovery;
+
+use anyhow::Result;
+use qshield_fleet::clock;
+use qshield_fleet::node::NodeRecord;
+use qshield_fleet::revision::{Revision, Signed};
+use qshield_fleet::rollout::Rollout;
+use qshield_fleet::rollout::planning::{self, ChangeInfo};
+use qshield_fleet::rules::{Rules, first_policy};
+use qshield_net::framed;
+use serde_json::{Value, json};
+use tracing::info;
+
+use crate::error::refuse;
+use crate::home::keys::Keys;
+use crate::state::ControlPlane;
+use crate::state::head::Head;
+use crate::store::{Connection, audit, participants, replicas, revisions};
+
+const MAX_OPEN_ROLLOUTS: usize = 8;
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct RolloutOptions {
+    pub(crate) now: bool,
+    pub(crate) force: bool,
+    /// Goes on even if known peers would be refused.
+    pub(crate) cut_off: bool,
+}
+
+pub(crate) async fn create_fleet(db: &mut Connection, keys: &Keys) -> Result<()> {
+    replicas::create_fleet(db, &keys.fingerprint()).await?;
+    let (rules, now) = (Rules::of(first_policy()?), clock::now());
+    let (roots, summary) = (keys.root_digests(&rules.algorithms()), rules.describe());
+    let first = planning::first(
+        rules,
+        roots,
+        ChangeInfo { actor: audit::SELF, action: "create", summary, now },
+    );
+    let rollout = Rollout { finished_at: Some(now), ..Rollout::new(first.start(), false, now) };
+    sign_and_store(db, keys, first, rollout, json!({})).await
+}
+
+pub(crate) fn next_rollout(
+    plane: &ControlPlane,
+    head: &Head,
+    rules: Rules,
+    change: ChangeInfo<'_>,
+    options: RolloutOptions,
+) -> Result<Revision> {
+    let roots = plane.keys.root_digests(&rules.algorithms());
+    let next = head.state().changed(rules, roots, options.now, change);
+    if next.from.len() > MAX_OPEN_ROLLOUTS && !options.now {
+        return refuse(format!(
+            "{MAX_OPEN_ROLLOUTS} rollouts are unfinished; let the last finish, or use --force on it, or --now"
+        ));
+    }
+    Ok(next)
+}
+
+pub(crate) async fn roll_out(
+    plane: &ControlPlane,
+    db: &mut Connection,
+    next: Revision,
+    known: &[NodeRecord],
+    options: RolloutOptions,
+    mut detail: Value,
+) -> Result<()> {
+    // With `now`, even a node whose policy stays must end the drains that it has begun.
+    let affected =
+        known.iter().filter(|node| options.now || next.affects(&node.name, &node.labels));
+    let awaited = Vec::from_iter(affected.map(|node| node.node_id.clone()));
+    participants::set(db, Some(&awaited)).await?;
+    (detail["now"], detail["force"]) = (options.now.into(), options.force.into());
+    issue(plane, db, next, options.force, detail).await
+}
+
+pub(crate) async fn force_if_asked(
+    plane: &ControlPlane,
+    db: &mut Connection,
+    head: &Head,
+    actor: &str,
+    options: RolloutOptions,
+) -> Result<()> {
+    if options.force && !head.is_finished && !head.is_forced {
+        let number = head.revision().number;
+        revisions::force(db, number).await?;
+        audit::append(db, &plane.keys, actor, "force", json!({ "revision": number })).await?;
+    }
+    Ok(())
+}
+
+/// It waits for the nodes that [`participants::set`] last named.
+pub(crate) async fn issue(
+    plane: &ControlPlane,
+    db: &mut Connection,
+    next: Revision,
+    is_forced: bool,
+    detail: Value,
+) -> Result<()> {
+    info!("revision {} by {}: {}", next.number, next.actor, next.summary);
+    let rollout = Rollout::new(next.start(), is_forced, clock::now());
+    sign_and_store(db, &plane.keys, next, rollout, detail).await?;
+    advance(plane, db).await
+}
+
+/// Takes every step that the confirmations allow.
+pub(crate) async fn advance(plane: &ControlPlane, db: &mut Connection) -> Result<()> {
+    let mut rollout = revisions::head(db).await?.rollout;
+    if rollout.finished_at.is_some() {
+        return Ok(());
+    }
+    let mut nodes = participants::groups(db).await?;
+    while let Some(end) = rollout.advance(&mut nodes, plane.started_at, clock::now()) {
+        if end.skipped_nodes {
+            participants::skip_unconfirmed(db, end.position).await?;
+        }
+        revisions::update(db, &rollout).await?;
+        if rollout.finished_at.is_some() {
+            let names = Vec::from_iter(
+                participants::pending(db, end.position).await?.into_iter().map(|node| node.name),
+            );
+            let detail = json!({ "revision": end.position.revision, "unconfirmed": end.unconfirmed, "unconfirmed_nodes": names });
+            audit::append(db, &plane.keys, audit::SELF, "finish", detail).await?;
+        }
+    }
+    Ok(())
+}
+
+async fn sign_and_store(
+    db: &mut Connection,
+    keys: &Keys,
+    revision: Revision,
+    rollout: Rollout,
+    mut detail: Value,
+) -> Result<()> {
+    let verified = tokio::task::block_in_place(|| revision.sign(&keys.revision))?;
+    check_size(&verified.signed)?;
+    // Nodes get their time to confirm from when it is signed.
+    revisions::insert(db, &verified, &Rollout { moved_at: clock::now(), ..rollout }).await?;
+    let revision = &verified.revision;
+    detail["revision"] = revision.number.into();
+    detail["rollout"] = revision.rollout.into();
+    detail["summary"] = revision.summary.as_str().into();
+    detail["digest"] = verified.digest.as_str().into();
+    audit::append(db, keys, &revision.actor, &revision.action, detail).await
+}
+
+/// A node sends it back when it attaches, beside its name and labels.
+fn check_size(signed: &Signed) -> Result<()> {
+    if serde_json::to_string(signed)?.len() > framed::MAX_BYTES / 2 {
+        return refuse(
+            "the revision would be over the limit of 2 MiB; a removed node stays in it for 38 days",
+        );
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_revision_has_2_mib() {
+        let of_size = |bytes: usize| {
+            let body = "a".repeat(bytes - r#"{"body":"","signature":""}"#.len());
+            check_size(&Signed { body, signature: String::new() })
+        };
+        of_size(2 << 20).unwrap();
+        assert!(of_size((2 << 20) + 1).unwrap_err().to_string().contains("the limit of 2 MiB"));
+    }
+}

@@ -1,0 +1,100 @@
+//! One port for nodes, commands and browsers, told apart by their hellos.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use axum::Router;
+use parking_lot::Mutex;
+use qshield_base::text::sanitize;
+use qshield_base::token_bucket::TokenBucket;
+use qshield_fleet::names::CONTROL_PLANE;
+use qshield_fleet::node::messages::{self, HANDSHAKE_TIMEOUT};
+use qshield_net::accept::{self, Limit};
+use qshield_net::framed::{self, Framed};
+use qshield_tls::{Failure, Hello, Server};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::{Instant, timeout};
+use tracing::warn;
+
+use super::pre_auth::PreAuthPermit;
+use super::session;
+use super::sessions::Sessions;
+use super::tls::TlsServers;
+use crate::api;
+use crate::state::ControlPlane;
+
+const WARNINGS_PER_SECOND: u32 = 10;
+
+pub(crate) async fn accept(
+    plane: Arc<ControlPlane>,
+    sessions: Arc<Sessions>,
+    listener: TcpListener,
+    mut servers: TlsServers,
+) {
+    let router = api::router(plane.clone());
+    // Anyone can cause failures as fast as they like.
+    let warnings = Arc::new(Mutex::new(TokenBucket::new(
+        WARNINGS_PER_SECOND,
+        Duration::from_secs(1) / WARNINGS_PER_SECOND,
+    )));
+    let handle = |(socket, peer): (TcpStream, SocketAddr)| {
+        let permit = sessions
+            .pre_auth
+            .admit(peer.ip())
+            .context("turned away, since too many connections are being set up");
+        let tls = servers
+            .refresh(&plane.keys, &plane.settings, plane.head().channel(), Instant::now())
+            .map(|()| [servers.channel.clone(), servers.web.clone()]);
+        let (plane, sessions, router, warnings) =
+            (plane.clone(), sessions.clone(), router.clone(), warnings.clone());
+        async move {
+            let result =
+                async { serve(&plane, &sessions, router, tls?, socket, permit?).await }.await;
+            if let Err(error) = result
+                && warnings.lock().admit(Instant::now().into_std()).is_ok()
+            {
+                warn!("{peer}: {}", sanitize(&format!("{error:#}"), 1000));
+            }
+        }
+    };
+    accept::serve(|| listener.accept(), Limit::None, handle).await;
+}
+
+async fn serve(
+    plane: &ControlPlane,
+    sessions: &Sessions,
+    router: Router,
+    [channel, web]: [Arc<Server>; 2],
+    socket: TcpStream,
+    permit: PreAuthPermit,
+) -> Result<()> {
+    socket.set_nodelay(true)?;
+    let handshake = Box::pin(async {
+        let hello = Hello::read(socket, &[]).await?;
+        let server =
+            if hello.offer().server_name() == Some(CONTROL_PLANE) { &channel } else { &web };
+        server.accept(hello).await
+    });
+    let stream = match timeout(HANDSHAKE_TIMEOUT, handshake).await.map_err(|_| {
+        anyhow::anyhow!(
+            "it didn't finish the handshake within {} seconds",
+            HANDSHAKE_TIMEOUT.as_secs()
+        )
+    })? {
+        // As a health check does.
+        Err(error) if error.failure == Failure::Closed => return Ok(()),
+        stream => stream?,
+    };
+    if stream.alpn() != Some(messages::ALPN.as_bytes()) {
+        Box::pin(api::serve(plane, router, stream)).await;
+        return Ok(());
+    }
+    let limit = if stream.session().peer.is_some() {
+        framed::MAX_BYTES
+    } else {
+        messages::MAX_PRE_AUTH_BYTES
+    };
+    session::serve(plane, sessions, &channel, Framed::new(stream, limit), permit).await
+}

@@ -1,0 +1,180 @@
+//! Starting and stopping a replica, and its listener and background tasks.
+
+mod listener;
+mod maintenance;
+mod pre_auth;
+mod session;
+mod sessions;
+mod tls;
+
+use std::net::SocketAddr;
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use parking_lot::Mutex;
+use qshield_crypto::algorithm::ML_DSA_65;
+use qshield_fleet::clock;
+use qshield_fleet::names::MAX_ADDRESSES;
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::{Semaphore, mpsc, watch};
+use tracing::info;
+
+use self::sessions::Sessions;
+use self::tls::TlsServers;
+use crate::error::Refused;
+use crate::flows::unattended;
+use crate::home::ControlHome;
+use crate::home::keys::{self, Keys};
+use crate::rollout;
+use crate::rollout::recovery::{RevisionSource, hear_of};
+use crate::state::head::Head;
+use crate::state::revocations::Revocations;
+use crate::state::{ControlPlane, Settings};
+use crate::store::{Store, replicas, schema};
+use crate::telemetry::ingest;
+
+/// The kernel lowers this to its own limit.
+const BACKLOG: u32 = 65_535;
+
+/// Runs until SIGTERM or SIGINT.
+pub fn serve(settings: Settings) -> Result<()> {
+    // At least two, since signing takes one over.
+    let runtime = qshield_net::prepare_process(Some(cores().max(2)))?;
+    let result = runtime.block_on(async { tokio::spawn(run(settings)).await? });
+    runtime.shutdown_timeout(Duration::from_millis(500));
+    result
+}
+
+async fn run(mut settings: Settings) -> Result<()> {
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let folder = ControlHome::of(&settings.home);
+    let _lock = folder.lock()?;
+    let socket =
+        bind(settings.listen).with_context(|| format!("can't listen on {}", settings.listen))?;
+    settings.listen = socket.local_addr()?;
+    if settings.advertise.is_empty() {
+        settings.advertise.push(settings.listen.to_string().parse().map_err(anyhow::Error::msg)?);
+    }
+    ensure!(
+        settings.advertise.len() <= MAX_ADDRESSES,
+        "advertise at most {MAX_ADDRESSES} addresses"
+    );
+
+    let store = match &settings.database {
+        Some(url) => Store::postgres(url).await?,
+        None => Store::sqlite(&folder.database()).await?,
+    };
+    let (keys, head) = open_fleet(&store, &folder).await?;
+    let revocations = Revocations::open(&store, &folder, &keys).await?;
+    let (reports, deliveries) = mpsc::channel(ingest::QUEUE);
+    let sessions = Arc::new(Sessions::new(reports));
+    let plane = Arc::new(ControlPlane {
+        replica: hex::encode(qshield_pki::random::<8>()?),
+        started_at: clock::now(),
+        addresses: Mutex::default(),
+        head: watch::Sender::new(head),
+        refreshing: Default::default(),
+
+        new_findings: Default::default(),
+        signing: Semaphore::new(cores()),
+
+        keys: Arc::new(keys),
+        settings,
+        folder,
+        store,
+        revocations,
+    });
+    let last = plane.folder.last_revision();
+    match hear_of(&plane, last, RevisionSource::Replica).await {
+        Err(error) if error.is::<Refused>() => {
+            return Err(error.context("this home served another fleet; use a new one"));
+        }
+        heard => heard?,
+    }
+    plane.sync_revocations().await?;
+    maintenance::heartbeat(&plane).await?;
+    let servers = TlsServers::new(&plane.keys, &plane.settings, plane.head().channel())?;
+
+    tokio::spawn(sessions::write_confirmations(plane.clone(), sessions.clone()));
+    tokio::spawn(ingest::run(plane.clone(), deliveries));
+    tokio::spawn(maintenance::run(plane.clone()));
+    tokio::spawn(maintenance::save_last_revision(plane.clone()));
+    tokio::spawn(unattended::run(plane.clone()));
+    log_start(&plane);
+    tokio::select! {
+        () = listener::accept(plane.clone(), sessions, socket, servers) => {}
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    info!("stopping; nodes keep their revision");
+    let _ = tokio::time::timeout(Duration::from_secs(2), maintenance::retire(&plane)).await;
+    Ok(())
+}
+
+/// Makes the keys and the first revision if there are none, and refuses keys of another fleet.
+async fn open_fleet(store: &Store, folder: &ControlHome) -> Result<(Keys, Arc<Head>)> {
+    let (path, mut tx) = (folder.keys(), store.write().await?);
+    schema::migrate(&mut tx, schema::MIGRATIONS).await?;
+    let fleet = replicas::fleet_keys(&mut tx).await?;
+    let advice = "copy control/keys from the home of one of its replicas, or from the backup";
+    if !path.exists() {
+        ensure!(
+            fleet.is_none(),
+            "the database has a fleet, and {} is missing; {advice}",
+            path.display()
+        );
+        Keys::create(&path)?;
+        info!(
+            "made the fleet's keys in {}; back that folder up, and keep it secret",
+            path.display()
+        );
+    }
+    let keys = Keys::load(&path)?;
+    match fleet {
+        Some(fingerprint) if fingerprint == keys.fingerprint() => {}
+        Some(_) => {
+            bail!("the keys in {} aren't those of the database's fleet; {advice}", path.display())
+        }
+        None => rollout::create_fleet(&mut tx, &keys).await?,
+    }
+    if !store.is_shared {
+        replicas::clear(&mut tx).await?;
+    }
+    let head = Head::read(&mut tx, &keys, None).await?;
+    tx.commit().await?;
+    Ok((keys, head))
+}
+
+fn log_start(plane: &ControlPlane) {
+    let head = plane.head();
+    if plane.settings.certificates.is_empty() {
+        let root = keys::key_path(&plane.folder.keys(), keys::CONTROL_CA, &ML_DSA_65)
+            .with_extension("crt");
+        info!("for Chromium, import {} at chrome://certificate-manager", root.display());
+    }
+    info!(
+        "the dashboard is at https://{}/; its password is a token from `qshield control grant --name YOU`",
+        plane.settings.advertise[0]
+    );
+    info!(
+        "listening on {} (revision {}: {})",
+        plane.settings.listen,
+        head.revision().number,
+        head.revision().rules.describe()
+    );
+}
+
+fn bind(address: SocketAddr) -> std::io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
+fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, NonZeroUsize::get)
+}

@@ -1,0 +1,90 @@
+//! What all parts of a replica share.
+
+pub(crate) mod failure_log;
+pub(crate) mod head;
+pub(crate) mod revocations;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use ipnet::IpNet;
+use parking_lot::Mutex;
+use qshield_fleet::clock::Millis;
+use qshield_fleet::token::Kind;
+use qshield_fleet::{Address, Token};
+use tokio::sync::{Notify, Semaphore, watch};
+
+use self::head::Head;
+use self::revocations::Revocations;
+use crate::home::ControlHome;
+use crate::home::keys::Keys;
+use crate::store::database_url::DatabaseUrl;
+use crate::store::{Connection, Store};
+
+pub struct Settings {
+    pub home: PathBuf,
+    pub listen: SocketAddr,
+    /// Empty for the address that it listens on.
+    pub advertise: Vec<Address>,
+    /// Absent for SQLite in the home.
+    pub database: Option<DatabaseUrl>,
+    /// Chains and their keys, for browsers and other outside clients.
+    pub certificates: Vec<(PathBuf, PathBuf)>,
+    pub certificate_lifetime: Duration,
+    pub expired_grace: Duration,
+    pub unattended: Unattended,
+}
+
+/// Which flows are protected with no approval. Both ends must be in the networks.
+#[derive(Default)]
+pub struct Unattended {
+    pub networks: Vec<IpNet>,
+    pub ports: Vec<u16>,
+}
+
+pub(crate) struct ControlPlane {
+    pub(crate) settings: Settings,
+    pub(crate) folder: ControlHome,
+    pub(crate) keys: Arc<Keys>,
+    pub(crate) store: Store,
+    /// Random at each start. A node's row names the replica that it is attached to.
+    pub(crate) replica: String,
+    pub(crate) started_at: Millis,
+    /// This replica's, and then the others'.
+    pub(crate) addresses: Mutex<Vec<Address>>,
+    pub(crate) head: watch::Sender<Arc<Head>>,
+    /// Held while the head is read, so that an older reading can't replace a newer.
+    pub(crate) refreshing: tokio::sync::Mutex<()>,
+    pub(crate) revocations: Revocations,
+    pub(crate) new_findings: Notify,
+    /// One permit for each core.
+    pub(crate) signing: Semaphore,
+}
+
+impl ControlPlane {
+    pub(crate) fn head(&self) -> Arc<Head> {
+        self.head.borrow().clone()
+    }
+
+    pub(crate) async fn read_head(&self, db: &mut Connection) -> Result<Arc<Head>> {
+        Head::read(db, &self.keys, Some(&self.head())).await
+    }
+
+    pub(crate) fn addresses(&self) -> Vec<Address> {
+        self.addresses.lock().clone()
+    }
+
+    pub(crate) fn new_token(&self, kind: Kind, name: &str) -> Result<Token> {
+        Ok(Token {
+            kind,
+            name: name.to_owned(),
+            addresses: self.addresses(),
+            control_key: self.keys.pinned_key(),
+            revision_key: self.keys.revision.public_key().as_bytes().to_vec(),
+            secret: hex::encode(qshield_pki::random::<32>()?).into(),
+        })
+    }
+}

@@ -1,0 +1,71 @@
+//! The audit log. Each entry has the hash of the one before, and is sealed with a key that the
+//! database doesn't have, so it can't be rewritten there.
+
+use anyhow::Result;
+use qshield_fleet::clock::{self, Millis};
+use qshield_fleet::evidence::Entry;
+use serde::Serialize;
+use serde_json::json;
+
+use super::Connection;
+use crate::home::keys::Keys;
+
+/// The actor for what the control plane does by itself. No grant's name has a space.
+pub(crate) const SELF: &str = "control plane";
+
+const PAGE: i64 = 2000;
+
+pub(crate) async fn append(
+    db: &mut Connection,
+    keys: &Keys,
+    actor: &str,
+    action: &str,
+    detail: impl Serialize,
+) -> Result<()> {
+    let last: Option<(i64, Millis, String)> =
+        fetch_optional!(db, "SELECT sequence, at, hash FROM audit ORDER BY sequence DESC LIMIT 1");
+    let (sequence, last_at, previous) = last.unwrap_or_default();
+    // Replicas' clocks differ, and a period must be one stretch of the chain.
+    let at = clock::now().max(last_at);
+    let (actor, action) = (actor.to_owned(), action.to_owned());
+    let mut entry = Entry {
+        sequence: sequence + 1,
+        time: clock::date(at),
+        actor,
+        action,
+        detail: serde_json::to_value(detail)?,
+        previous,
+        hash: String::new(),
+    };
+    entry.hash = entry.computed_hash();
+    let seal = keys.seal(&json!(["audit", at, entry.hash]));
+    execute!(
+        db,
+        "INSERT INTO audit VALUES ($1, $2, $3, $4, $5)",
+        entry.sequence,
+        at,
+        &entry.hash,
+        serde_json::to_string(&entry)?,
+        seal
+    );
+    Ok(())
+}
+
+/// The next entries after a sequence number, each with its time. One whose seal is wrong is `None`.
+pub(crate) async fn page(
+    db: &mut Connection,
+    keys: &Keys,
+    after: i64,
+) -> Result<Vec<Option<(Millis, Entry)>>> {
+    let rows: Vec<(Millis, String, String)> = fetch_all!(
+        db,
+        "SELECT at, entry, seal FROM audit WHERE sequence > $1 ORDER BY sequence LIMIT $2",
+        after,
+        PAGE
+    );
+    let entries = rows.into_iter().map(|(at, text, seal)| {
+        let entry: Entry = serde_json::from_str(&text).ok()?;
+        keys.is_sealed(&json!(["audit", at, entry.hash]), &seal).then_some((at, entry))
+    });
+    Ok(entries.collect())
+}

@@ -1,0 +1,86 @@
+//! Each node's part in the latest rollout, and what it has confirmed.
+
+use anyhow::Result;
+use qshield_fleet::api::PendingNode;
+use qshield_fleet::clock::{self, Millis};
+use qshield_fleet::node::messages::Status;
+use qshield_fleet::revision::Position;
+use qshield_fleet::rollout::NodeGroup;
+use qshield_fleet::rollout::Participation::{Awaited, Skipped, Unaffected};
+
+use super::replicas::alive_since;
+use super::{Connection, for_nodes};
+
+const MAX_PENDING_LISTED: i64 = 1000;
+
+/// Makes the latest revision wait for these nodes alone, or with `None` for all.
+pub(crate) async fn set(db: &mut Connection, awaited: Option<&[String]>) -> Result<()> {
+    execute!(db, "UPDATE nodes SET awaited = $1", awaited.map_or(Awaited, |_| Unaffected) as i64);
+    let statement = "UPDATE nodes SET awaited = $1 WHERE holder IN";
+    for_nodes(db, statement, (&[Awaited as i64], &[]), awaited.unwrap_or_default()).await.map(drop)
+}
+
+pub(crate) async fn groups(db: &mut Connection) -> Result<Vec<NodeGroup>> {
+    let rows: Vec<(i64, i64, i64, _, _)> = fetch_all!(
+        db,
+        "SELECT position, awaited, COUNT(replica), MAX(seen_at), COUNT(*) FROM nodes GROUP BY 1, 2"
+    );
+    let groups = rows.into_iter().map(|(rank, number, attached, last_seen, count)| NodeGroup {
+        count,
+        confirmed: Position::of_rank(rank),
+        participation: [Unaffected, Skipped]
+            .into_iter()
+            .find(|one| *one as i64 == number)
+            .unwrap_or(Awaited),
+        is_attached: attached > 0,
+        last_seen,
+    });
+    Ok(groups.collect())
+}
+
+pub(crate) async fn skip_unconfirmed(db: &mut Connection, position: Position) -> Result<()> {
+    execute!(
+        db,
+        "UPDATE nodes SET awaited = $1 WHERE awaited = $2 AND position > 0 AND position < $3",
+        Skipped as i64,
+        Awaited as i64,
+        position.rank()
+    );
+    Ok(())
+}
+
+pub(crate) async fn confirm(
+    db: &mut Connection,
+    status: &Status,
+    node_ids: &[String],
+) -> Result<()> {
+    let (rank, (refused, why)) =
+        (status.confirmed.rank(), status.refused.clone().unwrap_or_default());
+    let statement =
+        "UPDATE nodes SET position = $1, furthest = $1 WHERE furthest < $1 AND holder IN";
+    // Only a step that the node never confirmed before is progress, or it could stall a forced rollout.
+    if for_nodes(db, statement, (&[rank], &[]), node_ids).await? > 0 {
+        execute!(db, "UPDATE progress SET moved_at = $1 WHERE position = $2", clock::now(), rank);
+    }
+    let statement = "UPDATE nodes SET position = CASE WHEN position < $1 THEN $1 ELSE position END, refused_revision = $2, refusal = $3 \
+                     WHERE (position < $1 OR refused_revision != $2 OR refusal != $3) AND holder IN";
+    for_nodes(db, statement, (&[rank, refused.into()], &[&why]), node_ids).await.map(drop)
+}
+
+/// The affected nodes that haven't confirmed this step. Those that refused it come first.
+pub(crate) async fn pending(db: &mut Connection, position: Position) -> Result<Vec<PendingNode>> {
+    let rows: Vec<(String, i64, i64, String)> = fetch_all!(
+        db,
+        "SELECT name, COALESCE(replicas.seen_at, 0), refused_revision, refusal FROM nodes LEFT JOIN replicas ON id = replica \
+         WHERE awaited != $3 AND position > 0 AND position < $1 ORDER BY refused_revision DESC, name LIMIT $2",
+        position.rank(),
+        MAX_PENDING_LISTED,
+        Unaffected as i64
+    );
+    let pending = |(name, replica_seen, refused, why): (String, Millis, i64, String)| PendingNode {
+        name,
+        online: replica_seen > alive_since(),
+        refusal: (refused == i64::from(position.revision)).then_some(why),
+    };
+    Ok(rows.into_iter().map(pending).collect())
+}

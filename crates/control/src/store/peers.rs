@@ -1,0 +1,162 @@
+//! The peers that nodes have seen, and what each offered. Their table is `sightings`.
+
+use std::collections::HashSet;
+
+use anyhow::Result;
+use qshield_fleet::api::ClassicalPeer;
+use qshield_fleet::clock::{self, DAY, Millis};
+use qshield_fleet::node::messages::Report;
+use qshield_fleet::node::usage::ObservedPeer;
+use qshield_fleet::rollout::preview::PeerRecord;
+use qshield_fleet::sha256;
+
+use super::Connection;
+
+pub(crate) const KEPT: Millis = 7 * DAY;
+/// As long as the counts, so that evidence can name who is behind them.
+pub(crate) const CLASSICAL_KEPT: Millis = super::traffic::KEPT;
+/// For each node, and for classical and other peers apart, so that neither kind displaces the other.
+/// The longest unseen make room.
+const MAX_ADMITTED: i64 = 4096;
+const MAX_REFUSED: i64 = 256;
+/// Twice the largest that a node makes.
+const MAX_BYTES: usize = 4096;
+
+pub(crate) async fn add(
+    db: &mut Connection,
+    node_id: &str,
+    time: Millis,
+    report: &Report,
+) -> Result<()> {
+    let mut has_overflowed = report.unlisted > 0;
+    for (observed, count) in &report.sightings {
+        let (detail, negotiated) = (serde_json::to_string(observed)?, observed.negotiated.as_ref());
+        if detail.len() > MAX_BYTES {
+            has_overflowed = true;
+            continue;
+        }
+        let is_classical =
+            negotiated.is_some_and(|one| !(one.safe_key_exchange && one.safe_authentication));
+        execute!(
+            db,
+            "INSERT INTO sightings VALUES ($1, $2, $3, $4, $5, $6, $6, $7) ON CONFLICT (holder, digest) \
+             DO UPDATE SET last_seen = $6, count = sightings.count + $7",
+            node_id,
+            &sha256(&detail)[..32],
+            i64::from(negotiated.is_some()),
+            i64::from(is_classical),
+            &detail,
+            time,
+            i64::from(*count)
+        );
+    }
+    for (admitted, classical, limit) in
+        [(1_i64, 0_i64, MAX_ADMITTED), (1, 1, MAX_ADMITTED), (0, 0, MAX_REFUSED)]
+            .into_iter()
+            .filter(|_| !report.sightings.is_empty())
+    {
+        let (held,): (i64,) = fetch_one!(
+            db,
+            "SELECT COUNT(*) FROM sightings WHERE holder = $1 AND admitted = $2 AND classical = $3",
+            node_id,
+            admitted,
+            classical
+        );
+        if held > limit {
+            has_overflowed |= admitted == 1;
+            execute!(
+                db,
+                "DELETE FROM sightings WHERE holder = $1 AND digest IN \
+                 (SELECT digest FROM sightings WHERE holder = $1 AND admitted = $2 AND classical = $3 ORDER BY last_seen LIMIT $4)",
+                node_id,
+                admitted,
+                classical,
+                held - limit
+            );
+        }
+    }
+    if has_overflowed {
+        execute!(db, "UPDATE nodes SET overflowed_at = $1 WHERE holder = $2", time, node_id);
+    }
+    Ok(())
+}
+
+/// The latest first. A node that was enrolled again has the clients of the one that it replaced.
+pub(crate) async fn at_node(
+    db: &mut Connection,
+    name: &str,
+    since: Millis,
+    classical_since: Millis,
+) -> Result<Vec<PeerRecord>> {
+    let rows: Vec<(String, Millis, i64)> = fetch_all!(
+        db,
+        "SELECT detail, last_seen, count FROM sightings WHERE last_seen >= CASE classical WHEN 1 THEN $3 ELSE $2 END AND holder IN \
+         (SELECT holder FROM nodes WHERE name = $1 UNION SELECT holder FROM removed_nodes WHERE name = $1) \
+         ORDER BY last_seen DESC",
+        name,
+        since,
+        classical_since
+    );
+    rows.into_iter()
+        .map(|(detail, last_seen, count)| {
+            Ok(PeerRecord { observed: serde_json::from_str(&detail)?, last_seen, count })
+        })
+        .collect()
+}
+
+/// The names of the nodes that have any, for [`at_node`].
+pub(crate) async fn nodes(db: &mut Connection) -> Result<HashSet<String>> {
+    let rows: Vec<(String,)> = fetch_all!(
+        db,
+        "SELECT name FROM nodes WHERE EXISTS (SELECT 1 FROM sightings WHERE holder = nodes.holder) \
+         UNION SELECT name FROM removed_nodes"
+    );
+    Ok(rows.into_iter().map(|(name,)| name).collect())
+}
+
+/// The nodes that have seen more peers than are kept, since this time.
+pub(crate) async fn overflowed(db: &mut Connection, since: Millis) -> Result<Vec<String>> {
+    let rows: Vec<(String,)> = fetch_all!(
+        db,
+        "SELECT name FROM nodes WHERE overflowed_at >= $1 \
+         UNION SELECT name FROM removed_nodes WHERE overflowed_at >= $1 ORDER BY name",
+        since.max(1)
+    );
+    Ok(rows.into_iter().map(|(name,)| name).collect())
+}
+
+/// The busiest `limit` of those seen in a period, at removed nodes too, and how many there are.
+pub(crate) async fn classical(
+    db: &mut Connection,
+    from: Millis,
+    to: Millis,
+    limit: i64,
+) -> Result<(Vec<ClassicalPeer>, i64)> {
+    let rows: Vec<(String, String, Millis, Millis, i64, i64)> = fetch_all!(
+        db,
+        "SELECT name, detail, first_seen, last_seen, count, COUNT(*) OVER () FROM sightings \
+         JOIN (SELECT holder, name FROM nodes UNION SELECT holder, name FROM removed_nodes) AS named USING (holder) \
+         WHERE classical = 1 AND last_seen >= $1 AND first_seen <= $2 ORDER BY sightings.count DESC, name, digest LIMIT $3",
+        from,
+        to,
+        limit
+    );
+    let (total, mut listed) = (rows.first().map_or(0, |row| row.5), Vec::new());
+    for (node, detail, first_seen, last_seen, connections, _) in rows {
+        let ObservedPeer { listener, peer, offer, negotiated, .. } = serde_json::from_str(&detail)?;
+        listed.extend(negotiated.map(|negotiated| ClassicalPeer {
+            listener: listener.to_string(),
+            side: if offer.is_some() { "client" } else { "server" }.to_owned(),
+            sni: offer.and_then(|offer| offer.server_name().map(str::to_owned)),
+            key_exchange: negotiated.group.into_owned(),
+            quantum_safe_key_exchange: negotiated.safe_key_exchange,
+            quantum_safe_authentication: negotiated.safe_authentication,
+            first_seen: clock::date(first_seen),
+            last_seen: clock::date(last_seen),
+            node,
+            peer,
+            connections,
+        }));
+    }
+    Ok((listed, total))
+}

@@ -1,0 +1,84 @@
+//! Storing what nodes report, each report exactly once.
+
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use qshield_fleet::clock::{self, Millis};
+use qshield_fleet::names::Member;
+use qshield_fleet::node::messages::Report;
+use qshield_fleet::node::usage::MAX_ENTRIES;
+use tokio::sync::{mpsc, oneshot};
+
+use super::alerts;
+use crate::state::ControlPlane;
+use crate::state::failure_log::FailureLog;
+use crate::store::{Connection, peers, reports, traffic};
+
+/// Past this, sessions wait.
+pub(crate) const QUEUE: usize = 64;
+/// About this many rows go in one transaction, so that a rollout never waits long for its turn.
+const BATCH_ROWS: usize = 500;
+
+pub(crate) struct Delivery {
+    member: Arc<Member>,
+    report: Report,
+    ended_at: Millis,
+    stored: oneshot::Sender<()>,
+}
+
+impl Delivery {
+    pub(crate) fn new(
+        member: Arc<Member>,
+        report: Report,
+        stored: oneshot::Sender<()>,
+    ) -> Result<Self> {
+        ensure!(
+            report.uses.len().max(report.sightings.len()) <= MAX_ENTRIES,
+            "{} sent a report of over {MAX_ENTRIES} entries",
+            member.name
+        );
+        Ok(Self { ended_at: clock::now() - Millis::from(report.age_ms), member, report, stored })
+    }
+}
+
+pub(crate) async fn run(plane: Arc<ControlPlane>, mut deliveries: mpsc::Receiver<Delivery>) {
+    let mut failures = FailureLog::new("store the nodes' reports");
+    let mut quota = traffic::RowQuota::default();
+    while let Some(first) = deliveries.recv().await {
+        let mut batch = vec![first];
+        let stored = async {
+            let (mut tx, mut rows) = (plane.store.write().await?, 0);
+            while let Some(delivery) = batch.last() {
+                rows += 2 + delivery.report.uses.len() + delivery.report.sightings.len();
+                store(&mut tx, &mut quota, delivery, plane.head().revision().number).await?;
+                let Some(next) = (rows < BATCH_ROWS).then(|| deliveries.try_recv().ok()).flatten()
+                else {
+                    break;
+                };
+                batch.push(next);
+            }
+            Ok(tx.commit().await?)
+        };
+        // Without a receipt, a node connects again and sends its report once more.
+        if failures.note(stored.await) {
+            for delivery in batch {
+                let _ = delivery.stored.send(());
+            }
+        }
+    }
+}
+
+async fn store(
+    db: &mut Connection,
+    quota: &mut traffic::RowQuota,
+    Delivery { member, report, ended_at, .. }: &Delivery,
+    latest: u32,
+) -> Result<()> {
+    if !reports::record(db, member, report, *ended_at).await? {
+        return Ok(());
+    }
+    let revision = report.revision.min(latest);
+    traffic::add(db, quota, member, revision, *ended_at, &report.uses).await?;
+    alerts::about_qkd(db, &member.name, revision, *ended_at, &report.uses).await?;
+    peers::add(db, &member.node_id().to_string(), *ended_at, report).await
+}
