@@ -5,4 +5,5 @@ pub mod files;
 pub mod hosts;
 pub mod logs;
 pub mod passive;
+mod pattern;
 mod wire;

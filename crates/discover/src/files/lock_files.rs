@@ -9,49 +9,38 @@ use qshield_findings::{Kind, Use};
 
 use super::detection::{AlgorithmInfo, Detection, Detections};
 use super::rules::short_text;
-use super::{LazyRegex, compile, group};
+use crate::pattern::{Pattern, group};
 
 const ECOSYSTEMS: [&str; 6] = ["pypi", "npm", "cargo", "go", "maven", "conan"];
 
 // Programs write most of these files, each in one layout, so a pattern is enough and gives the line.
-static TOML: LazyRegex = LazyRegex::new(|| {
-    compile(r#"(?m)^name = "(?<name>[^"\n]+)"\s+version = "(?<version>[^"\n]+)""#)
-});
-static JSON: LazyRegex = LazyRegex::new(|| {
-    compile(
-        r#""(?:[^"\n]*node_modules/)?(?<name>[^"\n]+)":\s*\{[^{}]*?"version":\s*"=*(?<version>[^"\n]+)""#,
-    )
-});
-static YARN: LazyRegex = LazyRegex::new(|| {
-    compile(r#"(?m)^"?(?<name>@?[^@\s"]+)@[^\n]*:\s+version:? "?(?<version>[^"\s]+)"#)
-});
-static PNPM: LazyRegex = LazyRegex::new(|| {
-    compile(
-        r#"(?m)^  ['"]?/?(?<name>@?[^@\s'"]+)[@/](?<version>\d[^:('"\s]*)[^\n]*:\s+resolution:"#,
-    )
-});
-static REQUIREMENTS: LazyRegex = LazyRegex::new(|| {
-    compile(
-        r"(?m)^[ \t]*(?<name>[\w.-]+)(?:\[[^\]\n]*\])?[ \t]*(?:===?[ \t]*(?<version>\d[\w.+]*)|~=|[^;#\n]*<|(?<unbounded>))",
-    )
-});
-static GO: LazyRegex = LazyRegex::new(|| {
-    compile(
-        r"(?m)^exclude[ \t]*\([^)]*|(?:^(?:require)?|=>)[ \t]*(?<name>go|[\w.-]+/\S+)[ \t]+v?(?<version>\d\S*)[ \t]*(?://.*)?$",
-    )
-});
-static GRADLE: LazyRegex =
-    LazyRegex::new(|| compile(r"(?m)^(?<owner>[\w.-]+):(?<name>[\w.-]+):(?<version>[^=\s]+)"));
+static TOML: Pattern =
+    Pattern::new(r#"(?m)^name = "(?<name>[^"\n]+)"\s+version = "(?<version>[^"\n]+)""#);
+static JSON: Pattern = Pattern::new(
+    r#""(?:[^"\n]*node_modules/)?(?<name>[^"\n]+)":\s*\{[^{}]*?"version":\s*"=*(?<version>[^"\n]+)""#,
+);
+static YARN: Pattern =
+    Pattern::new(r#"(?m)^"?(?<name>@?[^@\s"]+)@[^\n]*:\s+version:? "?(?<version>[^"\s]+)"#);
+static PNPM: Pattern = Pattern::new(
+    r#"(?m)^  ['"]?/?(?<name>@?[^@\s'"]+)[@/](?<version>\d[^:('"\s]*)[^\n]*:\s+resolution:"#,
+);
+static REQUIREMENTS: Pattern = Pattern::new(
+    r"(?m)^[ \t]*(?<name>[\w.-]+)(?:\[[^\]\n]*\])?[ \t]*(?:===?[ \t]*(?<version>\d[\w.+]*)|~=|[^;#\n]*<|(?<unbounded>))",
+);
+static GO: Pattern = Pattern::new(
+    r"(?m)^exclude[ \t]*\([^)]*|(?:^(?:require)?|=>)[ \t]*(?<name>go|[\w.-]+/\S+)[ \t]+v?(?<version>\d\S*)[ \t]*(?://.*)?$",
+);
+static GRADLE: Pattern =
+    Pattern::new(r"(?m)^(?<owner>[\w.-]+):(?<name>[\w.-]+):(?<version>[^=\s]+)");
 /// People write this one, with a dependency's parts in any order.
-static MAVEN: LazyRegex = LazyRegex::new(|| {
-    let part = r"<groupId>\s*(?<owner>[\w.-]+)\s*</groupId>|<artifactId>\s*(?<name>[\w.-]+)\s*</artifactId>|<version>\s*(?<version>[^<\s]+)\s*</version>";
-    let other = r"<(?:scope|type|classifier|optional)>[^<]*</\w+>|<!--(?:[^-]|-[^-])*-->";
-    compile(&format!(r"(?s:<!--.*?(?:-->|\z))|<dependency>(?:\s*(?:{part}|{other}))+"))
-});
-static CONAN: LazyRegex =
-    LazyRegex::new(|| compile(r#""(?<name>[\w.+-]+)/(?<version>\d[\w.]*)[#@%"]"#));
-static PROPERTY: LazyRegex =
-    LazyRegex::new(|| compile(r"(?s:<!--.*?(?:-->|\z))|<(?<name>[\w.-]+)>(?<value>\d[\w.-]*)</"));
+static MAVEN: Pattern = Pattern::new(concat!(
+    r"(?s:<!--.*?(?:-->|\z))|<dependency>(?:\s*(?:",
+    r"<groupId>\s*(?<owner>[\w.-]+)\s*</groupId>|<artifactId>\s*(?<name>[\w.-]+)\s*</artifactId>|<version>\s*(?<version>[^<\s]+)\s*</version>|",
+    r"<(?:scope|type|classifier|optional)>[^<]*</\w+>|<!--(?:[^-]|-[^-])*-->))+",
+));
+static CONAN: Pattern = Pattern::new(r#""(?<name>[\w.+-]+)/(?<version>\d[\w.]*)[#@%"]"#);
+static PROPERTY: Pattern =
+    Pattern::new(r"(?s:<!--.*?(?:-->|\z))|<(?<name>[\w.-]+)>(?<value>\d[\w.-]*)</");
 
 /// By ecosystem and name.
 #[derive(Default)]
@@ -145,7 +134,7 @@ pub(super) fn is_one(path: &Path) -> bool {
     format_of(path).is_some()
 }
 
-fn format_of(path: &Path) -> Option<(&'static str, &'static LazyRegex)> {
+fn format_of(path: &Path) -> Option<(&'static str, &'static Pattern)> {
     let name = path.file_name()?.to_str()?.to_ascii_lowercase();
     let is_list = name.contains("requirements")
         || name.contains("constraints")

@@ -17,13 +17,11 @@ mod unread;
 mod walk;
 
 use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
 
 use anyhow::Result;
 use jiff::Timestamp;
 use parking_lot::{Mutex, MutexGuard};
 use qshield_findings::{Finding, Found, Inventory, Kind, TreeSummary};
-use regex::bytes::{Regex, RegexBuilder};
 
 use detection::{Detection, Detections, MAX_IN_A_FILE};
 use suppression::Suppressions;
@@ -167,15 +165,7 @@ impl<'a> Lines<'a> {
     }
 }
 
-type LazyRegex = LazyLock<Regex>;
-
-/// Each pattern is written in this module's source, and a test uses it.
-#[expect(clippy::expect_used)]
-fn compile(pattern: &str) -> Regex {
-    RegexBuilder::new(pattern).unicode(false).crlf(true).build().expect("a valid pattern")
-}
-
-/// A group's text, or nothing if it took no part or isn't UTF-8.
-fn group<'a>(found: &regex::bytes::Captures<'a>, name: &str) -> &'a str {
-    found.name(name).and_then(|part| str::from_utf8(part.as_bytes()).ok()).unwrap_or_default()
+/// `endings` has spaces between them.
+fn has_ending(path: &Path, endings: &str) -> bool {
+    path.extension().is_some_and(|own| endings.split(' ').any(|one| own.eq_ignore_ascii_case(one)))
 }

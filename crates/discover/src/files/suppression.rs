@@ -5,13 +5,12 @@ use std::collections::HashMap;
 use qshield_crypto::algorithm::same_name;
 use qshield_findings::FileFinding;
 
-use super::{LazyRegex, Lines, compile, group};
+use super::Lines;
+use crate::pattern::{Pattern, group};
 
-static MARK: LazyRegex = LazyRegex::new(|| {
-    compile(
-        r"(?m)(?<alone>^[ \t]*)?(?:#+|//+|/?\*+|;+|<!--)[ \t]*(?i:qshield: ?ignore(?<file>-file)?)(?:[ \t]*\[(?<only>[^\]\n]{0,200})\]|[ \t]*$|[ \t:,]+[^\[ \t])",
-    )
-});
+static MARK: Pattern = Pattern::new(
+    r"(?m)(?<alone>^[ \t]*)?(?:#+|//+|/?\*+|;+|<!--)[ \t]*(?i:qshield: ?ignore(?<file>-file)?)(?:[ \t]*\[(?<only>[^\]\n]{0,200})\]|[ \t]*$|[ \t:,]+[^\[ \t])",
+);
 
 /// The algorithms that each mark lists, by the line that it is for. Line 0 is the whole file.
 pub(super) struct Suppressions<'a>(HashMap<usize, Vec<Option<&'a str>>>);

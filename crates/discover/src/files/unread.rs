@@ -7,7 +7,8 @@ use infer::MatcherType;
 use qshield_findings::{Kind, Status};
 
 use super::detection::Detection;
-use super::{LazyRegex, Rules, compile, group};
+use super::{Rules, has_ending};
+use crate::pattern::{Pattern, group};
 
 /// Key stores that no magic number gives away.
 const KEY_ENDINGS: &str =
@@ -18,22 +19,18 @@ const UNPARSED_LANGUAGES: &str = "aspx astro bash bat bicep cbl clj cljs cmake c
 const MEDIA_ENDINGS: &str = "avi bmp flac gif ico jpeg jpg mkv mov mp3 mp4 ogg otf png psd tif tiff ttf wav webm webp woff woff2";
 
 /// Build and CI files, which run shell commands.
-static BUILD_FILE: LazyRegex = LazyRegex::new(|| {
-    compile(
-        r"(?i)(?:\A|[/.])(?:docker|container|(?:gnu)?make|jenkins|just|rake|vagrant)file(?:\.[^/]*)?\z|(?:\.github/workflows/[^/]*|\.gitlab-ci)\.ya?ml\z",
-    )
-});
-static INLINE_SCRIPT: LazyRegex = LazyRegex::new(|| compile(r"(?is)<script\b.*?(?:</script|\z)"));
-static LFS_POINTER: LazyRegex = LazyRegex::new(|| {
-    compile(r"(?m)\Aversion https://git-lfs\.\S+\s[^\x00]{0,900}^size (?<size>\d+)$")
-});
+static BUILD_FILE: Pattern = Pattern::new(
+    r"(?i)(?:\A|[/.])(?:docker|container|(?:gnu)?make|jenkins|just|rake|vagrant)file(?:\.[^/]*)?\z|(?:\.github/workflows/[^/]*|\.gitlab-ci)\.ya?ml\z",
+);
+static INLINE_SCRIPT: Pattern = Pattern::new(r"(?is)<script\b.*?(?:</script|\z)");
+static LFS_POINTER: Pattern =
+    Pattern::new(r"(?m)\Aversion https://git-lfs\.\S+\s[^\x00]{0,900}^size (?<size>\d+)$");
 /// Finder's settings, time zones and gettext's translations.
-static PLAIN_DATA: LazyRegex = LazyRegex::new(|| {
-    compile(r"\A(?:\x00\x00\x00\x01Bud1|TZif|\xde\x12\x04\x95|\x95\x04\x12\xde)")
-});
+static PLAIN_DATA: Pattern =
+    Pattern::new(r"\A(?:\x00\x00\x00\x01Bud1|TZif|\xde\x12\x04\x95|\x95\x04\x12\xde)");
 /// A longer run is base64 or a hash, in which any short word turns up by chance.
-static WORD: LazyRegex = LazyRegex::new(|| compile(r"[A-Za-z0-9+/]{60,}|(?<word>[\w-]+)"));
-static CRYPTO_LIBRARY: LazyRegex = LazyRegex::new(|| compile(r"(?i)crypt|ssl|security|cipher"));
+static WORD: Pattern = Pattern::new(r"[A-Za-z0-9+/]{60,}|(?<word>[\w-]+)");
+static CRYPTO_LIBRARY: Pattern = Pattern::new(r"(?i)crypt|ssl|security|cipher");
 
 /// Nothing for a picture, a recording or a font. Of what git ignores, which is mostly build output,
 /// only what may hold keys counts.
@@ -108,8 +105,4 @@ pub(super) fn other_source(path: &Path, text: &[u8], rules: &Rules) -> Vec<Detec
         }
     }
     found
-}
-
-fn has_ending(path: &Path, endings: &str) -> bool {
-    path.extension().is_some_and(|own| endings.split(' ').any(|one| own.eq_ignore_ascii_case(one)))
 }

@@ -1,9 +1,8 @@
-//! NetworkFinding out what a port speaks.
+//! Finding out what a port speaks.
 
 use std::collections::VecDeque;
 
-use qshield_findings::algorithms::{self};
-use qshield_findings::{NetworkFinding, Status, Support};
+use qshield_findings::{NetworkFinding, Status, Support, algorithms};
 
 use super::hello::{ProbeHello, ssl2_hello};
 use super::probe::{ConnectFailure, ProbeError, Prober};

@@ -2,6 +2,7 @@
 
 use super::probe::{ProbeConnection, ProbeError, ProbeStream};
 use super::target::AppProtocol;
+use crate::wire::ByteReader;
 
 /// Message 1: an extended request for 1.3.6.1.4.1.1466.20037.
 const LDAP_REQUEST: &[u8] = b"\x30\x1d\x02\x01\x01\x77\x18\x80\x161.3.6.1.4.1.1466.20037";
@@ -88,19 +89,9 @@ pub(super) async fn expect(
 }
 
 async fn ldap(connection: &mut ProbeConnection<impl ProbeStream>) -> Result<bool, ProbeError> {
-    let length = |received: &[u8]| match *received {
-        [0x30, short @ 0..=0x7f, ..] => Some(2 + usize::from(short)),
-        [0x30, 0x81, low, ..] => Some(3 + usize::from(low)),
-        [0x30, 0x82, high, low, ..] => Some(4 + usize::from(u16::from_be_bytes([high, low]))),
-        [0x30, 0x84, 0, 0, high, low, ..] => Some(6 + usize::from(u16::from_be_bytes([high, low]))),
-        _ => None,
-    };
+    let is_whole = |received: &[u8]| ByteReader(received).ber_sequence().is_some();
     connection.send(LDAP_REQUEST).await;
-    connection
-        .read_until(|received| {
-            received[0] != 0x30 || length(received).is_some_and(|length| received.len() >= length)
-        })
-        .await?;
+    connection.read_until(|received| received[0] != 0x30 || is_whole(received)).await?;
     // The result is the first ENUMERATED in the extended response.
     let response = connection.received.windows(4).position(|four| four == b"\x02\x01\x01\x78");
     let result = response.and_then(|at| {

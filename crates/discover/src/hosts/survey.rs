@@ -1,8 +1,7 @@
 //! Listing what a TLS server supports, by taking away each thing that it chooses.
 
 use qshield_crypto::Algorithm;
-use qshield_findings::algorithms::{self};
-use qshield_findings::{NetworkFinding, Status, Support};
+use qshield_findings::{NetworkFinding, Status, Support, algorithms};
 use tokio::time::Instant;
 
 use super::hello::{ProbeHello, ssl2_hello};

@@ -5,15 +5,14 @@ mod entry;
 use std::io::{BufRead, Read};
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
-use std::sync::LazyLock;
 
 use anyhow::{Context, Result, ensure};
 use qshield_base::text::decode;
 use qshield_crypto::algorithm;
 use qshield_findings::{Finding, Inventory, NetworkFinding, Source, text};
-use regex::bytes::Regex;
 use serde_json::Value;
 
+use crate::pattern::Pattern;
 use entry::{code, logged, own_findings, text_of, tls_finding, was_refused};
 
 const MAX_LINE_BYTES: u64 = 1 << 20;
@@ -177,8 +176,8 @@ impl Logs {
 
 /// Whether a line that wasn't read names a request, a client or TLS, as a start-up message doesn't.
 fn may_be_an_entry(line: &[u8]) -> bool {
-    static SIGNS: LazyLock<Option<Regex>> = LazyLock::new(|| {
-        Regex::new(r#"(?i-u)(tls|ssl)v\d|HTTP/\d|"[\w.]*(tls|ssl|cipher|client|remote|request)[\w.]*\\?":"#).ok()
-    });
-    SIGNS.as_ref().is_none_or(|signs| signs.is_match(line))
+    static SIGNS: Pattern = Pattern::new(
+        r#"(?i)(tls|ssl)v\d|HTTP/\d|"[\w.]*(tls|ssl|cipher|client|remote|request)[\w.]*\\?":"#,
+    );
+    SIGNS.is_match(line)
 }

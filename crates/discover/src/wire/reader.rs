@@ -32,6 +32,17 @@ impl<'a> ByteReader<'a> {
         self.take(length).map(Self)
     }
 
+    /// The content of a sequence in BER. Takes nothing unless all of it is there.
+    pub(crate) fn ber_sequence(&mut self) -> Option<&'a [u8]> {
+        let mut rest = *self;
+        let length = match *rest.take(2)? {
+            [0x30, short @ ..=0x7f] => short.into(),
+            [0x30, long @ 0x81..=0x84] => rest.number((long & 7).into())?,
+            _ => return None,
+        };
+        rest.take(length).inspect(|_| *self = rest)
+    }
+
     /// QUIC's variable-length integer.
     pub(crate) fn varint(&mut self) -> Option<u64> {
         let first = self.u8()?;

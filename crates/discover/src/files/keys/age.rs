@@ -4,21 +4,19 @@ use qshield_crypto::algorithm::{X_WING, X25519};
 use qshield_findings::{Kind, Status, Use};
 
 use crate::files::detection::{AlgorithmInfo, Detection, Detections};
-use crate::files::{LazyRegex, compile, group};
+use crate::pattern::{Pattern, group};
 
 const REPLACEMENT: &str =
     "an X-Wing recipient, from `qshield key generate --algorithm age` or `age-keygen -pq`";
 const PLUGIN: &str = "its algorithm is a plugin's";
 
 /// The start says what it is. The rest is bech32, which has no `1`.
-static KEY: LazyRegex = LazyRegex::new(|| {
-    compile(
-        r"\b(?:(?<identity>AGE-(?:SECRET-KEY|PLUGIN)-(?:[A-Z0-9]{1,20}-)?)1[02-9AC-HJ-NP-Z]{20}|(?<recipient>age(?:1[a-z0-9]{1,20}?)??)1[02-9ac-hj-np-z]{58})",
-    )
-});
-static HEADER: LazyRegex =
-    LazyRegex::new(|| compile(r"age-encryption\.org/v1\n(?:-> [ -~]+\n(?:[A-Za-z0-9+/=]*\n)+)+"));
-static STANZA: LazyRegex = LazyRegex::new(|| compile(r"\n-> (?<type>[!-~]+)"));
+static KEY: Pattern = Pattern::new(
+    r"\b(?:(?<identity>AGE-(?:SECRET-KEY|PLUGIN)-(?:[A-Z0-9]{1,20}-)?)1[02-9AC-HJ-NP-Z]{20}|(?<recipient>age(?:1[a-z0-9]{1,20}?)??)1[02-9ac-hj-np-z]{58})",
+);
+static HEADER: Pattern =
+    Pattern::new(r"age-encryption\.org/v1\n(?:-> [ -~]+\n(?:[A-Za-z0-9+/=]*\n)+)+");
+static STANZA: Pattern = Pattern::new(r"\n-> (?<type>[!-~]+)");
 
 pub(super) fn read(text: &[u8], found: &mut Detections) {
     for key in KEY.captures_iter(text) {

@@ -5,16 +5,16 @@ use qshield_findings::Kind;
 
 use super::der::{self, LOCKED, STILL_LOCKED};
 use crate::files::detection::{Detection, MAX_IN_A_FILE};
-use crate::files::{LazyRegex, compile};
+use crate::pattern::Pattern;
 
 /// Rounds of key derivation for one file: over that of five keys at OWASP's 600,000 each.
 const MAX_KDF_COST: u64 = 4_000_000;
 
 /// Version 3 and then PKCS#7 data, with lengths in any form.
-static PKCS12: LazyRegex = LazyRegex::new(|| {
-    compile(r"(?s)\A\x30.{1,5}\x02\x01\x03\x30.{1,5}\x06\x09\x2a\x86\x48\x86\xf7\x0d\x01\x07\x01")
-});
-static JAVA_CERTIFICATE: LazyRegex = LazyRegex::new(|| compile(r"(?s)\x00\x05X\.509.{4}"));
+static PKCS12: Pattern = Pattern::new(
+    r"(?s)\A\x30.{1,5}\x02\x01\x03\x30.{1,5}\x06\x09\x2a\x86\x48\x86\xf7\x0d\x01\x07\x01",
+);
+static JAVA_CERTIFICATE: Pattern = Pattern::new(r"(?s)\x00\x05X\.509.{4}");
 
 pub(super) fn is_pkcs12(bytes: &[u8]) -> bool {
     PKCS12.is_match(bytes)

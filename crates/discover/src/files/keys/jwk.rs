@@ -10,16 +10,16 @@ use serde::de::IgnoredAny;
 
 use super::bits_of;
 use crate::files::detection::{AlgorithmInfo, Detection, Detections};
-use crate::files::{LazyRegex, compile};
+use crate::pattern::Pattern;
 
 /// With a chain of post-quantum certificates in it.
 const MAX_KEY_BYTES: usize = 128 << 10;
 const MAX_DEPTH: usize = 100;
 
-static TYPE: LazyRegex = LazyRegex::new(|| compile(r#""kty\\?"\s*:"#));
-static MARK: LazyRegex = LazyRegex::new(|| compile(r#"[{}]|"kty\\?"\s*:"#));
+static TYPE: Pattern = Pattern::new(r#""kty\\?"\s*:"#);
+static MARK: Pattern = Pattern::new(r#"[{}]|"kty\\?"\s*:"#);
 /// For a key that is itself in a string.
-static ESCAPE: LazyRegex = LazyRegex::new(|| compile(r"\\[nrt]?"));
+static ESCAPE: Pattern = Pattern::new(r"\\[nrt]?");
 
 #[derive(Deserialize)]
 struct Jwk {

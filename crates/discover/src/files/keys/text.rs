@@ -8,7 +8,7 @@ use qshield_findings::{Kind, Use};
 
 use super::{age, der, jwk, ssh};
 use crate::files::detection::{AlgorithmInfo, Detection, Detections};
-use crate::files::{LazyRegex, compile, group};
+use crate::pattern::{Pattern, group};
 
 /// Each encrypted key chooses what a try at it costs.
 const MAX_TIME: Duration = Duration::from_secs(20);
@@ -16,23 +16,19 @@ const UNREADABLE: &str = "it is damaged, an example, or in a format that qshield
 
 /// In base64, `M` starts a sequence and `AAAA` a length in SSH. The rest start a whole file: PEM, PEM
 /// with attributes, JSON, JKS or JCEKS.
-static START: LazyRegex = LazyRegex::new(|| {
-    compile(
-        r"-----BEGIN (?<label>[A-Z0-9 .#]{1,40})-----|(?:(?<der>M[A-I])|(?<ssh>AAAA[A-P]))[A-Za-z0-9+/]{30,}|(?:LS0tLS1CRUdJTi|QmFnIEF0dHJpYnV0ZX|eyJ|ewo[gJ]|ew0K|/u3\+7QAAAA|zs7OzgAAAA)(?:[A-Za-z0-9+/]+(?:\r?\n[ \t]*)?)+",
-    )
-});
-static BOUNDARY: LazyRegex = LazyRegex::new(|| compile("-----(?:BEGIN|END) "));
+static START: Pattern = Pattern::new(
+    r"-----BEGIN (?<label>[A-Z0-9 .#]{1,40})-----|(?:(?<der>M[A-I])|(?<ssh>AAAA[A-P]))[A-Za-z0-9+/]{30,}|(?:LS0tLS1CRUdJTi|QmFnIEF0dHJpYnV0ZX|eyJ|ewo[gJ]|ew0K|/u3\+7QAAAA|zs7OzgAAAA)(?:[A-Za-z0-9+/]+(?:\r?\n[ \t]*)?)+",
+);
+static BOUNDARY: Pattern = Pattern::new("-----(?:BEGIN|END) ");
 /// What source and comments put between the lines of a block.
-static PADDING: LazyRegex = LazyRegex::new(|| {
-    compile(r#"(?m)\\+[nrt]|["'`][\s+,.\\]*[bL]?["'`]|^[ \t]*(?://|\*|#|>) |[ \t\r\n\\=]"#)
-});
+static PADDING: Pattern =
+    Pattern::new(r#"(?m)\\+[nrt]|["'`][\s+,.\\]*[bL]?["'`]|^[ \t]*(?://|\*|#|>) |[ \t\r\n\\=]"#);
 /// The same in base64 that has no BEGIN line, and what XML and JSON put there.
-static FOLD: LazyRegex = LazyRegex::new(|| {
-    compile(r#"\A(?:\s|&#(?:1[03]|x[AaDd]);|\\+[nrt]?|["'`][\s\\]*\+[\s\\]*["'`])+"#)
-});
+static FOLD: Pattern =
+    Pattern::new(r#"\A(?:\s|&#(?:1[03]|x[AaDd]);|\\+[nrt]?|["'`][\s\\]*\+[\s\\]*["'`])+"#);
 /// A template, or code that names both ends of a block, has no such run near its start.
-static BODY: LazyRegex = LazyRegex::new(|| compile(r"(?s)\A.{0,200}?[A-Za-z0-9+/]{44}"));
-static OLD_ENCRYPTION: LazyRegex = LazyRegex::new(|| compile("Proc-Type: ?4,ENCRYPTED"));
+static BODY: Pattern = Pattern::new(r"(?s)\A.{0,200}?[A-Za-z0-9+/]{44}");
+static OLD_ENCRYPTION: Pattern = Pattern::new("Proc-Type: ?4,ENCRYPTED");
 
 pub(super) fn read(text: &[u8], passphrase: Option<&str>, found: &mut Detections) {
     Blocks { passphrase, is_nested: false }.read(text, found);

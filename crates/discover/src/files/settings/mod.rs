@@ -11,14 +11,14 @@ use std::path::Path;
 use qshield_findings::{Kind, Status, Use};
 
 use super::detection::{AlgorithmInfo, Detection, Detections};
-use super::{LazyRegex, compile, group};
+use super::has_ending;
+use crate::pattern::{Pattern, group};
 use directives::{DIRECTIVES, HAPROXY_LINE, HAPROXY_OPTION, OPENSSL_SECTION, SSH_1};
 
-const PROSE: [&str; 11] =
-    ["md", "markdown", "rst", "adoc", "html", "htm", "pod", "po", "tex", "patch", "diff"];
+const PROSE: &str = "md markdown rst adoc html htm pod po tex patch diff";
 const MAX_VALUE_BYTES: usize = 4096;
 
-static COMMENT: LazyRegex = LazyRegex::new(|| compile(r"(?m)(?:^|[ \t;])#.*$"));
+static COMMENT: Pattern = Pattern::new(r"(?m)(?:^|[ \t;])#.*$");
 
 struct Setting<'a> {
     program: &'a str,
@@ -31,10 +31,7 @@ struct Setting<'a> {
 }
 
 pub(super) fn read(path: &Path, text: &[u8], found: &mut Detections) {
-    if path
-        .extension()
-        .is_some_and(|ending| PROSE.iter().any(|one| ending.eq_ignore_ascii_case(one)))
-    {
+    if has_ending(path, PROSE) {
         return;
     }
     let mut blanked = text.to_vec();

@@ -8,41 +8,41 @@ use qshield_findings::algorithms::{equivalent, exchange_status};
 use qshield_findings::{Kind, Status, Use};
 
 use crate::files::detection::{AlgorithmInfo, Detection, Detections};
-use crate::files::{LazyRegex, compile, group};
+use crate::files::has_ending;
+use crate::pattern::{Pattern, group};
 
 /// These tell what happened, and set nothing.
-const RECORDS: [&str; 8] = ["log", "txt", "csv", "tsv", "jsonl", "ndjson", "sarif", "out"];
+const RECORDS: &str = "log txt csv tsv jsonl ndjson sarif out";
 const REASON: &str = "it seems to pin a classical group or an old version, for a program that qshield has no reader for";
 
+macro_rules! key {
+    () => {
+        r"[\w.-]{0,40}(?:tls|ssl|protocol|curve|group|kex|exchange|ecdh|version|priority|cipher)[\w.-]{0,40}"
+    };
+}
 /// A key that starts a line or is a flag needs no sign after it, and Erlang's has a comma.
-static KEY: LazyRegex = LazyRegex::new(|| {
-    let key = r"[\w.-]{0,40}(?:tls|ssl|protocol|curve|group|kex|exchange|ecdh|version|priority|cipher)[\w.-]{0,40}";
-    compile(&format!(
-        r#"(?mi)(?:^[ \t]*|[ \t"']--)(?<bare>{key})[ \t]+|(?:^|[\s"'{{,;(<=])(?<signed>{key})["']?[ \t]*[=:>]|\{{(?<tuple>{key}),"#
-    ))
-});
+static KEY: Pattern = Pattern::new(concat!(
+    concat!(r#"(?mi)(?:^[ \t]*|[ \t"']--)("#, key!(), r")[ \t]+"),
+    concat!(r#"|(?:^|[\s"'{,;(<=])("#, key!(), r#")["']?[ \t]*[=:>]"#),
+    concat!(r"|\{(", key!(), "),"),
+));
 /// A list in brackets or under its key, a quoted text, or the words up to the next setting.
-static VALUE: LazyRegex = LazyRegex::new(|| {
-    compile(
-        r#"\A[ \t=:]*(?:\[[^\]]*|(?:\s+- +["']?[\w.-]+["']?[ \t]*(?m:$))+|"[^"\n]*|'[^'\n]*|(?:[<>]=)?[^\n<={}"]{0,160})"#,
-    )
-});
-static VERSION: LazyRegex = LazyRegex::new(|| {
-    compile(
-        r"(?i)(?<path>/)?(?<off>(?:!|[\s,:=]-|no[_-])(?:VERS-)?)?(?:ssl[_-]?v?(?<ssl>[23])|tls[ _-]?v?1(?:[._-]?(?<minor>[0-3]))?)(?:\b|_)",
-    )
-});
-static NUMBER: LazyRegex =
-    LazyRegex::new(|| compile(r#"\A[\s=:"']*1[._](?<minor>[0-3])(?:[\s"',;]|\z)"#));
-static NAME: LazyRegex = LazyRegex::new(|| compile(r"[\w@.-]+"));
+static VALUE: Pattern = Pattern::new(
+    r#"\A[ \t=:]*(?:\[[^\]]*|(?:\s+- +["']?[\w.-]+["']?[ \t]*(?m:$))+|"[^"\n]*|'[^'\n]*|(?:[<>]=)?[^\n<={}"]{0,160})"#,
+);
+static VERSION: Pattern = Pattern::new(
+    r"(?i)(?<path>/)?(?<off>(?:!|[\s,:=]-|no[_-])(?:VERS-)?)?(?:ssl[_-]?v?(?<ssl>[23])|tls[ _-]?v?1(?:[._-]?(?<minor>[0-3]))?)(?:\b|_)",
+);
+static NUMBER: Pattern = Pattern::new(r#"\A[\s=:"']*1[._](?<minor>[0-3])(?:[\s"',;]|\z)"#);
+static NAME: Pattern = Pattern::new(r"[\w@.-]+");
 /// Go's and Node's switches, which have no value to read.
-static SWITCH: LazyRegex =
-    LazyRegex::new(|| compile(r"\btls(?:mlkem|kyber)=0\b|--tls-max-v1\.2\b|--tls-min-v1\.[01]\b"));
+static SWITCH: Pattern =
+    Pattern::new(r"\btls(?:mlkem|kyber)=0\b|--tls-max-v1\.2\b|--tls-min-v1\.[01]\b");
 
 const MAX_VALUE_BYTES: usize = 1024;
 
 pub(super) fn read(path: &Path, text: &[u8], found: &mut Detections) {
-    if path.extension().is_some_and(|own| RECORDS.iter().any(|one| own.eq_ignore_ascii_case(one))) {
+    if has_ending(path, RECORDS) {
         return;
     }
     let mut report = |evidence: &str, purpose, offset| {

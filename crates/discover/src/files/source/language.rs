@@ -3,10 +3,9 @@
 use std::path::Path;
 use std::sync::LazyLock;
 
-use crate::files::{LazyRegex, compile};
+use crate::pattern::Pattern;
 
-static INTERPRETER: LazyRegex =
-    LazyRegex::new(|| compile(r"\A#![^\n]{0,80}\b(?:(?<python>python[0-9.]*)|node)\b"));
+static INTERPRETER: Pattern = Pattern::new(r"\A#![^\n]{0,80}\b(?:(?<python>python[0-9.]*)|node)\b");
 
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub(in crate::files) enum Language {

@@ -7,21 +7,19 @@ mod strings;
 
 use std::collections::HashSet;
 use std::ops::ControlFlow;
-use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
+use qshield_findings::{Kind, Status, Use, text as shortened};
 use tree_sitter::{ParseOptions, ParseState, Parser, Tree};
 
-pub(super) use language::{Grammar, Language};
-
-use super::LazyRegex;
 use super::Lines;
-use super::compile;
 use super::detection::{AlgorithmInfo, Detection, Detections};
 use super::rules::{Rules, Symbols, dotted};
+use crate::pattern::Pattern;
 use outline::{Reference, SourceOutline, Span};
-use qshield_findings::{Kind, Use};
-use qshield_findings::{Status, text as shortened};
+
+pub(super) use language::{Grammar, Language};
 
 /// A syntax tree can take 240 times its source's size.
 pub(super) const MAX_SOURCE_BYTES: usize = 1 << 20;
@@ -30,9 +28,8 @@ const LARGE_SOURCE_BYTES: usize = 256 << 10;
 const MAX_PARSE_TIME: Duration = Duration::from_secs(20);
 
 static ONE_LARGE_TREE: Mutex<()> = Mutex::new(());
-static GAP: LazyRegex = LazyRegex::new(|| compile(r"\s+|//.*|#.*|(?s:/\*.*?\*/)"));
-static NOT_FOR_SECURITY: LazyRegex =
-    LazyRegex::new(|| compile(r"\A[^\n]*usedforsecurity\s*=\s*False"));
+static GAP: Pattern = Pattern::new(r"\s+|//.*|#.*|(?s:/\*.*?\*/)");
+static NOT_FOR_SECURITY: Pattern = Pattern::new(r"\A[^\n]*usedforsecurity\s*=\s*False");
 
 struct Resolver<'a> {
     text: &'a [u8],

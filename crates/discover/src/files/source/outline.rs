@@ -9,15 +9,15 @@ use tree_sitter::{Node, Tree, TreeCursor};
 
 use super::imports::Imports;
 use super::language::{Grammar, NodeRole};
-use crate::files::{LazyRegex, compile};
+use crate::pattern::Pattern;
 
 /// Names and strings that are longer are data.
 const MAX_NAME_BYTES: usize = 512;
 const MAX_STRING_BYTES: usize = 4096;
 
-static MACRO_TOKEN: LazyRegex = LazyRegex::new(|| {
-    compile(r#"(?s)//.*|/\*.*?(?:\*/|\z)|"(?<text>(?:[^"\\]|\\.)*)"|(?<name>\w+)(?<call>\s*\()?"#)
-});
+static MACRO_TOKEN: Pattern = Pattern::new(
+    r#"(?s)//.*|/\*.*?(?:\*/|\z)|"(?<text>(?:[^"\\]|\\.)*)"|(?<name>\w+)(?<call>\s*\()?"#,
+);
 
 pub(super) struct SourceOutline<'a> {
     pub(super) imports: Imports<'a>,

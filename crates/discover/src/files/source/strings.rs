@@ -6,15 +6,13 @@ use qshield_findings::algorithms::exchange_status;
 
 use crate::files::detection::AlgorithmInfo;
 use crate::files::rules::vocabulary::{Vocabulary, WordMatch};
-use crate::files::{LazyRegex, compile};
+use crate::pattern::Pattern;
 
-static ITEM: LazyRegex = LazyRegex::new(|| compile(r"\A\+?[A-Za-z0-9][\w./@+-]{0,79}\z"));
+static ITEM: Pattern = Pattern::new(r"\A\+?[A-Za-z0-9][\w./@+-]{0,79}\z");
 /// XML Signature's identifiers, and the labels of PEM.
-static WRAPPED: LazyRegex = LazyRegex::new(|| {
-    compile(
-        r"\Ahttps?://www\.w3\.org/[\w/.-]+#([\w-]+)\z|\A(?:-*BEGIN )?(\w+) (?:(?:PRIVATE|PUBLIC) KEY|PARAMETERS)-*\z",
-    )
-});
+static WRAPPED: Pattern = Pattern::new(
+    r"\Ahttps?://www\.w3\.org/[\w/.-]+#([\w-]+)\z|\A(?:-*BEGIN )?(\w+) (?:(?:PRIVATE|PUBLIC) KEY|PARAMETERS)-*\z",
+);
 
 /// Each algorithm that the string names, with the part that names it. Those parts are made of known
 /// words, so they hold no secret.

@@ -1,40 +1,24 @@
 //! The finding for a cleartext connection, with any login that it shows.
 
-use std::sync::LazyLock;
-
 use qshield_findings::{NetworkFinding, text};
-use regex::bytes::Regex;
 
 use super::logins;
-use super::sensitive::{Detectors, built_in};
+use super::sensitive::Detectors;
+use crate::pattern::Pattern;
 use crate::wire::cleartext::recognise;
 
-/// Logins that only a stream's start shows, as a kind, a protocol, and a pattern for the client's
-/// stream or else the server's.
-const LOGINS: [(&str, &str, bool, &str); 7] = [
-    (
-        "password",
-        "postgres",
-        false,
-        r"\AN{0,2}(v\x00\x00.{10,200}?)?R\x00\x00\x00\x08\x00\x00\x00\x03",
-    ),
-    (
-        "password-hash",
-        "postgres",
-        false,
-        r"\AN{0,2}(v\x00\x00.{10,200}?)?R\x00\x00\x00.\x00\x00\x00[\x05\x0a]",
-    ),
-    (
-        "password",
-        "ldap",
-        true,
-        r"\x60([\x00-\x7f]|\x81.|\x82..|\x84.{4})\x02\x01[\x02\x03]\x04.[^\x00]{0,255}?\x80[\x01-\x7f]",
-    ),
-    ("password", "mqtt", true, r"\A\x10.{1,4}\x00(\x04MQTT|\x06MQIsdp).[\x40-\x7f\xc0-\xff]"),
-    ("password", "amqp", true, r"\x05PLAIN\x00\x00\x00"),
-    ("password", "telnet", false, r"(?i)password: ?"),
-    ("password", "snmp", true, r"\A"),
-];
+static POSTGRES_PASSWORD: Pattern =
+    Pattern::binary(r"\AN{0,2}(v\x00\x00.{10,200}?)?R\x00\x00\x00\x08\x00\x00\x00\x03");
+static POSTGRES_HASH: Pattern =
+    Pattern::binary(r"\AN{0,2}(v\x00\x00.{10,200}?)?R\x00\x00\x00.\x00\x00\x00[\x05\x0a]");
+static LDAP_BIND: Pattern = Pattern::binary(
+    r"\x60([\x00-\x7f]|\x81.|\x82..|\x84.{4})\x02\x01[\x02\x03]\x04.[^\x00]{0,255}?\x80[\x01-\x7f]",
+);
+static MQTT_PASSWORD: Pattern =
+    Pattern::binary(r"\A\x10.{1,4}\x00(\x04MQTT|\x06MQIsdp).[\x40-\x7f\xc0-\xff]");
+static AMQP_PLAIN: Pattern = Pattern::binary(r"\x05PLAIN\x00\x00\x00");
+static TELNET_PROMPT: Pattern = Pattern::binary(r"(?i)password: ?");
+static HOST: Pattern = Pattern::binary(r"^(?i:host): *([\w.-]+)");
 
 /// The protocol of one UDP datagram from a client.
 pub(crate) fn recognise_datagram(datagram: &[u8]) -> Option<&'static str> {
@@ -48,19 +32,19 @@ pub(crate) fn describe(
     [client, server]: [&[u8]; 2],
     detectors: &Detectors,
 ) -> NetworkFinding {
-    static PATTERNS: LazyLock<[Option<Regex>; 7]> =
-        LazyLock::new(|| LOGINS.map(|login| built_in(login.3)));
-    static HOST: LazyLock<Option<Regex>> = LazyLock::new(|| built_in(r"^(?i:host): *([\w.-]+)"));
     let mut finding = NetworkFinding::cleartext(Some(protocol));
-    for ((kind, of, is_clients, _), pattern) in LOGINS.iter().zip(&*PATTERNS) {
-        let stream = if *is_clients { client } else { server };
-        if *of == protocol && pattern.as_ref().is_some_and(|pattern| pattern.is_match(stream)) {
-            finding.sensitive.insert((*kind).to_owned());
-        }
-    }
-    if protocol == "mysql" {
-        finding.sensitive.extend(logins::in_mysql(client, server).map(str::to_owned));
-    }
+    let login = match protocol {
+        "postgres" if POSTGRES_PASSWORD.is_match(server) => Some("password"),
+        "postgres" if POSTGRES_HASH.is_match(server) => Some("password-hash"),
+        "ldap" if LDAP_BIND.is_match(client) => Some("password"),
+        "mqtt" if MQTT_PASSWORD.is_match(client) => Some("password"),
+        "amqp" if AMQP_PLAIN.is_match(client) => Some("password"),
+        "telnet" if TELNET_PROMPT.is_match(server) => Some("password"),
+        "snmp" => Some("password"),
+        "mysql" => logins::in_mysql(client, server),
+        _ => None,
+    };
+    finding.sensitive.extend(login.map(str::to_owned));
     // A password that came before the encryption began is the worse news.
     if let Some(reason) =
         logins::encryption(protocol, client, server).filter(|_| finding.sensitive.is_empty())
@@ -70,7 +54,7 @@ pub(crate) fn describe(
             ..NetworkFinding::unknown(reason)
         };
     }
-    let host = HOST.as_ref().filter(|_| protocol == "http").and_then(|host| host.captures(client));
+    let host = (protocol == "http").then(|| HOST.captures(client)).flatten();
     // A pattern of the user's may be meant for this very name.
     finding.name =
         host.map(|found| text(&found[1])).filter(|name| !detectors.shows_anything(name.as_bytes()));
@@ -88,9 +72,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_pattern_compiles() {
-        for (.., pattern) in LOGINS {
-            assert!(built_in(pattern).is_some(), "{pattern}");
+    fn a_stream_with_no_login_shows_no_secret() {
+        for protocol in ["postgres", "ldap", "mqtt", "amqp", "telnet", "http"] {
+            let finding = describe(protocol, [b"hello"; 2], &Detectors::new(&[]));
+            assert!(finding.speaks(protocol) && finding.sensitive.is_empty(), "{protocol}");
         }
     }
 }

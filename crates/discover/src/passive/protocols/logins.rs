@@ -1,10 +1,6 @@
 //! Logins that take more than one message: what they show, and whether they turn encryption on.
 
-use std::sync::LazyLock;
-
-use regex::bytes::Regex;
-
-use super::sensitive::built_in;
+use crate::pattern::Pattern;
 use crate::wire::ByteReader;
 
 /// Before the user's name: abilities, the largest packet, a character set and padding.
@@ -36,12 +32,11 @@ fn mysql_packets(stream: &[u8]) -> impl Iterator<Item = (u8, &[u8])> {
 
 /// Why a protocol that began in the clear can't be classified, if its login encrypts the rest.
 pub(crate) fn encryption(protocol: &str, client: &[u8], server: &[u8]) -> Option<&'static str> {
-    static WINRM: LazyLock<Option<Regex>> =
-        LazyLock::new(|| built_in(r"^(?i:content-type): *multipart/(x-multi-)?encrypted"));
+    static WINRM: Pattern = Pattern::binary(r"^(?i:content-type): *multipart/(x-multi-)?encrypted");
     let is_encrypted = match protocol {
         "postgres" => server.starts_with(b"G"),
         "ldap" => [client, server].into_iter().any(is_sealed_ldap),
-        "http" => WINRM.as_ref().is_some_and(|header| header.is_match(client)),
+        "http" => WINRM.is_match(client),
         _ => false,
     };
     is_encrypted
@@ -51,32 +46,33 @@ pub(crate) fn encryption(protocol: &str, client: &[u8], server: &[u8]) -> Option
 /// After a SASL bind, each message may be wrapped, behind a length of four bytes. A wrapping that only
 /// signs leaves the message readable.
 fn is_sealed_ldap(stream: &[u8]) -> bool {
-    static MESSAGE: LazyLock<Option<Regex>> = LazyLock::new(|| {
-        built_in(
-            r"\x30([\x00-\x7f]|\x81.|\x82..|\x84\x00...)\x02(\x01.|\x02..|\x03...)[\x42\x4a\x60-\x79]",
-        )
-    });
+    static MESSAGE: Pattern = Pattern::binary(
+        r"\x30([\x00-\x7f]|\x81.|\x82..|\x84\x00...)\x02(\x01.|\x02..|\x03...)[\x42\x4a\x60-\x79]",
+    );
     let (mut stream, mut has_bound) = (ByteReader(stream), false);
-    while let Some(message) = ber_sequence(&mut stream) {
+    while let Some(message) = stream.ber_sequence() {
         // The operation follows the message's number.
         let operation = message.get(1).and_then(|length| message.get(2 + usize::from(*length)));
         has_bound |= matches!(operation, Some(0x60 | 0x61));
     }
     let start = &stream.0[..stream.0.len().min(128)];
-    has_bound
-        && start.first() == Some(&0)
-        && MESSAGE.as_ref().is_some_and(|message| !message.is_match(start))
+    has_bound && start.first() == Some(&0) && !MESSAGE.is_match(start)
 }
 
-/// Takes nothing unless a whole sequence is there.
-fn ber_sequence<'a>(stream: &mut ByteReader<'a>) -> Option<&'a [u8]> {
-    let mut rest = *stream;
-    let length = match *rest.take(2)? {
-        [0x30, short @ ..=0x7f] => short.into(),
-        [0x30, long @ 0x81..=0x84] => rest.number((long & 7).into())?,
-        _ => return None,
-    };
-    let content = rest.take(length)?;
-    *stream = rest;
-    Some(content)
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sealed_stream_is_told_from_one_that_is_readable() {
+        let bound = |rest: &[u8]| [b"\x30\x05\x02\x01\x01\x60\x00\0\0\0\x07", rest].concat();
+        for (protocol, client, is_sealed) in [
+            ("ldap", &bound(b"\x05\x04\x06\xff\x91\x17\xc3")[..], true),
+            ("ldap", &bound(b"\x30\x05\x02\x01\x02\x63\x00"), false),
+            ("http", b"POST / HTTP/1.1\r\nContent-Type: multipart/encrypted\r\n", true),
+            ("http", b"POST / HTTP/1.1\r\nContent-Type: multipart/mixed\r\n", false),
+        ] {
+            assert_eq!(encryption(protocol, client, b"").is_some(), is_sealed, "{client:?}");
+        }
+    }
 }

@@ -6,6 +6,8 @@ use std::sync::LazyLock;
 use qshield_findings::SensitivePattern;
 use regex::bytes::Regex;
 
+use crate::pattern::Pattern;
+
 /// Whether a match is the real thing.
 type Check = fn(&[u8]) -> bool;
 const ANY: Check = |_| true;
@@ -46,20 +48,13 @@ const PERSONAL: [(&str, &str, Check); 4] = [
 
 pub(crate) struct Detectors(Vec<(String, Regex, Check)>);
 
-/// Over bytes, with `^` and `$` at each line.
-pub(crate) fn built_in(pattern: &str) -> Option<Regex> {
-    Regex::new(&format!("(?ms-u){pattern}")).ok()
-}
-
 impl Detectors {
     pub(crate) fn new(own: &[SensitivePattern]) -> Self {
         static BUILT_IN: LazyLock<Vec<(String, Regex, Check)>> = LazyLock::new(|| {
             let all =
                 CREDENTIALS.map(|(kind, pattern)| (kind, pattern, ANY)).into_iter().chain(PERSONAL);
-            all.filter_map(|(kind, pattern, check)| {
-                Some((kind.to_owned(), built_in(pattern)?, check))
-            })
-            .collect()
+            let compiled = |source| Regex::clone(&Pattern::binary(source));
+            all.map(|(kind, source, check)| (kind.to_owned(), compiled(source), check)).collect()
         });
         let own = own.iter().map(|one| (one.kind.clone(), one.regex.clone(), ANY));
         Self(BUILT_IN.iter().cloned().chain(own).collect())
@@ -110,7 +105,6 @@ mod tests {
     #[test]
     fn secrets_are_told_from_what_only_looks_like_them() {
         let detectors = Detectors::new(&[]);
-        assert_eq!(detectors.0.len(), CREDENTIALS.len() + PERSONAL.len());
         for (bytes, expected) in [
             ("GET / HTTP/1.1\r\nauthorization: Basic YTpi\r\n", "authorization-header"),
             ("GET / HTTP/1.1\r\nCookie: a=1; JSESSIONID=0123456789\r\n", "session-cookie"),
