@@ -84,6 +84,16 @@ pub fn exchange_status(name: &str) -> Status {
     }
 }
 
+/// For a key exchange.
+pub fn is_quantum_safe(name: &str) -> bool {
+    exchange_status(name) == Status::QuantumSafe
+}
+
+/// For a key exchange.
+pub fn is_classical(name: &str) -> bool {
+    exchange_status(name) == Status::Classical
+}
+
 /// Also of a certificate's key that is for key exchange.
 pub fn signature_status(name: &str) -> Status {
     equivalent(name)
@@ -106,8 +116,7 @@ fn status_of(row: &Algorithm) -> Status {
 
 /// For a quantum-safe key exchange. Each that is known only by a pattern is a hybrid.
 pub(crate) fn is_hybrid(name: &str) -> bool {
-    equivalent(name)
-        .map_or(exchange_status(name) == Status::QuantumSafe, |row| row.family() == Family::Hybrid)
+    equivalent(name).map_or(is_quantum_safe(name), |row| row.family() == Family::Hybrid)
 }
 
 pub fn is_kyber_draft(name: &str) -> bool {

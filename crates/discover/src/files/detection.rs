@@ -57,6 +57,10 @@ impl AlgorithmInfo {
         Self { status: Status::QuantumSafe, ..Self::classical(name, purpose) }
     }
 
+    pub(super) fn weak(name: &str, purpose: Use) -> Self {
+        Self { is_weak: true, ..Self::classical(name, purpose) }
+    }
+
     pub(super) fn of(row: &Algorithm) -> Self {
         let purpose = match row.purpose() {
             Purpose::KeyExchange => Use::KeyExchange,

@@ -87,26 +87,18 @@ fn log_in(session: &Session, token: &TokenInfo, pin: &str) -> Result<()> {
 
 /// One for each algorithm. The codes are those of PKCS#11 3.2.
 fn mechanisms(codes: &[u64]) -> Vec<Detection> {
-    let weak =
-        |name, purpose| AlgorithmInfo { is_weak: true, ..AlgorithmInfo::classical(name, purpose) };
+    let (classical, safe, weak) =
+        (AlgorithmInfo::classical, AlgorithmInfo::quantum_safe, AlgorithmInfo::weak);
     let info = |code: &u64| {
         Some(match code {
             0..=0xe | 0x40..=0x47 | 0x60..=0x67 | 0x1054 | 0x4001..=0x4002 => {
-                AlgorithmInfo::classical("RSA", Use::PublicKey)
+                classical("RSA", Use::PublicKey)
             }
-            0xf | 0x17 => AlgorithmInfo::quantum_safe("ML-KEM", Use::KeyExchange),
-            0x10..=0x1b | 0x2000 | 0x2003..=0x2005 => {
-                AlgorithmInfo::classical("DSA", Use::Signature)
-            }
-            0x1c | 0x1d | 0x1f | 0x23..=0x2c => {
-                AlgorithmInfo::quantum_safe("ML-DSA", Use::Signature)
-            }
-            0x20 | 0x21 | 0x30..=0x33 | 0x2001..=0x2002 => {
-                AlgorithmInfo::classical("DH", Use::KeyExchange)
-            }
-            0x2d | 0x2e | 0x34 | 0x36..=0x3f => {
-                AlgorithmInfo::quantum_safe("SLH-DSA", Use::Signature)
-            }
+            0xf | 0x17 => safe("ML-KEM", Use::KeyExchange),
+            0x10..=0x1b | 0x2000 | 0x2003..=0x2005 => classical("DSA", Use::Signature),
+            0x1c | 0x1d | 0x1f | 0x23..=0x2c => safe("ML-DSA", Use::Signature),
+            0x20 | 0x21 | 0x30..=0x33 | 0x2001..=0x2002 => classical("DH", Use::KeyExchange),
+            0x2d | 0x2e | 0x34 | 0x36..=0x3f => safe("SLH-DSA", Use::Signature),
             0x100..=0x105 => weak("RC2", Use::Cipher),
             0x110..=0x111 => weak("RC4", Use::Cipher),
             0x120..=0x125 | 0x150..=0x153 => weak("DES", Use::Cipher),
@@ -114,35 +106,26 @@ fn mechanisms(codes: &[u64]) -> Vec<Detection> {
             0x200..=0x202 => weak("MD2", Use::Hash),
             0x210..=0x212 => weak("MD5", Use::Hash),
             0x220..=0x222 => weak("SHA-1", Use::Hash),
-            0x1041..=0x104a => AlgorithmInfo::classical("ECDSA", Use::Signature),
-            0x1050..=0x1053 | 0x1056 | 0x4038..=0x4039 => {
-                AlgorithmInfo::classical("ECDH", Use::KeyExchange)
-            }
-            0x1055 | 0x1057 => AlgorithmInfo::classical("EdDSA", Use::Signature),
+            0x1041..=0x104a => classical("ECDSA", Use::Signature),
+            0x1050..=0x1053 | 0x1056 | 0x4038..=0x4039 => classical("ECDH", Use::KeyExchange),
+            0x1055 | 0x1057 => classical("EdDSA", Use::Signature),
             // Those between are Twofish, which is sound.
             0x1090 | 0x1091 | 0x1094 => weak("Blowfish", Use::Cipher),
-            0x1200..=0x1204 => AlgorithmInfo::classical("GOST", Use::PublicKey),
-            0x4032..=0x4033 => AlgorithmInfo::quantum_safe("HSS", Use::Signature),
-            0x4034..=0x4037 => AlgorithmInfo::quantum_safe("XMSS", Use::Signature),
+            0x1200..=0x1204 => classical("GOST", Use::PublicKey),
+            0x4032..=0x4033 => safe("HSS", Use::Signature),
+            0x4034..=0x4037 => safe("XMSS", Use::Signature),
             _ => return None,
         })
     };
-    let mut all: Vec<_> = codes.iter().filter_map(info).collect();
-    all.sort_by(|one, other| one.name.cmp(&other.name));
-    all.dedup();
-    let mut all: Vec<_> = all
-        .into_iter()
-        .map(|one| Detection::new(Kind::Mechanism, one, "PKCS#11 mechanisms"))
-        .collect();
-    if codes.iter().any(|code| *code >= 0x8000_0000) {
+    let mut known: Vec<_> = codes.iter().filter_map(info).collect();
+    known.sort_by(|one, other| one.name.cmp(&other.name));
+    known.dedup();
+    let vendors = codes.iter().any(|code| *code >= 0x8000_0000).then(|| {
         let reason = "only its maker's manual says what they are";
-        all.push(Detection::unknown(
-            Kind::Mechanism,
-            "PKCS#11 mechanisms of the vendor's own",
-            reason,
-        ));
-    }
-    all
+        Detection::unknown(Kind::Mechanism, "PKCS#11 mechanisms of the vendor's own", reason)
+    });
+    let detection = |one| Detection::new(Kind::Mechanism, one, "PKCS#11 mechanisms");
+    known.into_iter().map(detection).chain(vendors).collect()
 }
 
 fn objects(session: &Session) -> Result<Vec<Detection>> {
@@ -171,13 +154,10 @@ impl Object<'_> {
         let Some(Attribute::Class(class)) = self.get(AttributeType::Class) else {
             return Vec::new();
         };
+        let unknown = AlgorithmInfo::UNKNOWN;
         let (kind, info) = match (class, self.key()) {
-            (ObjectClass::PRIVATE_KEY, key) => {
-                (Kind::PrivateKey, key.unwrap_or(AlgorithmInfo::UNKNOWN))
-            }
-            (ObjectClass::PUBLIC_KEY, key) => {
-                (Kind::PublicKey, key.unwrap_or(AlgorithmInfo::UNKNOWN))
-            }
+            (ObjectClass::PRIVATE_KEY, key) => (Kind::PrivateKey, key.unwrap_or(unknown)),
+            (ObjectClass::PUBLIC_KEY, key) => (Kind::PublicKey, key.unwrap_or(unknown)),
             (ObjectClass::SECRET_KEY, Some(weak)) => (Kind::SecretKey, weak),
             (ObjectClass::CERTIFICATE, _) => {
                 let Some(Attribute::Value(der)) = self.get(AttributeType::Value) else {
@@ -187,6 +167,10 @@ impl Object<'_> {
             }
             _ => return Vec::new(),
         };
+        let flags = {
+            use AttributeType::{Decrypt, Derive, Encrypt, Unwrap, Wrap};
+            [Decrypt, Derive, Encrypt, Unwrap, Wrap]
+        };
         let is_set = |flag| {
             use Attribute::{Decrypt, Derive, Encrypt, Unwrap, Wrap};
             matches!(
@@ -194,13 +178,6 @@ impl Object<'_> {
                 Some(Decrypt(true) | Derive(true) | Encrypt(true) | Unwrap(true) | Wrap(true))
             )
         };
-        let flags = [
-            AttributeType::Decrypt,
-            AttributeType::Derive,
-            AttributeType::Encrypt,
-            AttributeType::Unwrap,
-            AttributeType::Wrap,
-        ];
         // A public key's flags say little of what its private half may do.
         let only_signs = kind == Kind::PrivateKey && !flags.into_iter().any(is_set);
         let info = if only_signs { info.used_for(Use::Signature) } else { info };
@@ -219,8 +196,7 @@ impl Object<'_> {
             };
             AlgorithmInfo::classical(name, purpose).with_modulus(bits)
         };
-        let weak =
-            |name| AlgorithmInfo { is_weak: true, ..AlgorithmInfo::classical(name, Use::Cipher) };
+        let weak = |name| AlgorithmInfo::weak(name, Use::Cipher);
         Some(match key_type {
             KeyType::RSA => sized("RSA", Use::PublicKey, AttributeType::Modulus),
             KeyType::DSA => sized("DSA", Use::Signature, AttributeType::Prime),

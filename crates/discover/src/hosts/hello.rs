@@ -91,17 +91,8 @@ impl ProbeHello {
             let known = algorithm::all()
                 .filter(|row| row.purpose() == Purpose::Signature)
                 .flat_map(|row| row.tls_codes());
-            extend(
-                13,
-                &sized(
-                    2,
-                    &codes(
-                        known
-                            .copied()
-                            .chain([0x0809, 0x080a, 0x080b, 0x081a, 0x0201, 0x0203, 0x0202]),
-                    ),
-                ),
-            );
+            let others = [0x0809, 0x080a, 0x080b, 0x081a, 0x0201, 0x0203, 0x0202];
+            extend(13, &sized(2, &codes(known.copied().chain(others))));
         }
         if newest >= TLS13 {
             extend(43, &sized(1, &codes((oldest.max(0x0301)..=newest).rev())));

@@ -2,7 +2,8 @@
 
 use std::collections::VecDeque;
 
-use qshield_findings::{NetworkFinding, Status, Support, algorithms};
+use qshield_findings::algorithms::is_classical;
+use qshield_findings::{NetworkFinding, Support};
 
 use super::hello::{ProbeHello, ssl2_hello};
 use super::probe::{ConnectFailure, ProbeError, Prober};
@@ -164,13 +165,10 @@ async fn http(prober: &Prober) -> Result<NetworkFinding, ProbeError> {
     }
     let mut connection = prober.open(AppProtocol::Http).await?;
     let host = prober.sni.clone().unwrap_or_else(|| prober.address.to_string());
-    connection.send(
-        format!(
-            "HEAD / HTTP/1.1\r\nHost: {host}\r\nUser-Agent: qshield\r\nConnection: close\r\n\r\n"
-        )
-        .as_bytes(),
-    )
-    .await;
+    let request = format!(
+        "HEAD / HTTP/1.1\r\nHost: {host}\r\nUser-Agent: qshield\r\nConnection: close\r\n\r\n"
+    );
+    connection.send(request.as_bytes()).await;
     connection
         .read_until(|received| {
             received.len() >= 12 || HandshakeSummary::in_stream(received).alert.is_some()
@@ -215,12 +213,7 @@ async fn ssh(prober: &Prober) -> Result<NetworkFinding, ProbeError> {
         key_exchanges: theirs.exchanges.clone(),
         signatures: theirs.host_keys.clone(),
         ciphers: theirs.ciphers.clone(),
-        accepts_classical: Some(
-            theirs
-                .exchanges
-                .iter()
-                .any(|name| algorithms::exchange_status(name) == Status::Classical),
-        ),
+        accepts_classical: Some(theirs.exchanges.iter().any(|name| is_classical(name))),
         complete: true,
         ..Support::default()
     }));

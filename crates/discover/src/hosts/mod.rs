@@ -12,13 +12,14 @@ mod survey;
 mod target;
 mod without_tls;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::SocketAddr;
 use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use ipnet::IpNet;
 use jiff::Timestamp;
 use qshield_findings::{Finding, Inventory, NetworkFinding, Source};
 use tokio::task::JoinSet;
@@ -46,6 +47,12 @@ pub struct HostSettings {
     pub server_name: Option<String>,
     /// Lists each suite from before TLS 1.3, at one connection apiece.
     pub all_ciphers: bool,
+}
+
+impl HostSettings {
+    fn name_for(&self, target: &Target) -> Option<String> {
+        self.server_name.clone().or_else(|| target.name().map(str::to_owned))
+    }
 }
 
 /// What came of one of a target's endpoints.
@@ -78,6 +85,11 @@ async fn scan(
     settings: Arc<HostSettings>,
     progress: impl Fn(u64),
 ) -> Result<Inventory> {
+    let into_finding = |found: NetworkFinding, server: String, target: &Target| {
+        let (name, now) = (settings.name_for(target), Some(Timestamp::now()));
+        let found = NetworkFinding { server, name, sources: [Source::Hosts].into(), ..found };
+        Finding { first_seen: now, last_seen: now, ..found.into() }
+    };
     let hosts = resolve_all(targets, &settings).await?;
     let mut endpoints =
         targets.iter().zip(&hosts).enumerate().flat_map(|(index, (target, hosts))| {
@@ -107,12 +119,7 @@ async fn scan(
             (index, address, Ok(finding)) => {
                 outcomes[index].0 = true;
                 reached.extend(targets[index].name().map(|_| (index, address.ip())));
-                inventory.add(into_finding(
-                    *finding,
-                    address.to_string(),
-                    &targets[index],
-                    &settings,
-                ));
+                inventory.add(into_finding(*finding, address.to_string(), &targets[index]));
             }
             (index, address, Err(closed)) => {
                 inventory.closed_ports += 1;
@@ -128,12 +135,8 @@ async fn scan(
     // A name's other address may be another server, which others can reach.
     for (key @ (index, _), (address, why)) in unreached {
         if outcomes[index].0 && !reached.contains(&key) {
-            inventory.add(into_finding(
-                NetworkFinding::unknown(why),
-                address.to_string(),
-                &targets[index],
-                &settings,
-            ));
+            let unknown = NetworkFinding::unknown(why);
+            inventory.add(into_finding(unknown, address.to_string(), &targets[index]));
         }
     }
     for ((target, hosts), (was_open, closed)) in targets.iter().zip(hosts).zip(outcomes) {
@@ -151,28 +154,16 @@ async fn scan(
             }
             _ => continue,
         };
-        inventory.add(into_finding(NetworkFinding::unknown(reason), server, target, &settings));
+        inventory.add(into_finding(NetworkFinding::unknown(reason), server, target));
     }
     Ok(inventory)
-}
-
-fn into_finding(
-    found: NetworkFinding,
-    server: String,
-    target: &Target,
-    settings: &HostSettings,
-) -> Finding {
-    let name = settings.server_name.clone().or_else(|| target.name().map(str::to_owned));
-    let found = NetworkFinding { server, name, sources: [Source::Hosts].into(), ..found };
-    let now = Some(Timestamp::now());
-    Finding { first_seen: now, last_seen: now, ..found.into() }
 }
 
 /// Each target's addresses, or why it has none.
 async fn resolve_all(
     targets: &[Target],
     settings: &HostSettings,
-) -> Result<Vec<Result<Vec<ipnet::IpNet>, String>>> {
+) -> Result<Vec<Result<Vec<IpNet>, String>>> {
     let mut all = Vec::new();
     for batch in targets.chunks(settings.concurrency) {
         let lookups: Vec<_> = batch
@@ -186,7 +177,7 @@ async fn resolve_all(
     Ok(all)
 }
 
-async fn resolve(host: TargetHost, limit: Duration) -> Result<Vec<ipnet::IpNet>, String> {
+async fn resolve(host: TargetHost, limit: Duration) -> Result<Vec<IpNet>, String> {
     let name = match host {
         TargetHost::Address(ip) => return Ok(vec![ip.into()]),
         TargetHost::Network(network) => return Ok(vec![network]),
@@ -198,10 +189,8 @@ async fn resolve(host: TargetHost, limit: Duration) -> Result<Vec<ipnet::IpNet>,
     addresses_to_probe(found)
 }
 
-fn addresses_to_probe(
-    found: impl Iterator<Item = SocketAddr>,
-) -> Result<Vec<ipnet::IpNet>, String> {
-    let distinct: std::collections::BTreeSet<_> = found.map(|address| address.ip()).collect();
+fn addresses_to_probe(found: impl Iterator<Item = SocketAddr>) -> Result<Vec<IpNet>, String> {
+    let distinct: BTreeSet<_> = found.map(|address| address.ip()).collect();
     match distinct.len() {
         0 => Err("its name has no address".to_owned()),
         1..=MAX_ADDRESSES => Ok(distinct.into_iter().map(Into::into).collect()),

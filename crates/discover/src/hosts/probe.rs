@@ -97,15 +97,8 @@ impl Prober {
         settings: Arc<HostSettings>,
         limiter: Arc<ProbeRateLimiter>,
     ) -> Self {
-        let sni = settings.server_name.clone().or_else(|| target.name().map(str::to_owned));
-        Self {
-            address,
-            sni,
-            given: target.service,
-            settings,
-            limiter,
-            throttled: AtomicU64::new(0),
-        }
+        let (sni, given) = (settings.name_for(target), target.service);
+        Self { address, sni, given, settings, limiter, throttled: AtomicU64::new(0) }
     }
 
     pub(super) fn throttled(&self) -> Duration {

@@ -76,10 +76,8 @@ impl<'a> TlsSurvey<'a> {
         }
         let Self { mut support, .. } = self;
         support.versions.sort_by(|one, other| other.cmp(one));
-        let takes_classical = support
-            .key_exchanges
-            .iter()
-            .any(|name| algorithms::exchange_status(name) == Status::Classical);
+        let takes_classical =
+            support.key_exchanges.iter().any(|name| algorithms::is_classical(name));
         support.accepts_classical =
             (takes_classical || support.complete).then_some(takes_classical);
         for name in support.key_exchanges.iter().filter(|name| algorithms::is_kyber_draft(name)) {

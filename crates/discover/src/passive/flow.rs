@@ -73,8 +73,11 @@ struct SensitiveSearch {
     searched: [usize; 2],
 }
 
-/// Takes a finding, and whether its connection has been counted before.
-pub(super) type OnFinding<'a> = &'a mut dyn FnMut(Classified, bool);
+pub(super) struct FlowContext<'a> {
+    pub(super) detectors: &'a Detectors,
+    /// Each finding, and whether its connection has been counted before.
+    pub(super) reports: Vec<(Classified, bool)>,
+}
 
 impl TrackedFlow {
     pub(super) fn new(ends: &[SocketAddr; 2], time: i64) -> Self {
@@ -115,39 +118,33 @@ impl TrackedFlow {
         }
     }
 
-    pub(super) fn add(
-        &mut self,
-        sender: usize,
-        packet: &Packet<'_>,
-        detectors: &Detectors,
-        report: OnFinding<'_>,
-    ) {
+    pub(super) fn add(&mut self, sender: usize, packet: &Packet<'_>, cx: &mut FlowContext<'_>) {
         match packet.tcp {
             _ if matches!(self.state, FlowState::Done) => {}
-            Some(tcp) => self.add_segment(sender, tcp, packet.payload, detectors, report),
-            None => self.add_datagram(sender, packet, detectors, report),
+            Some(tcp) => self.add_segment(sender, tcp, packet.payload, cx),
+            None => self.add_datagram(sender, packet, cx),
         }
     }
 
     /// Classifies it by what has arrived.
-    pub(super) fn finish(&mut self, detectors: &Detectors, report: OnFinding<'_>) {
-        self.advance(Completeness::Final, detectors, report);
-        self.report_unrecognised(report);
+    pub(super) fn finish(&mut self, cx: &mut FlowContext<'_>) {
+        self.advance(Completeness::Final, cx);
+        self.report_unrecognised(cx);
         self.state = FlowState::Done;
     }
 
-    fn report_unrecognised(&mut self, report: OnFinding<'_>) {
+    fn report_unrecognised(&mut self, cx: &mut FlowContext<'_>) {
         if let FlowState::Unrecognised { protocol, is_reported } = &mut self.state
             && !std::mem::replace(is_reported, true)
         {
             let finding = unrecognised::finding(*protocol);
-            report(Classified { finding, client: self.guess.into(), chain: Vec::new() }, false);
+            cx.reports.push((Classified::new(finding, self.guess.into()), false));
         }
     }
 
     /// For a connection that stays open: reports it if it is cleartext or unrecognised, or has shown more since.
-    pub(super) fn report_so_far(&mut self, detectors: &Detectors, report: OnFinding<'_>) {
-        self.report_unrecognised(report);
+    pub(super) fn report_so_far(&mut self, cx: &mut FlowContext<'_>) {
+        self.report_unrecognised(cx);
         let FlowState::Stream(stream) = &mut self.state else { return };
         if std::mem::replace(&mut stream.looked_at, stream.segments) == stream.segments {
             return;
@@ -157,7 +154,7 @@ impl TrackedFlow {
         let classified = match search {
             Some(search) => Some(search.classified.clone()),
             None => TcpStreams { bytes, guess: self.guess.into(), saw_opening: self.saw_opening }
-                .classify(Completeness::PastPreamble, detectors),
+                .classify(Completeness::PastPreamble, cx.detectors),
         };
         let Some(mut classified) =
             classified.filter(|classified| classified.finding.status == Status::Cleartext)
@@ -169,14 +166,17 @@ impl TrackedFlow {
             || (has_dialogue
                 && !cleartext::may_upgrade(&classified.finding, bytes[classified.client]))
         {
-            bytes.iter().for_each(|bytes| detectors.find(bytes, &mut classified.finding.sensitive));
+            bytes
+                .iter()
+                .for_each(|bytes| cx.detectors.find(bytes, &mut classified.finding.sensitive));
         } else {
-            detectors.find_credentials(bytes[classified.client], &mut classified.finding.sensitive);
+            cx.detectors
+                .find_credentials(bytes[classified.client], &mut classified.finding.sensitive);
             if classified.finding.sensitive.is_empty() {
                 return;
             }
         }
-        report_update(&classified, reported, report);
+        report_update(&classified, reported, cx);
     }
 
     fn add_segment(
@@ -184,8 +184,7 @@ impl TrackedFlow {
         sender: usize,
         tcp: TcpHeader,
         payload: &[u8],
-        detectors: &Detectors,
-        report: OnFinding<'_>,
+        cx: &mut FlowContext<'_>,
     ) {
         if matches!(self.state, FlowState::Silent) && (tcp.syn || !payload.is_empty()) {
             self.state = FlowState::Stream(Box::default());
@@ -219,29 +218,20 @@ impl TrackedFlow {
         let is_long = end.bytes().len() >= 2 * MAX_PREAMBLE_BYTES;
         let is_due = stream.segments <= EAGER_TRIES || stream.segments.is_power_of_two();
         if tcp.rst || is_closed {
-            self.finish(detectors, report);
+            self.finish(cx);
         } else if stream.search.is_some() {
             if is_long || end.is_full() {
-                self.advance(Completeness::PastPreamble, detectors, report);
+                self.advance(Completeness::PastPreamble, cx);
             }
         } else if end.is_full() {
-            self.classify_stream(Completeness::Final, detectors, report);
+            self.classify_stream(Completeness::Final, cx);
         } else if has_grown && is_due {
-            self.classify_stream(
-                if is_long { Completeness::PastPreamble } else { Completeness::Growing },
-                detectors,
-                report,
-            );
+            let seen = if is_long { Completeness::PastPreamble } else { Completeness::Growing };
+            self.classify_stream(seen, cx);
         }
     }
 
-    fn add_datagram(
-        &mut self,
-        sender: usize,
-        packet: &Packet<'_>,
-        detectors: &Detectors,
-        report: OnFinding<'_>,
-    ) {
+    fn add_datagram(&mut self, sender: usize, packet: &Packet<'_>, cx: &mut FlowContext<'_>) {
         let payload = packet.payload;
         // Text that no protocol claims may be only a greeting before a handshake.
         let is_open = match &self.state {
@@ -249,39 +239,32 @@ impl TrackedFlow {
             other => matches!(other, FlowState::Silent | FlowState::Unrecognised { .. }),
         };
         if is_open {
-            self.recognise(sender, packet, detectors, report);
+            self.recognise(sender, packet, cx);
         }
         if let FlowState::Messages(state) = &mut self.state
             && let (search, reported) = &mut **state
             && search.searched[sender] < MAX_SEARCHED_BYTES
         {
             search.searched[sender] += payload.len();
-            detectors.find(payload, &mut search.classified.finding.sensitive);
-            report_update(&search.classified, reported, report);
+            cx.detectors.find(payload, &mut search.classified.finding.sensitive);
+            report_update(&search.classified, reported, cx);
         }
         let FlowState::Datagrams(state) = &mut self.state else { return };
         state.1 += 1;
         // No handshake takes this many.
         if state.1 > 128 {
-            self.finish(detectors, report);
+            self.finish(cx);
         } else if state.0.add(sender, payload) {
-            self.advance(Completeness::Growing, detectors, report);
+            self.advance(Completeness::Growing, cx);
         }
     }
 
     /// Chooses the reader for a flow that isn't TCP.
-    fn recognise(
-        &mut self,
-        sender: usize,
-        packet: &Packet<'_>,
-        detectors: &Detectors,
-        report: OnFinding<'_>,
-    ) {
+    fn recognise(&mut self, sender: usize, packet: &Packet<'_>, cx: &mut FlowContext<'_>) {
         let (payload, is_first) = (packet.payload, matches!(self.state, FlowState::Silent));
-        let classified = |finding, client| Classified { finding, client, chain: Vec::new() };
         let messages = |finding, client| {
             FlowState::Messages(Box::new((
-                SensitiveSearch { classified: classified(finding, client), searched: [0; 2] },
+                SensitiveSearch { classified: Classified::new(finding, client), searched: [0; 2] },
                 None,
             )))
         };
@@ -295,14 +278,15 @@ impl TrackedFlow {
             }
         } else if let Some((finding, is_from_client)) = unrecognised::wireguard(payload) {
             self.state = FlowState::Done;
-            report(classified(finding, sender ^ usize::from(!is_from_client)), false);
+            cx.reports
+                .push((Classified::new(finding, sender ^ usize::from(!is_from_client)), false));
         } else if let Some(datagrams) = Datagrams::starting_with(payload) {
             self.state = FlowState::Datagrams(Box::new((datagrams, 0)));
         } else if let Some(name) = cleartext::recognise_datagram(payload) {
-            self.state = messages(cleartext::describe(name, [payload, &[]], detectors), sender);
+            self.state = messages(cleartext::describe(name, [payload, &[]], cx.detectors), sender);
         } else if is_first && is_late_quic(packet) {
             self.state = FlowState::Done;
-            report(classified(midstream(Some("quic")), self.guess.into()), false);
+            cx.reports.push((Classified::new(midstream(Some("quic")), self.guess.into()), false));
         } else if is_first && !unrecognised::is_infrastructure(packet) {
             let is_text = payload.len() >= SHORTEST_TEXT && is_text(payload);
             self.state = if is_text {
@@ -313,19 +297,14 @@ impl TrackedFlow {
         }
     }
 
-    fn advance(
-        &mut self,
-        completeness: Completeness,
-        detectors: &Detectors,
-        report: OnFinding<'_>,
-    ) {
+    fn advance(&mut self, completeness: Completeness, cx: &mut FlowContext<'_>) {
         let is_final = completeness == Completeness::Final;
-        self.classify_stream(completeness, detectors, report);
+        self.classify_stream(completeness, cx);
         match &mut self.state {
             FlowState::Datagrams(state) => {
                 if let Some(classified) = state.0.classify(self.guess.into(), is_final) {
                     self.state = FlowState::Done;
-                    report(classified, false);
+                    cx.reports.push((classified, false));
                 }
             }
             FlowState::Stream(stream) => {
@@ -334,38 +313,24 @@ impl TrackedFlow {
                     return;
                 };
                 for (end, searched) in ends.iter_mut().zip(&mut search.searched) {
-                    *searched += search_stream(
-                        end,
-                        is_final,
-                        detectors,
-                        &mut search.classified.finding.sensitive,
-                    );
+                    let kinds = &mut search.classified.finding.sensitive;
+                    *searched += search_stream(end, is_final, cx.detectors, kinds);
                 }
                 if is_final {
-                    report_update(&search.classified, reported, report);
+                    report_update(&search.classified, reported, cx);
                 }
             }
-            FlowState::Silent
-            | FlowState::Messages(_)
-            | FlowState::Unrecognised { .. }
-            | FlowState::Done => {}
+            _ => {}
         }
     }
 
-    fn classify_stream(
-        &mut self,
-        completeness: Completeness,
-        detectors: &Detectors,
-        report: OnFinding<'_>,
-    ) {
+    fn classify_stream(&mut self, completeness: Completeness, cx: &mut FlowContext<'_>) {
         let FlowState::Stream(stream) = &mut self.state else { return };
         if completeness == Completeness::Final {
             // A stream whose first bytes were lost is classified by those that follow.
-            stream
-                .ends
-                .iter_mut()
-                .filter(|end| end.bytes().len() <= 1)
-                .for_each(|end| _ = end.skip_gap());
+            for end in stream.ends.iter_mut().filter(|end| end.bytes().len() <= 1) {
+                end.skip_gap();
+            }
         }
         let bytes = [stream.ends[0].bytes(), stream.ends[1].bytes()];
         // A keepalive has one byte.
@@ -373,13 +338,13 @@ impl TrackedFlow {
             return;
         }
         let streams = TcpStreams { bytes, guess: self.guess.into(), saw_opening: self.saw_opening };
-        match streams.classify(completeness, detectors) {
+        match streams.classify(completeness, cx.detectors) {
             Some(classified) if classified.finding.status == Status::Cleartext => {
                 stream.search = Some(Box::new(SensitiveSearch { classified, searched: [0; 2] }));
             }
             Some(classified) => {
                 self.state = FlowState::Done;
-                report(classified, false);
+                cx.reports.push((classified, false));
             }
             None => {}
         }
@@ -405,9 +370,9 @@ fn search_stream(
 }
 
 /// `reported` is how many kinds had been found at the last report.
-fn report_update(classified: &Classified, reported: &mut Option<usize>, report: OnFinding<'_>) {
+fn report_update(classified: &Classified, reported: &mut Option<usize>, cx: &mut FlowContext<'_>) {
     let before = reported.replace(classified.finding.sensitive.len());
     if before != *reported {
-        report(classified.clone(), before.is_some());
+        cx.reports.push((classified.clone(), before.is_some()));
     }
 }

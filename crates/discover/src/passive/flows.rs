@@ -8,7 +8,7 @@ use qshield_findings::{Finding, Inventory, NetworkFinding, SensitivePattern, Sou
 
 use super::buffers::fragments::Fragments;
 use super::buffers::generations::GenerationalMap;
-use super::flow::TrackedFlow;
+use super::flow::{FlowContext, TrackedFlow};
 use super::packet::{self, Packet};
 use super::protocols::dns::{self, DnsNames};
 use super::protocols::sensitive::Detectors;
@@ -31,12 +31,12 @@ pub(super) struct FlowTable {
     /// A flow may have been classified before its handshake was over.
     was_overloaded: bool,
     fragments: Fragments,
-    detectors: Detectors,
     sink: FindingSink,
 }
 
 struct FindingSink {
     source: Source,
+    detectors: Detectors,
     names: DnsNames,
     inventory: Inventory,
 }
@@ -44,9 +44,8 @@ struct FindingSink {
 impl FlowTable {
     pub(super) fn new(source: Source, patterns: &[SensitivePattern]) -> Self {
         let (table, fragments, names, inventory) = Default::default();
-        let (detectors, sink) =
-            (Detectors::new(patterns), FindingSink { source, names, inventory });
-        Self { table, weight: 0, began: 0, was_overloaded: false, fragments, detectors, sink }
+        let sink = FindingSink { source, detectors: Detectors::new(patterns), names, inventory };
+        Self { table, weight: 0, began: 0, was_overloaded: false, fragments, sink }
     }
 
     pub(super) fn inventory(&mut self) -> &mut Inventory {
@@ -56,15 +55,11 @@ impl FlowTable {
     /// `time` is in microseconds since 1970. Says whether the frame was understood.
     pub(super) fn add(&mut self, time: i64, frame: (u16, &[u8])) -> bool {
         self.age(time);
-        let Self { table, weight, fragments, detectors, sink, .. } = self;
+        let Self { table, weight, fragments, sink, .. } = self;
         packet::decapsulate(frame, fragments, &mut |packet: Packet<'_>| {
             if packet.from.port() == dns::PORT {
-                sink.names.learn(
-                    packet
-                        .payload
-                        .get(if packet.tcp.is_some() { 2 } else { 0 }..)
-                        .unwrap_or_default(),
-                );
+                let length_bytes = if packet.tcp.is_some() { 2 } else { 0 };
+                sink.names.learn(packet.payload.get(length_bytes..).unwrap_or_default());
             }
             if packet.tcp.is_none()
                 && [packet.from, packet.to].iter().any(|end| end.port() == dns::PORT)
@@ -78,14 +73,11 @@ impl FlowTable {
             let (flow, is_new) = table.touch(key, || TrackedFlow::new(&ends, time));
             let before = if is_new { 0 } else { flow.weight() };
             if flow.is_replaced_by(&packet, time) {
-                sink.finish(&key, flow, detectors);
+                sink.collect(&key, flow, TrackedFlow::finish);
                 *flow = TrackedFlow::new(&ends, time);
             }
             flow.last_seen = flow.last_seen.max(time);
-            let times = [flow.first_seen, flow.last_seen];
-            flow.add(sender, &packet, detectors, &mut |classified, again| {
-                sink.take(&key, times, classified, again)
-            });
+            sink.collect(&key, flow, |flow, cx| flow.add(sender, &packet, cx));
             *weight = (*weight + flow.weight()).saturating_sub(before);
         })
     }
@@ -102,17 +94,14 @@ impl FlowTable {
     /// Reports the cleartext connections that began before `time` and are still open.
     pub(super) fn report_older_than(&mut self, time: i64) {
         for (key, flow) in self.table.iter_mut().filter(|(_, flow)| flow.first_seen < time) {
-            let times = [flow.first_seen, flow.last_seen];
-            flow.report_so_far(&self.detectors, &mut |classified, again| {
-                self.sink.take(key, times, classified, again)
-            });
+            self.sink.collect(key, flow, TrackedFlow::report_so_far);
         }
     }
 
     pub(super) fn finish(mut self) -> Inventory {
         self.rotate();
         self.rotate();
-        let FindingSink { names, mut inventory, source } = self.sink;
+        let FindingSink { names, mut inventory, source, .. } = self.sink;
         if let count @ 1.. = self.fragments.finish() {
             let reason =
                 format!("{count} fragmented datagrams never became whole, so they weren't read");
@@ -129,24 +118,28 @@ impl FlowTable {
 
     fn rotate(&mut self) {
         for (key, mut flow) in self.table.rotate() {
-            self.sink.finish(&key, &mut flow, &self.detectors);
+            self.sink.collect(&key, &mut flow, TrackedFlow::finish);
         }
     }
 }
 
 impl FindingSink {
-    fn finish(&mut self, key: &FlowKey, flow: &mut TrackedFlow, detectors: &Detectors) {
-        let times = [flow.first_seen, flow.last_seen];
-        flow.finish(detectors, &mut |classified, again| self.take(key, times, classified, again));
+    /// Runs one step of a flow, and keeps what it reports.
+    fn collect(
+        &mut self,
+        key: &FlowKey,
+        flow: &mut TrackedFlow,
+        step: impl FnOnce(&mut TrackedFlow, &mut FlowContext<'_>),
+    ) {
+        let mut cx = FlowContext { detectors: &self.detectors, reports: Vec::new() };
+        step(flow, &mut cx);
+        for (classified, is_counted) in cx.reports {
+            self.add(key, flow, classified, is_counted);
+        }
     }
 
-    fn take(
-        &mut self,
-        (protocol, ends): &FlowKey,
-        times: [i64; 2],
-        classified: Classified,
-        is_counted: bool,
-    ) {
+    fn add(&mut self, key: &FlowKey, flow: &TrackedFlow, classified: Classified, is_counted: bool) {
+        let ((protocol, ends), times) = (key, [flow.first_seen, flow.last_seen]);
         let (client, server) = (ends[classified.client], ends[1 - classified.client]);
         if server.port() == dns::PORT && classified.finding.speaks("dns") {
             return;

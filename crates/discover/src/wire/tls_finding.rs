@@ -24,13 +24,10 @@ pub(crate) fn tls_finding(
         };
         (finding.sni, finding.client_key_shares) =
             (client_hello.sni.clone(), real(&client_hello.shares));
-        let offers_hybrid = real(&client_hello.groups)
-            .iter()
-            .any(|name| algorithms::exchange_status(name) == Status::QuantumSafe);
+        let offers_hybrid =
+            real(&client_hello.groups).iter().any(|name| algorithms::is_quantum_safe(name));
         let chose_classical = server.server_hello.is_some_and(|server_hello| {
-            server_hello.group.is_none_or(|code| {
-                algorithms::exchange_status(&names::group(code)) == Status::Classical
-            })
+            server_hello.group.is_none_or(|code| algorithms::is_classical(&names::group(code)))
         });
         match (offers_hybrid, chose_classical) {
             (true, true) => {

@@ -58,7 +58,7 @@ impl NetworkFinding {
             ),
             Status::Classical | Status::Cleartext => {
                 let mut supported = self.supported.iter().flat_map(|all| &all.key_exchanges);
-                if supported.any(|name| algorithms::exchange_status(name) == Status::QuantumSafe) {
+                if supported.any(|name| algorithms::is_quantum_safe(name)) {
                     advice.push("It has a post-quantum group, but doesn't choose it. Put X25519MLKEM768 first in its groups.");
                 } else if self.status == Status::Classical {
                     advice.push("Turn on TLS 1.3 and X25519MLKEM768 in the server (OpenSSL 3.5, Go 1.24), or put qshield in front.");

@@ -1,7 +1,9 @@
 //! Classifying a list of key exchanges by the one that would be chosen from it.
 
 use qshield_crypto::algorithm::{X25519MLKEM768, by_name};
-use qshield_findings::algorithms::{equivalent, exchange_algorithm, exchange_status};
+use qshield_findings::algorithms::{
+    equivalent, exchange_algorithm, exchange_status, is_classical, is_quantum_safe,
+};
 use qshield_findings::{Status, Use};
 
 use super::Setting;
@@ -63,7 +65,7 @@ impl Setting<'_> {
 
     /// By a current peer. That is the first in the list, with two exceptions.
     fn chosen_from<'a>(&self, listed: &[&'a str]) -> Option<&'a str> {
-        let is_safe = |name: &&str| exchange_status(name) == Status::QuantumSafe;
+        let is_safe = |name: &&str| is_quantum_safe(name);
         // Browsers and TLS libraries don't offer the others unless they are told to.
         let is_passed_over = |name: &&str| {
             is_safe(name) && self.program != "OpenSSH" && equivalent(name) != Some(&X25519MLKEM768)
@@ -93,9 +95,7 @@ impl Setting<'_> {
                 self.unknown("it removes one hybrid, and only some releases have another"),
             );
         }
-        let old = added
-            .iter()
-            .find(|one| one.ends_with("-sha1") && exchange_status(one) == Status::Classical)?;
+        let old = added.iter().find(|one| one.ends_with("-sha1") && is_classical(one))?;
         let mut one = self.classical(Some(old), "it adds a method that is no longer safe");
         one.info.is_weak = true;
         Some(one)
@@ -115,8 +115,7 @@ impl Setting<'_> {
         let proposals = Vec::from_iter(self.value.split(',').map(groups_of));
         let all = Vec::from_iter(proposals.iter().flatten().map(String::as_str));
         let weak = all.iter().find(|name| WEAK_IKE_GROUPS.contains(name));
-        let safe =
-            proposals.first()?.iter().find(|name| exchange_status(name) == Status::QuantumSafe);
+        let safe = proposals.first()?.iter().find(|name| is_quantum_safe(name));
         let info = match (weak, safe) {
             (None, Some(name)) => AlgorithmInfo::quantum_safe(&named(name), Use::KeyExchange),
             _ => AlgorithmInfo {

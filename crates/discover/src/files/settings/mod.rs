@@ -39,11 +39,8 @@ pub(super) fn read(path: &Path, text: &[u8], found: &mut Detections) {
         let kept = usize::from(text[comment.start()] == b';');
         blanked[comment.start() + kept..comment.end()].fill(b' ');
     }
-    let old = AlgorithmInfo {
-        is_weak: true,
-        replacement: Some("SSH 2".to_owned()),
-        ..AlgorithmInfo::classical("SSH-1", Use::Protocol)
-    };
+    let replacement = Some("SSH 2".to_owned());
+    let old = AlgorithmInfo { replacement, ..AlgorithmInfo::weak("SSH-1", Use::Protocol) };
     for one in SSH_1.find_iter(&blanked) {
         found
             .push(Detection::new(Kind::Setting, old.clone(), "OpenSSH Protocol 1").at(one.start()));

@@ -4,7 +4,7 @@
 use std::path::Path;
 
 use qshield_crypto::algorithm::X25519MLKEM768;
-use qshield_findings::algorithms::{equivalent, exchange_status};
+use qshield_findings::algorithms::{equivalent, exchange_status, is_classical};
 use qshield_findings::{Kind, Status, Use};
 
 use crate::files::detection::{AlgorithmInfo, Detection, Detections};
@@ -107,6 +107,5 @@ fn pins_groups(key: &str, value: &[u8]) -> bool {
     if ["disable", "exclude"].iter().any(|word| key.contains(word)) {
         return groups.iter().any(is_hybrid);
     }
-    groups.iter().any(|name| exchange_status(name) == Status::Classical)
-        && !groups.first().is_some_and(is_hybrid)
+    groups.iter().any(|name| is_classical(name)) && !groups.first().is_some_and(is_hybrid)
 }

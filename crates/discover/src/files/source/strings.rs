@@ -1,8 +1,7 @@
 //! Telling the standard name of an algorithm from a message that only mentions one.
 
 use qshield_crypto::algorithm;
-use qshield_findings::Status;
-use qshield_findings::algorithms::exchange_status;
+use qshield_findings::algorithms::is_quantum_safe;
 
 use crate::files::detection::AlgorithmInfo;
 use crate::files::rules::vocabulary::{Vocabulary, WordMatch};
@@ -29,9 +28,7 @@ pub(super) fn algorithms<'a>(
     let wrapped = WRAPPED.captures(string).and_then(|parts| parts.get(1).or(parts.get(2)));
     let list = wrapped.map_or(string, |part| part.as_bytes());
     // OpenSSL puts a slash between groups too, but Java puts one inside a cipher's name.
-    let is_hybrid = |part: &[u8]| {
-        str::from_utf8(part).is_ok_and(|name| exchange_status(name) == Status::QuantumSafe)
-    };
+    let is_hybrid = |part: &[u8]| str::from_utf8(part).is_ok_and(is_quantum_safe);
     let has_hybrid =
         list.contains(&b'/') && list.split(|byte| b":/ ".contains(byte)).any(is_hybrid);
     let separators = if has_hybrid { &b":, /"[..] } else { b":, " };

@@ -1,6 +1,6 @@
 //! Classifying a TCP connection by the start of its two streams, on whatever port.
 
-use qshield_findings::{NetworkFinding, Status};
+use qshield_findings::NetworkFinding;
 
 use super::sensitive::Detectors;
 use super::{cleartext, dns};
@@ -38,6 +38,12 @@ pub(crate) enum Completeness {
     Final,
 }
 
+impl Classified {
+    pub(crate) fn new(finding: NetworkFinding, client: usize) -> Self {
+        Self { finding, client, chain: Vec::new() }
+    }
+}
+
 impl TcpStreams<'_> {
     pub(crate) fn classify(
         &self,
@@ -45,7 +51,7 @@ impl TcpStreams<'_> {
         detectors: &Detectors,
     ) -> Option<Classified> {
         let is_final = completeness == Completeness::Final;
-        let classified = |finding, client| Some(Classified { finding, client, chain: Vec::new() });
+        let classified = |finding, client| Some(Classified::new(finding, client));
         if self.bytes.iter().any(|stream| stream.starts_with(b"SSH-")) {
             let [client, server] = self.ordered(self.guess).map(SshHandshake::in_stream);
             let has_lists = [&client, &server]
@@ -160,10 +166,5 @@ fn has_records(stream: &[u8]) -> bool {
 pub(crate) fn midstream(protocol: Option<&str>) -> NetworkFinding {
     let finding =
         NetworkFinding::unknown("its handshake wasn't seen; probe it with `qshield scan hosts`");
-    NetworkFinding {
-        protocol: protocol.map(str::to_owned),
-        is_midstream: true,
-        status: Status::Unknown,
-        ..finding
-    }
+    NetworkFinding { protocol: protocol.map(str::to_owned), is_midstream: true, ..finding }
 }
