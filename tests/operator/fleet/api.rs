@@ -42,7 +42,8 @@ fn begin(fleet: &Fleet, asked: &str, headers: &str, length: usize) -> Tls {
 }
 
 pub fn call(fleet: &Fleet, asked: &str, headers: &str, body: &Value) -> Answer {
-    let body = body.to_string();
+    // A body that the server never reads would make its close a reset.
+    let body = if asked.starts_with("GET") { String::new() } else { body.to_string() };
     let mut stream = begin(fleet, asked, headers, body.len());
     // A refusal may come before the body is wanted.
     let _ = stream.write_all(body.as_bytes());

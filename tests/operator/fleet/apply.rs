@@ -113,3 +113,26 @@ fn repeating_a_rollback_that_waits_for_a_node_goes_no_further_back() {
     let forced = fleet.json("rollback --force --timeout 25s");
     assert_eq!(json!([forced["revision"], forced["policy"]]), json!([4, "hybrid for the fleet"]));
 }
+
+#[test]
+fn a_classical_client_from_last_month_stops_a_change_unless_it_was_upgraded() {
+    let (fleet, web) = with_classical_client();
+    fleet.json("preview hybrid");
+    fleet.sql("UPDATE sightings SET last_seen = last_seen - 34 * 86400000");
+    assert_says(&fleet.fails("apply hybrid"), "would cut off 127.0.0.1 at web");
+
+    fleet.visit(web.address(), "web", Abilities::default()).unwrap();
+    fleet.sql("UPDATE nodes SET overflowed_at = seen_at");
+    let done = fleet.run("apply hybrid");
+    assert_eq!(done.code, 0, "{done:?}");
+    assert_says(&done.stderr, "these nodes saw more clients than are kept: web");
+}
+
+#[test]
+fn a_command_waits_for_a_control_plane_that_is_starting() {
+    let mut fleet = Fleet::new();
+    fleet.kill_plane();
+    let mut command = fleet.sandbox.qshield("control nodes").spawn().unwrap();
+    fleet.start_plane();
+    assert!(command.wait().unwrap().success());
+}

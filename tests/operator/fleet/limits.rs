@@ -217,6 +217,17 @@ fn evidence_lists_1000_peers_and_10_000_gaps_and_a_node_keeps_4096_clients(plane
     assert_eq!(plane.fleet.sql(counts), [4096, 1]);
     let peers = &plane.get("/v1/evidence")["report"]["classical_peers"];
     assert_eq!(peers["incomplete_nodes"], json!(["a"]));
+
+    // Other peers have a limit of their own, so they push out no classical one.
+    let mut modern = sighting("modern");
+    for field in ["safe_key_exchange", "safe_authentication"] {
+        modern["negotiated"][field] = true.into();
+    }
+    let mut next = report(vec![modern]);
+    next["report"]["sequence"] = 2.into();
+    while channel.receive() != "stored" {}
+    channel.send(&next);
+    eventually("both kinds are kept", || plane.fleet.sql(counts)[0] == 4097);
 }
 
 fn the_inventory_holds_200_000_findings(plane: &Administered) {

@@ -14,9 +14,9 @@ fn a_file_one_byte_too_large_is_named_with_its_limit() {
     sandbox.write("revision.pub", "00".repeat(32));
     let serve = "serve --listen 0 --to 1";
     for (arguments, limit, cause) in [
-        ("run large --check", 4 * MIB, "large: larger than the limit of 4 MiB"),
-        ("policy show ./large", 4 * MIB, "large: larger than the limit of 4 MiB"),
-        ("plan large", 4 * MIB, "large: larger than the limit of 4 MiB"),
+        ("run large --check", 4 * MIB, "large: larger than 4 MiB"),
+        ("policy show ./large", 4 * MIB, "large: larger than 4 MiB"),
+        ("plan large", 4 * MIB, "large: larger than 4 MiB"),
         (&format!("{serve} --cert large"), 4 * MIB, "large: larger than 4 MiB"),
         (&format!("{serve} --cert root.crt --key large"), 4 * MIB, "large: larger than 4 MiB"),
         ("key list large", 4 * MIB, "large: larger than 4 MiB"),

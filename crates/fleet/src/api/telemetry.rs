@@ -73,6 +73,8 @@ pub struct ClassicalPeer {
     pub quantum_safe_authentication: bool,
     /// Since it was first seen.
     pub connections: i64,
+    /// Absent in evidence from 0.1.0.
+    #[serde(default)]
     pub first_seen: String,
     pub last_seen: String,
 }
