@@ -37,7 +37,7 @@ impl Dialler {
         Ok(Self(Client::new(settings, &mut Vec::new())?))
     }
 
-    /// Rests on no lattice, for a party that doesn't know yet whether they have fallen.
+    /// Uses no lattice algorithm, for a caller that doesn't know yet whether the fleet has banned them.
     pub(crate) fn lattice_free(trust: Arc<TrustStore>, alpn: &str) -> Result<Self> {
         Self::new(Policy::control_channel([]), trust, Vec::new(), alpn)
     }

@@ -26,7 +26,7 @@ pub enum Purpose {
     Signature,
 }
 
-/// How an algorithm stands against a large quantum computer.
+/// Whether an algorithm resists a large quantum computer.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 #[non_exhaustive]
 pub enum Family {
@@ -49,7 +49,7 @@ impl Algorithm {
         self.purpose
     }
 
-    /// How it stands against a quantum computer.
+    /// Whether it resists a quantum computer.
     pub fn family(&self) -> Family {
         self.family
     }

@@ -46,7 +46,7 @@ pub fn check_holds_no_key(path: &Path) -> Result<(), Error> {
     ))
 }
 
-/// A report may quote a stranger's text, so a mark counts only where a key's own file has it.
+/// A report may quote untrusted text, so a mark counts only where a key's own file has it.
 fn holds_a_key(bytes: &[u8]) -> bool {
     FILE_STARTS.iter().any(|start| bytes.starts_with(start))
         || is_der_key(bytes)

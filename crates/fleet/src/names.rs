@@ -133,7 +133,7 @@ impl fmt::Display for Address {
     }
 }
 
-/// The administrator's own word for who is at the keyboard.
+/// The user name that an administrator's command reports. It isn't verified.
 pub const USER_HEADER: &str = "qshield-user";
 
 pub const HTTP: &str = "http/1.1";

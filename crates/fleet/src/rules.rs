@@ -91,7 +91,7 @@ impl Rules {
         distinct(self.policies().flat_map(best_for))
     }
 
-    /// What a node shows, best first: its policy's choice, and then what stricter peers may ask for.
+    /// What a node presents, best first: its policy's choice, and then what stricter peers may ask for.
     pub fn certificates_for(&self, labels: &Labels) -> Algorithms {
         let policy = self.policy_for(labels);
         let permitted = self.algorithms().into_iter().filter(|one| policy.permits_signature(one));
@@ -129,7 +129,7 @@ pub fn picks(selector: &Labels, labels: &Labels) -> bool {
     selector.iter().all(|(key, value)| labels.get(key) == Some(value))
 }
 
-/// What one node does at one step.
+/// One node's policy and certificates at one step.
 #[derive(Debug, PartialEq)]
 pub struct NodePolicy {
     pub policy: Policy,

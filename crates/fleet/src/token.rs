@@ -1,4 +1,4 @@
-//! The one line that lets its holder find a control plane, trust it, and prove a right to it.
+//! An invite or a grant: one line with a control plane's addresses, its pinned keys and a secret.
 
 use std::str::FromStr;
 
@@ -57,7 +57,7 @@ impl Token {
     }
 }
 
-/// Trust stores confuse roots that share a name, so each fleet's have a mark of their own.
+/// Trust stores confuse roots that share a name, so each fleet's names end in a hash of its key.
 pub fn ca_name(kind: &str, algorithm: &qshield_crypto::Algorithm, revision_key: &[u8]) -> String {
     format!("qshield {kind} CA {algorithm} {}", &sha256(revision_key)[..8])
 }

@@ -1,4 +1,4 @@
-//! Judges what a key manager answered. A parser's own errors may quote a key, so none is passed on.
+//! Checks what a key manager answered. A parser's own errors may quote a key, so none is passed on.
 
 use base64ct::{Base64, Base64Unpadded, Encoding};
 use hyper::StatusCode;

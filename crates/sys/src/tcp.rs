@@ -30,7 +30,7 @@ impl WindowHook {
             doing("load a BPF program (Linux 5.15 or later)", privileges, error)
         })?;
         let cgroup = Cgroup::join_new().map_err(|error| {
-            doing("make a cgroup", "leave to write in this process's cgroup", error)
+            doing("make a cgroup", "permission to write in this process's cgroup", error)
         })?;
         let link = cgroup.open().and_then(|folder| bpf::attach(program, folder));
         Ok(Self {

@@ -1,4 +1,4 @@
-//! Policies, and TLS streams that obey them. Internal to qshield, with no stable API.
+//! Policies, and TLS streams that enforce them. Internal to qshield, with no stable API.
 
 mod context;
 mod error;

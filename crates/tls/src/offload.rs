@@ -14,7 +14,7 @@ static TURNS: LazyLock<Semaphore> = LazyLock::new(|| {
     Semaphore::new(std::thread::available_parallelism().map_or(1, NonZeroUsize::get))
 });
 
-/// How long a server waits for a turn. With no limit, a crowd would have it sign only for peers that
+/// How long a server waits for a turn. With no limit, a flood would have it sign only for peers that
 /// are about to give up, and no handshake would ever finish.
 pub(crate) const SERVER_SIGNING_TIMEOUT: Duration = Duration::from_secs(4);
 

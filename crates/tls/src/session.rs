@@ -39,7 +39,7 @@ pub struct Peer {
     pub chain_summary: ChainSummary,
 }
 
-/// What it takes to judge a connection again.
+/// What is needed to recheck a connection.
 pub trait Established: Send + Sync {
     fn session(&self) -> &Session;
 
@@ -131,7 +131,7 @@ impl Session {
         }
     }
 
-    /// Judges all but the peer's chain, which takes a trust store to judge.
+    /// Checks all but the peer's chain, which needs a trust store.
     pub fn check_against(&self, policy: &Policy) -> Result<(), Error> {
         let forbidden = if self.version() < policy.min_version() {
             self.version().name()

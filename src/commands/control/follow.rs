@@ -1,4 +1,4 @@
-//! Watching a rollout until it ends or stands still.
+//! Watching a rollout until it ends or stalls.
 
 use std::io::{IsTerminal, stderr};
 use std::time::{Duration, Instant};

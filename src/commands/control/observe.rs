@@ -1,4 +1,4 @@
-//! The commands that show how a fleet stands.
+//! The commands that show a fleet's state.
 
 use std::time::Duration;
 

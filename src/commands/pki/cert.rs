@@ -25,7 +25,7 @@ pub(crate) struct Verify {
     /// The CAs to trust
     #[arg(long, value_name = "FILE", required = true)]
     ca: Vec<PathBuf>,
-    /// The time to judge at, in RFC 3339, such as 2030-01-31T12:00:00Z [default: now]
+    /// The time to verify at, in RFC 3339, such as 2030-01-31T12:00:00Z [default: now]
     #[arg(long, value_name = "TIME", value_parser = time)]
     at: Option<SystemTime>,
     /// Require a fresh CRL from each CA in the chain, and check it

@@ -49,7 +49,7 @@ pub(super) struct OutputFlags {
     /// Write to this file, and not to standard output
     #[arg(long, short, value_name = "FILE")]
     out: Option<PathBuf>,
-    /// Add a column to the table that judges by this guidance
+    /// Add a column to the table for compliance with this guidance
     #[arg(long, value_name = "cnsa2|nist|bsi")]
     profile: Option<&'static Profile>,
     /// Exit with 3 if a finding is this bad: critical, moderate, unknown, low, cleartext, classical, or fails a profile. What couldn't be judged fails every level

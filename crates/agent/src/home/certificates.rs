@@ -46,7 +46,7 @@ impl CertificateStore {
         Ok(certificates)
     }
 
-    /// Takes the new CAs whose digests are vouched for, since the channel alone isn't enough.
+    /// Adds the new CAs that a signed revision lists. The channel alone isn't trusted for that.
     pub(crate) fn add_roots(
         &mut self,
         folder: &NodeHome,

@@ -152,7 +152,7 @@ impl NodeHome {
         Ok(files::write_public(&self.path(IDENTITY), &serde_json::to_string_pretty(identity)?)?)
     }
 
-    /// Those last heard of. The token's stay too, so losing these loses little.
+    /// The replicas last reported by the control plane, and those in the invite.
     pub(crate) fn replicas(&self, identity: &Identity) -> Vec<Address> {
         let bytes = files::read(&self.path(REPLICAS), 1 << 20).unwrap_or_default();
         let heard: Vec<Address> = serde_json::from_slice(&bytes).unwrap_or_default();

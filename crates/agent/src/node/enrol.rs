@@ -60,7 +60,7 @@ pub(super) async fn enrol(token: &Token, folder: &NodeHome) -> Result<()> {
         directive.position.step,
     );
     let mut certificates = CertificateStore::default();
-    // This channel rests on the token alone.
+    // This connection was verified by the key pinned in the token.
     certificates.add_roots(&staging, &issued.roots, |_| true)?;
     certificates.add(&staging, &member, vec![key], &issued.certificates, true)?;
     RevisionStore::open(&staging, &token.revision_key).0.reset(&held)?;

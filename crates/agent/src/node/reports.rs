@@ -10,12 +10,12 @@ use qshield_proxy::node::UsageCounters;
 use tokio::time::Instant;
 
 pub(super) const INTERVAL: Duration = Duration::from_secs(5);
-/// With nothing to say, a node still shows that it was watching.
+/// An idle node still reports this often, so that its silence isn't taken for a gap.
 const QUIET_INTERVAL: Duration = Duration::from_secs(60);
 const AWAY_INTERVAL: Duration = Duration::from_mins(15);
 /// Two days of the control plane's absence. What is dropped shows there as a gap.
 const MAX_REPORTS: usize = 192;
-/// Over all of them. Past it the oldest keep their counts, and lose who was counted.
+/// Over all of them. Past it, the oldest reports keep their counts and lose their peers.
 const MAX_SIGHTINGS: usize = 8192;
 
 pub(super) struct ReportQueue {

@@ -40,7 +40,7 @@ pub(super) struct Node<'a> {
     pub(super) is_attached: bool,
     /// Absent only if the stored revision is damaged.
     pub(super) held: Option<StoredRevision>,
-    /// A sound revision that couldn't be applied, and is tried again.
+    /// A valid revision that couldn't be applied, and is tried again.
     pub(super) wanted: Option<StoredRevision>,
     refused: Option<(u32, String)>,
     enforced: Option<FleetConfig>,
@@ -120,7 +120,7 @@ impl<'a> Node<'a> {
         }
     }
 
-    /// Fails only if the node must stop. Any other trouble becomes a refusal in its status.
+    /// Fails only if the node must stop. Any other error becomes a refusal in its status.
     pub(super) async fn apply_directive(&mut self, directive: Directive) -> Result<()> {
         let number = directive.position.revision;
         match self.verify(directive) {
@@ -140,7 +140,7 @@ impl<'a> Node<'a> {
             return Ok(());
         };
         self.refuse(number, error)?;
-        // Its removals hold all the same: a full disk mustn't keep a stolen key trusted.
+        // Apply its removals anyway: a full disk mustn't keep a stolen key trusted.
         match self.held.clone().filter(|_| self.has_started()) {
             Some(held) => self.enforce(held).await.or_else(|error| self.refuse(number, error)),
             None => Ok(()),
@@ -211,7 +211,7 @@ impl<'a> Node<'a> {
             self.reports.end_report_if_used(self.revision());
         }
         let (should_log, policy) = (is_new || !self.has_started(), fleet_config.policy.clone());
-        // A reload ends every ticket, so a node that a revision leaves as it was is spared it.
+        // Skip the reload if the revision changes nothing here, since a reload ends every session ticket.
         let is_alike = self.enforced.as_ref().is_some_and(|old| old.is_like(&fleet_config));
         let mut result = if is_alike && !fleet_config.at_once {
             spawn_blocking(stage).await?

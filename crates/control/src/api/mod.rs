@@ -149,7 +149,7 @@ async fn authorize(
 ) -> Result<Caller, ApiError> {
     let header = |name: &str| head.headers.get(name).and_then(|value| value.to_str().ok());
     let forbidden = |why: &str| ApiError::new(StatusCode::FORBIDDEN, why.to_owned());
-    // Whoever began a rollout may watch it to its end, on a connection that it bans.
+    // Whoever began a rollout may follow it to its end, even if it bans their connection's algorithms.
     let is_following = |session: &Session| {
         head.uri.path() == routes::ROLLOUT
             && clock::of(session.established) <= plane.head().revision().decided_at

@@ -126,7 +126,7 @@ fn unobserved(shares: &[Shares]) -> Markup {
     html! { path.unobserved d=(boxes.collect::<String>()) {} }
 }
 
-/// Each lane has its own scale.
+/// Each row has its own scale.
 fn bars(area: Area, (title, read): Lane, steps: &[Totals]) -> Markup {
     let peak = steps.iter().map(read).max().unwrap_or_default();
     let bars = steps.iter().map(read).enumerate().filter(|(_, number)| *number > 0);

@@ -122,7 +122,7 @@ mod tests {
     use super::*;
     use crate::store::traffic::covering;
 
-    /// Or a count would be read for two steps.
+    /// Otherwise a count would be read for two steps.
     #[test]
     fn steps_hold_the_present_and_never_split_a_stored_count() {
         for now in [20_000 * DAY, 20_000 * DAY - 1, 20_000 * DAY + 97 * MINUTE + 1] {

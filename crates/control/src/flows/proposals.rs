@@ -64,7 +64,7 @@ impl FlowTable {
         Ok(table)
     }
 
-    /// Only its addresses and its port are taken from a finding, and the names from the register.
+    /// Only its addresses and its port are taken from a finding, and the names from the database.
     fn consider(&mut self, finding: &Finding) {
         let Some(network) = finding.network() else { return };
         let is_fit = network.sources.contains(&Source::Live) && network.is_over_tcp();
@@ -231,7 +231,7 @@ impl FlowTable {
         }
     }
 
-    /// By what the nodes say that they do, and not by what they were told.
+    /// Goes by what the nodes report, and not by what they were ordered.
     fn is_enforced(&self, Protection { flow, from, .. }: &Protection) -> Result<bool, String> {
         let ((client, _), (server, _)) = (self.node(&flow.client)?, self.node(&flow.server)?);
         for node in [client, server] {

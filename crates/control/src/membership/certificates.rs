@@ -42,7 +42,7 @@ pub(crate) fn as_node(plane: &ControlPlane, peer: &Peer) -> Option<NodePeer> {
 /// The names come from the database, and nothing but keys from the node.
 pub(crate) async fn certify(plane: &ControlPlane, node: &NodePeer, keys: &[Key]) -> Result<Issued> {
     let keys = usable_keys(keys)?;
-    // Or whoever forged a lattice certificate would keep the node's name after the ban.
+    // Otherwise someone who forged a lattice certificate would keep the node's name after the ban.
     if !node.is_lattice_free && keys.iter().any(|key| key.algorithm() == Ok(STANDBY)) {
         return refuse(format!("only a node's {STANDBY} certificate can renew itself"));
     }
@@ -73,7 +73,7 @@ pub(crate) async fn certify_expired(
             node.name
         ));
     }
-    // Or a key stolen before a renewal would be good for the whole grace.
+    // Otherwise a key stolen before a renewal would work for the whole grace period.
     if clock::of(node.expires) + SECOND < expires_at {
         return refuse(format!("{} has had a newer certificate than this one", node.name));
     }

@@ -33,7 +33,7 @@ use crate::telemetry::ingest::Delivery;
 
 /// The longest that a session outlives a ban on its algorithms, before it is spread out with others.
 const REKEY_TIMEOUT: Duration = Duration::from_secs(5);
-/// Or the handshakes would hold up the answer that says the rollout has finished.
+/// Otherwise the handshakes would delay the answer that says the rollout has finished.
 const REKEY_DELAY: Duration = Duration::from_millis(500);
 /// About what a handshake costs both ends, with SLH-DSA and without.
 const REKEY_SPACING: [Duration; 2] = [Duration::from_millis(30), Duration::from_millis(4)];

@@ -40,7 +40,7 @@ pub struct Entry {
     is_retired: bool,
 }
 
-/// Where a key stands in a migration.
+/// A key's state in a migration.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 #[non_exhaustive]
 pub enum State {
@@ -205,7 +205,7 @@ impl Entry {
         self.added
     }
 
-    /// Where it stands.
+    /// Its state.
     pub fn state(&self) -> State {
         if self.is_retired { State::Retired } else { State::of(self.key.algorithm()) }
     }

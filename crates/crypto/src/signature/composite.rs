@@ -17,7 +17,7 @@ pub(super) struct Composite {
     ml_dsa: &'static Algorithm,
     classical: &'static Algorithm,
     pre_hash: &'static digest::Algorithm,
-    /// What stands before and after the classical secret: for ECDSA, RFC 5915 with no public key.
+    /// What comes before and after the classical secret: for ECDSA, RFC 5915 with no public key.
     framing: [&'static [u8]; 2],
 }
 

@@ -37,7 +37,7 @@ impl VerifyingKey {
         Ok(Self { algorithm, bytes: bytes.into() })
     }
 
-    /// The bare key, as it stands in the bit string of a SubjectPublicKeyInfo.
+    /// The bare key, as it appears in the bit string of a SubjectPublicKeyInfo.
     pub fn as_bytes(&self) -> &[u8] {
         &self.bytes
     }

@@ -33,7 +33,7 @@ pub struct FlowFinding {
     pub last_seen: Option<String>,
 }
 
-/// Those that need someone come first.
+/// Those that need attention come first.
 #[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum FlowState {

@@ -56,7 +56,7 @@ pub enum FromNode {
 #[derive(Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum FromControlPlane {
-    /// Asking again is no use.
+    /// Retrying won't help.
     Refused(String),
     Enrolled {
         member: Member,

@@ -18,7 +18,7 @@ impl Revision {
         self.undone.iter().any(|one| one.flow == *flow)
     }
 
-    /// Keeps the latest word on each flow, for the latest flows.
+    /// Keeps the latest entry for each flow, up to a limit.
     pub fn note_undone(&mut self, more: impl IntoIterator<Item = Undone>) {
         self.undone.extend(more);
         self.undone.sort_by_key(|one| std::cmp::Reverse(one.at));

@@ -40,7 +40,7 @@ pub struct Revision {
     pub from: Vec<Rules>,
     pub first_step: Step,
     pub at_once: bool,
-    /// Digests of the CAs to trust. None is withdrawn: a policy shuts out an algorithm that falls.
+    /// Digests of the CAs to trust. None is ever removed: a policy bans a broken algorithm.
     pub roots: Vec<String>,
     /// The IDs of nodes that may still have a certificate or an invite to use, and when each was removed.
     pub removed: BTreeMap<String, Millis>,
@@ -60,7 +60,7 @@ pub enum Step {
     Require,
 }
 
-/// How far a node has come. It never falls.
+/// A revision and its step. A node's position never decreases.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, Ord, PartialEq, PartialOrd, Serialize)]
 pub struct Position {
     pub revision: u32,
@@ -74,7 +74,7 @@ pub struct Signed {
     pub signature: String,
 }
 
-/// A revision whose signature holds.
+/// A revision whose signature has been verified.
 #[derive(Debug)]
 pub struct Verified {
     pub revision: Revision,
@@ -94,7 +94,7 @@ impl Revision {
         Position { revision: self.number, step: self.first_step }
     }
 
-    /// The rules that a step honours, preferred first. There is at least one.
+    /// The rules in force at a step, preferred first. There is at least one.
     pub fn in_force(&self, step: Step) -> Vec<&Rules> {
         match step {
             Step::Certify if !self.from.is_empty() => self.from.iter().collect(),
@@ -112,7 +112,7 @@ impl Revision {
         NodePolicy { policy: policies[0].bridging(policies[1..].iter().copied()), certificates }
     }
 
-    /// The certificates that a node must have in hand.
+    /// The certificates that a node must have.
     pub fn needs(&self, labels: &Labels, step: Step) -> Algorithms {
         let coming = self.rules.certificates_for(labels);
         distinct(

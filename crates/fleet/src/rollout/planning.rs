@@ -33,7 +33,7 @@ pub fn first(rules: Rules, roots: Vec<String>, change: ChangeInfo<'_>) -> Revisi
         action: change.action.to_owned(),
         summary: change.summary,
         rollout: 1,
-        // Nobody chose it, so it yields to any revision that a node remembers.
+        // Nobody chose it, so any revision that a node remembers replaces it.
         decided_at: 0,
         rules,
         earlier: None,
@@ -98,7 +98,7 @@ impl RolloutState<'_> {
         }
     }
 
-    /// Whether it takes nothing back that `other` decided. Each revision covers all before it.
+    /// Whether it undoes nothing that `other` decided. Each revision covers all before it.
     pub fn covers(self, other: &Revision, now: Millis) -> bool {
         let ours = self.revision;
         let is_kept = |(node_id, time): (&String, &Millis)| {

@@ -1,7 +1,7 @@
 //! Explaining a chain link by link, for people.
 //!
 //! A handshake needs only a verdict on a leaf. This also takes a CA's own certificate or a KEM's,
-//! checks the root's signature, and goes on past the first fault.
+//! checks the root's signature, and goes on past the first problem.
 
 use std::time::{Duration, SystemTime};
 
@@ -27,7 +27,7 @@ const UNDERSTOOD: [ObjectIdentifier; 6] = [
 
 /// What a chain is held to.
 pub struct Expectations {
-    /// Absent to judge it only against itself.
+    /// Absent to check it only against itself.
     pub roots: Option<Vec<Certificate>>,
     pub crls: Vec<SignedCrl>,
     pub usage: Option<Usage>,

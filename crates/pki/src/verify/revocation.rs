@@ -123,7 +123,7 @@ impl SignedCrl {
     }
 
     /// A list that was numbered by a fast clock would outrank all that follow it. The clock at fault
-    /// may be ours, so it gives way only where no revocation is lost.
+    /// may be ours, so it is replaced only where no revocation is lost.
     fn gives_way_to(&self, other: &Self, now: SystemTime) -> bool {
         self.is_from_the_future(now)
             && !other.is_from_the_future(now)

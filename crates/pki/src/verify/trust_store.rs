@@ -57,12 +57,12 @@ impl TrustStore {
         Ok(Self::of(origin, [Authority::stand_in(common_name, key)?]))
     }
 
-    /// Revokes every certificate of these holders, each as of its time.
+    /// Revokes every certificate of these nodes, each as of its time.
     pub fn without(self, removed: HashMap<NodeId, SystemTime>) -> Self {
         Self { removed, ..self }
     }
 
-    /// Whether both have the same roots and removed holders. CRLs aren't compared.
+    /// Whether both have the same roots and removed nodes. CRLs aren't compared.
     pub fn is_like(&self, other: &Self) -> bool {
         self.root_ids == other.root_ids && self.removed == other.removed
     }

@@ -1,4 +1,4 @@
-//! What is left of a verified chain: enough to judge it again without the certificates.
+//! What is left of a verified chain: enough to check it again without the certificates.
 
 use std::fmt;
 use std::str::FromStr;

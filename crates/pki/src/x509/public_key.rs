@@ -20,7 +20,7 @@ impl PublicKey {
         Self::from_key(&key.clone().into())
     }
 
-    /// `bytes` is the key as it stands in the bit string of a SubjectPublicKeyInfo.
+    /// `bytes` is the key as it appears in the bit string of a SubjectPublicKeyInfo.
     pub fn new(kind: &'static Algorithm, bytes: &[u8]) -> Result<Self, Error> {
         Self::from_key(&VerifyingKey::from_bytes(kind, bytes)?.into())
     }

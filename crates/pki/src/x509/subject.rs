@@ -29,7 +29,7 @@ pub enum SubjectName {
     Uri(String),
 }
 
-/// Which end of a connection a certificate stands for.
+/// Which end of a connection a certificate is for.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Usage {
     Server,

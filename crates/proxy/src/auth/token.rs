@@ -22,7 +22,7 @@ pub(crate) struct TokenIssuer {
 }
 
 pub(crate) struct Token {
-    /// Its lineage ends when the token does.
+    /// Its chain summary expires when the token does.
     pub(crate) peer: Peer,
     /// The key exchange of the connection that it was handed out on.
     pub(crate) group: &'static Algorithm,

@@ -70,7 +70,7 @@ impl Exchange {
         Arc::new(Self { connection, snapshot, head, started, time, progress: Mutex::new(progress) })
     }
 
-    /// Notes who called, and says whether anything classical stands behind the request.
+    /// Notes who called, and says whether the request relies on anything classical.
     pub(super) fn identify(&self, caller: Option<Arc<Caller>>) -> bool {
         let mut progress = self.progress.lock();
         progress.is_downgrade |= caller.as_ref().is_some_and(|caller| caller.is_legacy());
@@ -148,7 +148,7 @@ impl Exchange {
         self.progress.lock().is_answered = true;
     }
 
-    /// The first cause stands, since later ones follow from it.
+    /// The first cause is kept, since later ones follow from it.
     pub(super) fn fail(&self, ending: CloseReason) {
         self.progress.lock().ending.get_or_insert(ending);
     }

@@ -112,7 +112,7 @@ impl ListenSocket {
         accepted
     }
 
-    /// Waits for a client. An error stands for one that was turned away for want of descriptors.
+    /// Waits for a client. An error means that one was closed for lack of descriptors.
     pub(crate) async fn accept(&self) -> io::Result<Accepted> {
         loop {
             let error = match poll_fn(|cx| self.poll_accept(cx)).await {

@@ -34,7 +34,7 @@ pub(crate) struct Tunnel {
 }
 
 enum Incoming {
-    /// With what fires if the link falls silent first.
+    /// With a signal for when the link goes silent first.
     Unanswered(ResponseFuture, Pin<Box<OwnedNotified>>),
     Open(RecvStream),
     Ended,

@@ -28,7 +28,7 @@ pub(super) struct SessionMonitor {
     rekey_cause: Option<Cause>,
     /// What is wrong with the session, and when that closes the link.
     violation: Option<(Instant, CloseReason)>,
-    /// A violation that stands whatever the settings.
+    /// A violation that holds whatever the settings.
     fatal: Option<(Instant, CloseReason)>,
     /// Why it takes no more streams. This is never called off.
     pub(super) leaving: Option<CloseReason>,

@@ -133,7 +133,7 @@ impl AsyncWrite for LinkTransport {
         self.poll(|stream| stream.poll_flush(cx))
     }
 
-    /// A peer that has already gone makes this fail, which is no fault.
+    /// A peer that has already gone makes this fail, which is harmless.
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled<()> {
         Pin::new(&mut *self.stream()).poll_shutdown(cx).map(|_| Ok(()))
     }

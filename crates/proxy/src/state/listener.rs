@@ -40,7 +40,7 @@ impl ListenerHandle {
         self.state.borrow().service.clone()
     }
 
-    /// An earlier deadline stands.
+    /// An earlier deadline is kept.
     pub(crate) fn close_by(&self, deadline: Instant, why: &'static str) {
         self.state.send_modify(|state| {
             state.closing = state.closing.into_iter().chain([(deadline, why)]).min();

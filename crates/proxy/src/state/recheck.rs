@@ -140,7 +140,7 @@ impl Service {
         if qkd.is_some_and(|qkd| qkd.is_required) {
             return Err(self.violation("a QKD key is now required, and only a link has one"));
         }
-        // The client picked its SNI. If its upstream now stands behind other routes only, their
+        // The client picked its SNI. If its upstream is now behind other routes only, their
         // rules guard it.
         let lists_it = |route: &&Route| name.is_some_and(|name| route.upstreams.lists(name));
         let guards = self.routes.iter().filter(|_| !lists_it(&route)).filter(lists_it);

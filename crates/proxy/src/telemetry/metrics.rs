@@ -132,11 +132,7 @@ impl Metrics {
             crl_due: add(all, "crl_next_update_timestamp_seconds", "When a CRL in use turns stale"),
             crls_stale: add(all, "crls_stale", "CRLs in use that are past their next update"),
             reloads: add(all, "reloads", "Attempts to reload"),
-            settings_current: add(
-                all,
-                "settings_current",
-                "0 while the last reload stands refused",
-            ),
+            settings_current: add(all, "settings_current", "0 if the last reload was refused"),
             fleet_revision: add(
                 all,
                 "fleet_revision",

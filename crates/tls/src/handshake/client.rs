@@ -182,7 +182,7 @@ impl Client {
             return Err(Error::new(Failure::Policy, reason));
         }
 
-        // A resumed handshake verifies nothing, so the ticket's chain is judged here.
+        // A resumed handshake verifies nothing, so the ticket's chain is checked here.
         let shown = connection.peer_certificates().and_then(<[_]>::split_first);
         let verify = || self.verifier.verify(shown, Some(name), session.established);
         let peer = verified.map_or_else(verify, Ok)?;

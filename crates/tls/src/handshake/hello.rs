@@ -110,7 +110,7 @@ pub(crate) async fn send_queued_alert(
 }
 
 async fn say_and_close(io: &mut (impl AsyncWrite + Unpin), bytes: &[u8]) {
-    // The refusal stands whether or not the peer hears of it.
+    // The refusal holds whether or not the peer hears of it.
     let _ = io.write_all(bytes).await;
     let _ = io.shutdown().await;
 }

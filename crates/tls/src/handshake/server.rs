@@ -197,7 +197,7 @@ impl Server {
         session.server_name.clone_from(&offer.server_name);
         session.our_chain = Some(chain.credential.algorithms().clone());
         if let Some(verifier) = &self.verifier {
-            // A resumed handshake verifies nothing, so the ticket's chain is judged here.
+            // A resumed handshake verifies nothing, so the ticket's chain is checked here.
             let shown = connection.peer_certificates().and_then(<[_]>::split_first);
             let peer = match verified {
                 Some(peer) => Some(peer),

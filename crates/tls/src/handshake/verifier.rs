@@ -18,7 +18,7 @@ use crate::{AllowedName, Error, Failure, Peer, Policy, Session, SetupError, list
 /// The names of the CAs only help a client pick a certificate, so a long list isn't sent.
 const MAX_HINT_BYTES: usize = 8 << 10;
 
-/// Judges the peers of one route or upstream.
+/// Verifies the peers of one route or upstream.
 #[derive(Debug)]
 pub struct Verifier {
     trust: Arc<TrustStore>,

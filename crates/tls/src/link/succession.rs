@@ -109,7 +109,7 @@ impl Binding {
             || leaf
                 .and_then(|leaf| Certificate::from_der(leaf).ok())
                 .is_some_and(|leaf| leaf.names().contains(&before.name));
-        if !keeps_name || before.standing != after.standing {
+        if !keeps_name || before.details != after.details {
             return Err(RekeyError::OtherIdentity(before.to_string(), after.to_string()));
         }
         let mut proof = [0; PROOF_BYTES];
@@ -155,24 +155,24 @@ fn export(connection: &Connection, label: &[u8]) -> Result<Zeroizing<[u8; 32]>, 
 struct Identity {
     name: String,
     /// Its tenant, and the server name that it asked for.
-    standing: String,
+    details: String,
 }
 
 impl Identity {
     fn of(session: &Session) -> Self {
         let peer = session.peer.as_deref();
         let tenant = peer.and_then(|peer| peer.claims.tenant.as_ref());
-        let mut standing = tenant.map(|tenant| format!(" of tenant {tenant}")).unwrap_or_default();
+        let mut details = tenant.map(|tenant| format!(" of tenant {tenant}")).unwrap_or_default();
         if let (Usage::Server, Some(name)) = (session.our_end, &session.server_name) {
-            standing += &format!(" calling {name}");
+            details += &format!(" calling {name}");
         }
-        Self { name: peer.map(|peer| peer.identity.clone()).unwrap_or_default(), standing }
+        Self { name: peer.map(|peer| peer.identity.clone()).unwrap_or_default(), details }
     }
 }
 
 impl std::fmt::Display for Identity {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{:?}{}", self.name, self.standing)
+        write!(f, "{:?}{}", self.name, self.details)
     }
 }
 

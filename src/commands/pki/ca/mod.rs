@@ -185,6 +185,6 @@ fn record(Record { certificate, status }: &Record) -> Value {
         Status::Revoked(time, reason) => (Some(describe::time(time)), reason.map(Reason::name)),
         _ => (None, None),
     };
-    let standing = json!({ "status": status.name(), "revoked_at": time, "reason": reason });
-    describe::merge([describe::certificate(certificate), standing])
+    let details = json!({ "status": status.name(), "revoked_at": time, "reason": reason });
+    describe::merge([describe::certificate(certificate), details])
 }

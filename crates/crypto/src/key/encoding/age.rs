@@ -13,7 +13,7 @@ use crate::age_header::{ARMOR, Header, MAGIC};
 use crate::algorithm::{self, Algorithm};
 use crate::{Error, KemKey, Key};
 
-/// What stands before the `1`, with the algorithm and whether the key is private.
+/// What comes before the `1`, with the algorithm and whether the key is private.
 static PREFIXES: [(&str, &Algorithm, bool); 4] = [
     ("AGE-SECRET-KEY-PQ-", &algorithm::X_WING, true),
     ("AGE-SECRET-KEY-", &algorithm::X25519, true),

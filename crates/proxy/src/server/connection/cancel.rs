@@ -36,7 +36,7 @@ impl Connection {
         routes: &[&Route],
         settings: &ListenerState,
     ) -> Result<(), CloseReason> {
-        // Anyone can send one, so it gives way to other connections as a handshake does.
+        // Anyone can send one, so it is dropped under load, as a handshake is.
         let sending = self.send_to_all(&request, routes, settings);
         let sent = self.shared.handshakes.join(self.metrics.label.clone(), sending).await;
         let (upstream, name) = sent.inspect_err(|_| self.keep_session_of(&request.client))?;
