@@ -26,13 +26,13 @@ fn a_file_one_byte_too_large_is_named_with_its_limit() {
             64 * MIB,
             "large: larger than 64 MiB",
         ),
-        ("scan hosts --targets large", 64 * MIB, "large is over 64 MiB; scan in parts"),
+        ("scan hosts --targets large", 64 * MIB, "large: larger than 64 MiB"),
         (
             "control evidence --verify large --key revision.pub",
             256 * MIB,
             "large: larger than 256 MiB",
         ),
-        ("report large", 1024 * MIB, "large is over 1 GiB"),
+        ("report large", 1024 * MIB, "large: larger than 1024 MiB"),
     ] {
         sandbox.write_sparse("large", "", limit + 1);
         sandbox.fails(arguments, 1, cause);
