@@ -124,9 +124,12 @@ impl Revision {
         flows::orders(node, &self.in_force(step))
     }
 
+    /// Compares with each of the earlier rules, and not with their union: a node that hasn't confirmed
+    /// an interrupted rollout is still on the older ones alone.
     pub fn affects(&self, node: &str, labels: &Labels) -> bool {
         let orders = |step| self.orders(node, step).ok();
-        self.node_policy(labels, Step::Certify) != self.node_policy(labels, Step::Require)
+        let target = self.rules.node_policy(labels);
+        self.from.iter().any(|rules| rules.node_policy(labels) != target)
             || orders(Step::Certify) != orders(Step::Require)
     }
 

@@ -260,6 +260,27 @@ fn event() -> impl Strategy<Value = Event> {
     ]
 }
 
+#[test]
+fn a_rollout_waits_for_a_node_that_is_behind_on_the_one_that_it_interrupts() {
+    let mut fleet = Fleet::new();
+    let policy = |name| Policy::named(name).unwrap();
+    fleet.apply(&policy("hqc"), ZONES, false);
+    fleet.settle();
+    fleet.apply(&policy("lattice-free"), 1, false);
+    // Both confirm the certify step. Node 0 then stalls, before it presents an SLH-DSA certificate.
+    for node in [0, 1] {
+        fleet.handle(Event::DeliverToNode(node));
+        fleet.handle(Event::DeliverFromNode(node));
+    }
+    fleet.apply(&policy("hqc"), 0, false);
+    for _ in 0..4 {
+        fleet.handle(Event::DeliverToNode(1));
+        fleet.handle(Event::DeliverFromNode(1));
+        fleet.check_every_pair_can_connect();
+    }
+    assert_eq!((fleet.rollout.position.revision, fleet.rollout.finished_at), (4, None));
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), max_shrink_iters: 20_000, ..Default::default() })]
 
