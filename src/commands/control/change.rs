@@ -7,6 +7,7 @@ use qshield_base::text::printable;
 use qshield_fleet::api::{self, Applied, ChangeRequest, ErrorBody, Progress, RollbackRequest};
 use qshield_fleet::{label, labels};
 use qshield_tls::PolicySource;
+use serde::Serialize;
 
 use super::follow::{self, Follow, describe_step};
 use super::period;
@@ -91,11 +92,12 @@ impl Choice {
 impl Preview {
     pub(super) async fn execute(self, client: impl Future<Output = Result<Client>>) -> Result<()> {
         let request = ChangeRequest { since: self.since, ..self.choice.request()? };
-        print_preview(&self.output, &client.await?.preview(&request).await?)
+        let found = client.await?.preview(&request).await?;
+        print_preview(&self.output, &found, &found)
     }
 }
 
-fn print_preview(output: &Output, found: &api::Preview) -> Result<()> {
+fn print_preview(output: &Output, found: &api::Preview, answer: impl Serialize) -> Result<()> {
     let mut lines = vec![
         format!("With {}:", found.policy),
         format!("nodes that would change: {}", found.affected_nodes),
@@ -134,7 +136,7 @@ fn print_preview(output: &Output, found: &api::Preview) -> Result<()> {
     }
     lines.extend([String::new(), "Not seen:".to_owned()]);
     lines.extend(found.unseen.iter().map(|note| format!("- {note}")));
-    print(output, lines, found)
+    print(output, lines, answer)
 }
 
 impl Apply {
@@ -151,7 +153,7 @@ impl Rollback {
     pub(super) async fn execute(self, client: &mut Client) -> Result<()> {
         let RolloutFlags { now, force, cut_off, .. } = self.flags;
         let answer = client.rollback(&RollbackRequest { to: self.to, now, force, cut_off }).await;
-        let advice = "it may have begun, and a second rollback goes further back; check `qshield control history` first";
+        let advice = "check `qshield control history` before you repeat it, since a second rollback goes further back";
         let answer = answer
             .map_err(|error| if error.is::<Unreachable>() { error.context(advice) } else { error });
         self.flags.follow(client, answer).await
@@ -162,9 +164,10 @@ impl RolloutFlags {
     /// Reports the answer to an apply or a rollback, and waits for its rollout.
     async fn follow(self, client: &mut Client, answer: Result<Applied>) -> Result<()> {
         if let Err(error) = &answer
-            && let Some(Rejected(ErrorBody { preview: Some(preview), .. })) = error.downcast_ref()
+            && let Some(Rejected(body @ ErrorBody { preview: Some(preview), .. })) =
+                error.downcast_ref()
         {
-            print_preview(&self.output, preview)?;
+            print_preview(&self.output, preview, body)?;
         }
         let Applied {
             changed,
@@ -203,6 +206,7 @@ impl RolloutFlags {
         let mut answer = serde_json::to_value(&state)?;
         (answer["changed"], answer["ended_label_rules"]) =
             (changed.into(), serde_json::to_value(ended_label_rules)?);
+        answer["unseen"] = unseen.into();
         print(&self.output, [line], answer)?;
         if !state.finished {
             // By then it may have finished, and a plain `rollback` would go further back.

@@ -115,14 +115,15 @@ fn repeating_a_rollback_that_waits_for_a_node_goes_no_further_back() {
 }
 
 #[test]
-fn a_classical_client_from_last_month_stops_a_change_unless_it_was_upgraded() {
+fn a_classical_client_from_last_month_stops_a_change() {
     let (fleet, web) = with_classical_client();
     fleet.json("preview hybrid");
     fleet.sql("UPDATE sightings SET last_seen = last_seen - 34 * 86400000");
+    // Another client at the same address doesn't hide it.
+    fleet.visit(web.address(), "web", Abilities::default()).unwrap();
     assert_says(&fleet.fails("apply hybrid"), "would cut off 127.0.0.1 at web");
 
-    fleet.visit(web.address(), "web", Abilities::default()).unwrap();
-    fleet.sql("UPDATE nodes SET overflowed_at = seen_at");
+    fleet.sql("UPDATE sightings SET last_seen = last_seen - 2 * 86400000; UPDATE nodes SET overflowed_at = seen_at");
     let done = fleet.run("apply hybrid");
     assert_eq!(done.code, 0, "{done:?}");
     assert_says(&done.stderr, "these nodes saw more clients than are kept: web");

@@ -132,10 +132,11 @@ async fn member(plane: &ControlPlane, node: &NodePeer) -> Result<(Member, Millis
     let row = nodes::get(&mut db, &node.name).await?.filter(|row| row.node_id == node_id);
     let heads = [plane.head(), plane.read_head(&mut db).await?];
     let is_removed = heads.iter().any(|head| head.revision().removed.contains_key(&node_id));
-    let Some(NodeRow { member, expires_at, .. }) = row.filter(|_| !is_removed) else {
+    let Some(NodeRow { labels, nonce, expires_at, .. }) = row.filter(|_| !is_removed) else {
         return refuse(format!("{} is no longer a node of this fleet", node.name));
     };
 
+    let member = Member { name: node.name.clone(), labels: serde_json::from_str(&labels)?, nonce };
     anyhow::ensure!(
         member.node_id() == node.node_id,
         "the labels of {} were changed in the database",

@@ -52,7 +52,7 @@ pub(crate) async fn preview(
     // Again, since a node that has just started describes its listeners before it reports.
     let known = nodes::records(&mut db).await?;
     let enrolled_later = nodes::enrolled_since(&mut db, since).await?;
-    let overflowed = peers::overflowed(&mut db, since).await?;
+    let overflowed = peers::overflowed(&mut db, classical_since).await?;
     let with_peers = peers::nodes(&mut db).await?;
     let (gaps, _) = gaps::between(&mut db, since, now).await?;
     drop(db);
@@ -72,7 +72,7 @@ pub(crate) async fn preview(
                 .await?;
         let admitted = preview.admitted_clients;
         let [before, after] = node_policies(node);
-        preview.add_node(node, seen, since, &before, &after);
+        preview.add_node(node, seen, &before, &after);
         let shows_fleets =
             node.endpoints.iter().any(|endpoint| endpoint.serves && endpoint.chains.is_empty());
         if preview.admitted_clients > admitted
@@ -85,6 +85,12 @@ pub(crate) async fn preview(
 
     let mut unseen =
         vec![format!("a client that didn't connect since {} isn't known", preview.since)];
+    if classical_since < since {
+        unseen[0] += &format!(
+            ", unless it is classical and connected since {}",
+            clock::date(classical_since)
+        );
+    }
     let mut about = |names: Vec<&str>, what: &str| {
         let mut names: Vec<&str> =
             names.into_iter().filter(|name| affected.contains(*name)).collect();

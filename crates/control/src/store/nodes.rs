@@ -18,7 +18,9 @@ use crate::home::keys::Keys;
 
 pub(crate) struct NodeRow {
     pub(crate) node_id: String,
-    pub(crate) member: Member,
+    /// As JSON, so that a node can be removed even if they are damaged.
+    pub(crate) labels: String,
+    pub(crate) nonce: String,
     pub(crate) seal: String,
     pub(crate) seen_at: Option<Millis>,
     /// When the certificates that it last reported expire.
@@ -46,14 +48,19 @@ pub(crate) async fn insert(
 }
 
 pub(crate) async fn get(db: &mut Connection, name: &str) -> Result<Option<NodeRow>> {
-    let row: Option<(_, String, _, _, _, _)> = fetch_optional!(
+    let row: Option<_> = fetch_optional!(
         db,
         "SELECT holder, labels, nonce, seal, seen_at, expires_at FROM nodes WHERE name = $1",
         name
     );
-    let Some((node_id, labels, nonce, seal, seen_at, expires_at)) = row else { return Ok(None) };
-    let member = Member { name: name.to_owned(), labels: serde_json::from_str(&labels)?, nonce };
-    Ok(Some(NodeRow { node_id, member, seal, seen_at, expires_at }))
+    Ok(row.map(|(node_id, labels, nonce, seal, seen_at, expires_at)| NodeRow {
+        node_id,
+        labels,
+        nonce,
+        seal,
+        seen_at,
+        expires_at,
+    }))
 }
 
 pub(crate) async fn delete(db: &mut Connection, node_id: &str) -> Result<()> {

@@ -1,6 +1,6 @@
 //! Which peers new rules would cut off, by the same choice that a listener makes.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
 
 use qshield_crypto::algorithm;
 use qshield_tls::Offer;
@@ -41,13 +41,12 @@ impl Preview {
         })
     }
 
-    /// A peer that offered the same more than once is one entry, whatever it got each time. `seen`
-    /// has the latest first. An offer from before `since` is skipped if its peer has since made one that `new` admits.
+    /// A peer that offered the same more than once is one entry, whatever it got each time.
     pub fn add_node(
         &mut self,
         node: &NodeRecord,
         seen: Vec<PeerRecord>,
-        since: Millis,
+
         old: &NodePolicy,
         new: &NodePolicy,
     ) {
@@ -66,11 +65,8 @@ impl Preview {
                 None => merged.push(one),
             }
         }
-        let mut upgraded = HashSet::new();
+
         for PeerRecord { observed, last_seen, count } in merged {
-            if last_seen < since && upgraded.contains(&observed.peer) {
-                continue;
-            }
             let is_here = |endpoint: &&Endpoint| {
                 *endpoint.listener == *observed.listener
                     && endpoint.route == observed.route
@@ -81,7 +77,7 @@ impl Preview {
             let verdict = |node_policy| refusal_reason(&observed, endpoint, node_policy);
             let Some(reason) = verdict(new) else {
                 self.admitted_clients += usize::from(observed.offer.is_some());
-                upgraded.insert(observed.peer);
+
                 continue;
             };
             let list = match (&observed.offer, verdict(old)) {

@@ -9,7 +9,7 @@ use std::sync::{Arc, LazyLock};
 use qshield_crypto::KemKey;
 use qshield_crypto::algorithm::Algorithm;
 use rustls::SupportedProtocolVersion;
-use rustls::crypto::aws_lc_rs::{self, cipher_suite as suites};
+use rustls::crypto::aws_lc_rs;
 use rustls::crypto::{CryptoProvider, SupportedKxGroup};
 
 use self::kem::KemGroup;
