@@ -14,7 +14,7 @@ use crate::key::encoding::{MAX_BYTES, der, text_of};
 use crate::{Algorithm, Error, KemKey, SigningKey, algorithm, atomic_file};
 
 const VERSION: u32 = 1;
-const PATIENCE: Duration = Duration::from_mins(1);
+const LOCK_TIMEOUT: Duration = Duration::from_mins(1);
 
 #[derive(Deserialize)]
 struct Versioned {
@@ -112,7 +112,7 @@ impl Keyring {
     /// Writes a new file that only its owner can read. It never replaces one: see
     /// [`update`](Self::update).
     pub fn create(&self, path: impl AsRef<Path>) -> Result<(), Error> {
-        let (path, _lock) = (path.as_ref(), lock_folder_of(path.as_ref(), PATIENCE)?);
+        let (path, _lock) = (path.as_ref(), lock_folder_of(path.as_ref(), LOCK_TIMEOUT)?);
         match path.symlink_metadata() {
             Ok(_) => Err(Error::Io(ErrorKind::AlreadyExists.into())),
             Err(_) => self.write(path),
@@ -126,7 +126,7 @@ impl Keyring {
         change: impl FnOnce(&mut Self) -> Result<T, Error>,
     ) -> Result<Self, Error> {
         let path = path.as_ref().canonicalize()?;
-        let _lock = lock_folder_of(&path, PATIENCE)?;
+        let _lock = lock_folder_of(&path, LOCK_TIMEOUT)?;
         let mut ring = Self::load(&path)?;
         let in_use = |entry: &&Entry| !entry.is_retired;
         let identity = |entry: &Entry| (entry.id, entry.key.is_private());
@@ -176,14 +176,14 @@ impl StoredKey {
 }
 
 /// The file itself is replaced at each change, so it can't hold the lock.
-fn lock_folder_of(path: &Path, patience: Duration) -> Result<File, Error> {
+fn lock_folder_of(path: &Path, timeout: Duration) -> Result<File, Error> {
     let (absolute, start) = (std::path::absolute(path)?, Instant::now());
     let folder = File::open(absolute.parent().unwrap_or(&absolute))?;
     loop {
         match folder.try_lock() {
             Ok(()) => return Ok(folder),
             Err(TryLockError::Error(error)) => return Err(error.into()),
-            Err(_) if start.elapsed() < patience => std::thread::sleep(Duration::from_millis(5)),
+            Err(_) if start.elapsed() < timeout => std::thread::sleep(Duration::from_millis(5)),
             Err(_) => {
                 return Err(Error::Refused(
                     "another process keeps its folder locked; end it, or try later".to_owned(),
