@@ -2,14 +2,14 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Sandbox, backend, column};
+use crate::support::{Sandbox, column, items};
 
 #[test]
 fn primitives_come_beside_the_classical_ones_with_their_sizes() {
     let sandbox = Sandbox::new();
     let report = sandbox
         .json("bench primitives --algorithm ml-kem-768,FN-DSA-512 --duration 10ms --html page");
-    let rows: Vec<_> = report["results"].as_array().unwrap().iter().step_by(3).collect();
+    let rows: Vec<_> = items(&report["results"]).step_by(3).collect();
     let facts = ["algorithm", "kind", "public_key_bytes", "ciphertext_expansion"];
     assert_eq!(
         Value::from_iter(rows.iter().map(|row| facts.map(|field| row[field].clone()).to_vec())),
@@ -81,10 +81,7 @@ fn our_gateway_gets_exactly_the_count_and_each_group_its_own_bytes() {
 fn a_named_server_gets_no_more_than_the_bounds_and_its_refusals_are_explained() {
     let sandbox = Sandbox::with_ca();
     sandbox.ok("ca issue --dir ca --usage both --name localhost --out own");
-    let server = sandbox.serve(&format!(
-        "--to {} --cert own.crt --key own.key --client-ca ca/root.crt",
-        backend::echo()
-    ));
+    let server = sandbox.serve_echo("--cert own.crt --key own.key --client-ca ca/root.crt");
     let bench = format!(
         "bench handshake --to {} --server-name localhost --ca ca/root.crt",
         server.address()

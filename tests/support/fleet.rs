@@ -11,7 +11,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::sandbox::Finished;
-use super::{Gateway, PATIENCE, Sandbox, backend, column, eventually};
+use super::{Gateway, PATIENCE, Sandbox, backend, column, eventually, items};
 
 pub struct Fleet {
     pub plane: Gateway,
@@ -72,15 +72,19 @@ impl Fleet {
     /// What a command that must fail says.
     #[track_caller]
     pub fn fails(&self, arguments: &str) -> String {
-        let done = self.run(arguments);
-        assert_eq!(done.code, 1, "{done:?}");
-        done.stderr
+        self.sandbox.fails(&format!("control {arguments}"), 1, "").stderr
     }
 
     /// `invite` is a node's name, and then any flags of `control invite`.
     #[track_caller]
     pub fn invite(&self, invite: &str) -> String {
         self.sandbox.ok(&format!("control invite --name {invite}")).trim().to_owned()
+    }
+
+    /// Gives the token. `grant` is a name, and then any flags of `control grant`.
+    #[track_caller]
+    pub fn grant(&self, grant: &str) -> String {
+        self.json(&format!("grant --name {grant}"))["token"].as_str().unwrap().to_owned()
     }
 
     /// Enrols a node that runs `command`, and waits until the control plane has its confirmation.
@@ -120,13 +124,7 @@ impl Fleet {
     /// Its entry in `control nodes`, or null.
     pub fn node(&self, name: &str) -> Value {
         let all = self.json("nodes");
-        all["nodes"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .find(|node| node["name"] == name)
-            .cloned()
-            .unwrap_or_default()
+        items(&all["nodes"]).find(|node| node["name"] == name).cloned().unwrap_or_default()
     }
 
     /// Waits until the latest rollout is over and every node has it. Gives its revision.
@@ -135,7 +133,7 @@ impl Fleet {
         eventually("the fleet converges", || {
             let nodes = self.json("nodes")["nodes"].take();
             let is_current = |node: &Value| node["current"] == true && node["online"] == true;
-            nodes.as_array().unwrap().iter().all(is_current)
+            items(&nodes).all(is_current)
                 && self.json("history")["revisions"][0]["state"] == "finished"
         });
         self.json("history")["revisions"][0]["revision"].as_u64().unwrap()
@@ -153,8 +151,7 @@ impl Tokens {
 
     pub fn make(fleet: &Fleet) -> Self {
         for name in ["kept", "revoked"] {
-            let granted = fleet.json(&format!("grant --name {name}"));
-            fleet.sandbox.write(&format!("{name}.token"), granted["token"].as_str().unwrap());
+            fleet.sandbox.write(&format!("{name}.token"), fleet.grant(name));
         }
         for name in ["open", "used", "withdrawn"] {
             fleet.sandbox.write(&format!("{name}.token"), fleet.invite(name));
@@ -196,8 +193,8 @@ impl Tokens {
             assert!(said.contains("neither expired nor revoked"), "{said}");
         }
         for name in invites {
-            let done = fleet.sandbox.run(&format!("{} {name}.token --home again", Self::JOIN));
-            assert!(done.code == 1 && done.stderr.contains("has been used"), "{done:?}");
+            let join = format!("{} {name}.token --home again", Self::JOIN);
+            fleet.sandbox.fails(&join, 1, "has been used");
         }
     }
 }

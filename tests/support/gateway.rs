@@ -1,12 +1,12 @@
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::process::{Child, Command, Stdio};
-use std::sync::{Arc, Condvar, Mutex};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-use super::{PATIENCE, eventually};
+use super::{PATIENCE, assert_reason, eventually};
 
 /// A running qshield and all that it has logged. It is killed when dropped.
 pub struct Gateway {
@@ -61,24 +61,34 @@ impl Gateway {
     pub fn wait_for_nth(&self, index: usize, text: &str) -> String {
         let find =
             |log: &Log| log.lines.iter().filter(|line| line.contains(text)).nth(index).cloned();
-        let waiting = |log: &mut Log| find(log).is_none() && !log.ended;
-        let (log, _) =
-            self.log.1.wait_timeout_while(self.log.0.lock().unwrap(), PATIENCE, waiting).unwrap();
+        let log = self.wait_while(|log| find(log).is_none() && !log.ended);
         let (found, all) = (find(&log), log.lines.join("\n"));
         drop(log);
         found.unwrap_or_else(|| panic!("no line {index} with {text:?} in:\n{all}"))
     }
 
+    /// The same for a line of JSON.
+    #[track_caller]
+    pub fn json_line(&self, index: usize, text: &str) -> Value {
+        self.wait_for_nth(index, text).parse().unwrap()
+    }
+
     /// Waits for an access log line, counting from 0. Lines come as connections end.
     #[track_caller]
     pub fn access(&self, index: usize) -> Value {
-        serde_json::from_str(&self.wait_for_nth(index, "{\"schema\"")).unwrap()
+        self.json_line(index, "{\"schema\"")
     }
 
     /// Waits for the first access log line with this outcome.
     #[track_caller]
     pub fn outcome(&self, outcome: &str) -> Value {
-        serde_json::from_str(&self.wait_for(&format!("\"outcome\":\"{outcome}\""))).unwrap()
+        self.json_line(0, &format!("\"outcome\":\"{outcome}\""))
+    }
+
+    /// That line's reason has this text in it.
+    #[track_caller]
+    pub fn assert_outcome(&self, outcome: &str, reason: &str) {
+        assert_reason(&self.outcome(outcome), outcome, reason);
     }
 
     pub fn admin_address(&self) -> SocketAddr {
@@ -125,14 +135,7 @@ impl Gateway {
     }
 
     pub fn wait_for_exit(&mut self) -> i32 {
-        let waiting = |log: &mut Log| !log.ended;
-        let ended = self
-            .log
-            .1
-            .wait_timeout_while(self.log.0.lock().unwrap(), PATIENCE, waiting)
-            .unwrap()
-            .0
-            .ended;
+        let ended = self.wait_while(|log| !log.ended).ended;
         assert!(ended, "still running:\n{}", self.log());
         self.child.wait().unwrap().code().unwrap()
     }
@@ -144,6 +147,10 @@ impl Gateway {
     pub(super) fn read_stdout(&mut self) -> std::thread::JoinHandle<String> {
         let pipe = self.child.stdout.take().unwrap();
         std::thread::spawn(|| std::io::read_to_string(pipe).unwrap())
+    }
+
+    fn wait_while(&self, waiting: impl FnMut(&mut Log) -> bool) -> MutexGuard<'_, Log> {
+        self.log.1.wait_timeout_while(self.log.0.lock().unwrap(), PATIENCE, waiting).unwrap().0
     }
 
     fn address_after(&self, index: usize, text: &str) -> SocketAddr {

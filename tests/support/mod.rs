@@ -1,8 +1,9 @@
 //! Runs the real binary in a folder of its own. Shared by both test binaries, each of which uses a
 //! part.
-#![allow(dead_code)]
+#![allow(dead_code, unused_imports)]
 
 pub mod backend;
+mod expect;
 mod fleet;
 mod gateway;
 pub mod hosts;
@@ -14,14 +15,11 @@ pub mod stored_fleet;
 
 use std::time::{Duration, Instant};
 
-#[allow(unused_imports)]
+pub use expect::{assert_reason, assert_says, column, each, items, logged};
 pub use fleet::{Fleet, Load, Pair, Tokens, echoes};
 pub use gateway::Gateway;
-#[allow(unused_imports)]
 pub use namespace::in_own_network;
-#[allow(unused_imports)]
 pub use sandbox::{Finished, Sandbox};
-use serde_json::Value;
 
 /// Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(30);
@@ -34,9 +32,4 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
         assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(10));
     }
-}
-
-/// One field of each item in a JSON list.
-pub fn column(list: &Value, field: &str) -> Value {
-    list.as_array().unwrap().iter().map(|item| item[field].clone()).collect()
 }

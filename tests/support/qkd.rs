@@ -11,7 +11,6 @@ use qshield_tls::Policy;
 use serde_json::Value;
 
 use super::{Finished, Gateway, Sandbox};
-#[allow(unused_imports)]
 pub use mock::{Call, Mock, Reply};
 
 /// One key manager, as its application sees it. Files are named from the sandbox.
@@ -66,10 +65,7 @@ impl Site {
 
     #[track_caller]
     pub fn stock(&self, sandbox: &Sandbox) -> u64 {
-        let status = self.status(sandbox, "--format json");
-        let report: Value =
-            serde_json::from_str(&status.stdout).unwrap_or_else(|_| panic!("{status:?}"));
-        report["keys_in_stock"].as_u64().unwrap()
+        self.status(sandbox, "--format json").json()["keys_in_stock"].as_u64().unwrap()
     }
 
     /// The client that a gateway uses, in this process.

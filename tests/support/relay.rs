@@ -1,6 +1,6 @@
-//! A relay that counts the TCP payload that passes.
+//! Relays, one of which counts the TCP payload that passes.
 
-use std::io::{Read, Write};
+use std::io::{self, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -32,6 +32,17 @@ pub fn carry(client: &TcpStream, server: SocketAddr, counts: &[AtomicUsize; 2]) 
     std::thread::scope(|scope| {
         scope.spawn(|| pass(client, &server, &counts[0]));
         pass(&server, client, &counts[1]);
+    });
+}
+
+/// Sends `first` and then relays, until either end closes.
+pub fn splice(first: &[u8], mut near: &TcpStream, to: SocketAddr) {
+    let mut far = &TcpStream::connect(to).unwrap();
+    [near, far].iter().for_each(|stream| drop(stream.set_nodelay(true)));
+    let _ = far.write_all(first);
+    std::thread::scope(|scope| {
+        scope.spawn(move || (io::copy(&mut near, &mut far), far.shutdown(Shutdown::Both)));
+        let _ = (io::copy(&mut far, &mut near), near.shutdown(Shutdown::Both));
     });
 }
 

@@ -1,10 +1,11 @@
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 
 use serde_json::Value;
 
-use super::Gateway;
+use super::{Gateway, backend};
 
 /// A scratch folder. Commands run in it, with `home/` in it as their home.
 pub struct Sandbox {
@@ -18,6 +19,22 @@ pub struct Finished {
     pub code: i32,
     pub stdout: String,
     pub stderr: String,
+}
+
+impl Finished {
+    /// Runs a command that ends by itself.
+    pub fn run(command: Command) -> Self {
+        let mut process = Gateway::spawn(command);
+        // Read meanwhile, since a long result would fill the pipe.
+        let stdout = process.read_stdout();
+        let code = process.wait_for_exit();
+        Self { code, stdout: stdout.join().unwrap(), stderr: process.log() }
+    }
+
+    #[track_caller]
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.stdout).unwrap_or_else(|_| panic!("no JSON in {self:?}"))
+    }
 }
 
 impl Sandbox {
@@ -63,6 +80,18 @@ impl Sandbox {
         fs::read_to_string(self.path(name)).unwrap()
     }
 
+    pub fn bytes(&self, name: &str) -> Vec<u8> {
+        fs::read(self.path(name)).unwrap()
+    }
+
+    pub fn read_json(&self, name: &str) -> Value {
+        self.read(name).parse().unwrap()
+    }
+
+    pub fn mode(&self, name: &str) -> u32 {
+        self.path(name).metadata().unwrap().permissions().mode() & 0o777
+    }
+
     /// Any program, with `arguments` split at spaces.
     pub fn command(&self, program: impl AsRef<std::ffi::OsStr>, arguments: &str) -> Command {
         let mut command = Command::new(program);
@@ -85,13 +114,8 @@ impl Sandbox {
         command
     }
 
-    /// Runs a qshield command that ends by itself.
     pub fn run(&self, arguments: &str) -> Finished {
-        let mut process = Gateway::spawn(self.qshield(arguments));
-        // Read meanwhile, since a long result would fill the pipe.
-        let stdout = process.read_stdout();
-        let code = process.wait_for_exit();
-        Finished { code, stdout: stdout.join().unwrap(), stderr: process.log() }
+        Finished::run(self.qshield(arguments))
     }
 
     /// Runs a command that must succeed, and gives its output.
@@ -109,12 +133,15 @@ impl Sandbox {
 
     /// Runs a command that must fail with this in its message.
     #[track_caller]
-    pub fn fails(&self, arguments: &str, code: i32, message: &str) {
-        let finished = self.run(arguments);
-        assert!(
-            finished.code == code && finished.stderr.contains(message),
-            "{arguments}: {finished:?}"
-        );
+    pub fn fails(&self, arguments: &str, code: i32, message: &str) -> Finished {
+        let done = self.run(arguments);
+        assert!(done.code == code && done.stderr.contains(message), "{arguments}: {done:?}");
+        done
+    }
+
+    /// For a command that the test will kill.
+    pub fn spawn_quietly(&self, arguments: &str) -> Child {
+        self.qshield(arguments).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap()
     }
 
     /// Starts a qshield command, and waits until it listens.
@@ -127,6 +154,11 @@ impl Sandbox {
     /// `serve` on a free port, with the admin listener on another.
     pub fn serve(&self, flags: &str) -> Gateway {
         self.start(&format!("serve --listen 0 --admin 0 {flags}"))
+    }
+
+    /// [`Self::serve`] in front of a service that echoes.
+    pub fn serve_echo(&self, flags: &str) -> Gateway {
+        self.serve(&format!("--to {} {flags}", backend::echo()))
     }
 
     /// `connect` on a free port, with the admin listener on another.

@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 use crate::peers::certificates::{self, RSA};
 use crate::peers::openssl::Server;
 use crate::peers::python::observe;
-use crate::support::Sandbox;
 use crate::support::qkd::{Simulator, Site};
+use crate::support::{Sandbox, logged};
 
 fn call(sandbox: &Sandbox, site: &Site, method: &str, options: Value) -> Value {
     let Site { address, ca, cert, peer } = site;
@@ -71,7 +71,7 @@ fn their_client_takes_a_batch_and_reads_each_refusal() {
         ("get_key", json!({"number": 2}), 503, "too few keys are in stock"),
     ] {
         let refused = call(&sandbox, &b, method, options);
-        assert_eq!((&refused["code"], &refused["message"]), (&json!(code), &json!(message)));
+        logged(&refused, json!({"code": code, "message": message}));
     }
 }
 

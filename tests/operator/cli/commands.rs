@@ -1,8 +1,6 @@
 //! Commands that end by themselves, and mistakes on the command line.
 
-use serde_json::Value;
-
-use crate::support::Sandbox;
+use crate::support::{Sandbox, items};
 
 #[test]
 fn built_in_policies_never_change() {
@@ -14,12 +12,8 @@ fn built_in_policies_never_change() {
 fn policy_show_explains_a_file() {
     let sandbox = Sandbox::new();
     sandbox.write("strict.toml", "extends = 'hybrid'\nkey_exchange = ['secp384r1mlkem1024']\n");
-    let shown: Value =
-        serde_json::from_str(&sandbox.run("policy show strict.toml --format json").stdout).unwrap();
-    assert_eq!(
-        (&shown["schema"], &shown["key_exchange"][0]),
-        (&1.into(), &"SecP384r1MLKEM1024".into())
-    );
+    let shown = sandbox.json("policy show strict.toml");
+    assert!(shown["schema"] == 1 && shown["key_exchange"][0] == "SecP384r1MLKEM1024", "{shown}");
     assert!(sandbox.run("policy show strict.toml").stdout.contains("SecP384r1MLKEM1024\n"));
 }
 
@@ -37,11 +31,7 @@ fn bad_usage_exits_2_and_names_the_flag() {
         ("connect --listen 1 --to 1", "own address"),
         ("connect --listen 0 --to 1 --ca a.pem --system-roots", "--system-roots:"),
     ] {
-        let finished = sandbox.run(arguments);
-        assert!(
-            finished.code == 2 && finished.stderr.contains(expected),
-            "{arguments}: {finished:?}"
-        );
+        sandbox.fails(arguments, 2, expected);
     }
 }
 
@@ -63,8 +53,7 @@ fn check_reads_everything_and_writes_nothing() {
         ("cert = 'missing.pem'", "missing.pem: can't read it"),
     ] {
         sandbox.write("q.toml", format!("[[serve]]\nlisten = 1\n{line}\n"));
-        let checked = sandbox.run("run q.toml --check");
-        assert!(checked.code == 1 && checked.stderr.contains(expected), "{checked:?}");
+        sandbox.fails("run q.toml --check", 1, expected);
     }
 }
 
@@ -92,7 +81,7 @@ fn a_listener_beyond_loopback_must_say_whom_it_admits() {
     ] {
         sandbox.write("q.toml", &settings);
         match refusal {
-            Some(why) => sandbox.fails("run q.toml --check", 1, why),
+            Some(why) => drop(sandbox.fails("run q.toml --check", 1, why)),
             None => drop(sandbox.ok("run q.toml --check")),
         }
     }
@@ -102,24 +91,15 @@ fn a_listener_beyond_loopback_must_say_whom_it_admits() {
 fn a_port_in_use_is_named() {
     let sandbox = Sandbox::new();
     let first = sandbox.serve("");
-    let second = sandbox.run(&format!("serve --listen {}", first.address()));
-    assert!(
-        second.code == 1 && second.stderr.contains(&format!("can't listen on {}", first.address()))
-    );
+    let address = first.address();
+    sandbox.fails(&format!("serve --listen {address}"), 1, &format!("can't listen on {address}"));
 }
 
 #[test]
 fn the_example_passes_the_check_without_a_warning_about_its_settings() {
     let sandbox = Sandbox::new();
     sandbox.write("q.toml", include_str!("../../../examples/gateway.toml"));
-    let checked: Value =
-        serde_json::from_str(&sandbox.run("run q.toml --check --format json").stdout).unwrap();
+    let checked = sandbox.json("run q.toml --check");
     assert_eq!(checked["routes"].as_array().unwrap().len(), 4);
-    assert!(
-        checked["warnings"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .all(|text| text.as_str().unwrap().contains("local CA"))
-    );
+    assert!(items(&checked["warnings"]).all(|text| text.as_str().unwrap().contains("local CA")));
 }

@@ -7,9 +7,9 @@ use qshield_crypto::algorithm::{ECDSA_P256, ML_DSA_65, ML_DSA_87};
 use qshield_pki::{LocalCa, TrustStore, Usage};
 use serde_json::Value;
 
+use crate::support::Sandbox;
 use crate::support::client::Client;
 use crate::support::http::{ANY_CLIENT, Mirror, ask, bearer};
-use crate::support::{Sandbox, backend};
 
 /// A sandbox with a copy of the files.
 fn version_1() -> Sandbox {
@@ -17,10 +17,6 @@ fn version_1() -> Sandbox {
     let stored = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stored/v1/.");
     assert!(sandbox.command("cp", "-R").arg(stored).arg(".").status().unwrap().success());
     sandbox
-}
-
-fn json_in(sandbox: &Sandbox, file: &str) -> Value {
-    serde_json::from_str(&sandbox.read(file)).unwrap()
 }
 
 /// A later version may add fields.
@@ -43,7 +39,7 @@ fn assert_holds(now: &Value, then: &Value, place: &str) {
 #[test]
 fn a_ca_folder_keeps_its_records_and_goes_on_issuing() {
     let sandbox = version_1();
-    assert_holds(&sandbox.json("ca list --dir ca"), &json_in(&sandbox, "ca-list.json"), "list");
+    assert_holds(&sandbox.json("ca list --dir ca"), &sandbox.read_json("ca-list.json"), "list");
 
     sandbox.write("passphrase", "fixture");
     sandbox.issue("second", "");
@@ -77,10 +73,7 @@ fn a_homes_newest_crls_still_outrank_an_older_file() {
     let sandbox = version_1();
     std::fs::create_dir(sandbox.path("home")).unwrap();
     std::fs::rename(sandbox.path("gateway-home/crls"), sandbox.path("home/crls")).unwrap();
-    let gateway = sandbox.serve(&format!(
-        "--to {} --client-ca ca/root.crt --crl crl-before-revocation.pem",
-        backend::echo()
-    ));
+    let gateway = sandbox.serve_echo("--client-ca ca/root.crt --crl crl-before-revocation.pem");
     let visit = |name| Client::with_identity(&sandbox, name).visit(gateway.address());
     assert!(visit("kept").is_ok() && visit("stolen").is_err());
     gateway.outcome("revoked");
@@ -96,9 +89,9 @@ fn token_keys_open_their_token_and_rotate() {
     let answer = ask(&mut sandbox.open(&gateway, None), "GET /", &token).unwrap();
     assert!(answer.code == 200 && answer.body.contains("kept.test"), "{answer:?}");
 
-    let before = json_in(&sandbox, "token.keys");
+    let before = sandbox.read_json("token.keys");
     sandbox.ok("token rotate token.keys");
-    let after = json_in(&sandbox, "token.keys");
+    let after = sandbox.read_json("token.keys");
     assert_eq!((&after["previous"], &after["current"]), (&before["current"], &before["next"]));
 }
 
@@ -107,7 +100,7 @@ fn scans_keep_all_that_they_observed() {
     let sandbox = version_1();
     for scan in ["hosts", "live", "logs", "files", "files-named"] {
         let file = format!("scans/{scan}.json");
-        let mut then = json_in(&sandbox, &file)["findings"].take();
+        let mut then = sandbox.read_json(&file)["findings"].take();
         assert!(then[0].is_object());
         for finding in then.as_array_mut().unwrap() {
             // These are worked out afresh, by today's guidance.

@@ -5,10 +5,9 @@ use std::io::Write;
 use base64ct::{Base64, Encoding};
 use serde_json::{Value, json};
 
-use super::{assert_says, each};
-use crate::support::Fleet;
-use crate::support::client::{Abilities, Client, Tls};
+use crate::support::client::Tls;
 use crate::support::http::{Answer, bearer, read_answer, send};
+use crate::support::{Fleet, assert_says, each};
 
 const READING: [&str; 10] = [
     "GET /v1/findings",
@@ -35,8 +34,7 @@ const CHANGING: [&str; 8] = [
 
 /// Sends a request's head.
 fn begin(fleet: &Fleet, asked: &str, headers: &str, length: usize) -> Tls {
-    let abilities = Abilities { ca: "home/control/keys/control-ca.crt", ..Abilities::default() };
-    let mut stream = Client::new(&fleet.sandbox, abilities).connect(fleet.address).unwrap();
+    let mut stream = fleet.api();
     send(&mut stream, asked, &format!("{headers}Content-Length: {length}\r\n")).unwrap();
     stream
 }
@@ -50,17 +48,13 @@ pub fn call(fleet: &Fleet, asked: &str, headers: &str, body: &Value) -> Answer {
     read_answer(&mut stream).unwrap()
 }
 
-pub fn grant(fleet: &Fleet, flags: &str) -> String {
-    fleet.json(&format!("grant --name {flags}"))["token"].as_str().unwrap().to_owned()
-}
-
 #[test]
 fn nothing_is_open_without_a_token_and_a_read_only_one_changes_nothing() {
     let (fleet, hqc) = (Fleet::new(), json!({ "policy": "hqc" }));
     let (auditor, expired, revoked) =
-        (grant(&fleet, "auditor"), grant(&fleet, "old --valid 1ms"), grant(&fleet, "left"));
+        (fleet.grant("auditor"), fleet.grant("old --valid 1ms"), fleet.grant("left"));
     fleet.json("revoke left");
-    grant(&fleet, "left");
+    fleet.grant("left");
     let password = format!(
         "Authorization: Basic {}\r\n",
         Base64::encode_string(format!("x:{auditor}").as_bytes())
@@ -90,7 +84,7 @@ fn nothing_is_open_without_a_token_and_a_read_only_one_changes_nothing() {
 #[test]
 fn readers_take_turns_two_at_a_time_and_hold_up_no_rollout() {
     let fleet = Fleet::new();
-    let reader = bearer(&grant(&fleet, "auditor"));
+    let reader = bearer(&fleet.grant("auditor"));
     let busy = [(); 2].map(|()| {
         let mut stream =
             begin(&fleet, "POST /v1/preview", &format!("{reader}Expect: 100-continue\r\n"), 1);
@@ -107,7 +101,7 @@ fn readers_take_turns_two_at_a_time_and_hold_up_no_rollout() {
 #[test]
 fn commands_work_from_elsewhere_with_a_token_and_history_names_who() {
     let fleet = Fleet::new();
-    fleet.sandbox.write("token", grant(&fleet, "ops --role administrator"));
+    fleet.sandbox.write("token", fleet.grant("ops --role administrator"));
     fleet.json("apply lattice-free --home elsewhere --token-file token");
     let mut local = fleet.sandbox.qshield("control rollback");
     assert!(local.env("USER", "oncall").env_remove("SUDO_USER").output().unwrap().status.success());
@@ -121,7 +115,7 @@ fn commands_work_from_elsewhere_with_a_token_and_history_names_who() {
 #[test]
 fn a_bad_request_is_told_what_is_wrong() {
     let fleet = Fleet::new();
-    let token = bearer(&grant(&fleet, "ops --role administrator"));
+    let token = bearer(&fleet.grant("ops --role administrator"));
     let shown = |name: &str| fleet.sandbox.json(&format!("policy show {name}"));
     let mut disguised = shown("compatible");
     disguised["name"] = "CNSA2".into();

@@ -1,13 +1,12 @@
 //! What `apply` and `rollback` refuse, what they name, and how far back a rollback goes.
 
 use rustls::crypto::aws_lc_rs::kx_group::X25519;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::api::{call, grant};
-use super::{assert_says, each};
+use super::api::call;
 use crate::support::client::Abilities;
 use crate::support::http::bearer;
-use crate::support::{Fleet, Gateway, backend, echoes};
+use crate::support::{Fleet, Gateway, assert_says, backend, each, echoes};
 
 /// A node under `compatible` for its label, which a classical client has just used.
 fn with_classical_client() -> (Fleet, Gateway) {
@@ -35,8 +34,7 @@ fn a_change_that_cuts_off_a_known_client_stops_with_the_list() {
         assert_says(&stopped.stdout, "Clients that would be cut off:");
         assert_says(&stopped.stdout, "label rule that would end: compatible for tier=edge");
     }
-    let listed: Value =
-        serde_json::from_str(&fleet.run("apply hybrid --format json").stdout).unwrap();
+    let listed = fleet.run("apply hybrid --format json").json();
     assert_eq!(each(&listed["clients"], "groups"), ["[\"X25519\"]"]);
     assert!(fleet.latest_revision() == 2 && admits_classical(&fleet, &web));
 
@@ -54,7 +52,7 @@ fn a_change_that_cuts_off_a_known_client_stops_with_the_list() {
 #[test]
 fn the_api_stops_too_and_names_the_label_rules_that_end() {
     let (fleet, _web) = with_classical_client();
-    let token = bearer(&grant(&fleet, "ops --role administrator"));
+    let token = bearer(&fleet.grant("ops --role administrator"));
     let ended = json!([{ "labels": { "tier": "edge" }, "policy": "compatible" }]);
     for (route, body) in
         [("POST /v1/apply", json!({ "policy": "hybrid" })), ("POST /v1/rollback", json!({}))]
@@ -78,7 +76,7 @@ fn an_outside_server_stops_it_and_another_node_does_not() {
     echoes(pair.client.address()).unwrap();
     fleet.json("apply hybrid");
 
-    let outside = fleet.sandbox.serve(&format!("--home outside --to {}", backend::echo()));
+    let outside = fleet.sandbox.serve_echo("--home outside");
     let dial =
         format!("connect --listen 0 --to {} --ca outside/local-ca/ca.crt", outside.address());
     let out = fleet.join("out", &dial);

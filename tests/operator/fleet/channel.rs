@@ -10,6 +10,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::{Builder, Runtime};
 
+use crate::support::client::CONTROL_CA;
 use crate::support::{Fleet, PATIENCE, Sandbox};
 
 pub const CONTROL_PLANE: &str = "control.qshield.internal";
@@ -53,7 +54,7 @@ fn policy() -> Arc<Policy> {
 impl Channel {
     /// Shows the certificate in this file, if any.
     pub fn to(fleet: &Fleet, identity: Option<&str>) -> Self {
-        let roots = Certificate::load_all(&fleet.sandbox.path("home/control/keys/control-ca.crt"));
+        let roots = Certificate::load_all(&fleet.sandbox.path(CONTROL_CA));
         let settings = ClientSettings {
             policy: policy(),
             trust: TrustStore::of("test", roots.unwrap()).into(),

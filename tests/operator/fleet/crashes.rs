@@ -2,8 +2,7 @@
 
 use rustix::process::Signal;
 
-use super::assert_says;
-use crate::support::{Fleet, Gateway, Load, backend, echoes, eventually};
+use crate::support::{Fleet, Gateway, Load, assert_says, backend, echoes, eventually};
 
 #[test]
 fn a_rollout_survives_the_control_planes_death_midway() {

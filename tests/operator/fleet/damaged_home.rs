@@ -2,8 +2,7 @@
 
 use std::fs;
 
-use super::assert_says;
-use crate::support::{Fleet, Gateway};
+use crate::support::{Fleet, Gateway, assert_says};
 
 const COMMAND: &str = "serve --listen 0 --admin 0 --public";
 const SLOTS: [&str; 2] = ["a/node/revision.0", "a/node/revision.1"];

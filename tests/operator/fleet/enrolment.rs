@@ -1,11 +1,9 @@
 //! Invites, enrolment, and whom a node admits.
 
-use std::os::unix::fs::PermissionsExt;
-
-use super::{NODE_CA, assert_says, each};
+use super::NODE_CA;
 use crate::support::client::{Abilities, Client, tcp};
 use crate::support::http::{Mirror, ask};
-use crate::support::{Fleet, Sandbox, backend, echoes, eventually};
+use crate::support::{Fleet, Sandbox, assert_says, backend, each, echoes, eventually};
 
 #[test]
 fn joined_nodes_speak_mutual_tls_under_the_names_in_their_invites() {
@@ -20,15 +18,11 @@ fn joined_nodes_speak_mutual_tls_under_the_names_in_their_invites() {
     );
     let days_left = pair.client.standing()["certificate_seconds_left"].as_f64().unwrap() / 86_400.0;
     assert!((6.99..=7.0).contains(&days_left), "{days_left}");
-    let key = fleet.sandbox.path("app/node/ml-dsa-65.key").metadata().unwrap();
-    assert_eq!(key.permissions().mode() & 0o777, 0o600);
+    assert_eq!(fleet.sandbox.mode("app/node/ml-dsa-65.key"), 0o600);
 
     let misled = fleet.connect("misled", &pair.server, "other");
     assert!(echoes(misled.address()).is_err());
-    assert_says(
-        misled.outcome("refused_certificate")["reason"].as_str().unwrap(),
-        "isn't for other",
-    );
+    misled.assert_outcome("refused_certificate", "isn't for other");
 }
 
 #[test]
@@ -92,16 +86,13 @@ fn a_token_works_once_and_not_after_it_expires_or_is_withdrawn() {
     // The name is free again, and the old token doesn't open the new invite.
     fleet.invite("b");
     refused(&expired, "unknown here");
-    refused(fleet.json("grant --name ops")["token"].as_str().unwrap(), "that token is for the API");
+    refused(&fleet.grant("ops"), "that token is for the API");
     assert_eq!(each(&fleet.json("nodes")["nodes"], "name"), ["a"]);
 
     let damaged =
         fleet.sandbox.run(&format!("serve --home thief --join {}", &used[..used.len() - 9]));
     assert_says(&damaged.stderr, "copy it again");
-    let database = String::from_utf8_lossy(
-        &std::fs::read(fleet.sandbox.path("home/control/control.db")).unwrap(),
-    )
-    .into_owned();
+    let database = String::from_utf8_lossy(&fleet.sandbox.bytes(super::DATABASE)).into_owned();
     for text in [damaged.stderr, first.log(), fleet.plane.log(), database] {
         assert!(!text.contains(&used[9..60]) && !text.contains("PRIVATE KEY"));
     }

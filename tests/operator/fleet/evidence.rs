@@ -3,20 +3,17 @@
 use rustls::crypto::aws_lc_rs::kx_group::X25519;
 use serde_json::Value;
 
-use super::api::{call, grant};
-use super::{assert_says, each};
+use super::api::call;
+
 use crate::support::client::Abilities;
 use crate::support::http::bearer;
-use crate::support::{Fleet, backend, eventually};
+use crate::support::{Fleet, assert_says, backend, each, eventually};
 
 #[test]
 fn evidence_holds_the_policies_the_traffic_against_targets_and_the_gaps() {
     let fleet = Fleet::new();
     let web = fleet.serve("web --label tenant=acme", &format!("--public --to {}", backend::echo()));
-    fleet.sandbox.write(
-        "token",
-        fleet.json("grant --name ops --role administrator")["token"].as_str().unwrap(),
-    );
+    fleet.sandbox.write("token", fleet.grant("ops --role administrator"));
     fleet.json("apply compatible --token-file token");
     fleet.json("target --tenant acme --key-exchange 66.6 --authentication 90%");
     fleet.json("target --tenant idle --key-exchange 50");
@@ -156,7 +153,7 @@ fn a_removed_nodes_classical_peers_stay_on_record() {
     let peers = fleet.json("evidence")["report"]["classical_peers"].take();
     assert_eq!(each(&peers["busiest"], "node"), ["web"]);
     assert_eq!(fleet.json("traffic")["classical_peers"], peers["busiest"]);
-    let page = call(&fleet, "GET /", &bearer(&grant(&fleet, "auditor")), &Value::Null).body;
+    let page = call(&fleet, "GET /", &bearer(&fleet.grant("auditor")), &Value::Null).body;
     assert!(page.contains("Who is still classical") && !page.contains("No classical peer"));
 
     // They are its successor's clients too.

@@ -4,13 +4,12 @@ use qshield_findings::Finding;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use super::api::{call, grant};
-use super::assert_says;
+use super::api::call;
 use super::channel::Channel;
 use super::stolen_keys::attach;
 use crate::support::client::tcp;
 use crate::support::http::{Answer, bearer};
-use crate::support::{Fleet, Sandbox, eventually};
+use crate::support::{Fleet, Sandbox, assert_says, each, eventually, items};
 
 /// A control plane, and an administrator's token for it.
 struct Administered {
@@ -21,7 +20,7 @@ struct Administered {
 impl Administered {
     fn new(sandbox: Sandbox) -> Self {
         let fleet = Fleet::with(sandbox, "");
-        Self { token: bearer(&grant(&fleet, "ops --role administrator")), fleet }
+        Self { token: bearer(&fleet.grant("ops --role administrator")), fleet }
     }
 
     fn call(&self, asked: &str, body: &Value) -> Answer {
@@ -59,10 +58,6 @@ impl Administered {
 }
 
 const NOW: &str = "unixepoch() * 1000";
-
-fn length(list: &Value) -> usize {
-    list.as_array().unwrap().len()
-}
 
 fn sighting(peer: &str) -> Value {
     let negotiated = json!({
@@ -204,10 +199,10 @@ fn evidence_lists_1000_peers_and_10_000_gaps_and_a_node_keeps_4096_clients(plane
     );
     let evidence = &plane.get("/v1/evidence")["report"];
     let (peers, gaps) = (&evidence["classical_peers"], &evidence["gaps"]);
-    assert_eq!((length(&peers["busiest"]), peers["count"].as_u64()), (1000, Some(1001)));
-    assert!(length(&gaps["longest"]) == 10_000 && gaps["count"].as_u64() > Some(10_000));
+    assert_eq!((items(&peers["busiest"]).len(), peers["count"].as_u64()), (1000, Some(1001)));
+    assert!(items(&gaps["longest"]).len() == 10_000 && gaps["count"].as_u64() > Some(10_000));
 
-    assert_eq!(length(&plane.get("/v1/traffic")["classical_peers"]), 1000);
+    assert_eq!(items(&plane.get("/v1/traffic")["classical_peers"]).len(), 1000);
 
     seen(4096 - 1001, "b");
     let mut channel = plane.attached("a");
@@ -265,7 +260,7 @@ fn a_rollout_names_1000_of_the_nodes_that_it_waits_for(plane: &Administered) {
          SELECT n, n, '{}', '', '', 0, position, 0, 0 FROM numbers, nodes WHERE name = 'a'",
     );
     let rollout = plane.get("/v1/rollout");
-    assert_eq!((length(&rollout["waiting"]), rollout["nodes"].as_u64()), (1000, Some(1001)));
+    assert_eq!((items(&rollout["waiting"]).len(), rollout["nodes"].as_u64()), (1000, Some(1001)));
 }
 
 fn of_2000_findings_a_fleet_orders_500_flows_each_from_16_addresses(plane: &Administered) {
@@ -286,16 +281,16 @@ fn of_2000_findings_a_fleet_orders_500_flows_each_from_16_addresses(plane: &Admi
         "INSERT INTO findings SELECT n, '', 40, '', {NOW} - 7 * 86400000 + (3 - 2 * n) * 60000, 9e12, \
          replace('{finding}', 'PORT', n), '' FROM numbers"
     ));
-    assert_eq!(super::each(&plane.get("/v1/flows")["flows"], "address"), ["10.9.0.1:1"]);
+    assert_eq!(each(&plane.get("/v1/flows")["flows"], "address"), ["10.9.0.1:1"]);
     plane.fleet.sql("DELETE FROM findings");
 
     plane.insert(2001, &format!(
         "INSERT INTO findings SELECT n, '', 40, '', {NOW} - n, 9e12, replace('{finding}', 'PORT', 1000 + n), '' FROM numbers"
     ));
     let flows = plane.get("/v1/flows")["flows"].take();
-    assert_eq!((length(&flows), length(&flows[0]["from"])), (2000, 16));
+    assert_eq!((items(&flows).len(), items(&flows[0]["from"]).len()), (2000, 16));
 
-    let ids = super::each(&flows, "id");
+    let ids = each(&flows, "id");
     assert_eq!(plane.call("POST /v1/protect", &json!({ "ids": ids[..500] })).code, 200);
     plane.refuses("POST /v1/protect", &json!({ "ids": [ids[500]] }), 409, "can order 500 flows");
 }
@@ -304,8 +299,7 @@ fn nodes_are_told_of_16_addresses(plane: &Administered) {
     let others =
         json!(Vec::from_iter((1..=16).map(|port| format!("{}:{port}", plane.fleet.address.ip()))));
     plane.insert(1, &format!("INSERT INTO replicas SELECT n, '{others}', {NOW} FROM numbers"));
-    let known =
-        || length(&plane.fleet.sandbox.read("home/control/addresses.json").parse().unwrap());
+    let known = || items(&plane.fleet.sandbox.read_json("home/control/addresses.json")).len();
     eventually("it learns of the other replica", || known() > 1);
     assert_eq!(known(), 16);
 }

@@ -2,11 +2,10 @@
 
 use rustix::process::Signal;
 
-use super::{assert_says, each};
-use crate::support::client::{Abilities, Client, ping, read_until_reset, tcp};
+use crate::support::client::{ping, read_until_reset, tcp};
 use crate::support::http::{ask, bearer};
 use crate::support::qkd::Simulator;
-use crate::support::{Fleet, Load, Pair, backend, echoes, eventually};
+use crate::support::{Fleet, Load, Pair, assert_says, backend, each, echoes, eventually};
 
 fn linked(fleet: &Fleet, serving: &str, dialling: &str) -> Pair {
     let server = fleet.serve("db", &format!("--link --to {} {serving}", backend::echo()));
@@ -86,11 +85,6 @@ fn running_dry_shows_in_the_alerts_the_dashboard_and_the_evidence() {
     assert!(each(&report["traffic"]["services"], "qkd_failures").iter().all(|count| count != "0"));
     assert_says(&fleet.run("status").stdout, expected);
 
-    let token = fleet.json("grant --name auditor")["token"].take();
-    let abilities = Abilities { ca: "home/control/keys/control-ca.crt", ..Abilities::default() };
-    let mut stream = Client::new(&fleet.sandbox, abilities).connect(fleet.address).unwrap();
-    assert_says(
-        &ask(&mut stream, "GET /", &bearer(token.as_str().unwrap())).unwrap().body,
-        expected,
-    );
+    let token = bearer(&fleet.grant("auditor"));
+    assert_says(&ask(&mut fleet.api(), "GET /", &token).unwrap().body, expected);
 }

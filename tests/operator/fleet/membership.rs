@@ -4,10 +4,12 @@ use std::time::SystemTime;
 
 use rustix::process::Signal;
 
+use super::LAST_REVISION;
 use super::channel::credential;
-use super::{LAST_REVISION, assert_says, each};
 use crate::support::client::{Abilities, ping, read_until_reset, tcp};
-use crate::support::{Fleet, Gateway, Load, Sandbox, backend, echoes, eventually};
+use crate::support::{
+    Fleet, Gateway, Load, Sandbox, assert_says, backend, each, echoes, eventually,
+};
 
 /// Gives once the certificate in this file has expired.
 pub fn await_expiry(sandbox: &Sandbox, file: &str) {

@@ -55,14 +55,3 @@ impl Fleet {
         self.json("history")["revisions"][0]["revision"].take()
     }
 }
-
-/// One field of each object in a list, as text.
-fn each(list: &Value, field: &str) -> Vec<String> {
-    let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-    list.as_array().unwrap().iter().map(|item| text(&item[field])).collect()
-}
-
-#[track_caller]
-fn assert_says(text: &str, expected: &str) {
-    assert!(text.contains(expected), "no {expected:?} in:\n{text}");
-}

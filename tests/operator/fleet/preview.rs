@@ -5,10 +5,9 @@ use rustls::crypto::SupportedKxGroup;
 use rustls::crypto::aws_lc_rs::kx_group::{MLKEM1024, SECP256R1MLKEM768, X25519, X25519MLKEM768};
 use rustls::version::TLS12;
 
-use super::{assert_says, each};
 use crate::support::client::{Abilities, tcp};
 use crate::support::pki::Ca;
-use crate::support::{Fleet, backend, echoes, eventually};
+use crate::support::{Fleet, assert_says, backend, each, echoes, eventually, items};
 
 fn offering(groups: &[&'static dyn SupportedKxGroup]) -> Abilities<'static> {
     Abilities { groups: groups.to_vec().leak(), ..Abilities::default() }
@@ -64,21 +63,15 @@ fn preview_names_exactly_the_clients_that_the_apply_then_refuses() {
     for (policy, count) in [("hybrid", 2), ("post-quantum", 3), ("narrow.toml", 4), ("hqc", 6)] {
         let preview = fleet.json(&format!("preview {policy}"));
         let name = |client: &serde_json::Value| {
-            let mut groups: Vec<&str> = client["groups"]
-                .as_array()
-                .unwrap()
-                .iter()
-                .map(|one| one.as_str().unwrap())
-                .collect();
-            groups.reverse();
+            let groups =
+                Vec::from_iter(items(&client["groups"]).rev().map(|one| one.as_str().unwrap()));
             if client["listener"] == "open" {
                 groups.join(", ")
             } else {
                 client["peer"].as_str().unwrap().to_owned()
             }
         };
-        let mut named: Vec<String> =
-            preview["clients"].as_array().unwrap().iter().map(name).collect();
+        let mut named: Vec<String> = items(&preview["clients"]).map(name).collect();
         named.sort();
         fleet.json(&format!("apply {policy} --cut-off"));
         assert_eq!((&named, named.len()), (&refused(), count), "{policy}");
@@ -109,7 +102,7 @@ fn preview_says_what_it_has_not_seen() {
     let public = fleet.serve("web", &format!("--public --to {}", backend::echo()));
     fleet.visit(public.address(), "web", offering(&[MLKEM1024])).unwrap();
     drop(fleet.serve("off", "--public"));
-    let outside = fleet.sandbox.serve(&format!("--home outside --to {}", backend::echo()));
+    let outside = fleet.sandbox.serve_echo("--home outside");
     let dialling = fleet.join(
         "out",
         &format!("connect --listen 0 --to {} --ca outside/local-ca/ca.crt", outside.address()),

@@ -2,10 +2,9 @@
 
 use std::fs;
 
-use super::api::grant;
-use super::{DATABASE, LAST_REVISION, assert_says, each};
+use super::{DATABASE, LAST_REVISION};
 use crate::support::client::Abilities;
-use crate::support::{Fleet, Tokens, echoes, eventually};
+use crate::support::{Fleet, Tokens, assert_says, each, echoes, eventually};
 
 const REVOKED_TOKENS: &str = "home/control/revoked-tokens.json";
 
@@ -87,7 +86,7 @@ fn a_restore_on_a_new_host_revokes_every_token() {
     fleet.plane.wait_for("revoked the grants [\"kept\", \"revoked\"]");
     tokens.assert_all_ended(&fleet);
 
-    fleet.sandbox.write("new.token", grant(&fleet, "kept"));
+    fleet.sandbox.write("new.token", fleet.grant("kept"));
     fleet.kill_plane();
     fleet.start_plane();
     fleet.json("status --token-file new.token");

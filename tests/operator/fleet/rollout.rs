@@ -6,11 +6,11 @@ use qshield_crypto::algorithm::{ECDSA_P256, ML_DSA_65};
 use rustix::process::Signal;
 use rustls::StreamOwned;
 
-use super::{NODE_CA, assert_says, each};
-use crate::support::client::{Abilities, Client, ping, read_until_reset, tcp};
+use super::NODE_CA;
+use crate::support::client::{Abilities, CONTROL_CA, Client, ping, read_until_reset, tcp};
 use crate::support::http::{ANY_CLIENT, Mirror, ask};
 use crate::support::pki::Ca;
-use crate::support::{Fleet, Load, backend, echoes, eventually};
+use crate::support::{Fleet, Load, assert_says, backend, each, echoes, eventually};
 
 #[test]
 fn pairs_move_to_each_fallback_and_back_with_no_failed_connection() {
@@ -60,7 +60,7 @@ fn a_handshake_that_a_rollout_overtakes_is_served_and_then_drains() {
     let fleet = Fleet::new();
     let node = fleet.serve("web", &format!("--public --to {}", backend::echo()));
     let begin = || {
-        let client = Client::new(&fleet.sandbox, Abilities { ca: NODE_CA, ..Abilities::default() });
+        let client = Client::trusting(&fleet.sandbox, NODE_CA);
         let mut stream = StreamOwned::new(client.start("web"), tcp(node.address()));
         stream.conn.write_tls(&mut stream.sock).unwrap();
         stream.sock.peek(&mut [0]).unwrap();
@@ -177,12 +177,8 @@ fn force_goes_on_without_a_node_which_catches_up_over_the_fallbacks() {
 
     // The channel leaves lattices too, and takes none any more.
     pair.server.wait_for("over X25519HQC3");
-    let lattice = Abilities { ca: "home/control/keys/control-ca.crt", ..Abilities::default() };
-    assert!(
-        Client::new(&fleet.sandbox, lattice)
-            .handshake(tcp(fleet.address), super::channel::CONTROL_PLANE)
-            .is_err()
-    );
+    let lattice = Client::trusting(&fleet.sandbox, CONTROL_CA);
+    assert!(lattice.handshake(tcp(fleet.address), super::channel::CONTROL_PLANE).is_err());
     let off = fleet.restart("off", command);
     assert_says(&off.wait_for("listening on"), "(policy lattice-free)");
     assert_says(&off.wait_for("following"), "over X25519HQC3");
@@ -311,7 +307,7 @@ fn a_node_whose_own_certificate_the_policy_forbids_starts_once_its_label_has_ano
     fleet.sandbox.fails(&format!("{command} --home web"), 1, "which policy post-quantum forbids");
     fleet.json("apply hybrid --label front=yes");
     let node = fleet.restart("web", &command);
-    let client = Client::new(&fleet.sandbox, Abilities { ca: "own.crt", ..Abilities::default() });
+    let client = Client::trusting(&fleet.sandbox, "own.crt");
     client.handshake(tcp(node.address()), "web").unwrap().write_all(b"ping").unwrap();
 }
 

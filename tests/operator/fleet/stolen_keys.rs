@@ -8,12 +8,11 @@ use qshield_crypto::algorithm::{ML_DSA_65, SLH_DSA_SHA2_128F};
 use qshield_pki::{Authority, Certificate, CertifiedKey, Usage, load_key};
 use serde_json::{Value, json};
 
-use super::assert_says;
 use super::channel::{CONTROL_PLANE, Channel, Impostor, credential, stored_directive};
 use super::membership::await_expiry;
-use crate::support::client::{Abilities, Client, tcp};
+use crate::support::client::{Abilities, CONTROL_CA, Client, tcp};
 use crate::support::http::ask;
-use crate::support::{Fleet, Sandbox, eventually};
+use crate::support::{Fleet, Sandbox, assert_says, eventually};
 
 const STANDBY: &str = "node/slh-dsa-sha2-128f.key";
 const ADMINISTRATOR: &str = "home/control/keys/administrator-ml-dsa-65.key";
@@ -32,15 +31,13 @@ fn status_for(fleet: &Fleet, identity: &str) -> u16 {
 }
 
 fn api_as(fleet: &Fleet, identity: &str) -> crate::support::client::Tls {
-    let (ca, identity) = ("home/control/keys/control-ca.crt", Some(identity));
+    let (ca, identity) = (CONTROL_CA, Some(identity));
     let client = Client::new(&fleet.sandbox, Abilities { ca, identity, ..Abilities::default() });
     client.handshake(tcp(fleet.address), CONTROL_PLANE).unwrap()
 }
 
 fn member(fleet: &Fleet, node: &str) -> Value {
-    serde_json::from_str::<Value>(&fleet.sandbox.read(&format!("{node}/node/identity.json")))
-        .unwrap()["member"]
-        .take()
+    fleet.sandbox.read_json(&format!("{node}/node/identity.json"))["member"].take()
 }
 
 pub fn attach(fleet: &Fleet, node: &str, held: &Value) -> Value {

@@ -1,8 +1,6 @@
 //! What the first release stored, on today's clock. `tests/system/fleet/stored.rs` checks what expires.
 
-use crate::support::{Fleet, Sandbox, backend, stored_fleet};
-
-use super::assert_says;
+use crate::support::{Fleet, Sandbox, assert_says, backend, stored_fleet};
 
 #[test]
 fn the_keys_and_the_database_open_and_take_new_revisions() {

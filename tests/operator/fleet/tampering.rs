@@ -1,7 +1,7 @@
 //! What someone who can write to the database can't do with it.
 
-use super::{LAST_REVISION, assert_says, each};
-use crate::support::Fleet;
+use super::LAST_REVISION;
+use crate::support::{Fleet, assert_says, each};
 
 /// Revision 2 is `compatible`, and revision 3 has ended it.
 fn once_lax() -> Fleet {

@@ -2,15 +2,13 @@
 
 use std::io::{Read, Write};
 
-use socket2::{Domain, Socket, Type};
-
 use crate::support::client::{Client, ping, read_until_reset, tcp};
-use crate::support::{Sandbox, backend};
+use crate::support::{Sandbox, assert_reason, backend};
 
 #[test]
 fn a_flood_of_garbage_is_counted_in_full_and_logged_in_part() {
     let sandbox = Sandbox::new();
-    let gateway = sandbox.serve(&format!("--to {}", backend::echo()));
+    let gateway = sandbox.serve_echo("");
     let mut bystander = Client::modern(&sandbox).open(gateway.address()).unwrap();
     for _ in 0..1000 {
         let mut socket = tcp(gateway.address());
@@ -29,7 +27,7 @@ fn a_flood_of_garbage_is_counted_in_full_and_logged_in_part() {
 #[test]
 fn a_hello_in_single_bytes_and_tiny_records_is_served() {
     let sandbox = Sandbox::new();
-    let gateway = sandbox.serve(&format!("--to {}", backend::echo()));
+    let gateway = sandbox.serve_echo("");
     let (mut connection, mut hello) = (Client::modern(&sandbox).start("localhost"), Vec::new());
     connection.write_tls(&mut hello).unwrap();
     let mut socket = tcp(gateway.address());
@@ -76,20 +74,16 @@ fn a_dead_upstream_is_a_reset_and_never_an_empty_answer() {
     let gateway = sandbox.serve(&format!("--to {dead}"));
     read_until_reset(Client::modern(&sandbox).connect(gateway.address()).unwrap());
     let line = gateway.outcome("dial_failed");
-    assert!(
-        line["reason"].as_str().unwrap().contains(&dead.to_string())
-            && line["group"] == "X25519MLKEM768"
-    );
+    assert_reason(&line, "dial_failed", &dead.to_string());
+    assert_eq!(line["group"], "X25519MLKEM768");
 }
 
 #[test]
 fn a_silent_upstream_times_out() {
     let sandbox = Sandbox::new();
     // The kernel answers no more dials once this listener's queue is full.
-    let full = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
-    full.bind(&std::net::SocketAddr::from(([127, 0, 0, 1], 0)).into()).unwrap();
+    let (full, address) = backend::dead();
     full.listen(0).unwrap();
-    let address = full.local_addr().unwrap().as_socket().unwrap();
     let (_queued, mute) = (tcp(address), backend::Manual::new());
 
     let gateway = sandbox.connect(&format!(

@@ -29,7 +29,7 @@ fn with_no_flags_it_serves_a_page_about_the_visitor() {
 #[test]
 fn each_client_gets_the_best_that_it_and_the_policy_share() {
     let sandbox = Sandbox::new();
-    let gateway = sandbox.serve(&format!("--policy compatible --to {}", backend::echo()));
+    let gateway = sandbox.serve_echo("--policy compatible");
     let default = Abilities::default;
     for (index, (abilities, expected)) in [
         (default(), "TLSv1.3 X25519MLKEM768 ML-DSA-65"),
@@ -130,8 +130,7 @@ fn a_chain_that_cant_work_is_named_at_start() {
         ),
         ("--client-ca expired.pem", "expired.pem: the certificate expired at"),
     ] {
-        let finished = sandbox.run(&format!("serve --listen 0 {flags}"));
-        assert!(finished.code == 1 && finished.stderr.contains(expected), "{flags}: {finished:?}");
+        sandbox.fails(&format!("serve --listen 0 {flags}"), 1, expected);
     }
 }
 

@@ -5,6 +5,7 @@ use std::io::{Read, Write};
 use serde_json::{Value, json};
 
 use crate::http::proxy::PUBLIC;
+use crate::limits::frames::{DATA, END_HEADERS, GOAWAY, HEADERS, PING, SETTINGS};
 use crate::support::backend::{self, Manual};
 use crate::support::client::tcp;
 use crate::support::{Fleet, Sandbox, column};
@@ -28,12 +29,6 @@ fn direct_tls_to_postgres_must_name_its_protocol() {
 
 #[test]
 fn a_burst_of_small_http2_messages_waits_for_a_slow_service() {
-    const DATA: u8 = 0;
-    const HEADERS: u8 = 1;
-    const SETTINGS: u8 = 4;
-    const PING: u8 = 6;
-    const GOAWAY: u8 = 7;
-    const END_HEADERS: u8 = 4;
     let frame = |kind: u8, flags: u8, stream: u8, body: &[u8]| {
         [&[0, 0, body.len() as u8, kind, flags, 0, 0, 0, stream], body].concat()
     };

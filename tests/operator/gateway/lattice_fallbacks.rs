@@ -2,24 +2,21 @@
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
+use serde_json::json;
+
 use crate::support::client::{Client, ping, read_until_reset, tcp};
-use crate::support::{Sandbox, backend, eventually};
+use crate::support::{Sandbox, backend, eventually, logged};
 
 #[test]
 fn each_fallback_works_with_no_certificate_given_and_refuses_ml_kem() {
     for (policy, signature) in [("hqc", "ML-DSA-65"), ("lattice-free", "SLH-DSA-SHA2-128f")] {
         let sandbox = Sandbox::new();
-        let server = sandbox.serve(&format!("--policy {policy} --to {}", backend::echo()));
+        let server = sandbox.serve_echo(&format!("--policy {policy}"));
         let client = sandbox.connect(&format!("--policy {policy} --to {}", server.address()));
         for (index, resumed) in [false, true].into_iter().enumerate() {
             ping(&mut tcp(client.address())).unwrap();
-            let line = server.access(index);
-            assert!(
-                line["group"] == "X25519HQC3"
-                    && line["signature"] == signature
-                    && line["resumed"] == resumed,
-                "{line}"
-            );
+            let line = json!({"group": "X25519HQC3", "signature": signature, "resumed": resumed});
+            logged(&server.access(index), line);
         }
         assert!(Client::modern(&sandbox).connect(server.address()).is_err());
         server.outcome("refused_policy");
@@ -34,10 +31,7 @@ fn lattice_free_takes_no_lattice_anywhere_in_a_chain() {
     sandbox.ok("ca roll --dir ca --algorithm SLH-DSA-SHA2-128f");
     sandbox.issue("server", "");
     sandbox.issue("client", "");
-    let server = sandbox.serve(&format!(
-        "--policy lattice-free --cert server.crt --key server.key --client-ca ca/root.crt --crl ca/crl.pem --to {}",
-        backend::echo()
-    ));
+    let server = sandbox.serve_echo("--policy lattice-free --cert server.crt --key server.key --client-ca ca/root.crt --crl ca/crl.pem");
     // A first share for ML-KEM makes the server sign after a retry.
     sandbox.write("both.toml", "extends = 'hqc'\nkey_exchange = ['X25519MLKEM768', 'X25519HQC3']");
     let connect = |name: &str| {
@@ -49,17 +43,11 @@ fn lattice_free_takes_no_lattice_anywhere_in_a_chain() {
     let (sound, mixed) = (connect("client"), connect("mixed"));
     ping(&mut tcp(sound.address())).unwrap();
     let line = server.access(0);
-    assert!(
-        line["retried"] == true
-            && line["identity"] == "client.test"
-            && line["client_signature"] == "SLH-DSA-SHA2-128f",
-        "{line}"
-    );
+    logged(&line, json!({"retried": true, "identity": "client.test"}));
+    assert_eq!(line["client_signature"], "SLH-DSA-SHA2-128f");
     assert_eq!(sound.access(0)["client_signature"], "SLH-DSA-SHA2-128f");
     assert!(read_until_reset(tcp(mixed.address())).is_empty());
-    assert!(
-        server.outcome("refused_certificate")["reason"].as_str().unwrap().contains("ML-DSA-65")
-    );
+    server.assert_outcome("refused_certificate", "ML-DSA-65");
 }
 
 #[test]
@@ -68,7 +56,7 @@ fn a_pair_moves_to_hqc_and_back_in_two_steps_with_no_failed_connection() {
     let policy = |groups: &str| format!("extends = 'post-quantum'\nkey_exchange = [{groups}]");
     let (old, new) = ("'X25519MLKEM768'", "'X25519HQC3'");
     sandbox.write("p.toml", policy(old));
-    let server = sandbox.serve(&format!("--policy p.toml --to {}", backend::echo()));
+    let server = sandbox.serve_echo("--policy p.toml");
     let client = sandbox.connect(&format!("--policy p.toml --to {}", server.address()));
     let (visits, done) = (AtomicUsize::new(0), AtomicBool::new(false));
     std::thread::scope(|scope| {

@@ -9,12 +9,12 @@ use serde_json::json;
 
 use crate::support::client::{Client, finish};
 use crate::support::pki::Ca;
-use crate::support::{Sandbox, backend, eventually};
+use crate::support::{Sandbox, eventually, logged};
 
 #[test]
 fn a_downgrade_is_logged_and_counted_with_who_did_it() {
     let sandbox = Sandbox::new();
-    let gateway = sandbox.serve(&format!("--policy compatible --to {}", backend::echo()));
+    let gateway = sandbox.serve_echo("--policy compatible");
     let mut stream = Client::classical(&sandbox).open(gateway.address()).unwrap();
     assert_eq!(gateway.metric("qshield_connections_live", ""), 1);
     finish(&mut stream).unwrap();
@@ -25,9 +25,7 @@ fn a_downgrade_is_logged_and_counted_with_who_did_it() {
         "sni": "localhost", "identity": null, "group": "X25519", "signature": "ECDSA-P256",
         "status": "classical", "authentication": "classical", "bytes_in": 4, "bytes_out": 4,
     });
-    for (field, value) in expected.as_object().unwrap() {
-        assert_eq!(&line[field], value, "{field}");
-    }
+    logged(&line, expected);
     assert_eq!(
         gateway.metric(
             "qshield_handshakes_total",
@@ -44,11 +42,8 @@ fn a_refusal_says_what_was_offered_and_which_policy_would_admit_it() {
     let gateway = sandbox.serve("");
     assert!(Client::classical(&sandbox).connect(gateway.address()).is_err());
     let line = gateway.outcome("refused_policy");
-    assert_eq!(
-        (&line["offered"]["groups"], &line["admitted_by"]),
-        (&json!(["X25519"]), &json!(["compatible"]))
-    );
-    assert_eq!(line["status"], "unknown");
+    assert_eq!(line["offered"]["groups"], json!(["X25519"]));
+    logged(&line, json!({"admitted_by": ["compatible"], "status": "unknown"}));
 }
 
 #[test]
@@ -71,7 +66,7 @@ fn the_log_file_reopens_on_sighup_and_refusals_still_show_on_standard_error() {
 #[test]
 fn a_full_disk_loses_lines_and_no_traffic() {
     let sandbox = Sandbox::new();
-    let gateway = sandbox.serve(&format!("--access-log /dev/full --to {}", backend::echo()));
+    let gateway = sandbox.serve_echo("--access-log /dev/full");
     for _ in 0..3 {
         Client::modern(&sandbox).visit(gateway.address()).unwrap();
     }

@@ -6,10 +6,10 @@ use qshield_crypto::algorithm::{ECDSA_P256, ML_DSA_65};
 use qshield_pki::Usage;
 use rustix::process::Signal;
 
-use crate::support::backend::{self, Manual};
+use crate::support::backend::Manual;
 use crate::support::client::{Client, ping, read_until_reset, tcp};
 use crate::support::pki::Ca;
-use crate::support::{Sandbox, eventually};
+use crate::support::{Sandbox, assert_reason, eventually};
 
 #[test]
 fn only_allowed_clients_of_the_ca_reach_the_service() {
@@ -37,11 +37,7 @@ fn only_allowed_clients_of_the_ca_reach_the_service() {
         ("server.pem", "refused_certificate", "doesn't include client authentication"),
     ]) {
         assert!(Client::with_identity(&sandbox, file).open(gateway.address()).is_err());
-        let line = gateway.access(index);
-        assert!(
-            line["outcome"] == outcome && line["reason"].as_str().unwrap().contains(reason),
-            "{line}"
-        );
+        assert_reason(&gateway.access(index), outcome, reason);
     }
     assert!(!service.was_dialled());
 
@@ -70,11 +66,7 @@ fn connect_refuses_a_server_that_it_cant_trust() {
         let server = sandbox.serve(serve);
         let client = sandbox.connect(&format!("--to {} {connect}", server.address()));
         assert!(read_until_reset(tcp(client.address())).is_empty());
-        let line = client.access(0);
-        assert!(
-            line["outcome"] == outcome && line["reason"].as_str().unwrap().contains(reason),
-            "{line}"
-        );
+        assert_reason(&client.access(0), outcome, reason);
     }
 }
 
@@ -82,7 +74,7 @@ fn connect_refuses_a_server_that_it_cant_trust() {
 fn connect_remembers_the_servers_group_even_without_resumption() {
     let sandbox = Sandbox::new();
     sandbox.write("p384.toml", "extends = 'hybrid'\nkey_exchange = 'SecP384r1MLKEM1024'");
-    let server = sandbox.serve(&format!("--policy p384.toml --to {}", backend::echo()));
+    let server = sandbox.serve_echo("--policy p384.toml");
     for (flags, resumes) in [("", true), ("--no-resumption", false)] {
         let client = sandbox.connect(&format!("--to {} {flags}", server.address()));
         for index in 0..3 {
@@ -99,7 +91,7 @@ fn connect_remembers_the_servers_group_even_without_resumption() {
 fn a_ticket_keeps_the_identity_and_dies_with_the_settings() {
     let sandbox = Sandbox::new();
     Ca::new(&sandbox, "ca.crt", &ML_DSA_65).client("client.pem", "api.test");
-    let gateway = sandbox.serve(&format!("--client-ca ca.crt --to {}", backend::echo()));
+    let gateway = sandbox.serve_echo("--client-ca ca.crt");
     let client = Client::with_identity(&sandbox, "client.pem");
     assert_eq!([(); 3].map(|()| client.visit(gateway.address()).unwrap()), [false, true, true]);
     assert_eq!(gateway.access(2)["identity"], "api.test");
@@ -116,7 +108,7 @@ fn a_ticket_keeps_the_identity_and_dies_with_the_settings() {
 #[test]
 fn no_resumption_means_no_ticket() {
     let sandbox = Sandbox::new();
-    let gateway = sandbox.serve(&format!("--no-resumption --to {}", backend::echo()));
+    let gateway = sandbox.serve_echo("--no-resumption");
     let stream = Client::modern(&sandbox).open(gateway.address()).unwrap();
     assert_eq!(stream.conn.tls13_tickets_received(), 0);
 }
@@ -130,8 +122,7 @@ fn resumption_ends_when_either_certificate_expires() {
         ca.client("client.pem", "127.0.0.1");
         let expiry = SystemTime::now() + Duration::from_secs(4);
         ca.issue(&format!("{usage}.pem"), "127.0.0.1", usage, expiry);
-        let server = sandbox
-            .serve(&format!("--cert server.pem --client-ca ca.crt --to {}", backend::echo()));
+        let server = sandbox.serve_echo("--cert server.pem --client-ca ca.crt");
         let client =
             sandbox.connect(&format!("--cert client.pem --ca ca.crt --to {}", server.address()));
 
@@ -147,7 +138,7 @@ fn a_client_that_hoards_tickets_cant_outlast_its_certificate() {
     let sandbox = Sandbox::new();
     let expiry = SystemTime::now() + Duration::from_secs(4);
     Ca::new(&sandbox, "ca.crt", &ECDSA_P256).issue("client.pem", "api.test", Usage::Client, expiry);
-    let gateway = sandbox.serve(&format!("--client-ca ca.crt --to {}", backend::echo()));
+    let gateway = sandbox.serve_echo("--client-ca ca.crt");
     let client = Client::with_identity(&sandbox, "client.pem");
     eventually("it expires", || client.visit(gateway.address()).is_err());
     assert!(gateway.metric("qshield_resumptions_total", "") > 0);

@@ -1,13 +1,13 @@
 //! Large flights, small segments and stalled handshakes.
 
-use std::io::{self, Read, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::io::{self, Read};
+use std::net::SocketAddr;
 
 use socket2::{SockFilter, SockRef};
 
 use crate::support::backend::{self, Manual};
 use crate::support::client::{ping, tcp};
-use crate::support::{Fleet, Sandbox, eventually, in_own_network};
+use crate::support::{Fleet, Sandbox, eventually, in_own_network, relay};
 
 const STALLS: &str = "qshield_handshake_stalls_total";
 const SECONDARY: &str = "extends = 'hybrid'\nsecondary_key_exchange = 'MLKEM512'";
@@ -20,12 +20,7 @@ fn middlebox(server: SocketAddr) -> SocketAddr {
         if u16::from_be_bytes([header[3], header[4]]) > 1300 {
             return drop(io::copy(&mut client, &mut io::sink()));
         }
-        let mut server = TcpStream::connect(server).unwrap();
-        server.write_all(&header).unwrap();
-        std::thread::scope(|scope| {
-            scope.spawn(|| io::copy(&mut &server, &mut &client));
-            let _ = io::copy(&mut &client, &mut &server);
-        });
+        relay::splice(&header, &client, server);
     })
 }
 
@@ -69,7 +64,7 @@ fn the_clamp_holds_toward_clients_and_upstreams_and_follows_a_reload() {
 #[test]
 fn a_stalled_handshake_is_counted_and_goes_on_to_the_next_upstream() {
     let sandbox = Sandbox::new();
-    let server = sandbox.serve(&format!("--to {}", backend::echo()));
+    let server = sandbox.serve_echo("");
     let client = sandbox.connect(&format!(
         "--to {} --to {} --handshake-timeout 1s",
         middlebox(server.address()),
@@ -85,7 +80,7 @@ fn after_a_stall_the_secondary_group_is_tried_and_then_goes_first() {
     let sandbox = Sandbox::new();
     sandbox.write("secondary.toml", SECONDARY);
     sandbox.write("servers.toml", SECONDARY);
-    let server = sandbox.serve(&format!("--to {} --policy servers.toml", backend::echo()));
+    let server = sandbox.serve_echo("--policy servers.toml");
     let connect = |to: SocketAddr| {
         sandbox.connect(&format!("--to {to} --policy secondary.toml --handshake-timeout 1s"))
     };
@@ -112,7 +107,7 @@ fn after_a_stall_the_secondary_group_is_tried_and_then_goes_first() {
 fn no_other_group_follows_a_refusal_or_a_policy_that_names_none() {
     let sandbox = Sandbox::new();
     sandbox.write("secondary.toml", SECONDARY);
-    let server = sandbox.serve(&format!("--to {} --policy compatible", backend::echo()));
+    let server = sandbox.serve_echo("--policy compatible");
     let hangs_up = backend::with(drop);
     for (to, policy) in [(middlebox(server.address()), "compatible"), (hangs_up, "secondary.toml")]
     {

@@ -28,7 +28,7 @@ fn stall(gateway: &Gateway, count: usize) -> Vec<TcpStream> {
 #[test]
 fn connections_past_the_limit_are_turned_away_until_one_ends() {
     let sandbox = Sandbox::new();
-    let gateway = sandbox.serve(&format!("--max-connections 2 --to {}", backend::echo()));
+    let gateway = sandbox.serve_echo("--max-connections 2");
     let client = Client::modern(&sandbox);
     let [mut first, mut second] = [(); 2].map(|()| client.open(gateway.address()).unwrap());
     assert!(client.open(gateway.address()).is_err());

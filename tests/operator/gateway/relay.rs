@@ -6,9 +6,11 @@ use std::time::Duration;
 
 use socket2::SockRef;
 
+use serde_json::json;
+
 use crate::support::backend::{self, Manual};
 use crate::support::client::{Client, Tls, finish, ping, read_until_reset, tcp};
-use crate::support::{Gateway, Sandbox};
+use crate::support::{Gateway, Sandbox, logged};
 
 /// `connect`, and the `serve` that it leads to.
 fn tunnel(sandbox: &Sandbox, to: std::net::SocketAddr) -> (Gateway, Gateway) {
@@ -47,11 +49,7 @@ fn large_streams_cross_both_ways_at_once_unchanged() {
         }
     });
     let line = server.access(2);
-    assert!(
-        line["outcome"] == "ok"
-            && line["bytes_in"] == sent.len()
-            && line["bytes_out"] == sent.len()
-    );
+    logged(&line, json!({"outcome": "ok", "bytes_in": sent.len(), "bytes_out": sent.len()}));
 }
 
 #[test]
@@ -137,8 +135,8 @@ fn a_truncated_or_altered_tls_stream_resets_the_service() {
 #[test]
 fn an_idle_connection_closes_only_if_asked() {
     let sandbox = Sandbox::new();
-    let patient = sandbox.serve(&format!("--to {}", backend::echo()));
-    let strict = sandbox.serve(&format!("--idle-timeout 500ms --to {}", backend::echo()));
+    let patient = sandbox.serve_echo("");
+    let strict = sandbox.serve_echo("--idle-timeout 500ms");
     let mut kept = Client::modern(&sandbox).open(patient.address()).unwrap();
     read_until_reset(Client::modern(&sandbox).connect(strict.address()).unwrap());
     strict.wait_for_metric("qshield_timeouts_total", "idle", 1);
@@ -150,7 +148,7 @@ fn an_idle_connection_closes_only_if_asked() {
 fn keepalive_is_on_unless_switched_off() {
     let sandbox = Sandbox::new();
     for (flags, expected) in [("", true), ("--keepalive off", false)] {
-        let gateway = sandbox.serve(&format!("--to {} {flags}", backend::echo()));
+        let gateway = sandbox.serve_echo(flags);
         let stream = Client::modern(&sandbox).open(gateway.address()).unwrap();
         let ends = format!(
             ":{:04X} 0100007F:{:04X}",

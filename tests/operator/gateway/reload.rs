@@ -21,7 +21,7 @@ fn policy(extends: &str, drain: &str) -> String {
 fn moving_to_hybrid_under_load_closes_only_the_classical_connections() {
     let sandbox = Sandbox::new();
     sandbox.write("p.toml", policy("compatible", "1h"));
-    let gateway = sandbox.serve(&format!("--policy p.toml --to {}", backend::echo()));
+    let gateway = sandbox.serve_echo("--policy p.toml");
     let address = gateway.address();
     let (modern, classical) = (Client::modern(&sandbox), Client::classical(&sandbox));
     let open = |client: &Client| (0..50).map(|_| client.open(address).unwrap()).collect::<Vec<_>>();
@@ -57,7 +57,7 @@ fn moving_to_hybrid_under_load_closes_only_the_classical_connections() {
 fn a_connection_lives_through_its_drain_and_a_rollback_saves_it() {
     let sandbox = Sandbox::new();
     sandbox.write("p.toml", policy("hybrid", "1h"));
-    let gateway = sandbox.serve(&format!("--policy p.toml --to {}", backend::echo()));
+    let gateway = sandbox.serve_echo("--policy p.toml");
     let ecdsa = Client::new(&sandbox, Abilities { knows_ml_dsa: false, ..Abilities::default() });
     let mut stream = ecdsa.open(gateway.address()).unwrap();
 
@@ -124,7 +124,7 @@ fn connect_closes_a_connection_to_a_server_that_it_no_longer_trusts() {
     let sandbox = Sandbox::new();
     Ca::new(&sandbox, "ca.crt", &ML_DSA_65).server("server.pem", "127.0.0.1");
     sandbox.write("p.toml", policy("hybrid", "0s"));
-    let server = sandbox.serve(&format!("--cert server.pem --to {}", backend::echo()));
+    let server = sandbox.serve_echo("--cert server.pem");
     let client = sandbox.connect(&format!("--ca ca.crt --policy p.toml --to {}", server.address()));
     let mut stream = tcp(client.address());
     ping(&mut stream).unwrap();
@@ -178,9 +178,8 @@ fn repeated_symlink_swaps_are_followed_and_close_nothing() {
     };
     publish(0);
     symlink("..data/tls.pem", sandbox.path("tls.pem")).unwrap();
-    let gateway =
-        sandbox.serve(&format!("--cert tls.pem --policy p.toml --to {}", backend::echo()));
-    let client = Client::new(&sandbox, Abilities { ca: "ca.crt", ..Abilities::default() });
+    let gateway = sandbox.serve_echo("--cert tls.pem --policy p.toml");
+    let client = Client::trusting(&sandbox, "ca.crt");
     let mut first = client.open(gateway.address()).unwrap();
 
     for version in 1..=3 {
@@ -214,7 +213,7 @@ fn a_removed_listener_stops_and_drains_while_the_other_goes_on() {
 fn sigterm_lets_connections_finish_and_a_second_one_doesnt() {
     let sandbox = Sandbox::new();
     for is_patient in [true, false] {
-        let mut gateway = sandbox.serve(&format!("--shutdown-timeout 1h --to {}", backend::echo()));
+        let mut gateway = sandbox.serve_echo("--shutdown-timeout 1h");
         let mut stream = Client::modern(&sandbox).open(gateway.address()).unwrap();
         assert!(gateway.admin("/healthz").starts_with("HTTP/1.1 200"));
         gateway.signal(Signal::TERM);
@@ -261,10 +260,7 @@ fn a_chain_that_expires_in_use_is_warned_of_and_holds_up_no_reload() {
     ca.issue("short.pem", "localhost", Usage::Server, soon);
     let long = ca.server("long.pem", "localhost");
     sandbox.write("p.toml", policy("compatible", "0s"));
-    let gateway = sandbox.serve(&format!(
-        "--cert short.pem --cert long.pem --policy p.toml --to {}",
-        backend::echo()
-    ));
+    let gateway = sandbox.serve_echo("--cert short.pem --cert long.pem --policy p.toml");
     assert!(gateway.wait_for("short.pem: CN=localhost: the certificate expired").contains("WARN"));
 
     let classical = [rustls::crypto::aws_lc_rs::kx_group::X25519];

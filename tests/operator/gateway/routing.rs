@@ -6,10 +6,10 @@ use std::os::unix::net::{UnixListener, UnixStream};
 
 use qshield_crypto::algorithm::ML_DSA_65;
 
-use crate::support::Sandbox;
 use crate::support::backend::{self, Manual};
 use crate::support::client::{Client, finish, ping, tcp};
 use crate::support::pki::Ca;
+use crate::support::{Sandbox, assert_says};
 
 pub(crate) const PROXY_HEADER: &[u8] =
     b"\r\n\r\n\0\r\nQUIT\n\x21\x11\0\x0c\xc0\x00\x02\x07\xc0\x00\x02\x01\x30\x39\x01\xbb";
@@ -100,7 +100,7 @@ fn unix_sockets_and_ipv6_work_on_both_sides() {
         sandbox.start(&format!("connect --listen unix:stale.sock --to {}", server.address()));
     ping(&mut UnixStream::connect(sandbox.path("stale.sock")).unwrap()).unwrap();
     assert!(server.access(0)["peer"].as_str().unwrap().starts_with("[::1]:"));
-    assert!(sandbox.run("serve --listen unix:stale.sock").stderr.contains("stop what is using it"));
+    assert_says(&sandbox.run("serve --listen unix:stale.sock").stderr, "stop what is using it");
 }
 
 #[test]

@@ -6,7 +6,6 @@ use std::time::{Duration, SystemTime};
 use base64ct::{Base64, Base64UrlUnpadded, Encoding};
 use qshield_pki::Certificate;
 use rustls::crypto::aws_lc_rs::kx_group;
-use serde_json::Value;
 
 use crate::support::client::{Abilities, Client, Tls, tcp};
 use crate::support::http::{self, Mirror, ask, bearer};
@@ -143,8 +142,7 @@ impl World {
             .and_then(|mut stream| ask(&mut stream, asked, &headers))
             .map(|answer| answer.verdict())
             .unwrap_or_else(|_| {
-                let line: Value =
-                    serde_json::from_str(&self.gateway.wait_for_nth(earlier, &peer)).unwrap();
+                let line = self.gateway.json_line(earlier, &peer);
                 format!("handshake {}", line["outcome"].as_str().unwrap())
             })
     }

@@ -4,14 +4,14 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::support::backend::{self, Manual};
 use crate::support::client::{Tls, ping, read_until_reset};
 use crate::support::http::{
     ANY_CLIENT, Mirror, TRUST, ask, bearer, read_answer, read_head, read_through, send,
 };
-use crate::support::{Gateway, Sandbox, eventually};
+use crate::support::{Gateway, Sandbox, eventually, logged};
 
 pub const PUBLIC: &str = "[[serve.rule]]\npublic = true\nmethods = '*'\npaths = '/**'\n";
 pub const WEBSOCKET: &str = "Connection: keep-alive, Upgrade\r\nUpgrade: websocket\r\n";
@@ -43,7 +43,7 @@ impl Open {
 }
 
 pub fn request_line(gateway: &Gateway, index: usize) -> Value {
-    serde_json::from_str(&gateway.wait_for_nth(index, "\"event\":\"request\"")).unwrap()
+    gateway.json_line(index, "\"event\":\"request\"")
 }
 
 #[test]
@@ -86,13 +86,9 @@ fn the_service_hears_who_called_and_only_from_the_gateway() {
         )
     );
 
-    let line: Value = serde_json::from_str(&gateway.wait_for("\"path\":\"/old\"")).unwrap();
-    assert!(
-        line["downgrade"] == true
-            && line["identity"] == "old.test"
-            && line["client_signature"] == "Ed25519",
-        "{line}"
-    );
+    let line = gateway.json_line(0, "\"path\":\"/old\"");
+    logged(&line, json!({"identity": "old.test", "client_signature": "Ed25519"}));
+    assert_eq!(line["downgrade"], true);
     gateway.wait_for_metric("qshield_downgrades_total", "request", 2);
     assert!(
         !gateway.log().contains("secret")
@@ -282,9 +278,7 @@ fn heads_have_their_stated_limits() {
     ] {
         assert_eq!(ask(&mut sandbox.open(&gateway, None), "GET /", &headers).unwrap().code, code);
     }
-    assert!(
-        gateway.outcome("malformed")["reason"].as_str().unwrap().contains("32 KiB or 100 headers")
-    );
+    gateway.assert_outcome("malformed", "32 KiB or 100 headers");
 }
 
 #[test]

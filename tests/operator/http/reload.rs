@@ -76,7 +76,7 @@ fn a_stream_outlives_its_token_but_not_its_rule() {
 
     sandbox.configure_http(service, &format!("{keys}{}", ANY_CLIENT.replace("/**", "/elsewhere")));
     assert!(read_until_reset(stream).is_empty());
-    assert!(gateway.outcome("drained")["reason"].as_str().unwrap().contains("no rule allows"));
+    gateway.assert_outcome("drained", "no rule allows");
 }
 
 #[test]

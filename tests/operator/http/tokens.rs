@@ -1,10 +1,10 @@
 //! Token keys, shared and rotated, and `token fetch`.
 
-use std::os::unix::fs::PermissionsExt;
+use serde_json::json;
 
 use crate::support::client::{Abilities, Client};
 use crate::support::http::{ANY_CLIENT, Mirror, TRUST, ask, bearer};
-use crate::support::{Gateway, Sandbox, eventually};
+use crate::support::{Gateway, Sandbox, eventually, logged};
 
 fn opens(sandbox: &Sandbox, gateway: &Gateway, token: &str) -> bool {
     ask(&mut sandbox.open(gateway, None), "GET /", &bearer(token)).unwrap().code == 200
@@ -45,7 +45,7 @@ fn gateways_agree_on_tokens_while_their_keys_rotate() {
     sandbox.write("ahead.toml", "broken");
     sandbox.ok("token rotate keys --drop-old");
     eventually("the token ends", || !opens(&sandbox, &ahead, &third));
-    assert_eq!(sandbox.path("keys").metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    assert_eq!(sandbox.mode("keys"), 0o600);
 }
 
 #[test]
@@ -82,13 +82,7 @@ fn fetch_says_what_it_got_or_why_it_got_nothing() {
         )
     };
     let got = sandbox.json(&fetch("a"));
-    assert!(
-        got["schema"] == 1
-            && got["expires_in"] == 600
-            && got["tenant"] == "acme"
-            && got["roles"][0] == "viewer",
-        "{got}"
-    );
+    logged(&got, json!({"schema": 1, "expires_in": 600, "tenant": "acme", "roles": ["viewer"]}));
     assert!(opens(&sandbox, &gateway, got["access_token"].as_str().unwrap()));
 
     sandbox.fails(&fetch("foreign"), 1, "403 Forbidden: refused the client: no trusted CA");

@@ -1,6 +1,6 @@
 //! What a file may say, with no privileges.
 
-use crate::support::Sandbox;
+use crate::support::{Finished, Sandbox};
 
 const TLS: &str = "[intercept]\nca = 'ca.crt'\ncert = 'app.crt'\n";
 
@@ -86,11 +86,8 @@ fn the_example_has_both_directions() {
 fn a_missing_nft_is_named() {
     let sandbox = Sandbox::new();
     sandbox.write("q.toml", format!("{TLS}{}", outbound("'10.0.0.2:5432'")));
-    let done = sandbox
-        .qshield("intercept apply q.toml")
-        .env("PATH", sandbox.path("none"))
-        .output()
-        .unwrap();
-    assert_eq!(done.status.code(), Some(1));
-    assert!(String::from_utf8_lossy(&done.stderr).contains("install nftables"), "{done:?}");
+    let mut apply = sandbox.qshield("intercept apply q.toml");
+    apply.env("PATH", sandbox.path("none"));
+    let done = Finished::run(apply);
+    assert!(done.code == 1 && done.stderr.contains("install nftables"), "{done:?}");
 }

@@ -6,10 +6,9 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::{Service, nft_that_refuses, open, ping};
-use crate::support::client::{Abilities, Client};
 use crate::support::hosts::{Host, with_hosts};
 use crate::support::http::{ask, bearer};
-use crate::support::{Fleet, Gateway, column, eventually};
+use crate::support::{Fleet, Gateway, assert_says, column, eventually, items};
 
 const TAKES_ORDERS: &str = "[intercept]\norders = true";
 
@@ -32,8 +31,10 @@ fn send(fleet: &Fleet, findings: &[Value]) {
 
 fn flow(fleet: &Fleet, address: SocketAddr) -> Value {
     let all = fleet.json("flows");
-    let mut all = all["flows"].as_array().unwrap().iter();
-    all.find(|one| one["address"] == address.to_string()).cloned().unwrap_or_default()
+    items(&all["flows"])
+        .find(|one| one["address"] == address.to_string())
+        .cloned()
+        .unwrap_or_default()
 }
 
 fn id(fleet: &Fleet, address: SocketAddr) -> String {
@@ -67,22 +68,18 @@ fn only_a_critical_live_tcp_flow_between_two_nodes_is_proposed_and_each_must_giv
             ],
         );
         assert_eq!(column(&fleet.json("flows")["flows"], "address"), json!([address]));
-        assert!(
-            fleet
-                .fails(&format!("protect {}", id(&fleet, address)))
-                .contains("web takes no orders")
+        assert_says(
+            &fleet.fails(&format!("protect {}", id(&fleet, address))),
+            "web takes no orders",
         );
-        assert!(fleet.fails("protect 0123").contains("no flow has the id 0123"));
+        assert_says(&fleet.fails("protect 0123"), "no flow has the id 0123");
 
         let mut server = db.join(&fleet, "db", TAKES_ORDERS);
         let (proposal, approve) =
             (flow(&fleet, address), format!("protect {}", id(&fleet, address)));
         assert_eq!((&proposal["server"], &proposal["problem"]), (&json!("db"), &Value::Null));
-        let token = fleet.json("grant --name reader --role read-only")["token"].take();
-        let reader = bearer(token.as_str().unwrap());
-        let abilities =
-            Abilities { ca: "home/control/keys/control-ca.crt", ..Abilities::default() };
-        let mut api = Client::new(&fleet.sandbox, abilities).connect(fleet.address).unwrap();
+        let reader = bearer(&fleet.grant("reader --role read-only"));
+        let mut api = fleet.api();
         let page = ask(&mut api, "GET /", &reader).unwrap().body;
         assert!(
             page.contains(&format!("qshield control {approve}")) && !page.contains("<b>password")
@@ -99,7 +96,7 @@ fn only_a_critical_live_tcp_flow_between_two_nodes_is_proposed_and_each_must_giv
         for (address, why) in
             [(db.port(302)[0], "sidecar's own"), (fleet.address, "control plane's port")]
         {
-            assert!(fleet.fails(&format!("protect {}", id(&fleet, address))).contains(why));
+            assert_says(&fleet.fails(&format!("protect {}", id(&fleet, address))), why);
         }
 
         // A node that says it has another's address mustn't get its traffic.
@@ -108,12 +105,12 @@ fn only_a_critical_live_tcp_flow_between_two_nodes_is_proposed_and_each_must_giv
             "rival",
             &format!("{TAKES_ORDERS}\noutbound_port = 303\ninbound_port = 304"),
         );
-        assert!(fleet.fails(&approve).contains("isn't the one sidecar that has 10.9.0.3"));
+        assert_says(&fleet.fails(&approve), "isn't the one sidecar that has 10.9.0.3");
         rival.kill();
         fleet.json("remove rival");
         server.kill();
         eventually("it is offline", || fleet.node("db")["online"] == false);
-        assert!(fleet.fails(&approve).contains("db is offline"));
+        assert_says(&fleet.fails(&approve), "db is offline");
         assert!(!intercepts(&app, address));
     });
 }
@@ -131,7 +128,7 @@ fn the_inbound_side_goes_first_and_an_order_outlasts_a_rollback_and_a_reboot() {
         let id = id(&fleet, address);
 
         server.signal(Signal::STOP);
-        assert!(fleet.fails(&format!("protect {id} --timeout 1s")).contains("stopped for db"));
+        assert_says(&fleet.fails(&format!("protect {id} --timeout 1s")), "stopped for db");
         eventually("the client has the order", || fleet.node("app")["current"] == true);
         assert!(!intercepts(&app, address) && flow(&fleet, address)["state"] == "protecting");
         server.signal(Signal::CONT);
@@ -229,12 +226,11 @@ fn unattended_is_for_the_named_networks_and_ports_and_never_for_what_was_undone(
         );
         let ids = column(&fleet.json("flows")["flows"], "id");
         let ids = Vec::from_iter(ids.as_array().unwrap().iter().map(|id| id.as_str().unwrap()));
-        assert!(
-            fleet
-                .fails(&format!("protect {}", ids[..499].join(" ")))
-                .contains("can order 500 flows")
+        assert_says(
+            &fleet.fails(&format!("protect {}", ids[..499].join(" "))),
+            "can order 500 flows",
         );
-        assert!(fleet.fails(&format!("protect {}", ids[..501].join(" "))).contains("1 to 500 ids"));
+        assert_says(&fleet.fails(&format!("protect {}", ids[..501].join(" "))), "1 to 500 ids");
     });
 }
 

@@ -7,7 +7,7 @@ use rustix::process::Signal;
 
 use super::{Service, nft_that_refuses, open, ping};
 use crate::support::hosts::{BETWEEN, Host, shell, with_hosts};
-use crate::support::{Gateway, PATIENCE, Sandbox, eventually};
+use crate::support::{Finished, Gateway, PATIENCE, Sandbox, assert_says, eventually};
 
 const OTHER_FIREWALL: &str = "nft 'table inet other { chain input { type filter hook input priority 0; ct state invalid drop; }; }'";
 
@@ -113,11 +113,9 @@ fn a_flow_from_before_is_reset_at_either_end_whether_or_not_it_was_tracked() {
 
             let sending = addresses.map(pair);
             let mut apply = sandbox.qshield("intercept apply app.toml");
-            let done = app.run(|| apply.env("PATH", sandbox.path("bin")).output().unwrap());
-            assert!(
-                done.status.success()
-                    && String::from_utf8_lossy(&done.stderr).contains("next packet")
-            );
+            apply.env("PATH", sandbox.path("bin"));
+            let done = app.run(|| Finished::run(apply));
+            assert!(done.code == 0 && done.stderr.contains("next packet"), "{done:?}");
             for (near, _) in &sending {
                 (&mut &*near).write_all(b"a secret").unwrap();
                 assert_reset(near);
@@ -343,14 +341,11 @@ fn rules_apply_whole_or_not_at_all_and_a_missing_privilege_is_named() {
         configure(&sandbox, "app", &outbound(&db.port(1), "db"));
         let binary = env!("CARGO_BIN_EXE_qshield");
         for command in ["intercept apply app.toml", "intercept remove", "run app.toml"] {
-            let mut weak = sandbox
+            let weak = sandbox
                 .command("setpriv", &format!("--bounding-set=-net_admin {binary} {command}"));
-            let done = app.run(|| weak.output().unwrap());
-            assert_eq!(done.status.code(), Some(1));
-            assert!(
-                String::from_utf8_lossy(&done.stderr).contains("CAP_NET_ADMIN: run it as root"),
-                "{done:?}"
-            );
+            let done = app.run(|| Finished::run(weak));
+            assert_eq!(done.code, 1);
+            assert_says(&done.stderr, "CAP_NET_ADMIN: run it as root");
         }
         // As on a kernel that lacks something which the last chain needs.
         let nft = shell("command -v nft");
@@ -361,8 +356,7 @@ fn rules_apply_whole_or_not_at_all_and_a_missing_privilege_is_named() {
         shell(&format!("chmod +x {}", sandbox.path("bin/nft").display()));
         let mut apply = sandbox.qshield("intercept apply app.toml");
         apply.env("PATH", format!("{}:/usr/bin:/bin", sandbox.path("bin").display()));
-        let done = app.run(|| apply.output().unwrap());
-        assert!(String::from_utf8_lossy(&done.stderr).contains("no rule was changed"), "{done:?}");
+        assert_says(&app.run(|| Finished::run(apply)).stderr, "no rule was changed");
         assert_eq!(app.shell("nft list ruleset"), rules);
     });
 }

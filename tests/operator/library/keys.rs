@@ -1,9 +1,7 @@
-use std::process::Stdio;
-
 use serde_json::json;
 
 use crate::pki::ca::kill_at_every_stage;
-use crate::support::{Sandbox, column};
+use crate::support::{Sandbox, assert_says, column};
 
 #[test]
 fn a_key_is_hybrid_private_and_never_overwritten() {
@@ -17,9 +15,7 @@ fn a_key_is_hybrid_private_and_never_overwritten() {
     sandbox.fails("key generate --out a", 1, "never overwritten");
     sandbox.fails("key convert b --out a", 1, "never overwritten");
     assert_eq!((sandbox.read("a"), sandbox.mode("a")), (before, 0o600));
-    assert!(
-        sandbox.run("key generate --algorithm ed25519 --out c").stderr.contains("is classical")
-    );
+    assert_says(&sandbox.run("key generate --algorithm ed25519 --out c").stderr, "is classical");
     sandbox.fails("key generate --algorithm X25519MLKEM768", 2, "X-Wing is the same pair");
     sandbox.fails(
         "key generate --algorithm RSA",
@@ -106,11 +102,9 @@ fn a_ring_migrates_from_a_classical_key_and_old_signatures_hold_until_it_is_reti
         column(&sandbox.json("key list public")["keys"], "private"),
         json!([false, false, false])
     );
-    assert!(
-        sandbox
-            .run("verify -k public -s old.sig old.pub")
-            .stderr
-            .contains("warning: Ed25519 is classical")
+    assert_says(
+        &sandbox.run("verify -k public -s old.sig old.pub").stderr,
+        "warning: Ed25519 is classical",
     );
     sandbox.fails(&format!("key remove ring {old}"), 1, "retire it first");
     sandbox.ok(&format!("key retire ring {old}"));
@@ -144,9 +138,7 @@ fn a_kill_during_a_rotation_loses_no_key() {
 #[test]
 fn rotations_at_once_each_add_their_key() {
     let sandbox = Sandbox::new();
-    let rotate = |_| {
-        sandbox.qshield("key rotate ring --algorithm age").stdout(Stdio::null()).spawn().unwrap()
-    };
+    let rotate = |_| sandbox.spawn_quietly("key rotate ring --algorithm age");
     assert!([(); 8].map(rotate).iter_mut().all(|child| child.wait().unwrap().success()));
     assert_eq!(sandbox.json("key list ring")["keys"].as_array().unwrap().len(), 8);
 }

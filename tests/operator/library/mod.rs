@@ -8,7 +8,6 @@ mod rewrap;
 mod signing;
 
 use std::fs::File;
-use std::os::unix::fs::PermissionsExt;
 
 use crate::support::Sandbox;
 
@@ -17,14 +16,6 @@ impl Sandbox {
     fn key_pair(&self, name: &str, algorithm: &str) {
         self.ok(&format!("key generate --algorithm {algorithm} --out {name}.key"));
         self.write(&format!("{name}.pub"), self.ok(&format!("key public {name}.key")));
-    }
-
-    fn bytes(&self, name: &str) -> Vec<u8> {
-        std::fs::read(self.path(name)).unwrap()
-    }
-
-    fn mode(&self, name: &str) -> u32 {
-        self.path(name).metadata().unwrap().permissions().mode() & 0o777
     }
 
     fn names_in(&self, folder: &str) -> Vec<String> {

@@ -1,6 +1,5 @@
 use std::io::Write;
 use std::os::unix::fs::{PermissionsExt, symlink};
-use std::process::Stdio;
 use std::time::{Duration, SystemTime};
 
 use age::armor::{ArmoredWriter, Format};
@@ -10,7 +9,7 @@ use qshield_crypto::KemKey;
 use serde_json::json;
 
 use super::pattern;
-use crate::support::Sandbox;
+use crate::support::{Sandbox, logged};
 
 const REWRAP: &str = "rewrap -i old.key -r new.pub";
 
@@ -159,13 +158,9 @@ fn a_file_that_cannot_be_shown_to_have_moved_is_never_counted_as_done() {
     let locked = include_bytes!("../../../crates/crypto/tests/stored/v1/x-wing.locked.txt");
     sandbox.write("tree/under-a-passphrase", locked);
     for (flags, done) in [("--dry-run", 0), ("", 0), ("-i new.key", 1)] {
-        let run = sandbox.run(&format!("{REWRAP} {flags} tree --format json"));
-        let counts: serde_json::Value = serde_json::from_str(&run.stdout).unwrap();
-        assert!(
-            run.code == 1 && run.stderr.contains("add a key that opens it with `-i`"),
-            "{run:?}"
-        );
-        assert_eq!((&counts["already_safe"], &counts["failed"]), (&json!(done), &json!(4 - done)));
+        let command = format!("{REWRAP} {flags} tree --format json");
+        let counts = sandbox.fails(&command, 1, "add a key that opens it with `-i`").json();
+        logged(&counts, json!({"already_safe": done, "failed": 4 - done}));
     }
 }
 
@@ -180,12 +175,7 @@ fn kills_lose_nothing_and_the_next_run_goes_on() {
     let mut partly_done = 0;
     while moved() < files.len() {
         let before = moved();
-        let mut child = sandbox
-            .qshield(&format!("{REWRAP} tree"))
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .spawn()
-            .unwrap();
+        let mut child = sandbox.spawn_quietly(&format!("{REWRAP} tree"));
         // The kill comes as soon as one more file has moved, with others under way.
         while moved() == before {
             assert!(child.try_wait().unwrap().is_none() || moved() > before);
@@ -213,12 +203,7 @@ fn a_link_to_a_file_that_stays_under_the_old_key_is_a_failure() {
         sandbox.write("outside/a.age", classical(&[&old], b"plain", Format::Binary));
         sandbox.write("tree/notes", "not encrypted");
         symlink(sandbox.path(target), sandbox.path("tree/link")).unwrap();
-        let done = sandbox.run(&format!("{REWRAP} -i new.key tree"));
-        assert!(
-            done.code == 1 && done.stderr.contains("a.age isn't under the new keys"),
-            "{}",
-            done.stderr
-        );
+        sandbox.fails(&format!("{REWRAP} -i new.key tree"), 1, "a.age isn't under the new keys");
         assert!(opened(&sandbox, "old.key", "outside/a.age").is_some());
         assert_eq!(sandbox.json(&format!("{REWRAP} -i new.key tree outside"))["rewrapped"], 1);
         assert_eq!(sandbox.json(&format!("{REWRAP} -i new.key tree"))["failed"], 0);

@@ -1,6 +1,6 @@
 use serde_json::{Value, json};
 
-use crate::support::Sandbox;
+use crate::support::{Sandbox, logged};
 
 const PARTIES: &str = "--issuer https://login.example --audience billing";
 
@@ -68,10 +68,7 @@ fn a_token_verifies_through_a_published_key_set_until_its_key_is_retired() {
     let printed =
         sandbox.pipeline("token", &[&format!("token verify --jwks jwks {PARTIES} --format json")]);
     let claims = serde_json::from_slice::<Value>(&printed).unwrap()["claims"].take();
-    assert_eq!(
-        [&claims["sub"], &claims["note"], &claims["roles"]],
-        [&json!("user-42"), &json!("\",\"a\":1"), &json!(["admin"])]
-    );
+    logged(&claims, json!({"sub": "user-42", "note": "\",\"a\":1", "roles": ["admin"]}));
     assert_eq!(claims["exp"].as_u64().unwrap() - claims["iat"].as_u64().unwrap(), 3600);
     sandbox.fails("token verify -k jwks --issuer a --audience billing token", 1, "another issuer");
     sandbox.fails(

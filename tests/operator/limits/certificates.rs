@@ -6,8 +6,8 @@ use qshield_crypto::algorithm::{ED25519, ML_DSA_44};
 use qshield_pki::{Authority, Usage};
 
 use super::numbered;
+use crate::support::Sandbox;
 use crate::support::client::Client;
-use crate::support::{Sandbox, backend};
 
 #[test]
 fn a_certificate_takes_100_names_and_64_roles_of_64_letters() {
@@ -45,11 +45,10 @@ fn a_chain_has_up_to_six_intermediates() {
         sandbox.write(&format!("{count}.pem"), [pem.as_str(), &intermediates].concat());
     }
     let cause = "over 6 intermediate certificates";
-    let gateway = sandbox.serve(&format!("--to {} --client-ca root.crt", backend::echo()));
+    let gateway = sandbox.serve_echo("--client-ca root.crt");
     Client::with_identity(&sandbox, "6.pem").visit(gateway.address()).unwrap();
     Client::with_identity(&sandbox, "7.pem").visit(gateway.address()).unwrap_err();
-    let refusal = gateway.outcome("refused_certificate");
-    assert!(refusal["reason"].as_str().unwrap().contains(cause), "{refusal}");
+    gateway.assert_outcome("refused_certificate", cause);
 
     sandbox.ok("cert verify 6.pem --ca root.crt");
     let verdict = sandbox.run("cert verify 7.pem --ca root.crt");

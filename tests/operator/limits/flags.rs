@@ -4,7 +4,7 @@ use socket2::SockRef;
 
 use super::numbered;
 use crate::support::client::Client;
-use crate::support::{Sandbox, backend, eventually};
+use crate::support::{Sandbox, eventually};
 
 #[test]
 fn a_flag_just_out_of_range_is_told_the_range() {
@@ -49,7 +49,7 @@ fn a_flag_just_out_of_range_is_told_the_range() {
 #[test]
 fn the_kernel_takes_the_top_of_each_range() {
     let (sandbox, flags) = (Sandbox::new(), "--mss 8960 --keepalive 9h --idle-timeout 366d");
-    let gateway = sandbox.serve(&format!("{flags} --to {}", backend::echo()));
+    let gateway = sandbox.serve_echo(flags);
     let stream = Client::modern(&sandbox).open(gateway.address()).unwrap();
     // TCP's options come out of the segment.
     assert!((8900..=8960).contains(&SockRef::from(&stream.sock).tcp_mss().unwrap()));

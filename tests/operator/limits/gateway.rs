@@ -4,9 +4,9 @@ use std::io::{Read, Write};
 
 use rustix::process::Signal;
 
+use crate::support::Sandbox;
 use crate::support::client::{Client, read_until_reset, tcp};
 use crate::support::http::{read_answer, send};
-use crate::support::{Sandbox, backend};
 
 #[test]
 fn the_admin_listener_closes_its_65th_connection() {
@@ -28,14 +28,13 @@ fn a_postgres_startup_packet_has_10_000_bytes_after_its_length_and_version() {
     gateway.outcome("refused_policy");
     let mut longer = tcp(gateway.address());
     longer.write_all(&start(10_001)).unwrap();
-    let refusal = gateway.outcome("malformed");
-    assert!(refusal["reason"].as_str().unwrap().contains("over 10,000 bytes"), "{refusal}");
+    gateway.assert_outcome("malformed", "over 10,000 bytes");
 }
 
 #[test]
 fn a_connection_that_outlasts_the_shutdown_timeout_is_reset() {
     let sandbox = Sandbox::new();
-    let mut gateway = sandbox.serve(&format!("--shutdown-timeout 100ms --to {}", backend::echo()));
+    let mut gateway = sandbox.serve_echo("--shutdown-timeout 100ms");
     let stream = Client::modern(&sandbox).open(gateway.address()).unwrap();
     gateway.signal(Signal::TERM);
     read_until_reset(stream);

@@ -17,10 +17,9 @@ use qshield_tls::{
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
 
-use super::assert_reason;
-use crate::support::Sandbox;
 use crate::support::backend::{self, Manual};
 use crate::support::client::{read_until_reset, tcp};
+use crate::support::{Sandbox, assert_reason};
 
 #[derive(Clone)]
 struct Shared(Arc<Mutex<LinkStream<TcpStream>>>);
@@ -97,8 +96,7 @@ async fn echoes((incoming, outgoing): &mut (RecvStream, SendStream<Bytes>)) -> b
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_rekey_that_is_relayed_from_another_link_ends_the_link() {
-    let (sandbox, service) = (Sandbox::new(), Manual::new());
-    sandbox.link_files();
+    let (sandbox, service) = (Sandbox::for_links(), Manual::new());
     let server = sandbox.serve_links(service.address, "");
     let victim = Rogue::dial(&sandbox, server.address()).await;
     let other = Rogue::dial(&sandbox, server.address()).await;
@@ -111,8 +109,7 @@ async fn a_rekey_that_is_relayed_from_another_link_ends_the_link() {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_session_that_was_made_for_another_link_cannot_be_spliced_in() {
-    let (sandbox, service) = (Sandbox::new(), Manual::new());
-    sandbox.link_files();
+    let (sandbox, service) = (Sandbox::for_links(), Manual::new());
     let server = sandbox.serve_links(service.address, "");
     let victim = Rogue::dial(&sandbox, server.address()).await;
     let other = Rogue::dial(&sandbox, server.address()).await;
@@ -127,8 +124,7 @@ async fn a_session_that_was_made_for_another_link_cannot_be_spliced_in() {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_flood_of_rekeys_is_turned_away_and_the_streams_go_on() {
-    let sandbox = Sandbox::new();
-    sandbox.link_files();
+    let sandbox = Sandbox::for_links();
     let server = sandbox.serve_links(backend::echo(), "");
     let rogue = Rogue::dial(&sandbox, server.address()).await;
     let (mut stream, start) = (rogue.open().await, std::time::Instant::now());
@@ -145,8 +141,7 @@ async fn a_flood_of_rekeys_is_turned_away_and_the_streams_go_on() {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_stream_can_name_neither_its_destination_nor_its_source() {
-    let (sandbox, elsewhere) = (Sandbox::new(), Manual::new());
-    sandbox.link_files();
+    let (sandbox, elsewhere) = (Sandbox::for_links(), Manual::new());
     let server = sandbox.serve_links(backend::echo(), "");
     let rogue = Rogue::dial(&sandbox, server.address()).await;
     for (request, status) in [
@@ -167,8 +162,7 @@ async fn a_stream_can_name_neither_its_destination_nor_its_source() {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_server_that_breaks_http2_loses_its_link_and_is_dialled_again() {
-    let sandbox = Sandbox::new();
-    sandbox.link_files();
+    let sandbox = Sandbox::for_links();
     let (identity, policy) = (sandbox.path("db.pem"), Policy::named("post-quantum").unwrap());
     let credentials = vec![CertifiedKey::load(&identity, &identity).unwrap()];
     let trust = Arc::new(TrustStore::load(&sandbox.path("ca.crt")).unwrap());
@@ -192,8 +186,7 @@ async fn a_server_that_breaks_http2_loses_its_link_and_is_dialled_again() {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_closed_listener_soon_takes_no_stream_from_a_client_that_ignores_notices() {
-    let sandbox = Sandbox::new();
-    sandbox.link_files();
+    let sandbox = Sandbox::for_links();
     let server =
         sandbox.serve_links(backend::echo(), "--handshake-timeout 2s --shutdown-timeout 1h");
     let rogue = Rogue::dial(&sandbox, server.address()).await;

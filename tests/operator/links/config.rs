@@ -1,13 +1,12 @@
 //! Links in the settings.
 
-use super::{assert_reason, open};
+use super::open;
 use crate::support::client::{ping, read_until_reset};
-use crate::support::{Sandbox, backend, echoes};
+use crate::support::{Sandbox, assert_reason, backend, echoes};
 
 #[test]
 fn settings_that_make_no_link_are_refused_with_the_mend() {
-    let sandbox = Sandbox::new();
-    sandbox.link_files();
+    let sandbox = Sandbox::for_links();
     let (connect, qkd) = ("connect --listen 0 --to 1", "--qkd https://k --qkd-ca c --qkd-cert c");
     for (command, expected) in [
         ("serve --link".to_owned(), "give the clients' CA as well"),
@@ -18,8 +17,7 @@ fn settings_that_make_no_link_are_refused_with_the_mend() {
         (format!("{connect} --link --qkd-mode preferred"), "--qkd <URL>"),
         (format!("{connect} --link {qkd} --qkd-peer db"), "write NAME=SAE_ID"),
     ] {
-        let done = sandbox.run(&command);
-        assert!(done.code == 2 && done.stderr.contains(expected), "{done:?}");
+        sandbox.fails(&command, 2, expected);
     }
     let serve = "[[serve]]\nlisten = 1\nto = 2\nclient_ca = 'ca.crt'\nlink = true\n";
     for (more, expected) in [
@@ -35,8 +33,7 @@ fn settings_that_make_no_link_are_refused_with_the_mend() {
 
 #[test]
 fn a_link_reaches_its_routes_upstream_alone_and_follows_a_reload() {
-    let sandbox = Sandbox::new();
-    sandbox.link_files();
+    let sandbox = Sandbox::for_links();
     sandbox.set_policy("db", &[super::ML_KEM], "drain = '100ms'");
     let file = |to, link| {
         format!(

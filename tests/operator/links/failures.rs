@@ -5,15 +5,14 @@ use std::io::{Read, Write};
 use rustix::process::Signal;
 
 use super::middlebox::{Harm, Middlebox};
-use super::{Ends, HQC, ML_KEM, assert_reason, open};
+use super::{Ends, HQC, ML_KEM, open};
 use crate::support::backend::{self, Manual};
 use crate::support::client::{ping, read_until_reset, tcp};
-use crate::support::{Sandbox, echoes, eventually};
+use crate::support::{Sandbox, assert_reason, echoes, eventually};
 
 #[test]
 fn a_link_that_is_cut_or_altered_in_mid_rekey_resets_its_streams_and_is_redialled() {
-    let (sandbox, service) = (Sandbox::new(), Manual::new());
-    sandbox.link_files();
+    let (sandbox, service) = (Sandbox::for_links(), Manual::new());
     let server = sandbox.serve_links(service.address, "--keepalive off");
     let middlebox = Middlebox::new(server.address());
     let client = sandbox.dial_links(middlebox.address, "--keepalive off");
@@ -38,8 +37,7 @@ fn a_link_that_is_cut_or_altered_in_mid_rekey_resets_its_streams_and_is_redialle
 
 #[test]
 fn a_silent_link_fails_its_streams_and_another_takes_over() {
-    let sandbox = Sandbox::new();
-    sandbox.link_files();
+    let sandbox = Sandbox::for_links();
     let ends = Ends::with(&sandbox, backend::echo(), "", "--keepalive 1s");
     let stream = ends.open();
     ends.server.signal(Signal::STOP);
@@ -51,8 +49,7 @@ fn a_silent_link_fails_its_streams_and_another_takes_over() {
 
 #[test]
 fn a_killed_server_is_redialled_unasked_and_another_upstream_stands_in() {
-    let sandbox = Sandbox::new();
-    sandbox.link_files();
+    let sandbox = Sandbox::for_links();
     let (address, echo) = (backend::lasting_address(), backend::echo());
     let (mut first, standby) =
         (sandbox.serve_links_on(address, echo, ""), sandbox.serve_links(echo, ""));
@@ -74,8 +71,7 @@ fn a_killed_server_is_redialled_unasked_and_another_upstream_stands_in() {
 
 #[test]
 fn a_link_that_is_refused_fails_each_connection_with_the_cause() {
-    let (sandbox, service) = (Sandbox::new(), Manual::new());
-    sandbox.link_files();
+    let (sandbox, service) = (Sandbox::for_links(), Manual::new());
     let plain =
         format!("--to {} --cert db.pem --client-ca ca.crt --policy db.toml", service.address);
     for (server, outcome, part) in [
@@ -91,8 +87,7 @@ fn a_link_that_is_refused_fails_each_connection_with_the_cause() {
 
 #[test]
 fn a_dead_service_resets_the_stream_and_spares_the_link() {
-    let (sandbox, (_port, dead)) = (Sandbox::new(), backend::dead());
-    sandbox.link_files();
+    let (sandbox, (_port, dead)) = (Sandbox::for_links(), backend::dead());
     let ends = Ends::new(&sandbox, dead);
     (0..3).for_each(|_| drop(read_until_reset(tcp(ends.client.address()))));
     assert_reason(&ends.server.connection_line(2), "dial_failed", "can't connect");

@@ -78,8 +78,7 @@ fn rekey_back_and_forth(sandbox: &Sandbox, ends: &Ends) {
 
 #[test]
 fn a_hundred_streams_stay_whole_through_two_hundred_rekeys() {
-    let sandbox = Sandbox::new();
-    sandbox.link_files();
+    let sandbox = Sandbox::for_links();
     let ends = Ends::new(&sandbox, backend::echo());
     let (streams, stop) =
         (Vec::from_iter((0..STREAMS).map(|_| ends.open())), AtomicBool::new(false));

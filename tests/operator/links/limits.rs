@@ -10,7 +10,7 @@ use super::{Ends, open};
 use crate::limits::frames::{DATA, FLOW_CONTROL_ERROR, Frames, REFUSED_STREAM};
 use crate::support::client::{Abilities, Client, tcp};
 use crate::support::relay::Counter;
-use crate::support::{Gateway, Sandbox, backend, eventually};
+use crate::support::{Gateway, Sandbox, assert_reason, backend, eventually};
 
 const CONNECT: [(&str, &str); 2] = [(":method", "CONNECT"), (":authority", "upstream:0")];
 
@@ -25,8 +25,7 @@ fn dial(sandbox: &Sandbox, server: &Gateway) -> Frames {
 
 #[test]
 fn a_server_refuses_a_links_513th_stream() {
-    let (sandbox, (_service, address)) = (Sandbox::new(), backend::silent());
-    sandbox.link_files();
+    let (sandbox, (_service, address)) = (Sandbox::for_links(), backend::silent());
     let server = sandbox.serve_links(address, "");
     let mut link = dial(&sandbox, &server);
     (0..513).for_each(|index| link.open(2 * index + 1, &CONNECT, true));
@@ -35,8 +34,7 @@ fn a_server_refuses_a_links_513th_stream() {
 
 #[test]
 fn a_link_is_closed_at_its_65_537th_frame_for_no_stream() {
-    let (sandbox, (_service, address)) = (Sandbox::new(), backend::silent());
-    sandbox.link_files();
+    let (sandbox, (_service, address)) = (Sandbox::for_links(), backend::silent());
     let server = sandbox.serve_links(address, "--keepalive off");
     let mut link = dial(&sandbox, &server);
     // No stream with a lower number can be opened after this one.
@@ -50,7 +48,7 @@ fn a_link_is_closed_at_its_65_537th_frame_for_no_stream() {
     }
     link.queue(DATA, 0, 999_997, &[0]);
     link.flush().unwrap();
-    super::assert_reason(&server.link_line("closed", 0), "link_lost", "excessive load");
+    assert_reason(&server.link_line("closed", 0), "link_lost", "excessive load");
 }
 
 #[test]
@@ -73,8 +71,7 @@ fn a_stream_with_over_1_mib_unread_is_reset() {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_requests_headers_on_a_link_have_16_kib() {
-    let sandbox = Sandbox::new();
-    sandbox.link_files();
+    let sandbox = Sandbox::for_links();
     let server = sandbox.serve_links(backend::echo(), "");
     let rogue = Rogue::dial(&sandbox, server.address()).await;
     // HTTP/2 counts 32 bytes more for each header.
@@ -120,5 +117,5 @@ fn a_rekey_that_stalls_is_given_up_after_two_minutes() {
     sandbox.set_clock("+120");
     client.admin("/healthz");
     let failure = client.link_line("rekey_failed", 0);
-    super::assert_reason(&failure, "handshake_timeout", "stalled for 120 seconds");
+    assert_reason(&failure, "handshake_timeout", "stalled for 120 seconds");
 }

@@ -30,6 +30,12 @@ struct Ends {
 }
 
 impl Sandbox {
+    fn for_links() -> Self {
+        let sandbox = Self::new();
+        sandbox.link_files();
+        sandbox
+    }
+
     /// Writes what [`Ends`] needs.
     fn link_files(&self) -> Ca<'_> {
         let ca = Ca::new(self, "ca.crt", &ML_DSA_65);
@@ -90,14 +96,13 @@ impl Gateway {
     /// Waits for a line about a link, counting from 0 those with this change.
     #[track_caller]
     fn link_line(&self, change: &str, index: usize) -> Value {
-        serde_json::from_str(&self.wait_for_nth(index, &format!("\"change\":\"{change}\"")))
-            .unwrap()
+        self.json_line(index, &format!("\"change\":\"{change}\""))
     }
 
     /// Waits for a line about a connection, counting from 0.
     #[track_caller]
     fn connection_line(&self, index: usize) -> Value {
-        serde_json::from_str(&self.wait_for_nth(index, "\"event\":\"connection\"")).unwrap()
+        self.json_line(index, "\"event\":\"connection\"")
     }
 
     fn handshakes(&self) -> u64 {
@@ -115,10 +120,4 @@ fn open(client: &Gateway) -> TcpStream {
     let mut stream = tcp(client.address());
     ping(&mut stream).unwrap();
     stream
-}
-
-#[track_caller]
-fn assert_reason(line: &Value, outcome: &str, part: &str) {
-    let has_part = line["reason"].as_str().is_some_and(|reason| reason.contains(part));
-    assert!(line["outcome"] == outcome && has_part, "no {outcome} with {part:?} in {line}");
 }

@@ -5,18 +5,19 @@ use std::io::Write;
 use hyper::header::HeaderValue;
 
 use super::bad_peer::{Rogue, rekey_request};
-use super::{Ends, HQC, ML_KEM, assert_reason};
+use super::{Ends, HQC, ML_KEM};
 use crate::support::backend::{self, Manual};
 use crate::support::client::{Abilities, Client, ping, read_until_reset, tcp};
 use crate::support::pki::Ca;
 use crate::support::qkd::{Call, Mock, Reply, Simulator};
-use crate::support::{Sandbox, echoes, eventually};
+use crate::support::{Sandbox, assert_reason, echoes, eventually};
 
 const PREFERRED: &str = "--qkd-mode preferred";
 
-fn mock(sandbox: &Sandbox) -> Mock {
-    sandbox.link_files();
-    Mock::start(sandbox, ["web", "db"])
+fn with_mock() -> (Sandbox, Mock) {
+    let sandbox = Sandbox::for_links();
+    let mock = Mock::start(&sandbox, ["web", "db"]);
+    (sandbox, mock)
 }
 
 fn keyed(sandbox: &Sandbox, mock: &Mock, to: std::net::SocketAddr, mode: &str) -> Ends {
@@ -30,8 +31,7 @@ fn dry() -> Reply {
 
 #[test]
 fn each_session_takes_a_fresh_key_that_no_log_shows() {
-    let sandbox = Sandbox::new();
-    let mock = mock(&sandbox);
+    let (sandbox, mock) = with_mock();
     let ends = keyed(&sandbox, &mock, backend::echo(), "");
     let mut stream = ends.open();
     for (round, group) in [HQC, ML_KEM, HQC].into_iter().enumerate() {
@@ -54,8 +54,7 @@ fn each_session_takes_a_fresh_key_that_no_log_shows() {
 #[test]
 fn a_wrong_key_at_either_end_fails_the_handshake() {
     for call in [Call::Draw, Call::Redeem] {
-        let (sandbox, service) = (Sandbox::new(), Manual::new());
-        let mock = mock(&sandbox);
+        let ((sandbox, mock), service) = (with_mock(), Manual::new());
         mock.always(call, Reply::WrongKey);
         let ends = keyed(&sandbox, &mock, service.address, "");
         read_until_reset(tcp(ends.client.address()));
@@ -67,8 +66,7 @@ fn a_wrong_key_at_either_end_fails_the_handshake() {
 #[test]
 fn a_key_that_is_handed_out_again_is_refused_and_the_link_waits_for_a_fresh_one() {
     for call in [Call::Draw, Call::Redeem] {
-        let sandbox = Sandbox::new();
-        let mock = mock(&sandbox);
+        let (sandbox, mock) = with_mock();
         let ends = keyed(&sandbox, &mock, backend::echo(), "");
         let mut stream = ends.open();
         mock.once(call, Reply::RepeatedKey);
@@ -83,8 +81,7 @@ fn a_key_that_is_handed_out_again_is_refused_and_the_link_waits_for_a_fresh_one(
 
 #[test]
 fn no_byte_moves_before_a_required_key_is_in() {
-    let (sandbox, service) = (Sandbox::new(), Manual::new());
-    let mock = mock(&sandbox);
+    let ((sandbox, mock), service) = (with_mock(), Manual::new());
     mock.once(Call::Redeem, Reply::Held);
     let ends = keyed(&sandbox, &mock, service.address, "");
     let mut near = tcp(ends.client.address());
@@ -101,8 +98,7 @@ fn no_byte_moves_before_a_required_key_is_in() {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_client_that_skips_a_required_key_gets_neither_a_stream_nor_a_session() {
-    let (sandbox, service) = (Sandbox::new(), Manual::new());
-    let mock = mock(&sandbox);
+    let ((sandbox, mock), service) = (with_mock(), Manual::new());
     let server = sandbox.serve_links(service.address, &mock.b.flags());
     let rogue = Rogue::dial(&sandbox, server.address()).await;
     let (mut incoming, _outgoing) = rogue.open().await;
@@ -118,8 +114,7 @@ async fn a_client_that_skips_a_required_key_gets_neither_a_stream_nor_a_session(
 
 #[test]
 fn an_unauthenticated_peer_burns_no_key() {
-    let sandbox = Sandbox::new();
-    let mock = mock(&sandbox);
+    let (sandbox, mock) = with_mock();
     let echo = backend::echo();
     let server = sandbox.serve_links(echo, &format!("--allow web {}", mock.b.flags()));
     let genuine = (sandbox.read("web.pem"), sandbox.read("db.pem"));
@@ -140,8 +135,7 @@ fn an_unauthenticated_peer_burns_no_key() {
 
 #[test]
 fn a_listener_that_requires_keys_serves_no_plain_tls() {
-    let (sandbox, service) = (Sandbox::new(), Manual::new());
-    let mock = mock(&sandbox);
+    let ((sandbox, mock), service) = (with_mock(), Manual::new());
     let server = sandbox.serve_links(service.address, &mock.b.flags());
     let abilities = Abilities { ca: "ca.crt", identity: Some("web.pem"), ..Abilities::default() };
     assert!(Client::new(&sandbox, abilities).handshake(tcp(server.address()), "db").is_err());
@@ -151,8 +145,7 @@ fn a_listener_that_requires_keys_serves_no_plain_tls() {
 
 #[test]
 fn required_at_either_end_refuses_a_peer_with_no_key_manager() {
-    let sandbox = Sandbox::new();
-    let mock = mock(&sandbox);
+    let (sandbox, mock) = with_mock();
     for (serving, dialling) in [(mock.b.flags(), String::new()), (String::new(), mock.a.flags())] {
         let ends = Ends::with(&sandbox, backend::echo(), &serving, &dialling);
         read_until_reset(tcp(ends.client.address()));
@@ -166,8 +159,7 @@ fn preferred_goes_on_without_a_key_says_so_and_takes_one_when_it_can() {
     for (call, reply) in
         [(Call::Draw, dry()), (Call::Redeem, dry()), (Call::Redeem, Reply::WrongKey)]
     {
-        let sandbox = Sandbox::new();
-        let mock = mock(&sandbox);
+        let (sandbox, mock) = with_mock();
         mock.always(call, reply);
         let ends = keyed(&sandbox, &mock, backend::echo(), PREFERRED);
         let mut stream = ends.open();
@@ -187,8 +179,7 @@ fn preferred_goes_on_without_a_key_says_so_and_takes_one_when_it_can() {
 
 #[test]
 fn when_the_simulator_runs_dry_a_required_link_ends_at_its_age() {
-    let sandbox = Sandbox::new();
-    sandbox.link_files();
+    let sandbox = Sandbox::for_links();
     sandbox.set_policy("web", &[ML_KEM], "max_session_age = '2s'");
     let simulator = Simulator::start(&sandbox, ["site-a", "site-b"], "--stock 2 --rate 0");
     let serving = format!("{} --qkd-peer web=site-a", simulator.b.flags());
@@ -212,8 +203,7 @@ fn when_the_simulator_runs_dry_a_required_link_ends_at_its_age() {
 
 #[test]
 fn a_reload_that_changes_the_need_for_keys_reaches_open_connections() {
-    let sandbox = Sandbox::new();
-    let mock = mock(&sandbox);
+    let (sandbox, mock) = with_mock();
     sandbox.set_policy("web", &[ML_KEM], "drain = '100ms'");
     let server = sandbox.serve_links(backend::echo(), &format!("{} {PREFERRED}", mock.b.flags()));
     let plain = format!(

@@ -4,9 +4,9 @@ use std::time::{Duration, SystemTime};
 
 use qshield_pki::Usage;
 
-use super::{Ends, HQC, ML_KEM, assert_reason};
+use super::{Ends, HQC, ML_KEM};
 use crate::support::client::{ping, read_until_reset, tcp};
-use crate::support::{Load, Sandbox, backend};
+use crate::support::{Load, Sandbox, assert_reason, backend};
 
 #[test]
 fn a_renewed_certificate_at_either_end_rekeys_the_link() {
@@ -30,8 +30,7 @@ fn a_renewed_certificate_at_either_end_rekeys_the_link() {
 #[test]
 fn either_ends_greatest_session_age_rekeys_the_link_again_and_again() {
     for end in ["db", "web"] {
-        let sandbox = Sandbox::new();
-        sandbox.link_files();
+        let sandbox = Sandbox::for_links();
         sandbox.set_policy(end, &[ML_KEM], "max_session_age = '2s'");
         let ends = Ends::new(&sandbox, backend::echo());
         let mut stream = ends.open();
@@ -59,8 +58,7 @@ fn a_session_that_cannot_be_replaced_is_not_used_past_its_age() {
 #[test]
 fn a_refused_plan_leaves_streams_their_drain_and_starts_no_new_one() {
     for (narrowed, other) in [("web", "db"), ("db", "web")] {
-        let sandbox = Sandbox::new();
-        sandbox.link_files();
+        let sandbox = Sandbox::for_links();
         sandbox.set_policy(other, &[ML_KEM], "");
         let ends = Ends::new(&sandbox, backend::echo());
         let gateway = if narrowed == "db" { &ends.server } else { &ends.client };
@@ -82,8 +80,7 @@ fn a_refused_plan_leaves_streams_their_drain_and_starts_no_new_one() {
 
 #[test]
 fn a_plan_that_the_other_end_accepts_late_still_saves_the_streams() {
-    let sandbox = Sandbox::new();
-    sandbox.link_files();
+    let sandbox = Sandbox::for_links();
     sandbox.set_policy("db", &[ML_KEM], "drain = '1h'");
     let ends = Ends::new(&sandbox, backend::echo());
     let mut stream = ends.open();

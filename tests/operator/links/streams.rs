@@ -10,7 +10,7 @@ use super::{Ends, ML_KEM, open};
 use crate::gateway::relay::reset;
 use crate::support::backend::{self, Manual};
 use crate::support::client::{Abilities, Client, ping, read_until_reset, tcp};
-use crate::support::{Sandbox, echoes};
+use crate::support::{Sandbox, assert_reason, echoes};
 
 /// Gives how much was taken before nothing more went through.
 fn fill(mut stream: &TcpStream) -> usize {
@@ -20,8 +20,7 @@ fn fill(mut stream: &TcpStream) -> usize {
 
 #[test]
 fn connections_share_one_handshake_and_plain_tls_clients_are_still_served() {
-    let sandbox = Sandbox::new();
-    sandbox.link_files();
+    let sandbox = Sandbox::for_links();
     let ends = Ends::new(&sandbox, backend::echo());
     (0..50).for_each(|_| echoes(ends.client.address()).unwrap());
     for (end, peer) in [(&ends.server, "web"), (&ends.client, "db")] {
@@ -39,8 +38,7 @@ fn connections_share_one_handshake_and_plain_tls_clients_are_still_served() {
 
 #[test]
 fn each_direction_closes_on_its_own() {
-    let (sandbox, service) = (Sandbox::new(), Manual::new());
-    sandbox.link_files();
+    let (sandbox, service) = (Sandbox::for_links(), Manual::new());
     let ends = Ends::new(&sandbox, service.address);
     for client_first in [true, false] {
         let near = tcp(ends.client.address());
@@ -62,8 +60,7 @@ fn each_direction_closes_on_its_own() {
 
 #[test]
 fn a_reset_carries_over_after_the_bytes_before_it() {
-    let (sandbox, service) = (Sandbox::new(), Manual::new());
-    sandbox.link_files();
+    let (sandbox, service) = (Sandbox::for_links(), Manual::new());
     let ends = Ends::new(&sandbox, service.address);
     for client_resets in [true, false] {
         let (mut quitter, mut other) = (tcp(ends.client.address()), service.accept());
@@ -89,8 +86,7 @@ fn a_reset_carries_over_after_the_bytes_before_it() {
 
 #[test]
 fn stalled_streams_hold_up_no_other_and_lose_nothing() {
-    let (sandbox, service) = (Sandbox::new(), Manual::new());
-    sandbox.link_files();
+    let (sandbox, service) = (Sandbox::for_links(), Manual::new());
     let ends = Ends::new(&sandbox, service.address);
     let pair = || (tcp(ends.client.address()), service.accept());
     let stalled = [pair(), pair()].map(|(near, far)| ([fill(&near), fill(&far)], near, far));
@@ -111,20 +107,18 @@ fn stalled_streams_hold_up_no_other_and_lose_nothing() {
 
 #[test]
 fn a_full_link_is_joined_by_another_and_streams_count_toward_the_limit() {
-    let sandbox = Sandbox::new();
-    sandbox.link_files();
+    let sandbox = Sandbox::for_links();
     let ends = Ends::with(&sandbox, backend::echo(), "--max-connections 262", "");
     let mut streams = Vec::from_iter((0..260).map(|_| ends.open()));
     assert_eq!(ends.server.handshakes(), 2);
     read_until_reset(tcp(ends.client.address()));
-    super::assert_reason(&ends.client.connection_line(0), "upstream_aborted", "max_connections");
+    assert_reason(&ends.client.connection_line(0), "upstream_aborted", "max_connections");
     streams.iter_mut().for_each(|stream| ping(stream).unwrap());
 }
 
 #[test]
 fn a_stream_brings_its_address_only_from_a_listed_proxy() {
-    let (sandbox, service) = (Sandbox::new(), Manual::new());
-    sandbox.link_files();
+    let (sandbox, service) = (Sandbox::for_links(), Manual::new());
     let flags = "--accept-proxy 127.0.0.1 --send-proxy";
     let ends = Ends::with(&sandbox, service.address, flags, "--send-proxy");
     let near = tcp(ends.client.address());
@@ -136,8 +130,7 @@ fn a_stream_brings_its_address_only_from_a_listed_proxy() {
 
 #[test]
 fn either_end_stops_at_once_when_idle_and_lets_open_streams_finish() {
-    let sandbox = Sandbox::new();
-    sandbox.link_files();
+    let sandbox = Sandbox::for_links();
     let (address, echo, patient) =
         (backend::lasting_address(), backend::echo(), "--shutdown-timeout 1h");
     let mut server = sandbox.serve_links_on(address, echo, patient);

@@ -1,14 +1,12 @@
 //! `qshield ca`: what it writes, and what it survives.
 
 use std::collections::HashSet;
-use std::os::unix::fs::PermissionsExt;
-use std::process::Stdio;
 use std::time::Instant;
 
 use qshield_pki::{Certificate, Contents};
 use serde_json::{Value, json};
 
-use crate::support::Sandbox;
+use crate::support::{Sandbox, logged};
 
 fn records(sandbox: &Sandbox, status: &str) -> HashSet<String> {
     let all = sandbox.json("ca list --dir ca")["certificates"].as_array().unwrap().clone();
@@ -37,12 +35,7 @@ pub fn kill_at_every_stage(
     let step = start.elapsed() / 16;
     let mut finished = 0;
     for round in 1..40 {
-        let mut child = sandbox
-            .qshield(&command(round))
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .spawn()
-            .unwrap();
+        let mut child = sandbox.spawn_quietly(&command(round));
         std::thread::sleep(step * round);
         child.kill().unwrap();
         finished += u32::from(child.wait().unwrap().success());
@@ -57,21 +50,15 @@ pub fn kill_at_every_stage(
 fn the_defaults_make_a_chain_that_says_what_was_asked() {
     let sandbox = Sandbox::new();
     let made = sandbox.json("ca init --dir ca");
-    assert!(
-        made["root_algorithm"] == "SLH-DSA-SHA2-128s" && made["algorithm"] == "ML-DSA-65",
-        "{made}"
-    );
+    logged(&made, json!({"root_algorithm": "SLH-DSA-SHA2-128s", "algorithm": "ML-DSA-65"}));
     sandbox.ok("ca issue --dir ca --name API.example --name ::1 --name spiffe://example/a+b --tenant acme --role b --role a --usage client --out api.example");
     let verified = sandbox.json("cert verify api.example.crt --ca ca/root.crt --crl ca/crl.pem --policy post-quantum --name ::1 --usage client");
     let leaf = &verified["chain"][0];
     assert_eq!(leaf["names"], json!(["api.example", "::1", "spiffe://example/a+b"]));
-    assert_eq!(
-        [&leaf["tenant"], &leaf["roles"], &leaf["usages"]],
-        [&json!("acme"), &json!(["a", "b"]), &json!(["client"])]
-    );
+    logged(leaf, json!({"tenant": "acme", "roles": ["a", "b"], "usages": ["client"]}));
     assert_eq!(sandbox.issue("both", "")["usages"], json!(["server", "client"]));
     for key in ["ca/root.key", "ca/issuing/1.key", "api.example.key"] {
-        assert_eq!(sandbox.path(key).metadata().unwrap().permissions().mode() & 0o777, 0o600);
+        assert_eq!(sandbox.mode(key), 0o600);
     }
 }
 

@@ -5,11 +5,7 @@ use std::time::{Duration, SystemTime};
 use qshield_pki::ca::Ca;
 
 use crate::support::client::{Client, ping, read_until_reset, tcp};
-use crate::support::{Gateway, Sandbox, backend, eventually};
-
-fn serve(sandbox: &Sandbox, flags: &str) -> Gateway {
-    sandbox.serve(&format!("--to {} {flags}", backend::echo()))
-}
+use crate::support::{Gateway, Sandbox, assert_says, backend, eventually};
 
 const CHECKING: &str = "--client-ca ca/root.crt --crl ca/crl.pem";
 
@@ -20,7 +16,7 @@ fn a_revoked_client_loses_its_connection_and_its_ticket_with_the_root_offline() 
     std::fs::remove_file(sandbox.path("ca/root.key")).unwrap();
     let serial = sandbox.issue("stolen", "")["serial"].as_str().unwrap().to_lowercase();
     sandbox.issue("kept", "");
-    let gateway = serve(&sandbox, CHECKING);
+    let gateway = sandbox.serve_echo(CHECKING);
     let [stolen, kept] = ["stolen", "kept"].map(|name| Client::with_identity(&sandbox, name));
     assert_eq!([(); 2].map(|()| stolen.visit(gateway.address()).unwrap()), [false, true]);
     let (doomed, mut spared) =
@@ -38,7 +34,7 @@ fn a_revoked_client_loses_its_connection_and_its_ticket_with_the_root_offline() 
 fn connect_drops_a_revoked_server() {
     let sandbox = Sandbox::with_ca();
     sandbox.issue("db", "--algorithm MLDSA65-Ed25519-SHA512");
-    let server = serve(&sandbox, "--cert db.crt --key db.key --policy post-quantum");
+    let server = sandbox.serve_echo("--cert db.crt --key db.key --policy post-quantum");
     let client = sandbox.connect(&format!(
         "--to {} --server-name db.test --ca ca/root.crt --crl ca/crl.pem",
         server.address()
@@ -59,20 +55,15 @@ fn a_stale_crl_alerts_then_refuses_and_a_fresh_one_mends_it() {
     sandbox.issue("a", "");
     sandbox.write("p.toml", "extends = 'hybrid'\ndrain = '0s'");
     sandbox.ok("ca crl --dir ca --valid 2s");
-    let lenient = serve(&sandbox, CHECKING);
-    let gateway = serve(&sandbox, &format!("{CHECKING} --crl-grace 3s --policy p.toml"));
+    let lenient = sandbox.serve_echo(CHECKING);
+    let gateway = sandbox.serve_echo(&format!("{CHECKING} --crl-grace 3s --policy p.toml"));
     let client = Client::with_identity(&sandbox, "a");
     let live = client.open(gateway.address()).unwrap();
 
     assert!(gateway.wait_for("is stale since").contains("will be refused from"));
     assert!(read_until_reset(live).is_empty());
     assert!(client.visit(gateway.address()).is_err());
-    assert!(
-        gateway.outcome("refused_certificate")["reason"]
-            .as_str()
-            .unwrap()
-            .contains("grace is over")
-    );
+    gateway.assert_outcome("refused_certificate", "grace is over");
     lenient.wait_for_metric("qshield_crls_stale", "", 1);
     client.visit(lenient.address()).unwrap();
 
@@ -87,9 +78,9 @@ fn an_older_crl_never_replaces_a_newer_even_across_a_restart() {
     sandbox.issue("stolen", "");
     let before = sandbox.read("ca/crl.pem");
     sandbox.ok("ca revoke --dir ca --name stolen.test");
-    let running = serve(&sandbox, CHECKING);
+    let running = sandbox.serve_echo(CHECKING);
     sandbox.write("ca/crl.pem", before);
-    for gateway in [running, serve(&sandbox, CHECKING)] {
+    for gateway in [running, sandbox.serve_echo(CHECKING)] {
         gateway.wait_for("is older than one seen before");
         assert!(Client::with_identity(&sandbox, "stolen").visit(gateway.address()).is_err());
         gateway.outcome("revoked");
@@ -109,7 +100,7 @@ fn a_crl_dated_in_the_future_neither_hides_a_later_revocation_nor_loses_its_own(
     let next_month = || SystemTime::now() + Duration::from_hours(30 * 24);
     Ca::open(&sandbox.path("ca"), next_month).unwrap().publish_crls(None).unwrap();
     sandbox.write("misdated.pem", sandbox.read("ca/crl.pem"));
-    let with = |crl| serve(&sandbox, &format!("--client-ca ca/root.crt --crl {crl}"));
+    let with = |crl| sandbox.serve_echo(&format!("--client-ca ca/root.crt --crl {crl}"));
     for gateway in ["misdated.pem", "old.pem"].map(with) {
         assert!(!is_admitted("first", &gateway) && is_admitted("second", &gateway));
     }
@@ -129,13 +120,13 @@ fn a_ca_restored_from_a_backup_undoes_no_revocation() {
     sandbox.issue("kept", "");
     assert!(sandbox.command("cp", "-R ca backup").status().unwrap().success());
     sandbox.ok("ca revoke --dir ca --name stolen.test");
-    let running = serve(&sandbox, CHECKING);
+    let running = sandbox.serve_echo(CHECKING);
     for reloads in 0..2 {
         sandbox.ok("ca crl --dir backup");
         sandbox.write("ca/crl.pem", sandbox.read("backup/crl.pem"));
         running.wait_for_nth(reloads, "reloaded");
     }
-    for gateway in [running, serve(&sandbox, CHECKING)] {
+    for gateway in [running, sandbox.serve_echo(CHECKING)] {
         let visit = |name| Client::with_identity(&sandbox, name).visit(gateway.address());
         assert!(visit("kept").is_ok() && visit("stolen").is_err());
         gateway.outcome("revoked");
@@ -165,7 +156,7 @@ fn a_broken_file_elsewhere_holds_up_no_revocation() {
     let sandbox = Sandbox::with_ca();
     sandbox.issue("stolen", "");
     sandbox.write("p.toml", "extends = 'hybrid'");
-    let gateway = serve(&sandbox, &format!("{CHECKING} --policy p.toml"));
+    let gateway = sandbox.serve_echo(&format!("{CHECKING} --policy p.toml"));
     let live = Client::with_identity(&sandbox, "stolen").open(gateway.address()).unwrap();
     sandbox.write("p.toml", "extends = 'hybird'");
     gateway.wait_for("reload refused");
@@ -181,8 +172,8 @@ fn rolling_overlaps_until_the_old_issuing_ca_is_revoked() {
     sandbox.write("copied.pem", sandbox.read("ca/crl.pem"));
     sandbox.ok("ca roll --dir ca --algorithm ML-DSA-87");
     assert_eq!(sandbox.issue("new", "")["algorithm"], "ML-DSA-87");
-    let gateway = serve(&sandbox, "--client-ca ca/root.crt --crl copied.pem");
-    let direct = serve(&sandbox, "--client-ca ca/issuing/1.crt --crl ca/crl.pem");
+    let gateway = sandbox.serve_echo("--client-ca ca/root.crt --crl copied.pem");
+    let direct = sandbox.serve_echo("--client-ca ca/issuing/1.crt --crl ca/crl.pem");
     let admits = |gateway: &Gateway, name| {
         Client::with_identity(&sandbox, name).visit(gateway.address()).is_ok()
     };
@@ -223,13 +214,9 @@ fn a_crl_that_cant_be_used_is_named_with_the_cause() {
         (String::new(), "the file is empty"),
     ] {
         sandbox.write("bad.pem", text);
-        let finished = sandbox.run("serve --listen 0 --client-ca ca/root.crt --crl bad.pem");
-        assert!(
-            finished.code == 1
-                && finished.stderr.contains("bad.pem: ")
-                && finished.stderr.contains(message),
-            "{finished:?}"
-        );
+        let finished =
+            sandbox.fails("serve --listen 0 --client-ca ca/root.crt --crl bad.pem", 1, message);
+        assert_says(&finished.stderr, "bad.pem: ");
     }
     sandbox.fails("serve --crl ca/crl.pem", 2, "give that CA's file as well");
 }

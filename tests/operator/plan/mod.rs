@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::limits::numbered;
 use crate::support::client::{ping, tcp};
 use crate::support::relay::Counter;
-use crate::support::{Gateway, Sandbox, backend, column};
+use crate::support::{Gateway, Sandbox, column, items};
 
 const SCENARIO: &str = include_str!("../../../examples/plan/offices.toml");
 const DEMANDS: &str = include_str!("../../../examples/plan/demands.csv");
@@ -54,7 +54,7 @@ fn a_page_is_written_through_a_link_and_keeps_its_permissions() {
     sandbox.ok("plan --rate 1 --html link");
     assert!(sandbox.path("link").is_symlink() && sandbox.read("page").contains("<html"));
     sandbox.ok("plan --rate 1 --html page");
-    assert_eq!(sandbox.path("page").metadata().unwrap().permissions().mode() & 0o777, 0o640);
+    assert_eq!(sandbox.mode("page"), 0o640);
 }
 
 #[test]
@@ -162,7 +162,7 @@ fn a_calibration_is_measured_and_serves_the_hosts_that_name_it() {
     let sandbox = Sandbox::new();
     let report = sandbox.json("bench calibrate --algorithm ML-DSA-44 --duration 500ms -o b.toml");
     let microseconds = |algorithm: &str, operation: &str| {
-        let mut rows = report["results"].as_array().unwrap().iter();
+        let mut rows = items(&report["results"]);
         let is_it = |row: &&Value| row["algorithm"] == algorithm && row["operation"] == operation;
         number(&rows.find(is_it).unwrap()["microseconds"])
     };
@@ -248,7 +248,7 @@ fn predicted_bytes_are_those_of_real_gateways() {
         let predicted =
             ["payload_bytes_up", "payload_bytes_down"].map(|way| number(&plan["demands"][0][way]));
 
-        let server = sandbox.serve(&format!("--to {} {own} {serve}", backend::echo()));
+        let server = sandbox.serve_echo(&format!("{own} {serve}"));
         let counter = Counter::before(server.address());
         let to = format!("--to {} --server-name db.test --ca ca/root.crt", counter.address);
         // By the third, a link is open and a ticket is at hand, but a client has learnt the group.

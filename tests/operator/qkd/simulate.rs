@@ -1,5 +1,4 @@
 use std::collections::HashSet;
-use std::os::unix::fs::PermissionsExt;
 
 use base64ct::{Base64, Encoding};
 use rustix::process::Signal;
@@ -51,8 +50,7 @@ async fn only_a_sites_own_application_gets_keys() {
 fn an_empty_pool_fills_and_old_certificates_outlast_a_restart() {
     let sandbox = Sandbox::new();
     let first = Simulator::start(&sandbox, SAES, "").a;
-    let mode = sandbox.path(&first.cert).metadata().unwrap().permissions().mode();
-    assert_eq!(mode & 0o777, 0o600);
+    assert_eq!(sandbox.mode(&first.cert), 0o600);
     sandbox.write("old.crt", sandbox.read(&first.ca));
     sandbox.write("old.pem", sandbox.read(&first.cert));
 
@@ -93,9 +91,7 @@ fn bad_flags_are_told_what_would_do() {
         ("--sae-a site-b", "different IDs"),
         ("--sae-a a?b", "an SAE ID is"),
     ] {
-        let refused = sandbox.run(&format!("qkd simulate --listen-a 0 --listen-b 0 {flags}"));
-        assert_eq!(refused.code, 2, "{flags}");
-        assert_says(refused.stderr, &[expected]);
+        sandbox.fails(&format!("qkd simulate --listen-a 0 --listen-b 0 {flags}"), 2, expected);
     }
     assert!(!sandbox.path("home").exists());
 }
@@ -105,8 +101,7 @@ fn a_taken_port_leaves_the_running_simulators_files_alone() {
     let sandbox = Sandbox::new();
     let Simulator { a, b, process: _running } = Simulator::start(&sandbox, SAES, "");
     let before = sandbox.read(&a.cert);
-    let refused = sandbox.run(&format!("qkd simulate --listen-a 0 --listen-b {}", b.address));
-    assert_eq!(refused.code, 1);
-    assert_says(refused.stderr, &[&format!("can't listen on {}", b.address)]);
+    let taken = format!("qkd simulate --listen-a 0 --listen-b {}", b.address);
+    sandbox.fails(&taken, 1, &format!("can't listen on {}", b.address));
     assert_eq!(sandbox.read(&a.cert), before);
 }

@@ -1,8 +1,8 @@
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{SAES, assert_says};
-use crate::support::Sandbox;
 use crate::support::qkd::{Call, Mock, Reply, Simulator, Site};
+use crate::support::{Sandbox, backend, logged};
 
 #[test]
 fn a_sound_key_manager_is_described_and_loses_no_key() {
@@ -12,7 +12,7 @@ fn a_sound_key_manager_is_described_and_loses_no_key() {
     assert_eq!(table.code, 0, "{table:?}");
     assert_says(table.stdout, &["keys_in_stock  7", "no quantum security"]);
 
-    let report = simulator.b.status(&sandbox, "--format json").stdout;
+    let report = simulator.b.status(&sandbox, "--format json").json();
     let expected = json!({
         "schema": 1, "url": simulator.b.url(), "tls_version": "TLSv1.3",
         "key_exchange": "X25519MLKEM768", "signature": "ECDSA-P256",
@@ -21,7 +21,7 @@ fn a_sound_key_manager_is_described_and_loses_no_key() {
         "problems": [], "notes": ["it is a simulator, and gives no quantum security"],
         "ready": true,
     });
-    assert_eq!(serde_json::from_str::<Value>(&report).unwrap(), expected);
+    assert_eq!(report, expected);
 }
 
 #[test]
@@ -40,8 +40,8 @@ fn the_stock_is_counted_in_our_keys_and_a_useless_one_fails() {
         });
         mock.once(Call::Status, Reply::Http(200, status.to_string()));
         let finished = mock.a.status(&sandbox, "--format json");
-        let report: Value = serde_json::from_str(&finished.stdout).unwrap();
-        assert_eq!((&report["keys_in_stock"], &report["kme_id"]), (&json!(keys), &json!("a?[2J")));
+        let report = finished.json();
+        logged(&report, json!({"keys_in_stock": keys, "kme_id": "a?[2J"}));
         assert_eq!(finished.code, i32::from(problem.is_some()));
         assert_eq!(report["ready"], problem.is_none());
         assert_says(finished.stderr, problem.as_slice());
@@ -54,9 +54,7 @@ fn each_fault_on_the_way_is_named() {
     let sandbox = Sandbox::new();
     let (mock, other) = (Mock::start(&sandbox, SAES), Mock::start(&sandbox, SAES));
     let site = || mock.a.clone();
-    // Bound and not listening, so that nothing else can take the port.
-    let closed = tokio::net::TcpSocket::new_v4().unwrap();
-    closed.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    let (_port, closed) = backend::dead();
     for (code, body) in [(400, r#"{"message":"no such SAE"}"#), (401, ""), (503, ""), (200, "{}")] {
         mock.once(Call::Status, Reply::Http(code, body.into()));
     }
@@ -65,7 +63,7 @@ fn each_fault_on_the_way_is_named() {
         (site(), "", "401 Unauthorized; have our certificate registered"),
         (site(), "", "503 Service Unavailable; look at its own log"),
         (site(), "", "isn't a status"),
-        (Site { address: closed.local_addr().unwrap(), ..site() }, "", "that it is running"),
+        (Site { address: closed, ..site() }, "", "that it is running"),
         (Site { ca: other.a.ca.clone(), ..site() }, "", "check the CA"),
         (Site { cert: other.a.cert.clone(), ..site() }, "", "accepts our certificate"),
         (Site { cert: "missing.pem".into(), ..site() }, "", "missing.pem: can't read it"),

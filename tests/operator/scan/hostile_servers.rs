@@ -8,9 +8,8 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::starttls::relay;
 use super::{assert_has, assert_mentions};
-use crate::support::{Sandbox, backend};
+use crate::support::{Sandbox, backend, relay};
 
 /// Gives `answer` the first bytes that come.
 fn answering(answer: impl Fn(&[u8], TcpStream) + Clone + Send + 'static) -> SocketAddr {
@@ -60,7 +59,7 @@ fn intolerance_of_large_and_of_split_hellos_is_told_apart() {
                 .get(3..5)
                 .map_or(0, |two| 5 + usize::from(u16::from_be_bytes([two[0], two[1]])));
             if takes(first.len(), length) {
-                relay(first, &stream, behind);
+                relay::splice(first, &stream, behind);
             }
         })
     };

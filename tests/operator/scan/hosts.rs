@@ -96,11 +96,8 @@ fn bad_targets_are_refused_before_any_is_probed() {
         (&format!("{} --out no/such/file", service.address), 1, "can't write no/such/file"),
         (&format!("{} --fail-on bad", service.address), 2, "critical, moderate"),
     ] {
-        let done = sandbox.run(&format!("scan hosts {arguments}"));
-        assert!(
-            done.code == code && done.stderr.contains(expected) && !done.stderr.contains("hunter2"),
-            "{done:?}"
-        );
+        let done = sandbox.fails(&format!("scan hosts {arguments}"), code, expected);
+        assert!(!done.stderr.contains("hunter2"), "{done:?}");
     }
     assert!(!service.was_dialled());
 }

@@ -4,12 +4,12 @@ use serde_json::json;
 
 use super::{assert_has, assert_mentions, rows};
 use crate::support::client::Client;
-use crate::support::{Sandbox, backend, echoes};
+use crate::support::{Sandbox, echoes};
 
 #[test]
 fn our_own_log_gives_a_finding_for_each_way_that_each_leg_was_used() {
     let sandbox = Sandbox::new();
-    let server = sandbox.serve(&format!("--policy compatible --to {}", backend::echo()));
+    let server = sandbox.serve_echo("--policy compatible");
     let client = sandbox.connect(&format!("--to {} --server-name localhost", server.address()));
     Client::classical(&sandbox).visit(server.address()).unwrap();
     (0..2).for_each(|_| echoes(client.address()).unwrap());
@@ -66,8 +66,7 @@ fn other_proxies_lines_are_read_by_their_usual_names_or_by_those_given() {
         sandbox.write("log", format!("\u{feff}{line}\r\n\r\n"));
         assert_has(&sandbox.json(&format!("scan logs log {fields}"))["findings"][0], expected);
     }
-    let done = sandbox.run("scan logs log");
-    assert!(done.code == 1 && done.stderr.contains("--field key_exchange="), "{done:?}");
+    sandbox.fails("scan logs log", 1, "--field key_exchange=");
 }
 
 #[test]

@@ -2,10 +2,9 @@
 
 use serde_json::json;
 
-use super::{assert_has, assert_mentions, rows};
-use crate::support::client::{Abilities, Client};
+use super::{assert_has, rows};
 use crate::support::http::{ask, bearer};
-use crate::support::{Fleet, Sandbox};
+use crate::support::{Fleet, Sandbox, assert_says};
 
 const SITES: &str = "years_to_quantum = 12\n\
     [[site]]\nnetworks = '10.0.0.0/8'\ntenant = 'Acme'\ndata_lifetime = '6 months'\n\
@@ -70,11 +69,9 @@ fn the_closest_site_gives_the_tenant_and_the_lifetime_that_moscas_inequality_tak
         assert_eq!(sandbox.run(&format!("scan logs log --fail-on {level}")).code, code, "{level}");
     }
     sandbox.write("sites.toml", "[[site]]\nnetworks = '10.0.0.0/8'\ndata_lifetime = '6m'");
-    assert!(
-        sandbox
-            .run("scan logs log --sites sites.toml")
-            .stderr
-            .contains("sites.toml:3: `data_lifetime`")
+    assert_says(
+        &sandbox.run("scan logs log --sites sites.toml").stderr,
+        "sites.toml:3: `data_lifetime`",
     );
 }
 
@@ -117,8 +114,7 @@ fn a_report_merges_without_duplicates_and_shows_what_changed() {
         ("RISK", "--format json"),
     ] {
         sandbox.write("bad.json", text);
-        let done = sandbox.run("report bad.json");
-        assert!(done.code == 1 && done.stderr.contains(expected), "{done:?}");
+        sandbox.fails("report bad.json", 1, expected);
     }
 }
 
@@ -152,10 +148,7 @@ fn one_tenants_probe_doesnt_replace_anothers_of_the_same_address() {
 fn a_scanner_sends_findings_and_no_more_and_the_dashboard_shows_them_by_tenant() {
     let fleet = Fleet::new();
     let sandbox = &fleet.sandbox;
-    let token = |flags: &str| {
-        fleet.json(&format!("grant --name {flags}"))["token"].as_str().unwrap().to_owned()
-    };
-    let (scanner, auditor) = (token("sensor --role scanner"), token("auditor"));
+    let (scanner, auditor) = (fleet.grant("sensor --role scanner"), fleet.grant("auditor"));
     sandbox.write("scanner", &scanner);
     sandbox.write("auditor", &auditor);
     sandbox.write("sites.toml", SITES);
@@ -170,7 +163,7 @@ fn a_scanner_sends_findings_and_no_more_and_the_dashboard_shows_them_by_tenant()
             .run(&format!("scan logs log --sites sites.toml --out out --send --token-file {file}"));
         assert_eq!(done.code, code, "{done:?}");
     }
-    assert!(fleet.fails("inventory --token-file scanner").contains("only sends findings"));
+    assert_says(&fleet.fails("inventory --token-file scanner"), "only sends findings");
     let all = sandbox.json("control inventory");
     assert_eq!(
         rows(&all["tenants"], &["tenant", "critical", "quantum_safe"]),
@@ -179,9 +172,8 @@ fn a_scanner_sends_findings_and_no_more_and_the_dashboard_shows_them_by_tenant()
     sandbox.write("acme.json", fleet.json("inventory --tenant acme").to_string());
     assert_eq!(rows(&sandbox.json("report acme.json")["findings"], &["server"]), ["10.1.0.2:443"]);
 
-    let abilities = Abilities { ca: "home/control/keys/control-ca.crt", ..Abilities::default() };
-    let mut stream = Client::new(sandbox, abilities).connect(fleet.address).unwrap();
+    let mut stream = fleet.api();
     let page = ask(&mut stream, "GET /?tenant=acme", &bearer(&auditor)).unwrap().body;
-    assert_mentions(&page.as_str().into(), "&lt;script&gt;");
+    assert_says(&page, "&lt;script&gt;");
     assert!(!page.contains("<script") && !page.contains("bank"));
 }

@@ -1,25 +1,15 @@
 //! Protocols that begin in the clear.
 
-use std::io::{self, Read, Write};
-use std::net::{Shutdown, SocketAddr, TcpStream};
+use std::io::{Read, Write};
+use std::net::SocketAddr;
 
 use serde_json::json;
 
 use super::assert_has;
-use crate::support::{Sandbox, backend};
+use crate::support::{Sandbox, backend, relay};
 
 /// How what the client must send ends, and the answer.
 type Script = &'static [(&'static [u8], &'static [u8])];
-
-pub(super) fn relay(first: &[u8], mut near: &TcpStream, to: SocketAddr) {
-    let mut far = &TcpStream::connect(to).unwrap();
-    [near, far].iter().for_each(|stream| drop(stream.set_nodelay(true)));
-    let _ = far.write_all(first);
-    std::thread::scope(|scope| {
-        scope.spawn(move || (io::copy(&mut near, &mut far), far.shutdown(Shutdown::Both)));
-        let _ = (io::copy(&mut far, &mut near), near.shutdown(Shutdown::Both));
-    });
-}
 
 /// Hangs up on a client that strays, and otherwise passes it on to `tls`.
 fn scripted(script: Script, tls: SocketAddr) -> SocketAddr {
@@ -34,7 +24,7 @@ fn scripted(script: Script, tls: SocketAddr) -> SocketAddr {
             }
             let _ = stream.write_all(answer);
         }
-        relay(&[], &stream, tls);
+        relay::splice(&[], &stream, tls);
     })
 }
 
@@ -121,7 +111,7 @@ fn conversing(
             let Some(turn) = all.find(|turn| heard.starts_with(turn[0].as_bytes())) else { return };
             let _ = stream.write_all(turn[1].as_bytes());
             if *turn == upgrade {
-                return relay(&[], &stream, tls);
+                return relay::splice(&[], &stream, tls);
             }
         }
     })
@@ -154,10 +144,10 @@ fn a_server_that_also_goes_on_without_tls_or_may_doesnt_pass_as_encrypted() {
         let server = conversing(greeting, upgrade, answers.clone(), tls.address());
         let done = sandbox
             .run(&format!("scan hosts {scheme}://{server} --fail-on cleartext --format json"));
-        let scan: serde_json::Value = serde_json::from_str(&done.stdout).unwrap();
+
         let risk = if accepts == Some(true) { "moderate" } else { "none" };
         assert_has(
-            &scan["findings"][0],
+            &done.json()["findings"][0],
             json!({"risk": risk, "supported": {"accepts_cleartext": accepts}}),
         );
         assert_eq!(done.code == 0, accepts == Some(false), "{answers:?}");

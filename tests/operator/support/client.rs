@@ -13,11 +13,12 @@ use rustls::{
 };
 
 use crate::support::signer::{Forgery, Identity};
-use crate::support::{PATIENCE, Sandbox};
+use crate::support::{Fleet, PATIENCE, Sandbox};
 
 pub type Tls = StreamOwned<ClientConnection, TcpStream>;
 
 pub const LOCAL_CA: &str = "home/local-ca/ca.crt";
+pub const CONTROL_CA: &str = "home/control/keys/control-ca.crt";
 
 /// What a client supports. The default is a modern one that trusts the local CA.
 pub struct Abilities<'a> {
@@ -62,6 +63,10 @@ impl Client {
 
     pub fn with_identity(sandbox: &Sandbox, file: &str) -> Self {
         Self::new(sandbox, Abilities { identity: Some(file), ..Abilities::default() })
+    }
+
+    pub fn trusting(sandbox: &Sandbox, ca: &str) -> Self {
+        Self::new(sandbox, Abilities { ca, ..Abilities::default() })
     }
 
     pub fn new(sandbox: &Sandbox, abilities: Abilities<'_>) -> Self {
@@ -121,6 +126,13 @@ impl Client {
         let mut stream = self.open(address)?;
         finish(&mut stream)?;
         Ok(stream.conn.handshake_kind() == Some(rustls::HandshakeKind::Resumed))
+    }
+}
+
+impl Fleet {
+    /// A connection to the control plane's API, with no certificate.
+    pub fn api(&self) -> Tls {
+        Client::trusting(&self.sandbox, CONTROL_CA).connect(self.address).unwrap()
     }
 }
 

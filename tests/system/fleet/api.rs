@@ -30,11 +30,8 @@ fn call(fleet: &Fleet, token: Option<&str>, path: &str, body: Option<Value>) -> 
 fn curl_drives_a_rollout_with_an_administrators_token_and_only_watches_with_another() {
     let fleet = Fleet::new();
     let node = fleet.serve("web", "--public");
-    let (deploy, auditor) = (
-        fleet.json("grant --name deploy --role administrator"),
-        fleet.json("grant --name auditor"),
-    );
-    let (deploy, auditor) = (deploy["token"].as_str(), auditor["token"].as_str());
+    let tokens = ["deploy --role administrator", "auditor"].map(|grant| fleet.grant(grant));
+    let [deploy, auditor] = tokens.each_ref().map(|token| Some(token.as_str()));
     let apply = |token, policy| call(&fleet, token, "/v1/apply", Some(json!({"policy": policy})));
 
     assert_eq!(call(&fleet, None, "/v1/nodes", None).0, 401);

@@ -5,9 +5,9 @@ use serde_json::{Value, json};
 use crate::peers::Process;
 use crate::peers::certificates::{self, P256};
 use crate::peers::chromium::{self, UNTRUSTED};
-use crate::peers::openssl::{self, PROBE};
-use crate::peers::postgres::{PASSWORD, Postgres};
-use crate::support::{Fleet, Gateway, Sandbox, backend, echoes, eventually};
+use crate::peers::openssl::{self, Visit};
+use crate::peers::postgres::Postgres;
+use crate::support::{Fleet, Gateway, Sandbox, backend, echoes, eventually, items};
 
 /// Every element and attribute that the page may have.
 const OWN_MARKUP: &str = "<html> <head> <meta> <title> <style> <body> <header> <nav> <main> <footer> \
@@ -29,7 +29,7 @@ impl<'a> Auditor<'a> {
         let hint = fleet.plane.wait_for("for Chromium, import ");
         let root = hint.split_once("import ").unwrap().1.split(' ').next().unwrap();
         chromium::trust(&fleet.sandbox, root);
-        let token = fleet.json("grant --name auditor")["token"].as_str().unwrap().to_owned();
+        let token = fleet.grant("auditor");
         Self { fleet, url, token }
     }
 
@@ -75,12 +75,7 @@ fn texts(list: &Value) -> Vec<&str> {
 /// These columns of each row of a panel's table, joined by bars.
 fn rows(page: &Value, panel: &str, columns: &[usize]) -> Vec<String> {
     let pick = |row| columns.iter().map(|column| texts(row)[*column].trim()).collect::<Vec<_>>();
-    page["panels"][panel]["rows"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .map(|row| pick(row).join(" | "))
-        .collect()
+    items(&page["panels"][panel]["rows"]).map(|row| pick(row).join(" | ")).collect()
 }
 
 #[track_caller]
@@ -96,11 +91,7 @@ fn visit(fleet: &Fleet, node: &Gateway, flags: &[&str]) -> bool {
     let mut command =
         openssl::command(&fleet.sandbox, &format!("s_client -connect {}", node.address()));
     command.args(flags);
-    let mut client = Process::spawn(command);
-    client.type_line(PROBE);
-    let is_served = client.prints(PROBE);
-    client.finish();
-    is_served
+    Visit::by(Process::spawn(command)).was_echoed()
 }
 
 #[test]
@@ -143,8 +134,8 @@ fn the_dashboard_shows_what_a_fleet_did() {
 #[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn the_dashboard_shows_the_same_from_postgres() {
     let postgres = Postgres::start("off");
-    let url = format!("postgres://tester:{PASSWORD}@{}/postgres", postgres.address);
-    check_figures(&Fleet::with(Sandbox::new(), &format!("--database {url}")));
+
+    check_figures(&Fleet::with(Sandbox::new(), &format!("--database {}", postgres.url())));
 }
 
 fn check_figures(fleet: &Fleet) {
@@ -317,9 +308,6 @@ fn hostile_text_stays_text() {
 
     // An error that quotes the query isn't HTML.
     let [refused] = auditor.tries(Some(&auditor.token), [&format!("?{encoded}=1")]);
-    assert_eq!(
-        (&refused["status"], &refused["headers"]["content-type"]),
-        (&json!(400), &json!("application/json"))
-    );
+    assert!(refused["status"] == 400 && refused["headers"]["content-type"] == "application/json");
     assert!(!texts(&refused["markup"]).contains(&"<video>"));
 }

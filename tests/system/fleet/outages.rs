@@ -107,8 +107,8 @@ fn restore_takes_nothing_back(meanwhile: impl FnOnce(&Replicas)) {
         assert_eq!(json!([standing["revision"], standing["policy"]]), json!([recovered, "cnsa2"]));
     }
     assert!(fleet.node("retired").is_null());
-    let back = fleet.sandbox.run("serve --listen 0 --public --home retired");
-    assert!(back.code == 1 && back.stderr.contains("was removed from the fleet"), "{back:?}");
+    let back = "serve --listen 0 --public --home retired";
+    fleet.sandbox.fails(back, 1, "was removed from the fleet");
     assert!(fleet.node("retired").is_null());
     assert_eq!(fleet.json("status")["policy"], "cnsa2 for the fleet");
 

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use crate::peers::Process;
 use crate::peers::postgres::{PASSWORD, Postgres, psql};
 use crate::support::replicas::{Replicas, is_attached};
-use crate::support::{Fleet, Sandbox, column, echoes};
+use crate::support::{Fleet, Sandbox, assert_says, column, echoes};
 
 fn secret_of(token: &str) -> String {
     let body = &token["qshield1_".len()..token.len() - 8];
@@ -55,13 +55,11 @@ fn every_command_works_across_two_replicas() {
     assert_eq!(replicas.on_second("flows")["flows"], json!([]));
 
     // A token tries the replica that made it first, so each is asked about the other's work.
-    fleet
-        .sandbox
-        .write("token", replicas.on_second("grant --name auditor")["token"].as_str().unwrap());
+    fleet.sandbox.write("token", fleet.grant("auditor --home second"));
     assert_eq!(column(&fleet.json("grants")["grants"], "name"), json!(["auditor"]));
     assert_eq!(fleet.json("status --token-file token")["revision"], 4);
     fleet.json("revoke auditor");
-    assert!(fleet.fails("status --token-file token").contains("neither expired nor revoked"));
+    assert_says(&fleet.fails("status --token-file token"), "neither expired nor revoked");
 
     fleet.json("remove app");
     assert_eq!(pair.client.wait_for_exit(), 1);
@@ -90,8 +88,8 @@ fn an_invite_from_one_replica_enrols_once_through_the_other() {
     let two = replicas.fleet.restart("two", &join(&from_second));
     assert!(is_attached(&two, replicas.fleet.address));
 
-    let again = replicas.fleet.sandbox.run(&format!("{} --home copy", join(&from_first)));
-    assert!(again.code == 1 && again.stderr.contains("refused to enrol one"), "{again:?}");
+    let again = format!("{} --home copy", join(&from_first));
+    replicas.fleet.sandbox.fails(&again, 1, "refused to enrol one");
 }
 
 #[test]
@@ -102,15 +100,13 @@ fn a_replica_without_the_fleets_keys_refuses_to_start() {
     let serve = format!("control serve --listen 0 --database {}", postgres.url());
 
     let empty = Sandbox::new();
-    let done = empty.run(&serve);
-    assert!(done.code == 1 && done.stderr.contains("copy control/keys"), "{done:?}");
+    empty.fails(&serve, 1, "copy control/keys");
     assert!(!empty.path("home/control/keys").exists());
 
     let mut other = Fleet::new();
     other.kill_plane();
     let key = other.sandbox.read("home/control/keys/revision.key");
-    let done = other.sandbox.run(&serve);
-    assert!(done.code == 1 && done.stderr.contains("aren't those of the database's"), "{done:?}");
+    other.sandbox.fails(&serve, 1, "aren't those of the database's");
     assert!(other.sandbox.read("home/control/keys/revision.key") == key);
     assert_eq!(fleet.json("status")["revision"], 1);
 }
@@ -122,7 +118,7 @@ fn a_dump_holds_no_private_key_or_token_secret() {
     let fleet = Fleet::with(Sandbox::new(), &format!("--database {}", postgres.url()));
     let (used, unused) = (fleet.invite("enrolled"), fleet.invite("awaited"));
     let _node = fleet.restart("enrolled", &format!("serve --listen 0 --public --join {used}"));
-    let grant = fleet.json("grant --name auditor")["token"].as_str().unwrap().to_owned();
+    let grant = fleet.grant("auditor");
     fleet.json("apply cnsa2");
 
     let dump = postgres.dump();
@@ -155,8 +151,7 @@ fn no_error_quotes_the_databases_password() {
         (format!("{url}?sslmode=require"), "TLS"),
         (url.replace("postgres://", "mysql://"), "starts with postgres://"),
     ] {
-        let done = sandbox.run(&format!("control serve --listen 0 --database {bad}"));
-        assert!(done.code == 1 && done.stderr.contains(cause), "{done:?}");
+        let done = sandbox.fails(&format!("control serve --listen 0 --database {bad}"), 1, cause);
         assert!(!format!("{done:?}").contains(PASSWORD), "{done:?}");
     }
 }

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use crate::peers::{Process, bin_folder, openssl};
-use crate::support::{Fleet, Sandbox, backend};
+use crate::support::{Fleet, Sandbox, backend, each};
 
 const ROOTS: &str = "home/control/keys/node-ca.crt";
 const BODY: &str = "you are in";
@@ -88,9 +88,7 @@ fn preview_names_exactly_the_clients_that_the_apply_then_refuses() {
         web.access(CLIENTS.len() - 1);
 
         let preview = fleet.json(&format!("preview {policy}"));
-        let named = preview["clients"].as_array().unwrap().iter();
-        let named: BTreeSet<_> =
-            named.map(|one| one["peer"].as_str().unwrap().to_owned()).collect();
+        let named = BTreeSet::from_iter(each(&preview["clients"], "peer"));
         fleet.json(&format!("apply {policy} --cut-off"));
         let refused = visit_with_all(&fleet.sandbox, web.address());
 

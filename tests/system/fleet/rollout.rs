@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::peers::Process;
-use crate::peers::openssl::{self, PROBE, Visit};
+use crate::peers::openssl::{self, Visit};
 use crate::support::{Fleet, Gateway, Load, backend, eventually};
 
 fn visit(fleet: &Fleet, web: &Gateway, group: &str) -> Visit {
@@ -12,10 +12,7 @@ fn visit(fleet: &Fleet, web: &Gateway, group: &str) -> Visit {
          -no-CApath -no-CAstore -CAfile home/control/keys/node-ca.crt -groups {group}",
         web.address()
     );
-    let mut client = Process::spawn(openssl::command(&fleet.sandbox, &arguments));
-    client.type_line(PROBE);
-    client.prints(PROBE);
-    Visit(client.finish())
+    Visit::by(Process::spawn(openssl::command(&fleet.sandbox, &arguments)))
 }
 
 fn last_connection_used(server: &Gateway, group: &str, signature: &str) -> bool {

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::peers::postgres::Postgres;
 use crate::support::stored_fleet::{self, PERIOD};
-use crate::support::{Fleet, Gateway, Sandbox, backend, column};
+use crate::support::{Fleet, Gateway, Sandbox, assert_says, backend, column};
 
 const SOON_AFTER: &str = "2024-01-01T12:05:00Z";
 const NODE: &str = "serve --listen 0 --admin 0 --public";
@@ -35,9 +35,9 @@ fn assert_is_whole(fleet: &Fleet, tokens: &str) {
         fleet.sandbox.write(name, token(fleet, &format!("{tokens}/{name}.token")));
     }
     assert_eq!(fleet.json("status --token-file auditor")["revision"], 5);
-    assert!(fleet.fails("status --token-file former").contains("neither expired nor revoked"));
-    let again = fleet.sandbox.run(&format!("{NODE} --home again --join-file used"));
-    assert!(again.code == 1 && again.stderr.contains("the token has been used"), "{again:?}");
+    assert_says(&fleet.fails("status --token-file former"), "neither expired nor revoked");
+    let again = format!("{NODE} --home again --join-file used");
+    fleet.sandbox.fails(&again, 1, "the token has been used");
     fleet.restart("spare", &format!("{NODE} --join-file invite"));
     assert_eq!(fleet.node("spare")["labels"], json!({ "tier": "core" }));
 }

@@ -1,11 +1,11 @@
 //! Chromium loads the page of a `serve` whose local CA it has been told to trust.
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::peers::chromium::{self, UNTRUSTED};
 use crate::peers::{Process, Report};
-use crate::support::expect::{logged, refused};
-use crate::support::{Gateway, Sandbox};
+use crate::support::expect::refused;
+use crate::support::{Gateway, Sandbox, logged};
 
 #[track_caller]
 fn assert_page_shows(page: &Report, serve: &Gateway, signature: &str) {
@@ -14,7 +14,7 @@ fn assert_page_shows(page: &Report, serve: &Gateway, signature: &str) {
         .assert_says("<td>X25519MLKEM768 (quantum-safe)</td>")
         .assert_says(&format!("<td>{signature} ("));
     // A browser opens spare connections, so the line to judge is the first that names a group.
-    let line: Value = serde_json::from_str(&serve.wait_for("\"group\":\"")).unwrap();
+    let line = serve.json_line(0, "\"group\":\"");
     logged(&line, json!({"group": "X25519MLKEM768", "signature": signature, "retried": false}));
 }
 

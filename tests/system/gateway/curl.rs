@@ -5,8 +5,8 @@ use std::process::Command;
 use serde_json::json;
 
 use crate::peers::{Process, Report, bin_folder};
-use crate::support::expect::{logged, refused};
-use crate::support::{Gateway, Sandbox, backend};
+use crate::support::expect::refused;
+use crate::support::{Gateway, Sandbox, backend, logged};
 
 /// Long enough to fill every buffer on the way several times.
 const BODY_LINES: usize = 200_000;

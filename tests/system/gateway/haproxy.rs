@@ -6,9 +6,9 @@ use std::os::fd::OwnedFd;
 use serde_json::json;
 
 use crate::peers::Process;
-use crate::peers::openssl::{self, PROBE, TRUST_LOCAL_CA};
-use crate::support::expect::{logged, refused};
-use crate::support::{Sandbox, backend};
+use crate::peers::openssl::{self, PROBE, TRUST_LOCAL_CA, Visit};
+use crate::support::expect::refused;
+use crate::support::{Sandbox, backend, logged};
 
 /// Clients come from here, so that their address can't be mistaken for a proxy's.
 const CLIENT_IP: &str = "127.0.0.7";
@@ -37,11 +37,7 @@ fn haproxy(sandbox: &Sandbox, bind_options: &str, server: &str) -> (Process, Soc
 
 fn echo_from_client_ip(sandbox: &Sandbox, server: SocketAddr) -> bool {
     let flags = format!("{TRUST_LOCAL_CA} -bind {CLIENT_IP}:0");
-    let mut client = openssl::client(sandbox, server, &flags);
-    client.type_line(PROBE);
-    let echoed = client.prints(PROBE);
-    client.finish();
-    echoed
+    Visit::by(openssl::client(sandbox, server, &flags)).was_echoed()
 }
 
 #[test]
@@ -65,7 +61,7 @@ fn haproxy_reads_the_header_that_serve_sends() {
 #[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn serve_reads_the_header_that_haproxy_sends() {
     let sandbox = Sandbox::new();
-    let serve = sandbox.serve(&format!("--to {} --accept-proxy 127.0.0.1/32", backend::echo()));
+    let serve = sandbox.serve_echo("--accept-proxy 127.0.0.1/32");
     for (index, options) in ["", "proxy-v2-options crc32c"].into_iter().enumerate() {
         let server = format!("{} send-proxy-v2 {options}", serve.address());
         let (mut haproxy, front) = haproxy(&sandbox, "", &server);

@@ -5,8 +5,7 @@ use std::path::{Path, PathBuf};
 use serde_json::json;
 
 use crate::peers::{Process, Report, bin_folder};
-use crate::support::expect::logged;
-use crate::support::{Gateway, Sandbox, in_own_network};
+use crate::support::{Gateway, Sandbox, in_own_network, logged};
 
 /// Debian 12's curl has no post-quantum algorithm.
 const OLD_CURL: &str = "/usr/bin";

@@ -4,8 +4,8 @@ use serde_json::json;
 
 use crate::peers::certificates::{Chain, ML_DSA_87};
 use crate::peers::openssl::{Server, TRUST_LOCAL_CA, Visit, answers_through};
-use crate::support::expect::{logged, refused};
-use crate::support::{Sandbox, backend};
+use crate::support::expect::refused;
+use crate::support::{Sandbox, backend, logged};
 
 const POLICIES: [&str; 4] = ["compatible", "hybrid", "post-quantum", "cnsa2"];
 const HYBRIDS: [&str; 3] = ["X25519MLKEM768", "SecP256r1MLKEM768", "SecP384r1MLKEM1024"];
@@ -86,7 +86,7 @@ fn connect_takes_exactly_the_groups_of_its_policy() {
 #[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn compatible_asks_again_for_a_hybrid_when_only_an_x25519_share_came() {
     let sandbox = Sandbox::new();
-    let serve = sandbox.serve(&format!("--to {} --policy compatible", backend::echo()));
+    let serve = sandbox.serve_echo("--policy compatible");
     for (index, hybrid) in HYBRIDS.into_iter().enumerate() {
         // The star marks the only group whose share goes in the first hello.
         let flags = format!("{TRUST_LOCAL_CA} -msg -groups *X25519:{hybrid}");
@@ -121,7 +121,7 @@ fn connect_needs_a_retry_only_on_its_first_connection() {
 fn a_client_with_ml_kem_is_refused_by_the_policies_for_a_break_of_lattices() {
     for policy in ["hqc", "lattice-free"] {
         let sandbox = Sandbox::new();
-        let serve = sandbox.serve(&format!("--to {} --policy {policy}", backend::echo()));
+        let serve = sandbox.serve_echo(&format!("--policy {policy}"));
         let flags = format!("{TRUST_LOCAL_CA} -groups X25519MLKEM768");
         Visit::to(&sandbox, &serve, &flags).assert_refused("handshake failure");
         refused(&serve.access(0), "refused_policy", "X25519HQC3");

@@ -6,8 +6,8 @@ use crate::peers::certificates::{
     self, Chain, FOR_LOCALHOST, KeyKind, ML_DSA_65, ML_DSA_87, P256, certify, concatenate,
 };
 use crate::peers::openssl::{Server, TRUST_LOCAL_CA, Visit, answers_through};
-use crate::support::expect::{logged, refused};
-use crate::support::{Sandbox, backend};
+use crate::support::expect::refused;
+use crate::support::{Sandbox, backend, logged};
 
 const KINDS: [KeyKind; 2] = [ML_DSA_65, P256];
 const LONG_AGO: &str = "-not_before 20200101000000Z -not_after 20200201000000Z";
@@ -32,8 +32,7 @@ fn serve_admits_clients_by_dns_or_uri_name() {
         let sandbox = Sandbox::new();
         make_authority(&sandbox, kind);
         let allow = "--allow api.example --allow spiffe://example/billing";
-        let serve =
-            sandbox.serve(&format!("--to {} --client-ca root.crt {allow}", backend::echo()));
+        let serve = sandbox.serve_echo(&format!("--client-ca root.crt {allow}"));
         let clients = [
             ("client", "DNS:api.example", Some("api.example")),
             ("client", "URI:spiffe://example/billing", Some("spiffe://example/billing")),
@@ -93,7 +92,7 @@ fn serve_refuses_clients_without_a_sound_certificate() {
 fn a_client_refused_in_the_middle_of_its_flight_hears_why() {
     let sandbox = Sandbox::new();
     make_authority(&sandbox, ML_DSA_87);
-    let serve = sandbox.serve(&format!("--to {} --client-ca root.crt", backend::echo()));
+    let serve = sandbox.serve_echo("--client-ca root.crt");
     let stranger = Chain::uniform(&sandbox, ML_DSA_87).openssl_flags();
     for index in 0..10 {
         Visit::to(&sandbox, &serve, &format!("{TRUST_LOCAL_CA} {stranger}"))

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::peers::Process;
 use crate::support::ca::fails;
-use crate::support::{Gateway, Sandbox, eventually};
+use crate::support::{Gateway, Sandbox, eventually, items};
 
 pub fn columns<const N: usize>(arguments: &str, fields: [&str; N]) -> Value {
     // It bounds its own time, which may be more than the sandbox would wait.
@@ -15,12 +15,7 @@ pub fn columns<const N: usize>(arguments: &str, fields: [&str; N]) -> Value {
         Sandbox::new().qshield(&format!("bench paths {arguments} --format json")).output().unwrap();
     assert!(done.status.success(), "{}", String::from_utf8_lossy(&done.stderr));
     let report: Value = serde_json::from_slice(&done.stdout).unwrap();
-    report["results"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .map(|row| fields.map(|field| row[field].clone()).to_vec())
-        .collect()
+    items(&report["results"]).map(|row| fields.map(|field| row[field].clone()).to_vec()).collect()
 }
 
 /// The folder of a process's cgroup, if that is one that qshield made.

@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 use crate::peers::postgres::{PASSWORD, Postgres, psql, psql_session};
 use crate::peers::{Process, Report};
 use crate::support::ca::{QUICK_ROOT, presenting, sandbox_with_ca};
-use crate::support::expect::{logged, refused};
-use crate::support::{Fleet, Gateway, Sandbox, eventually};
+use crate::support::expect::refused;
+use crate::support::{Fleet, Gateway, Sandbox, eventually, logged};
 
 const WHO_AM_I: &str = "select 'logged in as ' || current_user";
 const LOGGED_IN: &str = "logged in as tester";
@@ -71,7 +71,7 @@ fn interrupt(sandbox: &Sandbox, database: &Postgres, mut sleeper: Process) {
 
 /// The request is 16 bytes on a connection of its own, and has no answer.
 fn cancel_line(gateway: &Gateway) -> Value {
-    serde_json::from_str(&gateway.wait_for("\"bytes_in\":16,\"bytes_out\":0,")).unwrap()
+    gateway.json_line(0, "\"bytes_in\":16,\"bytes_out\":0,")
 }
 
 #[test]
@@ -229,18 +229,15 @@ fn an_open_transaction_on_a_link_outlives_a_move_to_hqc_and_a_renewal() {
     fleet.json("apply hqc");
     for end in [&serve, &tunnel] {
         let renewals = end.log().matches("\"cause\":\"certificate\"").count();
-        let rekey = end.wait_for_nth(renewals, "\"cause\":\"certificate\"");
-        logged(
-            &serde_json::from_str(&rekey).unwrap(),
-            json!({"change": "rekeyed", "group": "X25519HQC3"}),
-        );
+        let rekey = end.json_line(renewals, "\"cause\":\"certificate\"");
+        logged(&rekey, json!({"change": "rekeyed", "group": "X25519HQC3"}));
         assert!(end.metric("qshield_link_rekeys", "link=\"1\",group=\"X25519HQC3\"") >= 2);
         assert_eq!(end.metric("qshield_connections_draining", ""), 0);
     }
 
     session.type_line("select 'same ' || (id = txid_current()) from kept; commit; \\q");
     session.finish().assert_success().assert_says("same true").assert_says("COMMIT");
-    let line = serde_json::from_str(&serve.wait_for("\"event\":\"connection\"")).unwrap();
+    let line = serve.json_line(0, "\"event\":\"connection\"");
     logged(&line, json!({"outcome": "ok", "group": "X25519MLKEM768"}));
     logged(&line["link"], json!({"group": "X25519HQC3"}));
 }

@@ -5,8 +5,7 @@ use serde_json::json;
 
 use crate::peers::certificates::{Chain, ML_DSA_65};
 use crate::peers::openssl::{self, Server, TRUST_LOCAL_CA, Visit};
-use crate::support::expect::logged;
-use crate::support::{Sandbox, backend};
+use crate::support::{Sandbox, logged};
 
 const FULL: &str = "New, TLSv1.3";
 const RESUMED: &str = "Reused, TLSv1.3";
@@ -16,7 +15,7 @@ const RESUMED: &str = "Reused, TLSv1.3";
 fn a_ticket_resumes_with_a_fresh_key_exchange_until_a_reload() {
     let sandbox = Sandbox::new();
     let chain = Chain::uniform(&sandbox, ML_DSA_65);
-    let serve = sandbox.serve(&format!("--to {} {}", backend::echo(), chain.qshield_flags()));
+    let serve = sandbox.serve_echo(&chain.qshield_flags());
     let visit = |flags: &str| {
         Visit::to(&sandbox, &serve, &format!("-CAfile {} {flags}", chain.root_file()))
     };
@@ -42,7 +41,7 @@ fn a_resumed_client_keeps_its_identity() {
     let chain =
         Chain::new(&sandbox, "api", [ML_DSA_65; 3], "-addext subjectAltName=DNS:api.example");
     let admits = format!("--client-ca {} --allow api.example", chain.root_file());
-    let serve = sandbox.serve(&format!("--to {} {admits}", backend::echo()));
+    let serve = sandbox.serve_echo(&admits);
     let first = format!("{} -sess_out ticket", chain.openssl_flags());
     for (index, (flags, resumed)) in
         [(&*first, false), ("-sess_in ticket", true)].iter().enumerate()
@@ -59,7 +58,7 @@ fn a_resumed_client_keeps_its_identity() {
 fn no_resumption_gives_no_ticket() {
     let sandbox = Sandbox::new();
     for (flag, gives_ticket) in [("--no-resumption", false), ("", true)] {
-        let serve = sandbox.serve(&format!("--to {} {flag}", backend::echo()));
+        let serve = sandbox.serve_echo(flag);
         Visit::to(&sandbox, &serve, &format!("{TRUST_LOCAL_CA} -sess_out ticket")).assert_served();
         logged(&serve.access(0), json!({"outcome": "ok", "resumed": false}));
         assert_eq!(sandbox.path("ticket").exists(), gives_ticket);
@@ -72,7 +71,7 @@ fn early_data_is_neither_invited_nor_relayed() {
     let sandbox = Sandbox::new();
     let chain = Chain::uniform(&sandbox, ML_DSA_65);
     let trust = format!("-CAfile {}", chain.root_file());
-    let serve = sandbox.serve(&format!("--to {} {}", backend::echo(), chain.qshield_flags()));
+    let serve = sandbox.serve_echo(&chain.qshield_flags());
     Visit::to(&sandbox, &serve, &format!("{trust} -sess_out ours"))
         .assert_served()
         .assert_says("Max Early Data: 0");
@@ -103,7 +102,7 @@ fn early_data_is_neither_invited_nor_relayed() {
 #[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn data_flows_across_key_updates() {
     let sandbox = Sandbox::new();
-    let serve = sandbox.serve(&format!("--to {}", backend::echo()));
+    let serve = sandbox.serve_echo("");
     let mut client = openssl::client(&sandbox, serve.address(), &format!("{TRUST_LOCAL_CA} -msg"));
     client.type_line("first keys");
     client.wait_for("first keys");

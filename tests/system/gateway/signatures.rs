@@ -7,8 +7,8 @@ use crate::peers::certificates::{
     concatenate,
 };
 use crate::peers::openssl::{Server, TRUST_LOCAL_CA, Visit, answers_through};
-use crate::support::expect::{logged, refused, serve_wont_start};
-use crate::support::{Sandbox, backend};
+use crate::support::expect::{refused, serve_wont_start};
+use crate::support::{Sandbox, backend, logged};
 
 const ML_DSA: &[KeyKind] = &[ML_DSA_44, ML_DSA_65, ML_DSA_87];
 const ANY: &[KeyKind] = &[ML_DSA_44, ML_DSA_65, ML_DSA_87, P256, P384, P521, ED25519, RSA];

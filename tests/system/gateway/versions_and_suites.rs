@@ -5,11 +5,10 @@ use std::net::TcpStream;
 
 use serde_json::json;
 
-use crate::peers::Process;
 use crate::peers::certificates::{Chain, ML_DSA_87, P256, concatenate};
-use crate::peers::openssl::{self, PROBE, Server, TRUST_LOCAL_CA, Visit, answers_through};
-use crate::support::expect::{logged, refused};
-use crate::support::{Sandbox, backend};
+use crate::peers::openssl::{PROBE, Server, TRUST_LOCAL_CA, Visit, answers_through};
+use crate::support::expect::refused;
+use crate::support::{Sandbox, backend, logged};
 
 const TLS13_ONLY_POLICIES: [&str; 3] = ["hybrid", "post-quantum", "cnsa2"];
 /// OpenSSL needs its security level lowered before it will speak TLS 1.1.
@@ -33,7 +32,7 @@ const TLS12_SUITES: [(&str, Option<&str>); 5] = [
 #[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn compatible_serves_tls12_with_aead_suites_only() {
     let sandbox = Sandbox::new();
-    let serve = sandbox.serve(&format!("--to {} --policy compatible", backend::echo()));
+    let serve = sandbox.serve_echo("--policy compatible");
     for (index, (suite, taken_as)) in TLS12_SUITES.into_iter().enumerate() {
         let flags = format!("{TRUST_LOCAL_CA} -tls1_2 -cipher {suite}");
         let (visit, line) = (Visit::to(&sandbox, &serve, &flags), serve.access(index));
@@ -88,7 +87,7 @@ fn only_compatible_serves_tls12() {
 #[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn even_compatible_refuses_tls11_with_the_alert_for_an_old_version() {
     let sandbox = Sandbox::new();
-    let serve = sandbox.serve(&format!("--to {} --policy compatible", backend::echo()));
+    let serve = sandbox.serve_echo("--policy compatible");
     let visit = Visit::to(&sandbox, &serve, &format!("{TRUST_LOCAL_CA} {TLS11}"));
     refused(&serve.access(0), "refused_policy", "1.1");
 
@@ -174,17 +173,13 @@ fn connect_offers_only_the_suites_of_its_policy() {
 fn a_server_that_asks_to_renegotiate_isnt_left_waiting() {
     let sandbox = Sandbox::new();
     let chain = Chain::uniform(&sandbox, P256);
-    let arguments = format!("s_server -accept 127.0.0.1:0 -tls1_2 {}", chain.openssl_flags());
-    let mut server = Process::spawn(openssl::command(&sandbox, &arguments));
-    server.wait_for("ACCEPT 127.0.0.1:");
-    let output = server.output();
-    let address = output.lines().find_map(|line| line.strip_prefix("ACCEPT ")).unwrap();
-    let flags = format!("--server-name localhost --policy compatible --ca {}", chain.root_file());
-    let tunnel = sandbox.connect(&format!("--to {address} {flags}"));
+    let mut server = Server::spawn(&sandbox, &format!("-tls1_2 {}", chain.openssl_flags()));
+    let tunnel =
+        server.tunnel(&sandbox, &format!("--policy compatible --ca {}", chain.root_file()));
 
     let mut client = TcpStream::connect(tunnel.address()).unwrap();
     client.write_all(format!("{PROBE}\n").as_bytes()).unwrap();
-    server.wait_for(PROBE);
-    server.type_line("r");
-    server.wait_for("no renegotiation");
+    server.process.wait_for(PROBE);
+    server.process.type_line("r");
+    server.process.wait_for("no renegotiation");
 }

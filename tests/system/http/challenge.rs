@@ -8,8 +8,8 @@ use crate::peers::certificates::{
 };
 use crate::peers::{Process, openssl};
 use crate::support::ca::{CLIENT_NAME, QUICK_ROOT};
-use crate::support::expect::logged;
 use crate::support::http_listener::HttpListener;
+use crate::support::logged;
 
 const PSS: &str = "-digest sha256 -pkeyopt rsa_padding_mode:pss -pkeyopt rsa_pss_saltlen:digest";
 
@@ -53,8 +53,7 @@ impl Connection {
             sandbox,
             &format!("pkeyutl -sign -rawin -inkey holder.key -in message -out signature {signing}"),
         );
-        let signature =
-            Base64UrlUnpadded::encode_string(&std::fs::read(sandbox.path("signature")).unwrap());
+        let signature = Base64UrlUnpadded::encode_string(&sandbox.bytes("signature"));
         json!({"chain": sandbox.read("holder.crt"), "nonce": challenge["nonce"], "signature": signature}).to_string()
     }
 

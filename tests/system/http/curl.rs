@@ -8,8 +8,9 @@ use serde_json::{Value, json};
 
 use crate::peers::{Process, Report, bin_folder, openssl};
 use crate::support::ca::{CLASSICAL, CLIENT_NAME, QUICK_ROOT, presenting};
-use crate::support::expect::{logged, refused};
+use crate::support::expect::refused;
 use crate::support::http_listener::HttpListener;
+use crate::support::logged;
 
 /// As the log names it, and curl's flag.
 const VERSIONS: [(&str, &str); 2] = [("1.1", "--http1.1"), ("2", "--http2")];
@@ -41,7 +42,7 @@ fn curl(listener: &HttpListener, path: &str, flags: &str) -> Report {
 }
 
 fn answer(listener: &HttpListener) -> Value {
-    serde_json::from_str(&listener.sandbox.read("answer")).unwrap()
+    listener.sandbox.read_json("answer")
 }
 
 fn sha256(listener: &HttpListener, file: &str) -> String {

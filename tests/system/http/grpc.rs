@@ -4,8 +4,8 @@ use serde_json::{Value, json};
 
 use crate::peers::python::observe;
 use crate::support::ca::{CLIENT_NAME, QUICK_ROOT, presenting};
-use crate::support::expect::logged;
 use crate::support::http_listener::HttpListener;
+use crate::support::logged;
 
 const PEER: &str = "grpc_peer.py";
 

@@ -9,8 +9,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::{Value, json};
 
 use crate::peers::{Process, bin_folder};
-use crate::support::expect::logged;
-use crate::support::{PATIENCE, Sandbox, backend};
+use crate::support::{PATIENCE, Sandbox, backend, logged};
 
 const EXAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/quantum-api");
 const END_OF_STEP: &str = "== end of step ==\n";

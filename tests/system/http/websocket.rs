@@ -4,8 +4,8 @@ use serde_json::{Value, json};
 
 use crate::peers::python::observe;
 use crate::support::ca::{CLASSICAL, CLIENT_NAME, QUICK_ROOT, presenting};
-use crate::support::expect::logged;
 use crate::support::http_listener::HttpListener;
+use crate::support::logged;
 
 const PEER: &str = "websocket_peer.py";
 const EVENTS: &str = "/v1/acme/events";

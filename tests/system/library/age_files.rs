@@ -1,7 +1,5 @@
 //! Files passed between us and Go's age.
 
-use std::fs::read;
-
 use crate::peers::{Process, bin_folder};
 use crate::support::Sandbox;
 
@@ -15,7 +13,7 @@ fn go(sandbox: &Sandbox, program: &str, arguments: &str) -> String {
 
 #[track_caller]
 fn assert_came_back(sandbox: &Sandbox) {
-    assert!(read(sandbox.path("back")).unwrap() == read(sandbox.path("plain")).unwrap());
+    assert!(sandbox.bytes("back") == sandbox.bytes("plain"));
     std::fs::remove_file(sandbox.path("back")).unwrap();
 }
 

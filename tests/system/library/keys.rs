@@ -1,7 +1,5 @@
 //! The library's keys, secrets and signatures, passed between us and OpenSSL.
 
-use std::fs::read;
-
 use qshield_crypto::KemKey;
 
 use crate::peers::openssl;
@@ -30,16 +28,16 @@ fn exchange_keys(algorithm: &str) -> Sandbox {
 fn each_recovers_the_others_ml_kem_secrets() {
     for algorithm in ["ML-KEM-512", "ML-KEM-768", "ML-KEM-1024"] {
         let sandbox = exchange_keys(algorithm);
-        let bytes = |name| read(sandbox.path(name)).unwrap();
+
         for file in ["ours", "theirs"] {
-            let key = KemKey::import(&bytes(file)).unwrap();
+            let key = KemKey::import(&sandbox.bytes(file)).unwrap();
             openssl::run(
                 &sandbox,
                 &format!("pkeyutl -encap -pubin -inkey {file}.pub -out sent -secret secret"),
             );
             assert_eq!(
-                key.decapsulate(&bytes("sent").into()).unwrap().expose()[..],
-                bytes("secret")
+                key.decapsulate(&sandbox.bytes("sent").into()).unwrap().expose()[..],
+                sandbox.bytes("secret")
             );
             let (ciphertext, secret) = key.public_key().encapsulate().unwrap();
             sandbox.write("sent", ciphertext.as_bytes());
@@ -47,7 +45,7 @@ fn each_recovers_the_others_ml_kem_secrets() {
                 &sandbox,
                 &format!("pkeyutl -decap -inkey {file} -in sent -secret secret"),
             );
-            assert_eq!(secret.expose()[..], bytes("secret"));
+            assert_eq!(secret.expose()[..], sandbox.bytes("secret"));
         }
     }
 }
@@ -61,7 +59,7 @@ fn each_signs_with_the_others_key_and_verifies_the_others_signature() {
         let sandbox = exchange_keys(&algorithm);
         sandbox.write("message", "version 2.1");
         let theirs = "pkeyutl -rawin -in message -pkeyopt context-string:releases";
-        assert_eq!(sandbox.run("sign -k theirs --context releases -o signature message").code, 0);
+        sandbox.ok("sign -k theirs --context releases -o signature message");
         openssl::run(
             &sandbox,
             &format!("{theirs} -verify -pubin -inkey theirs.pub -sigfile signature"),
@@ -77,7 +75,7 @@ fn each_signs_with_the_others_key_and_verifies_the_others_signature() {
 fn each_opens_the_others_encrypted_keys_and_an_old_scheme_is_named() {
     let sandbox = exchange_keys("ML-KEM-768");
     sandbox.write("phrase", "a long walk home\n");
-    assert_eq!(sandbox.run("key convert ours --new-passphrase-file phrase --out locked").code, 0);
+    sandbox.ok("key convert ours --new-passphrase-file phrase --out locked");
     assert_eq!(
         openssl::run(&sandbox, "pkey -pubout -in locked -passin file:phrase").trim(),
         sandbox.read("ours.pub").trim()
@@ -108,7 +106,7 @@ fn its_classical_keys_join_a_keyring_and_come_out_the_same() {
         let sandbox = Sandbox::new();
         openssl::run(&sandbox, &format!("genpkey -quiet -algorithm {recipe} -out theirs"));
         assert_eq!(sandbox.json("key add ring theirs")["keys"][0]["state"], "classical");
-        assert_eq!(sandbox.run("key convert ring --out back").code, 0);
+        sandbox.ok("key convert ring --out back");
         let public = openssl::run(&sandbox, "pkey -pubout -in theirs");
         assert_eq!(openssl::run(&sandbox, "pkey -pubout -in back"), public);
         assert_eq!(sandbox.run("key public theirs").stdout.trim(), public.trim());

@@ -38,10 +38,17 @@ pub struct Visit(pub Report);
 
 impl Visit {
     pub fn to(sandbox: &Sandbox, server: &Gateway, flags: &str) -> Self {
-        let mut client = client(sandbox, server.address(), flags);
+        Self::by(client(sandbox, server.address(), flags))
+    }
+
+    pub fn by(mut client: Process) -> Self {
         client.type_line(PROBE);
         client.prints(PROBE);
         Self(client.finish())
+    }
+
+    pub fn was_echoed(&self) -> bool {
+        self.0.output.contains(PROBE)
     }
 
     #[track_caller]
@@ -72,7 +79,8 @@ impl Server {
         Self::spawn(sandbox, &format!("-WWW {flags}"))
     }
 
-    fn spawn(sandbox: &Sandbox, flags: &str) -> Self {
+    /// Prints what comes, and sends what the test types.
+    pub fn spawn(sandbox: &Sandbox, flags: &str) -> Self {
         let arguments = format!("s_server -accept 127.0.0.1:0 {flags}");
         let mut process = Process::spawn(command(sandbox, &arguments));
         process.wait_for("ACCEPT 127.0.0.1:");

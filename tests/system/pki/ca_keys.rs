@@ -6,9 +6,8 @@ use crate::peers::certificates::{
     self, ED25519, ML_DSA_44, ML_DSA_65, ML_DSA_87, P256, P384, P521, RSA,
 };
 use crate::peers::{Process, openssl};
-use crate::support::Sandbox;
 use crate::support::ca::{QUICK_ROOT, fails, issue, sandbox_with_ca, slh_dsa_sets};
-use crate::support::expect::logged;
+use crate::support::{Sandbox, logged};
 
 #[track_caller]
 fn assert_openssl_matches(sandbox: &Sandbox, key_flags: &str, certificate: &str) {

@@ -4,9 +4,9 @@ use crate::peers::Process;
 use crate::peers::certificates::{CA_EXTENSIONS, FOR_LOCALHOST};
 use crate::peers::openssl::{self, PROBE, TRUST_LOCAL_CA, Visit};
 use crate::pki::openssl_chains::{OPENSSL_CA, issue, sandbox_for_openssl_ca};
+use crate::support::Sandbox;
 use crate::support::ca::fails;
 use crate::support::expect::refused;
-use crate::support::{Sandbox, backend};
 
 /// `NAME.crt`, which names the CRL `point`, if any.
 fn issue_in(sandbox: &Sandbox, name: &str, point: Option<&str>) {
@@ -48,10 +48,8 @@ fn each_partition_speaks_for_its_own_certificates_and_replaces_no_other() {
 
         // The second has the first's home, and an older copy of one partition.
         for first in ["1.crl", "old.crl"] {
-            let serve = sandbox.serve(&format!(
-                "--to {} --client-ca root.crt --crl {first} --crl 2.crl",
-                backend::echo()
-            ));
+            let serve =
+                sandbox.serve_echo(&format!("--client-ca root.crt --crl {first} --crl 2.crl"));
             let visit = |name: &str| {
                 Visit::to(
                     &sandbox,
@@ -121,8 +119,7 @@ fn a_later_crl_can_lift_a_hold_but_not_a_revocation() {
     ["held", "stolen"].iter().for_each(|name| issue_in(&sandbox, name, Some("1")));
     let listed = ["held.crt -crl_reason certificateHold", "stolen.crt"];
     publish(&sandbox, "root", &partition("", "1"), &listed);
-    let serve =
-        sandbox.serve(&format!("--to {} --client-ca root.crt --crl root.crl", backend::echo()));
+    let serve = sandbox.serve_echo("--client-ca root.crt --crl root.crl");
     let visit = |name: &str| {
         Visit::to(&sandbox, &serve, &format!("{TRUST_LOCAL_CA} -cert {name}.crt -key {name}.key"))
     };

@@ -7,8 +7,7 @@ use crate::peers::{Process, Report};
 use crate::support::ca::{
     CLIENT_NAME, issue, openssl_presenting, presenting, sandbox_with_ca, slh_dsa_sets,
 };
-use crate::support::expect::logged;
-use crate::support::{Sandbox, backend};
+use crate::support::{Sandbox, backend, logged};
 
 const CNSA2: &str = "--root-algorithm ML-DSA-87 --algorithm ML-DSA-87";
 

@@ -8,8 +8,8 @@ use crate::peers::certificates::{
     P521, RSA, certify, concatenate,
 };
 use crate::peers::openssl::{self, Visit};
-use crate::support::expect::{logged, serve_wont_start};
-use crate::support::{Sandbox, backend};
+use crate::support::expect::serve_wont_start;
+use crate::support::{Sandbox, logged};
 
 const LEAF: &str = "--cert leaf.crt --key leaf.key";
 
@@ -28,7 +28,7 @@ fn make_leaf(sandbox: &Sandbox, recipe: &str) {
 /// `s_client` verifies a signature by this kind of key from a `serve` that is given these files.
 #[track_caller]
 fn assert_serves(sandbox: &Sandbox, files: &str, kind: KeyKind, root: &str) -> Report {
-    let serve = sandbox.serve(&format!("--to {} {files}", backend::echo()));
+    let serve = sandbox.serve_echo(files);
     let visit = Visit::to(sandbox, &serve, &format!("-CAfile {root} -sigalgs {}", kind.scheme));
     visit.assert_served().assert_says(&format!("Peer signature type: {}", kind.scheme));
     logged(&serve.access(0), json!({"outcome": "ok", "signature": kind.name}));
@@ -60,7 +60,7 @@ fn rsa_keys_serve_as_pkcs1_or_pkcs8_in_both_versions() {
         openssl::run(&sandbox, &format!("pkey -in leaf.key -out form.key {flag}"));
         assert!(sandbox.read("form.key").contains(label));
         let files = "--cert leaf.crt --key form.key";
-        let serve = sandbox.serve(&format!("--to {} --policy compatible {files}", backend::echo()));
+        let serve = sandbox.serve_echo(&format!("--policy compatible {files}"));
         let clients = [
             ("TLSv1.3", "rsa_pss_rsae_sha256"),
             ("TLSv1.3", "rsa_pss_rsae_sha384"),

@@ -8,8 +8,8 @@ use crate::peers::certificates::{
 };
 use crate::peers::openssl::{self, PROBE, Server, TRUST_LOCAL_CA, Visit, answers_through};
 use crate::support::ca::{fails, slh_dsa_sets, with_flipped_bit};
-use crate::support::expect::{logged, refused};
-use crate::support::{Sandbox, backend};
+use crate::support::expect::refused;
+use crate::support::{Sandbox, assert_says, backend, logged};
 
 pub const OPENSSL_CA: &str = "
 [ca]
@@ -64,7 +64,7 @@ fn a_chain_under_each_slh_dsa_set_verifies_until_a_bit_is_flipped() {
         logged(&sandbox.json(verify)["chain"][0], json!({"signature": set}));
 
         openssl::run(&sandbox, "x509 -in leaf.crt -outform DER -out leaf.der");
-        let der = std::fs::read(sandbox.path("leaf.der")).unwrap();
+        let der = sandbox.bytes("leaf.der");
         sandbox.write("flipped.der", with_flipped_bit(&der, 1));
         sandbox.json("cert verify leaf.der --ca issuer.crt");
         fails(&sandbox, "cert verify flipped.der --ca issuer.crt", &["flipped.der: ", "signature"]);
@@ -106,8 +106,7 @@ fn a_gateway_enforces_a_crl_from_openssl_ca_on_live_and_new_connections() {
         format!("{TRUST_LOCAL_CA} -cert {name}.crt -key {name}.key")
     });
     publish("PEM");
-    let serve =
-        sandbox.serve(&format!("--to {} --client-ca root.crt --crl root.crl", backend::echo()));
+    let serve = sandbox.serve_echo("--client-ca root.crt --crl root.crl");
     let mut live = openssl::client(&sandbox, serve.address(), &stolen);
     live.type_line(PROBE);
     live.wait_for(PROBE);
@@ -168,7 +167,7 @@ fn an_expired_intermediate_is_named() {
 #[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn a_leaf_that_another_leaf_signed_is_refused() {
     let sandbox = sandbox_with_root();
-    let serve = sandbox.serve(&format!("--to {} --client-ca root.crt", backend::echo()));
+    let serve = sandbox.serve_echo("--client-ca root.crt");
     for (round, constraints) in
         ["", "-addext basicConstraints=critical,CA:FALSE"].iter().enumerate()
     {
@@ -221,11 +220,7 @@ fn a_version_1_crl_revokes_too() {
     issue(&sandbox, "stolen", "root", FOR_LOCALHOST);
     openssl::run(&sandbox, "ca -config ca.cnf -revoke stolen.crt");
     openssl::run(&sandbox, "ca -config ca.cnf -gencrl -out root.crl");
-    assert!(
-        Process::run(openssl::command(&sandbox, "crl -in root.crl -noout -text"))
-            .output
-            .contains("Version 1")
-    );
+    assert_says(&openssl::run(&sandbox, "crl -in root.crl -noout -text"), "Version 1");
     fails(&sandbox, "cert verify stolen.crt --ca root.crt --crl root.crl", &["was revoked"]);
 }
 
@@ -244,10 +239,8 @@ fn a_leaf_that_may_not_sign_and_a_ca_for_the_other_end_are_refused() {
         issue(&sandbox, &format!("under-{ca}"), ca, FOR_LOCALHOST);
     }
     let shown = |name: &str| format!("-cert {name}.crt -key {name}.key");
-    let serve = sandbox.serve(&format!(
-        "--to {} --client-ca root.crt --client-ca servers.crt --client-ca clients.crt",
-        backend::echo()
-    ));
+    let serve =
+        sandbox.serve_echo("--client-ca root.crt --client-ca servers.crt --client-ca clients.crt");
     let visit = |name| Visit::to(&sandbox, &serve, &format!("{TRUST_LOCAL_CA} {}", shown(name)));
     let reaches = |name, ca| {
         let server = Server::start(&sandbox, &shown(name));

@@ -1,19 +1,15 @@
 //! `ca sign`, on requests that OpenSSL made.
 
-use std::io::Write;
-use std::net::{Shutdown, TcpStream};
-
 use serde_json::json;
 
 use crate::peers::certificates::{
     self, ED25519, KeyKind, ML_DSA_44, ML_DSA_65, ML_DSA_87, P256, P384, P521, RSA, SLH_DSA,
 };
-use crate::peers::openssl::{self, PROBE, Visit};
+use crate::peers::openssl::{self, Visit};
 use crate::support::ca::{
     QUICK_ROOT, fails, openssl_presenting, presenting, sandbox_with_ca, with_flipped_bit,
 };
-use crate::support::expect::logged;
-use crate::support::{PATIENCE, Sandbox, backend};
+use crate::support::{Sandbox, backend, echoes, logged};
 
 const KINDS: [KeyKind; 9] =
     [ML_DSA_44, ML_DSA_65, ML_DSA_87, SLH_DSA, P256, P384, P521, ED25519, RSA];
@@ -79,11 +75,7 @@ fn each_kind_of_request_gets_a_certificate_that_works_in_a_handshake() {
             sandbox.connect(&format!("--to {} {trust} {}", serve.address(), presenting(&name)))
         });
         if let Some(tunnel) = &tunnel {
-            let stream = TcpStream::connect(tunnel.address()).unwrap();
-            stream.set_read_timeout(Some(PATIENCE)).unwrap();
-            (&stream).write_all(PROBE.as_bytes()).unwrap();
-            stream.shutdown(Shutdown::Write).unwrap();
-            assert_eq!(std::io::read_to_string(stream).unwrap(), PROBE);
+            echoes(tunnel.address()).unwrap();
         } else {
             let flags = format!("-CAfile ca/root.crt {}", openssl_presenting(&name));
             Visit::to(&sandbox, &serve, &flags).assert_served();
@@ -143,7 +135,7 @@ fn a_request_with_a_flipped_signature_bit_is_refused() {
     for kind in KINDS {
         certificates::key(&sandbox, "sound", kind.recipe);
         request(&sandbox, "sound", "DER");
-        let der = std::fs::read(sandbox.path("sound.csr")).unwrap();
+        let der = sandbox.bytes("sound.csr");
         sandbox.write("flipped.csr", with_flipped_bit(&der, 20));
         fails(
             &sandbox,

@@ -4,7 +4,7 @@ use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::peers::{Process, openssl};
-use crate::support::{Sandbox, in_own_network};
+use crate::support::{Sandbox, in_own_network, items};
 
 /// TCP payload of one handshake with a self-signed RSA-2048 or ML-DSA-44 certificate, from Kudaloor
 /// and Aijaz, "Toward Quantum-Safe 6G".
@@ -33,10 +33,8 @@ fn server(sandbox: &Sandbox, key: &str) -> openssl::Server {
 fn bench(sandbox: &Sandbox, server: &openssl::Server) -> Vec<Value> {
     let groups = PUBLISHED.map(|(group, _)| group).join(",");
     let flags = format!("--server-name localhost --ca cert --group {groups} --count 1");
-    sandbox.json(&format!("bench handshake --to {} {flags}", server.address))["results"]
-        .as_array()
-        .unwrap()
-        .clone()
+    let report = sandbox.json(&format!("bench handshake --to {} {flags}", server.address));
+    items(&report["results"]).cloned().collect()
 }
 
 #[test]

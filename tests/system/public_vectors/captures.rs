@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 
 use super::data;
 use crate::peers::{Process, python};
-use crate::support::Sandbox;
-use crate::support::expect::{logged, scanned};
+use crate::support::expect::scanned;
+use crate::support::{Sandbox, logged};
 
 fn captures() -> Vec<PathBuf> {
     [data::files("captures", ".pcap"), data::files("captures", ".pcapng")].concat()
@@ -97,7 +97,7 @@ fn cboms_are_valid_cyclonedx_whether_full_or_empty() {
         (format!("scan hosts {}", server.address()), "hosts"),
         ("scan logs nothing.log".to_owned(), "empty"),
     ] {
-        assert_eq!(sandbox.run(&format!("{command} --out {file}.cdx.json")).code, 0);
+        sandbox.ok(&format!("{command} --out {file}.cdx.json"));
         let arguments = format!("{} {file}.cdx.json", data::path("cyclonedx").display());
         let report = Process::run(python::command(&sandbox, "validate_cbom.py", &arguments));
         assert_eq!(report.assert_success().output.trim() == "0 assets", file == "empty");

@@ -6,9 +6,8 @@ use qshield_crypto::algorithm::same_name;
 use serde_json::json;
 
 use super::data::{self, CompositeVectors, algorithm_of, der, is_supported_signature, name_of};
-use crate::support::Sandbox;
 use crate::support::ca::{fails, with_flipped_bit};
-use crate::support::expect::logged;
+use crate::support::{Sandbox, logged};
 
 /// All of them are valid then.
 const AT: &str = "--at 2026-12-01T00:00:00Z";

@@ -7,19 +7,14 @@ use serde_json::Value;
 
 use super::data::{self, CompositeVectors};
 use crate::peers::{Process, python};
-use crate::support::Sandbox;
+use crate::support::{Sandbox, items};
 
 /// Under a name that says nothing, each finding as its kind and algorithm.
 fn scan(sandbox: &Sandbox, bytes: &[u8]) -> Vec<(String, String)> {
     sandbox.write("rsa", bytes);
     let scan = sandbox.json("scan files rsa");
     let text = |value: &Value| value.as_str().unwrap_or("unknown").to_owned();
-    scan["findings"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .map(|one| (text(&one["kind"]), text(&one["algorithm"])))
-        .collect()
+    items(&scan["findings"]).map(|one| (text(&one["kind"]), text(&one["algorithm"]))).collect()
 }
 
 #[track_caller]
@@ -123,7 +118,7 @@ fn sarif_and_cboms_of_files_are_valid_whether_full_or_empty() {
         format!("scan files full {} --out files.json", data::path("").display()),
         format!("scan hosts {} --out hosts.json", server.address()),
     ] {
-        assert_eq!(sandbox.run(&command).code, 0);
+        sandbox.ok(&command);
     }
     let schemas = data::path("cyclonedx").display().to_string();
     for (command, is_empty) in [("report files.json hosts.json", false), ("scan files empty", true)]
@@ -131,7 +126,7 @@ fn sarif_and_cboms_of_files_are_valid_whether_full_or_empty() {
         for (file, script, first) in
             [("a.sarif", "validate_sarif.py", ""), ("a.cdx.json", "validate_cbom.py", &schemas)]
         {
-            assert_eq!(sandbox.run(&format!("{command} --out {file}")).code, 0);
+            sandbox.ok(&format!("{command} --out {file}"));
             let report =
                 Process::run(python::command(&sandbox, script, &format!("{first} {file}")));
             assert_eq!(report.assert_success().output.starts_with("0 "), is_empty);

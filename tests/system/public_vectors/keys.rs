@@ -7,9 +7,8 @@ use qshield_pki::CertifiedKey;
 use serde_json::json;
 
 use super::data::{self, CompositeVectors, algorithm_of, is_supported_signature, name_of};
-use crate::support::Sandbox;
 use crate::support::ca::fails;
-use crate::support::expect::logged;
+use crate::support::{Sandbox, logged};
 
 fn example(file: &str) -> PathBuf {
     data::path(&format!("rfc9881-ml-dsa/{file}"))

@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 use crate::peers::certificates::{Chain, P256};
 use crate::peers::postgres::{Postgres, psql};
 use crate::peers::{Process, openssl};
-use crate::support::expect::{logged, scanned};
-use crate::support::{Gateway, Sandbox, backend};
+use crate::support::expect::scanned;
+use crate::support::{Gateway, Sandbox, backend, logged};
 
 const SMTP_SERVER: &str = "
 import ssl, sys
@@ -33,8 +33,7 @@ with smtplib.SMTP('127.0.0.1', int(sys.argv[1]), 'client.test') as mail:
 /// The finding, and whether it passes `--fail-on cleartext`.
 fn probe(sandbox: &Sandbox, target: &str) -> (Value, bool) {
     let done = sandbox.run(&format!("scan hosts {target} --fail-on cleartext --format json"));
-    let mut scan: Value = serde_json::from_str(&done.stdout).unwrap();
-    (scan["findings"][0].take(), done.code == 0)
+    (done.json()["findings"][0].take(), done.code == 0)
 }
 
 /// Runs a finding's commands, with free ports in place of the suggested ones. Gives `serve` and `connect`.

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::peers::{Process, bin_folder};
-use crate::support::Sandbox;
+use crate::support::{Sandbox, items};
 
 const MODULE: &str = "/usr/lib/softhsm/libsofthsm2.so";
 
@@ -32,7 +32,7 @@ fn scan(sandbox: &Sandbox, arguments: &str) -> Result<Vec<String>, String> {
         )
     };
     let scan: Value = serde_json::from_slice(&done.stdout).unwrap();
-    let mut all = Vec::from_iter(scan["findings"].as_array().unwrap().iter().map(describe));
+    let mut all = Vec::from_iter(items(&scan["findings"]).map(describe));
     all.sort();
     Ok(all)
 }

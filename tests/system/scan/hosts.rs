@@ -6,8 +6,8 @@ use crate::peers::certificates::{Chain, FOR_LOCALHOST, ML_DSA_65, ML_DSA_87, P25
 use crate::peers::openssl::Server;
 use crate::peers::postgres::Postgres;
 use crate::peers::{Process, chromium, openssh};
-use crate::support::expect::{logged, scanned};
-use crate::support::{Sandbox, backend, column, in_own_network};
+use crate::support::expect::scanned;
+use crate::support::{Sandbox, backend, column, in_own_network, logged};
 
 fn probe(sandbox: &Sandbox, target: impl std::fmt::Display) -> Value {
     scanned(sandbox, &format!("scan hosts {target}"))["findings"][0].take()
@@ -137,7 +137,7 @@ fn an_address_of_a_name_that_cant_be_reached_is_unknown_and_one_that_refuses_isn
         let target = format!("a.test:{}", server.address().port());
         scan.args([env!("CARGO_BIN_EXE_qshield"), "scan", "hosts", &target, "--out", "scan.json"]);
         Process::run(scan).assert_success();
-        let scan: Value = serde_json::from_str(&sandbox.read("scan.json")).unwrap();
+        let scan = sandbox.read_json("scan.json");
         assert_eq!(column(&scan["findings"], "status"), json!(["unknown", "quantum-safe"]));
     });
 }

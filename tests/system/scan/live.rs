@@ -8,8 +8,7 @@ use serde_json::{Value, json};
 
 use crate::peers::certificates::{Chain, P256, RSA};
 use crate::peers::{Process, openssl, python};
-use crate::support::expect::logged;
-use crate::support::{Gateway, Sandbox, backend, eventually, in_own_network};
+use crate::support::{Gateway, Sandbox, backend, eventually, in_own_network, logged};
 
 #[test]
 #[ignore = "needs real peers; run scripts/ci/system-tests"]
@@ -79,8 +78,7 @@ fn traffic_is_judged_as_it_passes() {
             .enumerate()
             .for_each(|(index, fields)| logged(&scan["findings"][index], fields));
 
-        let done = sandbox.run("scan live --interface nowhere");
-        assert!(done.code == 1 && done.stderr.contains("no interface \"nowhere\""), "{done:?}");
+        sandbox.fails("scan live --interface nowhere", 1, "no interface \"nowhere\"");
         let mut unprivileged = sandbox.command("unshare", "--user");
         unprivileged.args([env!("CARGO_BIN_EXE_qshield"), "scan", "live"]);
         Process::run(unprivileged).assert_failure().assert_says("CAP_NET_RAW");

@@ -2,21 +2,13 @@
 
 use serde_json::Value;
 
-use crate::support::Sandbox;
-
-/// The line has each of these fields, with these values.
-#[track_caller]
-pub fn logged(line: &Value, fields: Value) {
-    for (name, value) in fields.as_object().unwrap() {
-        assert_eq!(line.get(name), Some(value), "{name} in {line}");
-    }
-}
+use crate::support::{Sandbox, assert_reason, logged};
 
 /// The connection ended with this outcome, for a reason with this text, and carried nothing.
 #[track_caller]
 pub fn refused(line: &Value, outcome: &str, reason: &str) {
-    logged(line, serde_json::json!({"outcome": outcome, "bytes_in": 0, "bytes_out": 0}));
-    assert!(line["reason"].as_str().unwrap().contains(reason), "no {reason:?} in {line}");
+    assert_reason(line, outcome, reason);
+    logged(line, serde_json::json!({"bytes_in": 0, "bytes_out": 0}));
 }
 
 /// `serve` fails with these flags, and its error has each of these texts.
@@ -29,5 +21,5 @@ pub fn serve_wont_start(sandbox: &Sandbox, flags: &str, texts: &[&str]) {
 #[track_caller]
 pub fn scanned(sandbox: &Sandbox, command: &str) -> Value {
     sandbox.ok(&format!("{command} --out scan.json"));
-    serde_json::from_str(&sandbox.read("scan.json")).unwrap()
+    sandbox.read_json("scan.json")
 }

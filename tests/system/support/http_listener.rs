@@ -64,7 +64,6 @@ impl HttpListener {
     /// Waits for the access log's line on a request for this path, counting from 0.
     #[track_caller]
     pub fn request(&self, index: usize, path: &str) -> Value {
-        let line = self.gateway.wait_for_nth(index, &format!("\"path\":\"{path}\""));
-        serde_json::from_str(&line).unwrap()
+        self.gateway.json_line(index, &format!("\"path\":\"{path}\""))
     }
 }

@@ -1,6 +1,6 @@
 //! Suppressions, baselines and SARIF, and files in the inventory.
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{USES_RSA, assert_marked, text};
 use crate::scan::{assert_has, rows};
@@ -35,7 +35,7 @@ fn with_a_baseline_only_new_findings_fail() {
     sandbox.fails(&format!("{check} --out new.sarif"), 3, "1 of 2 findings");
     std::fs::rename(sandbox.path("lib"), sandbox.path("src")).unwrap();
     sandbox.fails(&format!("{check} --out new.sarif"), 3, "1 of 2 findings");
-    let sarif: Value = serde_json::from_str(&sandbox.read("new.sarif")).unwrap();
+    let sarif = sandbox.read_json("new.sarif");
     let results = &sarif["runs"][0]["results"];
     assert_eq!(rows(results, &["baselineState"]), ["new", "unchanged"]);
     assert_has(&results[0], json!({ "ruleId": "code/RSA", "level": "warning" }));

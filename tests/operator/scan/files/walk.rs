@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::USES_RSA;
 use crate::scan::{assert_has, assert_mentions, rows};
-use crate::support::Sandbox;
+use crate::support::{Sandbox, assert_says};
 
 #[test]
 fn ignore_files_count_unless_a_file_is_named_or_they_are_turned_off() {
@@ -50,7 +50,7 @@ fn what_cant_be_read_is_counted_and_is_unknown_if_it_could_hold_anything() {
     }
     let found = ["a.py", "huge.log", "huge.py", "latin.py", "same.py", "up", "wide.conf"];
     assert_eq!(sandbox.paths_in("tree"), found.map(|name| format!("tree/{name}")));
-    assert!(sandbox.ok("scan files tree").contains("Skipped: 2 binary, 2 too large, 3 links"));
+    assert_says(&sandbox.ok("scan files tree"), "Skipped: 2 binary, 2 too large, 3 links");
 }
 
 #[test]
@@ -222,10 +222,9 @@ fn a_files_name_stays_text_in_every_report() {
     let sandbox = Sandbox::new();
     sandbox.write("<b>[a](b) #\x1b[2J.py", USES_RSA);
     assert!(!sandbox.ok("scan files").contains('\x1b'));
-    assert!(sandbox.ok("scan files --format html").contains("&lt;b&gt;[a]"));
-    assert!(
-        sandbox
-            .ok("scan files --format sarif")
-            .contains("\"%3Cb%3E%5Ba%5D%28b%29%20%23%1B%5B2J.py\"")
+    assert_says(&sandbox.ok("scan files --format html"), "&lt;b&gt;[a]");
+    assert_says(
+        &sandbox.ok("scan files --format sarif"),
+        "\"%3Cb%3E%5Ba%5D%28b%29%20%23%1B%5B2J.py\"",
     );
 }
