@@ -19,17 +19,17 @@ from . import samples
 STORED = REPOSITORY / "crates/crypto/tests/stored/v1"
 # Each target, and where under crates/ its parsers are.
 SOURCES = {
-    "capture": ["discover/src/passive/*.rs"],
-    "certificate": ["pki/src/*.rs"],
-    "conversation": ["discover/src/passive/*.rs", "discover/src/hosts/starttls.rs"],
+    "capture": ["discover/src/passive/**/*.rs"],
+    "certificate": ["pki/src/**/*.rs"],
+    "conversation": ["discover/src/passive/**/*.rs", "discover/src/hosts/starttls.rs"],
     "library": ["crypto/src/**/*.rs"],
-    "message": ["control/src/*.rs", "proxy/src/tally.rs", "qkd/src/*.rs", "tls/src/policy*.rs"],
-    "opening": ["proxy/src/postgres.rs"],
-    "request": ["proxy/src/http/*.rs", "proxy/src/link/request.rs", "qkd/src/simulator/call.rs"],
-    "scan_input": ["discover/src/*.rs", "discover/src/hosts/*.rs"],
+    "message": ["fleet/src/**/*.rs", "proxy/src/**/usage.rs", "qkd/src/*.rs", "tls/src/policy/*"],
+    "opening": ["proxy/src/io/postgres.rs"],
+    "request": ["proxy/src/http/*.rs", "proxy/src/io/link_*.rs", "qkd/src/simulator/call.rs"],
+    "scan_input": ["discover/src/logs/*.rs", "discover/src/hosts/*.rs", "findings/src/**/*.rs"],
     "scanned_file": ["discover/src/files/**/*.rs"],
-    "scenario": ["plan/src/**/*.rs", "text/src/*.rs"],
-    "settings": ["proxy/src/**/*config*.rs", "proxy/src/*settings.rs", "t[el]*/src/*.rs"],
+    "scenario": ["plan/src/**/*.rs", "base/src/*.rs"],
+    "settings": ["proxy/src/config/**/*.rs", "base/src/*.rs", "tls/src/policy/*.rs"],
 }
 Seeds = Iterator[tuple[str, bytes]]
 
