@@ -3,7 +3,6 @@
 import os
 import resource
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 
 from common import BenchmarkError
@@ -25,47 +24,21 @@ NumTickets = 0
 """
 
 
-@dataclass(frozen=True)
 class Toolkit:
-    peers: Path
-    scratch: Path
-    qshield: Path | None
-    proxy_core: int
-    load_core: int
-
-    @property
-    def openssl(self) -> Path:
-        return self.peers / "bin/openssl"
-
-    @property
-    def curl(self) -> Path:
-        return self.peers / "bin/curl"
-
-    @property
-    def client(self) -> Path:
-        return self.scratch / "client"
-
-    @property
-    def backend(self) -> Path:
-        return self.scratch / "backend"
-
-    @property
-    def http_backend(self) -> Path:
-        return self.scratch / "http_backend"
-
-    @property
-    def openssl_libraries(self) -> Path:
-        """Holds only libssl and libcrypto, so that a peer keeps the system's other libraries."""
-        return self.scratch / "lib"
-
-    @property
-    def openssl_config(self) -> Path:
-        return self.scratch / "openssl.cnf"
-
-    @property
-    def openssl_environment(self) -> dict[str, str]:
-        """Has a Debian build load the newer OpenSSL."""
-        return {
+    def __init__(self, peers: Path, scratch: Path, qshield: Path | None) -> None:
+        self.peers, self.scratch, self.qshield = peers, scratch, qshield
+        cores = os.sched_getaffinity(0)
+        self.proxy_core, self.load_core = max(cores), min(cores)
+        self.openssl = peers / "bin/openssl"
+        self.curl = peers / "bin/curl"
+        self.client = scratch / "client"
+        self.backend = scratch / "backend"
+        self.http_backend = scratch / "http_backend"
+        # Holds only libssl and libcrypto, so that a peer keeps the system's other libraries.
+        self.openssl_libraries = scratch / "lib"
+        self.openssl_config = scratch / "openssl.cnf"
+        # Has a Debian build load the newer OpenSSL.
+        self.openssl_environment = {
             "LD_LIBRARY_PATH": str(self.openssl_libraries),
             "OPENSSL_CONF": str(self.openssl_config),
         }
@@ -73,8 +46,7 @@ class Toolkit:
 
 def prepare(scratch: Path, packages: Iterable[str], qshield: Path | None) -> Toolkit:
     peers = install_peers("openssl", *packages)
-    cores = os.sched_getaffinity(0)
-    toolkit = Toolkit(peers, scratch, qshield, proxy_core=max(cores), load_core=min(cores))
+    toolkit = Toolkit(peers, scratch, qshield)
 
     toolkit.openssl_config.write_text(OPENSSL_CONFIG)
     toolkit.openssl_libraries.mkdir(exist_ok=True)

@@ -3,10 +3,10 @@
 import json
 import math
 import random
+from dataclasses import astuple
 from pathlib import Path
-from statistics import median
 
-from common.timing import measure
+from common.timing import repeated
 
 from .model import Qshield
 
@@ -32,10 +32,9 @@ def print_row(qshield: Qshield, name: str, capacity: str, topology: str, most_se
     scenario, output = qshield.folder / "large.toml", qshield.folder / "plan.json"
     scenario.write_text(f"[defaults]\ncpus = 64\ncapacity = '{capacity}'\n[topology]\n{topology}")
     command = qshield.command("plan", scenario, "--format", "json")
-    costs = [measure(command, output) for _ in range(ROUNDS)]
+    seconds, mib = astuple(repeated(command, output, ROUNDS))
     plan = json.loads(output.read_text())
     assert all(part["load"] <= 1 + 1e-6 for part in plan["hosts"] + plan["links"])
-    seconds, mib = median(one.seconds for one in costs), max(one.peak_mib for one in costs)
     short = sum(demand["qos"] < 1 for demand in plan["demands"])
     cells = [name, capacity, f"{len(plan['demands']):,}", f"{short:,}", f"{seconds:.2f}"]
     cells += [f"{mib:.0f}", "yes" if plan["limited_paths"] else "no"]
