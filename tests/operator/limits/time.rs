@@ -76,7 +76,7 @@ fn a_files_keys_and_its_code_have_20_seconds_each() {
     let scan = sandbox.json("scan files a.key a.py");
     assert_eq!(column(&scan["findings"], "risk"), json!(["unknown", "unknown"]));
     assert!(scan["findings"].to_string().contains("over 20 s to open"));
-    assert!(scan["warnings"].to_string().contains("parsing took over 20 s"), "{scan}");
+    assert!(scan["findings"].to_string().contains("parsing took over 20 s"), "{scan}");
 }
 
 #[test]
