@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use axum::Router;
 use parking_lot::Mutex;
 use qshield_base::text::sanitize;
@@ -39,11 +39,21 @@ pub(crate) async fn accept(
         WARNINGS_PER_SECOND,
         Duration::from_secs(1) / WARNINGS_PER_SECOND,
     )));
-    let handle = |(socket, peer): (TcpStream, SocketAddr)| {
-        let permit = sessions
-            .pre_auth
-            .admit(peer.ip())
-            .context("turned away, since too many connections are being set up");
+    // A connection over the limit is closed here, so that it costs no task.
+    let admit = || async {
+        loop {
+            let (socket, peer) = listener.accept().await?;
+            match sessions.pre_auth.admit(peer.ip()) {
+                Some(permit) => return Ok((socket, peer, permit)),
+                None => log_failure(
+                    &warnings,
+                    peer,
+                    "turned away, since too many connections are being set up",
+                ),
+            }
+        }
+    };
+    let handle = |(socket, peer, permit)| {
         let tls = servers
             .refresh(&plane.keys, &plane.settings, plane.head().channel(), Instant::now())
             .map(|()| [servers.channel.clone(), servers.web.clone()]);
@@ -51,15 +61,13 @@ pub(crate) async fn accept(
             (plane.clone(), sessions.clone(), router.clone(), warnings.clone());
         async move {
             let result =
-                async { serve(&plane, &sessions, router, tls?, socket, permit?).await }.await;
-            if let Err(error) = result
-                && warnings.lock().admit(Instant::now().into_std()).is_ok()
-            {
-                warn!("{peer}: {}", sanitize(&format!("{error:#}"), 1000));
+                async { serve(&plane, &sessions, router, tls?, socket, permit).await }.await;
+            if let Err(error) = result {
+                log_failure(&warnings, peer, &format!("{error:#}"));
             }
         }
     };
-    accept::serve(|| listener.accept(), Limit::None, handle).await;
+    accept::serve(admit, Limit::None, handle).await;
 }
 
 async fn serve(
@@ -97,4 +105,10 @@ async fn serve(
         messages::MAX_PRE_AUTH_BYTES
     };
     session::serve(plane, sessions, &channel, Framed::new(stream, limit), permit).await
+}
+
+fn log_failure(limit: &Mutex<TokenBucket>, peer: SocketAddr, why: &str) {
+    if limit.lock().admit(Instant::now().into_std()).is_ok() {
+        warn!("{peer}: {}", sanitize(why, 1000));
+    }
 }
