@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bytes::Bytes;
-use http_body_util::LengthLimitError;
+use http_body_util::{Full, LengthLimitError};
 use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HOST};
 use hyper::{Method, Request, StatusCode};
 use qshield_fleet::api::ErrorBody;
@@ -20,6 +20,7 @@ use qshield_pki::{CertifiedKey, TrustStore};
 use qshield_tls::{Policy, TlsStream};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -123,8 +124,7 @@ impl Client {
             request = request.header(*name, value);
         }
         let request = request.header(CONTENT_TYPE, "application/json").body(body.into())?;
-        let response =
-            connection.send(request, evidence::MAX_BYTES as usize).await.map_err(explain)?;
+        let response = send(&mut connection, request).await?;
         self.connection = Some(connection);
         Ok(response)
     }
@@ -150,6 +150,13 @@ pub async fn wait_for_startup<T>(attempt: impl AsyncFn() -> Result<T>) -> Result
     }
 }
 
+async fn send(
+    connection: &mut http1::Client<impl AsyncRead + AsyncWrite + Unpin>,
+    request: Request<Full<Bytes>>,
+) -> Result<(StatusCode, Bytes)> {
+    connection.send(request, evidence::MAX_BYTES as usize).await.map_err(explain)
+}
+
 fn explain(error: BoxError) -> anyhow::Error {
     if error.is::<LengthLimitError>() {
         return anyhow!(
@@ -167,18 +174,21 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn an_answer_over_its_limit_is_refused_and_isnt_taken_for_an_outage() {
-        let with_limit = async |limit| {
-            let (near, mut far) = tokio::io::duplex(1024);
-            let answer = async {
-                far.read_u8().await.unwrap();
-                far.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 3\r\n\r\nabc").await.unwrap();
-            };
-            let mut client = http1::Client::new(near).await.unwrap();
-            tokio::join!(client.send(Request::default(), limit), answer).0
+    async fn an_answer_over_256_mib_is_refused_and_isnt_taken_for_an_outage() {
+        let of_size = async |bytes: usize| {
+            let (near, mut far) = tokio::io::duplex(1 << 20);
+            tokio::spawn(async move {
+                far.read_u8().await?;
+                far.write_all(
+                    format!("HTTP/1.1 200 OK\r\ncontent-length: {bytes}\r\n\r\n").as_bytes(),
+                )
+                .await?;
+                far.write_all(&vec![0; bytes]).await
+            });
+            send(&mut http1::Client::new(near).await?, Request::default()).await
         };
-        assert_eq!(with_limit(3).await.unwrap().1, "abc");
-        let error = explain(with_limit(2).await.unwrap_err());
+        assert_eq!(of_size(256 << 20).await.unwrap().1.len(), 256 << 20);
+        let error = of_size((256 << 20) + 1).await.map(drop).unwrap_err();
         assert_eq!(error.to_string(), "the answer is over 256 MiB; choose a shorter period");
         assert!(!error.is::<Unreachable>());
     }
