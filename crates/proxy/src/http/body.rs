@@ -7,12 +7,11 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use http_body_util::{Either, Full};
 use hyper::body::{Body, Frame, Incoming, SizeHint};
+use qshield_net::BoxError;
 
 use super::exchange::{Exchange, Sending};
 use super::headers;
 use crate::telemetry::outcome::{Outcome, cause};
-
-type Error = Box<dyn std::error::Error + Send + Sync>;
 
 /// A request's body. It ends with the answer, or a service that stopped reading would keep the request
 /// open for ever.
@@ -29,12 +28,12 @@ pub(super) struct Download {
 
 impl Body for Upload {
     type Data = Bytes;
-    type Error = Error;
+    type Error = BoxError;
 
     fn poll_frame(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         let Self { source, exchange } = self.get_mut();
         let Some(exchange) = exchange.upgrade() else {
             return Poll::Ready(Some(Err("the answer ended before the request did".into())));
@@ -43,7 +42,7 @@ impl Body for Upload {
             exchange.set_sending(Sending::AwaitsClient);
             return Poll::Pending;
         };
-        let mut frame = frame.map(|frame| frame.map_err(Error::from));
+        let mut frame = frame.map(|frame| frame.map_err(BoxError::from));
         match &mut frame {
             Some(Ok(frame)) => match frame.trailers_mut() {
                 // Some backends merge trailers into the headers.
@@ -75,12 +74,12 @@ impl Body for Upload {
 
 impl Body for Download {
     type Data = Bytes;
-    type Error = Error;
+    type Error = BoxError;
 
     fn poll_frame(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         let frame = ready!(Pin::new(&mut self.source).poll_frame(cx));
         match &frame {
             Some(Ok(frame)) if frame.is_data() => self.exchange.count_out(length(frame)),

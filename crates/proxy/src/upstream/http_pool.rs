@@ -16,6 +16,7 @@ use hyper::rt::Executor;
 use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
+use qshield_net::BoxError;
 use qshield_tls::SessionSnapshot;
 use tokio::task::AbortHandle;
 
@@ -37,10 +38,8 @@ pub(crate) const STREAM_WINDOW: u32 = 256 << 10;
 /// frames may wait unread: h2 counts each as 256 bytes, and closes the connection at half of this.
 pub(crate) const CONNECTION_WINDOW: u32 = STREAM_WINDOW * MAX_STREAMS;
 
-type BodyError = Box<dyn std::error::Error + Send + Sync>;
-
 /// Absent if the request has none, and then it can be sent again.
-pub(crate) struct RequestBody(pub(crate) Option<BoxBody<Bytes, BodyError>>);
+pub(crate) struct RequestBody(pub(crate) Option<BoxBody<Bytes, BoxError>>);
 
 #[derive(Default)]
 pub(crate) struct Pool {
@@ -156,12 +155,12 @@ impl Pool {
 
 impl Body for RequestBody {
     type Data = Bytes;
-    type Error = BodyError;
+    type Error = BoxError;
 
     fn poll_frame(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         self.0.as_mut().map_or(Poll::Ready(None), |body| Pin::new(body).poll_frame(cx))
     }
 
