@@ -120,3 +120,17 @@ fn five_thousand_stalled_handshakes_hold_nobody_up_and_leave_nothing_behind() {
     drop(crowd);
     gateway.wait_for_metric("qshield_connections_live", "", 1);
 }
+
+#[test]
+fn one_free_low_descriptor_does_not_hide_a_shortage() {
+    let sandbox = Sandbox::new();
+    let gateway = serve_with_descriptors(&sandbox, 60, "--workers 1");
+    let (address, client) = (gateway.address(), Client::modern(&sandbox));
+    let mut stalled = stall(&gateway, 100);
+    gateway.wait_for("raise the limit on open files");
+    // Once this one has been closed, so have all that were queued before it.
+    let _ = TcpStream::connect(address).unwrap().peek(&mut [0]);
+    stalled.remove(10);
+    gateway.outcome("abandoned");
+    eventually("a client gets in", || client.visit(address).is_ok());
+}

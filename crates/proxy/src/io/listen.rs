@@ -4,8 +4,11 @@ use std::fs::{self, File};
 use std::future::poll_fn;
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -31,6 +34,8 @@ const RETRY_PAUSE: Duration = Duration::from_millis(50);
 /// A descriptor kept to be given up when there are no others, so that a waiting client can be
 /// accepted and turned away instead of left to hang.
 static SPARE: Mutex<Option<File>> = Mutex::new(None);
+/// Until then, accepting a client takes no extra system call to look for a shortage.
+static HAS_RUN_SHORT: AtomicBool = AtomicBool::new(false);
 
 pub(crate) struct ListenSocket {
     listener: Listener,
@@ -104,12 +109,26 @@ impl ListenSocket {
     pub(crate) async fn accept_among(&self, handshakes: &HandshakeLimiter) -> io::Result<Accepted> {
         let accepted = self.accept().await;
         // The kernel gives out the lowest free number. A client needs two, with its upstream's.
-        let is_short =
+        let mut is_short =
             !accepted.as_ref().is_ok_and(|(client, _)| client.descriptor() < self.scarce_from);
+        if is_short {
+            HAS_RUN_SHORT.store(true, Relaxed);
+        } else if HAS_RUN_SHORT.load(Relaxed) {
+            // It may have taken the only low number that was free.
+            is_short = !self.next_descriptor().is_ok_and(|next| next < self.scarce_from);
+        }
         if is_short && handshakes.evict_any() {
             handshakes.evict_any();
         }
         accepted
+    }
+
+    fn next_descriptor(&self) -> io::Result<u64> {
+        let copy = match &self.listener {
+            Listener::Tcp(listener) => SockRef::from(listener).try_clone(),
+            Listener::Unix(listener) => SockRef::from(listener).try_clone(),
+        };
+        Ok(copy?.as_raw_fd().unsigned_abs().into())
     }
 
     /// Waits for a client. An error means that one was closed for lack of descriptors.
