@@ -16,3 +16,4 @@ mod pki;
 mod plan;
 mod qkd;
 mod scan;
+mod upgrade;

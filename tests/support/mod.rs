@@ -12,6 +12,7 @@ pub mod qkd;
 pub mod relay;
 mod sandbox;
 pub mod stored_fleet;
+pub mod upgrade;
 
 use std::time::{Duration, Instant};
 

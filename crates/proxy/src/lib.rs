@@ -1,7 +1,7 @@
 //! The data plane. Internal to qshield, with no stable API.
 //!
 //! Its layers are `config`, `telemetry`, `io`, `auth`, `upstream`, `state`, `link`, `http`, `intercept`,
-//! `server`, `load`, `node`, `hints` and `daemon`. Each imports only those before it.
+//! `server`, `load`, `node`, `upgrade`, `hints` and `daemon`. Each imports only those before it.
 
 mod auth;
 mod config;
@@ -21,6 +21,7 @@ mod state;
 mod telemetry;
 
 mod tracker;
+mod upgrade;
 mod upstream;
 
 pub use config::settings;

@@ -8,7 +8,8 @@ use std::time::Duration;
 
 const PREFIX: &str = "qshield-window-";
 
-/// Made inside the present one, whose limits go on applying. Dropping it moves the process back.
+/// Made inside the present one, whose limits go on applying. Dropping it moves the process back,
+/// and removes it if no other process is in it.
 pub(crate) struct Cgroup {
     parent: PathBuf,
     own: PathBuf,
@@ -16,12 +17,7 @@ pub(crate) struct Cgroup {
 
 impl Cgroup {
     pub(crate) fn join_new() -> io::Result<Self> {
-        let parent = present(
-            &fs::read_to_string("/proc/self/mountinfo")?,
-            &fs::read_to_string("/proc/self/cgroup")?,
-        );
-        let parent = parent
-            .ok_or_else(|| io::Error::new(ErrorKind::Unsupported, "cgroup v2 isn't mounted"))?;
+        let parent = own_path()?;
         // Without it, another gateway could clear ours away before we had joined it. Any user can
         // hold this lock, so it isn't waited for long.
         let turn = File::open(&parent)?;
@@ -35,6 +31,14 @@ impl Cgroup {
         join(&cgroup.own).map(|()| cgroup)
     }
 
+    /// The one that a parent process made, if this process was born in one.
+    pub(crate) fn inherited() -> Option<Self> {
+        let own = own_path().ok()?;
+        let is_ours = own.file_name()?.to_string_lossy().starts_with(PREFIX);
+        let parent = own.parent()?.to_owned();
+        is_ours.then(|| Self { parent, own })
+    }
+
     pub(crate) fn open(&self) -> io::Result<File> {
         File::open(&self.own)
     }
@@ -44,6 +48,12 @@ impl Drop for Cgroup {
     fn drop(&mut self) {
         let _ = join(&self.parent).and_then(|()| fs::remove_dir(&self.own));
     }
+}
+
+fn own_path() -> io::Result<PathBuf> {
+    let mounts = fs::read_to_string("/proc/self/mountinfo")?;
+    present(&mounts, &fs::read_to_string("/proc/self/cgroup")?)
+        .ok_or_else(|| io::Error::new(ErrorKind::Unsupported, "cgroup v2 isn't mounted"))
 }
 
 /// Those that a killed process left. One that is in use can't be removed.

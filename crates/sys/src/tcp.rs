@@ -1,7 +1,7 @@
 //! A TCP connection's first window, and how its segments have fared.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use crate::bpf::{self, MAX_WINDOW, TCP_BPF_IW};
 use crate::call::{check, doing, set_option, size};
@@ -9,8 +9,8 @@ use crate::cgroup::Cgroup;
 
 /// While it lasts, [`set_initial_window`] works on the sockets that this process goes on to make.
 pub struct WindowHook {
-    _link: OwnedFd,
-    _cgroup: Cgroup,
+    link: OwnedFd,
+    _cgroup: Option<Cgroup>,
 }
 
 pub struct TcpState {
@@ -34,9 +34,20 @@ impl WindowHook {
         })?;
         let link = cgroup.open().and_then(|folder| bpf::attach(program, folder));
         Ok(Self {
-            _link: link.map_err(|error| doing("attach a BPF program", privileges, error))?,
-            _cgroup: cgroup,
+            link: link.map_err(|error| doing("attach a BPF program", privileges, error))?,
+            _cgroup: Some(cgroup),
         })
+    }
+
+    /// Shares the hook of a parent process, which has passed on its descriptor.
+    pub fn adopt(link: OwnedFd) -> Self {
+        Self { link, _cgroup: Cgroup::inherited() }
+    }
+}
+
+impl AsFd for WindowHook {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.link.as_fd()
     }
 }
 

@@ -360,3 +360,29 @@ fn rules_apply_whole_or_not_at_all_and_a_missing_privilege_is_named() {
         assert_eq!(app.shell("nft list ruleset"), rules);
     });
 }
+
+#[test]
+#[ignore = "needs nftables; run scripts/ci/system-tests"]
+fn upgraded_sidecars_keep_their_flows_and_their_rules() {
+    with_hosts(|app, db| {
+        let (sandbox, service) = (Sandbox::with_ca(), Service::on(&db, 5432));
+        let leaks = [&app, &db].map(count_leaks);
+        let server = sidecar(&sandbox, &db, "db", &inbound(&service.addresses, "app"));
+        let client = sidecar(&sandbox, &app, "app", &outbound(&service.addresses, "db"));
+        let open_both = || service.addresses.map(|address| open(&app, address).unwrap());
+        let mut streams = Vec::from(open_both());
+        for (gateway, host) in [(&server, &db), (&client, &app)].repeat(2) {
+            let newest = gateway.upgrade().as_raw_nonzero();
+            streams.extend(open_both());
+            let tables = host.shell("nft list tables | grep qshield | sort");
+            assert_eq!(tables, format!("table inet qshield\ntable inet qshield_{newest}\n"));
+        }
+
+        // Only the newest process puts a table back.
+        app.shell("nft delete table inet qshield");
+        client.wait_for("so it was put back");
+        open_both();
+        streams.iter().for_each(|stream| ping(stream).unwrap());
+        assert!(!leaks[0]() && !leaks[1]());
+    });
+}

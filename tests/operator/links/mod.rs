@@ -9,6 +9,7 @@ mod middlebox;
 mod qkd;
 mod rekey;
 mod streams;
+mod upgrade;
 
 use std::net::{SocketAddr, TcpStream};
 

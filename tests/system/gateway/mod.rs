@@ -11,4 +11,5 @@ mod postgres;
 mod redis;
 mod resumption;
 mod signatures;
+mod upgrade;
 mod versions_and_suites;

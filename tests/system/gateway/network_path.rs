@@ -103,6 +103,22 @@ fn the_cgroup_goes_at_exit_and_a_killed_gateways_at_the_next_start() {
 
 #[test]
 #[ignore = "needs root; run scripts/ci/system-tests"]
+fn an_upgrade_keeps_the_cgroup_of_the_listeners_until_the_last_process_exits() {
+    let sandbox = Sandbox::new();
+    let mut gateway = sandbox.serve("--initial-window auto");
+    let first = own_cgroup(gateway.pid().as_raw_nonzero()).unwrap();
+    let [_, newest] = [(); 2].map(|()| gateway.upgrade().as_raw_nonzero());
+    gateway.wait_for_nth(1, "has no connections left");
+    assert_eq!(own_cgroup(newest), Some(first.clone()));
+    let files = std::fs::read_dir(format!("/proc/{newest}/fd")).unwrap().flatten();
+    let mut files = files.filter_map(|file| std::fs::read_link(file.path()).ok());
+    assert!(files.any(|file| file.to_string_lossy().contains("bpf")));
+    gateway.signal(Signal::TERM);
+    assert_eq!((gateway.wait_for_exit(), first.exists()), (0, false));
+}
+
+#[test]
+#[ignore = "needs root; run scripts/ci/system-tests"]
 fn a_killed_benchmark_leaves_no_process_or_cgroup() {
     let sandbox = Sandbox::new();
     let mut bench = Gateway::spawn(

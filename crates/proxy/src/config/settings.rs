@@ -27,7 +27,7 @@ pub struct Settings {
     pub intercept: Option<Intercept>,
 }
 
-/// What holds for the whole process, and changes only with a restart.
+/// What holds for the whole process, and changes only with a new one.
 #[derive(Clone, Default, PartialEq)]
 pub struct Process {
     /// One for each core if not given.

@@ -75,6 +75,10 @@ impl ConnectionState {
         self.transcript.session()
     }
 
+    pub(super) fn is_handed_over(&self) -> bool {
+        self.listener.state.borrow().is_handed_over
+    }
+
     /// The connection under the settings of this moment, so that no request slips in after a reload.
     pub(super) fn snapshot(&self) -> Arc<ConfigSnapshot> {
         let mut state = self.state.lock();

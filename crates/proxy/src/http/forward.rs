@@ -20,7 +20,7 @@ use super::connection_state::ConnectionState;
 use super::exchange::{Exchange, RequestHead, Sending};
 use super::refusal::Refusal;
 use super::{headers, login};
-use crate::auth::challenge::RESERVED;
+use crate::auth::challenge::{CHALLENGE_PATH, RESERVED};
 use crate::config::http::UpstreamHttp;
 use crate::config::http_path;
 use crate::state::recheck::Violation;
@@ -90,13 +90,21 @@ pub(super) async fn handle(
         exchange.connection.admit(&exchange, resolved)?;
         forward(&exchange, resolved, kind, head, body, &slot).await
     };
-    let response: Answer = answer.await.unwrap_or_else(|refusal| {
+    let mut response: Answer = answer.await.unwrap_or_else(|refusal| {
         let response = refusal.response(kind == Kind::Grpc);
         exchange.fail(refusal.ending);
         // hyper leaves out a HEAD's body only in HTTP/1.
         let is_head = exchange.head.method == Method::HEAD;
         response.map(|body| Either::Right(if is_head { Full::default() } else { body.into() }))
     });
+    // The client's next request goes to the new process. A challenge's proof can't.
+    if exchange.head.version < Version::HTTP_2
+        && exchange.connection.is_handed_over()
+        && response.status() != StatusCode::SWITCHING_PROTOCOLS
+        && exchange.head.uri.path() != CHALLENGE_PATH
+    {
+        response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+    }
     exchange.answer(response.status());
     Ok(response.map(|source| Download { source, exchange }))
 }

@@ -238,6 +238,13 @@ impl Supervised for HttpConnection {
         self.connection.snapshot().outdated.is_some()
     }
 
+    /// An idle HTTP/1 client may be sending a request just now, so its next response tells it.
+    fn send_new_work_elsewhere(&mut self) {
+        if matches!(self.stage, Stage::Http2(_)) && !self.is_shutting_down {
+            self.shut_down_gracefully();
+        }
+    }
+
     fn shut_down_gracefully(&mut self) {
         self.is_shutting_down = true;
         match &mut self.stage {

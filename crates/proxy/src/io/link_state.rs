@@ -15,6 +15,11 @@ use crate::tracker::{Tracked, Tracker};
 
 static LAST_ID: AtomicU64 = AtomicU64::new(0);
 
+/// Old processes write to the same log after an upgrade, so each has numbers of its own.
+pub(crate) fn number_links_for(generation: u32) {
+    LAST_ID.store(u64::from(generation) * 1_000_000_000, Ordering::Relaxed);
+}
+
 pub(crate) struct Link {
     /// Unique in this process.
     pub(crate) id: u64,

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::future::poll_fn;
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
@@ -41,9 +41,13 @@ pub(crate) struct ListenSocket {
     listener: Listener,
     /// With the port that the system picked, if it was asked to.
     pub(crate) address: ListenAddress,
+    /// The settings asked for port 0.
+    pub(crate) is_ephemeral: bool,
     /// A descriptor with this number or more means that few are left.
     scarce_from: u64,
     is_inherited: bool,
+    /// Whether closing a Unix socket removes its file.
+    owns_file: AtomicBool,
 }
 
 enum Listener {
@@ -57,7 +61,8 @@ impl ListenSocket {
     /// `[::]` takes IPv4 too, unless `only_v6`.
     pub(crate) fn bind(address: &ListenAddress, only_v6: bool) -> Result<Self> {
         keep_spare();
-        let bound = Self::open(address, only_v6);
+        let inherited = inherited::socket_for(address).transpose();
+        let bound = inherited.and_then(|inherited| Self::open(address, inherited, only_v6));
         bound.map_err(|error| {
             let advice = match (error.kind(), address) {
                 (ErrorKind::AddrInUse, _) => "; stop what is using it (this gateway, if it has the port on another address), or choose another",
@@ -71,9 +76,20 @@ impl ListenSocket {
         })
     }
 
-    fn open(address: &ListenAddress, only_v6: bool) -> io::Result<Self> {
-        let inherited = inherited::socket_for(address).transpose()?;
-        let is_inherited = inherited.is_some();
+    /// A socket that the process before this one listened on.
+    pub(crate) fn adopt(socket: socket2::Socket, is_ephemeral: bool) -> io::Result<Self> {
+        keep_spare();
+        let mut adopted = Self::open(&inherited::address_of(&socket)?, Some(socket), false)?;
+        adopted.is_ephemeral = is_ephemeral;
+        Ok(adopted)
+    }
+
+    fn open(
+        address: &ListenAddress,
+        inherited: Option<socket2::Socket>,
+        only_v6: bool,
+    ) -> io::Result<Self> {
+        let (is_inherited, is_ephemeral) = (inherited.is_some(), address.is_ephemeral());
         let (listener, address) = match address {
             ListenAddress::Tcp(address) => {
                 let socket = inherited.map_or_else(|| bind_tcp(*address, only_v6), Ok)?;
@@ -94,7 +110,33 @@ impl ListenSocket {
         };
         let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let scarce_from = limit - (limit / 8).min(MAX_HEADROOM);
-        Ok(Self { listener, address, scarce_from, is_inherited })
+        let owns_file = AtomicBool::new(!is_inherited);
+        Ok(Self { listener, address, is_ephemeral, scarce_from, is_inherited, owns_file })
+    }
+
+    /// Whether it is what settings with this address ask for.
+    pub(crate) fn is_for(&self, wanted: &ListenAddress) -> bool {
+        match (&self.address, wanted) {
+            (ListenAddress::Tcp(own), ListenAddress::Tcp(wanted)) if wanted.port() == 0 => {
+                self.is_ephemeral && own.ip() == wanted.ip()
+            }
+            (own, wanted) => own == wanted,
+        }
+    }
+
+    pub(crate) fn owns_file(&self) -> bool {
+        self.owns_file.load(Relaxed)
+    }
+
+    pub(crate) fn set_owns_file(&self, owns_file: bool) {
+        self.owns_file.store(owns_file, Relaxed);
+    }
+
+    pub(crate) fn copy_descriptor(&self) -> io::Result<OwnedFd> {
+        match &self.listener {
+            Listener::Tcp(listener) => listener.as_fd().try_clone_to_owned(),
+            Listener::Unix(listener) => listener.as_fd().try_clone_to_owned(),
+        }
     }
 
     /// Accepted sockets inherit these, which saves system calls on each.
@@ -124,11 +166,7 @@ impl ListenSocket {
     }
 
     fn next_descriptor(&self) -> io::Result<u64> {
-        let copy = match &self.listener {
-            Listener::Tcp(listener) => SockRef::from(listener).try_clone(),
-            Listener::Unix(listener) => SockRef::from(listener).try_clone(),
-        };
-        Ok(copy?.as_raw_fd().unsigned_abs().into())
+        Ok(self.copy_descriptor()?.as_raw_fd().unsigned_abs().into())
     }
 
     /// Waits for a client. An error means that one was closed for lack of descriptors.
@@ -178,7 +216,7 @@ impl ListenSocket {
 
 impl Drop for ListenSocket {
     fn drop(&mut self) {
-        if let (ListenAddress::Unix(path), false) = (&self.address, self.is_inherited) {
+        if let (ListenAddress::Unix(path), true) = (&self.address, self.owns_file()) {
             let _ = fs::remove_file(path);
         }
     }

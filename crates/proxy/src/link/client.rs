@@ -104,7 +104,7 @@ impl Client {
             let times = [self.monitor.next_time(), self.scheduler.next_time(), self.paused_until];
             let next_time = times.into_iter().flatten().chain([keepalive.next]).min();
             let is_leaving = self.monitor.leaving.is_some();
-            let is_stopping = !is_leaving && self.monitor.settings.closing.is_some();
+            let is_stopping = !is_leaving && self.monitor.settings.is_closed();
             let may_close = is_leaving && self.pooled.is_some() && self.scheduler.plan.is_none();
             let epoch = self.link.present().1;
             let traffic = poll_fn(|cx| match Pin::new(&mut *http2).poll(cx) {

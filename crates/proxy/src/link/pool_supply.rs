@@ -53,7 +53,7 @@ pub(crate) async fn maintain_pool(owner: PoolOwner) {
         while settings.link_pools.has(&owner.pool) {
             tokio::select! {
                 next = next_settings(&mut current) => settings = next,
-                () = owner.listener.connections.emptied(), if settings.closing.is_some() => break,
+                () = owner.listener.connections.emptied(), if settings.is_closed() => break,
             }
         }
     };
@@ -71,7 +71,7 @@ async fn supply(mut owner: PoolOwner) {
     let (mut if_wanted, mut if_empty) = (Instant::now(), Instant::now());
     let mut is_failing = false;
     loop {
-        let is_open = owner.current.borrow().closing.is_none();
+        let is_open = !owner.current.borrow().is_closed();
         let due = match &*changes.borrow_and_update() {
             state if state.is_wanted => Some(if_wanted),
             state => (is_open && state.links.is_empty()).then_some(if_empty),

@@ -208,7 +208,7 @@ impl Server {
             epoch: self.link.present().1,
             wants_rekey: self.monitor.rekey_cause().is_some(),
             is_paused: self.monitor.violation().is_some(),
-            is_leaving: self.monitor.leaving.is_some() || self.monitor.settings.closing.is_some(),
+            is_leaving: self.monitor.leaving.is_some() || self.monitor.settings.is_closed(),
             has_qkd: qkd.is_some(),
             needs_qkd: qkd.is_some_and(|qkd| qkd.is_required),
         }

@@ -121,6 +121,10 @@ impl Schedule {
         &self.loaded
     }
 
+    pub(crate) fn last_seen(&self) -> &Watched {
+        &self.seen
+    }
+
     /// Waits for files to stand still between two looks: a file cut short in mid-write can be
     /// valid, and laxer than the whole.
     pub(crate) fn is_due(&mut self, files: Watched, now: SystemTime) -> bool {

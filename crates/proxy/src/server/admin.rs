@@ -12,10 +12,11 @@ use crate::state::context::GatewayContext;
 const MAX_CONNECTIONS: usize = 64;
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-pub(crate) async fn serve(listener: ListenSocket, shared: Arc<GatewayContext>) {
+pub(crate) async fn serve(listener: Arc<ListenSocket>, shared: Arc<GatewayContext>) {
     let handle = |(socket, _)| {
-        let shared = shared.clone();
+        let (shared, tracked) = (shared.clone(), shared.admin_requests.track());
         async move {
+            let _tracked = tracked;
             one_shot::answer_once(socket, |request| respond(request.uri().path(), &shared)).await
         }
     };

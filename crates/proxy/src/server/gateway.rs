@@ -16,12 +16,18 @@ use crate::state::context::GatewayContext;
 use crate::state::listener::{ListenerHandle, ListenerState};
 use crate::state::service::Service;
 
+const REMOVED: &str = "its listener was removed";
+
 pub(crate) struct Gateway {
     shared: Arc<GatewayContext>,
     listeners: Vec<RunningListener>,
     redirects: Vec<RedirectListener>,
     /// Listeners that were removed and may still have connections.
     retired: Vec<Arc<ListenerHandle>>,
+    /// Sockets of the process before this one, until the first settings are applied.
+    offered: Vec<Arc<ListenSocket>>,
+    /// Present after an upgrade: listeners that have no socket here, and still follow the settings.
+    handed_over: Option<Vec<Arc<ListenerHandle>>>,
 }
 
 pub(crate) struct Sockets {
@@ -39,7 +45,13 @@ struct RunningListener {
 
 impl Gateway {
     pub(crate) fn new(shared: Arc<GatewayContext>) -> Self {
-        Self { shared, listeners: Vec::new(), redirects: Vec::new(), retired: Vec::new() }
+        let (listeners, redirects, retired, offered, handed_over) = Default::default();
+        Self { shared, listeners, redirects, retired, offered, handed_over }
+    }
+
+    /// Has [`Self::bind`] use these, where they fit, in place of new sockets.
+    pub(crate) fn offer(&mut self, sockets: Vec<Arc<ListenSocket>>) {
+        self.offered = sockets;
     }
 
     /// Opens the sockets that these services lack, and changes nothing else. Their clients wait in
@@ -61,6 +73,7 @@ impl Gateway {
     ) -> Vec<(ListenAddress, Arc<Service>)> {
         let mut previous = std::mem::take(&mut self.listeners);
         let mut opened = Vec::new();
+        self.offered.clear();
         for (socket, service) in sockets.into_iter().zip(services) {
             if let Err(error) = socket.set_options(&service.limits) {
                 tracing::warn!("can't set keepalive or mss on {}: {error}", socket.address);
@@ -76,7 +89,9 @@ impl Gateway {
             let linked = service.routes.iter().flat_map(|route| route.upstreams.linked());
             let (link_pools, new_pools) = old_pools.unwrap_or_default().carry_over(linked);
             let (service, since) = (service.clone(), Instant::now());
-            let state = ListenerState { service, metrics, link_pools, since, closing: None };
+            let (closing, is_handed_over) = (None, false);
+            let state =
+                ListenerState { service, metrics, link_pools, since, closing, is_handed_over };
             let running = match old {
                 Some(old) => {
                     old.handle.state.send_replace(state);
@@ -104,7 +119,7 @@ impl Gateway {
             }
             let deadline = Instant::now() + removed.handle.service().drain();
             let handle = removed.stop_accepting().await;
-            handle.close_by(deadline, "its listener was removed");
+            handle.close_by(deadline, REMOVED);
             self.retired.push(handle);
         }
         let certificates = self.listeners.iter().zip(services).flat_map(|(listener, service)| {
@@ -116,8 +131,9 @@ impl Gateway {
     }
 
     fn bind_redirects(&self, ruleset: Option<&Ruleset>) -> Result<Vec<Arc<ListenSocket>>> {
-        let bind = |address| match self.redirects.iter().find(|old| old.socket.address == address) {
-            Some(old) => Ok(old.socket.clone()),
+        let open = || self.redirects.iter().map(|old| &old.socket).chain(&self.offered);
+        let bind = |address| match open().find(|old| old.address == address) {
+            Some(old) => Ok(old.clone()),
             None => ListenSocket::bind(&address, true).map(Arc::new),
         };
         let redirects = ruleset.into_iter().flat_map(Ruleset::redirects).map(ListenAddress::Tcp);
@@ -134,16 +150,13 @@ impl Gateway {
     ) -> Result<Vec<Arc<ListenSocket>>> {
         let mut sockets: Vec<Arc<ListenSocket>> = Vec::new();
         for service in services {
-            let is_free = |old: &&RunningListener| {
-                old.intercepted().is_none()
-                    && !sockets.iter().any(|one| Arc::ptr_eq(one, &old.socket))
+            let is_free = |old: &&Arc<ListenSocket>| {
+                !sockets.iter().chain(redirects).any(|one| Arc::ptr_eq(one, old))
             };
-            let mut unclaimed = self.listeners.iter().filter(is_free);
+            let mut unclaimed = self.own_sockets().chain(&self.offered).filter(is_free);
             let bound = match service.intercepts {
                 Some(_) => redirects.iter().find(|redirect| redirect.address == service.listen),
-                None => unclaimed
-                    .find(|old| old.handle.service().listen == service.listen)
-                    .map(|old| &old.socket),
+                None => unclaimed.find(|old| old.is_for(&service.listen)),
             };
             sockets.push(match bound {
                 Some(socket) => socket.clone(),
@@ -178,12 +191,80 @@ impl Gateway {
     }
 
     pub(crate) fn listens_on(&self, address: &ListenAddress) -> bool {
-        let redirects = self.redirects.iter().map(|redirect| &redirect.socket);
-        self.listeners
-            .iter()
-            .map(|one| &one.socket)
-            .chain(redirects)
-            .any(|one| one.address == *address)
+        self.sockets().any(|one| one.address == *address)
+    }
+
+    pub(crate) fn sockets(&self) -> impl Iterator<Item = &Arc<ListenSocket>> {
+        self.own_sockets().chain(self.redirects.iter().map(|redirect| &redirect.socket))
+    }
+
+    /// Those that belong to one listener each.
+    fn own_sockets(&self) -> impl Iterator<Item = &Arc<ListenSocket>> {
+        self.listeners.iter().filter(|one| one.intercepted().is_none()).map(|one| &one.socket)
+    }
+
+    /// Leaves the sockets to another process. Connections go on, with no deadline.
+    pub(crate) async fn hand_over(&mut self) {
+        self.sockets().for_each(|socket| socket.set_owns_file(false));
+        self.switch_redirects(Vec::new()).await;
+        let mut handles = Vec::new();
+        for listener in std::mem::take(&mut self.listeners) {
+            let handle = listener.stop_accepting().await;
+            handle.state.send_modify(|state| state.is_handed_over = true);
+            handles.push(handle);
+        }
+        self.handed_over = Some(handles);
+    }
+
+    pub(crate) fn has_handed_over(&self) -> bool {
+        self.handed_over.is_some()
+    }
+
+    /// As [`Self::apply`], after [`Self::hand_over`]. A new listener is left to the other process.
+    pub(crate) fn follow(&mut self, services: &[Arc<Service>]) {
+        let mut unmatched = Vec::from_iter(services);
+        let mut kept = Vec::new();
+        for handle in self.handed_over.take().unwrap_or_default() {
+            let old = handle.state.borrow().clone();
+            let is_same = |new: &&Arc<Service>| {
+                new.listen == old.service.listen && new.intercepted() == old.service.intercepted()
+            };
+            let Some(index) = unmatched.iter().position(is_same) else {
+                handle.close_by(Instant::now() + old.service.drain(), REMOVED);
+                self.retired.push(handle);
+                continue;
+            };
+            let service = unmatched.remove(index).clone();
+            let linked = service.routes.iter().flat_map(|route| route.upstreams.linked());
+            let (link_pools, new_pools) = old.link_pools.carry_over(linked);
+            let since = Instant::now();
+            handle.state.send_replace(ListenerState { service, link_pools, since, ..old });
+            for pool in new_pools {
+                tokio::spawn(maintain_pool(PoolOwner::new(
+                    pool,
+                    handle.clone(),
+                    self.shared.clone(),
+                )));
+            }
+            kept.push(handle);
+        }
+        self.handed_over = Some(kept);
+    }
+
+    /// After [`Self::hand_over`], gives connections their policies' drain, up to `deadline`.
+    pub(crate) fn drain_by(&self, deadline: Instant, why: &'static str) {
+        for handle in self.closed_listeners() {
+            handle.close_by(deadline.min(Instant::now() + handle.service().drain()), why);
+        }
+    }
+
+    /// After [`Self::hand_over`] or [`Self::stop`], counts what is still open.
+    pub(crate) fn connections(&self) -> usize {
+        self.closed_listeners().map(|handle| handle.connections.len()).sum()
+    }
+
+    fn closed_listeners(&self) -> impl Iterator<Item = &Arc<ListenerHandle>> {
+        self.retired.iter().chain(self.handed_over.iter().flatten())
     }
 
     /// Stops listening, and gives connections until `deadline`. A second call may shorten it.
@@ -193,14 +274,14 @@ impl Gateway {
         while let Some(listener) = self.listeners.pop() {
             self.retired.push(listener.stop_accepting().await);
         }
-        for handle in &self.retired {
+        for handle in self.closed_listeners() {
             handle.close_by(deadline, "the gateway stopped");
         }
     }
 
-    /// After [`Self::stop`], waits until no connection is left.
+    /// After [`Self::hand_over`] or [`Self::stop`], waits until no connection is left.
     pub(crate) async fn emptied(&self) {
-        for handle in &self.retired {
+        for handle in self.closed_listeners() {
             handle.emptied().await;
         }
     }

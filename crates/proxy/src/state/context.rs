@@ -11,11 +11,14 @@ use crate::telemetry::access_log::AccessLog;
 use crate::telemetry::metrics::{ListenerMetrics, Metrics};
 use crate::telemetry::node_status::NodeStatus;
 use crate::telemetry::outcome::{CloseReason, Outcome};
+use crate::tracker::Tracker;
 
 pub(crate) struct GatewayContext {
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) access_log: AccessLog,
     pub(crate) stopping: watch::Sender<bool>,
+    /// An old process answers these before it exits.
+    pub(crate) admin_requests: Tracker,
     /// Present on a node of a fleet.
     pub(crate) node_status: Mutex<Option<NodeStatus>>,
     /// Connections check themselves one at a time, so that a reload doesn't stall traffic.
@@ -32,6 +35,7 @@ impl GatewayContext {
             metrics,
             access_log,
             stopping: watch::Sender::new(false),
+            admin_requests: Tracker::default(),
             node_status: Mutex::default(),
             recheck_turn: Semaphore::new(1),
             handshakes: HandshakeLimiter::new(),

@@ -28,6 +28,15 @@ pub(crate) struct ListenerState {
     pub(crate) since: Instant,
     /// When and why every connection must close, once the listener has.
     pub(crate) closing: Option<(Instant, &'static str)>,
+    /// A newer process has its socket. Connections stay, but send new work there.
+    pub(crate) is_handed_over: bool,
+}
+
+impl ListenerState {
+    /// Whether no more clients will come.
+    pub(crate) fn is_closed(&self) -> bool {
+        self.closing.is_some() || self.is_handed_over
+    }
 }
 
 impl ListenerHandle {

@@ -53,6 +53,9 @@ pub(crate) trait Supervised {
     /// Ends it as soon as that cuts nothing short, if the protocol shows when that is.
     fn shut_down_gracefully(&mut self) {}
 
+    /// Asks the client to reconnect, if the protocol can do that without failing a request.
+    fn send_new_work_elsewhere(&mut self) {}
+
     /// Whether it will wind down by itself, after one more request.
     fn takes_last_request(&self) -> bool {
         false

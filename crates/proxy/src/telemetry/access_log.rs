@@ -62,9 +62,11 @@ impl AccessLog {
         ))
     }
 
-    /// Makes the next line go to a fresh file of the same name, for log rotation.
+    /// Switches to a fresh file of the same name, for log rotation.
     pub(crate) fn reopen(&self) {
         self.sink.reopen.store(true, Ordering::Relaxed);
+        // It wakes the writer, so that the old file is closed even if no line comes.
+        let _ = self.lines.clone().map(|mut lines| lines.write(&[]));
     }
 
     pub(crate) fn dropped(&self) -> u64 {
@@ -146,8 +148,8 @@ struct Sink {
     failing: bool,
 }
 
-impl Write for Sink {
-    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+impl Sink {
+    fn reopen_if_asked(&mut self) {
         if let Some(path) =
             self.path.as_ref().filter(|_| self.state.reopen.swap(false, Ordering::Relaxed))
         {
@@ -158,6 +160,12 @@ impl Write for Sink {
                 }
             }
         }
+    }
+}
+
+impl Write for Sink {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        self.reopen_if_asked();
         let written = self.out.write_all(line);
         if let Err(error) = &written {
             self.state.lost.fetch_add(1, Ordering::Relaxed);
@@ -170,6 +178,7 @@ impl Write for Sink {
     }
 
     fn flush(&mut self) -> io::Result<()> {
+        self.reopen_if_asked();
         self.out.flush()
     }
 }

@@ -40,6 +40,7 @@ pub(crate) struct Metrics {
     crls_stale: Gauge,
     reloads: Family<Labels<1>, Counter>,
     settings_current: Gauge,
+    old_processes: Gauge,
     fleet_revision: Family<Labels<1>, Gauge>,
     control_connected: Family<Labels<1>, Gauge>,
     rekeys: Family<Labels<4>, Counter>,
@@ -133,6 +134,11 @@ impl Metrics {
             crls_stale: add(all, "crls_stale", "CRLs in use that are past their next update"),
             reloads: add(all, "reloads", "Attempts to reload"),
             settings_current: add(all, "settings_current", "0 if the last reload was refused"),
+            old_processes: add(
+                all,
+                "old_processes",
+                "Processes from before an upgrade, with connections",
+            ),
             fleet_revision: add(
                 all,
                 "fleet_revision",
@@ -174,6 +180,10 @@ impl Metrics {
         let outcome = if applied { "ok" } else { "refused" };
         self.reloads.get_or_create(&[("outcome", Value::Fixed(outcome))]).inc();
         self.settings_current.set(applied.into());
+    }
+
+    pub(crate) fn set_old_processes(&self, count: usize) {
+        self.old_processes.set(count as i64);
     }
 
     pub(crate) fn set_node_status(&self, node_status: &NodeStatus) {

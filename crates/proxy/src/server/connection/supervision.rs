@@ -30,7 +30,7 @@ impl Connection {
     ) -> Result<(), CloseReason> {
         // Settings may have changed while the upstream was dialled.
         let mut changed =
-            self.current.has_changed().unwrap_or(false) || self.current.borrow().closing.is_some();
+            self.current.has_changed().unwrap_or(false) || self.current.borrow().is_closed();
         loop {
             if changed {
                 self.recheck(traffic);
@@ -51,7 +51,7 @@ impl Connection {
 
     /// Starts, shortens or calls off the drain. A later reload never lengthens one.
     fn recheck(&mut self, traffic: &mut impl Supervised) {
-        let ListenerState { service, since, closing, .. } =
+        let ListenerState { service, since, closing, is_handed_over, .. } =
             self.current.borrow_and_update().clone();
         self.idle_timeout = service.limits.idle_timeout();
         let violation =
@@ -70,6 +70,8 @@ impl Connection {
             );
         if self.drain.is_some() && (is_closing || !traffic.takes_last_request()) {
             traffic.shut_down_gracefully();
+        } else if is_handed_over {
+            traffic.send_new_work_elsewhere();
         }
     }
 }

@@ -1,0 +1,143 @@
+//! The newest process's channels to the old ones that still have connections.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use futures_util::future::join_all;
+use tokio::io::{AsyncRead, ReadBuf};
+use tokio::time::timeout;
+use tracing::{info, warn};
+
+use super::channel::Channel;
+use super::messages::{Order, ProcessInfo, Reply, Request};
+
+/// Each keeps its memory, and checks its connections at every change.
+const MAX_DRAINING: usize = 16;
+/// A rollout's step waits this long for the old processes.
+const SETTLE_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub(crate) struct OldProcesses {
+    /// Oldest first.
+    all: Vec<(ProcessInfo, Channel)>,
+    /// With no two alike, as with pending signals.
+    requests: VecDeque<Request>,
+}
+
+impl OldProcesses {
+    pub(super) fn new(all: Vec<(ProcessInfo, Channel)>) -> Self {
+        Self { all, requests: VecDeque::new() }
+    }
+
+    pub(super) fn to_hand_over(&self) -> impl Iterator<Item = (ProcessInfo, BorrowedFd<'_>)> {
+        self.all.iter().map(|(process, channel)| (*process, channel.stream.as_fd()))
+    }
+
+    pub(crate) fn draining(&self) -> impl Iterator<Item = &ProcessInfo> {
+        self.all.iter().map(|(process, _)| process).filter(|process| !process.is_drained)
+    }
+
+    /// Whether a first process stands for the service, in place of the newest.
+    pub(crate) fn has_one_that_stays(&self) -> bool {
+        self.all.iter().any(|(process, _)| process.stays)
+    }
+
+    pub(crate) fn check_room(&self) -> Result<()> {
+        match self.draining().find(|process| !process.stays) {
+            Some(oldest) if self.draining().count() >= MAX_DRAINING => bail!(
+                "{MAX_DRAINING} old processes still have connections, which is the limit; wait, or \
+                 stop one with `kill {}`",
+                oldest.pid
+            ),
+            _ => Ok(()),
+        }
+    }
+
+    /// A process that takes no more orders loses its channel, which makes it close its connections.
+    pub(crate) async fn tell(&mut self, order: &Order) {
+        let send = async |(process, channel): &mut (ProcessInfo, Channel)| {
+            let is_needed = match order {
+                Order::Stop { .. } | Order::Abort { .. } => true,
+                Order::Ping => !process.is_drained && process.unanswered == 0,
+                _ => !process.is_drained,
+            };
+            process.unanswered += u32::from(is_needed);
+            if is_needed { channel.send(order).await.is_ok() } else { true }
+        };
+        let sent = join_all(self.all.iter_mut().map(send)).await;
+        for index in (0..sent.len()).rev().filter(|index| !sent[*index]) {
+            self.remove(index);
+        }
+    }
+
+    /// Waits, for a limited time, until each has followed every order.
+    pub(crate) async fn settle(&mut self) {
+        let is_behind = |process: &ProcessInfo| process.unanswered > 0;
+        let settled = self.wait_until(|this| !this.draining().any(is_behind));
+        let _ = timeout(SETTLE_TIMEOUT, settled).await;
+        for process in self.draining().filter(|process| is_behind(process)) {
+            warn!(
+                "the old process {} doesn't answer, and hasn't applied the change yet",
+                process.pid
+            );
+        }
+    }
+
+    /// Waits for a signal that an old process passes on. Gives nothing when one has finished. It may
+    /// be cancelled and called again.
+    pub(crate) async fn next_request(&mut self) -> Option<Request> {
+        let before = self.draining().count();
+        self.wait_until(|this| !this.requests.is_empty() || this.draining().count() != before)
+            .await;
+        self.requests.pop_front()
+    }
+
+    async fn wait_until(&mut self, holds: impl Fn(&Self) -> bool) {
+        poll_fn(|cx| {
+            for index in (0..self.all.len()).rev() {
+                self.read_replies(index, cx);
+            }
+            if holds(self) { Poll::Ready(()) } else { Poll::Pending }
+        })
+        .await;
+    }
+
+    fn read_replies(&mut self, index: usize, cx: &mut Context<'_>) {
+        loop {
+            let ((process, channel), mut byte) = (&mut self.all[index], [0]);
+            let mut buffer = ReadBuf::new(&mut byte);
+            if Pin::new(&mut channel.stream).poll_read(cx, &mut buffer).is_pending() {
+                return;
+            }
+            let Some(byte) = buffer.filled().first() else { return self.remove(index) };
+            match Reply::from_byte(*byte) {
+                Some(Reply::Done) => process.unanswered = process.unanswered.saturating_sub(1),
+                Some(Reply::Drained) => process.is_drained = true,
+                Some(Reply::Signal(request)) => self.queue(request),
+                None => {}
+            }
+        }
+    }
+
+    fn remove(&mut self, index: usize) {
+        let (process, _) = self.all.remove(index);
+        if process.stays {
+            // Its supervisor takes the service for dead, and needs the ports to start another.
+            warn!("the first process, {}, is gone, so the gateway stops", process.pid);
+            self.queue(Request::Stop { at_once: false });
+        } else {
+            info!("the old process {} has finished", process.pid);
+        }
+    }
+
+    fn queue(&mut self, request: Request) {
+        if !self.requests.contains(&request) {
+            self.requests.push_back(request);
+        }
+    }
+}
