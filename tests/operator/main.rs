@@ -17,3 +17,4 @@ mod plan;
 mod qkd;
 mod scan;
 mod upgrade;
+mod upstreams;

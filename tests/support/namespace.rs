@@ -4,15 +4,17 @@ use std::process::Command;
 
 const INSIDE: &str = "QSHIELD_TEST_IN_NAMESPACE";
 
-/// Runs the calling test again in a new network namespace, after the shell commands in `setup`, and
-/// there alone runs `test`.
+/// Runs the calling test again in new network and mount namespaces, after the shell commands in
+/// `setup`, and there alone runs `test`.
 pub fn in_own_network(setup: &str, test: impl FnOnce()) {
     if std::env::var_os(INSIDE).is_some() {
         return test();
     }
     let script = format!("set -e; ip link set lo up; {setup}\nexec \"$@\"");
     let mut command = Command::new("unshare");
-    command.args(["--map-root-user", "--net", "sh", "-c", &script, "sh"]).env(INSIDE, "1");
+    command
+        .args(["--map-root-user", "--net", "--mount", "sh", "-c", &script, "sh"])
+        .env(INSIDE, "1");
     command.arg(std::env::current_exe().unwrap()).args([
         "--include-ignored",
         "--nocapture",

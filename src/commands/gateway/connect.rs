@@ -6,6 +6,7 @@ use qshield_proxy::Source;
 use qshield_proxy::settings::{self, ClientTls, Conflict, Forward, Mode};
 use qshield_tls::ServerName;
 
+use super::balance_flags::BalanceFlags;
 use super::join::JoinFlags;
 use super::link_flags::LinkFlags;
 use super::listener_flags::{ListenerFlags, TlsFlags};
@@ -18,7 +19,7 @@ pub(crate) struct Connect {
     /// Listen beyond loopback, where other hosts can use this gateway and its identity
     #[arg(long)]
     public: bool,
-    /// The TLS server; repeat it for failover
+    /// The TLS server; repeat it for failover or --balance
     #[arg(long, value_name = "HOST:PORT", required = true)]
     to: Vec<UpstreamAddress>,
     /// The name to expect in the server's certificate [default: the host in --to]
@@ -34,6 +35,8 @@ pub(crate) struct Connect {
     tls: TlsFlags,
     #[command(flatten)]
     pub(crate) join: JoinFlags,
+    #[command(flatten)]
+    balance: BalanceFlags,
     #[command(flatten)]
     links: LinkFlags,
     #[command(flatten)]
@@ -54,8 +57,12 @@ impl Connect {
         tls.check(joined)?;
         let links = self.links.links()?;
         links.check_dialling(&tls, joined)?;
-        let forward =
-            Forward { to: self.to, tls: Some(tls), send_proxy: self.listener.send_proxy, links };
+        let forward = Forward {
+            tls: Some(tls),
+            send_proxy: self.listener.send_proxy,
+            links,
+            ..self.balance.forward(self.to)
+        };
         self.listener.source(
             self.listen,
             Mode::Connect { forward: Box::new(forward), public: self.public },

@@ -75,7 +75,7 @@ pub(crate) struct ListenerFlags {
     /// Where the JSON access log goes; - is standard output [default: standard error]
     #[arg(long, value_name = "FILE|off", help_heading = "Process")]
     access_log: Option<AccessLogTarget>,
-    /// Serve /healthz and /metrics here
+    /// Serve /healthz, /readyz and /metrics here
     #[arg(long, value_name = "ADDR", help_heading = "Process")]
     admin: Option<ListenAddress>,
     /// Time that open connections get after SIGTERM [default: 25s]

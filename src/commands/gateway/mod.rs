@@ -1,5 +1,6 @@
 //! The commands that run a gateway, and the flags that they share.
 
+pub(crate) mod balance_flags;
 pub(crate) mod connect;
 pub(crate) mod intercept;
 pub(crate) mod join;

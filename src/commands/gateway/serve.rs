@@ -7,6 +7,7 @@ use qshield_proxy::Source;
 use qshield_proxy::settings::{Conflict, Forward, Mode, Protocol, Route, ServerTls};
 use qshield_tls::AllowedName;
 
+use super::balance_flags::BalanceFlags;
 use super::join::JoinFlags;
 use super::link_flags::LinkFlags;
 use super::listener_flags::{ListenerFlags, TlsFlags};
@@ -16,8 +17,8 @@ pub(crate) struct Serve {
     /// IP:PORT, a port alone for loopback, or unix:PATH
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8443")]
     listen: ListenAddress,
-    /// The service, as HOST:PORT or unix:PATH; repeat it for failover. Without it, a page shows
-    /// each visitor what was negotiated
+    /// The service, as HOST:PORT or unix:PATH; repeat it for failover or --balance. Without it, a
+    /// page shows each visitor what was negotiated
     #[arg(long, value_name = "ADDR")]
     to: Vec<UpstreamAddress>,
     #[command(flatten)]
@@ -36,6 +37,8 @@ pub(crate) struct Serve {
     public: bool,
     #[command(flatten)]
     pub(crate) join: JoinFlags,
+    #[command(flatten)]
+    balance: BalanceFlags,
     #[command(flatten)]
     links: LinkFlags,
     #[command(flatten)]
@@ -56,7 +59,7 @@ impl Serve {
             links: self.links.links()?,
         };
         let forward =
-            Forward { to: self.to, send_proxy: self.listener.send_proxy, ..Forward::default() };
+            Forward { send_proxy: self.listener.send_proxy, ..self.balance.forward(self.to) };
         let route = Route { tls, forward, ..Route::default() };
         route.check(Protocol::Tcp, joined)?;
         self.listener.source(self.listen, Mode::Serve(vec![route]), joined)

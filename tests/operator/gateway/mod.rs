@@ -10,4 +10,4 @@ mod network_path;
 mod overload;
 pub mod relay;
 mod reload;
-mod routing;
+pub mod routing;

@@ -87,7 +87,7 @@ fn hold_unread(request: Body) -> Body {
 }
 
 /// Speaks only HTTP/2, takes two streams on a connection, and answers with the request's own body.
-fn echo() -> SocketAddr {
+pub fn echo() -> SocketAddr {
     backend::with(|stream| {
         stream.set_nonblocking(true).unwrap();
         let answer = service_fn(|request: Request<Incoming>| async {

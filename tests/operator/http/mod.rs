@@ -1,7 +1,7 @@
 //! HTTP listeners.
 
 mod authorization;
-mod http2;
+pub mod http2;
 pub mod proxy;
 mod reload;
 mod tokens;

@@ -14,8 +14,12 @@ use qshield_tls::{AllowedName, PolicySource, ServerName};
 use super::http::Http;
 use super::intercept::{Intercept, Intercepted};
 
+pub use hyper::http::uri::Authority;
 pub use ipnet::IpNet;
 
+pub use super::balancing::{
+    Balance, HealthCheck, Probe, check_count, check_host, check_port, check_time,
+};
 pub use super::links::{Links, ManagerUrl, Qkd, QkdMode, QkdPeer};
 
 const MAX_WORKERS: usize = 1024;
@@ -102,6 +106,8 @@ pub struct ServerTls {
 pub struct Forward {
     /// In order of preference. Empty to answer with the page.
     pub to: Vec<UpstreamAddress>,
+    pub balance: Balance,
+    pub health_check: HealthCheck,
     pub tls: Option<ClientTls>,
     pub send_proxy: bool,
     /// Only where clients speak cleartext.
@@ -214,6 +220,7 @@ impl Listener {
 
     pub fn check(&self, joined: bool) -> Result<(), Conflict> {
         let forwards = self.forwards();
+        forwards.iter().try_for_each(|forward| forward.check_health_check(self.protocol))?;
         if forwards.iter().flat_map(|forward| &forward.to).any(|to| to.leads_to(&self.listen)) {
             conflict("to", "this is the listener's own address; name the service behind it")
         } else if self.protocol == Protocol::Postgres
@@ -264,6 +271,7 @@ impl Route {
         let Self { tls, forward, .. } = self;
         tls.revocation.check(!tls.client_ca.is_empty())?;
         self.check_http(protocol, joined)?;
+        forward.check_health_check(protocol)?;
         tls.links.check_serving(tls, protocol, joined)?;
         check_policy(tls.policy.as_ref(), joined)?;
         if tls.public && !(tls.allow.is_empty() && tls.client_ca.is_empty()) {

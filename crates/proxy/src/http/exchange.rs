@@ -16,6 +16,7 @@ use crate::auth::rate_limit::Permit;
 use crate::telemetry::access_line::verdict;
 use crate::telemetry::outcome::{CloseReason, Outcome};
 use crate::upstream::http_pool::{Lease, PooledConnection};
+use crate::upstream::selection::Selection;
 
 /// The answer's body holds this, so it is dropped, and logged, when that ends.
 pub(super) struct Exchange {
@@ -54,6 +55,7 @@ pub(super) struct Progress {
     permit: Option<Permit>,
     pub(super) pooled: Option<Arc<PooledConnection>>,
     lease: Option<Lease>,
+    selection: Option<Selection>,
     pub(super) status: Option<StatusCode>,
     sending: Sending,
     is_answered: bool,
@@ -109,6 +111,27 @@ impl Exchange {
         self.progress.lock().pooled.clone()
     }
 
+    /// The request counts toward that address's load until it ends, or moves to another.
+    pub(super) fn select(&self, selection: Selection) {
+        let mut progress = self.progress.lock();
+        (progress.selection, progress.pooled) = (Some(selection), None);
+    }
+
+    /// Passes on what the request has shown of its address, unless the client is to blame.
+    pub(super) fn judge(&self, verdict: impl FnOnce(&mut Selection)) {
+        let mut progress = self.progress.lock();
+        if progress.ending.is_none()
+            && let Some(selection) = &mut progress.selection
+        {
+            verdict(selection);
+        }
+    }
+
+    /// Whether the upstream is waiting for more of the request's body.
+    pub(super) fn awaits_client(&self) -> bool {
+        self.progress.lock().awaits_client()
+    }
+
     pub(super) fn use_connection(&self, pooled: Arc<PooledConnection>) {
         self.progress.lock().pooled = Some(pooled);
     }
@@ -155,6 +178,10 @@ impl Exchange {
 }
 
 impl Progress {
+    fn awaits_client(&self) -> bool {
+        self.pooled.is_some() && self.sending == Sending::AwaitsClient
+    }
+
     pub(super) fn outcome(&self) -> Outcome {
         self.ending.as_ref().map_or(Outcome::Ok, |ending| ending.outcome)
     }
@@ -166,6 +193,9 @@ impl Drop for Exchange {
         let now = Instant::now();
         self.connection.request_ended(now);
 
+        if progress.status.is_none() && !progress.awaits_client() {
+            progress.selection.iter_mut().for_each(Selection::abandoned);
+        }
         if !progress.is_answered {
             progress.ending.get_or_insert_with(|| {
                 Outcome::ClientAborted.because("the connection ended before the answer did")
@@ -184,10 +214,9 @@ impl Drop for Exchange {
             progress.pooled.iter().for_each(|pooled| {
                 pooled.abort_request(progress.sending == Sending::AwaitsService)
             });
-        } else if let (Some(lease), Ok(resolved)) =
-            (progress.lease.take(), self.snapshot.resolved())
+        } else if let (Some(lease), Some(selection)) = (progress.lease.take(), &progress.selection)
         {
-            resolved.http.pool.give_back(lease, now);
+            selection.backend.http.give_back(lease, now);
         }
 
         let (metrics, outcome) = (&self.snapshot.metrics, progress.outcome());

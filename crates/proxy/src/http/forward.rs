@@ -2,8 +2,6 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
 
 use http_body_util::{BodyExt, Either, Full};
 use hyper::body::{Body, Incoming};
@@ -19,12 +17,12 @@ use super::config_snapshot::ResolvedRoute;
 use super::connection_state::ConnectionState;
 use super::exchange::{Exchange, RequestHead, Sending};
 use super::refusal::Refusal;
+use super::send::{bad_gateway, outdated, send};
 use super::{headers, login};
 use crate::auth::challenge::{CHALLENGE_PATH, RESERVED};
 use crate::config::http::UpstreamHttp;
 use crate::config::http_path;
-use crate::state::recheck::Violation;
-use crate::telemetry::outcome::{CloseReason, Outcome, cause};
+use crate::telemetry::outcome::Outcome;
 use crate::upstream::http_pool::RequestBody;
 
 /// The two ends of a WebSocket that the backend has accepted, for the connection to relay.
@@ -109,16 +107,6 @@ pub(super) async fn handle(
     Ok(response.map(|source| Download { source, exchange }))
 }
 
-/// 421 has a client try again on a new connection, under the new settings.
-fn outdated(exchange: &Exchange, Violation { ending, .. }: Violation) -> Refusal {
-    exchange.connection.should_close.store(true, Ordering::Relaxed);
-    let is_final = ending.outcome == Outcome::Revoked;
-    Refusal::new(
-        if is_final { StatusCode::FORBIDDEN } else { StatusCode::MISDIRECTED_REQUEST },
-        ending,
-    )
-}
-
 async fn forward(
     exchange: &Arc<Exchange>,
     resolved: ResolvedRoute<'_>,
@@ -141,14 +129,8 @@ async fn forward(
 
     // A gRPC call has a deadline of its own, and a stream may say nothing for hours.
     let time_limit = resolved.http.response_timeout.filter(|_| !(kind == Kind::Grpc && is_http2));
-    let mut response = tokio::select! {
-        biased;
-        sent = send(exchange, resolved, is_http2, Request::from_parts(head, body)) => sent?,
-        waited = response_timeout(exchange, time_limit) => {
-            let reason = format!("the upstream didn't answer within {}", humantime::format_duration(waited));
-            return Err(Refusal::new(StatusCode::GATEWAY_TIMEOUT, Outcome::ResponseTimeout.because(reason)));
-        }
-    };
+    let request = Request::from_parts(head, body);
+    let mut response = send(exchange, resolved, is_http2, time_limit, request).await?;
 
     let (switches, to_websocket) = (
         response.status() == StatusCode::SWITCHING_PROTOCOLS,
@@ -228,87 +210,4 @@ fn rewrite(
     }
     head.uri = Uri::from_parts(target).map_err(Refusal::bad_request)?;
     Ok(())
-}
-
-/// A kept connection may close just as it is used. A request gets one more try on a new one, if it
-/// never left or can do no harm twice.
-async fn send(
-    exchange: &Exchange,
-    resolved: ResolvedRoute<'_>,
-    is_http2: bool,
-    mut request: Request<RequestBody>,
-) -> Result<Response<Incoming>, Refusal> {
-    let (pool, context) =
-        (&resolved.http.pool, resolved.service.dial_context(&exchange.snapshot.metrics));
-    let (mut is_retry, mut now) = (false, exchange.started);
-    loop {
-        let lease = if is_http2 {
-            let (upstreams, account) = (&resolved.http.http2_upstreams, exchange.account());
-            // Boxed, so that a request over HTTP/1 doesn't pay for its size.
-            Box::pin(pool.lease_http2(upstreams, context, account, is_retry, now)).await
-        } else {
-            pool.lease_http1(&resolved.route.upstreams, context, is_retry, now).await
-        };
-        let mut lease = lease.map_err(bad_gateway)?;
-        exchange.use_connection(lease.pooled.clone());
-        // A reload since the request was admitted may have found it not yet open, or with no link.
-        let snapshot = exchange.connection.snapshot();
-        if !Arc::ptr_eq(&snapshot, &exchange.snapshot) {
-            exchange
-                .connection
-                .recheck_request(exchange, &snapshot)
-                .map_err(|why| outdated(exchange, why))?;
-        }
-
-        let may_retry = lease.is_reused && !is_retry;
-        let is_repeatable =
-            may_retry && request.body().0.is_none() && request.method().is_idempotent();
-        let spare = is_repeatable.then(|| copy_of(&request));
-        let is_last = headers::lists(request.headers(), &header::CONNECTION, "close");
-        let mut failure = match lease.send(request).await {
-            Ok(response) => {
-                if !is_last {
-                    exchange.hold(lease);
-                }
-                return Ok(response);
-            }
-            Err(failure) => failure,
-        };
-        let again = failure.take_message().or(spare.filter(|_| !failure.error().is_parse()));
-        request = again.filter(|_| may_retry).ok_or_else(|| {
-            let reason = format!("upstream {}: {}", lease.pooled.name, cause(failure.error()));
-            bad_gateway(Outcome::UpstreamAborted.because(reason))
-        })?;
-        (is_retry, now) = (true, Instant::now());
-    }
-}
-
-fn copy_of(request: &Request<RequestBody>) -> Request<RequestBody> {
-    let mut copy = Request::new(RequestBody(None));
-    *copy.method_mut() = request.method().clone();
-    *copy.uri_mut() = request.uri().clone();
-    *copy.version_mut() = request.version();
-    *copy.headers_mut() = request.headers().clone();
-    copy
-}
-
-/// Ends when no part of the request has left for this long. A slow upload isn't cut short.
-async fn response_timeout(exchange: &Exchange, time_limit: Option<Duration>) -> Duration {
-    let Some(time_limit) = time_limit else { return std::future::pending().await };
-    let mut since = exchange.started;
-    loop {
-        tokio::time::sleep_until((since + time_limit).into()).await;
-        match exchange.last_upload() {
-            Some(later) if later > since => since = later,
-            _ => return time_limit,
-        }
-    }
-}
-
-fn bad_gateway(ending: CloseReason) -> Refusal {
-    let is_late = matches!(ending.outcome, Outcome::DialTimeout | Outcome::HandshakeTimeout);
-    Refusal::new(
-        if is_late { StatusCode::GATEWAY_TIMEOUT } else { StatusCode::BAD_GATEWAY },
-        ending,
-    )
 }

@@ -14,3 +14,4 @@ pub(crate) mod http_connection;
 pub(crate) mod login;
 pub(crate) mod refusal;
 pub(crate) mod request_line;
+pub(crate) mod send;

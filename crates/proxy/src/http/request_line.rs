@@ -39,6 +39,8 @@ pub(super) struct RequestLine<'a> {
     authentication: &'static str,
     downgrade: bool,
     upstream: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    upstream_address: Option<SocketAddr>,
     bytes_in: u64,
     bytes_out: u64,
     duration_ms: u128,
@@ -91,6 +93,7 @@ impl<'a> RequestLine<'a> {
             authentication: caller.map_or("unknown", |_| verdict(!progress.is_downgrade)),
             downgrade: progress.is_downgrade,
             upstream: progress.pooled.as_ref().map(|pooled| &*pooled.name),
+            upstream_address: progress.pooled.as_ref().and_then(|pooled| pooled.resolved),
             bytes_in: progress.bytes.0,
             bytes_out: progress.bytes.1,
             duration_ms: (now - exchange.started).as_millis(),

@@ -2,25 +2,14 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::time::Duration;
 
 use qshield_net::address::{UpstreamAddress, is_loopback};
 use socket2::SockRef;
 use tokio::net::{TcpSocket, UnixStream, lookup_host};
-use tokio::sync::Mutex;
-use tokio::time::{Instant, timeout};
+use tokio::time::timeout;
 
 use super::socket::{Transport, set_keepalive};
 use crate::config::settings::Limits;
-
-/// The system's resolver gives no time to live, and is too slow to ask for each connection.
-const DNS_LIFETIME: Duration = Duration::from_secs(5);
-
-pub(crate) struct Dialler {
-    address: UpstreamAddress,
-    origin: Origin,
-    resolved: Mutex<Option<(Instant, Vec<SocketAddr>)>>,
-}
 
 #[derive(Clone, Copy)]
 pub(crate) enum Origin {
@@ -31,49 +20,28 @@ pub(crate) enum Origin {
     NotLoopback,
 }
 
-impl Dialler {
-    pub(crate) fn new(address: UpstreamAddress, origin: Origin) -> Self {
-        Self { address, origin, resolved: Mutex::default() }
-    }
-
-    pub(crate) async fn dial(&self, limits: &Limits) -> io::Result<Transport> {
-        let (host, port) = match &self.address {
-            UpstreamAddress::Unix(path) => {
-                return Ok(Transport::Unix(UnixStream::connect(path).await?));
-            }
-            UpstreamAddress::Ip(address) => return dial_tcp(*address, self.origin, limits).await,
-            UpstreamAddress::Named(host, port) => (host, *port),
-        };
-        let addresses = self.resolve(host, port).await?;
-        // One silent address mustn't use up the time of the others.
-        let share = limits.dial_timeout().div_f64(addresses.len().clamp(1, 4) as f64);
-        let mut failure = io::Error::other("the name's lookup is slow, or found no address");
-        for address in addresses {
-            match timeout(share, dial_tcp(address, self.origin, limits))
-                .await
-                .unwrap_or_else(|late| Err(late.into()))
-            {
-                Ok(transport) => return Ok(transport),
-                Err(error) => failure = error,
-            }
+/// A name is looked up each time, so a gateway passes the addresses that it already knows.
+pub(crate) async fn dial(
+    address: &UpstreamAddress,
+    origin: Origin,
+    limits: &Limits,
+) -> io::Result<Transport> {
+    let name = match address {
+        UpstreamAddress::Unix(path) => {
+            return Ok(Transport::Unix(UnixStream::connect(path).await?));
         }
-        Err(failure)
-    }
-
-    /// The lock is held through the lookup, so that a burst of connections makes only one.
-    async fn resolve(&self, host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
-        let mut resolved = self.resolved.lock().await;
-        if let Some((_, addresses)) =
-            resolved.as_ref().filter(|(at, _)| at.elapsed() < DNS_LIFETIME)
-        {
-            return Ok(addresses.clone());
+        UpstreamAddress::Ip(address) => return dial_tcp(*address, origin, limits).await,
+        UpstreamAddress::Named(host, port) => (host.as_str(), *port),
+    };
+    let mut result = Err(io::Error::other("the name has no address"));
+    for address in lookup_host(name).await? {
+        let dialled = timeout(limits.dial_timeout(), dial_tcp(address, origin, limits)).await;
+        result = dialled.unwrap_or_else(|late| Err(late.into()));
+        if result.is_ok() {
+            break;
         }
-        // If this lookup is given up on, the next waits its turn instead of taking another thread.
-        let previous = resolved.take().map(|(_, addresses)| addresses).unwrap_or_default();
-        *resolved = Some((Instant::now(), previous));
-        let found = lookup_host((host, port)).await.inspect_err(|_| *resolved = None)?;
-        Ok(resolved.insert((Instant::now(), found.collect())).1.clone())
     }
+    result
 }
 
 async fn dial_tcp(address: SocketAddr, origin: Origin, limits: &Limits) -> io::Result<Transport> {

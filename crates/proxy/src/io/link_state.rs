@@ -2,7 +2,9 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
+use parking_lot::Mutex;
 use qshield_tls::{Established, LinkStream, Session, SessionSnapshot};
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
@@ -12,6 +14,9 @@ use super::tunnel::Tunnel;
 use crate::telemetry::access_line::LinkSummary;
 use crate::telemetry::outcome::{CloseReason, Outcome};
 use crate::tracker::{Tracked, Tracker};
+
+/// A server answers each new stream at once. One that sends nothing for this long seems frozen.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
 
 static LAST_ID: AtomicU64 = AtomicU64::new(0);
 
@@ -29,6 +34,10 @@ pub(crate) struct Link {
     /// Set before its streams fail, if it ends badly.
     pub(crate) ended: OnceLock<CloseReason>,
     pub(crate) silence: Arc<Notify>,
+    /// At a client, when the server will seem frozen unless it sends something.
+    frozen_at: Mutex<Option<Instant>>,
+    /// Asks the link's task for a ping, whose answer would show that the server is there after all.
+    pub(crate) ping_wanted: Notify,
 }
 
 pub(crate) struct LinkState {
@@ -75,6 +84,8 @@ impl Link {
             opened: AtomicU64::new(0),
             ended: OnceLock::new(),
             silence: Arc::default(),
+            frozen_at: Mutex::default(),
+            ping_wanted: Notify::new(),
         })
     }
 
@@ -96,6 +107,25 @@ impl Link {
 
     pub(crate) fn streams(&self) -> usize {
         self.open_streams.len()
+    }
+
+    /// Gives when the server will seem frozen.
+    pub(crate) fn expect_answer(&self) -> Instant {
+        *self.frozen_at.lock().get_or_insert_with(|| Instant::now() + ANSWER_TIMEOUT)
+    }
+
+    /// For when any byte has come. Says whether the server had seemed frozen.
+    pub(crate) fn heard(&self) -> bool {
+        self.frozen_at.lock().take().is_some_and(|time| time <= Instant::now())
+    }
+
+    /// If it seems so, the server is pinged.
+    pub(crate) fn is_frozen(&self, now: Instant) -> bool {
+        let is_frozen = self.frozen_at.lock().is_some_and(|time| time <= now);
+        if is_frozen {
+            self.ping_wanted.notify_one();
+        }
+        is_frozen
     }
 
     /// For a connection that came under the settings of `since`. Gives none while it must wait.

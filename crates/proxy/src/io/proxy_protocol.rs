@@ -100,6 +100,17 @@ pub(crate) fn header(
     builder.build()
 }
 
+/// For a connection that is the gateway's own, such as a health check.
+pub(crate) fn local_header() -> io::Result<Vec<u8>> {
+    let command = v2::Version::Two | Command::Local;
+    Builder::with_addresses(command, v2::Protocol::Unspecified, Addresses::Unspecified).build()
+}
+
+/// Whether a stream that starts with this byte may start with a header.
+pub(crate) fn starts_header(byte: u8) -> bool {
+    v2::PROTOCOL_PREFIX.starts_with(&[byte])
+}
+
 fn same_family((source, destination): Endpoints) -> Endpoints {
     let widen = |address: SocketAddr| match address.ip() {
         IpAddr::V4(ip) => SocketAddr::new(ip.to_ipv6_mapped().into(), address.port()),

@@ -7,6 +7,7 @@ use std::pin::{Pin, pin};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use futures_util::TryFutureExt;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::Instant;
 
@@ -99,8 +100,26 @@ impl Relay {
         (self.from_client.bytes, self.from_upstream.bytes)
     }
 
+    /// Whether the client has sent its last byte, and whether the upstream has.
+    pub(crate) fn has_ended(&self) -> (bool, bool) {
+        let has_ended = |one: &Direction| !matches!(one.state, State::Open);
+        (has_ended(&self.from_client), has_ended(&self.from_upstream))
+    }
+
     /// Relays until both directions have closed. It may be cancelled and called again.
-    pub(crate) async fn run(&mut self, idle_timeout: Option<Duration>) -> Result<(), CloseReason> {
+    pub(crate) fn run(
+        &mut self,
+        idle_timeout: Option<Duration>,
+    ) -> impl Future<Output = Result<(), CloseReason>> {
+        self.run_until(idle_timeout, |_| false).map_ok(drop)
+    }
+
+    /// As [`Self::run`], but gives false once `pauses` holds.
+    pub(crate) async fn run_until(
+        &mut self,
+        idle_timeout: Option<Duration>,
+        pauses: impl Fn(&Self) -> bool,
+    ) -> Result<bool, CloseReason> {
         if idle_timeout.is_some() {
             [&self.client, &self.upstream].iter().for_each(|stream| stream.socket().queue_little());
         }
@@ -113,11 +132,17 @@ impl Relay {
             ];
             tokio::select! {
                 biased;
-                step = poll_fn(|cx| self.poll_until_timers_change(cx, probes)) => step?,
+                step = poll_fn(|cx| match self.poll_until_timers_change(cx, probes) {
+                    Poll::Pending if self.broken.is_none() && pauses(self) => Poll::Ready(Ok(())),
+                    step => step,
+                }) => step?,
                 () = until(timers.into_iter().flatten().min()) => self.check_timers(idle_timeout)?,
             }
             if self.closed_directions() == 2 {
-                return self.broken.take().map_or(Ok(()), |broken| Err(broken.0));
+                return self.broken.take().map_or(Ok(true), |broken| Err(broken.0));
+            }
+            if self.broken.is_none() && pauses(self) {
+                return Ok(false);
             }
         }
     }

@@ -72,6 +72,20 @@ impl Tunnel {
         Self { incoming, backlog, frame, outgoing, is_shut_down: false, queued, fault: None }
     }
 
+    /// Waits until the link's server has taken the stream. It may be cancelled and called again.
+    pub(crate) async fn accepted(&mut self) -> io::Result<()> {
+        std::future::poll_fn(|cx| {
+            if matches!(self.incoming, Incoming::Unanswered(..)) {
+                let _ = self.poll_frame(cx);
+            }
+            match self.incoming {
+                Incoming::Unanswered(..) => Poll::Pending,
+                _ => Poll::Ready(self.error().map_or(Ok(()), Err)),
+            }
+        })
+        .await
+    }
+
     /// Stands in for a reader: packs small frames together, and notices a reset.
     pub(crate) fn attend(&mut self, cx: &mut Context<'_>) {
         loop {

@@ -26,7 +26,7 @@ use crate::io::timeouts::until;
 use crate::telemetry::outcome::{CloseReason, Outcome};
 use crate::upstream::link_pool::PooledLink;
 
-/// How long a link stays open with no stream, if it isn't its upstream's only one.
+/// How long a link stays open with no stream, if it isn't its address's only one.
 const SURPLUS_IDLE: Duration = Duration::from_secs(60);
 /// Well short of the 2^30 that HTTP/2 has numbers for.
 const MAX_STREAMS_EVER: u64 = 1 << 29;
@@ -60,7 +60,7 @@ pub(super) async fn run(
         established;
     let link = pooled.link.clone();
     let mut client = Client {
-        log: LinkLog::of_client(link.clone(), owner.pool.upstream.clone(), owner.shared.clone()),
+        log: LinkLog::of_client(link.clone(), owner.backend.clone(), owner.shared.clone()),
         owner,
         link,
         transport,
@@ -93,7 +93,7 @@ pub(super) async fn run(
 
 impl Client {
     async fn run(&mut self, http2: &mut Http2) -> Result<(), CloseReason> {
-        let mut keepalive = Keepalive::new(http2.ping_pong());
+        let (mut keepalive, mut bytes_heard) = (Keepalive::new(http2.ping_pong()), 0);
         loop {
             keepalive.tick(&self.transport, self.monitor.settings.service.limits.keepalive())?;
             if keepalive.is_unresponsive() {
@@ -109,7 +109,14 @@ impl Client {
             let epoch = self.link.present().1;
             let traffic = poll_fn(|cx| match Pin::new(&mut *http2).poll(cx) {
                 Poll::Ready(ended) => Poll::Ready(self.transport.verdict(ended).map(|()| true)),
-                Poll::Pending => self.transport.poll_past(epoch, cx).map_ok(|()| false),
+                Poll::Pending => {
+                    let heard = self.transport.stream().bytes_heard();
+                    if std::mem::replace(&mut bytes_heard, heard) != heard && self.link.heard() {
+                        // Connections may be waiting for another link.
+                        self.owner.pool.state.send_modify(|state| state.is_wanted = false);
+                    }
+                    self.transport.poll_past(epoch, cx).map_ok(|()| false)
+                }
             });
             // Traffic goes last, or under load it would use up every turn.
             tokio::select! {
@@ -120,6 +127,8 @@ impl Client {
                     self.scheduler.retry_now();
                 }
                 () = until(next_time) => {}
+                () = self.owner.backend.retired.cancelled(), if !is_leaving => {}
+                () = self.link.ping_wanted.notified() => keepalive.ping(),
                 notice = self.notices.next() => match notice {
                     Ok(notice) => self.on_notice(notice),
                     Err(ending) => self.monitor.leave(ending),
@@ -209,7 +218,7 @@ impl Client {
             now > self.last_used.1 + SURPLUS_IDLE && !self.owner.pool.leads(&self.link);
         if self.notice.is_leaving {
             self.leave("the server is closing the link");
-        } else if !self.monitor.settings.link_pools.has(&self.owner.pool) {
+        } else if self.owner.backend.retired.is_cancelled() {
             self.leave("its upstream is no longer listed");
         } else if is_surplus || opened > MAX_STREAMS_EVER {
             self.leave("the link was idle, or has carried its most streams");

@@ -14,6 +14,7 @@ use crate::io::timeouts::in_time;
 use crate::io::tunnel::Tunnel;
 use crate::state::listener::ListenerState;
 use crate::telemetry::outcome::{CloseReason, Outcome};
+use crate::upstream::backend::Backend;
 use crate::upstream::link_pool::PooledLink;
 
 pub(super) type Http2 = h2::client::Connection<LinkTransport, Bytes>;
@@ -50,13 +51,13 @@ impl Notices {
 }
 
 pub(super) async fn dial(
-    upstream: &str,
+    backend: &Backend,
     settings: ListenerState,
 ) -> Result<EstablishedLink, CloseReason> {
     let service = settings.service.clone();
     let route = service.route(None).ok_or_else(|| Outcome::NoRoute.because("its route is gone"))?;
     let (first, name) =
-        route.upstreams.dial_link(upstream, service.dial_context(&settings.metrics)).await?;
+        route.upstreams.dial_link(backend, service.dial_context(&settings.metrics)).await?;
     let mut transport = LinkTransport::new(first);
     let transcript = transport.stream().transcript().clone();
     let link = Link::new(transcript.clone(), settings.since);

@@ -14,13 +14,14 @@ use crate::state::listener::ListenerState;
 use crate::telemetry::access_line::{Tls, timestamp};
 use crate::telemetry::metrics::{LinkSeries, Role};
 use crate::telemetry::outcome::{CloseReason, Outcome};
+use crate::upstream::backend::Backend;
 
 pub(super) struct LinkLog {
     link: Arc<Link>,
     role: Role,
     /// A client's address, or else the upstream's.
     peer: Option<SocketAddr>,
-    upstream: Option<Arc<str>>,
+    upstream: Option<Arc<Backend>>,
     shared: Arc<GatewayContext>,
     shown: Option<LinkSeries>,
 }
@@ -40,6 +41,8 @@ struct Line<'a> {
     reason: Option<&'a str>,
     peer: Option<SocketAddr>,
     upstream: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    upstream_address: Option<SocketAddr>,
     #[serde(flatten)]
     tls: Tls<'a>,
     qkd: bool,
@@ -60,7 +63,7 @@ impl LinkLog {
 
     pub(super) fn of_client(
         link: Arc<Link>,
-        upstream: Arc<str>,
+        upstream: Arc<Backend>,
         shared: Arc<GatewayContext>,
     ) -> Self {
         Self { link, role: Role::Client, peer: None, upstream: Some(upstream), shared, shown: None }
@@ -146,7 +149,8 @@ impl LinkLog {
             outcome: ending.map_or(Outcome::Ok, |ending| ending.outcome).name(),
             reason: ending.map(|ending| ending.reason.as_str()),
             peer: self.peer,
-            upstream: self.upstream.as_deref(),
+            upstream: self.upstream.as_ref().map(|backend| &*backend.upstream),
+            upstream_address: self.upstream.as_ref().and_then(|backend| backend.resolved),
             tls: Tls::of(Some(transcript.session())),
             qkd: transcript.session().has_qkd_key,
             rekeys,

@@ -40,17 +40,23 @@ impl Keepalive {
         self.next = now + interval;
         transport.stream().rest();
         let before = std::mem::replace(&mut self.heard, transport.stream().bytes_heard());
-        let Some((keepalive, pings)) = keepalive.zip(self.pings.as_mut()) else { return Ok(()) };
+        let Some(keepalive) = keepalive else { return Ok(()) };
         self.silent_intervals = if self.heard == before { self.silent_intervals + 1 } else { 0 };
         let silence = interval * self.silent_intervals;
         if silence >= 2 * keepalive {
             let time = humantime::format_duration(silence);
             return Err(Outcome::LinkLost.because(format_args!("the link was silent for {time}")));
         }
+        self.ping();
+        Ok(())
+    }
+
+    /// Does nothing while the last ping is unanswered.
+    pub(super) fn ping(&mut self) {
+        let Some(pings) = &mut self.pings else { return };
         // Any byte counts as an answer. This only makes room for the next ping.
         let _ = pings.poll_pong(&mut Context::from_waker(Waker::noop()));
         let _ = pings.send_ping(Ping::opaque());
-        Ok(())
     }
 
     pub(super) fn is_unresponsive(&self) -> bool {

@@ -14,6 +14,7 @@ use crate::state::context::GatewayContext;
 use crate::state::listener::{ListenerHandle, ListenerState};
 use crate::telemetry::outcome::CloseReason;
 use crate::tracker::Tracked;
+use crate::upstream::backend::Backend;
 use crate::upstream::link_pool::{DialFailure, LinkPool};
 
 /// Between dials that connections wait for. With none waiting, the waits grow to the longest.
@@ -26,6 +27,7 @@ const STOCK_INTERVAL: Duration = Duration::from_secs(10);
 /// The listener that a pool and its links belong to.
 #[derive(Clone)]
 pub(crate) struct PoolOwner {
+    pub(super) backend: Arc<Backend>,
     pub(super) pool: Arc<LinkPool>,
     pub(super) current: watch::Receiver<ListenerState>,
     pub(super) listener: Arc<ListenerHandle>,
@@ -36,29 +38,20 @@ pub(crate) struct PoolOwner {
 
 impl PoolOwner {
     pub(crate) fn new(
+        backend: Arc<Backend>,
         pool: Arc<LinkPool>,
         listener: Arc<ListenerHandle>,
         shared: Arc<GatewayContext>,
     ) -> Self {
         let (current, _tracked) = (listener.state.subscribe(), listener.dialled_links.track());
-        Self { pool, current, listener, shared, _tracked }
+        Self { backend, pool, current, listener, shared, _tracked }
     }
 }
 
-/// Runs until the upstream is no longer listed, or the listener has closed and emptied.
+/// Runs until the address is no longer listed, or the listener has closed and emptied.
 pub(crate) async fn maintain_pool(owner: PoolOwner) {
-    let mut current = owner.current.clone();
-    let needed = async {
-        let mut settings = current.borrow_and_update().clone();
-        while settings.link_pools.has(&owner.pool) {
-            tokio::select! {
-                next = next_settings(&mut current) => settings = next,
-                () = owner.listener.connections.emptied(), if settings.is_closed() => break,
-            }
-        }
-    };
     tokio::select! {
-        () = needed => {}
+        () = owner.backend.retired.cancelled() => {}
         () = supply(owner.clone()) => {}
         () = watch_stock(&owner) => {}
     }
@@ -91,12 +84,18 @@ async fn supply(mut owner: PoolOwner) {
         }
         let settings = owner.current.borrow_and_update().clone();
         let (since, label) = (settings.since, settings.metrics.label.clone());
+        let began = std::time::Instant::now();
         let failure = establish(&owner, settings).await.err();
         let spent_key = failure.as_ref().is_some_and(|ending| ending.outcome.is_about_qkd());
         if_wanted = Instant::now() + if spent_key { WAIT_AFTER_KEY_FAILURE } else { SHORTEST_WAIT };
         if_empty = (Instant::now() + backoff.next_delay()).max(if_wanted);
         let was_failing = std::mem::replace(&mut is_failing, failure.is_some());
-        let upstream = &owner.pool.upstream;
+        let upstream = &owner.backend;
+        match &failure {
+            None => upstream.report(|health| health.reached(std::time::Instant::now())),
+            Some(_) if owner.pool.has_live_link() => {}
+            Some(why) => upstream.report(|health| health.not_reached(began, &why.reason)),
+        }
         match failure {
             None if was_failing => tracing::info!("{label}: the link to {upstream} is up"),
             // More connections than a link holds may be waiting.
@@ -117,7 +116,7 @@ async fn supply(mut owner: PoolOwner) {
 
 async fn establish(owner: &PoolOwner, settings: ListenerState) -> Result<(), CloseReason> {
     let _dialling = settings.service.track_dial();
-    let established = Box::pin(dialling::dial(&owner.pool.upstream, settings)).await?;
+    let established = Box::pin(dialling::dial(&owner.backend, settings)).await?;
     let (opening, refusal) = oneshot::channel();
     tokio::spawn(client::run(established, owner.clone(), opening));
     refusal.await.map_or(Ok(()), Err)
@@ -137,6 +136,6 @@ async fn watch_stock(owner: &PoolOwner) {
             None => None,
         };
         _shown = None;
-        _shown = stock.map(|stock| settings.metrics.show_stock(&owner.pool.upstream, stock));
+        _shown = stock.map(|stock| settings.metrics.show_stock(&owner.backend.upstream, stock));
     }
 }

@@ -10,6 +10,7 @@ use qshield_pki::{Certificate, CrlArchive, CrlFile, CrlId, SignedCrl, TrustStore
 
 use super::file_cache::Loader;
 use crate::config::settings::Revocation;
+use crate::state::readiness::CrlLapse;
 
 #[derive(Clone, Default)]
 pub(crate) struct Crls {
@@ -30,6 +31,16 @@ impl Crls {
         self.in_use().any(|crl| {
             self.newest.get(&crl.id()).is_some_and(|newest| crl.is_older_than(newest, now))
         })
+    }
+
+    /// The first among the CRLs that these settings name.
+    pub(crate) fn first_lapse(&self, settings: &Revocation) -> Option<CrlLapse> {
+        let crls = settings.crl.iter().filter_map(|path| self.by_file.get(path)).flatten();
+        let lapse = |one: &SignedCrl| CrlLapse {
+            at: one.crl.next_update + settings.grace(),
+            file: one.file.clone(),
+        };
+        crls.map(lapse).min()
     }
 
     pub(crate) fn deadlines(&self) -> impl Iterator<Item = SystemTime> {

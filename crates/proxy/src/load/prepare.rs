@@ -26,10 +26,11 @@ use crate::config::settings::{
 use crate::config::warnings;
 use crate::intercept::ruleset::Ruleset;
 use crate::io::postgres;
+use crate::state::readiness::CrlLapse;
 use crate::state::service::{HttpRoute, InFleet, LinkServer, Route, Service};
 use crate::upstream::Upstreams;
-use crate::upstream::http_pool::Pool;
 use crate::upstream::qkd::Qkd;
+use crate::upstream::target::Clients;
 
 /// Everything that a gateway needs in order to switch to new settings, bar the sockets.
 pub(crate) struct Prepared {
@@ -95,7 +96,7 @@ impl Loader<'_> {
                         local_root = local_root
                             .or(server.credentials().next().map(|first| first.key().algorithm()));
                     }
-                    let upstreams = self.upstreams(&route.forward, listener, HTTP1)?;
+                    let upstreams = self.upstreams(&route.forward, listener)?;
                     let http = (listener.protocol == Protocol::Http)
                         .then(|| self.http(route, listener))
                         .transpose()?;
@@ -106,12 +107,21 @@ impl Loader<'_> {
                         link,
                         upstreams,
                         http,
+                        crl_lapse: self.crl_lapse(&route.tls.revocation, &route.forward),
                     })
                 })
                 .collect::<Result<_>>()?,
             Mode::Connect { forward, .. } => {
-                let upstreams = self.upstreams(forward, listener, HTTP1)?;
-                vec![Route { sni: Vec::new(), server: None, link: None, upstreams, http: None }]
+                let upstreams = self.upstreams(forward, listener)?;
+                let crl_lapse = self.crl_lapse(&Revocation::default(), forward);
+                vec![Route {
+                    sni: Vec::new(),
+                    server: None,
+                    link: None,
+                    upstreams,
+                    http: None,
+                    crl_lapse,
+                }]
             }
         };
         let Listener { label, listen, intercepts, protocol, accept_proxy, limits, .. } =
@@ -233,26 +243,41 @@ impl Loader<'_> {
             upstream_http: http.upstream_http.unwrap_or_default(),
             reuses_after_body: http.reuse_after_body.unwrap_or(false),
             response_timeout: http.response_timeout(),
-            http2_upstreams: self.upstreams(&route.forward, listener, HTTP2)?,
-            pool: Pool::default(),
         })
     }
 
+    fn upstreams(&mut self, forward: &Forward, listener: &Listener) -> Result<Upstreams> {
+        let usual = self.clients(forward, listener, HTTP1)?;
+        let is_http = listener.protocol == Protocol::Http;
+        let mut http2 =
+            if is_http { self.clients(forward, listener, HTTP2)? } else { Vec::new() }.into_iter();
+        let clients =
+            usual.into_iter().map(|one| Clients { usual: Some(one), http2: http2.next() });
+        Ok(Upstreams::new(
+            forward,
+            listener.intercepts,
+            clients.collect(),
+            self.qkd(&forward.links)?,
+        ))
+    }
+
     /// `http` is the version to ask for, should the listener speak HTTP.
-    fn upstreams(
+    fn clients(
         &mut self,
         forward: &Forward,
         listener: &Listener,
         http: &str,
-    ) -> Result<Upstreams> {
-        let clients = forward.tls.as_ref().map(|tls| {
-            let alpn = alpn(&tls.alpn, listener.protocol, &[http]);
-            let build = if forward.links.is_on { Client::for_links } else { Client::new };
-            let all = self.client_settings(tls, &forward.to, listener.resumption, &alpn)?;
-            all.into_iter().map(|one| Ok(build(one, &mut self.warnings)?)).collect::<Result<_>>()
-        });
-        let clients = clients.transpose()?.unwrap_or_default();
-        Ok(Upstreams::new(forward, listener.intercepts, clients, self.qkd(&forward.links)?))
+    ) -> Result<Vec<Arc<Client>>> {
+        let Some(tls) = &forward.tls else { return Ok(Vec::new()) };
+        let alpn = alpn(&tls.alpn, listener.protocol, &[http]);
+        let build = if forward.links.is_on { Client::for_links } else { Client::new };
+        let all = self.client_settings(tls, &forward.to, listener.resumption, &alpn)?;
+        all.into_iter().map(|one| Ok(Arc::new(build(one, &mut self.warnings)?))).collect()
+    }
+
+    fn crl_lapse(&self, of_clients: &Revocation, forward: &Forward) -> Option<CrlLapse> {
+        let both = forward.tls.iter().map(|tls| &tls.revocation).chain([of_clients]);
+        both.filter_map(|settings| self.read.crls.first_lapse(settings)).min()
     }
 
     /// One for each upstream, since each has its own name, group and tickets.

@@ -19,7 +19,7 @@ use crate::auth::challenge::{
 use crate::auth::token::{Granted, PREFIX, decode, encode};
 use crate::config::http::HTTP1;
 use crate::config::settings::{CertificateFiles, ClientTls, Limits};
-use crate::io::dial::{Dialler, Origin};
+use crate::io::dial::{Origin, dial};
 use crate::io::socket::Socket;
 
 const TIME_LIMIT: Duration = Duration::from_secs(30);
@@ -69,8 +69,7 @@ impl Fetch {
     }
 
     async fn log_in(&self, client: &Client, credential: &CertifiedKey) -> Result<Granted> {
-        let transport =
-            Dialler::new(self.gateway.clone(), Origin::Any).dial(&Limits::default()).await;
+        let transport = dial(&self.gateway, Origin::Any, &Limits::default()).await;
         let stream = client.connect(Socket::new(transport.context("can't connect")?)).await?;
         let name = stream.session().server_name.clone().unwrap_or_default();
         let exporter = stream.exporter(EXPORTER_LABEL);

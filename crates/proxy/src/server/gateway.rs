@@ -9,9 +9,9 @@ use tokio::time::Instant;
 
 use super::accept::AcceptLoop;
 use super::redirect_listener::{Listeners, RedirectListener};
+use super::upstream_tasks::UpstreamChanges;
 use crate::intercept::ruleset::Ruleset;
 use crate::io::listen::ListenSocket;
-use crate::link::pool_supply::{PoolOwner, maintain_pool};
 use crate::state::context::GatewayContext;
 use crate::state::listener::{ListenerHandle, ListenerState};
 use crate::state::service::Service;
@@ -85,13 +85,12 @@ impl Gateway {
                 Arc::ptr_eq(&old.socket, &socket) && old.intercepted() == service.intercepted()
             });
             let old = old.map(|index| previous.swap_remove(index));
-            let old_pools = old.as_ref().map(|old| old.handle.state.borrow().link_pools.clone());
-            let linked = service.routes.iter().flat_map(|route| route.upstreams.linked());
-            let (link_pools, new_pools) = old_pools.unwrap_or_default().carry_over(linked);
+            let old_service = old.as_ref().map(|old| old.handle.service());
+            let upstreams =
+                UpstreamChanges::carry_over(service, old_service.as_deref(), &self.shared);
             let (service, since) = (service.clone(), Instant::now());
             let (closing, is_handed_over) = (None, false);
-            let state =
-                ListenerState { service, metrics, link_pools, since, closing, is_handed_over };
+            let state = ListenerState { service, metrics, since, closing, is_handed_over };
             let running = match old {
                 Some(old) => {
                     old.handle.state.send_replace(state);
@@ -102,14 +101,12 @@ impl Gateway {
                     RunningListener::start(socket, state, &self.shared)
                 }
             };
-            for pool in new_pools {
-                let owner = PoolOwner::new(pool, running.handle.clone(), self.shared.clone());
-                tokio::spawn(maintain_pool(owner));
-            }
+            upstreams.apply(&running.handle, &self.shared);
             self.listeners.push(running);
         }
 
         self.switch_redirects(redirects).await;
+        self.shared.set_listeners(self.listeners.iter().map(|one| &one.handle));
 
         self.retired.retain(|handle| !handle.is_empty());
         for removed in previous {
@@ -235,17 +232,9 @@ impl Gateway {
                 continue;
             };
             let service = unmatched.remove(index).clone();
-            let linked = service.routes.iter().flat_map(|route| route.upstreams.linked());
-            let (link_pools, new_pools) = old.link_pools.carry_over(linked);
-            let since = Instant::now();
-            handle.state.send_replace(ListenerState { service, link_pools, since, ..old });
-            for pool in new_pools {
-                tokio::spawn(maintain_pool(PoolOwner::new(
-                    pool,
-                    handle.clone(),
-                    self.shared.clone(),
-                )));
-            }
+            let upstreams = UpstreamChanges::carry_over(&service, Some(&old.service), &self.shared);
+            handle.state.send_replace(ListenerState { service, since: Instant::now(), ..old });
+            upstreams.apply(&handle, &self.shared);
             kept.push(handle);
         }
         self.handed_over = Some(kept);

@@ -7,3 +7,4 @@ pub(crate) mod gateway;
 pub(crate) mod one_shot;
 pub(crate) mod page;
 pub(crate) mod redirect_listener;
+pub(crate) mod upstream_tasks;

@@ -1,10 +1,13 @@
 //! What every connection of a gateway shares.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, watch};
 
+use super::listener::{ListenerHandle, ListenerState};
+use super::readiness::Readiness;
 use crate::io::handshake_limiter::HandshakeLimiter;
 use crate::telemetry::access_line::{Line, Record, Traffic};
 use crate::telemetry::access_log::AccessLog;
@@ -12,6 +15,7 @@ use crate::telemetry::metrics::{ListenerMetrics, Metrics};
 use crate::telemetry::node_status::NodeStatus;
 use crate::telemetry::outcome::{CloseReason, Outcome};
 use crate::tracker::Tracker;
+use crate::upstream::resolver::Resolver;
 
 pub(crate) struct GatewayContext {
     pub(crate) metrics: Arc<Metrics>,
@@ -26,6 +30,9 @@ pub(crate) struct GatewayContext {
     pub(crate) handshakes: HandshakeLimiter,
     /// Held from before the firewall's rules change until the listeners have followed them.
     pub(crate) switching: tokio::sync::Mutex<()>,
+    pub(crate) resolver: Arc<Resolver>,
+    /// Absent until the first settings are applied, which in a fleet is after enrolment.
+    listeners: Mutex<Option<Vec<Arc<ListenerHandle>>>>,
 }
 
 impl GatewayContext {
@@ -40,7 +47,29 @@ impl GatewayContext {
             recheck_turn: Semaphore::new(1),
             handshakes: HandshakeLimiter::new(),
             switching: tokio::sync::Mutex::default(),
+            resolver: Resolver::new(),
+            listeners: Mutex::default(),
         })
+    }
+
+    pub(crate) fn set_listeners<'a>(
+        &self,
+        listeners: impl Iterator<Item = &'a Arc<ListenerHandle>>,
+    ) {
+        *self.listeners.lock() = Some(listeners.cloned().collect());
+    }
+
+    pub(crate) fn listeners(&self) -> Option<Vec<ListenerState>> {
+        let listeners = self.listeners.lock();
+        Some(listeners.as_ref()?.iter().map(|one| one.state.borrow().clone()).collect())
+    }
+
+    pub(crate) fn readiness(&self, now: SystemTime) -> Readiness {
+        match self.listeners() {
+            _ if *self.stopping.borrow() => Readiness::not_ready("stopping"),
+            None => Readiness::not_ready("starting, or not yet enrolled"),
+            Some(listeners) => Readiness::of(&listeners, now),
+        }
     }
 
     /// Counts and logs a connection that has ended.

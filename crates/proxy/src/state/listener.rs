@@ -8,7 +8,6 @@ use tokio::time::Instant;
 use super::service::Service;
 use crate::telemetry::metrics::ListenerMetrics;
 use crate::tracker::Tracker;
-use crate::upstream::link_pool::LinkPools;
 
 /// It outlasts reloads, and lasts after the listener is removed until its connections have ended.
 pub(crate) struct ListenerHandle {
@@ -24,7 +23,6 @@ pub(crate) struct ListenerHandle {
 pub(crate) struct ListenerState {
     pub(crate) service: Arc<Service>,
     pub(crate) metrics: Arc<ListenerMetrics>,
-    pub(crate) link_pools: LinkPools,
     pub(crate) since: Instant,
     /// When and why every connection must close, once the listener has.
     pub(crate) closing: Option<(Instant, &'static str)>,

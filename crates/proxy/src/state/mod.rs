@@ -2,5 +2,6 @@
 
 pub(crate) mod context;
 pub(crate) mod listener;
+pub(crate) mod readiness;
 pub(crate) mod recheck;
 pub(crate) mod service;

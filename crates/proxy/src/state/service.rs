@@ -9,6 +9,7 @@ use qshield_net::address::ListenAddress;
 use qshield_pki::CertifiedKey;
 use qshield_tls::{Policy, Server, matches_dns};
 
+use super::readiness::CrlLapse;
 use crate::auth::rate_limit::RateLimiter;
 use crate::auth::token::TokenIssuer;
 use crate::config::http::UpstreamHttp;
@@ -21,8 +22,9 @@ use crate::telemetry::metrics::ListenerMetrics;
 use crate::telemetry::outcome::{CloseReason, Outcome};
 use crate::telemetry::usage::{ListenerUsage, UsageCounters};
 use crate::tracker::{Tracked, Tracker};
-use crate::upstream::http_pool::Pool;
+use crate::upstream::backend::BackendSet;
 use crate::upstream::qkd::Qkd;
+use crate::upstream::target::Target;
 use crate::upstream::{DialContext, Upstreams};
 
 pub(crate) struct Service {
@@ -55,6 +57,7 @@ pub(crate) struct Route {
     pub(crate) link: Option<LinkServer>,
     pub(crate) upstreams: Upstreams,
     pub(crate) http: Option<HttpRoute>,
+    pub(crate) crl_lapse: Option<CrlLapse>,
 }
 
 /// What a route adds when its listener speaks HTTP.
@@ -66,9 +69,6 @@ pub(crate) struct HttpRoute {
     pub(crate) upstream_http: UpstreamHttp,
     pub(crate) reuses_after_body: bool,
     pub(crate) response_timeout: Option<Duration>,
-    /// The route's upstreams again, asked for HTTP/2.
-    pub(crate) http2_upstreams: Upstreams,
-    pub(crate) pool: Pool,
 }
 
 /// A route's settings for the links that it takes.
@@ -144,6 +144,13 @@ impl Service {
         with(str::eq_ignore_ascii_case)
             .or_else(|| with(matches_dns))
             .or_else(|| self.routes.iter().find(|route| route.sni.is_empty()))
+    }
+
+    pub(crate) fn find_upstream(&self, set: &Arc<BackendSet>) -> Option<(&Route, &Target)> {
+        self.routes.iter().find_map(|route| {
+            let mut targets = route.upstreams.targets().iter();
+            Some((route, targets.find(|target| Arc::ptr_eq(target.set(), set))?))
+        })
     }
 
     /// How long connections may live once their route or listener is gone.

@@ -18,6 +18,8 @@ pub(crate) struct Record {
     /// The proxy that vouched for `peer`.
     pub(crate) via: Option<SocketAddr>,
     pub(crate) upstream: Option<Arc<str>>,
+    /// If the upstream is a name.
+    pub(crate) upstream_address: Option<SocketAddr>,
     pub(crate) policy: Option<Arc<qshield_tls::Policy>>,
     /// Kept only until the handshake succeeds.
     pub(crate) offer: Option<Arc<Offer>>,
@@ -53,6 +55,8 @@ pub(crate) struct Line<'a> {
     #[serde(flatten)]
     tls: Tls<'a>,
     upstream: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    upstream_address: Option<SocketAddr>,
     #[serde(skip_serializing_if = "Option::is_none")]
     upstream_tls: Option<Tls<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -108,6 +112,7 @@ impl Record {
             peer,
             via: None,
             upstream: None,
+            upstream_address: None,
             policy: None,
             offer: None,
             session: None,
@@ -147,6 +152,7 @@ impl<'a> Line<'a> {
             policy: record.policy.as_ref().map(|policy| policy.name()),
             tls,
             upstream: record.upstream.as_deref(),
+            upstream_address: record.upstream_address,
             upstream_tls: front.and(back).map(|back| Tls::of(Some(back))),
             link: record.link,
             bytes_in,

@@ -1,9 +1,10 @@
-//! Prometheus metrics. Every label comes from the settings or a fixed table, never from a peer.
+//! Prometheus metrics. Every label comes from the settings, DNS or a fixed table, never from a peer.
 
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use hyper::StatusCode;
+use parking_lot::Mutex;
 use prometheus_client::encoding::{EncodeLabelValue, LabelValueEncoder, text};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -33,6 +34,8 @@ pub(crate) struct Metrics {
     draining: Family<Labels<1>, Gauge>,
     bytes: Family<Labels<2>, Counter>,
     upstream_failures: Family<Labels<2>, Counter>,
+    /// Locked while they are filled and written out.
+    upstreams: Mutex<UpstreamFamilies>,
     expiry: Family<Labels<3>, Gauge>,
     requests: Family<Labels<3>, Counter>,
     downgrades: Family<Labels<2>, Counter>,
@@ -49,6 +52,33 @@ pub(crate) struct Metrics {
     qkd_stock: Family<Labels<2>, Gauge>,
     qkd_up: Family<Labels<2>, Gauge>,
     log_lines_dropped: Counter,
+}
+
+/// Filled for each scrape, so that an address that is gone leaves no series.
+struct UpstreamFamilies {
+    resolves: Family<Labels<3>, Gauge>,
+    healthy: Family<Labels<4>, Gauge>,
+    active: Family<Labels<4>, Gauge>,
+    selections: Family<Labels<4>, Counter>,
+    ejections: Family<Labels<4>, Counter>,
+}
+
+/// One entry in a route's `to`, at the time of a scrape.
+pub(crate) struct UpstreamSample {
+    pub(crate) listener: Arc<str>,
+    pub(crate) route: Arc<str>,
+    pub(crate) upstream: Arc<str>,
+    /// Absent unless it is a name.
+    pub(crate) resolves: Option<bool>,
+    pub(crate) addresses: Vec<AddressSample>,
+}
+
+pub(crate) struct AddressSample {
+    pub(crate) address: Arc<str>,
+    pub(crate) is_healthy: bool,
+    pub(crate) active: usize,
+    pub(crate) selections: u64,
+    pub(crate) ejections: u64,
 }
 
 /// The metrics, seen from one listener.
@@ -123,6 +153,13 @@ impl Metrics {
                 "upstream_failures",
                 "Failed attempts to reach an upstream",
             ),
+            upstreams: Mutex::new(UpstreamFamilies {
+                resolves: add(all, "upstream_resolves", "1 if a name's latest lookup worked"),
+                healthy: add(all, "upstream_healthy", "1 unless an address is down or ejected"),
+                active: add(all, "upstream_active", "An address's open connections or requests"),
+                selections: add(all, "upstream_selections", "Times that an address was chosen"),
+                ejections: add(all, "upstream_ejections", "Times that an address turned unhealthy"),
+            }),
             expiry: add(all, "certificate_expiry_timestamp_seconds", "When a chain in use expires"),
             requests: add(all, "http_requests", "HTTP requests that have ended"),
             downgrades: add(
@@ -227,7 +264,9 @@ impl Metrics {
         self.crls_stale.set(stale);
     }
 
-    pub(crate) fn render(&self, log_lines_dropped: u64) -> String {
+    pub(crate) fn render(&self, log_lines_dropped: u64, upstreams: Vec<UpstreamSample>) -> String {
+        let families = self.upstreams.lock();
+        families.fill(upstreams);
         self.log_lines_dropped
             .inner()
             .fetch_max(log_lines_dropped, std::sync::atomic::Ordering::Relaxed);
@@ -235,6 +274,33 @@ impl Metrics {
         // Writing to a string can't fail.
         let _ = text::encode(&mut page, &self.registry);
         page
+    }
+}
+
+impl UpstreamFamilies {
+    fn fill(&self, upstreams: Vec<UpstreamSample>) {
+        self.resolves.clear();
+        [&self.healthy, &self.active].into_iter().for_each(Family::clear);
+        [&self.selections, &self.ejections].into_iter().for_each(Family::clear);
+        let label = |name, value: &Arc<str>| (name, Value::Configured(value.clone()));
+        for UpstreamSample { listener, route, upstream, resolves, addresses } in upstreams {
+            let names = [
+                label("listener", &listener),
+                label("route", &route),
+                label("upstream", &upstream),
+            ];
+            if let Some(resolves) = resolves {
+                self.resolves.get_or_create(&names).set(resolves.into());
+            }
+            for sample in addresses {
+                let [listener, route, upstream] = names.clone();
+                let labels = [listener, route, upstream, label("address", &sample.address)];
+                self.healthy.get_or_create(&labels).set(sample.is_healthy.into());
+                self.active.get_or_create(&labels).inc_by(sample.active as i64);
+                self.selections.get_or_create(&labels).inc_by(sample.selections);
+                self.ejections.get_or_create(&labels).inc_by(sample.ejections);
+            }
+        }
     }
 }
 

@@ -84,6 +84,11 @@ impl Outcome {
         }
     }
 
+    /// Whether time ran out before a connection was set up.
+    pub(crate) fn is_timeout(self) -> bool {
+        matches!(self, Self::DialTimeout | Self::HandshakeTimeout)
+    }
+
     pub(crate) fn is_about_qkd(self) -> bool {
         matches!(self, Self::NoQkdKey | Self::WrongQkdKey)
     }

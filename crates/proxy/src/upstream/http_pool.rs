@@ -1,10 +1,11 @@
-//! Connections to a route's upstreams, kept between requests.
+//! Connections to one address, kept between requests and across reloads.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::future::poll_fn;
+use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
@@ -17,18 +18,20 @@ use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use qshield_net::BoxError;
-use qshield_tls::SessionSnapshot;
+use qshield_tls::{Client, SessionSnapshot};
 use tokio::task::AbortHandle;
 
+use super::backend::Backend;
+use super::target::Target;
 use super::upstream_io::UpstreamIo;
-use super::{DialContext, Upstreams};
+use super::{DialContext, DialMode, Upstreams};
 use crate::config::http::HTTP2;
 use crate::io::socket::Stream;
 use crate::telemetry::outcome::{CloseReason, Outcome, cause};
 use crate::tracker::{Tracked, Tracker};
 
 const MAX_IDLE: usize = 1024;
-/// An older connection takes no more requests, so traffic follows DNS and returns after a failover.
+/// An older connection takes no more requests, so that no session is used for long.
 const MAX_AGE: Duration = Duration::from_secs(60);
 const MAX_HEAD_BYTES: u32 = 64 << 10;
 pub(crate) const MAX_BUFFER_BYTES: usize = 128 << 10;
@@ -45,8 +48,24 @@ pub(crate) struct RequestBody(pub(crate) Option<BoxBody<Bytes, BoxError>>);
 pub(crate) struct Pool {
     /// The one used last is at the back.
     idle: Mutex<VecDeque<Lease>>,
-    /// Locked through a dial, so that a burst of requests makes only one.
-    multiplexed: tokio::sync::Mutex<VecDeque<Multiplexed>>,
+    multiplexed: Mutex<VecDeque<Multiplexed>>,
+    http2_dials: Mutex<HashMap<Option<Arc<str>>, Weak<Http2Dial>>>,
+}
+
+/// Locked through one tenant's dial, so that a burst of its requests makes only one. It passes a
+/// failure on to those that waited.
+type Http2Dial = tokio::sync::Mutex<Option<CloseReason>>;
+
+/// One request's need of a connection to an address.
+#[derive(Clone, Copy)]
+pub(crate) struct LeaseRequest<'a> {
+    pub(crate) upstreams: &'a Upstreams,
+    pub(crate) target: &'a Target,
+    pub(crate) backend: &'a Backend,
+    pub(crate) context: DialContext<'a>,
+    /// Passes over the connections from before `now`.
+    pub(crate) is_fresh: bool,
+    pub(crate) now: Instant,
 }
 
 struct Multiplexed {
@@ -62,9 +81,14 @@ struct Multiplexed {
 /// One connection to an upstream.
 pub(crate) struct PooledConnection {
     pub(crate) name: Arc<str>,
+    pub(crate) resolved: Option<SocketAddr>,
     pub(crate) transcript: Option<SessionSnapshot>,
+    /// The TLS settings that last allowed it.
+    allowed_by: Option<Mutex<Arc<Client>>>,
     opened: Instant,
     is_shared: bool,
+    /// New settings wouldn't make it, so it takes no more requests.
+    is_outdated: AtomicBool,
     /// It has a stream that will never end, so it takes no more and closes after its last request.
     is_broken: AtomicBool,
     task: FirstTask,
@@ -86,22 +110,79 @@ enum Sender {
     Http2 { sender: http2::SendRequest<RequestBody>, _stream: Tracked },
 }
 
-impl Pool {
-    /// `fresh` passes over what is kept.
-    pub(crate) async fn lease_http1(
-        &self,
-        upstreams: &Upstreams,
-        context: DialContext<'_>,
-        fresh: bool,
-        now: Instant,
-    ) -> Result<Lease, CloseReason> {
-        match (!fresh).then(|| self.take_idle(now)).flatten() {
-            Some(lease) => Ok(lease),
-            // Boxed, so that a request on a kept connection doesn't pay for its size.
-            None => Box::pin(dial_http1(upstreams, context)).await,
+impl LeaseRequest<'_> {
+    pub(crate) async fn http1(self) -> Result<Lease, CloseReason> {
+        while !self.is_fresh
+            && let Some(lease) = self.backend.http.take_idle(self.now)
+        {
+            if lease.pooled.recheck(self.target) {
+                return Ok(lease);
+            }
+        }
+        // Boxed, so that a request on a kept connection doesn't pay for its size.
+        Box::pin(async {
+            let (stream, pooled) = self.dial(false).await?;
+            start_http1(stream, pooled).await
+        })
+        .await
+    }
+
+    /// `account` is whose quota the request uses.
+    pub(crate) async fn http2(self, account: Option<Arc<str>>) -> Result<Lease, CloseReason> {
+        if let Some(lease) = self.find_http2(&account) {
+            return Ok(lease);
+        }
+        let pool = &self.backend.http;
+        let dial = pool.http2_dial(&account);
+        let mut failure = dial.lock().await;
+        if let Some(found) = self.find_http2(&account).map(Ok).or(failure.clone().map(Err)) {
+            return found;
+        }
+        let started = async {
+            let (stream, pooled) = self.dial(true).await?;
+            if matches!(&stream, Stream::Tls(tls) if tls.alpn() != Some(HTTP2.as_bytes())) {
+                return Err(Outcome::DialFailed.because("it doesn't offer HTTP/2"));
+            }
+            start_http2(stream, pooled, account.clone()).await
+        };
+        let new = started.await.inspect_err(|why| {
+            *failure = Some(why.clone());
+            pool.http2_dials.lock().remove(&account);
+        })?;
+        let mut open = pool.multiplexed.lock();
+        if open.len() >= MAX_IDLE {
+            open.pop_front();
+        }
+        Ok(open.push_back_mut(new).lease(false))
+    }
+
+    fn find_http2(&self, account: &Option<Arc<str>>) -> Option<Lease> {
+        let fits = |one: &&Multiplexed| {
+            one.account == *account
+                && one.has_room()
+                && (!self.is_fresh || one.pooled.opened > self.now)
+        };
+        loop {
+            let mut open = self.backend.http.multiplexed.lock();
+            open.retain(|one| one.is_usable(self.now));
+            let lease = open.iter().find(fits)?.lease(true);
+            drop(open);
+            if lease.pooled.recheck(self.target) {
+                return Some(lease);
+            }
         }
     }
 
+    async fn dial(&self, is_http2: bool) -> Result<(Stream, Arc<PooledConnection>), CloseReason> {
+        let mode = if is_http2 { DialMode::Http2 } else { DialMode::Direct(&[]) };
+        let stream = self.upstreams.dial((self.target, self.backend), mode, self.context).await?;
+        let pooled =
+            PooledConnection::new(self.backend, &stream, is_http2, self.target.client(is_http2));
+        Ok((stream, pooled))
+    }
+}
+
+impl Pool {
     pub(crate) fn give_back(&self, lease: Lease, now: Instant) {
         let mut idle = self.idle.lock();
         while idle.len() >= MAX_IDLE || idle.front().is_some_and(|oldest| !oldest.is_usable(now)) {
@@ -124,32 +205,33 @@ impl Pool {
         idle.remove(index)
     }
 
-    /// `account` is whose quota the request uses.
-    pub(crate) async fn lease_http2(
-        &self,
-        upstreams: &Upstreams,
-        context: DialContext<'_>,
-        account: Option<Arc<str>>,
-        fresh: bool,
-        now: Instant,
-    ) -> Result<Lease, CloseReason> {
-        let waited =
-            tokio::time::timeout(context.limits.dial_timeout(), self.multiplexed.lock()).await;
-        let mut open = waited
-            .map_err(|_| Outcome::DialTimeout.because("no answer within the dial timeout"))?;
-        open.retain(|one| !one.sender.is_closed() && one.pooled.takes_requests(now));
+    fn http2_dial(&self, account: &Option<Arc<str>>) -> Arc<Http2Dial> {
+        let mut dials = self.http2_dials.lock();
+        dials.retain(|_, dial| dial.strong_count() > 0);
+        dials.get(account).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let dial = Arc::default();
+            dials.insert(account.clone(), Arc::downgrade(&dial));
+            dial
+        })
+    }
 
-        let fits = |one: &&Multiplexed| {
-            one.account == account && one.has_room() && (!fresh || one.pooled.opened > now)
-        };
-        if let Some(found) = open.iter().find(fits) {
-            return Ok(found.lease(true));
+    /// Closes the connections that are too old, or that `target`'s settings don't allow.
+    pub(crate) async fn sweep(&self, target: &Target) {
+        let mut all = Vec::from_iter(self.idle.lock().iter().map(|one| one.pooled.clone()));
+        all.extend(self.multiplexed.lock().iter().map(|one| one.pooled.clone()));
+        for pooled in all {
+            pooled.recheck(target);
+            tokio::task::yield_now().await;
         }
-        let new = dial_http2(upstreams, context, account).await?;
-        if open.len() >= MAX_IDLE {
-            open.pop_front();
-        }
-        Ok(open.push_back_mut(new).lease(false))
+        let now = Instant::now();
+        self.idle.lock().retain(|one| one.is_usable(now));
+        self.multiplexed.lock().retain(|one| one.is_usable(now));
+    }
+
+    /// Requests that are open go on.
+    pub(crate) fn clear(&self) {
+        self.idle.lock().clear();
+        self.multiplexed.lock().clear();
     }
 }
 
@@ -174,6 +256,10 @@ impl Body for RequestBody {
 }
 
 impl Multiplexed {
+    fn is_usable(&self, now: Instant) -> bool {
+        !self.sender.is_closed() && self.pooled.takes_requests(now)
+    }
+
     fn has_room(&self) -> bool {
         self.open_streams.len()
             < self.streams.load(Ordering::Relaxed).clamp(1, MAX_STREAMS as usize)
@@ -187,6 +273,25 @@ impl Multiplexed {
 }
 
 impl Lease {
+    /// Its connection is in no pool, and is reset when this is dropped.
+    pub(super) async fn for_one_request(
+        backend: &Backend,
+        stream: Stream,
+        is_http2: bool,
+    ) -> Result<Self, CloseReason> {
+        let pooled = PooledConnection::new(backend, &stream, is_http2, None);
+        pooled.is_broken.store(true, Ordering::Relaxed);
+        match is_http2 {
+            true => Ok(start_http2(stream, pooled, None).await?.lease(false)),
+            false => start_http1(stream, pooled).await,
+        }
+    }
+
+    /// After [`Self::for_one_request`], once the whole answer has come.
+    pub(super) fn close_gracefully(self) {
+        self.pooled.is_broken.store(false, Ordering::Relaxed);
+    }
+
     pub(crate) async fn send(
         &mut self,
         request: Request<RequestBody>,
@@ -204,14 +309,22 @@ impl Lease {
 }
 
 impl PooledConnection {
-    fn new(name: Arc<str>, stream: &Stream, is_shared: bool) -> Arc<Self> {
+    fn new(
+        backend: &Backend,
+        stream: &Stream,
+        is_shared: bool,
+        client: Option<&Arc<Client>>,
+    ) -> Arc<Self> {
         let (transcript, is_broken) =
             (stream.established().map(SessionSnapshot::of), AtomicBool::new(false));
         Arc::new(Self {
-            name,
+            name: backend.upstream.clone(),
+            resolved: backend.resolved,
             transcript,
+            allowed_by: client.cloned().map(Mutex::new),
             opened: Instant::now(),
             is_shared,
+            is_outdated: AtomicBool::new(false),
             is_broken,
             task: FirstTask::default(),
         })
@@ -226,8 +339,40 @@ impl PooledConnection {
         }
     }
 
+    /// Whether it may take a request under `target`'s settings: they would accept its server, and
+    /// would make no other offer than the one that it was dialled with.
+    fn recheck(&self, target: &Target) -> bool {
+        let is_allowed = match (
+            target.client(self.is_shared),
+            self.allowed_by.as_ref().zip(self.transcript.as_ref()),
+        ) {
+            (None, None) => true,
+            (Some(client), Some((allowed_by, transcript))) => {
+                let mut earlier = allowed_by.lock();
+                if Arc::ptr_eq(&earlier, client) {
+                    return true;
+                }
+                let is_allowed = client.policy().key_exchange() == earlier.policy().key_exchange()
+                    && client
+                        .credentials()
+                        .map(|one| one.leaf())
+                        .eq(earlier.credentials().map(|one| one.leaf()))
+                    && client.recheck(transcript, Some(client.server_name())).is_ok();
+                if is_allowed {
+                    *earlier = client.clone();
+                }
+                is_allowed
+            }
+            _ => false,
+        };
+        self.is_outdated.fetch_or(!is_allowed, Ordering::Relaxed);
+        is_allowed
+    }
+
     fn takes_requests(&self, now: Instant) -> bool {
-        now < self.opened + MAX_AGE && !self.is_broken.load(Ordering::Relaxed)
+        now < self.opened + MAX_AGE
+            && !self.is_broken.load(Ordering::Relaxed)
+            && !self.is_outdated.load(Ordering::Relaxed)
     }
 }
 
@@ -251,9 +396,7 @@ impl<F: Future<Output: Send> + Send + 'static> Executor<F> for FirstTask {
     }
 }
 
-async fn dial_http1(upstreams: &Upstreams, context: DialContext<'_>) -> Result<Lease, CloseReason> {
-    let (stream, name) = upstreams.connect(context).await?;
-    let pooled = PooledConnection::new(name, &stream, false);
+async fn start_http1(stream: Stream, pooled: Arc<PooledConnection>) -> Result<Lease, CloseReason> {
     let (sender, connection) = http1::Builder::new()
         .max_header_size(MAX_HEAD_BYTES as usize)
         .max_buf_size(MAX_BUFFER_BYTES)
@@ -264,18 +407,11 @@ async fn dial_http1(upstreams: &Upstreams, context: DialContext<'_>) -> Result<L
     Ok(Lease { sender: Sender::Http1(sender), pooled, is_reused: false })
 }
 
-async fn dial_http2(
-    upstreams: &Upstreams,
-    context: DialContext<'_>,
+async fn start_http2(
+    stream: Stream,
+    pooled: Arc<PooledConnection>,
     account: Option<Arc<str>>,
 ) -> Result<Multiplexed, CloseReason> {
-    let (stream, name) = upstreams.connect(context).await?;
-    if matches!(&stream, Stream::Tls(tls) if tls.alpn() != Some(HTTP2.as_bytes())) {
-        return Err(
-            Outcome::DialFailed.because(format_args!("upstream {name} doesn't offer HTTP/2"))
-        );
-    }
-    let pooled = PooledConnection::new(name, &stream, true);
     let (sender, mut connection) = http2::Builder::new(pooled.task.clone())
         .max_header_list_size(MAX_HEAD_BYTES)
         .max_send_buf_size(MAX_BUFFER_BYTES)

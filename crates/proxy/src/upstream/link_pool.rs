@@ -1,12 +1,13 @@
-//! The links to one upstream, and finding a new connection its place on one.
+//! The links to one address, and finding a new connection its place on one.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use h2::client::SendRequest;
 use qshield_qkd::SaeId;
 use tokio::sync::watch;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::config::settings::Limits;
 use crate::io::link_request::LinkRequest;
@@ -19,12 +20,8 @@ use crate::telemetry::outcome::{CloseReason, Outcome};
 /// A client opens another link past this many streams.
 const STREAMS_PER_LINK: usize = 256;
 
-/// A listener's pools, one for each upstream. Each outlives reloads for as long as its upstream is listed.
-#[derive(Clone, Default)]
-pub(crate) struct LinkPools(Arc<[Arc<LinkPool>]>);
-
+#[derive(Default)]
 pub(crate) struct LinkPool {
-    pub(crate) upstream: Arc<str>,
     pub(crate) state: watch::Sender<LinkPoolState>,
     /// The peer that a QKD key was last drawn for.
     pub(crate) drew_for: watch::Sender<Option<SaeId>>,
@@ -55,39 +52,18 @@ pub(crate) struct PooledLink {
     pub(crate) opener: SendRequest<Bytes>,
 }
 
-impl LinkPools {
-    /// Those for these upstreams, and which of them are new.
-    pub(crate) fn carry_over<'a>(
-        &self,
-        upstreams: impl Iterator<Item = &'a Arc<str>>,
-    ) -> (Self, Vec<Arc<LinkPool>>) {
-        let mut new = Vec::new();
+/// Where else a connection could go.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub(crate) enum Fallback {
+    /// The route has one address.
+    None,
+    /// The others are unhealthy, or have been tried.
+    Unhealthy,
+    Healthy,
+}
 
-        let link_pools = upstreams.map(|upstream| {
-            let mut known = self.0.iter().chain(&new);
-            known.find(|pool| pool.upstream == *upstream).cloned().unwrap_or_else(|| {
-                let (state, drew_for) = Default::default();
-                new.push_mut(Arc::new(LinkPool { upstream: upstream.clone(), state, drew_for }))
-                    .clone()
-            })
-        });
-        (Self(link_pools.collect()), new)
-    }
-
-    pub(crate) fn has(&self, pool: &Arc<LinkPool>) -> bool {
-        self.0.iter().any(|ours| Arc::ptr_eq(ours, pool))
-    }
-
-    pub(crate) async fn open(
-        &self,
-        upstream: &str,
-        limits: &Limits,
-        since: Instant,
-        endpoints: Option<Endpoints>,
-    ) -> Result<Stream, CloseReason> {
-        let pool = self.0.iter().find(|pool| *pool.upstream == *upstream);
-        pool.ok_or_else(unlisted)?.open(limits, since, endpoints).await
-    }
+fn frozen() -> CloseReason {
+    Outcome::LinkLost.because("the link's server has stopped answering")
 }
 
 pub(crate) fn unlisted() -> CloseReason {
@@ -95,19 +71,22 @@ pub(crate) fn unlisted() -> CloseReason {
 }
 
 impl LinkPool {
-    /// On a warm link this waits for nothing, and the stream takes writes at once.
-    async fn open(
+    /// With no fallback, on a warm link this waits for nothing, and the stream takes writes at once.
+    /// With one it waits for the server to take the stream, since a connection that has sent bytes
+    /// can't move on.
+    pub(super) async fn open(
         &self,
         limits: &Limits,
         since: Instant,
         endpoints: Option<Endpoints>,
+        fallback: Fallback,
     ) -> Result<Stream, CloseReason> {
         let asked_at = Instant::now();
         let mut changes = self.state.subscribe();
         let reserved = async {
             loop {
                 changes.mark_unchanged();
-                if let Some(found) = self.find(since, asked_at).transpose() {
+                if let Some(found) = self.find(since, asked_at, fallback).transpose() {
                     return found;
                 }
                 let _ = changes.changed().await;
@@ -117,18 +96,38 @@ impl LinkPool {
         let limit = limits.dial_timeout() + 3 * limits.handshake_timeout();
         let late = |_| Outcome::DialTimeout.because("no link became ready in time");
         let (permit, pooled) = timeout(limit, reserved).await.map_err(late)??;
-        Ok(permit.carry(Box::new(pooled.request(&LinkRequest::Stream(endpoints))?)))
+        pooled.link.expect_answer();
+        let mut tunnel = Box::new(pooled.request(&LinkRequest::Stream(endpoints))?);
+        if fallback != Fallback::None {
+            let more =
+                if fallback == Fallback::Healthy { Duration::ZERO } else { limits.dial_timeout() };
+            timeout(limit, accepted(&pooled.link, &mut tunnel, more)).await.map_err(late)??;
+        }
+        Ok(permit.carry(tunnel))
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.state.borrow().links.is_empty()
+    }
+
+    pub(crate) fn has_live_link(&self) -> bool {
+        self.state.borrow().links.iter().any(|one| !one.link.is_frozen(Instant::now()))
     }
 
     fn find(
         &self,
         since: Instant,
         asked_at: Instant,
+        fallback: Fallback,
     ) -> Result<Option<(StreamPermit, PooledLink)>, CloseReason> {
         let mut found = Ok(None);
         self.state.send_if_modified(|state| {
-            let mut is_coming = false;
+            let (mut is_coming, mut has_frozen, now) = (false, false, Instant::now());
             for pooled in state.links.iter().filter(|one| one.link.streams() < STREAMS_PER_LINK) {
+                if pooled.link.is_frozen(now) {
+                    has_frozen = true;
+                    continue;
+                }
                 match pooled.link.reserve_stream(since) {
                     Ok(Some(permit)) => {
                         found = Ok(Some((permit, pooled.clone())));
@@ -143,6 +142,7 @@ impl LinkPool {
                 Some(failure) if failure.at >= asked_at && failure.since >= since => {
                     found = Err(failure.ending.clone());
                 }
+                _ if has_frozen && fallback == Fallback::Healthy => found = Err(frozen()),
                 _ if state.is_closed => found = Err(unlisted()),
                 _ => return !std::mem::replace(&mut state.is_wanted, true),
             }
@@ -168,6 +168,22 @@ impl LinkPool {
 
     pub(crate) fn leads(&self, link: &Link) -> bool {
         self.state.borrow().links.first().is_none_or(|pooled| pooled.link.id == link.id)
+    }
+}
+
+/// Waits for as long as the link's server sends anything, and for `more` after it seems frozen.
+async fn accepted(link: &Link, tunnel: &mut Tunnel, more: Duration) -> Result<(), CloseReason> {
+    let mut frozen_at = link.expect_answer();
+    loop {
+        if let Ok(answer) = timeout_at(frozen_at + more, tunnel.accepted()).await {
+            let refused = |error| Outcome::UpstreamAborted.because(error);
+            return answer
+                .map_err(|error| link.ending().cloned().unwrap_or_else(|| refused(error)));
+        }
+        if link.is_frozen(Instant::now() - more) {
+            return Err(frozen());
+        }
+        frozen_at = link.expect_answer();
     }
 }
 

@@ -97,9 +97,7 @@ impl Client {
             config.resumption = resumption;
             Ok::<_, SetupError>(Arc::new(config))
         };
-        let remembering =
-            Resumption::store(memory.clone()).tls12_resumption(Tls12Resumption::Disabled);
-        let config = offering(policy.key_exchange(), oldest, remembering)?;
+        let config = offering(policy.key_exchange(), oldest, remembering(&memory))?;
         // With no ticket, which would make its hello large again.
         let alone = |group| offering(&[group], Version::Tls13, Resumption::disabled());
         let secondary = policy.secondary_key_exchange().map(alone).transpose()?;
@@ -113,6 +111,28 @@ impl Client {
             credentials,
             for_links,
         })
+    }
+
+    /// The same settings, with nothing remembered: for another server that has the same name.
+    pub fn for_another_server(&self) -> Self {
+        let memory = self.memory.empty_copy();
+        let credentials = Arc::new(ClientCredentials(self.credentials.0.clone(), memory.clone()));
+        let copy = |config: &Arc<ClientConfig>, resumption| {
+            let mut config = ClientConfig::clone(config);
+            (config.client_auth_cert_resolver, config.resumption) =
+                (credentials.clone(), resumption);
+            Arc::new(config)
+        };
+        Self {
+            policy: self.policy.clone(),
+            server_name: self.server_name.clone(),
+            config: copy(&self.config, remembering(&memory)),
+            secondary: self.secondary.as_ref().map(|config| copy(config, Resumption::disabled())),
+            verifier: self.verifier.clone(),
+            memory,
+            credentials,
+            for_links: self.for_links,
+        }
     }
 
     pub fn policy(&self) -> &Arc<Policy> {
@@ -226,6 +246,10 @@ impl Client {
         }
         error
     }
+}
+
+fn remembering(memory: &Arc<Memory>) -> Resumption {
+    Resumption::store(memory.clone()).tls12_resumption(Tls12Resumption::Disabled)
 }
 
 #[derive(Debug)]

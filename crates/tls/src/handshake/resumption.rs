@@ -96,6 +96,10 @@ impl Memory {
         Arc::new(Self { keeps_tickets, state: Mutex::default() })
     }
 
+    pub(crate) fn empty_copy(&self) -> Arc<Self> {
+        Self::new(self.keeps_tickets)
+    }
+
     pub(crate) fn expire_tickets_by(&self, time: SystemTime) {
         let mut state = self.state();
         state.not_after = Some(state.not_after.map_or(time, |known| known.min(time)));

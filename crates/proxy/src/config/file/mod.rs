@@ -1,5 +1,6 @@
 //! The file that `qshield run` takes.
 
+mod balancing;
 mod http;
 mod intercept;
 mod links;
@@ -15,8 +16,8 @@ use qshield_tls::PolicySource;
 
 use super::links::Links;
 use super::settings::{
-    self, AccessLogTarget, CertificateFiles, ClientTls, Conflict, Forward, Limits, Listener, Mode,
-    Process, Protocol, Revocation, Route, ServerTls, Settings,
+    self, AccessLogTarget, CertificateFiles, ClientTls, Conflict, Forward, HealthCheck, Limits,
+    Listener, Mode, Process, Protocol, Revocation, Route, ServerTls, Settings,
 };
 
 type Result<T> = std::result::Result<T, FileError>;
@@ -169,6 +170,8 @@ fn route(table: &mut Table<'_>, inherited: &Route, joined: bool) -> Result<Route
     });
     let forward = Forward {
         to: upstreams(table)?.unwrap_or(forward.to),
+        balance: table.one("balance", str::parse)?.unwrap_or(forward.balance),
+        health_check: balancing::health_check(table, forward.health_check)?,
         tls: upstream_tls.transpose()?.or(forward.tls),
         send_proxy: table.one("send_proxy", switch)?.unwrap_or(forward.send_proxy),
         links: Links::default(),
@@ -178,6 +181,8 @@ fn route(table: &mut Table<'_>, inherited: &Route, joined: bool) -> Result<Route
 
 fn connect(table: &mut Table<'_>, joined: bool) -> Result<Mode> {
     let to = upstreams(table)?;
+    let balance = table.one("balance", str::parse)?.unwrap_or_default();
+    let health_check = balancing::health_check(table, HealthCheck::default())?;
     let tls = client_tls(table, ClientTls::default(), joined)?;
     let links = links::read(table, Links::default())?;
     let send_proxy = table.one("send_proxy", switch)?.unwrap_or(false);
@@ -186,7 +191,7 @@ fn connect(table: &mut Table<'_>, joined: bool) -> Result<Mode> {
     let to = to.ok_or_else(|| table.error("`to` is missing; give the server's HOST:PORT"))?;
     locate(table, links.check_dialling(&tls, joined))?;
     Ok(Mode::Connect {
-        forward: Box::new(Forward { to, tls: Some(tls), send_proxy, links }),
+        forward: Box::new(Forward { to, balance, health_check, tls: Some(tls), send_proxy, links }),
         public,
     })
 }
@@ -341,6 +346,20 @@ mod tests {
                 "3: `to`: this is the listener's own address",
             ),
             ("[[connect]]\nlisten = 1", "1: `to` is missing"),
+            ("[[connect]]\nlisten = 1\nbalance = 'random'", "3: `balance`: write failover, "),
+            ("[[connect]]\nlisten = 1\nhealth_check = 'http'", "3: `health_check`: write tcp, "),
+            (
+                "[[connect]]\nlisten = 1\nto = 2\nhealth_check_fall = 2",
+                "4: `health_check_fall`: nothing is checked",
+            ),
+            (
+                "[[serve]]\nlisten = 1\nto = 2\nhealth_check = 'tls'",
+                "4: `health_check`: the upstream is reached in cleartext",
+            ),
+            (
+                "[[serve]]\nlisten = 1\nto = 2\nprotocol = 'postgres'\nhealth_check = '/up'",
+                "5: `health_check`: PostgreSQL doesn't speak HTTP",
+            ),
             (
                 "[[serve]]\nlisten = 1\n[[serve.route]]\nsni = 'a'\n[[serve.route]]\nsni = 'A'",
                 "6: `sni`: another route already has a",

@@ -1,7 +1,7 @@
 //! Forwarding a PostgreSQL cancel request.
 //!
 //! It comes on a connection of its own, perhaps to another gateway than its session did, and doesn't
-//! say which server has the session. So every upstream gets it. Only that server knows its key.
+//! say which server has the session. So every address gets it. Only that server knows its key.
 
 use std::collections::HashSet;
 use std::net::SocketAddr;
@@ -17,6 +17,8 @@ use crate::state::listener::ListenerState;
 use crate::state::service::Route;
 use crate::telemetry::access_line::Traffic;
 use crate::telemetry::outcome::{CloseReason, Outcome};
+use crate::upstream::backend::Backend;
+use crate::upstream::link_pool::Fallback;
 use crate::upstream::target::Target;
 
 const MAX_DIALS_AT_ONCE: usize = 16;
@@ -39,13 +41,13 @@ impl Connection {
         // Anyone can send one, so it is dropped under load, as a handshake is.
         let sending = self.send_to_all(&request, routes, settings);
         let sent = self.shared.handshakes.join(self.metrics.label.clone(), sending).await;
-        let (upstream, name) = sent.inspect_err(|_| self.keep_session_of(&request.client))?;
+        let (upstream, backend) = sent.inspect_err(|_| self.keep_session_of(&request.client))?;
         // The client waits for this, so that the request can't cancel its next query.
         let _ = in_time(settings.service.limits.handshake_timeout(), async {
             Ok(request.client.shutdown().await?)
         })
         .await;
-        self.note_upstream(&upstream, name);
+        self.note_upstream(&upstream, &backend);
         let traffic = Traffic {
             front: request.client.session(),
             back: upstream.session(),
@@ -61,21 +63,25 @@ impl Connection {
         request: &CancelRequest,
         routes: &[&Route],
         settings: &ListenerState,
-    ) -> Result<(Stream, Arc<str>), CloseReason> {
+    ) -> Result<(Stream, Arc<Backend>), CloseReason> {
         let (mut seen, mut targets) = (HashSet::new(), Vec::new());
+        let mut reason = Outcome::NoRoute.because("no route takes a cancel request in cleartext");
         for route in routes {
-            let new = route.upstreams.targets().iter().filter(|target| seen.insert(&target.name));
-            targets.extend(new.map(|target| (*route, target)));
+            for target in route.upstreams.targets().iter().filter(|one| seen.insert(&one.name)) {
+                target.first_lookup(&settings.service.limits).await;
+                reason = Outcome::DialFailed.because(format_args!("can't resolve {}", target.name));
+                let backends = target.set().backends();
+                targets.extend(backends.iter().map(|backend| (*route, target, backend.clone())));
+            }
         }
         let time_limit = settings.service.limits.handshake_timeout();
         let send = |index: usize| {
-            let (route, target) = targets[index];
-            in_time(time_limit, self.send_to(route, target, request, settings))
+            let (route, target, backend) = &targets[index];
+            in_time(time_limit, self.send_to(route, (target, backend), request, settings))
         };
         let mut results =
             stream::iter(0..targets.len()).map(send).buffer_unordered(MAX_DIALS_AT_ONCE);
-        let mut outcome =
-            Err(Outcome::NoRoute.because("no route takes a cancel request in cleartext"));
+        let mut outcome = Err(reason);
         while let Some(result) = results.next().await {
             outcome = outcome.or(result);
         }
@@ -85,20 +91,23 @@ impl Connection {
     async fn send_to(
         &self,
         route: &Route,
-        target: &Target,
+        (target, backend): (&Target, &Arc<Backend>),
         request: &CancelRequest,
         settings: &ListenerState,
-    ) -> Result<(Stream, Arc<str>), CloseReason> {
+    ) -> Result<(Stream, Arc<Backend>), CloseReason> {
         let is_anonymous = request.client.session().is_none() && route.server.is_some();
         let _permit =
-            if is_anonymous { target.cleartext_cancels.acquire().await.ok() } else { None };
-        let (mut upstream, name) =
-            self.dial(&request.client, route, Some(target), settings, request.dialled).await?;
+            if is_anonymous { backend.cleartext_cancels.acquire().await.ok() } else { None };
+        let to = (target, &**backend, Fallback::None);
+        let dialled = self.dial(&request.client, route, to, settings, request.dialled).await;
+        let mut upstream = dialled.map_err(|why| {
+            why.outcome.because(format_args!("upstream {backend}: {}", why.reason))
+        })?;
         upstream.write_all(&request.packet).await?;
         upstream.flush().await?;
         // The server closes once it has acted, and says nothing.
         let _ = upstream.read(&mut [0]).await;
         let _ = upstream.shutdown().await;
-        Ok((upstream, name))
+        Ok((upstream, backend.clone()))
     }
 }

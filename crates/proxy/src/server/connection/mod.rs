@@ -1,6 +1,7 @@
 //! One connection, from accept to its line in the log.
 
 mod cancel;
+mod first_answer;
 pub(crate) mod supervision;
 
 use std::net::SocketAddr;
@@ -13,7 +14,7 @@ use qshield_tls::{Hello, TlsStream};
 use tokio::sync::watch;
 
 use self::cancel::CancelRequest;
-use self::supervision::Drain;
+use self::supervision::{Drain, Relayed};
 use super::page;
 use crate::config::settings::Protocol;
 use crate::http::http_connection::HttpConnection;
@@ -35,6 +36,11 @@ use crate::telemetry::outcome::{CloseReason, Outcome};
 use crate::telemetry::path_watch::PathWatch;
 use crate::tracker::Tracked;
 use crate::upstream::DialMode;
+use crate::upstream::attempts::Attempts;
+use crate::upstream::backend::Backend;
+use crate::upstream::health::{CallerId, Fault};
+use crate::upstream::link_pool::Fallback;
+use crate::upstream::selection::Selection;
 use crate::upstream::target::Target;
 
 pub(crate) struct Connection {
@@ -58,7 +64,7 @@ pub(crate) enum Arrival {
 enum Ready {
     /// With the settings that it was admitted by, and the address that it dialled.
     Link(Box<(TlsStream<Socket>, ListenerState, Option<SocketAddr>)>),
-    Relay(Box<Relay>),
+    Relay(Box<Relayed>),
     Http(Box<HttpConnection>),
     /// A cancel request, which has been forwarded and logged.
     Done,
@@ -106,10 +112,10 @@ impl Connection {
         let live = self.metrics.count_live();
         // Boxed, so that the handshake's state is freed and not carried by an idle connection.
         match Box::pin(self.establish(client)).await {
-            Ok(Ready::Relay(mut relay)) => {
-                let ending = self.supervise(&mut *relay).await.err();
+            Ok(Ready::Relay(mut relayed)) => {
+                let ending = self.supervise(&mut *relayed).await.err();
                 let ending = ending.map(|ending| self.close_reason(ending));
-                self.log(Some(relay.traffic()), ending.as_ref());
+                self.log(Some(relayed.relay.traffic()), ending.as_ref());
             }
             Ok(Ready::Http(mut http)) => {
                 let ending = Box::pin(self.supervise(&mut *http)).await.err();
@@ -244,28 +250,36 @@ impl Connection {
         }
 
         let upstream = async {
-            let (mut upstream, name) = match (client.session(), route.policy()) {
+            let (mut upstream, mut selection) = match (client.session(), route.policy()) {
                 (Some(session), Some(policy)) if route.upstreams.is_empty() => {
-                    return Ok((page::open(session, policy), Vec::new()));
+                    return Ok((page::open(session, policy), None, Vec::new()));
                 }
-                _ => self.dial(&client, route, None, settings, dialled).await?,
+                _ => self.reach(&client, route, settings, dialled).await?,
             };
-            self.note_upstream(&upstream, name);
-            let Some(startup) = &startup else { return Ok((upstream, Vec::new())) };
-            in_time(time_limit, async {
-                match postgres::start_session(&mut upstream, startup, kind).await? {
-                    Answer::Relay(answer) => Ok((upstream, answer)),
-                    Answer::Unauthenticated => {
+            self.note_upstream(&upstream, &selection.backend);
+            let Some(startup) = &startup else {
+                return Ok((upstream, Some(selection), Vec::new()));
+            };
+            let login = in_time(time_limit, postgres::start_session(&mut upstream, startup, kind));
+            let answer = login.await.inspect_err(|why| {
+                let fault = if why.outcome.is_timeout() { Fault::Silence } else { Fault::Error };
+                selection.failed(fault, &why.reason);
+            })?;
+            match answer {
+                Answer::Relay(answer) => Ok((upstream, Some(selection), answer)),
+                Answer::Unauthenticated => {
+                    in_time(time_limit, async {
                         Err(postgres::refuse_unauthenticated(&mut client).await)
-                    }
+                    })
+                    .await
                 }
-            })
-            .await
+            }
         };
-        let (upstream, answer) = upstream.await.inspect_err(|_| self.keep_session_of(&client))?;
-        let mut relay = Box::new(Relay::new(client, upstream));
+        let (upstream, selection, answer) =
+            upstream.await.inspect_err(|_| self.keep_session_of(&client))?;
+        let mut relay = Relay::new(client, upstream);
         relay.resume_after(startup.map_or(0, |sent| sent.len()), answer);
-        Ok(Ready::Relay(relay))
+        Ok(Ready::Relay(Relayed::new(relay, selection)))
     }
 
     /// For the log line of a connection that fails before its relay starts.
@@ -273,9 +287,10 @@ impl Connection {
         self.record.session = client.session().cloned().map(Box::new);
     }
 
-    fn note_upstream(&mut self, upstream: &Stream, name: Arc<str>) {
+    fn note_upstream(&mut self, upstream: &Stream, backend: &Backend) {
         self.link = upstream.link().cloned().or(self.link.take());
-        self.record.upstream = Some(name);
+        self.record.upstream = Some(backend.upstream.clone());
+        self.record.upstream_address = backend.resolved;
     }
 
     fn count_handshake(&self, service: &Service, client: Result<&Stream, &CloseReason>) {
@@ -417,15 +432,44 @@ impl Connection {
         }
     }
 
-    /// Reaches `only`, or else the first of the route's upstreams that answers.
+    /// Moves on through the route's addresses until one answers. No byte of the client's is sent.
+    async fn reach(
+        &self,
+        client: &Stream,
+        route: &Route,
+        settings: &ListenerState,
+        dialled: Option<SocketAddr>,
+    ) -> Result<(Stream, Selection), CloseReason> {
+        let caller = || {
+            let peer = client.session().and_then(|session| session.peer.as_deref());
+            let name = peer.map(|peer| {
+                peer.claims
+                    .tenant
+                    .as_ref()
+                    .map_or_else(|| peer.identity.clone(), ToString::to_string)
+            });
+            CallerId::new(name.as_deref(), self.record.peer)
+        };
+        let context = settings.service.dial_context(&self.metrics);
+        let mut attempts = Attempts::new(&route.upstreams, context, caller);
+        loop {
+            let (target, selection) = attempts.next().await?;
+            let to = (target, &*selection.backend, selection.fallback);
+            match self.dial(client, route, to, settings, dialled).await {
+                Ok(upstream) => return Ok((upstream, selection)),
+                Err(why) => attempts.failed(&selection.backend, why),
+            }
+        }
+    }
+
     async fn dial(
         &self,
         client: &Stream,
         route: &Route,
-        only: Option<&Target>,
+        (target, backend, fallback): (&Target, &Backend, Fallback),
         settings: &ListenerState,
         dialled: Option<SocketAddr>,
-    ) -> Result<(Stream, Arc<str>), CloseReason> {
+    ) -> Result<Stream, CloseReason> {
         let upstreams = &route.upstreams;
         let dialled = || dialled.or_else(|| client.socket().local_address().map(canonical));
         let endpoints = self
@@ -435,14 +479,13 @@ impl Connection {
             .and_then(|peer| Some((peer, dialled()?)));
         let header;
         let mode = if upstreams.is_linked {
-            DialMode::Linked { pools: &settings.link_pools, since: settings.since, endpoints }
+            DialMode::Linked { since: settings.since, endpoints, fallback }
         } else if upstreams.send_proxy {
             header = proxy_protocol::header(endpoints, client.session())?;
             DialMode::Direct(&header)
         } else {
             DialMode::Direct(&[])
         };
-        let targets = only.map_or(upstreams.targets(), std::slice::from_ref);
-        upstreams.reach(targets, mode, settings.service.dial_context(&self.metrics)).await
+        upstreams.dial((target, backend), mode, settings.service.dial_context(&self.metrics)).await
     }
 }

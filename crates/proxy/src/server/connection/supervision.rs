@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::Connection;
+use super::{Connection, first_answer};
 use crate::io::relay::Relay;
 use crate::io::timeouts::until;
 use crate::state::context::GatewayContext;
@@ -14,12 +14,28 @@ use crate::state::recheck::{ClientSide, Supervised, UpstreamSide, Violation};
 use crate::state::service::Service;
 use crate::telemetry::metrics::GaugeGuard;
 use crate::telemetry::outcome::{CloseReason, Outcome};
+use crate::upstream::selection::Selection;
 
 /// When and why a connection must close.
 pub(super) struct Drain {
     deadline: Instant,
     ending: CloseReason,
     _counted: GaugeGuard,
+}
+
+/// A connection that relays bytes.
+pub(super) struct Relayed {
+    pub(super) relay: Relay,
+    /// Absent for the page.
+    selection: Option<Selection>,
+    awaits_answer: bool,
+}
+
+impl Relayed {
+    pub(super) fn new(relay: Relay, selection: Option<Selection>) -> Box<Self> {
+        let awaits_answer = selection.as_ref().is_some_and(Selection::is_judged);
+        Box::new(Self { relay, selection, awaits_answer })
+    }
 }
 
 impl Connection {
@@ -76,23 +92,30 @@ impl Connection {
     }
 }
 
-impl Supervised for Relay {
-    fn carry(
-        &mut self,
-        idle_timeout: Option<Duration>,
-    ) -> impl Future<Output = Result<(), CloseReason>> {
-        self.run(idle_timeout)
+impl Supervised for Relayed {
+    async fn carry(&mut self, idle_timeout: Option<Duration>) -> Result<(), CloseReason> {
+        if let Some(selection) = self.selection.as_mut().filter(|_| self.awaits_answer) {
+            // Boxed, so that an idle connection doesn't pay for its size.
+            if Box::pin(first_answer::relay_and_judge(&mut self.relay, selection, idle_timeout))
+                .await?
+            {
+                return Ok(());
+            }
+            self.awaits_answer = false;
+        }
+        self.relay.run(idle_timeout).await
     }
 
     fn recheck(&self, service: &Service, upstream: Option<&str>) -> Result<(), Violation> {
-        let link_session = self.client.link().map(|link| link.present().0);
+        let relay = &self.relay;
+        let link_session = relay.client.link().map(|link| link.present().0);
         let client = match &link_session {
             Some(session) => ClientSide::Checked(&**session),
-            None => ClientSide::of_relay(self.client.established()),
+            None => ClientSide::of_relay(relay.client.established()),
         };
-        let upstream = match self.upstream.link() {
+        let upstream = match relay.upstream.link() {
             Some(_) => UpstreamSide::None,
-            None => UpstreamSide::Direct { session: self.upstream.established(), name: upstream },
+            None => UpstreamSide::Direct { session: relay.upstream.established(), name: upstream },
         };
         service.recheck(client, upstream).map(drop)
     }

@@ -1,0 +1,177 @@
+//! Getting a request to one of its route's addresses, and the head of the answer back.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use hyper::body::Incoming;
+use hyper::{Request, Response, StatusCode, header};
+
+use super::config_snapshot::ResolvedRoute;
+use super::exchange::Exchange;
+use super::headers;
+use super::refusal::Refusal;
+use crate::state::recheck::Violation;
+use crate::telemetry::outcome::{CloseReason, Outcome, cause};
+use crate::upstream::attempts::Attempts;
+use crate::upstream::health::{CallerId, Fault};
+use crate::upstream::http_pool::{LeaseRequest, RequestBody};
+use crate::upstream::link_pool::Fallback;
+
+const GRPC_UNAVAILABLE: &str = "14";
+
+/// A request moves on for as long as no connection can be had. After that it gets one more try, and
+/// only if it never left or can do no harm twice.
+pub(super) async fn send(
+    exchange: &Exchange,
+    resolved: ResolvedRoute<'_>,
+    is_http2: bool,
+    time_limit: Option<Duration>,
+    mut request: Request<RequestBody>,
+) -> Result<Response<Incoming>, Refusal> {
+    let (upstreams, context) =
+        (&resolved.route.upstreams, resolved.service.dial_context(&exchange.snapshot.metrics));
+    let caller = || CallerId::new(exchange.account().as_deref(), exchange.connection.peer);
+    let mut attempts = Attempts::new(upstreams, context, caller);
+    let (mut is_retry, mut now) = (false, exchange.started);
+    loop {
+        let (target, selection) = attempts.next().await.map_err(bad_gateway)?;
+        let (backend, is_trial) = (selection.backend.clone(), selection.is_trial);
+        let can_move_on = selection.fallback == Fallback::Healthy;
+        exchange.select(selection);
+        // A kept connection to an address that was ejected may lead nowhere.
+        let is_fresh = is_retry || is_trial;
+        let wanted = LeaseRequest { upstreams, target, backend: &backend, context, is_fresh, now };
+        let lease = match is_http2 {
+            // Boxed, so that a request over HTTP/1 doesn't pay for its size.
+            true => Box::pin(wanted.http2(exchange.account())).await,
+            false => wanted.http1().await,
+        };
+        let mut lease = match lease {
+            Ok(lease) => lease,
+            Err(why) => {
+                // One that is unreachable is already out of use, and a trial dial brings it back.
+                if why.outcome != Outcome::OverLimit && !backend.health(|now| now.is_unreachable())
+                {
+                    exchange.judge(|selection| selection.failed(Fault::Error, &why.reason));
+                }
+                attempts.failed(&backend, why);
+                now = Instant::now();
+                continue;
+            }
+        };
+        exchange.use_connection(lease.pooled.clone());
+        // A reload since the request was admitted may have found it not yet open, or with no link.
+        let snapshot = exchange.connection.snapshot();
+        if !Arc::ptr_eq(&snapshot, &exchange.snapshot) {
+            let rechecked = exchange.connection.recheck_request(exchange, &snapshot);
+            rechecked.map_err(|why| outdated(exchange, why))?;
+        }
+
+        // A kept connection may close just as it is used. On a new one, the request was surely seen.
+        let may_retry = !is_retry && (lease.is_reused || can_move_on);
+        let method = request.method();
+        let is_harmless = if lease.is_reused { method.is_idempotent() } else { method.is_safe() };
+        let mut spare =
+            (may_retry && is_harmless && request.body().0.is_none()).then(|| copy_of(&request));
+        let is_last = headers::lists(request.headers(), &header::CONNECTION, "close");
+        let sent = tokio::select! {
+            biased;
+            sent = lease.send(request) => sent,
+            refusal = response_timeout(exchange, time_limit) => return Err(refusal),
+        };
+        request = match sent {
+            Ok(response) => {
+                let failure = why_unavailable(&response);
+                exchange.judge(|selection| match &failure {
+                    Some(reason) => selection.failed(Fault::Error, reason),
+                    None => selection.answered(),
+                });
+                // The client shouldn't pay for a trial that qshield chose to make.
+                let Some((reason, again)) = failure.zip(spare.take_if(|_| is_trial && can_move_on))
+                else {
+                    if !is_last {
+                        exchange.hold(lease);
+                    }
+                    return Ok(response);
+                };
+                lease.pooled.abort_request(false);
+                attempts.failed(&backend, Outcome::UpstreamAborted.because(reason));
+                again
+            }
+            Err(mut failure) => {
+                let why = cause(failure.error());
+                if !lease.is_reused && !failure.error().is_user() {
+                    exchange.judge(|selection| selection.failed(Fault::Error, &why));
+                    attempts.failed(&backend, Outcome::UpstreamAborted.because(&why));
+                }
+                let again =
+                    failure.take_message().or(spare.filter(|_| !failure.error().is_parse()));
+                again.filter(|_| may_retry).ok_or_else(|| {
+                    bad_gateway(
+                        Outcome::UpstreamAborted.because(format!("upstream {backend}: {why}")),
+                    )
+                })?
+            }
+        };
+        (is_retry, now) = (true, Instant::now());
+    }
+}
+
+/// Other errors, such as a 500, are about the request.
+fn why_unavailable(response: &Response<Incoming>) -> Option<String> {
+    match response.status().as_u16() {
+        502..=504 => Some(format!("it answered {}", response.status())),
+        _ if response.headers().get("grpc-status")? == GRPC_UNAVAILABLE => {
+            Some("it answered UNAVAILABLE".to_owned())
+        }
+        _ => None,
+    }
+}
+
+fn copy_of(request: &Request<RequestBody>) -> Request<RequestBody> {
+    let mut copy = Request::new(RequestBody(None));
+    *copy.method_mut() = request.method().clone();
+    *copy.uri_mut() = request.uri().clone();
+    *copy.version_mut() = request.version();
+    *copy.headers_mut() = request.headers().clone();
+    copy
+}
+
+/// Ends when no part of the request has left for this long. A slow upload isn't cut short.
+async fn response_timeout(exchange: &Exchange, time_limit: Option<Duration>) -> Refusal {
+    let Some(time_limit) = time_limit else { return std::future::pending().await };
+    let mut since = Instant::now();
+    loop {
+        tokio::time::sleep_until((since + time_limit).into()).await;
+        match exchange.last_upload() {
+            Some(later) if later > since => since = later,
+            _ => break,
+        }
+    }
+    let reason =
+        format!("the upstream didn't answer within {}", humantime::format_duration(time_limit));
+    if !exchange.awaits_client() {
+        exchange.judge(|selection| selection.failed(Fault::Silence, &reason));
+    }
+    Refusal::new(StatusCode::GATEWAY_TIMEOUT, Outcome::ResponseTimeout.because(reason))
+}
+
+pub(super) fn bad_gateway(ending: CloseReason) -> Refusal {
+    let status = match ending.outcome {
+        outcome if outcome.is_timeout() => StatusCode::GATEWAY_TIMEOUT,
+        Outcome::OverLimit => StatusCode::SERVICE_UNAVAILABLE,
+        _ => StatusCode::BAD_GATEWAY,
+    };
+    Refusal::new(status, ending)
+}
+
+/// 421 has a client try again on a new connection, under the new settings.
+pub(super) fn outdated(exchange: &Exchange, Violation { ending, .. }: Violation) -> Refusal {
+    exchange.connection.should_close.store(true, Ordering::Relaxed);
+    let is_final = ending.outcome == Outcome::Revoked;
+    Refusal::new(
+        if is_final { StatusCode::FORBIDDEN } else { StatusCode::MISDIRECTED_REQUEST },
+        ending,
+    )
+}

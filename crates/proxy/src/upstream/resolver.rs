@@ -1,0 +1,103 @@
+//! Looking host names up in the background, once for all the routes that use each.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::net::lookup_host;
+use tokio::sync::{Semaphore, watch};
+use tokio::time::timeout;
+
+/// The system's resolver gives no time to live.
+const REFRESH_INTERVAL: Duration = Duration::from_secs(5);
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+/// Each lookup takes a thread, and reloads need some too.
+const MAX_LOOKUPS_AT_ONCE: usize = 128;
+const MAX_ADDRESSES: usize = 1024;
+
+pub(crate) struct Resolver {
+    names: Mutex<HashMap<String, watch::Sender<Answer>>>,
+    threads: Semaphore,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Answer {
+    /// From the last lookup that found any. They have no port.
+    pub(crate) addresses: Vec<SocketAddr>,
+    /// Of the latest lookup.
+    pub(crate) error: Option<String>,
+}
+
+impl Resolver {
+    pub(crate) fn new() -> Arc<Self> {
+        Arc::new(Self { names: Mutex::default(), threads: Semaphore::new(MAX_LOOKUPS_AT_ONCE) })
+    }
+
+    /// The name is kept fresh for as long as anyone watches it.
+    pub(crate) fn watch(self: &Arc<Self>, host: &str) -> watch::Receiver<Answer> {
+        let mut names = self.names.lock();
+        let answers = names.entry(host.to_owned()).or_insert_with(|| {
+            let answers = watch::Sender::default();
+            tokio::spawn(self.clone().refresh(host.to_owned(), answers.clone()));
+            answers
+        });
+        answers.subscribe()
+    }
+
+    async fn refresh(self: Arc<Self>, host: String, answers: watch::Sender<Answer>) {
+        loop {
+            let found = self.look_up(&host).await;
+            let pause = if found.is_ok() { REFRESH_INTERVAL } else { RETRY_INTERVAL };
+            let before = answers.borrow().clone();
+            match (&found, &before.error, before.addresses.is_empty()) {
+                (Ok(_), Some(_), _) => tracing::info!("{host} resolves again"),
+                (Err(error), None, true) => tracing::warn!("can't resolve {host}: {error}"),
+                (Err(error), None, false) => {
+                    tracing::warn!("can't resolve {host}, so its last addresses stay: {error}");
+                }
+                _ => {}
+            }
+            answers.send_replace(match found {
+                Ok(addresses) => Answer { addresses, error: None },
+                Err(error) => Answer { error: Some(error), ..before },
+            });
+            let _ = timeout(pause, answers.closed()).await;
+            let mut names = self.names.lock();
+            if answers.is_closed() {
+                names.remove(&host);
+                return;
+            }
+        }
+    }
+
+    async fn look_up(&self, host: &str) -> Result<Vec<SocketAddr>, String> {
+        let _thread = self.threads.acquire().await;
+        let found = lookup_host((host, 0)).await.map_err(|error| error.to_string())?;
+        Some(Vec::from_iter(found.take(MAX_ADDRESSES)))
+            .filter(|addresses| !addresses.is_empty())
+            .ok_or_else(|| "the name has no address".to_owned())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_name_is_shared_while_it_is_watched_and_then_forgotten() {
+        let resolver = Resolver::new();
+        let mut first = resolver.watch("localhost");
+        first.changed().await.unwrap();
+        let second = resolver.watch("localhost");
+        assert!(second.borrow().addresses[0].ip().is_loopback());
+        drop((first, second));
+        let forgotten = async {
+            while !resolver.names.lock().is_empty() {
+                tokio::task::yield_now().await;
+            }
+        };
+        timeout(Duration::from_secs(30), forgotten).await.unwrap();
+    }
+}
