@@ -11,7 +11,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::sandbox::Finished;
-use super::{Gateway, PATIENCE, Sandbox, backend, column, eventually, items};
+use super::{Gateway, PATIENCE, Sandbox, backend, column, each, eventually, items};
 
 pub struct Fleet {
     pub plane: Gateway,
@@ -99,6 +99,19 @@ impl Fleet {
         node.wait_for("following the control plane");
         eventually(&format!("{name} is current"), || self.node(name)["current"] == true);
         node
+    }
+
+    /// Starts a replica, and waits until it is online and current.
+    pub fn replica(&self, token: &str, command: &str) -> Gateway {
+        let replica = self.sandbox.start(&format!("{command} --join {token}"));
+        let name = replica.listed_name();
+        eventually(&format!("{name} is current"), || self.node(&name)["current"] == true);
+        replica
+    }
+
+    /// The names in `control nodes`.
+    pub fn names(&self) -> Vec<String> {
+        each(&self.json("nodes")["nodes"], "name")
     }
 
     pub fn serve(&self, invite: &str, flags: &str) -> Gateway {
@@ -200,6 +213,11 @@ impl Tokens {
 }
 
 impl Gateway {
+    /// As `control nodes` has it.
+    pub fn listed_name(&self) -> String {
+        self.wait_for("enrolled as ").rsplit(' ').next().unwrap().to_owned()
+    }
+
     /// What a node says of itself on its admin listener.
     pub fn standing(&self) -> Value {
         serde_json::from_str(self.admin("/node").split_once("\r\n\r\n").unwrap().1).unwrap()

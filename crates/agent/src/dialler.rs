@@ -23,7 +23,7 @@ impl Dialler {
         policy: Policy,
         trust: Arc<TrustStore>,
         credentials: Vec<CertifiedKey>,
-        alpn: &str,
+        alpn: &[&str],
     ) -> Result<Self> {
         let settings = ClientSettings {
             policy: Arc::new(policy),
@@ -31,14 +31,14 @@ impl Dialler {
             server_name: ServerName::try_from(CONTROL_PLANE)?,
             credentials,
             resumption: false,
-            alpn: vec![alpn.to_owned()],
+            alpn: alpn.iter().map(ToString::to_string).collect(),
             follows_fleet: false,
         };
         Ok(Self(Client::new(settings, &mut Vec::new())?))
     }
 
     /// Uses no lattice algorithm, for a caller that doesn't know yet whether the fleet has banned them.
-    pub(crate) fn lattice_free(trust: Arc<TrustStore>, alpn: &str) -> Result<Self> {
+    pub(crate) fn lattice_free(trust: Arc<TrustStore>, alpn: &[&str]) -> Result<Self> {
         Self::new(Policy::control_channel([]), trust, Vec::new(), alpn)
     }
 

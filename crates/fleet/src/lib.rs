@@ -7,6 +7,7 @@ pub mod clock;
 pub mod evidence;
 pub mod flow;
 pub mod intercept;
+pub mod member;
 pub mod names;
 pub mod node;
 pub mod revision;

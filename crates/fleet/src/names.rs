@@ -5,7 +5,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use qshield_net::address::UpstreamAddress;
-use qshield_pki::{Label, NodeId, SubjectName};
+use qshield_pki::{Label, SubjectName};
 use serde::{Deserialize, Serialize};
 
 /// What nodes and commands ask for in their hello.
@@ -22,23 +22,6 @@ pub type Labels = BTreeMap<String, String>;
 #[serde(try_from = "String", into = "String")]
 pub struct Address(UpstreamAddress);
 
-/// What an invite fixes of a node. Its certificates' serials start with a hash of this, so the node
-/// can prove its labels to a control plane that was restored to a time before it joined.
-#[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct Member {
-    pub name: String,
-    pub labels: Labels,
-    pub nonce: String,
-}
-
-impl Member {
-    pub fn node_id(&self) -> NodeId {
-        let text = serde_json::json!([self.name, self.labels, self.nonce]).to_string();
-        let hash = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, text.as_bytes());
-        NodeId::new(hash.as_ref().first_chunk().copied().unwrap_or_default())
-    }
-}
-
 pub fn node_name(text: &str) -> Result<String, String> {
     let Ok(SubjectName::Dns(name)) = text.trim().parse() else {
         return Err(format!(
@@ -52,6 +35,29 @@ pub fn node_name(text: &str) -> Result<String, String> {
         Err(format!("{domain} and the names under it are reserved; choose another"))
     } else {
         Ok(name)
+    }
+}
+
+/// The DNS name in a node's listed name, which for a replica is `SERVICE/INSTANCE`.
+pub fn service_of(listed_name: &str) -> &str {
+    listed_name.split_once('/').map_or(listed_name, |(service, _)| service)
+}
+
+/// A node's name, or `*.DOMAIN` for those one level below a domain.
+pub fn name_pattern(text: &str) -> Result<String, String> {
+    match text.trim().strip_prefix("*.") {
+        Some(domain) => Ok(format!("*.{}", node_name(domain)?)),
+        None => node_name(text),
+    }
+}
+
+/// As the SPIFFE ID specification has it, in lower case.
+pub fn trust_domain(text: &str) -> Result<String, String> {
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b".-_".contains(&byte);
+    if (1..=255).contains(&text.len()) && text.bytes().all(is_allowed) {
+        Ok(text.to_ascii_lowercase())
+    } else {
+        Err("give a name such as example.org, with no scheme, port or path".to_owned())
     }
 }
 

@@ -13,7 +13,7 @@ use crate::names::{Labels, describe};
 /// What a fleet has CAs for, in order of preference.
 pub static ALGORITHMS: [&Algorithm; 4] =
     [&algorithm::ML_DSA_65, &algorithm::ML_DSA_87, STANDBY, &algorithm::ECDSA_P256];
-/// Every node always holds a certificate of this kind, so none has to ask for one over a channel
+/// Every node always holds a key of this kind, so none has to ask for certificates over a channel
 /// that a break of lattices has opened. It signs the revisions too.
 pub static STANDBY: &Algorithm = &algorithm::SLH_DSA_SHA2_128F;
 pub const MAX_LABEL_RULES: usize = 64;

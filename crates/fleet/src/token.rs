@@ -1,4 +1,4 @@
-//! An invite or a grant: one line with a control plane's addresses, its pinned keys and a secret.
+//! An invite, a join token or a grant: one line with a control plane's addresses, its pinned keys and a secret.
 
 use std::str::FromStr;
 
@@ -36,7 +36,10 @@ pub struct Token {
 #[derive(Clone, Copy, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
+    /// For one node.
     Invite,
+    /// For many replicas of a service.
+    Replicas,
     Grant,
 }
 

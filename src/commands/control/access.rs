@@ -6,6 +6,8 @@ use anyhow::Result;
 use clap::{Args, ValueEnum};
 use qshield_agent::Client;
 use qshield_fleet::api::{self, GrantRequest};
+use qshield_fleet::names::{describe, name_pattern};
+use qshield_fleet::{label, labels};
 use qshield_pki::Label;
 use qshield_proxy::settings;
 
@@ -19,6 +21,12 @@ pub(super) struct Grant {
     name: Label,
     #[arg(long, value_enum, default_value_t, ignore_case = true)]
     role: Role,
+    /// For an enroller: a name that it may invite, or *.DOMAIN
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = name_pattern, required_if_eq("role", "enroller"))]
+    may_invite: Vec<String>,
+    /// For an enroller: a label that all its invites have. It can give no others
+    #[arg(long, value_name = "K=V", value_delimiter = ',', value_parser = label, requires = "may_invite")]
+    label: Vec<(String, String)>,
     /// How long the token works, at most 366d
     #[arg(long, value_name = "TIME", default_value = "90d", value_parser = settings::timeout)]
     valid: Duration,
@@ -36,6 +44,8 @@ enum Role {
     Administrator,
     /// Only `scan --send`
     Scanner,
+    /// Only `control invite`, for the names in --may-invite
+    Enroller,
 }
 
 #[derive(Args)]
@@ -51,10 +61,14 @@ impl Grant {
             Role::ReadOnly => api::Role::ReadOnly,
             Role::Administrator => api::Role::Administrator,
             Role::Scanner => api::Role::Scanner,
+            Role::Enroller => api::Role::Enroller,
         };
         let expires = Some(humantime::format_duration(self.valid).to_string());
-        let grant =
-            client.grant(&GrantRequest { name: self.name.to_string(), role, expires }).await?;
+        let (name, labels) =
+            (self.name.to_string(), labels(self.label).map_err(anyhow::Error::msg)?);
+        let grant = client
+            .grant(&GrantRequest { name, role, expires, names: self.may_invite, labels })
+            .await?;
         print(&self.output, grant.token.clone(), grant)
     }
 }
@@ -69,8 +83,14 @@ pub(super) async fn list(client: &mut Client, output: &Output) -> Result<()> {
     let all = client.grants().await?;
     print(
         output,
-        table(&all.grants, ["NAME", "ROLE", "UNTIL"], |one| {
-            cells![one.name, one.role, one.expires]
+        table(&all.grants, ["NAME", "ROLE", "UNTIL", "MAY INVITE", "LABELS"], |one| {
+            cells![
+                one.name,
+                one.role,
+                one.expires,
+                one.scope.names.join(","),
+                describe(&one.scope.labels)
+            ]
         }),
         all,
     )

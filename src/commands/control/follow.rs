@@ -72,7 +72,9 @@ impl Follow {
         client: &mut Client,
         revision: u32,
     ) -> Result<Vec<String>> {
-        let is_behind = |node: &&NodeSummary| node.revision.is_some_and(|has| has < revision);
+        let is_behind = |node: &&NodeSummary| {
+            node.conflict.is_some() || node.revision.is_some_and(|has| has < revision)
+        };
         let mut backoff = Backoff::new(Duration::from_millis(10), RETRY);
         // Not the rollout, which may be waiting only for the nodes that another change affects.
         let fetch = async || {
@@ -83,7 +85,13 @@ impl Follow {
             .watch(
                 fetch,
                 |all| all.nodes.iter().filter(is_behind).count(),
-                |all| Ok(all.nodes.iter().filter(is_behind).all(|node| !node.online)),
+                |all| {
+                    Ok(all
+                        .nodes
+                        .iter()
+                        .filter(is_behind)
+                        .all(|node| !node.online || node.conflict.is_some()))
+                },
             )
             .await?;
         Ok(all.nodes.iter().filter(is_behind).map(|node| node.name.clone()).collect())
@@ -129,6 +137,7 @@ pub(super) fn describe_step(step: Step) -> &'static str {
 pub(super) fn waiting(state: &Progress) -> String {
     let named =
         state.waiting.iter().take(MAX_NAMED).map(|node| match (&node.refusal, node.online) {
+            _ if let Some(conflict) = &node.conflict => format!("{} ({conflict})", node.name),
             (Some(why), _) => format!("{} (refused: {why})", node.name),
             (None, true) => format!("{} (hasn't answered)", node.name),
             (None, false) => format!("{} (offline)", node.name),

@@ -44,11 +44,11 @@ enum Command {
 /// The commands that call the API.
 #[derive(Subcommand)]
 enum Call {
-    /// Print a single-use token that enrols one node
+    /// Print a token that enrols one node, or many replicas of a service
     Invite(members::Invite),
     /// List the nodes and their revisions
     Nodes(Output),
-    /// Revoke nodes everywhere, or withdraw their invites
+    /// Revoke nodes, replicas or join tokens everywhere, or withdraw invites
     Remove(members::Remove),
     /// Name the clients and nodes that a policy would cut off
     Preview(change::Preview),

@@ -9,7 +9,10 @@ use clap::Args;
 use qshield_base::toml_file;
 use qshield_control::{DatabaseUrl, Settings, Unattended};
 use qshield_fleet::Address;
-use qshield_fleet::rollout::{MAX_CERTIFICATE_LIFETIME, MAX_EXPIRED_GRACE};
+use qshield_fleet::names::trust_domain;
+use qshield_fleet::rollout::{
+    MAX_CERTIFICATE_LIFETIME, MAX_EXPIRED_GRACE, MAX_REPLICA_CERTIFICATE_LIFETIME,
+};
 use qshield_net::address::ListenAddress;
 use qshield_proxy::settings::{CertificateFiles, Conflict, IpNet, network};
 use serde_json::json;
@@ -42,6 +45,15 @@ pub(super) struct Serve {
     /// How long after they expire a node may still renew them, at most 30d
     #[arg(long, value_name = "TIME", default_value = "30d", value_parser = grace)]
     expired_grace: Duration,
+    /// How long the certificates of a service's replicas last, at most 24h. One that can't renew them stops
+    #[arg(long, value_name = "TIME", default_value = "1h", value_parser = replica_time)]
+    replica_certificate_lifetime: Duration,
+    /// How long a service's replica may be away before it is dropped from the fleet, at most 24h
+    #[arg(long, value_name = "TIME", default_value = "1m", value_parser = replica_time)]
+    replica_timeout: Duration,
+    /// Certificates carry the SPIFFE ID spiffe://DOMAIN/NAME
+    #[arg(long, value_name = "DOMAIN", default_value = "qshield.internal", value_parser = trust_domain)]
+    trust_domain: String,
     /// Protect a proposed flow with no approval if both of its ends are in these networks...
     #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = network, requires = "auto_protect_port")]
     auto_protect_network: Vec<IpNet>,
@@ -92,6 +104,11 @@ impl Serve {
             certificates,
             certificate_lifetime,
             expired_grace,
+            replica_certificate_lifetime: self
+                .replica_certificate_lifetime
+                .min(certificate_lifetime),
+            replica_timeout: self.replica_timeout,
+            trust_domain: self.trust_domain,
             unattended,
         })
     }
@@ -116,6 +133,13 @@ fn tcp(text: &str) -> Result<SocketAddr, String> {
 fn lifetime(text: &str) -> Result<Duration, String> {
     let fits = |time: &Duration| (Duration::from_secs(3)..=MAX_CERTIFICATE_LIFETIME).contains(time);
     Some(toml_file::duration(text)?).filter(fits).ok_or_else(|| "give 3s to 7d".to_owned())
+}
+
+fn replica_time(text: &str) -> Result<Duration, String> {
+    let fits = |time: &Duration| {
+        (Duration::from_secs(3)..=MAX_REPLICA_CERTIFICATE_LIFETIME).contains(time)
+    };
+    Some(toml_file::duration(text)?).filter(fits).ok_or_else(|| "give 3s to 24h".to_owned())
 }
 
 fn grace(text: &str) -> Result<Duration, String> {

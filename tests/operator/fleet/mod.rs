@@ -3,14 +3,17 @@
 mod api;
 mod apply;
 mod channel;
+mod copies;
 mod crashes;
 mod damaged_home;
 mod enrolment;
 mod evidence;
+mod join_tokens;
 mod limits;
 mod links;
 mod membership;
 mod preview;
+mod replicas;
 mod restore;
 mod rollout;
 mod stolen_keys;

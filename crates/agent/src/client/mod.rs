@@ -61,7 +61,7 @@ impl Client {
         user: &str,
     ) -> Result<Self> {
         let trust = Arc::new(trust);
-        let dialler = |policy| Dialler::new(policy, trust.clone(), credentials.clone(), HTTP);
+        let dialler = |policy| Dialler::new(policy, trust.clone(), credentials.clone(), &[HTTP]);
         let header = word(user).ok().map(|user| (USER_HEADER, user));
         let client =
             Self::new(dialler(Policy::control_channel([&first_policy()?]))?, endpoints, header);
@@ -74,7 +74,7 @@ impl Client {
             "that token is a node's invite; `qshield control grant` makes one for people"
         );
         let header = (AUTHORIZATION.as_str(), format!("Bearer {}", token.encode()?));
-        let dialler = Dialler::lattice_free(Arc::new(token.trust()?), HTTP)?;
+        let dialler = Dialler::lattice_free(Arc::new(token.trust()?), &[HTTP])?;
         Ok(Self::new(dialler, Box::new(move || Ok(token.addresses.clone())), Some(header)))
     }
 

@@ -1,4 +1,4 @@
-//! A node's keys and certificates, and the fleet's CAs.
+//! A node's keys and certificates, and the fleet's CAs. A replica has no folder, and keeps them in memory alone.
 
 use std::path::PathBuf;
 use std::time::SystemTime;
@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, anyhow, ensure};
 use qshield_base::files;
 use qshield_crypto::{Algorithm, SigningKey};
-use qshield_fleet::names::Member;
+use qshield_fleet::member::Member;
 use qshield_fleet::node::messages::Key;
 use qshield_fleet::revision::Revision;
 use qshield_fleet::rules::{ALGORITHMS, STANDBY};
@@ -49,7 +49,7 @@ impl CertificateStore {
     /// Adds the new CAs that a signed revision lists. The channel alone isn't trusted for that.
     pub(crate) fn add_roots(
         &mut self,
-        folder: &NodeHome,
+        folder: Option<&NodeHome>,
         pem: &str,
         is_listed: impl Fn(&String) -> bool,
     ) -> Result<()> {
@@ -59,7 +59,7 @@ impl CertificateStore {
                 self.roots.push(root);
             }
         }
-        if self.roots.len() > known {
+        if let Some(folder) = folder.filter(|_| self.roots.len() > known) {
             let bundle = self.roots.iter().map(|(_, root)| root.to_pem());
             files::write_public(&folder.path(ROOTS), &bundle.collect::<Result<String, _>>()?)?;
         }
@@ -69,7 +69,7 @@ impl CertificateStore {
     /// Stores the certificates for these keys, if all are sound. A renewal drops whatever it didn't renew.
     pub(crate) fn add(
         mut self,
-        folder: &NodeHome,
+        folder: Option<&NodeHome>,
         member: &Member,
         keys: Vec<SigningKey>,
         certificates: &[String],
@@ -80,7 +80,8 @@ impl CertificateStore {
             TrustStore::of("the fleet's CAs", self.roots.iter().map(|(_, root)| root.clone()));
         let renewed: Vec<_> = keys.iter().map(SigningKey::algorithm).collect();
         let check = |(key, pem): (SigningKey, &String)| {
-            let (algorithm, path) = (key.algorithm(), key_path(folder, key.algorithm()));
+            let algorithm = key.algorithm();
+            let path = folder.map_or(algorithm.name().into(), |folder| key_path(folder, algorithm));
             let credential = CertifiedKey::pair(parse(pem)?, &path, key, &path)?;
             let leaf = credential.leaf();
             let verified =
@@ -95,13 +96,17 @@ impl CertificateStore {
         for (path, credential) in
             keys.into_iter().zip(certificates).map(check).collect::<Result<Vec<_>>>()?
         {
-            files::replace_secret(&path, &credential.to_pem()?)?;
+            if folder.is_some() {
+                files::replace_secret(&path, &credential.to_pem()?)?;
+            }
             self.credentials.retain(|old| old.key().algorithm() != credential.key().algorithm());
             self.credentials.push(credential);
         }
         for unused in ALGORITHMS.into_iter().filter(|one| is_renewal && !renewed.contains(one)) {
             self.credentials.retain(|old| old.key().algorithm() != unused);
-            files::remove(&key_path(folder, unused))?;
+            if let Some(folder) = folder {
+                files::remove(&key_path(folder, unused))?;
+            }
         }
         Ok(self)
     }
@@ -183,13 +188,15 @@ mod tests {
         let (ours, planted) = (root("ours")?, root("planted")?);
         let mut certificates = CertificateStore::default();
         let bundle = ours.certificate().to_pem()? + &planted.certificate().to_pem()?;
-        certificates
-            .add_roots(&folder, &bundle, |digest| *digest == sha256(ours.certificate().der()))?;
+        certificates.add_roots(Some(&folder), &bundle, |digest| {
+            *digest == sha256(ours.certificate().der())
+        })?;
 
         let member = |nonce: &str| Member {
             name: "db".to_owned(),
             labels: Default::default(),
             nonce: nonce.to_owned(),
+            replica: None,
         };
         let offer = |ca: &Authority, nonce, from: SystemTime| {
             let key = SigningKey::generate_for(&ML_DSA_65)?;
@@ -199,7 +206,13 @@ mod tests {
             let (node_id, public) =
                 (member(nonce).node_id(), PublicKey::new(&ML_DSA_65, key.public_key().as_bytes())?);
             let issued = ca.certify_node(Some(node_id), &public, &subject, from..from + hour)?;
-            certificates.clone().add(&folder, &member("own"), vec![key], &[issued.to_pem()?], true)
+            certificates.clone().add(
+                Some(&folder),
+                &member("own"),
+                vec![key],
+                &[issued.to_pem()?],
+                true,
+            )
         };
         for (refused, why) in [
             (offer(&planted, "own", now), "no good"),

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use qshield_base::{distinct, files};
-use qshield_fleet::names::Member;
+use qshield_fleet::member::Member;
 use qshield_fleet::{Address, Token, sha256};
 use serde::{Deserialize, Serialize};
 

@@ -13,6 +13,7 @@ use qshield_fleet::node::messages::{
     self, Description, Directive, FromControlPlane, FromNode, HANDSHAKE_TIMEOUT, Request,
 };
 use qshield_fleet::rollout::StoredRevision;
+use qshield_fleet::rules::STANDBY;
 use qshield_fleet::{Address, clock};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, interval_at, sleep, sleep_until, timeout};
@@ -49,8 +50,8 @@ impl Node<'_> {
                 _ = stopping.wait_for(|stopping| *stopping) => return Ok(()),
             };
             let error = match attached {
-                Ok((channel, directive)) => {
-                    self.apply_directive(directive).await?;
+                Ok((mut channel, directive)) => {
+                    keeping_alive(&mut channel, self.apply_directive(directive)).await?;
                     self.start().await?;
                     last_logged = None;
                     match self.follow(channel).await {
@@ -72,6 +73,10 @@ impl Node<'_> {
             }
 
             failures += 1;
+            if self.identity.member.is_replica() && self.has_expired() {
+                // It would go on with an old policy toward the peers that don't check its certificate.
+                return Err(error.context("this replica's certificates have expired, and it can't renew them, so it stops; start it again with a join token"));
+            }
             self.is_attached = false;
             let tried = self.replicas.len().min(1);
             self.replicas.rotate_left(tried);
@@ -111,15 +116,25 @@ impl Node<'_> {
         if self.has_expired() {
             self.renew().await?;
         }
+        let mut answer = self.ask_to_attach().await?;
+        if matches!(answer, (_, FromControlPlane::NeedsStandby)) {
+            self.certify(vec![STANDBY], false).await?;
+            answer = self.ask_to_attach().await?;
+        }
+        match answer {
+            (channel, FromControlPlane::Directive(directive)) => Ok((channel, directive)),
+            (_, FromControlPlane::Refused(why)) => bail!(sanitize(&why, 1000)),
+            _ => bail!("the control plane's answer makes no sense"),
+        }
+    }
+
+    async fn ask_to_attach(&self) -> Result<(Channel, FromControlPlane)> {
         let mut channel = self.dial(self.certificates.all()).await?;
         let (member, held) =
             (self.identity.member.clone(), self.held.as_ref().map(StoredRevision::directive));
         channel.send(&Request::Attach { member, held }).await?;
-        match timeout(HANDSHAKE_TIMEOUT, channel.receive()).await.context("no answer")?? {
-            FromControlPlane::Directive(directive) => Ok((channel, directive)),
-            FromControlPlane::Refused(why) => bail!(sanitize(&why, 1000)),
-            _ => bail!("the control plane's answer makes no sense"),
-        }
+        let answer = timeout(HANDSHAKE_TIMEOUT, channel.receive()).await.context("no answer")??;
+        Ok((channel, answer))
     }
 
     async fn follow(&mut self, mut channel: Channel) -> Result<DisconnectReason> {
@@ -157,6 +172,10 @@ impl Node<'_> {
             if let Some(report) = self.reports.next() {
                 channel.send(&FromNode::Report(report)).await?;
             } else if is_stopping && self.reports.is_empty() {
+                if self.identity.member.is_replica() {
+                    channel.send(&FromNode::Leave).await?;
+                    channel.close().await;
+                }
                 return Ok(DisconnectReason::Stopping);
             }
 
@@ -165,7 +184,7 @@ impl Node<'_> {
             tokio::select! {
                 message = channel.receive() => {
                     match message? {
-                        FromControlPlane::Directive(directive) if !is_stopping => Box::pin(self.apply_directive(directive)).await?,
+                        FromControlPlane::Directive(directive) if !is_stopping => keeping_alive(&mut channel, self.apply_directive(directive)).await?,
                         FromControlPlane::Ping(addresses) => {
                             channel.send(&FromNode::Pong).await?;
                             self.update_replicas(addresses).await;
@@ -181,10 +200,10 @@ impl Node<'_> {
                     anyhow::ensure!(heard.elapsed() < messages::SILENCE_TIMEOUT, "it has been silent for {} seconds", messages::SILENCE_TIMEOUT.as_secs());
                     self.reports.tick(self.revision(), true);
                     addresses = host_addresses();
-                    Box::pin(self.retry()).await?;
+                    keeping_alive(&mut channel, self.retry()).await?;
                 }
                 () = sleep_until(renew_after.max(Instant::now() + until_renewal)), if !is_stopping => {
-                    match Box::pin(self.renew()).await {
+                    match keeping_alive(&mut channel, self.renew()).await {
                         Ok(()) => renew_after = Instant::now() + Duration::from_secs(1),
                         Err(error) => {
                             warn!("can't renew its certificates, and will try again: {error:#}");
@@ -205,13 +224,26 @@ impl Node<'_> {
         heard.truncate(MAX_ADDRESSES);
         let own = self.replicas.first().into_iter().chain(&self.identity.addresses).cloned();
         let all = distinct(own.chain(heard.clone()));
-        if all.iter().any(|address| !self.replicas.contains(address)) {
-            let folder = self.folder.clone();
+        let has_news = all.iter().any(|address| !self.replicas.contains(address));
+        if let Some(folder) = self.kind.folder().filter(|_| has_news).cloned() {
             if let Ok(Err(error)) = spawn_blocking(move || folder.store_replicas(&heard)).await {
                 warn!("can't keep the replicas' addresses for the next start: {error:#}");
             }
         }
         self.replicas = all;
+    }
+}
+
+/// So that a node that waits for a certificate or its disk isn't taken for one that has vanished.
+async fn keeping_alive<T>(channel: &mut Channel, work: impl Future<Output = T>) -> T {
+    let mut work = Box::pin(work);
+    loop {
+        if let Ok(result) = timeout(messages::PROBE_INTERVAL, &mut work).await {
+            return result;
+        } else if channel.send(&FromNode::Pong).await.is_err() {
+            // The next use of the channel fails too.
+            return work.await;
+        }
     }
 }
 

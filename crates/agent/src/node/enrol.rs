@@ -1,15 +1,16 @@
-//! Turning an invite into a node's folder.
+//! Turning an invite into a node's folder, or a join token into a replica.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use qshield_base::backoff::Backoff;
 use qshield_base::files;
 use qshield_base::text::sanitize;
 use qshield_crypto::SigningKey;
-use qshield_fleet::node::messages::{self, FromControlPlane, HANDSHAKE_TIMEOUT, Request};
+use qshield_fleet::node::messages::{self, FromControlPlane, HANDSHAKE_TIMEOUT, Issued, Request};
 use qshield_fleet::rollout::StoredRevision;
-use qshield_fleet::rules::STANDBY;
+use qshield_fleet::rules::{ALGORITHMS, STANDBY};
 use qshield_fleet::token::Kind;
 use qshield_fleet::{Token, sha256};
 use qshield_net::framed::{self, Framed};
@@ -25,7 +26,58 @@ use crate::home::revisions::RevisionStore;
 
 /// Long enough for a control plane that was started at the same time.
 pub(super) const FIRST_CONTACT_TIMEOUT: Duration = Duration::from_secs(20);
-const RETRY: Duration = Duration::from_millis(500);
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+
+/// All that a node needs to run.
+pub(super) struct Enrolment {
+    pub(super) identity: Identity,
+    pub(super) certificates: CertificateStore,
+    /// Absent only if the stored revision is damaged.
+    pub(super) held: Option<StoredRevision>,
+    pub(super) kind: NodeKind,
+}
+
+pub(super) enum NodeKind {
+    Single {
+        folder: NodeHome,
+        revisions: RevisionStore,
+    },
+    /// It writes nothing to disk.
+    Replica {
+        renewal_key: Arc<SigningKey>,
+    },
+}
+
+impl Enrolment {
+    pub(super) fn load(folder: NodeHome) -> Result<Self> {
+        let identity = folder.identity()?;
+        let certificates = CertificateStore::load(&folder, &identity.member)?;
+        let (revisions, held) = RevisionStore::open(&folder, &identity.revision_key);
+        match held.as_ref().map(|held| revisions.reset(held)) {
+            Some(Ok(())) => {}
+            Some(Err(error)) => warn!("can't repair the stored revision's second copy: {error:#}"),
+            None => warn!("{}; waiting for the control plane", folder.damaged_revision()),
+        }
+        Ok(Self { identity, certificates, held, kind: NodeKind::Single { folder, revisions } })
+    }
+}
+
+impl NodeKind {
+    pub(super) fn folder(&self) -> Option<&NodeHome> {
+        match self {
+            Self::Single { folder, .. } => Some(folder),
+            Self::Replica { .. } => None,
+        }
+    }
+
+    pub(super) fn revisions(&self) -> Option<RevisionStore> {
+        match self {
+            Self::Single { revisions, .. } => Some(revisions.clone()),
+            Self::Replica { .. } => None,
+        }
+    }
+}
 
 pub(super) async fn enrol(token: &Token, folder: &NodeHome) -> Result<()> {
     ensure!(
@@ -44,8 +96,40 @@ pub(super) async fn enrol(token: &Token, folder: &NodeHome) -> Result<()> {
         secret: token.secret.clone(),
         key: certificates::public(&key),
     };
+    let (identity, issued, held) = request_enrolment(token, &request).await?;
+    first_certificates(Some(&staging), &identity, vec![key], &issued)?;
+    RevisionStore::open(&staging, &token.revision_key).0.reset(&held)?;
+    staging.store_identity(&identity)?;
+    folder.replace_with(&staging)?;
+    files::remove(&folder.path("enrolling.key"))?;
+    info!("enrolled as {}", token.name);
+    Ok(())
+}
 
-    let (member, control_roots, issued, directive) = match ask(token, &request).await? {
+pub(super) async fn enrol_replica(token: &Token) -> Result<Enrolment> {
+    // The policy isn't known yet, and keys cost less than asking first.
+    let keys = ALGORITHMS.into_iter().map(SigningKey::generate_for);
+    let mut keys = keys.collect::<Result<Vec<_>, _>>()?;
+    let renewal_key = SigningKey::generate_for(STANDBY)?;
+    let request = Request::EnrolReplica {
+        secret: token.secret.clone(),
+        renewal_key: certificates::public(&renewal_key),
+        keys: keys.iter().map(certificates::public).collect(),
+    };
+    let (identity, issued, held) = request_enrolment(token, &request).await?;
+    let needs = held.verified.revision.needs(&identity.member, held.step);
+    keys.retain(|key| needs.contains(&key.algorithm()));
+    let certificates = first_certificates(None, &identity, keys, &issued)?;
+    info!("enrolled as {}", identity.member.listed_name());
+    let kind = NodeKind::Replica { renewal_key: Arc::new(renewal_key) };
+    Ok(Enrolment { identity, certificates, held: Some(held), kind })
+}
+
+async fn request_enrolment(
+    token: &Token,
+    request: &Request,
+) -> Result<(Identity, Issued, StoredRevision)> {
+    let (member, control_roots, issued, directive) = match ask(token, request).await? {
         FromControlPlane::Enrolled { member, control_roots, issued, directive } => {
             (member, control_roots, issued, directive)
         }
@@ -55,33 +139,39 @@ pub(super) async fn enrol(token: &Token, folder: &NodeHome) -> Result<()> {
         _ => bail!("the control plane's answer makes no sense"),
     };
     let verified = directive.signed.context("no revision came")?.verify(&token.revision_key);
-    let held = StoredRevision::new(
-        Arc::new(verified.context("refused the fleet's revision")?),
-        directive.position.step,
-    );
-    let mut certificates = CertificateStore::default();
-    // This connection was verified by the key pinned in the token.
-    certificates.add_roots(&staging, &issued.roots, |_| true)?;
-    certificates.add(&staging, &member, vec![key], &issued.certificates, true)?;
-    RevisionStore::open(&staging, &token.revision_key).0.reset(&held)?;
-    staging.store_identity(&Identity {
+    let verified = Arc::new(verified.context("refused the fleet's revision")?);
+    let identity = Identity {
         member,
         addresses: token.addresses.clone(),
         revision_key: token.revision_key.clone(),
         invite: sha256(&*token.secret),
         control_roots,
-    })?;
-    folder.replace_with(&staging)?;
-    files::remove(&folder.path("enrolling.key"))?;
-    info!("enrolled as {}", token.name);
-    Ok(())
+    };
+    Ok((identity, issued, StoredRevision::new(verified, directive.position.step)))
+}
+
+fn first_certificates(
+    folder: Option<&NodeHome>,
+    identity: &Identity,
+    keys: Vec<SigningKey>,
+    issued: &Issued,
+) -> Result<CertificateStore> {
+    let mut certificates = CertificateStore::default();
+    // They came over a connection that the key pinned in the token verified.
+    certificates.add_roots(folder, &issued.roots, |_| true)?;
+    certificates.add(folder, &identity.member, keys, &issued.certificates, true)
 }
 
 async fn ask(token: &Token, request: &Request) -> Result<FromControlPlane> {
-    let dialler = Dialler::lattice_free(Arc::new(token.trust()?), messages::ALPN)?;
+    let dialler = Dialler::lattice_free(
+        Arc::new(token.trust()?),
+        &[messages::ALPN, messages::ENROLMENT_ALPN],
+    )?;
     let (deadline, mut has_warned) = (Instant::now() + FIRST_CONTACT_TIMEOUT, false);
-    let mut handshake_failures = 0;
-    for address in token.addresses.iter().cycle() {
+    let (mut handshake_failures, mut backoff) = (0, Backoff::new(FIRST_PAUSE, LONGEST_PAUSE));
+    // So that replicas that start together spread over the control plane's.
+    let first = usize::from(qshield_pki::random::<1>()?[0]);
+    for address in token.addresses.iter().cycle().skip(first) {
         let attempt = async {
             let mut channel = Framed::new(dialler.dial(address).await?, framed::MAX_BYTES);
             channel.send(request).await?;
@@ -108,7 +198,7 @@ async fn ask(token: &Token, request: &Request) -> Result<FromControlPlane> {
         } else if !std::mem::replace(&mut has_warned, true) {
             warn!("can't reach the control plane yet: {error:#}");
         }
-        sleep(RETRY / u32::try_from(token.addresses.len())?).await;
+        sleep(backoff.next_delay() / u32::try_from(token.addresses.len())?).await;
     }
     bail!("the token has no address")
 }

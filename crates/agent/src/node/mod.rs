@@ -2,6 +2,7 @@
 
 mod connection;
 mod enrol;
+mod renewal;
 mod reports;
 mod state;
 
@@ -16,6 +17,7 @@ use qshield_pki::LocalCa;
 use qshield_proxy::node::{Agent, FleetConfig, GatewayHandle};
 use tracing::{info, warn};
 
+use self::enrol::Enrolment;
 use self::reports::ReportQueue;
 use self::state::Node;
 use crate::home::certificates::CertificateStore;
@@ -37,6 +39,11 @@ pub fn agent(home: PathBuf, token: Option<Token>) -> Agent {
     Box::new(move |gateway| Box::pin(run(home, token, gateway)))
 }
 
+/// Enrols anew at each start, and uses no home.
+pub fn replica_agent(token: Token) -> Agent {
+    Box::new(move |gateway| Box::pin(run_replica(token, gateway)))
+}
+
 /// What to check settings against: the stored revision, or else that of a new fleet.
 pub fn config_for_check(home: &Path, token: Option<&Token>) -> Result<FleetConfig> {
     let folder = NodeHome::of(home);
@@ -45,6 +52,10 @@ pub fn config_for_check(home: &Path, token: Option<&Token>) -> Result<FleetConfi
     {
         return Ok(fleet_config);
     }
+    config_of_new_fleet()
+}
+
+pub fn config_of_new_fleet() -> Result<FleetConfig> {
     let (ca, policy) =
         (LocalCa::throwaway(SystemTime::now())?, qshield_fleet::rules::first_policy()?);
     let credentials = qshield_fleet::rules::best_for(&policy)
@@ -86,7 +97,7 @@ async fn run(home: PathBuf, mut token: Option<Token>, mut gateway: GatewayHandle
         warn!("can't mark this home as a node's: {error:#}");
     }
     loop {
-        let mut node = Node::open(folder.clone(), &mut gateway, reports)?;
+        let mut node = Node::new(Enrolment::load(folder.clone())?, &mut gateway, reports)?;
         let spare = token.take().filter(|token| !node.identity.came_from(token));
         if spare.is_some() {
             warn!(
@@ -108,6 +119,13 @@ async fn run(home: PathBuf, mut token: Option<Token>, mut gateway: GatewayHandle
     }
 }
 
+async fn run_replica(token: Token, mut gateway: GatewayHandle) -> Result<()> {
+    let reports = ReportQueue::new()?;
+    let mut node = Node::new(enrol::enrol_replica(&token).await?, &mut gateway, reports)?;
+    drop(token);
+    Box::pin(node.run()).await
+}
+
 /// Fails if the home can neither go on as the node that it is nor enrol with this token.
 fn needs_enrolment(folder: &NodeHome, token: Option<&Token>) -> Result<bool> {
     let Some(token) = token else { return folder.check_exists().map(|()| false) };
@@ -117,10 +135,8 @@ fn needs_enrolment(folder: &NodeHome, token: Option<&Token>) -> Result<bool> {
     let identity = folder.identity()?;
     let Err(conflict) = folder.check_same_fleet(&identity, token) else { return Ok(false) };
     // A node that its own fleet has removed is free to join another.
-    let (node_id, (_, held)) = (
-        identity.member.node_id().to_string(),
-        RevisionStore::open(folder, &identity.revision_key),
-    );
-    let is_removed = held.is_some_and(|held| held.verified.revision.removed.contains_key(&node_id));
+    let (_, held) = RevisionStore::open(folder, &identity.revision_key);
+    let is_removed =
+        held.is_some_and(|held| held.verified.revision.has_removed(identity.member.node_id()));
     if is_removed { Ok(true) } else { Err(conflict) }
 }

@@ -1,37 +1,32 @@
 //! A node's state, and how a revision or a renewal changes it.
 
 use std::sync::Arc;
-use std::time::SystemTime;
 
-use anyhow::{Context, Result, anyhow, bail};
-use qshield_base::text::sanitize;
-use qshield_crypto::SigningKey;
-use qshield_fleet::names::{Labels, Member};
-use qshield_fleet::node::messages::{
-    self, Directive, FromControlPlane, HANDSHAKE_TIMEOUT, Proof, Request, Status,
-};
+use anyhow::{Context, Result, anyhow};
+use qshield_fleet::member::Member;
+use qshield_fleet::names::Labels;
+use qshield_fleet::node::messages::{self, Directive, Status};
 use qshield_fleet::revision::Verified;
 use qshield_fleet::rollout::StoredRevision;
-use qshield_fleet::rules::{Algorithms, STANDBY};
 use qshield_fleet::{Address, clock};
 use qshield_net::framed::{self, Framed};
 use qshield_pki::{Certificate, CertifiedKey, TrustStore};
 use qshield_proxy::node::{FleetConfig, GatewayHandle, NodeStatus, UsageCounters};
 use qshield_tls::Policy;
 use tokio::task::spawn_blocking;
-use tokio::time::timeout;
-use tracing::{error, info, warn};
+use tracing::{error, info};
 
 use super::Removed;
+use super::enrol::{Enrolment, NodeKind};
 use super::reports::ReportQueue;
 use crate::dialler::{Channel, Dialler};
-use crate::home::certificates::{self, CertificateStore};
+use crate::home::certificates::CertificateStore;
 use crate::home::folder::{Identity, NodeHome};
 use crate::home::revisions::RevisionStore;
 
 pub(super) struct Node<'a> {
     pub(super) identity: Identity,
-    pub(super) folder: NodeHome,
+    pub(super) kind: NodeKind,
     pub(super) gateway: &'a mut GatewayHandle,
     pub(super) certificates: CertificateStore,
     pub(super) reports: ReportQueue,
@@ -44,27 +39,19 @@ pub(super) struct Node<'a> {
     pub(super) wanted: Option<StoredRevision>,
     refused: Option<(u32, String)>,
     enforced: Option<FleetConfig>,
-    revisions: RevisionStore,
     control_roots: Arc<TrustStore>,
 }
 
 impl<'a> Node<'a> {
-    pub(super) fn open(
-        folder: NodeHome,
+    pub(super) fn new(
+        Enrolment { identity, certificates, held, kind }: Enrolment,
         gateway: &'a mut GatewayHandle,
         reports: ReportQueue,
     ) -> Result<Self> {
-        let identity = folder.identity()?;
-        let certificates = CertificateStore::load(&folder, &identity.member)?;
-        let (revisions, held) = RevisionStore::open(&folder, &identity.revision_key);
-        match held.as_ref().map(|held| revisions.reset(held)) {
-            Some(Ok(())) => {}
-            Some(Err(error)) => warn!("can't repair the stored revision's second copy: {error:#}"),
-            None => warn!("{}; waiting for the control plane", folder.damaged_revision()),
-        }
         let roots = Certificate::parse_all(identity.control_roots.as_bytes())
             .map_err(anyhow::Error::msg)?;
-        let mut replicas = folder.replicas(&identity);
+        let mut replicas =
+            kind.folder().map_or(identity.addresses.clone(), |folder| folder.replicas(&identity));
         // So that nodes spread over the replicas.
         let first = usize::from(qshield_pki::random::<1>()?[0]) % replicas.len().max(1);
         replicas.rotate_left(first);
@@ -77,11 +64,10 @@ impl<'a> Node<'a> {
             refused: None,
             enforced: None,
             identity,
-            folder,
+            kind,
             gateway,
             replicas,
             held,
-            revisions,
         })
     }
 
@@ -108,7 +94,7 @@ impl<'a> Node<'a> {
             return Ok(());
         }
         let held = self.held.clone().with_context(|| {
-            let damage = self.folder.damaged_revision();
+            let damage = self.kind.folder().map(NodeHome::damaged_revision).unwrap_or_default();
             format!("{damage}, and the control plane gave no other; start the node again once it can reach one")
         })?;
         let number = held.position().revision;
@@ -180,13 +166,13 @@ impl<'a> Node<'a> {
         Ok(())
     }
 
-    async fn enforce(&mut self, held: StoredRevision) -> Result<()> {
+    pub(super) async fn enforce(&mut self, held: StoredRevision) -> Result<()> {
         let is_new = self.held.as_ref().is_none_or(|old| old.position() != held.position());
-        let (revisions, stored) = (self.revisions.clone(), held.clone());
-        let stage = move || if is_new { revisions.stage(&stored) } else { Ok(()) };
-        let (revision, name) = (&held.verified.revision, &self.identity.member.name);
-        if revision.removed.contains_key(&self.identity.member.node_id().to_string()) {
-            let removed = Removed(format!("{name} was removed from the fleet"));
+        let (revisions, stored) = (self.kind.revisions().filter(|_| is_new), held.clone());
+        let stage = move || revisions.map_or(Ok(()), |revisions| revisions.stage(&stored));
+        let (revision, member) = (&held.verified.revision, &self.identity.member);
+        if revision.has_removed(member.node_id()) {
+            let removed = Removed(format!("{} was removed from the fleet", member.listed_name()));
             return Err(match self.write_revisions(&held, RevisionStore::reset).await {
                 Ok(()) => removed.into(),
                 Err(error) => error.context(removed),
@@ -248,90 +234,9 @@ impl<'a> Node<'a> {
         held: &StoredRevision,
         write: fn(&RevisionStore, &StoredRevision) -> Result<()>,
     ) -> Result<()> {
-        let (revisions, held) = (self.revisions.clone(), held.clone());
+        let Some(revisions) = self.kind.revisions() else { return Ok(()) };
+        let held = held.clone();
         spawn_blocking(move || write(&revisions, &held)).await?
-    }
-
-    /// Gets new keys certified, and puts them to use.
-    pub(super) async fn renew(&mut self) -> Result<()> {
-        let needs = |held: &StoredRevision| held.verified.revision.needs(self.labels(), held.step);
-        self.certify(self.held.as_ref().map_or(vec![STANDBY], needs), true).await?;
-        info!(
-            "renewed its certificates until {}",
-            clock::date(clock::of(self.certificates.expires()))
-        );
-        match self.held.clone().filter(|_| self.has_started()) {
-            Some(held) => self.enforce(held).await,
-            None => Ok(()),
-        }
-    }
-
-    pub(super) fn has_expired(&self) -> bool {
-        self.certificates.expires() <= SystemTime::now()
-    }
-
-    /// Any certificate comes with the CAs, so a missing CA counts as a missing standby.
-    fn missing(&self, held: &StoredRevision) -> Algorithms {
-        let revision = &held.verified.revision;
-        let mut needs = revision.needs(self.labels(), held.step);
-        needs.retain(|one| {
-            self.certificates.get(one).is_none()
-                || (*one == STANDBY && !self.certificates.has_roots(revision))
-        });
-        needs
-    }
-
-    async fn certify(&mut self, algorithms: Algorithms, is_renewal: bool) -> Result<()> {
-        let keys =
-            algorithms.into_iter().map(SigningKey::generate_for).collect::<Result<Vec<_>, _>>()?;
-        let expired = self.certificates.get(STANDBY).filter(|_| self.has_expired()).cloned();
-        let shown = match self.certificates.get(STANDBY) {
-            _ if expired.is_some() => Vec::new(),
-            Some(standby) if keys.iter().any(|key| key.algorithm() == STANDBY) => {
-                vec![standby.clone()]
-            }
-            _ => self.certificates.all(),
-        };
-        let mut channel = self.dial(shown).await?;
-        let proof = match expired {
-            Some(credential) => {
-                let (certificate, binding) =
-                    (credential.chain_pem()?, messages::renewal_binding(&channel.stream)?);
-                let signature = spawn_blocking(move || credential.key().sign(&binding)).await??;
-                Some(Proof { certificate, signature })
-            }
-            None => None,
-        };
-        let has_proof = proof.is_some();
-        channel
-            .send(&Request::Certify {
-                keys: keys.iter().map(certificates::public).collect(),
-                proof,
-            })
-            .await?;
-        let issued =
-            match timeout(HANDSHAKE_TIMEOUT, channel.receive()).await.context("no answer")?? {
-                FromControlPlane::Issued(issued) => issued,
-                FromControlPlane::Refused(why) if has_proof && !self.has_started() => {
-                    bail!(Removed(sanitize(&why, 1000)))
-                }
-                FromControlPlane::Refused(why) => bail!(sanitize(&why, 1000)),
-                _ => bail!("the control plane's answer makes no sense"),
-            };
-        let (mut certificates, folder, member) =
-            (self.certificates.clone(), self.folder.clone(), self.identity.member.clone());
-        let listed: Vec<String> = self
-            .held
-            .iter()
-            .chain(&self.wanted)
-            .flat_map(|one| one.verified.revision.roots.clone())
-            .collect();
-        let store = move || {
-            certificates.add_roots(&folder, &issued.roots, |digest| listed.contains(digest))?;
-            certificates.add(&folder, &member, keys, &issued.certificates, is_renewal)
-        };
-        self.certificates = spawn_blocking(store).await??;
-        Ok(())
     }
 
     pub(super) async fn dial(&self, credentials: Vec<CertifiedKey>) -> Result<Channel> {
@@ -339,7 +244,7 @@ impl<'a> Node<'a> {
             |held: &StoredRevision| held.verified.revision.channel_for(self.labels(), held.step);
         let policy = self.held.as_ref().map_or_else(|| Policy::control_channel([]), channel);
         let dialler =
-            Dialler::new(policy, self.control_roots.clone(), credentials, messages::ALPN)?;
+            Dialler::new(policy, self.control_roots.clone(), credentials, &[messages::ALPN])?;
         let address = self.replicas.first().context("no control plane's address is known")?;
         Ok(Framed::new(dialler.dial(address).await?, framed::MAX_BYTES))
     }
@@ -350,6 +255,7 @@ impl<'a> Node<'a> {
         };
         self.gateway.publish(NodeStatus {
             name: self.identity.member.name.clone(),
+            instance: self.identity.member.node_id().instance(),
             revision: held.position().revision,
             step: held.step.name(),
             policy: fleet_config.policy.name().to_owned(),

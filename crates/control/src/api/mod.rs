@@ -169,7 +169,11 @@ async fn authorize(
             let user = header(USER_HEADER)
                 .and_then(|user| word(user).ok())
                 .unwrap_or_else(|| "unknown".to_owned());
-            Some(Caller { actor: format!("administrator ({user})"), role: Role::Administrator })
+            Some(Caller {
+                actor: format!("administrator ({user})"),
+                role: Role::Administrator,
+                scope: Default::default(),
+            })
         }
         ClientCertificate::Absent => {
             match header(AUTHORIZATION.as_str()).and_then(|value| value.split_once(' ')) {
@@ -195,13 +199,18 @@ async fn authorize(
     let caller = caller.ok_or_else(|| ApiError::new(StatusCode::UNAUTHORIZED, why.to_owned()))?;
     let only_reads =
         [Method::GET, Method::HEAD].contains(&head.method) || head.uri.path() == routes::PREVIEW;
-    let sends_findings = head.method == Method::POST && head.uri.path() == routes::FINDINGS;
+    let posts_to = |route: &str| head.method == Method::POST && head.uri.path() == route;
     match caller.role {
         Role::ReadOnly if !only_reads => {
             Err(forbidden("this takes the administrator role, and the token is read-only"))
         }
-        Role::Scanner if !sends_findings => Err(forbidden("a scanner's token only sends findings")),
-        Role::Administrator | Role::ReadOnly | Role::Scanner => Ok(caller),
+        Role::Scanner if !posts_to(routes::FINDINGS) => {
+            Err(forbidden("a scanner's token only sends findings"))
+        }
+        Role::Enroller if !posts_to(routes::INVITES) => {
+            Err(forbidden("an enroller's token only makes invites"))
+        }
+        Role::Administrator | Role::ReadOnly | Role::Scanner | Role::Enroller => Ok(caller),
     }
 }
 

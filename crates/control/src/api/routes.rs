@@ -4,15 +4,16 @@ use std::sync::Arc;
 
 use axum::body::Bytes;
 use axum::extract::{DefaultBodyLimit, Path, Query, State};
+use axum::http::StatusCode;
 use axum::http::header::{CONTENT_SECURITY_POLICY, REFERRER_POLICY};
 use axum::response::{Html, IntoResponse};
 use axum::routing::{delete, get, post, put};
 use axum::{Extension, Json, Router};
 use qshield_fleet::api::{
-    Alerts, Applied, ChangeRequest, FindingsStored, FindingsUpload, Flows, FlowsChanged, Grant,
-    GrantRequest, Grants, History, Inventory, Invite, InviteRequest, Nodes, PeriodQuery, Preview,
-    Progress, ProtectRequest, Removal, RemoveRequest, Revoked, RollbackRequest, TargetList,
-    TargetRequest, Traffic, UnprotectRequest,
+    Alerts, Applied, ChangeRequest, EnrollerScope, FindingsStored, FindingsUpload, Flows,
+    FlowsChanged, Grant, GrantRequest, Grants, History, Inventory, Invite, InviteRequest, Nodes,
+    PeriodQuery, Preview, Progress, ProtectRequest, Removal, RemoveRequest, Revoked, Role,
+    RollbackRequest, TargetList, TargetRequest, Traffic, UnprotectRequest,
 };
 use qshield_fleet::clock::{self, DAY};
 use qshield_fleet::names::{self, Labels};
@@ -24,8 +25,10 @@ use super::params::{
 };
 use super::{Answer, ApiError, answer, bad_request};
 use crate::dashboard::view::View;
+use crate::error::refusal;
 use crate::evidence::signed_report;
 use crate::membership::grants::Caller;
+use crate::membership::join_tokens::TokenLimits;
 use crate::policy::rollback::{ROLLBACK, rollback_target};
 use crate::rollout::{RolloutOptions, progress};
 use crate::state::ControlPlane;
@@ -38,9 +41,11 @@ use crate::{dashboard, flows, membership, policy};
 pub(crate) const PREVIEW: &str = "/v1/preview";
 pub(crate) const ROLLOUT: &str = "/v1/rollout";
 pub(crate) const FINDINGS: &str = "/v1/findings";
+pub(crate) const INVITES: &str = "/v1/invites";
 pub(crate) const MAX_BODY_BYTES: usize = 256 << 10;
 const MAX_HISTORY: i64 = 200;
 const MAX_REMOVED: usize = 1000;
+const MAX_ENROLLER_NAMES: usize = 1000;
 
 type Shared = State<Arc<ControlPlane>>;
 
@@ -48,7 +53,7 @@ pub(crate) fn all() -> Router<Arc<ControlPlane>> {
     Router::new()
         .route(super::DASHBOARD, get(page))
         .route("/v1/nodes", get(nodes))
-        .route("/v1/invites", post(invite))
+        .route(INVITES, post(invite))
         .route("/v1/remove", post(remove))
         .route(PREVIEW, post(preview))
         .route("/v1/apply", post(apply))
@@ -86,7 +91,12 @@ async fn nodes(State(plane): Shared) -> Answer<Nodes> {
     let mut db = plane.store.read().await?;
     let head = plane.read_head(&mut db).await?;
     let nodes = store::nodes::list(&mut db, &head.current).await?;
-    answer(Nodes { nodes, invites: store::invites::list_open(&mut db, clock::now()).await? })
+    let invites = store::invites::list_open(&mut db, clock::now()).await?;
+    answer(Nodes {
+        nodes,
+        invites,
+        join_tokens: store::join_tokens::list(&mut db, clock::now()).await?,
+    })
 }
 
 async fn invite(
@@ -94,10 +104,22 @@ async fn invite(
     Extension(caller): Extension<Caller>,
     body: Bytes,
 ) -> Answer<Invite> {
-    let InviteRequest { name, labels, expires } = parse(&body)?;
+    let InviteRequest { name, labels, expires, replicas, max_uses, networks } = parse(&body)?;
     let (labels, lifetime) =
         (names::labels(labels).map_err(bad_request)?, duration(expires, "24h")?);
-    answer(membership::invites::invite(&plane, &caller.actor, &name, labels, lifetime).await?)
+    let name = names::node_name(&name).map_err(refusal)?;
+    let labels = caller
+        .labels_to_invite(&name, labels)
+        .map_err(|why| ApiError::new(StatusCode::FORBIDDEN, why))?;
+    if replicas {
+        let limits = TokenLimits { lifetime, max_uses, networks };
+        return answer(
+            membership::join_tokens::create(&plane, &caller.actor, name, labels, limits).await?,
+        );
+    } else if max_uses.is_some() || !networks.is_empty() {
+        return Err(bad_request("`max_uses` and `networks` go with `replicas`"));
+    }
+    answer(membership::invites::invite(&plane, &caller.actor, name, labels, lifetime).await?)
 }
 
 async fn remove(
@@ -105,11 +127,13 @@ async fn remove(
     Extension(caller): Extension<Caller>,
     body: Bytes,
 ) -> Answer<Removal> {
-    let RemoveRequest { names } = parse(&body)?;
-    if !(1..=MAX_REMOVED).contains(&names.len()) {
-        return Err(bad_request(format!("give 1 to {MAX_REMOVED} names")));
+    let request: RemoveRequest = parse(&body)?;
+    if !(1..=MAX_REMOVED).contains(&(request.names.len() + request.join_tokens.len())) {
+        return Err(bad_request(format!("give 1 to {MAX_REMOVED} names and join tokens")));
+    } else if request.keep_replicas && !request.names.is_empty() {
+        return Err(bad_request("`keep_replicas` goes with `join_tokens` alone"));
     }
-    answer(membership::nodes::remove(&plane, &caller.actor, &names).await?)
+    answer(membership::removal::remove(&plane, &caller.actor, &request).await?)
 }
 
 async fn preview(State(plane): Shared, body: Bytes) -> Answer<Preview> {
@@ -259,11 +283,21 @@ async fn grant(
     Extension(caller): Extension<Caller>,
     body: Bytes,
 ) -> Answer<Grant> {
-    let GrantRequest { name, role, expires } = parse(&body)?;
-    answer(
-        membership::grants::grant(&plane, &caller.actor, &name, role, duration(expires, "90d")?)
-            .await?,
-    )
+    let GrantRequest { name, role, expires, names, labels } = parse(&body)?;
+    if role != Role::Enroller && !(names.is_empty() && labels.is_empty()) {
+        return Err(bad_request("names and labels go with the role enroller"));
+    } else if role == Role::Enroller && !(1..=MAX_ENROLLER_NAMES).contains(&names.len()) {
+        return Err(bad_request(format!(
+            "give an enroller 1 to {MAX_ENROLLER_NAMES} names that it may invite"
+        )));
+    }
+    let names = names.iter().map(|name| names::name_pattern(name).map_err(bad_request));
+    let scope = EnrollerScope {
+        names: names.collect::<Result<_, _>>()?,
+        labels: names::labels(labels).map_err(bad_request)?,
+    };
+    let lifetime = duration(expires, "90d")?;
+    answer(membership::grants::grant(&plane, &caller.actor, &name, role, scope, lifetime).await?)
 }
 
 async fn revoke(

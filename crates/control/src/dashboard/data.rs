@@ -36,6 +36,7 @@ pub(super) struct PageData {
     pub(super) silent: usize,
     /// A certificate that ends before this should have been renewed.
     pub(super) overdue_before: Millis,
+    pub(super) replica_overdue_before: Millis,
     /// Absent unless a rollout is under way.
     pub(super) progress: Option<Progress>,
     pub(super) marks: Vec<Mark>,
@@ -89,6 +90,8 @@ impl PageData {
             gaps: Excerpt::of(gaps, gap_total),
             // Nodes renew with half of the lifetime left.
             overdue_before: now + clock::span(plane.settings.certificate_lifetime) * 2 / 5,
+            replica_overdue_before: now
+                + clock::span(plane.settings.replica_certificate_lifetime) * 2 / 5,
             now,
             timeline,
             head,

@@ -42,7 +42,9 @@ pub(super) fn progress(data: &PageData) -> Markup {
 
 pub(super) fn nodes(data: &PageData) -> Markup {
     let mut rows: Vec<&NodeSummary> = data.nodes.iter().collect();
-    rows.sort_by_key(|node| (node.refusal.is_none(), condition(node).0, node.current));
+    rows.sort_by_key(|node| {
+        (node.refusal.is_none() && node.conflict.is_none(), condition(node).0, node.current)
+    });
     let columns = [
         Text("Node"),
         Text("State"),
@@ -57,7 +59,7 @@ pub(super) fn nodes(data: &PageData) -> Markup {
         let (tone, words) = condition(node);
         html! {
             th scope="row" { (name(&node.name)) }
-            td { (badge(tone, words)) @if let Some(why) = &node.refusal { " " small { (name(why)) } } }
+            td { (badge(tone, words)) @if let Some(why) = node.conflict.as_ref().or(node.refusal.as_ref()) { " " small { (name(why)) } } }
             td {
                 @if let Some(revision) = node.revision { (revision) } @else { span.faint { "none" } }
                 @if let Some(step) = node.step.filter(|step| *step != Step::Require) { " " small { (step.name()) } }
@@ -79,9 +81,13 @@ pub(super) fn nodes(data: &PageData) -> Markup {
 
 pub(super) fn certificates(data: &PageData) -> Markup {
     // Dates in this form sort as their times do.
-    let [now, overdue_before] = [data.now, data.overdue_before].map(clock::date);
+    let [now, overdue_before, replica_overdue_before] =
+        [data.now, data.overdue_before, data.replica_overdue_before].map(clock::date);
     let mut rows: Vec<&NodeSummary> = data.nodes.iter().collect();
-    rows.retain(|node| node.certificate_expires < overdue_before);
+    rows.retain(|node| match node.join_token {
+        Some(_) => node.certificate_expires < replica_overdue_before,
+        None => node.certificate_expires < overdue_before,
+    });
     rows.sort_by_key(|node| &node.certificate_expires);
     let columns = [Text("Node"), Text("State"), Text("Expires")];
     let list = table(&columns, &Excerpt::of_all(rows), "No renewal is overdue.", |node| {
@@ -95,8 +101,9 @@ pub(super) fn certificates(data: &PageData) -> Markup {
         }
     });
     let note = format!(
-        "The fleet's certificates with under {} left, which nodes should have renewed.",
-        duration(data.overdue_before - data.now)
+        "The fleet's certificates with under {} left, or {} at a replica, which should have been renewed.",
+        duration(data.overdue_before - data.now),
+        duration(data.replica_overdue_before - data.now)
     );
     panel("certificates", "Expiring certificates", &note, list)
 }
@@ -156,6 +163,7 @@ pub(super) fn gaps(data: &PageData) -> Markup {
 
 fn condition(node: &NodeSummary) -> (Tone, &'static str) {
     match (node.online, node.current) {
+        _ if node.conflict.is_some() => (Tone::Bad, "Copied"),
         _ if node.refusal.is_some() => (Tone::Bad, "Refused"),
         (false, false) => (Tone::Bad, "Offline and behind"),
         (true, false) => (Tone::Doubtful, "Behind"),

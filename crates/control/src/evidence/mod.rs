@@ -57,7 +57,8 @@ pub(crate) async fn signed_report(
 
     let mut exceptions: Vec<Exception> = rollouts.iter().flat_map(about_rollout).collect();
     exceptions.extend(tenants.iter().flat_map(about_tenant));
-    exceptions.extend(log.entries.iter().filter_map(about_finish));
+    exceptions.extend(log.entries.iter().filter_map(about_unconfirmed));
+    exceptions.extend(log.entries.iter().filter_map(about_conflict));
     exceptions.extend(log.timeline.restores.iter().map(about_restore));
     exceptions.extend(alerts.iter().map(|alert| exception("alert", alert.message.clone())));
     exceptions.extend(nodes.iter().filter(|node| !node.current).map(|node| {
@@ -188,14 +189,28 @@ fn about_tenant(traffic: &TenantTraffic) -> Vec<Exception> {
     missed.collect()
 }
 
-fn about_finish(Entry { time, action, detail, .. }: &Entry) -> Option<Exception> {
-    if action != "finish" || detail["unconfirmed"] == 0 {
-        return None;
-    }
-    let names: Vec<&str> =
-        detail["unconfirmed_nodes"].as_array()?.iter().filter_map(Value::as_str).collect();
+fn about_unconfirmed(Entry { time, action, detail, .. }: &Entry) -> Option<Exception> {
+    let names =
+        Vec::from_iter(detail["unconfirmed_nodes"].as_array()?.iter().filter_map(Value::as_str));
     let (revision, names) = (&detail["revision"], names.join(", "));
-    Some(exception("unconfirmed", format!("revision {revision} ended at {time} without {names}")))
+    let detail = match action.as_str() {
+        "finish" if detail["unconfirmed"] != 0 => {
+            format!("revision {revision} ended at {time} without {names}")
+        }
+        "drop" => format!(
+            "these replicas vanished without confirming revision {revision}, and were dropped at {time}: {names}"
+        ),
+        _ => return None,
+    };
+    Some(exception("unconfirmed", detail))
+}
+
+fn about_conflict(Entry { time, action, detail, .. }: &Entry) -> Option<Exception> {
+    let name = detail["name"].as_str().filter(|_| action == "conflict")?;
+    Some(exception(
+        "copied_node",
+        format!("at {time} several processes were using the keys of {name}"),
+    ))
 }
 
 fn about_restore(Entry { time, detail, .. }: &Entry) -> Exception {

@@ -96,6 +96,11 @@ impl FlowTable {
 
     /// One that can take an order now.
     fn node(&self, name: &str) -> Result<(&NodeRecord, &InterceptPermission), String> {
+        if self.nodes.iter().any(|node| node.name == name && node.is_replica) {
+            return Err(format!(
+                "{name} has replicas, whose addresses change; give this flow as rules in the files"
+            ));
+        }
         let node = self.nodes.iter().find(|node| node.name == name);
         let node = node.ok_or_else(|| format!("{name} is no longer in the fleet"))?;
         match &node.enforcement.permission {

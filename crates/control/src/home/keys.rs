@@ -9,7 +9,8 @@ use anyhow::{Context, Result, bail};
 use aws_lc_rs::hmac;
 use qshield_base::files;
 use qshield_crypto::{Algorithm, SigningKey};
-use qshield_fleet::names::{ADMINISTRATOR, Member};
+use qshield_fleet::member::Member;
+use qshield_fleet::names::ADMINISTRATOR;
 use qshield_fleet::rules::{ALGORITHMS, STANDBY};
 use qshield_fleet::sha256;
 use qshield_fleet::token::ca_name;
@@ -121,6 +122,12 @@ impl Keys {
         hex::encode(hmac::sign(&self.seal, facts.to_string().as_bytes()))
     }
 
+    /// An ID that only the control plane can work out from these facts.
+    pub(crate) fn derive_id(&self, facts: &Value) -> [u8; 6] {
+        let tag = hmac::sign(&self.seal, facts.to_string().as_bytes());
+        tag.as_ref().first_chunk().copied().unwrap_or_default()
+    }
+
     pub(crate) fn is_sealed(&self, facts: &Value, seal: &str) -> bool {
         hex::decode(seal)
             .is_ok_and(|tag| hmac::verify(&self.seal, facts.to_string().as_bytes(), &tag).is_ok())
@@ -161,12 +168,16 @@ pub(crate) fn administrator(folder: &Path) -> Result<(TrustStore, Vec<CertifiedK
 pub(crate) fn certify_node(
     ca: &Authority,
     member: &Member,
+    trust_domain: &str,
     key: &PublicKey,
     validity: Range<SystemTime>,
 ) -> Result<Certificate> {
     let tenant = member.labels.get("tenant").and_then(|tenant| tenant.parse().ok());
     let subject = Subject {
-        names: vec![SubjectName::Dns(member.name.clone())],
+        names: vec![
+            SubjectName::Dns(member.name.clone()),
+            SubjectName::Uri(format!("spiffe://{trust_domain}/{}", member.name)),
+        ],
         usages: Usage::BOTH.to_vec(),
         claims: Claims { tenant, roles: Vec::new() },
     };

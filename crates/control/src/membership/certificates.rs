@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use anyhow::{Context, Result};
 use qshield_crypto::algorithm;
 use qshield_fleet::clock::{self, Millis, SECOND};
-use qshield_fleet::names::Member;
+use qshield_fleet::member::Member;
 use qshield_fleet::node::messages::{Issued, Key, Proof};
 use qshield_fleet::rules::{ALGORITHMS, STANDBY};
 use qshield_pki::{BACKDATE, Certificate, NodeId, PublicKey};
@@ -112,13 +112,19 @@ pub(crate) async fn issue_certificates(
     public_keys: Vec<PublicKey>,
 ) -> Result<Issued> {
     let (keys, lifetime) = (plane.keys.clone(), plane.settings.certificate_lifetime);
+    let trust_domain = plane.settings.trust_domain.clone();
     // SLH-DSA is slow, and more threads than cores would only starve the sessions.
     let _turn = plane.signing.acquire().await?;
     tokio::task::spawn_blocking(move || {
         let now = SystemTime::now();
+        let end = member
+            .replica
+            .as_ref()
+            .map_or(now + lifetime, |replica| clock::system_time(replica.expires));
         let certify = |key: &PublicKey| {
             let ca = keys.node_ca(key.algorithm()?).context("no such CA")?;
-            Ok(keys::certify_node(ca, &member, key, now - BACKDATE..now + lifetime)?.to_pem()?)
+            Ok(keys::certify_node(ca, &member, &trust_domain, key, now - BACKDATE..end)?
+                .to_pem()?)
         };
         let certificates = public_keys.iter().map(certify).collect::<Result<_>>()?;
         Ok(Issued { certificates, roots: keys::bundle(&keys.node_cas)? })
@@ -131,12 +137,17 @@ async fn member(plane: &ControlPlane, node: &NodePeer) -> Result<(Member, Millis
     let (node_id, mut db) = (node.node_id.to_string(), plane.store.read().await?);
     let row = nodes::get(&mut db, &node.name).await?.filter(|row| row.node_id == node_id);
     let heads = [plane.head(), plane.read_head(&mut db).await?];
-    let is_removed = heads.iter().any(|head| head.revision().removed.contains_key(&node_id));
+    let is_removed = heads.iter().any(|head| head.revision().has_removed(node.node_id));
     let Some(NodeRow { labels, nonce, expires_at, .. }) = row.filter(|_| !is_removed) else {
         return refuse(format!("{} is no longer a node of this fleet", node.name));
     };
 
-    let member = Member { name: node.name.clone(), labels: serde_json::from_str(&labels)?, nonce };
+    let member = Member {
+        name: node.name.clone(),
+        labels: serde_json::from_str(&labels)?,
+        nonce,
+        replica: None,
+    };
     anyhow::ensure!(
         member.node_id() == node.node_id,
         "the labels of {} were changed in the database",

@@ -5,10 +5,12 @@ use std::time::Duration;
 use anyhow::Result;
 use qshield_base::text::sanitize;
 use qshield_fleet::Token;
-use qshield_fleet::api::{Grant, Revoked, Role};
+use qshield_fleet::api::{EnrollerScope, Grant, Revoked, Role};
 use qshield_fleet::clock::{self, Millis};
-use qshield_fleet::names::word;
+use qshield_fleet::names::{Labels, describe, word};
+use qshield_fleet::rules::picks;
 use qshield_fleet::token::Kind;
+use qshield_tls::matches_dns;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -22,6 +24,26 @@ pub(crate) struct Caller {
     /// As the audit log has it.
     pub(crate) actor: String,
     pub(crate) role: Role,
+    pub(crate) scope: EnrollerScope,
+}
+
+impl Caller {
+    /// The labels that its invite for this name gets, or why it may make none.
+    pub(crate) fn labels_to_invite(&self, name: &str, asked: Labels) -> Result<Labels, String> {
+        let EnrollerScope { names, labels } = &self.scope;
+        if self.role != Role::Enroller {
+            Ok(asked)
+        } else if !names.iter().any(|pattern| matches_dns(pattern, name)) {
+            Err(format!("this enroller may invite only {}", names.join(", ")))
+        } else if !picks(&asked, labels) {
+            Err(format!(
+                "labels choose a node's policy and tenant, so an enroller's invites have only those of its grant ({}); leave the labels out",
+                if labels.is_empty() { "none".to_owned() } else { describe(labels) }
+            ))
+        } else {
+            Ok(labels.clone())
+        }
+    }
 }
 
 pub(crate) async fn grant(
@@ -29,19 +51,23 @@ pub(crate) async fn grant(
     actor: &str,
     name: &str,
     role: Role,
+    scope: EnrollerScope,
     lifetime: Duration,
 ) -> Result<Grant> {
     let (name, now) = (word(name).map_err(refusal)?, clock::now());
     let (token, expires_at) = (plane.new_token(Kind::Grant, &name)?, now + clock::span(lifetime));
-    let seal = plane.keys.seal(&sealed_fields(&token, role.name(), expires_at));
+    let stored_scope =
+        if role == Role::Enroller { serde_json::to_string(&scope)? } else { String::new() };
+    let seal = plane.keys.seal(&sealed_fields(&token, role.name(), expires_at, &stored_scope));
     let mut tx = plane.store.write().await?;
-    let row = GrantRow { role: role.name().to_owned(), expires_at, seal };
+    let row = GrantRow { role: role.name().to_owned(), expires_at, seal, scope: stored_scope };
     if !grants::insert(&mut tx, &name, &row, now).await? {
         return refuse(format!(
             "{name} has a grant already; revoke it first, or choose another name"
         ));
     }
-    let granted = Grant { name, role: row.role, expires: clock::date(expires_at), token: None };
+    let granted =
+        Grant { name, role: row.role, expires: clock::date(expires_at), scope, token: None };
     audit::append(&mut tx, &plane.keys, actor, "grant", &granted).await?;
     tx.commit().await?;
     Ok(Grant { token: Some(token.encode()?), ..granted })
@@ -67,14 +93,23 @@ pub(crate) async fn authenticate(plane: &ControlPlane, text: &str) -> Result<Opt
     let Some(token) = token else { return Ok(None) };
     let mut db = plane.store.read().await?;
     let row = grants::get(&mut db, &sanitize(&token.name, 64), clock::now()).await?;
-    let row = row.filter(|GrantRow { role, expires_at, seal }| {
-        plane.keys.is_sealed(&sealed_fields(&token, role, *expires_at), seal)
+    let row = row.filter(|GrantRow { role, expires_at, seal, scope }| {
+        plane.keys.is_sealed(&sealed_fields(&token, role, *expires_at, scope), seal)
             && !plane.revocations.has(seal)
     });
-    let role = row.and_then(|row| Role::deserialize(Value::from(row.role)).ok());
-    Ok(role.map(|role| Caller { actor: token.name.clone(), role }))
+    Ok(row.and_then(|row| {
+        let role = Role::deserialize(Value::from(row.role)).ok()?;
+        Some(Caller {
+            actor: token.name.clone(),
+            role,
+            scope: serde_json::from_str(&row.scope).unwrap_or_default(),
+        })
+    }))
 }
 
-fn sealed_fields(token: &Token, role: &str, expires_at: Millis) -> Value {
-    json!(["grant", token.name, role, expires_at, *token.secret])
+fn sealed_fields(token: &Token, role: &str, expires_at: Millis, scope: &str) -> Value {
+    match scope {
+        "" => json!(["grant", token.name, role, expires_at, *token.secret]),
+        _ => json!(["grant", token.name, role, expires_at, *token.secret, scope]),
+    }
 }

@@ -5,7 +5,8 @@ use std::time::Duration;
 use anyhow::Result;
 use qshield_fleet::api::Invite;
 use qshield_fleet::clock::{self, Millis};
-use qshield_fleet::names::{Labels, Member, node_name};
+use qshield_fleet::member::Member;
+use qshield_fleet::names::{Labels, node_name};
 use qshield_fleet::node::messages::{FromControlPlane, Key};
 use qshield_fleet::rules::STANDBY;
 use qshield_fleet::sha256;
@@ -18,38 +19,44 @@ use crate::error::{refusal, refuse};
 use crate::home::keys;
 use crate::rollout::recovery::head_to_build_on;
 use crate::state::ControlPlane;
-use crate::store::audit;
 use crate::store::invites::{self, InviteRow};
 use crate::store::nodes::{self, NodeRow};
+use crate::store::{audit, join_tokens};
 
 const MAX_LIFETIME: Duration = Duration::from_hours(30 * 24);
 
 pub(crate) async fn invite(
     plane: &ControlPlane,
     actor: &str,
-    name: &str,
+    name: String,
     labels: Labels,
     lifetime: Duration,
 ) -> Result<Invite> {
-    let (name, now) = (node_name(name).map_err(refusal)?, clock::now());
-    if lifetime > MAX_LIFETIME || lifetime.is_zero() {
-        return refuse("an invite lasts more than no time, and at most 30 days");
-    }
+    let now = clock::now();
+    check_lifetime(lifetime)?;
     let (token, expires_at) = (plane.new_token(Kind::Invite, &name)?, now + clock::span(lifetime));
     let stored_labels = serde_json::to_string(&labels)?;
     let seal = plane.keys.seal(&sealed_fields(&name, &stored_labels, expires_at, &token.secret));
 
     let mut tx = plane.store.write().await?;
     let is_node = nodes::get(&mut tx, &name).await?.is_some();
-    if is_node || invites::get(&mut tx, &name).await?.is_some_and(|old| old.expires_at > now) {
-        let by = if is_node { "a node" } else { "an open invite" };
+    let is_invited = invites::get(&mut tx, &name).await?.is_some_and(|old| old.expires_at > now);
+    let has_replicas = nodes::count_replicas(&mut tx, &name).await?
+        + join_tokens::count_open(&mut tx, &name, now).await?
+        > 0;
+    let holders = [
+        (is_node, "a node"),
+        (is_invited, "an open invite"),
+        (has_replicas, "a service with replicas"),
+    ];
+    if let Some((_, by)) = holders.into_iter().find(|holder| holder.0) {
         return refuse(format!(
-            "{name} is taken by {by}; choose another name, or `qshield control remove {name}` first"
+            "{name} is taken by {by}; choose another name, add --replicas to share it, or `qshield control remove {name}` first"
         ));
     }
     let row = InviteRow { labels: stored_labels, expires_at, seal, used_by: None };
     invites::replace(&mut tx, &name, &row).await?;
-    let invited = Invite { name, labels, expires: clock::date(expires_at), token: None };
+    let invited = Invite { name, labels, expires: clock::date(expires_at), id: None, token: None };
     audit::append(&mut tx, &plane.keys, actor, "invite", &invited).await?;
     tx.commit().await?;
     Ok(Invite { token: Some(token.encode()?), ..invited })
@@ -85,9 +92,9 @@ pub(crate) async fn enrol(
     let enrolled = nodes::get(&mut tx, &name).await?;
     // From the secret, so that a token which a restore revives makes the node that was removed.
     let nonce = plane.keys.seal(&json!(["nonce", secret]));
-    let member = Member { name, labels: serde_json::from_str(&labels)?, nonce };
+    let member = Member { name, labels: serde_json::from_str(&labels)?, nonce, replica: None };
     let head = head_to_build_on(plane, &mut tx).await?;
-    let is_removed = head.revision().removed.contains_key(&member.node_id().to_string());
+    let is_removed = head.revision().has_removed(member.node_id());
     match (used_by, enrolled) {
         (None, None) if expires_at <= now => {
             return refuse(format!(
@@ -129,6 +136,13 @@ pub(crate) async fn enrol(
         issued,
         directive,
     })
+}
+
+pub(super) fn check_lifetime(lifetime: Duration) -> Result<()> {
+    if lifetime > MAX_LIFETIME || lifetime.is_zero() {
+        return refuse("an invite lasts more than no time, and at most 30 days");
+    }
+    Ok(())
 }
 
 fn sealed_fields(name: &str, labels: &str, expires_at: Millis, secret: &str) -> Value {

@@ -44,8 +44,8 @@ pub(crate) async fn apply(
     let mut tx = plane.store.write().await?;
     let head = head_to_build_on(plane, &mut tx).await?;
     let (old, rules) = (&head.revision().rules, decide(&head.revision().rules));
-    let known = nodes::records(&mut tx).await?;
-    check_picked(&mut tx, picked, &known).await?;
+    let services = nodes::services(&mut tx).await?;
+    check_picked(&mut tx, picked, &services).await?;
     let (is_new, ended) = (rules != *old || options.now, old.ended_by(&rules));
     if is_new {
         if checked.is_some_and(|checked| !checked.has_policies_of(old)) {
@@ -53,13 +53,14 @@ pub(crate) async fn apply(
                 "nothing was pushed: the fleet's policies changed during the preview; check `qshield control status`, and try again",
             );
         }
-        let problems = validation::validate(old, &rules, &known);
+        let problems = validation::validate(old, &rules, &services);
         if !problems.is_empty() {
             return refuse(validation::explain(&problems));
         }
         let change = ChangeInfo { actor, action, summary: rules.describe(), now: clock::now() };
         let next = next_rollout(plane, &head, rules, change, options)?;
         let detail = json!({ "cut_off": options.cut_off, "ended_label_rules": ended });
+        let known = nodes::records(&mut tx).await?;
         roll_out(plane, &mut tx, next, &known, options, detail).await?;
     } else {
         force_if_asked(plane, &mut tx, &head, actor, options).await?;

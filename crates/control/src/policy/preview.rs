@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use qshield_fleet::api::Preview;
 use qshield_fleet::clock::{self, DAY, Millis};
-use qshield_fleet::names::{Labels, describe};
+use qshield_fleet::names::{Labels, describe, service_of};
 use qshield_fleet::node::NodeRecord;
 use qshield_fleet::rollout::preview::{MAX_LISTED, some_of};
 use qshield_fleet::rollout::validation;
@@ -29,7 +29,7 @@ pub(crate) async fn preview(
 ) -> Result<(Preview, Rules)> {
     let mut db = plane.store.read().await?;
     let (now, head) = (clock::now(), plane.read_head(&mut db).await?);
-    let known = nodes::records(&mut db).await?;
+    let known = nodes::services(&mut db).await?;
     check_picked(&mut db, picked, &known).await?;
     drop(db);
 
@@ -45,12 +45,14 @@ pub(crate) async fn preview(
         |node: &&NodeRecord| matches!(node_policies(node), [before, after] if before != after);
     let affected: HashSet<String> =
         known.iter().filter(is_affected).map(|node| node.name.clone()).collect();
-    let silent = collect_from(plane, |name| affected.contains(name), Duration::MAX).await?;
+    let silent =
+        collect_from(plane, |name| affected.contains(service_of(name)), Duration::MAX).await?;
 
     let classical_since = since.unwrap_or(now - CLASSICAL_LOOKBACK);
     let (since, mut db) = (classical_since.max(now - peers::KEPT), plane.store.read().await?);
     // Again, since a node that has just started describes its listeners before it reports.
-    let known = nodes::records(&mut db).await?;
+    let known = nodes::services(&mut db).await?;
+    let affected_nodes = nodes::records(&mut db).await?.iter().filter(is_affected).count();
     let enrolled_later = nodes::enrolled_since(&mut db, since).await?;
     let overflowed = peers::overflowed(&mut db, classical_since).await?;
     let with_peers = peers::nodes(&mut db).await?;
@@ -60,7 +62,7 @@ pub(crate) async fn preview(
     let mut preview = Preview {
         policy: new.describe(),
         since: clock::date(since),
-        affected_nodes: affected.len(),
+        affected_nodes,
         ended_label_rules: old.ended_by(new),
         nodes: validation::validate(old, new, &known),
         ..Preview::default()
@@ -93,7 +95,7 @@ pub(crate) async fn preview(
     }
     let mut about = |names: Vec<&str>, what: &str| {
         let mut names: Vec<&str> =
-            names.into_iter().filter(|name| affected.contains(*name)).collect();
+            names.into_iter().filter(|name| affected.contains(service_of(name))).collect();
         names.sort_unstable();
         names.dedup();
         unseen.extend((!names.is_empty()).then(|| format!("{what}: {}", some_of(&names))));

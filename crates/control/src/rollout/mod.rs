@@ -7,8 +7,8 @@ use anyhow::Result;
 use qshield_fleet::clock;
 use qshield_fleet::node::NodeRecord;
 use qshield_fleet::revision::{Revision, Signed};
-use qshield_fleet::rollout::Rollout;
 use qshield_fleet::rollout::planning::{self, ChangeInfo};
+use qshield_fleet::rollout::{REPLICA_ABSENCE, Rollout, has_settled};
 use qshield_fleet::rules::{Rules, first_policy};
 use qshield_net::framed;
 use serde_json::{Value, json};
@@ -100,7 +100,7 @@ pub(crate) async fn issue(
     is_forced: bool,
     detail: Value,
 ) -> Result<()> {
-    info!("revision {} by {}: {}", next.number, next.actor, next.summary);
+    info!("revision {} by {}: {} {}", next.number, next.actor, next.action, next.summary);
     let rollout = Rollout::new(next.start(), is_forced, clock::now());
     sign_and_store(db, &plane.keys, next, rollout, detail).await?;
     advance(plane, db).await
@@ -112,10 +112,16 @@ pub(crate) async fn advance(plane: &ControlPlane, db: &mut Connection) -> Result
     if rollout.finished_at.is_some() {
         return Ok(());
     }
-    let mut nodes = participants::groups(db).await?;
-    while let Some(end) = rollout.advance(&mut nodes, plane.started_at, clock::now()) {
+    loop {
+        let now = clock::now();
+        if has_settled(plane.started_at, now) {
+            participants::skip_unconfirmed(db, rollout.position, Some(now - REPLICA_ABSENCE))
+                .await?;
+        }
+        let mut nodes = participants::groups(db).await?;
+        let Some(end) = rollout.advance(&mut nodes, plane.started_at, now) else { return Ok(()) };
         if end.skipped_nodes {
-            participants::skip_unconfirmed(db, end.position).await?;
+            participants::skip_unconfirmed(db, end.position, None).await?;
         }
         revisions::update(db, &rollout).await?;
         if rollout.finished_at.is_some() {
@@ -123,10 +129,9 @@ pub(crate) async fn advance(plane: &ControlPlane, db: &mut Connection) -> Result
                 participants::pending(db, end.position).await?.into_iter().map(|node| node.name),
             );
             let detail = json!({ "revision": end.position.revision, "unconfirmed": end.unconfirmed, "unconfirmed_nodes": names });
-            audit::append(db, &plane.keys, audit::SELF, "finish", detail).await?;
+            return audit::append(db, &plane.keys, audit::SELF, "finish", detail).await;
         }
     }
-    Ok(())
 }
 
 async fn sign_and_store(

@@ -16,7 +16,7 @@ use super::issue;
 use crate::error::refusal;
 use crate::state::ControlPlane;
 use crate::state::head::Head;
-use crate::store::{Connection, audit, nodes, participants};
+use crate::store::{Connection, audit, join_tokens, nodes, participants};
 
 /// Who holds a revision.
 #[derive(Clone, Copy)]
@@ -116,7 +116,8 @@ async fn recover(
     for node_id in
         was.removed.keys().filter(|node_id| !head.revision().removed.contains_key(*node_id))
     {
-        nodes::delete(db, node_id).await?;
+        nodes::delete_revoked(db, node_id).await?;
+        join_tokens::close(db, node_id).await?;
     }
     if matches!(source, RevisionSource::Node(_)) {
         // This replica didn't have the revision either, so its list of revoked tokens is as old.

@@ -19,7 +19,7 @@ use tokio::time::{Instant, timeout};
 use tracing::warn;
 
 use super::pre_auth::PreAuthPermit;
-use super::session;
+use super::requests;
 use super::sessions::Sessions;
 use super::tls::TlsServers;
 use crate::api;
@@ -83,16 +83,26 @@ async fn serve(
         let hello = Hello::read(socket, &[]).await?;
         let server =
             if hello.offer().server_name() == Some(CONTROL_PLANE) { &channel } else { &web };
-        server.accept(hello).await
+        if hello.asks_for(messages::ENROLMENT_ALPN) {
+            let (stream, place) = sessions.enrolments.run(server.accept(hello)).await?;
+            return anyhow::Ok((stream?, Some(place)));
+        }
+        Ok((server.accept(hello).await?, None))
     });
-    let stream = match timeout(HANDSHAKE_TIMEOUT, handshake).await.map_err(|_| {
+    let (stream, _enrolling) = match timeout(HANDSHAKE_TIMEOUT, handshake).await.map_err(|_| {
         anyhow::anyhow!(
             "it didn't finish the handshake within {} seconds",
             HANDSHAKE_TIMEOUT.as_secs()
         )
     })? {
         // As a health check does.
-        Err(error) if error.failure == Failure::Closed => return Ok(()),
+        Err(error)
+            if error
+                .downcast_ref()
+                .is_some_and(|tls: &qshield_tls::Error| tls.failure == Failure::Closed) =>
+        {
+            return Ok(());
+        }
         stream => stream?,
     };
     if stream.alpn() != Some(messages::ALPN.as_bytes()) {
@@ -104,7 +114,7 @@ async fn serve(
     } else {
         messages::MAX_PRE_AUTH_BYTES
     };
-    session::serve(plane, sessions, &channel, Framed::new(stream, limit), permit).await
+    requests::serve(plane, sessions, &channel, Framed::new(stream, limit), permit).await
 }
 
 fn log_failure(limit: &Mutex<TokenBucket>, peer: SocketAddr, why: &str) {

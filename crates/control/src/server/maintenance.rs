@@ -10,6 +10,7 @@ use qshield_fleet::clock;
 use qshield_fleet::names::MAX_ADDRESSES;
 use tokio::time::{Instant, sleep};
 
+use crate::membership::replicas::drop_vanished;
 use crate::state::ControlPlane;
 use crate::state::failure_log::FailureLog;
 use crate::store::replicas::{self, HEARTBEAT_INTERVAL};
@@ -27,6 +28,7 @@ pub(crate) async fn run(plane: Arc<ControlPlane>) {
         copying.note(plane.sync_revocations().await);
         let round = async {
             heartbeat(&plane).await?;
+            drop_vanished(&plane).await?;
             raise_alerts(&plane).await?;
             if Instant::now() >= prune_at {
                 prune_at = Instant::now() + PRUNE_INTERVAL;

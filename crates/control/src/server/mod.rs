@@ -1,8 +1,11 @@
 //! Starting and stopping a replica, and its listener and background tasks.
 
+mod copies;
+mod enrolment_queue;
 mod listener;
 mod maintenance;
 mod pre_auth;
+mod requests;
 mod session;
 mod sessions;
 mod tls;
@@ -51,6 +54,12 @@ pub fn serve(settings: Settings) -> Result<()> {
 async fn run(mut settings: Settings) -> Result<()> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    // These mean something to a gateway, and `pkill qshield` sends them here too.
+    let _ignored = [
+        signal(SignalKind::hangup())?,
+        signal(SignalKind::user_defined1())?,
+        signal(SignalKind::user_defined2())?,
+    ];
     let folder = ControlHome::of(&settings.home);
     let _lock = folder.lock()?;
     let socket =
@@ -100,6 +109,7 @@ async fn run(mut settings: Settings) -> Result<()> {
     let servers = TlsServers::new(&plane.keys, &plane.settings, plane.head().channel())?;
 
     tokio::spawn(sessions::write_confirmations(plane.clone(), sessions.clone()));
+    tokio::spawn(copies::run(plane.clone(), sessions.clone()));
     tokio::spawn(ingest::run(plane.clone(), deliveries));
     tokio::spawn(maintenance::run(plane.clone()));
     tokio::spawn(maintenance::save_last_revision(plane.clone()));

@@ -1,34 +1,33 @@
-//! A node's connection: one request, which may be to stay attached.
+//! The connection of an attached node.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
 use qshield_base::backoff::jitter;
 use qshield_base::text::sanitize;
-use qshield_fleet::names::Member;
-use qshield_fleet::node::messages::{
-    self, Directive, FromControlPlane, FromNode, HANDSHAKE_TIMEOUT, Request, Status,
-};
+use qshield_fleet::member::Member;
+use qshield_fleet::node::messages::{self, Directive, FromControlPlane, FromNode, Status};
 use qshield_fleet::revision::{Position, Step, fits};
 use qshield_fleet::rules::STANDBY;
-use qshield_fleet::sha256;
+use qshield_fleet::{clock, sha256};
 use qshield_net::framed::{self, Framed};
-use qshield_tls::{Server, TlsStream};
+use qshield_tls::TlsStream;
 use tokio::net::TcpStream;
-use tokio::sync::{oneshot, watch};
-use tokio::time::{Instant, interval_at, sleep_until, timeout};
+use tokio::sync::oneshot;
+use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
+use tracing::info;
 
 use super::pre_auth::PreAuthPermit;
-use super::sessions::Sessions;
-use crate::error::{Refused, refusal, refuse};
-use crate::membership::certificates::{NodePeer, as_node, certify, certify_expired};
-use crate::membership::invites::enrol;
-use crate::membership::nodes::admit;
-use crate::rollout::recovery::{RevisionSource, hear_of, refresh};
+use super::sessions::{SessionEnd, SessionHandle, SessionState, Sessions};
+use crate::error::refuse;
+use crate::membership::admission::{admit, check_claim};
+use crate::membership::certificates::NodePeer;
+use crate::rollout::recovery::{RevisionSource, hear_of};
 use crate::state::ControlPlane;
 use crate::state::head::Head;
-use crate::store::nodes;
+use crate::store::nodes::{self, Attachment};
 use crate::telemetry::ingest::Delivery;
 
 /// The longest that a session outlives a ban on its algorithms, before it is spread out with others.
@@ -41,6 +40,8 @@ const REKEY_SPACING: [Duration; 2] = [Duration::from_millis(30), Duration::from_
 const BUSY: usize = 32;
 /// ...but only so often, since anyone can keep a replica that busy.
 const MAX_POSTPONEMENTS: u32 = 10;
+/// A node that is being waited for has vanished once it misses this many pings in a row.
+const MAX_UNANSWERED: u32 = 5;
 const MAX_DESCRIPTION_BYTES: usize = 256 << 10;
 /// In each ping interval. An honest node that delivers two days' reports sends about 200.
 const MAX_MESSAGES: u32 = 1000;
@@ -50,7 +51,9 @@ struct Session<'a> {
     sessions: &'a Sessions,
     node: NodePeer,
     member: Arc<Member>,
+    handle: &'a SessionHandle,
     channel: &'a mut Channel,
+    end: SessionEnd,
     /// The digest of the revision that the node has, and the last position that it was sent.
     has: String,
     sent: Option<Position>,
@@ -62,62 +65,7 @@ struct Session<'a> {
     postponements: u32,
 }
 
-/// `permit` is released once the node is attached.
-pub(crate) async fn serve(
-    plane: &ControlPlane,
-    sessions: &Sessions,
-    server: &Server,
-    mut channel: Channel,
-    permit: PreAuthPermit,
-) -> Result<()> {
-    let result = answer(plane, sessions, server, &mut channel, permit).await;
-    if let Some(Refused(why)) = result.as_ref().err().and_then(|error| error.downcast_ref()) {
-        channel.send(&FromControlPlane::Refused(why.clone())).await?;
-    }
-    channel.close().await;
-    result
-}
-
-async fn answer(
-    plane: &ControlPlane,
-    sessions: &Sessions,
-    server: &Server,
-    channel: &mut Channel,
-    permit: PreAuthPermit,
-) -> Result<()> {
-    let late = || format!("it sent no request within {} seconds", HANDSHAKE_TIMEOUT.as_secs());
-    let request = timeout(HANDSHAKE_TIMEOUT, channel.receive()).await.with_context(late)??;
-    let node = channel.stream.session().peer.as_deref().and_then(|peer| as_node(plane, peer));
-    let node = || node.ok_or_else(|| refusal("this takes a node's certificate"));
-    let answer = match request {
-        Request::Enrol { name, secret, key } => {
-            let address = channel.stream.get_ref().peer_addr()?.ip().to_canonical().to_string();
-            Box::pin(enrol(plane, &name, &secret, key, &address)).await?
-        }
-        Request::Certify { keys, proof: None } => {
-            FromControlPlane::Issued(Box::pin(certify(plane, &node()?, &keys)).await?)
-        }
-        Request::Certify { keys, proof: Some(proof) } => {
-            let verifier = server.verifier().context("no verifier")?;
-            FromControlPlane::Issued(
-                Box::pin(certify_expired(
-                    plane,
-                    verifier,
-                    &proof,
-                    &messages::renewal_binding(&channel.stream)?,
-                    &keys,
-                ))
-                .await?,
-            )
-        }
-        Request::Attach { member, held } => {
-            return attach(plane, sessions, node()?, member, held, channel, permit).await;
-        }
-    };
-    channel.send(&answer).await
-}
-
-async fn attach(
+pub(super) async fn attach(
     plane: &ControlPlane,
     sessions: &Sessions,
     node: NodePeer,
@@ -131,90 +79,114 @@ async fn attach(
     let position = held.as_ref().map(|held| held.position);
     // Before its row is looked up: what it holds may be its own removal.
     Box::pin(hear_of(plane, held, RevisionSource::Node(&node.name))).await?;
-    let (node_id, entry) = (node.node_id, watch::Sender::new(()));
-    let mut replaced = entry.subscribe();
-    if member.node_id() == node_id {
-        sessions.attached.lock().insert(node_id, entry);
-    }
-    let result = async {
-        if !Box::pin(admit(plane, &node, &member, position)).await? {
-            Box::pin(refresh(plane)).await?;
-        }
-        drop(permit);
-        let (member, has, began) = (Arc::new(member), has.unwrap_or_default(), Instant::now());
+    check_claim(plane, &node, &member)?;
+    let source = channel.stream.get_ref().peer_addr()?.ip().to_canonical();
+    let handle = sessions.open(node.node_id)?;
+    let mut session = Session {
+        plane,
+        sessions,
+        node,
+        member: Arc::new(member),
+        handle: &handle,
+        channel,
+        end: SessionEnd::Detached { heard_at: clock::now() },
+        has: has.unwrap_or_default(),
+        sent: None,
+        confirmed: None,
         // A call for reports may have gone out while it was away.
-        let asked = 0;
-        let mut session = Session {
-            plane,
-            sessions,
-            node,
-            member,
-            channel,
-            has,
-            sent: None,
-            confirmed: None,
-            asked,
-            began,
-            rekey_at: None,
-            rekey_spread: Duration::ZERO,
-            postponements: 0,
-        };
-        tokio::select! {
-            result = session.run() => result,
-            _ = replaced.changed() => refuse("another process has attached as this node"),
-        }
+        asked: 0,
+        began: Instant::now(),
+        rekey_at: None,
+        rekey_spread: Duration::ZERO,
+        postponements: 0,
+    };
+    let result = async {
+        let attachment = Attachment { replica: &plane.replica, session: handle.id, source };
+        Box::pin(admit(plane, &session.node, &session.member, position, &attachment)).await?;
+        drop(permit);
+        session.run().await
     };
     let result = result.await;
-    let mut attached = sessions.attached.lock();
-    if attached.get(&node_id).is_some_and(|entry| entry.subscribe().same_channel(&replaced)) {
-        attached.remove(&node_id);
-        sessions.leave(node_id);
-    }
+    sessions.close(&handle, session.end);
     result
 }
 
 impl Session<'_> {
     async fn run(&mut self) -> Result<()> {
-        let mut heads = self.plane.head.subscribe();
-        let mut pings = interval_at(Instant::now(), messages::PING_INTERVAL);
-        pings.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        let (mut heads, mut states) = (self.plane.head.subscribe(), self.handle.state.subscribe());
+        let [mut pings, mut probes] =
+            [messages::PING_INTERVAL, messages::PROBE_INTERVAL].map(interval);
+        pings.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        probes.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let expiry = Instant::now()
             + self.node.expires.duration_since(SystemTime::now()).unwrap_or_default();
-        let (mut heard, mut messages) = (Instant::now(), 0);
-        let mut storing: Option<oneshot::Receiver<()>> = None;
+        let (mut heard, mut messages, mut unanswered) = (Instant::now(), 0, 0);
+        let mut storing: Option<oneshot::Receiver<bool>> = None;
+        let name = self.member.listed_name();
         loop {
-            let head = heads.borrow_and_update().clone();
+            let (head, state) = (heads.borrow_and_update().clone(), *states.borrow_and_update());
             self.send_head(&head).await?;
-            if head.revision().removed.contains_key(&self.node.node_id.to_string()) {
-                return Ok(());
+            match state {
+                _ if head.revision().has_removed(self.node.node_id) => return Ok(()),
+                SessionState::Evicted => {
+                    return refuse("too many other processes have attached as this node");
+                }
+                SessionState::Orphaned => return self.reconnect().await,
+                SessionState::Latest | SessionState::Superseded => {}
             }
             let recheck_at = self.plan_rekey(&head);
             let rekey_at = self.rekey_at.map_or(expiry, |at| at.min(expiry));
+            // In either case a rollout waits to learn whether it is alive.
+            let is_probed = state == SessionState::Superseded
+                || (self.member.is_replica()
+                    && !head.is_finished
+                    && self.confirmed < Some(head.current.position()));
             tokio::select! {
                 message = self.channel.receive() => {
-                    // A node that leaves isn't worth a log line.
+                    // A rollout gives it some time from now to come back.
+                    self.end = SessionEnd::Detached { heard_at: clock::now() };
+                    // A node that goes away isn't worth a log line.
                     let Ok(message) = message else { return Ok(()) };
-                    (heard, messages) = (Instant::now(), messages + 1);
-                    ensure!(messages <= MAX_MESSAGES, "{} sent over {MAX_MESSAGES} messages in ten seconds", self.node.name);
+                    (heard, messages, unanswered) = (Instant::now(), messages + 1, 0);
+                    ensure!(messages <= MAX_MESSAGES, "{name} sent over {MAX_MESSAGES} messages in ten seconds");
+                    self.handle.has_answered.store(state == SessionState::Superseded, Ordering::Relaxed);
                     Box::pin(self.take(message, &mut storing)).await?;
+                    if matches!(self.end, SessionEnd::Left) {
+                        info!("{name} has left");
+                        return Ok(());
+                    }
                 }
                 changed = heads.changed() => changed?,
+                changed = states.changed() => changed?,
                 stored = async { storing.as_mut()?.await.ok() }, if storing.is_some() => {
-                    stored.context("its report couldn't be stored")?;
+                    // A replica that was dropped by mistake gets its row back when it attaches.
+                    if !stored.context("its report couldn't be stored")? && self.member.is_replica() {
+                        return self.reconnect().await;
+                    }
                     storing = None;
                     self.channel.send(&FromControlPlane::Stored).await?;
                 }
                 _ = pings.tick() => {
-                    ensure!(heard.elapsed() < messages::SILENCE_TIMEOUT, "{} has been silent for {} seconds", self.node.name, messages::SILENCE_TIMEOUT.as_secs());
+                    ensure!(heard.elapsed() < messages::SILENCE_TIMEOUT, "{name} has been silent for {} seconds", messages::SILENCE_TIMEOUT.as_secs());
                     messages = 0;
+                    self.channel.send(&FromControlPlane::Ping(self.plane.addresses())).await?;
+                }
+                _ = probes.tick(), if is_probed => {
+                    ensure!(unanswered < MAX_UNANSWERED, "{name} has missed {MAX_UNANSWERED} pings");
+                    unanswered += 1;
                     self.channel.send(&FromControlPlane::Ping(self.plane.addresses())).await?;
                 }
                 () = sleep_until(recheck_at.unwrap_or(expiry)), if recheck_at.is_some() => {}
                 () = sleep_until(rekey_at) => if rekey_at == expiry || !self.postpone_rekey() {
-                    return self.channel.send(&FromControlPlane::Rekey).await;
+                    return self.reconnect().await;
                 },
             }
         }
+    }
+
+    async fn reconnect(&mut self) -> Result<()> {
+        self.end = SessionEnd::Detached { heard_at: clock::now() };
+        self.channel.send(&FromControlPlane::Rekey).await
     }
 
     async fn send_head(&mut self, head: &Head) -> Result<()> {
@@ -237,7 +209,7 @@ impl Session<'_> {
     async fn take(
         &mut self,
         message: FromNode,
-        storing: &mut Option<oneshot::Receiver<()>>,
+        storing: &mut Option<oneshot::Receiver<bool>>,
     ) -> Result<()> {
         match message {
             FromNode::Status(Status { confirmed, refused }) => {
@@ -251,7 +223,7 @@ impl Session<'_> {
                 }
                 let refused = refused.map(|(number, why)| (number, sanitize(&why, 1000)));
                 self.confirmed = Some(confirmed);
-                self.sessions.confirm(self.node.node_id, Status { confirmed, refused });
+                self.sessions.confirm(self.handle, Status { confirmed, refused });
             }
             FromNode::Description(description) => {
                 if framed::frame(&description)?.len() > MAX_DESCRIPTION_BYTES {
@@ -275,7 +247,8 @@ impl Session<'_> {
                 self.sessions.reports.send(delivery).await.ok().context("stopping")?;
                 *storing = Some(receipt);
             }
-            FromNode::Pong => {}
+            FromNode::Leave if self.member.is_replica() => self.end = SessionEnd::Left,
+            FromNode::Pong | FromNode::Leave => {}
         }
         Ok(())
     }
@@ -299,7 +272,7 @@ impl Session<'_> {
         if !fits(self.channel.stream.session(), &policy) {
             let is_slow = head.revision().rules.certificates_for(&self.member.labels).first()
                 == Some(&STANDBY);
-            let others = u32::try_from(self.sessions.attached.lock().len()).unwrap_or(u32::MAX);
+            let others = u32::try_from(self.sessions.count_nodes()).unwrap_or(u32::MAX);
             self.rekey_spread = REKEY_SPACING[usize::from(!is_slow)].saturating_mul(others);
             self.schedule_rekey();
         }
@@ -322,4 +295,4 @@ impl Session<'_> {
     }
 }
 
-type Channel = Framed<TlsStream<TcpStream>>;
+pub(super) type Channel = Framed<TlsStream<TcpStream>>;

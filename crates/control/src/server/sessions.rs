@@ -1,106 +1,181 @@
 //! The nodes that are attached to this replica, and what they confirm, written many to a transaction.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use anyhow::Result;
 use parking_lot::Mutex;
+use qshield_fleet::clock::Millis;
 use qshield_fleet::node::messages::Status;
 use qshield_pki::NodeId;
 use tokio::sync::{Notify, mpsc, watch};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
+use super::enrolment_queue::EnrolmentQueue;
 use super::pre_auth::PreAuthLimiter;
 use crate::rollout::advance;
 use crate::rollout::recovery::refresh;
 use crate::state::ControlPlane;
 use crate::state::failure_log::FailureLog;
-use crate::store::{nodes, participants};
+use crate::store::{earlier_sessions, nodes, participants};
 use crate::telemetry::ingest::Delivery;
 
 /// How soon one replica sees what another has written.
 const SHARED_POLL: Duration = Duration::from_millis(20);
 const POLL: Duration = Duration::from_millis(250);
+/// Copies of a node stay attached side by side, so that each hears of revocations.
+const MAX_SESSIONS_PER_NODE: usize = 8;
 
 pub(crate) struct Sessions {
-    /// Each attached node's session ends when its entry is replaced.
-    pub(crate) attached: Mutex<HashMap<NodeId, watch::Sender<()>>>,
+    /// The oldest first.
+    attached: Mutex<HashMap<NodeId, Vec<Arc<SessionHandle>>>>,
     pub(crate) pre_auth: PreAuthLimiter,
+    pub(crate) enrolments: EnrolmentQueue,
     pub(crate) reports: mpsc::Sender<Delivery>,
-    /// Not written yet.
-    pending: Mutex<HashMap<NodeId, Pending>>,
+    /// Not written yet, by node and session.
+    pending: Mutex<HashMap<(NodeId, i64), Pending>>,
     wake: Notify,
+}
+
+pub(crate) struct SessionHandle {
+    pub(crate) node_id: NodeId,
+    /// Random, since the database has those of every replica.
+    pub(crate) id: i64,
+    pub(crate) state: watch::Sender<SessionState>,
+    /// Set by each message from the node once the session is superseded.
+    pub(crate) has_answered: AtomicBool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum SessionState {
+    Latest,
+    /// The node has attached again. If this one still answers, the two are different processes.
+    Superseded,
+    /// The later one has gone, so this one is to attach again and take its place.
+    Orphaned,
+    Evicted,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum SessionEnd {
+    Detached {
+        heard_at: Millis,
+    },
+    /// A service's replica has stopped for good.
+    Left,
 }
 
 #[derive(Default)]
 struct Pending {
     status: Option<Status>,
-    has_left: bool,
+    end: Option<SessionEnd>,
 }
 
 impl Sessions {
     pub(crate) fn new(reports: mpsc::Sender<Delivery>) -> Self {
-        let (attached, pre_auth, pending, wake) = Default::default();
-        Self { attached, pre_auth, reports, pending, wake }
+        let (attached, pre_auth, enrolments, pending, wake) = Default::default();
+        Self { attached, pre_auth, enrolments, reports, pending, wake }
     }
 
-    pub(crate) fn confirm(&self, node_id: NodeId, status: Status) {
-        self.pending.lock().entry(node_id).or_default().status = Some(status);
+    pub(crate) fn open(&self, node_id: NodeId) -> Result<Arc<SessionHandle>> {
+        let handle = Arc::new(SessionHandle {
+            node_id,
+            id: i64::from_le_bytes(qshield_pki::random()?),
+            state: watch::Sender::new(SessionState::Latest),
+            has_answered: AtomicBool::new(false),
+        });
+        let mut attached = self.attached.lock();
+        let all = attached.entry(node_id).or_default();
+        if all.len() == MAX_SESSIONS_PER_NODE {
+            all.remove(0).state.send_replace(SessionState::Evicted);
+        }
+        all.push(handle.clone());
+        Ok(handle)
+    }
+
+    pub(crate) fn find(&self, node_id: NodeId, id: i64) -> Option<Arc<SessionHandle>> {
+        self.attached.lock().get(&node_id)?.iter().find(|one| one.id == id).cloned()
+    }
+
+    pub(crate) fn count_nodes(&self) -> usize {
+        self.attached.lock().len()
+    }
+
+    pub(crate) fn confirm(&self, session: &SessionHandle, status: Status) {
+        self.pending.lock().entry((session.node_id, session.id)).or_default().status = Some(status);
         self.wake.notify_one();
     }
 
-    pub(crate) fn leave(&self, node_id: NodeId) {
-        self.pending.lock().entry(node_id).or_default().has_left = true;
+    pub(crate) fn close(&self, session: &SessionHandle, end: SessionEnd) {
+        let mut attached = self.attached.lock();
+        if let Some(all) = attached.get_mut(&session.node_id) {
+            all.retain(|one| one.id != session.id);
+            if all.is_empty() {
+                attached.remove(&session.node_id);
+            }
+        }
+        self.pending.lock().entry((session.node_id, session.id)).or_default().end = Some(end);
         self.wake.notify_one();
     }
 }
 
 pub(crate) async fn write_confirmations(plane: Arc<ControlPlane>, sessions: Arc<Sessions>) {
-    let mut failures = FailureLog::new("follow the database");
+    let (mut failures, mut written_at) = (FailureLog::new("follow the database"), Instant::now());
     loop {
         let poll = if plane.store.is_shared { SHARED_POLL } else { POLL };
         let _ = timeout(poll, sessions.wake.notified()).await;
-        if !failures.note(async { write(&plane, &sessions).await.and(refresh(&plane).await) }.await)
-        {
+        // Time alone can end a step, if the rollout is forced or waits for a replica that has vanished.
+        let may_time_out = !plane.head().is_finished && written_at.elapsed() >= POLL;
+        let mut written = Ok(());
+        if may_time_out || !sessions.pending.lock().is_empty() {
+            written = write(&plane, &sessions).await;
+            written_at = Instant::now();
+        }
+        if !failures.note(written.and(refresh(&plane).await)) {
             sleep(POLL).await;
         }
     }
 }
 
 async fn write(plane: &ControlPlane, sessions: &Sessions) -> Result<()> {
-    let head = plane.head();
-    let may_time_out = head.is_forced && !head.is_finished;
-    if sessions.pending.lock().is_empty() && !may_time_out {
-        return Ok(());
-    }
     // Taken only once it is our turn, so that the batch is as large as it can be.
     let mut tx = plane.store.write().await?;
     let batch = std::mem::take(&mut *sessions.pending.lock());
     let written = async {
-        let (mut alike, mut left) = (HashMap::<&Status, Vec<String>>::new(), Vec::new());
-        for (node_id, Pending { status, has_left }) in &batch {
-            if let Some(status) = status {
+        let superseded = earlier_sessions::list(&mut tx).await?;
+        let superseded: HashSet<i64> = superseded.iter().map(|one| one.session).collect();
+        let mut alike = HashMap::<&Status, Vec<String>>::new();
+        for ((node_id, session), Pending { status, .. }) in &batch {
+            if let Some(status) = status.as_ref().filter(|_| !superseded.contains(session)) {
                 alike.entry(status).or_default().push(node_id.to_string());
-            }
-            if *has_left && !sessions.attached.lock().contains_key(node_id) {
-                left.push(node_id.to_string());
             }
         }
         for (status, node_ids) in alike {
             participants::confirm(&mut tx, status, &node_ids).await?;
         }
-        nodes::detach(&mut tx, &left, &plane.replica).await?;
+        for ((node_id, session), Pending { end, .. }) in &batch {
+            match end {
+                Some(SessionEnd::Left) => {
+                    nodes::leave(&mut tx, &node_id.to_string(), *session).await?
+                }
+                Some(SessionEnd::Detached { heard_at }) => {
+                    nodes::detach(&mut tx, &node_id.to_string(), *session, *heard_at).await?
+                }
+                None => {}
+            }
+        }
         advance(plane, &mut tx).await?;
         anyhow::Ok(tx.commit().await?)
     };
     let result = written.await;
     if result.is_err() {
         let mut pending = sessions.pending.lock();
-        for (node_id, old) in batch {
-            let entry = pending.entry(node_id).or_default();
+        for (key, old) in batch {
+            let entry = pending.entry(key).or_default();
             entry.status = entry.status.take().or(old.status);
-            entry.has_left |= old.has_left;
+            entry.end = entry.end.or(old.end);
         }
     }
     result

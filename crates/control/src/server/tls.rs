@@ -137,6 +137,9 @@ mod tests {
             certificates: vec![(file.clone(), file.clone())],
             certificate_lifetime: LIFETIME,
             expired_grace: LIFETIME,
+            replica_certificate_lifetime: LIFETIME,
+            replica_timeout: LIFETIME,
+            trust_domain: String::new(),
             unattended: Default::default(),
         };
         let policy = || Policy::control_channel([]);

@@ -35,6 +35,11 @@ pub struct Settings {
     pub certificates: Vec<(PathBuf, PathBuf)>,
     pub certificate_lifetime: Duration,
     pub expired_grace: Duration,
+    pub replica_certificate_lifetime: Duration,
+    /// How long a service's replica may be away before it is dropped.
+    pub replica_timeout: Duration,
+    /// For SPIFFE IDs.
+    pub trust_domain: String,
     pub unattended: Unattended,
 }
 

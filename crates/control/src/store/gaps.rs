@@ -11,21 +11,26 @@ const LEAST_GAP: Millis = SECOND;
 
 const MAX_GAPS: i64 = 10_000;
 
+/// Joins those that overlap, so that a service has few however many of its replicas vanish.
 pub(crate) async fn insert(
     db: &mut Connection,
     node: &str,
     since: Millis,
     until: Millis,
 ) -> Result<()> {
-    if until - since >= LEAST_GAP {
-        execute!(
-            db,
-            "INSERT INTO gaps VALUES ($1, $2, $3) ON CONFLICT (node, since) DO UPDATE SET until = $3",
-            node,
-            since,
-            until
-        );
+    if until - since < LEAST_GAP {
+        return Ok(());
     }
+    let overlapping: Vec<(Millis, Millis)> = fetch_all!(
+        db,
+        "DELETE FROM gaps WHERE node = $1 AND since < $3 AND until > $2 RETURNING since, until",
+        node,
+        since,
+        until
+    );
+    let (since, until) =
+        overlapping.iter().fold((since, until), |all, one| (all.0.min(one.0), all.1.max(one.1)));
+    execute!(db, "INSERT INTO gaps VALUES ($1, $2, $3)", node, since, until);
     Ok(())
 }
 

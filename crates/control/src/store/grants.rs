@@ -10,6 +10,8 @@ pub(crate) struct GrantRow {
     pub(crate) role: String,
     pub(crate) expires_at: Millis,
     pub(crate) seal: String,
+    /// As JSON, which the seal covers. Empty unless it is an enroller's.
+    pub(crate) scope: String,
 }
 
 /// False if the name has a grant already.
@@ -22,33 +24,40 @@ pub(crate) async fn insert(
     execute!(db, "DELETE FROM grants WHERE expires_at <= $1", now);
     Ok(execute!(
         db,
-        "INSERT INTO grants VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING",
+        "INSERT INTO grants VALUES ($1, $2, $3, $4, $5) ON CONFLICT DO NOTHING",
         name,
         &row.role,
         row.expires_at,
-        &row.seal
+        &row.seal,
+        &row.scope
     ) > 0)
 }
 
 pub(crate) async fn get(db: &mut Connection, name: &str, now: Millis) -> Result<Option<GrantRow>> {
     let row: Option<_> = fetch_optional!(
         db,
-        "SELECT role, expires_at, seal FROM grants WHERE name = $1 AND expires_at > $2",
+        "SELECT role, expires_at, seal, scope FROM grants WHERE name = $1 AND expires_at > $2",
         name,
         now
     );
-    Ok(row.map(|(role, expires_at, seal)| GrantRow { role, expires_at, seal }))
+    Ok(row.map(|(role, expires_at, seal, scope)| GrantRow { role, expires_at, seal, scope }))
 }
 
 pub(crate) async fn list(db: &mut Connection, now: Millis) -> Result<Vec<Grant>> {
-    let rows: Vec<_> = fetch_all!(
+    let rows: Vec<(_, _, _, String)> = fetch_all!(
         db,
-        "SELECT name, role, expires_at FROM grants WHERE expires_at > $1 ORDER BY name",
+        "SELECT name, role, expires_at, scope FROM grants WHERE expires_at > $1 ORDER BY name",
         now
     );
     Ok(rows
         .into_iter()
-        .map(|(name, role, end)| Grant { name, role, expires: clock::date(end), token: None })
+        .map(|(name, role, end, scope)| Grant {
+            scope: serde_json::from_str(&scope).unwrap_or_default(),
+            name,
+            role,
+            expires: clock::date(end),
+            token: None,
+        })
         .collect())
 }
 

@@ -55,6 +55,7 @@ pub(crate) async fn list_open(db: &mut Connection, now: Millis) -> Result<Vec<In
                 name,
                 labels: serde_json::from_str(&labels)?,
                 expires: clock::date(end),
+                id: None,
                 token: None,
             })
         })

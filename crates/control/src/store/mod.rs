@@ -2,7 +2,7 @@
 //! in a file for each table or group of tables.
 
 macro_rules! execute {
-    ($db:expr, $sql:literal $(, $value:expr)* $(,)?) => {
+    ($db:expr, $sql:expr $(, $value:expr)* $(,)?) => {
         sqlx::query($sql)$(.bind($value))*.execute(&mut *$db).await?.rows_affected()
     };
 }
@@ -25,14 +25,23 @@ macro_rules! fetch_optional {
     };
 }
 
+/// SQL for when a row of `nodes` was last heard. An attached node is as fresh as its control plane's heartbeat.
+macro_rules! last_heard {
+    () => {
+        "COALESCE((SELECT seen_at FROM replicas WHERE id = nodes.replica), nodes.seen_at, enrolled_at)"
+    };
+}
+
 pub(crate) mod alerts;
 pub(crate) mod audit;
 pub(crate) mod backup;
 pub(crate) mod database_url;
+pub(crate) mod earlier_sessions;
 pub(crate) mod findings;
 pub(crate) mod gaps;
 pub(crate) mod grants;
 pub(crate) mod invites;
+pub(crate) mod join_tokens;
 pub(crate) mod nodes;
 pub(crate) mod participants;
 pub(crate) mod peers;

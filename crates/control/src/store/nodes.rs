@@ -1,19 +1,22 @@
 //! The fleet's nodes. The `holder` column is a node's ID.
 
+use std::net::IpAddr;
+
 use anyhow::Result;
 use qshield_base::text::sanitize;
 use qshield_fleet::api::NodeSummary;
 use qshield_fleet::clock::{self, Millis};
-use qshield_fleet::names::Member;
+use qshield_fleet::member::Member;
+use qshield_fleet::names::service_of;
 use qshield_fleet::node::NodeRecord;
-use qshield_fleet::node::messages::{Description, MAX_HOST_ADDRESSES};
+use qshield_fleet::node::messages::{Description, Endpoint, MAX_HOST_ADDRESSES};
 use qshield_fleet::revision::Position;
 use qshield_fleet::rollout::{MAX_CERTIFICATE_LIFETIME, StoredRevision};
 use qshield_pki::NodeId;
 use serde_json::json;
 
 use super::replicas::alive_since;
-use super::{Connection, for_nodes, gaps, invites};
+use super::{Connection, earlier_sessions, gaps, invites, join_tokens};
 use crate::home::keys::Keys;
 
 pub(crate) struct NodeRow {
@@ -33,16 +36,20 @@ pub(crate) async fn insert(
     member: &Member,
     expires_at: Millis,
 ) -> Result<()> {
+    let (name, node_id) = (member.listed_name(), member.node_id().to_string());
     execute!(
         db,
-        "INSERT INTO nodes (holder, name, labels, nonce, enrolled_at, reported_until, expires_at, seal) VALUES ($1, $2, $3, $4, $5, $5, $6, $7)",
-        member.node_id().to_string(),
-        &member.name,
+        "INSERT INTO nodes (holder, name, labels, nonce, enrolled_at, reported_until, expires_at, seal, replica_of) \
+         VALUES ($1, $2, $3, $4, $5, $5, $6, $7, NULLIF($8, ''))",
+        &node_id,
+        &name,
         serde_json::to_string(&member.labels)?,
-        &member.nonce,
+        // A replica brings its own.
+        if member.is_replica() { "" } else { &member.nonce },
         clock::now(),
         expires_at,
-        keys.seal(&json!(["node", member.name, member.node_id().to_string()]))
+        keys.seal(&json!(["node", name, node_id])),
+        if member.is_replica() { &member.name } else { "" }
     );
     Ok(())
 }
@@ -63,18 +70,75 @@ pub(crate) async fn get(db: &mut Connection, name: &str) -> Result<Option<NodeRo
     }))
 }
 
+/// The name, ID and seal of each replica of a service.
+pub(crate) async fn replicas_of(
+    db: &mut Connection,
+    service: &str,
+) -> Result<Vec<(String, String, String)>> {
+    Ok(fetch_all!(db, "SELECT name, holder, seal FROM nodes WHERE replica_of = $1", service))
+}
+
+pub(crate) async fn count_replicas(db: &mut Connection, service: &str) -> Result<i64> {
+    let (count,) = fetch_one!(db, "SELECT COUNT(*) FROM nodes WHERE replica_of = $1", service);
+    Ok(count)
+}
+
+/// The ID and name of each replica that hasn't been heard since this time.
+pub(crate) async fn absent_replicas(
+    db: &mut Connection,
+    since: Millis,
+) -> Result<Vec<(String, String)>> {
+    Ok(fetch_all!(
+        db,
+        concat!(
+            "SELECT holder, name FROM nodes WHERE replica_of IS NOT NULL AND ",
+            last_heard!(),
+            " < $1"
+        ),
+        since
+    ))
+}
+
+/// The node with this ID, or else the replicas of the join token that has it.
+pub(crate) async fn with_prefix(db: &mut Connection, id: &str) -> Result<Vec<String>> {
+    let rows: Vec<(String,)> = fetch_all!(
+        db,
+        "SELECT holder FROM nodes WHERE holder = $1 OR (replica_of IS NOT NULL AND SUBSTR(holder, 1, 12) = $1)",
+        id
+    );
+    Ok(rows.into_iter().map(|row| row.0).collect())
+}
+
+/// `id` is as for [`with_prefix`].
+pub(crate) async fn delete_revoked(db: &mut Connection, id: &str) -> Result<()> {
+    for node_id in with_prefix(db, id).await? {
+        delete(db, &node_id).await?;
+    }
+    Ok(())
+}
+
 pub(crate) async fn delete(db: &mut Connection, node_id: &str) -> Result<()> {
-    let row: Option<(String, Millis)> =
-        fetch_optional!(db, "SELECT name, reported_until FROM nodes WHERE holder = $1", node_id);
-    let Some((name, reported_until)) = row else { return Ok(()) };
-    gaps::insert(db, &name, reported_until, clock::now()).await?;
+    let row: Option<(String, Option<String>, Millis, Millis, String)> = fetch_optional!(
+        db,
+        "DELETE FROM nodes WHERE holder = $1 RETURNING name, replica_of, reported_until, overflowed_at, endpoints",
+        node_id
+    );
+    let Some((name, replica_of, reported_until, overflowed_at, endpoints)) = row else {
+        return Ok(());
+    };
+    gaps::insert(db, replica_of.as_ref().unwrap_or(&name), reported_until, clock::now()).await?;
+    earlier_sessions::delete_all(db, node_id).await?;
+    if replica_of.is_some() {
+        return join_tokens::note_departure(db, node_id, &endpoints, clock::now()).await;
+    }
     // Its peers stay, since they are part of the record of a period.
     execute!(
         db,
-        "INSERT INTO removed_nodes SELECT holder, name, overflowed_at FROM nodes WHERE holder = $1 ON CONFLICT DO NOTHING",
-        node_id
+        "INSERT INTO removed_nodes VALUES ($1, $2, $3) ON CONFLICT DO NOTHING",
+        node_id,
+        &name,
+        overflowed_at
     );
-    execute!(db, "DELETE FROM nodes WHERE holder = $1", node_id);
     invites::delete(db, &name).await.map(drop)
 }
 
@@ -88,7 +152,8 @@ pub(crate) async fn records(db: &mut Connection) -> Result<Vec<NodeRecord>> {
     let parse = |(node_id, name, labels, endpoints, addresses, enforcement, replica_seen): Row| {
         Ok(NodeRecord {
             node_id,
-            name,
+            is_replica: service_of(&name) != name,
+            name: service_of(&name).to_owned(),
             labels: serde_json::from_str(&labels)?,
             endpoints: serde_json::from_str(&endpoints)?,
             addresses: serde_json::from_str(&addresses)?,
@@ -99,15 +164,70 @@ pub(crate) async fn records(db: &mut Connection) -> Result<Vec<NodeRecord>> {
     rows.into_iter().map(parse).collect()
 }
 
+/// For checking a policy: one record for all replicas with the same name and labels. A service that is
+/// scaled to zero has one too, while it has an open join token.
+pub(crate) async fn services(db: &mut Connection) -> Result<Vec<NodeRecord>> {
+    let rows: Vec<(String, String, i64, String)> = fetch_all!(
+        db,
+        "SELECT name, labels, CAST(0 AS BIGINT), endpoints FROM nodes WHERE replica_of IS NULL \
+         UNION SELECT replica_of, labels, 1, endpoints FROM nodes WHERE replica_of IS NOT NULL \
+         UNION SELECT name, labels, 1, endpoints FROM join_tokens WHERE closed = 0 AND expires_at > $1 \
+         AND NOT EXISTS (SELECT 1 FROM nodes WHERE replica_of = join_tokens.name AND nodes.labels = join_tokens.labels) \
+         ORDER BY 1, 2, 3, 4",
+        clock::now()
+    );
+    let mut services: Vec<NodeRecord> = Vec::new();
+    for (name, labels, is_replica, endpoints) in rows {
+        let (labels, is_replica) = (serde_json::from_str(&labels)?, is_replica != 0);
+        let mut endpoints: Vec<Endpoint> = serde_json::from_str(&endpoints)?;
+        match services.last_mut() {
+            Some(last)
+                if (&last.name, &last.labels, last.is_replica) == (&name, &labels, is_replica) =>
+            {
+                // Replicas may differ in nothing but their own address.
+                endpoints.retain(|new| {
+                    !last.endpoints.iter().any(|old| {
+                        *old == Endpoint { listener: old.listener.clone(), ..new.clone() }
+                    })
+                });
+                last.endpoints.extend(endpoints);
+            }
+            _ => services.push(NodeRecord {
+                name,
+                labels,
+                is_replica,
+                endpoints,
+                ..NodeRecord::default()
+            }),
+        }
+    }
+    Ok(services)
+}
+
 pub(crate) async fn list(db: &mut Connection, head: &StoredRevision) -> Result<Vec<NodeSummary>> {
-    type Row = (String, String, Millis, i64, i64, String, Millis, Option<Millis>, String, i64, i64);
+    type Row = (
+        String,
+        String,
+        String,
+        Millis,
+        i64,
+        i64,
+        String,
+        Millis,
+        Option<Millis>,
+        String,
+        i64,
+        i64,
+    );
+    let conflicts = earlier_sessions::conflicts(db).await?;
 
     let rows: Vec<Row> = fetch_all!(
         db,
-        "SELECT name, labels, COALESCE(replicas.seen_at, 0), position, refused_revision, refusal, expires_at, nodes.seen_at, version, \
+        "SELECT holder, name, labels, COALESCE(replicas.seen_at, 0), position, refused_revision, refusal, expires_at, nodes.seen_at, version, \
          retransmissions, handshake_stalls FROM nodes LEFT JOIN replicas ON id = replica ORDER BY name"
     );
     let listed = |(
+        node_id,
         name,
         labels,
         replica_seen,
@@ -122,10 +242,16 @@ pub(crate) async fn list(db: &mut Connection, head: &StoredRevision) -> Result<V
     ): Row| {
         let (labels, position, online) =
             (serde_json::from_str(&labels)?, Position::of_rank(rank), replica_seen > alive_since());
+        let (node_id, conflict) = (node_id.parse::<NodeId>().ok(), conflicts.get(&name));
         Ok(NodeSummary {
+            instance: node_id.map(NodeId::instance).unwrap_or_default(),
+            join_token: node_id
+                .filter(|_| service_of(&name) != name)
+                .map(|id| id.join_token().to_string()),
+            conflict: conflict.cloned().flatten(),
             revision: position.map(|position| position.revision),
             step: position.map(|position| position.step),
-            current: position >= Some(head.position()),
+            current: conflict.is_none() && position >= Some(head.position()),
             policy: head.verified.revision.rules.policy_for(&labels).name().to_owned(),
             refusal: (refused > 0).then(|| format!("revision {refused}: {why}")),
             certificate_expires: clock::date(expires_at),
@@ -141,9 +267,13 @@ pub(crate) async fn list(db: &mut Connection, head: &StoredRevision) -> Result<V
     rows.into_iter().map(listed).collect()
 }
 
+/// Leaves out replicas, since their service has the peers that earlier ones saw.
 pub(crate) async fn enrolled_since(db: &mut Connection, since: Millis) -> Result<Vec<String>> {
-    let rows: Vec<(String,)> =
-        fetch_all!(db, "SELECT name FROM nodes WHERE enrolled_at > $1", since);
+    let rows: Vec<(String,)> = fetch_all!(
+        db,
+        "SELECT name FROM nodes WHERE enrolled_at > $1 AND replica_of IS NULL",
+        since
+    );
     Ok(rows.into_iter().map(|row| row.0).collect())
 }
 
@@ -168,28 +298,60 @@ pub(crate) async fn describe(
     Ok(())
 }
 
+/// One connection of a node.
+pub(crate) struct Attachment<'a> {
+    pub(crate) replica: &'a str,
+    pub(crate) session: i64,
+    pub(crate) source: IpAddr,
+}
+
 /// Lowers what it has confirmed to what it holds, in case its home was restored.
 pub(crate) async fn attach(
     db: &mut Connection,
     node_id: &str,
-    replica: &str,
+    attachment: &Attachment<'_>,
     holds: Position,
 ) -> Result<()> {
+    earlier_sessions::insert(db, node_id, clock::now()).await?;
     execute!(
         db,
-        "UPDATE nodes SET replica = $1, seen_at = $2, position = CASE WHEN position > $3 THEN $3 ELSE position END WHERE holder = $4",
-        replica,
+        "UPDATE nodes SET replica = $1, seen_at = $2, position = CASE WHEN position > $3 THEN $3 ELSE position END, \
+         session = $5, source = $6 WHERE holder = $4",
+        attachment.replica,
         clock::now(),
         holds.rank().max(1),
-        node_id
+        node_id,
+        attachment.session,
+        attachment.source.to_string()
     );
     Ok(())
 }
 
-pub(crate) async fn detach(db: &mut Connection, node_ids: &[String], replica: &str) -> Result<()> {
-    let statement =
-        "UPDATE nodes SET replica = NULL, seen_at = $1 WHERE replica = $2 AND holder IN";
-    for_nodes(db, statement, (&[clock::now()], &[replica]), node_ids).await.map(drop)
+pub(crate) async fn detach(
+    db: &mut Connection,
+    node_id: &str,
+    session: i64,
+    heard_at: Millis,
+) -> Result<()> {
+    let changed = execute!(
+        db,
+        "UPDATE nodes SET replica = NULL, seen_at = $1 WHERE holder = $2 AND session = $3",
+        heard_at,
+        node_id,
+        session
+    );
+    if changed == 0 { earlier_sessions::end(db, node_id, session).await } else { Ok(()) }
+}
+
+/// For a replica that stops. Its row stays if a copy of it may still run.
+pub(crate) async fn leave(db: &mut Connection, node_id: &str, session: i64) -> Result<()> {
+    let (copies,): (i64,) =
+        fetch_one!(db, "SELECT COUNT(*) FROM earlier_sessions WHERE holder = $1", node_id);
+    if copies == 0 {
+        delete(db, node_id).await
+    } else {
+        detach(db, node_id, session, clock::now()).await
+    }
 }
 
 pub(crate) async fn detach_all(db: &mut Connection, replica: &str) -> Result<()> {

@@ -9,9 +9,18 @@ use qshield_fleet::rollout::NodeGroup;
 use qshield_fleet::rollout::Participation::{Awaited, Skipped, Unaffected};
 
 use super::replicas::alive_since;
-use super::{Connection, for_nodes};
+use super::{Connection, earlier_sessions, for_nodes};
 
 const MAX_PENDING_LISTED: i64 = 1000;
+
+/// SQL for the position that a rollout goes by. 0 isn't waited for, and 10 is before every rollout. So a new
+/// node counts from when it attaches, and one that may be two processes confirms nothing.
+macro_rules! counted_position {
+    () => {
+        "CASE WHEN holder IN (SELECT holder FROM earlier_sessions) OR (position = 0 AND replica IS NOT NULL) \
+         THEN 10 ELSE position END"
+    };
+}
 
 /// Makes the latest revision wait for these nodes alone, or with `None` for all.
 pub(crate) async fn set(db: &mut Connection, awaited: Option<&[String]>) -> Result<()> {
@@ -23,7 +32,11 @@ pub(crate) async fn set(db: &mut Connection, awaited: Option<&[String]>) -> Resu
 pub(crate) async fn groups(db: &mut Connection) -> Result<Vec<NodeGroup>> {
     let rows: Vec<(i64, i64, i64, _, _)> = fetch_all!(
         db,
-        "SELECT position, awaited, COUNT(replica), MAX(seen_at), COUNT(*) FROM nodes GROUP BY 1, 2"
+        concat!(
+            "SELECT ",
+            counted_position!(),
+            ", awaited, COUNT(replica), MAX(seen_at), COUNT(*) FROM nodes GROUP BY 1, 2"
+        )
     );
     let groups = rows.into_iter().map(|(rank, number, attached, last_seen, count)| NodeGroup {
         count,
@@ -38,15 +51,49 @@ pub(crate) async fn groups(db: &mut Connection) -> Result<Vec<NodeGroup>> {
     Ok(groups.collect())
 }
 
-pub(crate) async fn skip_unconfirmed(db: &mut Connection, position: Position) -> Result<()> {
+/// With `absent_since`, only the replicas that haven't been heard since then.
+pub(crate) async fn skip_unconfirmed(
+    db: &mut Connection,
+    position: Position,
+    absent_since: Option<Millis>,
+) -> Result<()> {
+    let statement = concat!(
+        "UPDATE nodes SET awaited = $1 WHERE awaited = $2 AND ",
+        counted_position!(),
+        " BETWEEN 1 AND $3 - 1 \
+         AND ($4 = 0 OR (replica_of IS NOT NULL AND ",
+        last_heard!(),
+        " < $4))"
+    );
     execute!(
         db,
-        "UPDATE nodes SET awaited = $1 WHERE awaited = $2 AND position > 0 AND position < $3",
+        statement,
         Skipped as i64,
         Awaited as i64,
-        position.rank()
+        position.rank(),
+        absent_since.unwrap_or(0)
     );
     Ok(())
+}
+
+/// Whether the latest revision affects this node, and it hasn't confirmed this step.
+pub(crate) async fn is_pending(
+    db: &mut Connection,
+    node_id: &str,
+    position: Position,
+) -> Result<bool> {
+    let (count,): (i64,) = fetch_one!(
+        db,
+        concat!(
+            "SELECT COUNT(*) FROM nodes WHERE holder = $1 AND awaited != $2 AND ",
+            counted_position!(),
+            " BETWEEN 1 AND $3 - 1"
+        ),
+        node_id,
+        Unaffected as i64,
+        position.rank()
+    );
+    Ok(count > 0)
 }
 
 pub(crate) async fn confirm(
@@ -71,13 +118,19 @@ pub(crate) async fn confirm(
 pub(crate) async fn pending(db: &mut Connection, position: Position) -> Result<Vec<PendingNode>> {
     let rows: Vec<(String, i64, i64, String)> = fetch_all!(
         db,
-        "SELECT name, COALESCE(replicas.seen_at, 0), refused_revision, refusal FROM nodes LEFT JOIN replicas ON id = replica \
-         WHERE awaited != $3 AND position > 0 AND position < $1 ORDER BY refused_revision DESC, name LIMIT $2",
+        concat!(
+            "SELECT name, COALESCE(replicas.seen_at, 0), refused_revision, refusal FROM nodes LEFT JOIN replicas ON id = replica \
+         WHERE awaited != $3 AND ",
+            counted_position!(),
+            " BETWEEN 1 AND $1 - 1 ORDER BY refused_revision DESC, name LIMIT $2"
+        ),
         position.rank(),
         MAX_PENDING_LISTED,
         Unaffected as i64
     );
+    let conflicts = earlier_sessions::conflicts(db).await?;
     let pending = |(name, replica_seen, refused, why): (String, Millis, i64, String)| PendingNode {
+        conflict: conflicts.get(&name).cloned().flatten(),
         name,
         online: replica_seen > alive_since(),
         refusal: (refused == i64::from(position.revision)).then_some(why),

@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use anyhow::Result;
 use qshield_fleet::api::ClassicalPeer;
 use qshield_fleet::clock::{self, DAY, Millis};
+use qshield_fleet::member::Member;
 use qshield_fleet::node::messages::Report;
 use qshield_fleet::node::usage::ObservedPeer;
 use qshield_fleet::rollout::preview::PeerRecord;
@@ -24,10 +25,11 @@ const MAX_BYTES: usize = 4096;
 
 pub(crate) async fn add(
     db: &mut Connection,
-    node_id: &str,
+    member: &Member,
     time: Millis,
     report: &Report,
 ) -> Result<()> {
+    let node_id = &holder(db, member, report).await?;
     let mut has_overflowed = report.unlisted > 0;
     for (observed, count) in &report.sightings {
         let (detail, negotiated) = (serde_json::to_string(observed)?, observed.negotiated.as_ref());
@@ -77,8 +79,32 @@ pub(crate) async fn add(
     }
     if has_overflowed {
         execute!(db, "UPDATE nodes SET overflowed_at = $1 WHERE holder = $2", time, node_id);
+        execute!(
+            db,
+            "UPDATE removed_nodes SET overflowed_at = $1 WHERE holder = $2",
+            time,
+            node_id
+        );
     }
     Ok(())
+}
+
+/// Replicas come and go, so their service has one list. It is filed as a removed node's, which needs no
+/// row in `nodes`.
+async fn holder(db: &mut Connection, member: &Member, report: &Report) -> Result<String> {
+    if !member.is_replica() {
+        return Ok(member.node_id().to_string());
+    }
+    let holder = format!("{}/*", member.name);
+    if !report.sightings.is_empty() || report.unlisted > 0 {
+        execute!(
+            db,
+            "INSERT INTO removed_nodes VALUES ($1, $2, 0) ON CONFLICT DO NOTHING",
+            &holder,
+            &member.name
+        );
+    }
+    Ok(holder)
 }
 
 /// The latest first. A node that was enrolled again has the clients of the one that it replaced.

@@ -2,29 +2,35 @@
 
 use anyhow::Result;
 use qshield_fleet::clock::{self, Millis};
-use qshield_fleet::names::Member;
+use qshield_fleet::member::Member;
 use qshield_fleet::node::messages::Report;
 
 use super::replicas::alive_since;
 use super::{Connection, gaps};
 
-/// Notes a report that ended at `ended_at`, and any gap before it. False if it was stored before, or the node is gone.
+pub(crate) enum Recorded {
+    New,
+    Repeated,
+    NodeIsGone,
+}
+
+/// Notes a report that ended at `ended_at`, and any gap before it.
 pub(crate) async fn record(
     db: &mut Connection,
     member: &Member,
     report: &Report,
     ended_at: Millis,
-) -> Result<bool> {
+) -> Result<Recorded> {
     let node_id = member.node_id().to_string();
     let row: Option<(i64, i64, Millis)> = fetch_optional!(
         db,
         "SELECT report_run, report_sequence, reported_until FROM nodes WHERE holder = $1",
         &node_id
     );
-    let Some((run, last, reported_until)) = row else { return Ok(false) };
+    let Some((run, last, reported_until)) = row else { return Ok(Recorded::NodeIsGone) };
     let (is_same_run, sequence) = (run == i64::from(report.run), i64::from(report.sequence));
     if is_same_run && sequence <= last {
-        return Ok(false);
+        return Ok(Recorded::Repeated);
     } else if !is_same_run || sequence != last + 1 {
         gaps::insert(db, &member.name, reported_until, ended_at - Millis::from(report.length_ms))
             .await?;
@@ -43,7 +49,7 @@ pub(crate) async fn record(
         i64::from(report.trouble.stalls),
         &node_id
     );
-    Ok(true)
+    Ok(Recorded::New)
 }
 
 /// The nodes that haven't answered this request for reports, and whether each is online.

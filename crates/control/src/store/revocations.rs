@@ -37,7 +37,8 @@ pub(crate) async fn summary(db: &mut Connection) -> Result<Summary> {
         db,
         "SELECT COUNT(*), CAST(COALESCE(SUM(expires_at % 1000000007), 0) AS BIGINT), \
          (SELECT COUNT(*) FROM grants JOIN revocations USING (seal)) \
-         + (SELECT COUNT(*) FROM invites JOIN revocations USING (seal) WHERE used_by IS NULL) FROM revocations"
+         + (SELECT COUNT(*) FROM invites JOIN revocations USING (seal) WHERE used_by IS NULL) \
+         + (SELECT COUNT(*) FROM join_tokens JOIN revocations USING (seal) WHERE closed = 0) FROM revocations"
     ))
 }
 
@@ -65,11 +66,12 @@ pub(crate) async fn write_marker(db: &mut Connection, store: &Store) -> Result<(
     Ok(())
 }
 
-/// The grants and open invites.
+/// The grants, and the open invites and join tokens.
 pub(crate) async fn valid_tokens(db: &mut Connection) -> Result<RevokedTokens> {
     let rows: Vec<_> = fetch_all!(
         db,
-        "SELECT seal, expires_at FROM grants UNION SELECT seal, expires_at FROM invites WHERE used_by IS NULL"
+        "SELECT seal, expires_at FROM grants UNION SELECT seal, expires_at FROM invites WHERE used_by IS NULL \
+         UNION SELECT seal, expires_at FROM join_tokens WHERE closed = 0"
     );
     Ok(rows.into_iter().collect())
 }
@@ -81,16 +83,21 @@ pub(crate) async fn prune_and_list(db: &mut Connection, oldest: Millis) -> Resul
     Ok(rows.into_iter().collect())
 }
 
-/// Deletes the grants and the open invites that are listed as revoked, and gives their names.
+/// Ends the tokens that are listed as revoked. Gives the names of the grants, and of the others.
 pub(crate) async fn delete_revoked(db: &mut Connection) -> Result<[Vec<String>; 2]> {
     let grants: Vec<(String,)> = fetch_all!(
         db,
         "DELETE FROM grants WHERE seal IN (SELECT seal FROM revocations) RETURNING name"
     );
-    let invites: Vec<(String,)> = fetch_all!(
+    let mut invites: Vec<(String,)> = fetch_all!(
         db,
         "DELETE FROM invites WHERE used_by IS NULL AND seal IN (SELECT seal FROM revocations) RETURNING name"
     );
+    let join_tokens: Vec<(String,)> = fetch_all!(
+        db,
+        "UPDATE join_tokens SET closed = 1 WHERE closed = 0 AND seal IN (SELECT seal FROM revocations) RETURNING name"
+    );
+    invites.extend(join_tokens);
     Ok([grants, invites]
         .map(|rows| BTreeSet::from_iter(rows).into_iter().map(|row| row.0).collect()))
 }

@@ -5,8 +5,11 @@ use anyhow::{Result, ensure};
 use super::Connection;
 
 /// Each takes the schema one version on. A released one never changes; add another.
-pub(crate) const MIGRATIONS: &[&str] =
-    &[include_str!("migrations/1.sql"), include_str!("migrations/2.sql")];
+pub(crate) const MIGRATIONS: &[&str] = &[
+    include_str!("migrations/1.sql"),
+    include_str!("migrations/2.sql"),
+    include_str!("migrations/3.sql"),
+];
 
 /// The caller's transaction makes it all or nothing.
 pub(crate) async fn migrate(db: &mut Connection, migrations: &[&'static str]) -> Result<()> {

@@ -8,7 +8,7 @@ use qshield_base::text::sanitize;
 use qshield_crypto::algorithm;
 use qshield_fleet::api::{AlgorithmCount, ServiceTraffic, Totals};
 use qshield_fleet::clock::{self, DAY, HOUR, MINUTE, Millis};
-use qshield_fleet::names::Member;
+use qshield_fleet::member::Member;
 use qshield_fleet::node::usage::UsageKey;
 
 use super::Connection;
@@ -237,7 +237,12 @@ mod tests {
     use super::*;
 
     fn node() -> Member {
-        Member { name: "db".to_owned(), labels: Default::default(), nonce: String::new() }
+        Member {
+            name: "db".to_owned(),
+            labels: Default::default(),
+            nonce: String::new(),
+            replica: None,
+        }
     }
 
     fn ten_of(tenant: Option<usize>) -> (UsageKey, u32) {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use qshield_fleet::clock::{self, Millis};
-use qshield_fleet::names::Member;
+use qshield_fleet::member::Member;
 use qshield_fleet::node::messages::Report;
 use qshield_fleet::node::usage::MAX_ENTRIES;
 use tokio::sync::{mpsc, oneshot};
@@ -12,7 +12,8 @@ use tokio::sync::{mpsc, oneshot};
 use super::alerts;
 use crate::state::ControlPlane;
 use crate::state::failure_log::FailureLog;
-use crate::store::{Connection, peers, reports, traffic};
+use crate::store::reports::{self, Recorded};
+use crate::store::{Connection, peers, traffic};
 
 /// Past this, sessions wait.
 pub(crate) const QUEUE: usize = 64;
@@ -23,14 +24,14 @@ pub(crate) struct Delivery {
     member: Arc<Member>,
     report: Report,
     ended_at: Millis,
-    stored: oneshot::Sender<()>,
+    stored: oneshot::Sender<bool>,
 }
 
 impl Delivery {
     pub(crate) fn new(
         member: Arc<Member>,
         report: Report,
-        stored: oneshot::Sender<()>,
+        stored: oneshot::Sender<bool>,
     ) -> Result<Self> {
         ensure!(
             report.uses.len().max(report.sightings.len()) <= MAX_ENTRIES,
@@ -45,12 +46,14 @@ pub(crate) async fn run(plane: Arc<ControlPlane>, mut deliveries: mpsc::Receiver
     let mut failures = FailureLog::new("store the nodes' reports");
     let mut quota = traffic::RowQuota::default();
     while let Some(first) = deliveries.recv().await {
-        let mut batch = vec![first];
+        let (mut batch, mut are_members) = (vec![first], Vec::new());
         let stored = async {
             let (mut tx, mut rows) = (plane.store.write().await?, 0);
             while let Some(delivery) = batch.last() {
                 rows += 2 + delivery.report.uses.len() + delivery.report.sightings.len();
-                store(&mut tx, &mut quota, delivery, plane.head().revision().number).await?;
+                are_members.push(
+                    store(&mut tx, &mut quota, delivery, plane.head().revision().number).await?,
+                );
                 let Some(next) = (rows < BATCH_ROWS).then(|| deliveries.try_recv().ok()).flatten()
                 else {
                     break;
@@ -61,24 +64,27 @@ pub(crate) async fn run(plane: Arc<ControlPlane>, mut deliveries: mpsc::Receiver
         };
         // Without a receipt, a node connects again and sends its report once more.
         if failures.note(stored.await) {
-            for delivery in batch {
-                let _ = delivery.stored.send(());
+            for (delivery, is_member) in batch.into_iter().zip(are_members) {
+                let _ = delivery.stored.send(is_member);
             }
         }
     }
 }
 
+/// False if the node has no row.
 async fn store(
     db: &mut Connection,
     quota: &mut traffic::RowQuota,
     Delivery { member, report, ended_at, .. }: &Delivery,
     latest: u32,
-) -> Result<()> {
-    if !reports::record(db, member, report, *ended_at).await? {
-        return Ok(());
+) -> Result<bool> {
+    match reports::record(db, member, report, *ended_at).await? {
+        Recorded::New => {}
+        Recorded::Repeated => return Ok(true),
+        Recorded::NodeIsGone => return Ok(false),
     }
     let revision = report.revision.min(latest);
     traffic::add(db, quota, member, revision, *ended_at, &report.uses).await?;
     alerts::about_qkd(db, &member.name, revision, *ended_at, &report.uses).await?;
-    peers::add(db, &member.node_id().to_string(), *ended_at, report).await
+    peers::add(db, member, *ended_at, report).await.map(|()| true)
 }

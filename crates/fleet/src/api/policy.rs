@@ -110,6 +110,8 @@ pub struct PendingNode {
     pub name: String,
     pub online: bool,
     pub refusal: Option<String>,
+    /// Says so if several processes use its identity.
+    pub conflict: Option<String>,
 }
 
 #[derive(Deserialize, Serialize)]

@@ -11,16 +11,20 @@ use zeroize::Zeroizing;
 use super::usage::{Chain, ObservedPeer, PathProblems, UsageKey};
 use crate::clock::Millis;
 use crate::intercept::Enforcement;
-use crate::names::Member;
+use crate::member::Member;
 use crate::revision::{Position, Signed};
 use crate::{Address, base64};
 
 /// A change that an older peer couldn't ignore takes a new name.
 pub const ALPN: &str = "qshield-node/1";
+/// Offered beside [`ALPN`] by a node that comes to enrol, so that it can be queued apart from members.
+pub const ENROLMENT_ALPN: &str = "qshield-enrol/1";
 /// From a peer that has shown no certificate.
 pub const MAX_PRE_AUTH_BYTES: usize = 128 << 10;
 pub const MAX_HOST_ADDRESSES: usize = 256;
 pub const PING_INTERVAL: Duration = Duration::from_secs(10);
+/// A node that something waits for is pinged this often, and a busy node says this often that it is alive.
+pub const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 pub const SILENCE_TIMEOUT: Duration = Duration::from_secs(35);
 
 /// A node's first message, which says what the connection is for.
@@ -31,6 +35,19 @@ pub enum Request {
         name: String,
         secret: Zeroizing<String>,
         key: Key,
+    },
+    /// With a key for each of the fleet's CAs. Those that the replica needs now are certified.
+    EnrolReplica {
+        secret: Zeroizing<String>,
+        renewal_key: Key,
+        keys: Vec<Key>,
+    },
+    /// `signature` is its renewal key's, on [`renewal_binding`].
+    CertifyReplica {
+        member: Member,
+        keys: Vec<Key>,
+        #[serde(with = "base64")]
+        signature: Vec<u8>,
     },
     /// `proof` is for a node whose certificate no handshake would take any more.
     Certify {
@@ -51,6 +68,8 @@ pub enum FromNode {
     Description(Description),
     Report(Report),
     Pong,
+    /// From a replica that stops.
+    Leave,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -65,6 +84,14 @@ pub enum FromControlPlane {
         directive: Directive,
     },
     Issued(Issued),
+    /// With its member's new expiry and seal.
+    IssuedToReplica {
+        issued: Issued,
+        expires: Millis,
+        seal: String,
+    },
+    /// To a replica whose certificates have been banned since it was last attached.
+    NeedsStandby,
     Directive(Directive),
     /// With the addresses of all replicas.
     Ping(Vec<Address>),
@@ -139,7 +166,7 @@ pub struct Report {
     pub trouble: PathProblems,
 }
 
-/// What an expired node signs. No other connection shares it, and no other protocol would sign it.
+/// What a replica or an expired node signs. No other connection shares it, and no other protocol would sign it.
 pub fn renewal_binding<S>(stream: &TlsStream<S>) -> Result<Vec<u8>> {
     let exported = stream.exporter(b"EXPORTER-qshield-renewal").context("no exporter")?;
     Ok([&b"qshield renews an expired node\0"[..], &exported].concat())

@@ -13,7 +13,9 @@ use crate::names::Labels;
 #[derive(Default)]
 pub struct NodeRecord {
     pub node_id: String,
+    /// Replicas share it.
     pub name: String,
+    pub is_replica: bool,
     pub labels: Labels,
     pub endpoints: Vec<Endpoint>,
     pub addresses: Vec<IpAddr>,

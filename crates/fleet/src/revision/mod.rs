@@ -7,12 +7,14 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 use qshield_base::distinct;
 use qshield_crypto::SigningKey;
+use qshield_pki::NodeId;
 use qshield_tls::{Policy, Session};
 use serde::{Deserialize, Serialize};
 
 use crate::clock::Millis;
 use crate::flow::Undone;
 use crate::intercept::Addresses;
+use crate::member::Member;
 use crate::names::Labels;
 use crate::rules::{Algorithms, NodePolicy, Rules, STANDBY};
 use crate::sha256;
@@ -42,7 +44,7 @@ pub struct Revision {
     pub at_once: bool,
     /// Digests of the CAs to trust. None is ever removed: a policy bans a broken algorithm.
     pub roots: Vec<String>,
-    /// The IDs of nodes that may still have a certificate or an invite to use, and when each was removed.
+    /// The IDs of the nodes and join tokens that could still be used, and when each was removed.
     pub removed: BTreeMap<String, Millis>,
     /// The latest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -113,11 +115,18 @@ impl Revision {
     }
 
     /// The certificates that a node must have.
-    pub fn needs(&self, labels: &Labels, step: Step) -> Algorithms {
-        let coming = self.rules.certificates_for(labels);
-        distinct(
-            self.node_policy(labels, step).certificates.into_iter().chain(coming).chain([STANDBY]),
-        )
+    pub fn needs(&self, member: &Member, step: Step) -> Algorithms {
+        let coming = self.rules.certificates_for(&member.labels);
+        let present = self.node_policy(&member.labels, step).certificates;
+        // A replica can get a standby certificate at any time, and the control channel takes no classical one.
+        let needs_standby =
+            !member.is_replica() || !present.iter().any(|one| one.is_quantum_safe());
+        distinct(present.into_iter().chain(coming).chain(needs_standby.then_some(STANDBY)))
+    }
+
+    /// Whether it revokes this node, or the join token that it enrolled with.
+    pub fn has_removed(&self, node_id: NodeId) -> bool {
+        node_id.prefixes().iter().any(|prefix| self.removed.contains_key(&prefix.to_string()))
     }
 
     pub fn orders(&self, node: &str, step: Step) -> Result<Addresses> {

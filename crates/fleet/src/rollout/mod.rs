@@ -18,6 +18,10 @@ use crate::revision::{Position, Step};
 
 pub const MAX_CERTIFICATE_LIFETIME: Duration = Duration::from_hours(7 * 24);
 pub const MAX_EXPIRED_GRACE: Duration = Duration::from_hours(30 * 24);
+pub const MAX_REPLICA_CERTIFICATE_LIFETIME: Duration = Duration::from_hours(24);
+pub const MAX_REPLICA_EXPIRED_GRACE: Duration = Duration::from_hours(24);
+/// Any rollout goes on without a replica that hasn't been heard for this long. One that runs reconnects sooner.
+pub const REPLICA_ABSENCE: Millis = 5 * SECOND;
 /// A forced rollout goes on once no node has confirmed, or none of the rest was seen, for this long.
 const FORCE_TIMEOUT: Millis = 3 * SECOND;
 
@@ -88,10 +92,9 @@ impl Rollout {
             let may_confirm = awaited
                 .iter()
                 .any(|group| group.is_attached || group.last_seen > Some(now - FORCE_TIMEOUT));
-            // Nodes need time to find a replica that has just started.
-            let has_settled = now - started_at >= 2 * FORCE_TIMEOUT;
+
             let has_stalled = !may_confirm || now - self.moved_at >= FORCE_TIMEOUT;
-            if !(self.is_forced && has_settled && has_stalled) {
+            if !(self.is_forced && has_settled(started_at, now) && has_stalled) {
                 return None;
             }
             awaited.into_iter().for_each(|group| group.participation = Participation::Skipped);
@@ -113,4 +116,9 @@ impl Rollout {
         let confirmed = affected.clone().filter(|group| group.confirmed >= Some(self.position));
         (affected.map(|group| group.count).sum(), confirmed.map(|group| group.count).sum())
     }
+}
+
+/// Whether nodes have had the time to find a control plane that started at `started_at`.
+pub fn has_settled(started_at: Millis, now: Millis) -> bool {
+    now - started_at >= 2 * FORCE_TIMEOUT
 }

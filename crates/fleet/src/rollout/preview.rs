@@ -67,13 +67,15 @@ impl Preview {
         }
 
         for PeerRecord { observed, last_seen, count } in merged {
-            let is_here = |endpoint: &&Endpoint| {
-                *endpoint.listener == *observed.listener
-                    && endpoint.route == observed.route
-                    && endpoint.serves == observed.offer.is_some()
+            let alike = node.endpoints.iter().filter(|endpoint| {
+                endpoint.route == observed.route && endpoint.serves == observed.offer.is_some()
+            });
+            let exact = alike.clone().find(|endpoint| *endpoint.listener == *observed.listener);
+            // A client that was seen at a route since removed is no longer ours to cut off. But each
+            // replica may listen on an address of its own.
+            let Some(endpoint) = exact.or(alike.clone().find(|_| node.is_replica)) else {
+                continue;
             };
-            // A client that was seen at a route since removed is no longer ours to cut off.
-            let Some(endpoint) = node.endpoints.iter().find(is_here) else { continue };
             let verdict = |node_policy| refusal_reason(&observed, endpoint, node_policy);
             let Some(reason) = verdict(new) else {
                 self.admitted_clients += usize::from(observed.offer.is_some());

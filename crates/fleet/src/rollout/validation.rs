@@ -29,8 +29,8 @@ pub fn validate(old: &Rules, new: &Rules, nodes: &[NodeRecord]) -> Vec<Problem> 
         ));
     }
 
-    let by_name: HashMap<&str, &NodeRecord> =
-        nodes.iter().map(|node| (node.name.as_str(), node)).collect();
+    let mut by_name = HashMap::<&str, Vec<&NodeRecord>>::new();
+    nodes.iter().for_each(|node| by_name.entry(&node.name).or_default().push(node));
     let loses_ca = !old.algorithms().iter().all(|one| new.algorithms().contains(one));
     let changes = |node: &NodeRecord| {
         old.policy_for(&node.labels) != new.policy_for(&node.labels)
@@ -42,7 +42,8 @@ pub fn validate(old: &Rules, new: &Rules, nodes: &[NodeRecord]) -> Vec<Problem> 
         let policy = new.policy_for(&node.labels);
         for endpoint in &node.endpoints {
             let own = changes(node).then(|| own_problem(endpoint, policy)).flatten();
-            let peers = endpoint.peers.iter().filter_map(|name| by_name.get(name.as_str()));
+            let peers =
+                endpoint.peers.iter().filter_map(|name| by_name.get(name.as_str())).flatten();
             let pairs = peers
                 .filter(|peer| changes(node) || changes(peer))
                 .filter_map(|peer| pair_problem(new, node, peer));

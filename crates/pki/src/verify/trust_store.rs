@@ -13,7 +13,7 @@ use super::revocation::Revocations;
 use crate::x509::signed;
 use crate::{
     Authority, Certificate, ChainEntry, ChainSummary, Error, IssuerId, NodeId, PublicKey,
-    Rejection, SignedCrl, Usage,
+    Rejection, SerialPrefix, SignedCrl, Usage,
 };
 
 /// The certificates that are trusted without further proof, and the CRLs that go with them.
@@ -25,7 +25,7 @@ pub struct TrustStore {
     roots: Vec<Certificate>,
     root_ids: HashSet<IssuerId>,
     revocations: Option<Revocations>,
-    removed: HashMap<NodeId, SystemTime>,
+    removed: HashMap<SerialPrefix, SystemTime>,
 }
 
 /// Says whether an algorithm may stand anywhere in a chain.
@@ -57,8 +57,8 @@ impl TrustStore {
         Ok(Self::of(origin, [Authority::stand_in(common_name, key)?]))
     }
 
-    /// Revokes every certificate of these nodes, each as of its time.
-    pub fn without(self, removed: HashMap<NodeId, SystemTime>) -> Self {
+    /// Revokes every certificate of these nodes and join tokens, each as of its time.
+    pub fn without(self, removed: HashMap<SerialPrefix, SystemTime>) -> Self {
         Self { removed, ..self }
     }
 
@@ -94,7 +94,8 @@ impl TrustStore {
         let top = chain_summary.links.iter().position(|link| self.root_ids.contains(&link.issuer));
         let links = &chain_summary.links[..=top.ok_or(Rejection::Untrusted)?];
         if let Some(serial) = chain_summary.serial()
-            && let Some(time) = NodeId::of(serial).and_then(|node_id| self.removed.get(&node_id))
+            && let Some(node_id) = NodeId::of(serial)
+            && let Some(time) = node_id.prefixes().iter().find_map(|one| self.removed.get(one))
         {
             return Err(Rejection::Revoked(serial.clone(), *time));
         }

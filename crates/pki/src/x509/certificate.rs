@@ -17,6 +17,7 @@ use x509_cert::ext::pkix::{
 };
 use x509_cert::name::Name;
 
+use super::node_id::NODE_CA_PREFIX;
 use super::public_key::{known, name_of};
 use super::{pem, signed};
 use crate::{Claims, Error, IssuerId, PublicKey, Rejection, Serial, SubjectName, Usage};
@@ -88,11 +89,14 @@ impl Certificate {
         SubjectName::decode(&self.extension::<SubjectAltName>().unwrap_or_default().0).collect()
     }
 
-    /// The names that can identify a client: its URI names, then its DNS names.
+    /// The names that can identify a client: its URI names, then its DNS names. A fleet's node goes
+    /// by its DNS name, so that comes first.
     pub fn names(&self) -> Vec<String> {
         let mut names = self.subject_names();
         names.retain(|name| !matches!(name, SubjectName::Ip(_)));
-        names.sort_by_key(|name| matches!(name, SubjectName::Dns(_)));
+        let is_node = || self.issuer().to_string().starts_with(NODE_CA_PREFIX);
+        let prefers_dns = names.len() > 1 && is_node();
+        names.sort_by_key(|name| matches!(name, SubjectName::Dns(_)) != prefers_dns);
         names.iter().map(ToString::to_string).collect()
     }
 

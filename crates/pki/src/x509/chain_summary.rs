@@ -36,41 +36,6 @@ pub struct IssuerId(pub [u8; 32]);
 #[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub struct Serial(Box<[u8]>);
 
-/// The first bytes of every serial that a fleet issues to one node, so that one entry revokes them all.
-#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
-pub struct NodeId([u8; 12]);
-
-impl NodeId {
-    pub fn new(mut bytes: [u8; 12]) -> Self {
-        // A serial is positive and loses its leading zeros.
-        bytes[0] = bytes[0] & 0x3f | 0x40;
-        Self(bytes)
-    }
-
-    pub fn of(serial: &Serial) -> Option<Self> {
-        serial.0.first_chunk().copied().map(Self)
-    }
-
-    /// Twenty bytes, the most that X.509 allows.
-    pub(crate) fn serial(self, random: [u8; 8]) -> Vec<u8> {
-        [&self.0[..], &random].concat()
-    }
-}
-
-impl FromStr for NodeId {
-    type Err = hex::FromHexError;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        hex::FromHex::from_hex(text).map(Self)
-    }
-}
-
-impl fmt::Display for NodeId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&hex::encode(self.0))
-    }
-}
-
 impl ChainSummary {
     pub fn is_quantum_safe(&self) -> bool {
         self.algorithms.iter().all(|link| link.is_quantum_safe())

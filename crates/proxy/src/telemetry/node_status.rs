@@ -6,6 +6,7 @@ use serde_json::json;
 
 pub struct NodeStatus {
     pub name: String,
+    pub instance: String,
     pub revision: u32,
     pub step: &'static str,
     pub policy: String,
@@ -20,6 +21,7 @@ impl NodeStatus {
         let fields = json!({
             "schema": 1,
             "name": self.name,
+            "instance": self.instance,
             "revision": self.revision,
             "step": self.step,
             "policy": self.policy,

@@ -1,0 +1,129 @@
+//! Getting certificates after enrolment.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, bail};
+use qshield_base::text::sanitize;
+use qshield_crypto::SigningKey;
+use qshield_fleet::clock;
+use qshield_fleet::node::messages::{
+    self, FromControlPlane, HANDSHAKE_TIMEOUT, Key, Proof, Request,
+};
+use qshield_fleet::rollout::StoredRevision;
+use qshield_fleet::rules::{Algorithms, STANDBY};
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
+use tracing::info;
+
+use super::Removed;
+use super::enrol::NodeKind;
+use super::state::Node;
+use crate::dialler::Channel;
+use crate::home::certificates;
+
+impl Node<'_> {
+    /// Gets new keys certified, and puts them to use.
+    pub(super) async fn renew(&mut self) -> Result<()> {
+        let needs =
+            |held: &StoredRevision| held.verified.revision.needs(&self.identity.member, held.step);
+        self.certify(self.held.as_ref().map_or(vec![STANDBY], needs), true).await?;
+        info!(
+            "renewed its certificates until {}",
+            clock::date(clock::of(self.certificates.expires()))
+        );
+        match self.held.clone().filter(|_| self.has_started()) {
+            Some(held) => self.enforce(held).await,
+            None => Ok(()),
+        }
+    }
+
+    pub(super) fn has_expired(&self) -> bool {
+        self.certificates.expires() <= SystemTime::now()
+    }
+
+    /// Any certificate comes with the CAs, so a missing CA counts as one missing certificate.
+    pub(super) fn missing(&self, held: &StoredRevision) -> Algorithms {
+        let revision = &held.verified.revision;
+        let mut needs = revision.needs(&self.identity.member, held.step);
+        let for_roots = needs.last().copied().filter(|_| !self.certificates.has_roots(revision));
+        needs.retain(|one| self.certificates.get(one).is_none() || Some(*one) == for_roots);
+        needs
+    }
+
+    pub(super) async fn certify(&mut self, algorithms: Algorithms, is_renewal: bool) -> Result<()> {
+        let keys =
+            algorithms.into_iter().map(SigningKey::generate_for).collect::<Result<Vec<_>, _>>()?;
+        let public = keys.iter().map(certificates::public).collect();
+        let (mut channel, request) = match &self.kind {
+            NodeKind::Single { .. } => self.single_request(public).await?,
+            NodeKind::Replica { renewal_key } => {
+                self.replica_request(public, renewal_key.clone()).await?
+            }
+        };
+        channel.send(&request).await?;
+        let is_proof = matches!(request, Request::Certify { proof: Some(_), .. });
+        let (issued, member) =
+            match timeout(HANDSHAKE_TIMEOUT, channel.receive()).await.context("no answer")?? {
+                FromControlPlane::Issued(issued) => (issued, self.identity.member.clone()),
+                // Only the expiry and the seal are taken, since its labels choose its policy.
+                FromControlPlane::IssuedToReplica { issued, expires, seal } => {
+                    let mut member = self.identity.member.clone();
+                    member.replica.as_mut().context("this is no replica")?.expires = expires;
+                    member.nonce = seal;
+                    (issued, member)
+                }
+                FromControlPlane::Refused(why) if is_proof && !self.has_started() => {
+                    bail!(Removed(sanitize(&why, 1000)))
+                }
+                FromControlPlane::Refused(why) => bail!(sanitize(&why, 1000)),
+                _ => bail!("the control plane's answer makes no sense"),
+            };
+        let (mut certificates, folder) = (self.certificates.clone(), self.kind.folder().cloned());
+        let known = self.held.iter().chain(&self.wanted);
+        let listed: Vec<String> =
+            known.flat_map(|one| one.verified.revision.roots.clone()).collect();
+        let store = move || {
+            let folder = folder.as_ref();
+            certificates.add_roots(folder, &issued.roots, |digest| listed.contains(digest))?;
+            anyhow::Ok((
+                certificates.add(folder, &member, keys, &issued.certificates, is_renewal)?,
+                member,
+            ))
+        };
+        (self.certificates, self.identity.member) = spawn_blocking(store).await??;
+        Ok(())
+    }
+
+    async fn single_request(&self, keys: Vec<Key>) -> Result<(Channel, Request)> {
+        let standby = self.certificates.get(STANDBY).cloned();
+        if let Some(expired) = standby.clone().filter(|_| self.has_expired()) {
+            let channel = self.dial(Vec::new()).await?;
+            let (certificate, binding) =
+                (expired.chain_pem()?, messages::renewal_binding(&channel.stream)?);
+            let signature = spawn_blocking(move || expired.key().sign(&binding)).await??;
+            return Ok((
+                channel,
+                Request::Certify { keys, proof: Some(Proof { certificate, signature }) },
+            ));
+        }
+        let shown = match standby {
+            Some(standby) if keys.iter().any(|key| key.algorithm == STANDBY.name()) => {
+                vec![standby]
+            }
+            _ => self.certificates.all(),
+        };
+        Ok((self.dial(shown).await?, Request::Certify { keys, proof: None }))
+    }
+
+    async fn replica_request(
+        &self,
+        keys: Vec<Key>,
+        renewal_key: Arc<SigningKey>,
+    ) -> Result<(Channel, Request)> {
+        let (channel, member) = (self.dial(Vec::new()).await?, self.identity.member.clone());
+        let binding = messages::renewal_binding(&channel.stream)?;
+        let signature = spawn_blocking(move || renewal_key.sign(&binding)).await??;
+        Ok((channel, Request::CertifyReplica { member, keys, signature }))
+    }
+}

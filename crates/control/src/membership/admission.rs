@@ -1,0 +1,65 @@
+//! Admitting a node that connects.
+
+use anyhow::Result;
+use qshield_fleet::clock;
+use qshield_fleet::member::Member;
+use qshield_fleet::revision::{Position, Step};
+use serde_json::json;
+
+use super::certificates::NodePeer;
+use super::replicas;
+use crate::error::refuse;
+use crate::rollout::recovery::{head_to_build_on, refresh};
+use crate::state::ControlPlane;
+use crate::store::nodes::{self, Attachment};
+use crate::store::{audit, invites};
+
+pub(crate) fn check_claim(plane: &ControlPlane, node: &NodePeer, member: &Member) -> Result<()> {
+    if member.name != node.name || member.node_id() != node.node_id {
+        return refuse(format!(
+            "{}'s certificate isn't for the name and labels that it claims",
+            node.name
+        ));
+    }
+    if member.is_replica() { replicas::verify(plane, member).map(drop) } else { Ok(()) }
+}
+
+/// Takes back a node that enrolled after the last backup, and a replica that was dropped. A removed node
+/// is left to learn that from the revision.
+pub(crate) async fn admit(
+    plane: &ControlPlane,
+    node: &NodePeer,
+    member: &Member,
+    held: Option<Position>,
+    attachment: &Attachment<'_>,
+) -> Result<()> {
+    let (node_id, mut tx) = (node.node_id.to_string(), plane.store.write().await?);
+    let head = head_to_build_on(plane, &mut tx).await?;
+    if !head.revision().has_removed(node.node_id) {
+        match nodes::get(&mut tx, &member.listed_name()).await? {
+            Some(known) if known.node_id == node_id => {}
+            Some(_) => {
+                return refuse(format!(
+                    "another node has the name {}; remove that one to let this one in",
+                    node.name
+                ));
+            }
+            None if member.is_replica() => replicas::insert(plane, &mut tx, member).await?,
+            None => {
+                nodes::insert(&mut tx, &plane.keys, member, clock::of(node.expires)).await?;
+                invites::delete(&mut tx, &node.name).await?;
+                let detail = json!({ "name": member.name, "labels": member.labels });
+                audit::append(&mut tx, &plane.keys, audit::SELF, "readmit", detail).await?;
+            }
+        }
+        let holds = held.unwrap_or(Position { revision: 1, step: Step::Certify });
+        nodes::attach(&mut tx, &node_id, attachment, holds).await?;
+    }
+    tx.commit().await?;
+    // A starting node opens its listeners on the first step that it is sent.
+    if head.current.position() != plane.head().current.position() {
+        refresh(plane).await
+    } else {
+        Ok(())
+    }
+}

@@ -1,0 +1,140 @@
+//! The replicas of services after enrolment: renewing them, and dropping those that have vanished.
+//!
+//! A replica carries its own record under the control plane's seal. So its row can be deleted as soon as
+//! it goes quiet, and one that was only cut off gets the row back.
+
+use anyhow::Result;
+use qshield_fleet::clock::{self, SECOND};
+use qshield_fleet::member::{Member, Replica};
+use qshield_fleet::node::messages::{FromControlPlane, Key};
+use qshield_fleet::rollout::MAX_REPLICA_EXPIRED_GRACE;
+use qshield_fleet::rules::STANDBY;
+use serde_json::{Value, json};
+use tracing::info;
+
+use super::certificates::{issue_certificates, usable_keys};
+use crate::error::{refusal, refuse};
+use crate::rollout::recovery::head_to_build_on;
+use crate::state::ControlPlane;
+use crate::store::{Connection, audit, nodes, participants};
+
+/// For one service, so that a leaked join token can't fill the database.
+const MAX_REPLICAS: i64 = 10_000;
+/// In one transaction, so that a rollout never waits long for its turn.
+const DROPPED_AT_ONCE: usize = 500;
+
+/// With the expiry of the certificates that it is about to get, and sealed.
+pub(super) fn renewed(plane: &ControlPlane, mut member: Member) -> Member {
+    if let Some(replica) = &mut member.replica {
+        // In whole seconds, as a certificate has it.
+        let end = clock::now() + clock::span(plane.settings.replica_certificate_lifetime);
+        replica.expires = end - end % SECOND;
+    }
+    Member { nonce: plane.keys.seal(&sealed_fields(&member)), ..member }
+}
+
+pub(super) fn verify<'a>(plane: &ControlPlane, member: &'a Member) -> Result<&'a Replica> {
+    let replica = member
+        .replica
+        .as_ref()
+        .filter(|_| plane.keys.is_sealed(&sealed_fields(member), &member.nonce));
+    replica.ok_or_else(|| {
+        refusal("this fleet enrolled no replica with that name, those labels and that key")
+    })
+}
+
+pub(super) async fn insert(
+    plane: &ControlPlane,
+    db: &mut Connection,
+    member: &Member,
+) -> Result<()> {
+    if nodes::count_replicas(db, &member.name).await? >= MAX_REPLICAS {
+        return refuse(format!(
+            "{} has {MAX_REPLICAS} replicas, the most that a service can have",
+            member.name
+        ));
+    }
+    nodes::insert(db, &plane.keys, member, verify(plane, member)?.expires).await
+}
+
+/// `binding` is what its renewal key had to sign.
+pub(crate) async fn certify(
+    plane: &ControlPlane,
+    member: Member,
+    keys: &[Key],
+    binding: &[u8],
+    signature: &[u8],
+) -> Result<FromControlPlane> {
+    let (replica, keys, name) = (verify(plane, &member)?, usable_keys(keys)?, member.listed_name());
+    qshield_crypto::verify(STANDBY, &replica.renewal_key, binding, b"", signature).map_err(
+        |_| refusal(format!("the request isn't signed by the key that {name} enrolled with")),
+    )?;
+    let grace = plane.settings.expired_grace.min(MAX_REPLICA_EXPIRED_GRACE);
+    if replica.expires + clock::span(grace) < clock::now() {
+        let (ended, grace) = (clock::date(replica.expires), humantime::format_duration(grace));
+        return refuse(format!("{name}'s certificate expired at {ended}, over {grace} ago"));
+    }
+    let mut tx = plane.store.write().await?;
+    if head_to_build_on(plane, &mut tx).await?.revision().has_removed(replica.node_id) {
+        return refuse(format!("{name} was removed from the fleet"));
+    }
+    match nodes::get(&mut tx, &name).await? {
+        // Otherwise a copy from before a renewal would work for the whole grace period.
+        Some(row) if replica.expires < row.expires_at && replica.expires < clock::now() => {
+            return refuse(format!("{name} has had a newer certificate than this one"));
+        }
+        Some(_) => {}
+        // So that nothing holds a new certificate without being listed.
+        None => insert(plane, &mut tx, &member).await?,
+    }
+    tx.commit().await?;
+    let member = renewed(plane, member);
+    let (expires, seal) = (verify(plane, &member)?.expires, member.nonce.clone());
+    Ok(FromControlPlane::IssuedToReplica {
+        issued: issue_certificates(plane, member, keys).await?,
+        expires,
+        seal,
+    })
+}
+
+pub(crate) async fn drop_vanished(plane: &ControlPlane) -> Result<()> {
+    let since = clock::now() - clock::span(plane.settings.replica_timeout);
+    // After an outage, they first get their time to come back.
+    if plane.started_at > since
+        || nodes::absent_replicas(&mut *plane.store.read().await?, since).await?.is_empty()
+    {
+        return Ok(());
+    }
+    loop {
+        let mut tx = plane.store.write().await?;
+        let mut vanished = nodes::absent_replicas(&mut tx, since).await?;
+        vanished.truncate(DROPPED_AT_ONCE);
+        let (head, mut unconfirmed) = (plane.read_head(&mut tx).await?, Vec::new());
+        for (node_id, name) in &vanished {
+            // The entry for the rollout's end can't name them any more.
+            if !head.is_finished
+                && participants::is_pending(&mut tx, node_id, head.current.position()).await?
+            {
+                unconfirmed.push(name);
+            }
+            nodes::delete(&mut tx, node_id).await?;
+        }
+        if !unconfirmed.is_empty() {
+            let detail =
+                json!({ "revision": head.revision().number, "unconfirmed_nodes": unconfirmed });
+            audit::append(&mut tx, &plane.keys, audit::SELF, "drop", detail).await?;
+        }
+        tx.commit().await?;
+        let timeout = humantime::format_duration(plane.settings.replica_timeout);
+        vanished
+            .iter()
+            .for_each(|(_, name)| info!("dropped {name}, which has been away for {timeout}"));
+        if vanished.len() < DROPPED_AT_ONCE {
+            return Ok(());
+        }
+    }
+}
+
+fn sealed_fields(member: &Member) -> Value {
+    json!(["replica", member.name, member.labels, member.replica])
+}

@@ -1,0 +1,128 @@
+//! Connections that were still open when their node made another. Most are dead, and not yet known to
+//! be. One that answers afterwards is a second process with the node's keys.
+//!
+//! A node that has a row here counts as having confirmed nothing.
+
+use std::collections::{BTreeSet, HashMap};
+
+use anyhow::Result;
+use qshield_base::text::sanitize;
+use qshield_fleet::clock::Millis;
+
+use super::Connection;
+use super::replicas::alive_since;
+
+pub(crate) struct EarlierSession {
+    pub(crate) node_id: String,
+    pub(crate) name: String,
+    pub(crate) session: i64,
+    /// The control plane's replica that it is attached to.
+    pub(crate) replica: String,
+    pub(crate) source: String,
+    pub(crate) has_answered: bool,
+    pub(crate) seen_at: Millis,
+    /// Where the node's latest session is from, if that is still open.
+    pub(crate) latest_source: Option<String>,
+}
+
+/// Call it before a new session takes the place of the node's present one.
+pub(super) async fn insert(db: &mut Connection, node_id: &str, now: Millis) -> Result<()> {
+    execute!(
+        db,
+        "INSERT INTO earlier_sessions SELECT holder, session, replica, source, 0, $2 FROM nodes \
+         JOIN replicas ON id = replica WHERE holder = $1 AND replicas.seen_at > $3 ON CONFLICT DO NOTHING",
+        node_id,
+        now,
+        alive_since()
+    );
+    Ok(())
+}
+
+pub(crate) async fn list(db: &mut Connection) -> Result<Vec<EarlierSession>> {
+    type Row = (String, String, i64, String, String, i64, Millis, String, Millis);
+    let rows: Vec<Row> = fetch_all!(
+        db,
+        "SELECT holder, name, earlier.session, earlier.replica, earlier.source, answered, earlier.seen_at, nodes.source, \
+         COALESCE(replicas.seen_at, 0) FROM earlier_sessions AS earlier JOIN nodes USING (holder) \
+         LEFT JOIN replicas ON id = nodes.replica"
+    );
+    let listed = |(
+        node_id,
+        name,
+        session,
+        replica,
+        source,
+        answered,
+        seen_at,
+        latest,
+        replica_seen,
+    ): Row| EarlierSession {
+        has_answered: answered != 0,
+        latest_source: (replica_seen > alive_since()).then_some(latest),
+        node_id,
+        name,
+        session,
+        replica,
+        source,
+        seen_at,
+    };
+    Ok(rows.into_iter().map(listed).collect())
+}
+
+/// For each node that has any, by name: what to tell the operator, once one has answered.
+pub(super) async fn conflicts(db: &mut Connection) -> Result<HashMap<String, Option<String>>> {
+    let mut sources = HashMap::<String, BTreeSet<String>>::new();
+    for one in list(db).await? {
+        let known = sources.entry(one.name).or_default();
+        if one.has_answered {
+            known.extend(one.latest_source.into_iter().chain([one.source]));
+        }
+    }
+    let described = |(name, sources): (String, BTreeSet<String>)| {
+        (name, (!sources.is_empty()).then(|| describe_conflict(&sources)))
+    };
+    Ok(sources.into_iter().map(described).collect())
+}
+
+pub(crate) fn describe_conflict(sources: &BTreeSet<String>) -> String {
+    format!(
+        "several processes use copies of its keys, from {}; stop all but one, and run replicas with `qshield control invite --replicas`",
+        sanitize(&Vec::from_iter(sources.iter().map(String::as_str)).join(" and "), 500)
+    )
+}
+
+pub(crate) async fn note_answer(
+    db: &mut Connection,
+    one: &EarlierSession,
+    now: Millis,
+) -> Result<()> {
+    execute!(
+        db,
+        "UPDATE earlier_sessions SET answered = 1, seen_at = $3 WHERE holder = $1 AND session = $2",
+        &one.node_id,
+        one.session,
+        now
+    );
+    Ok(())
+}
+
+/// One that has answered stays until it expires, since its process may only be reconnecting.
+pub(super) async fn end(db: &mut Connection, node_id: &str, session: i64) -> Result<()> {
+    execute!(
+        db,
+        "DELETE FROM earlier_sessions WHERE holder = $1 AND session = $2 AND answered = 0",
+        node_id,
+        session
+    );
+    Ok(())
+}
+
+pub(super) async fn delete_all(db: &mut Connection, node_id: &str) -> Result<()> {
+    execute!(db, "DELETE FROM earlier_sessions WHERE holder = $1", node_id);
+    Ok(())
+}
+
+pub(crate) async fn expire(db: &mut Connection, seen_before: Millis) -> Result<()> {
+    execute!(db, "DELETE FROM earlier_sessions WHERE seen_at < $1", seen_before);
+    Ok(())
+}

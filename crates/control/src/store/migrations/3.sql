@@ -1,0 +1,39 @@
+-- The new tables may exist: an earlier version's dump made with `pg_dump --clean` doesn't drop them.
+
+-- A replica's `name` is SERVICE/INSTANCE, and the first half of its `holder` is its join token's ID.
+ALTER TABLE nodes ADD COLUMN replica_of TEXT;
+-- Its latest connection to the control plane.
+ALTER TABLE nodes ADD COLUMN session BIGINT NOT NULL DEFAULT 0;
+ALTER TABLE nodes ADD COLUMN source TEXT NOT NULL DEFAULT '';
+CREATE INDEX replicas_of_services ON nodes (replica_of);
+
+-- What an enroller may invite, as JSON.
+ALTER TABLE grants ADD COLUMN scope TEXT NOT NULL DEFAULT '';
+
+CREATE TABLE IF NOT EXISTS join_tokens (
+    id TEXT PRIMARY KEY,
+    name TEXT NOT NULL,
+    labels TEXT NOT NULL,
+    expires_at BIGINT NOT NULL,
+    max_uses BIGINT,
+    networks TEXT NOT NULL,
+    seal TEXT NOT NULL, -- on the secret and the columns above
+    name_seal TEXT NOT NULL, -- on the ID and the name, for those who don't have the secret
+    created_by TEXT NOT NULL,
+    uses BIGINT NOT NULL DEFAULT 0,
+    closed BIGINT NOT NULL DEFAULT 0, -- revoked or used up
+    active_at BIGINT NOT NULL DEFAULT 0, -- when a replica last came or went
+    endpoints TEXT NOT NULL DEFAULT '[]' -- of the replica that last went
+);
+CREATE INDEX IF NOT EXISTS join_tokens_by_name ON join_tokens (name);
+
+-- Connections that were still open when their node made another.
+CREATE TABLE IF NOT EXISTS earlier_sessions (
+    holder TEXT NOT NULL,
+    session BIGINT NOT NULL,
+    replica TEXT NOT NULL,
+    source TEXT NOT NULL,
+    answered BIGINT NOT NULL, -- since then, so it is another process
+    seen_at BIGINT NOT NULL,
+    PRIMARY KEY (holder, session)
+);
