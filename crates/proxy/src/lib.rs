@@ -28,6 +28,7 @@ pub use config::settings;
 pub use daemon::{run, run_in_place};
 pub use io::inherited::claim_inherited_sockets;
 pub use load::reload::{Checked, Source, check};
+pub use upgrade::launch::is_upgrade;
 
 /// Bearer tokens, for the commands that make their keys and fetch them.
 pub mod token {

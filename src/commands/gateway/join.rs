@@ -33,6 +33,12 @@ impl JoinFlags {
     }
 
     pub(crate) fn agent(self, home: Option<&Path>) -> Result<Option<Agent>> {
+        // The token isn't needed again, and its file may be gone.
+        if qshield_proxy::is_upgrade() {
+            return Ok(self
+                .is_joined(home)
+                .then(|| node::upgraded_agent(home.map(Path::to_owned))));
+        }
         Ok(self.membership(home)?.map(|membership| match membership {
             Membership::Single(home, token) => node::agent(home.to_owned(), token),
             Membership::Replica(token) => node::replica_agent(token),

@@ -19,6 +19,7 @@ mod rollout;
 mod stolen_keys;
 mod stored;
 mod tampering;
+mod upgrade;
 
 use std::io;
 use std::net::SocketAddr;

@@ -2,10 +2,12 @@
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
+use rustix::process::Signal;
+
 use crate::peers::Process;
 use crate::peers::postgres::{Postgres, psql, psql_session};
 use crate::support::ca::{CLIENT_NAME, QUICK_ROOT, presenting, sandbox_with_ca};
-use crate::support::{Gateway, Sandbox, eventually};
+use crate::support::{Fleet, Gateway, Sandbox, eventually};
 
 /// Stops the other clients, also when a test fails.
 struct SetOnDrop<'a>(&'a AtomicBool);
@@ -81,5 +83,31 @@ fn a_transaction_survives_two_upgrades_and_a_crl_still_closes_it() {
         sandbox.ok("ca revoke --dir ca --cert client.crt");
         assert_closed(&sandbox, &database, session);
         serve.outcome("revoked");
+    }
+}
+
+#[test]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
+fn in_a_fleet_a_transaction_survives_two_upgrades_and_a_removal_still_closes_it() {
+    let database = Postgres::start("off");
+    for (link, is_replica) in [("", false), ("--link", false), ("", true), ("--link", true)] {
+        let fleet = Fleet::new();
+        let start = |name: &str, command: &str| {
+            let command = format!("{command} --listen 0 --admin 0 --protocol postgres {link}");
+            match is_replica {
+                true => fleet.replica(&fleet.invite(&format!("{name} --replicas")), &command),
+                false => fleet.join(name, &command),
+            }
+        };
+        let serve = start("db", &format!("serve --allow app --to {}", database.address));
+        let tunnel = start("app", &format!("connect --to {} --server-name db", serve.address()));
+        let session = upgrade_twice_in_a_transaction(&fleet.sandbox, &serve, &tunnel);
+
+        // A removed node closes its own connections. Frozen, it leaves that to the server's first process.
+        tunnel.signal(Signal::STOP);
+        fleet.json("remove app");
+        serve.outcome("revoked");
+        tunnel.signal(Signal::CONT);
+        assert_closed(&fleet.sandbox, &database, session);
     }
 }

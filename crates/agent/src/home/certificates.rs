@@ -1,6 +1,6 @@
 //! A node's keys and certificates, and the fleet's CAs. A replica has no folder, and keeps them in memory alone.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -11,7 +11,9 @@ use qshield_fleet::node::messages::Key;
 use qshield_fleet::revision::Revision;
 use qshield_fleet::rules::{ALGORITHMS, STANDBY};
 use qshield_fleet::sha256;
-use qshield_pki::{BACKDATE, Certificate, CertifiedKey, NodeId, TrustStore};
+use qshield_pki::{BACKDATE, Certificate, CertifiedKey, NodeId, TrustStore, key_pem};
+use serde::{Deserialize, Serialize};
+use zeroize::Zeroizing;
 
 use super::folder::NodeHome;
 
@@ -22,6 +24,20 @@ pub(crate) struct CertificateStore {
     credentials: Vec<CertifiedKey>,
     /// Each after its digest.
     roots: Vec<(String, Certificate)>,
+}
+
+/// For another process, as PEM.
+#[derive(Deserialize, Serialize)]
+pub(crate) struct ExportedCertificates {
+    credentials: Vec<ExportedCredential>,
+    roots: String,
+}
+
+#[derive(Deserialize, Serialize)]
+struct ExportedCredential {
+    origin: String,
+    chain: String,
+    key: Zeroizing<String>,
 }
 
 impl CertificateStore {
@@ -46,6 +62,28 @@ impl CertificateStore {
         Ok(certificates)
     }
 
+    pub(crate) fn export(&self) -> Result<ExportedCertificates> {
+        let export = |one: &CertifiedKey| {
+            let (origin, key) = (one.origin().to_owned(), key_pem(one.key())?);
+            Ok(ExportedCredential { origin, chain: one.chain_pem()?, key })
+        };
+        let credentials = self.credentials.iter().map(export).collect::<Result<_>>()?;
+        Ok(ExportedCertificates { credentials, roots: self.roots_pem()? })
+    }
+
+    pub(crate) fn import(exported: &ExportedCertificates) -> Result<Self> {
+        let import = |ExportedCredential { origin, chain, key }: &ExportedCredential| {
+            let (path, key) = (Path::new(origin), SigningKey::import(key.as_bytes())?);
+            Ok(CertifiedKey::pair(parse(chain)?, path, key, path)?)
+        };
+        let credentials = exported.credentials.iter().map(import).collect::<Result<_>>()?;
+        Ok(Self { credentials, roots: with_digests(parse(&exported.roots)?) })
+    }
+
+    fn roots_pem(&self) -> Result<String> {
+        Ok(self.roots.iter().map(|(_, root)| root.to_pem()).collect::<Result<_, _>>()?)
+    }
+
     /// Adds the new CAs that a signed revision lists. The channel alone isn't trusted for that.
     pub(crate) fn add_roots(
         &mut self,
@@ -60,8 +98,7 @@ impl CertificateStore {
             }
         }
         if let Some(folder) = folder.filter(|_| self.roots.len() > known) {
-            let bundle = self.roots.iter().map(|(_, root)| root.to_pem());
-            files::write_public(&folder.path(ROOTS), &bundle.collect::<Result<String, _>>()?)?;
+            files::write_public(&folder.path(ROOTS), &self.roots_pem()?)?;
         }
         Ok(())
     }

@@ -17,7 +17,7 @@ const REPLICAS: &str = "replicas.json";
 pub(crate) struct NodeHome(PathBuf);
 
 /// What enrolment fixed. Nothing that the channel says later changes it.
-#[derive(Deserialize, Serialize)]
+#[derive(Clone, Deserialize, Serialize)]
 pub(crate) struct Identity {
     pub(crate) member: Member,
     pub(crate) addresses: Vec<Address>,

@@ -1,6 +1,7 @@
 //! A node's connection to the control plane, and what it does while it has none.
 
 use std::net::IpAddr;
+use std::os::fd::OwnedFd;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail};
@@ -15,8 +16,9 @@ use qshield_fleet::node::messages::{
 use qshield_fleet::rollout::StoredRevision;
 use qshield_fleet::rules::STANDBY;
 use qshield_fleet::{Address, clock};
+use qshield_proxy::node::PauseRequest;
 use tokio::task::spawn_blocking;
-use tokio::time::{Instant, interval_at, sleep, sleep_until, timeout};
+use tokio::time::{Instant, interval_at, sleep_until, timeout};
 use tracing::{info, warn};
 
 use super::enrol::FIRST_CONTACT_TIMEOUT;
@@ -33,11 +35,23 @@ const REMINDER: Duration = Duration::from_hours(1);
 enum DisconnectReason {
     Stopping,
     Rekey,
+    Upgrade(PauseRequest),
 }
 
 impl Node<'_> {
-    pub(super) async fn run(&mut self) -> Result<()> {
-        let mut stopping = self.gateway.stopping.clone();
+    /// Until the gateway stops, or a new process takes over, with the home's `lock` if there is one.
+    pub(super) async fn run(&mut self, lock: Option<&OwnedFd>) -> Result<()> {
+        while let Some(request) = self.stay_attached().await? {
+            if self.hand_over(request, lock).await {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives a request to pause, or nothing when the gateway stops.
+    async fn stay_attached(&mut self) -> Result<Option<PauseRequest>> {
+        let (mut stopping, pauses) = (self.gateway.stopping.clone(), self.gateway.pauses.clone());
         let open_by = Instant::now()
             + if self.can_start_alone() { CATCH_UP_TIMEOUT } else { FIRST_CONTACT_TIMEOUT };
         let mut backoff = Backoff::new(FIRST_PAUSE, LONGEST_PAUSE);
@@ -47,7 +61,8 @@ impl Node<'_> {
             let attached = tokio::select! {
                 attached = Box::pin(self.attach()) => attached,
                 () = sleep_until(open_by), if is_starting => Err(anyhow::anyhow!("no answer yet")),
-                _ = stopping.wait_for(|stopping| *stopping) => return Ok(()),
+                _ = stopping.wait_for(|stopping| *stopping) => return Ok(None),
+                request = pauses.next() => return Ok(Some(request)),
             };
             let error = match attached {
                 Ok((mut channel, directive)) => {
@@ -55,7 +70,8 @@ impl Node<'_> {
                     self.start().await?;
                     last_logged = None;
                     match self.follow(channel).await {
-                        Ok(DisconnectReason::Stopping) => return Ok(()),
+                        Ok(DisconnectReason::Stopping) => return Ok(None),
+                        Ok(DisconnectReason::Upgrade(request)) => return Ok(Some(request)),
                         Ok(DisconnectReason::Rekey) => continue,
                         Err(error) => {
                             if began.elapsed() > LONGEST_PAUSE {
@@ -89,7 +105,10 @@ impl Node<'_> {
             self.log_failure(&error, &mut last_logged);
             // The delay grows once for each round of all the replicas.
             let ends_round = failures % self.replicas.len().max(1) == 0;
-            sleep(if ends_round { backoff.next_delay() } else { backoff.delay() }).await;
+            let delay = if ends_round { backoff.next_delay() } else { backoff.delay() };
+            if let Ok(request) = timeout(delay, pauses.next()).await {
+                return Ok(Some(request));
+            }
         }
     }
 
@@ -150,6 +169,7 @@ impl Node<'_> {
         let mut addresses = host_addresses();
         let (mut descriptions, mut stopping) =
             (self.gateway.description.clone(), self.gateway.stopping.clone());
+        let pauses = self.gateway.pauses.clone();
         let mut ticks = interval_at(Instant::now() + jitter(reports::INTERVAL), reports::INTERVAL);
         ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         let (mut told_status, mut told_description) = (None, None);
@@ -212,6 +232,7 @@ impl Node<'_> {
                     }
                 }
                 Ok(()) = descriptions.changed() => {}
+                request = pauses.next(), if !is_stopping => return Ok(DisconnectReason::Upgrade(request)),
                 _ = async { stopping.wait_for(|stopping| *stopping).await.is_ok() }, if !is_stopping => {
                     is_stopping = true;
                     self.reports.end_report(self.revision(), None);

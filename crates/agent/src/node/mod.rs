@@ -2,6 +2,7 @@
 
 mod connection;
 mod enrol;
+mod handover;
 mod renewal;
 mod reports;
 mod state;
@@ -10,11 +11,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Error, Result, anyhow};
 use qshield_fleet::Token;
 use qshield_fleet::intercept::Addresses;
 use qshield_pki::LocalCa;
-use qshield_proxy::node::{Agent, FleetConfig, GatewayHandle};
+use qshield_proxy::node::{Agent, FleetConfig, GatewayHandle, Handover};
 use tracing::{info, warn};
 
 use self::enrol::Enrolment;
@@ -42,6 +43,11 @@ pub fn agent(home: PathBuf, token: Option<Token>) -> Agent {
 /// Enrols anew at each start, and uses no home.
 pub fn replica_agent(token: Token) -> Agent {
     Box::new(move |gateway| Box::pin(run_replica(token, gateway)))
+}
+
+/// Goes on as the node or the replica that the process before this one was.
+pub fn upgraded_agent(home: Option<PathBuf>) -> Agent {
+    Box::new(move |gateway| Box::pin(run_upgraded(home, gateway)))
 }
 
 /// What to check settings against: the stored revision, or else that of a new fleet.
@@ -86,7 +92,7 @@ pub fn stored_orders(home: &Path) -> Result<Addresses> {
 
 async fn run(home: PathBuf, mut token: Option<Token>, mut gateway: GatewayHandle) -> Result<()> {
     let folder = NodeHome::of(&home);
-    let _lock = folder.lock()?;
+    let lock = folder.lock()?.into();
     // Begun first, so that enrolling leaves no gap in the reports.
     let mut reports = ReportQueue::new()?;
     if needs_enrolment(&folder, token.as_ref())? {
@@ -105,16 +111,13 @@ async fn run(home: PathBuf, mut token: Option<Token>, mut gateway: GatewayHandle
                 node.identity.member.name
             );
         }
-        match (Box::pin(node.run()).await, spare) {
+        match (Box::pin(node.run(Some(&lock))).await, spare) {
             (Err(error), Some(spare)) if error.is::<Removed>() && !node.has_started() => {
                 info!("{error}; enrolling again with the token");
                 reports = ReportQueue::new()?;
                 enrol::enrol(&spare, &folder).await?;
             }
-            (Err(error), _) if error.is::<Removed>() => {
-                anyhow::bail!("{error}; start it with --join and a new invite")
-            }
-            (result, _) => return result,
+            (result, _) => return result.map_err(with_advice),
         }
     }
 }
@@ -123,7 +126,23 @@ async fn run_replica(token: Token, mut gateway: GatewayHandle) -> Result<()> {
     let reports = ReportQueue::new()?;
     let mut node = Node::new(enrol::enrol_replica(&token).await?, &mut gateway, reports)?;
     drop(token);
-    Box::pin(node.run()).await
+    Box::pin(node.run(None)).await
+}
+
+async fn run_upgraded(home: Option<PathBuf>, mut gateway: GatewayHandle) -> Result<()> {
+    let Handover { snapshot, lock } = gateway.handover.take().context("no node was handed over")?;
+    let mut node = Box::pin(Node::take_over(&snapshot, home.as_deref(), &mut gateway)).await?;
+    drop(snapshot);
+    let ended = Box::pin(node.run(lock.as_ref())).await;
+    if node.identity.member.is_replica() { ended } else { ended.map_err(with_advice) }
+}
+
+fn with_advice(error: Error) -> Error {
+    if error.is::<Removed>() {
+        anyhow!("{error}; start it with --join and a new invite")
+    } else {
+        error
+    }
 }
 
 /// Fails if the home can neither go on as the node that it is nor enrol with this token.

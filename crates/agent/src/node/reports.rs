@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use qshield_fleet::node::messages::Report;
 use qshield_proxy::node::UsageCounters;
+use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 pub(super) const INTERVAL: Duration = Duration::from_secs(5);
@@ -28,6 +29,16 @@ pub(super) struct ReportQueue {
     is_first_sent: bool,
 }
 
+/// A queue on its way to a new process, which goes on with the same run and so leaves no gap.
+#[derive(Deserialize, Serialize)]
+pub(super) struct UnsentReports {
+    run: u32,
+    sequence: u32,
+    /// Since the last report ended.
+    age_ms: u32,
+    waiting: Vec<Report>,
+}
+
 impl ReportQueue {
     pub(super) fn new() -> Result<Self> {
         let (run, since) = (u32::from_le_bytes(qshield_pki::random()?), Instant::now());
@@ -39,6 +50,20 @@ impl ReportQueue {
             waiting: VecDeque::new(),
             is_first_sent: false,
         })
+    }
+
+    pub(super) fn unsent(&self) -> UnsentReports {
+        let waiting = self.waiting.iter().map(with_age).collect();
+        let age_ms = millis(self.since.elapsed());
+        UnsentReports { run: self.run, sequence: self.sequence, age_ms, waiting }
+    }
+
+    pub(super) fn resume(UnsentReports { run, sequence, age_ms, waiting }: UnsentReports) -> Self {
+        let now = Instant::now();
+        let ago = |ms: u32| now.checked_sub(Duration::from_millis(ms.into())).unwrap_or(now);
+        let waiting = waiting.into_iter().map(|report| (ago(report.age_ms), report)).collect();
+        let (usage, since) = (Arc::default(), ago(age_ms));
+        Self { usage, run, sequence, since, waiting, is_first_sent: false }
     }
 
     /// Ends the present report if it is time.
@@ -89,9 +114,9 @@ impl ReportQueue {
 
     /// The oldest, unless it is on its way.
     pub(super) fn next(&mut self) -> Option<Report> {
-        let (ended, report) = self.waiting.front().filter(|_| !self.is_first_sent)?;
+        let oldest = self.waiting.front().filter(|_| !self.is_first_sent)?;
         self.is_first_sent = true;
-        Some(Report { age_ms: millis(ended.elapsed()), ..report.clone() })
+        Some(with_age(oldest))
     }
 
     pub(super) fn stored(&mut self) {
@@ -108,6 +133,10 @@ impl ReportQueue {
     pub(super) fn is_empty(&self) -> bool {
         self.waiting.is_empty()
     }
+}
+
+fn with_age((ended, report): &(Instant, Report)) -> Report {
+    Report { age_ms: millis(ended.elapsed()), ..report.clone() }
 }
 
 fn millis(time: Duration) -> u32 {

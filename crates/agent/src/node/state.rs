@@ -202,7 +202,8 @@ impl<'a> Node<'a> {
         let mut result = if is_alike && !fleet_config.at_once {
             spawn_blocking(stage).await?
         } else {
-            self.gateway.enforce(fleet_config.clone(), stage).await
+            let snapshot = self.snapshot(&held, fleet_config.at_once)?;
+            self.gateway.enforce(fleet_config.clone(), snapshot, stage).await
         };
         if result.is_ok() {
             // Even if the commit fails, so that `retry` then puts the earlier revision back.
@@ -283,7 +284,7 @@ pub(super) fn stored_config(folder: &NodeHome) -> Result<Option<FleetConfig>> {
     }))
 }
 
-fn fleet_config(
+pub(super) fn fleet_config(
     held: &StoredRevision,
     refused: Option<&StoredRevision>,
     member: &Member,

@@ -5,10 +5,11 @@
 use std::io;
 use std::time::SystemTime;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use rustix::process::{WaitOptions, wait};
 use tokio::io::AsyncWriteExt;
 use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::task::spawn_blocking;
 use tokio::time::{Instant, Interval, MissedTickBehavior, interval, timeout};
 use tracing::{info, warn};
 
@@ -17,6 +18,7 @@ use super::signals::Signals;
 use super::{Daemon, LOG_FLUSH_TIMEOUT};
 use crate::io::timeouts::until;
 use crate::load::reload::Schedule;
+use crate::node::{ReadSnapshot, Snapshot, wait_for_dials};
 use crate::upgrade::channel::Channel;
 use crate::upgrade::messages::{Order, PING_INTERVAL, Reply, Request};
 
@@ -29,6 +31,8 @@ const RELOAD_ATTEMPTS: usize = 3;
 pub(super) struct NewestProcess {
     /// Absent once that process is gone.
     channel: Option<Channel>,
+    /// Present on a node of a fleet.
+    read_snapshot: Option<ReadSnapshot>,
     /// This process stands for the service, and so passes every signal on.
     stays: bool,
     children: Signal,
@@ -66,7 +70,8 @@ impl Daemon {
                 }
             };
             let is_order = matches!(event, Event::Order(_));
-            deadline = deadline.into_iter().chain(self.act_on(event).await).min();
+            deadline =
+                deadline.into_iter().chain(self.act_on(event, newest.read_snapshot).await).min();
             if is_order {
                 newest.reply(Reply::Done).await;
             }
@@ -85,7 +90,11 @@ impl Daemon {
     }
 
     /// Gives a time by which this process must be done, if the event sets one.
-    async fn act_on(&mut self, event: Event) -> Option<Instant> {
+    async fn act_on(
+        &mut self,
+        event: Event,
+        read_snapshot: Option<ReadSnapshot>,
+    ) -> Option<Instant> {
         let trouble = match event {
             Event::Order(Order::Stop { at_once }) | Event::Signal(Request::Stop { at_once }) => {
                 let time =
@@ -101,6 +110,10 @@ impl Daemon {
             Event::Order(Order::Reload) => {
                 let error = self.follow_reload().await.err()?;
                 format!("it can't apply the new settings: {error:#}")
+            }
+            Event::Order(Order::Enforce { node }) => {
+                let error = self.follow_fleet(node, read_snapshot).await.err()?;
+                format!("it can't apply the fleet's revision: {error:#}")
             }
             Event::Order(Order::Unknown) => "the newest process asks for something new".to_owned(),
             Event::Lost(why) => why.to_owned(),
@@ -129,6 +142,13 @@ impl Daemon {
         bail!("the files keep changing")
     }
 
+    async fn follow_fleet(&mut self, node: Snapshot, read: Option<ReadSnapshot>) -> Result<()> {
+        let read = read.context("it is no node")?;
+        let fleet_config = spawn_blocking(move || read(&node)).await??;
+        wait_for_dials(self.enforce(fleet_config, None).await?).await;
+        Ok(())
+    }
+
     /// A new CRL needs no order, since the newest process takes it even when it refuses a reload.
     async fn follow_revocations(&mut self) {
         let files = self.schedule.last_seen().clone();
@@ -147,10 +167,23 @@ impl NewestProcess {
         signal(SignalKind::child())
     }
 
-    pub(super) fn new(channel: Channel, stays: bool, children: Signal) -> Self {
+    pub(super) fn new(
+        channel: Channel,
+        read_snapshot: Option<ReadSnapshot>,
+        stays: bool,
+        children: Signal,
+    ) -> Self {
         let mut ticks = interval(PING_INTERVAL);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        Self { channel: Some(channel), stays, children, ticks, missed_pings: 0, is_stopping: false }
+        Self {
+            channel: Some(channel),
+            read_snapshot,
+            stays,
+            children,
+            ticks,
+            missed_pings: 0,
+            is_stopping: false,
+        }
     }
 
     /// It may be cancelled and called again. An error ends this process at once.

@@ -14,18 +14,31 @@ use crate::hints;
 use crate::load::prepare::Prepared;
 use crate::load::reload::{self, Schedule};
 use crate::load::watched::Watched;
-use crate::node::{ConfigUpdate, Store};
+use crate::node::{ConfigUpdate, FleetConfig, Store};
 use crate::state::service::Service;
+use crate::tracker::Tracker;
 use crate::upgrade::messages::Order;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 impl Daemon {
     /// Nothing is stored that can't be enforced, and nothing is enforced that isn't stored.
-    pub(super) async fn apply_update(
+    pub(super) async fn apply_update(&mut self, update: ConfigUpdate) {
+        let ConfigUpdate { fleet_config, snapshot, store, reply } = update;
+        let applied = self.enforce(fleet_config, Some(store)).await;
+        if applied.is_ok() {
+            self.old_processes.tell(&Order::Enforce { node: snapshot }).await;
+            self.old_processes.settle().await;
+        }
+        let _ = reply.send(applied);
+    }
+
+    /// Gives the dials that began under the settings before.
+    pub(super) async fn enforce(
         &mut self,
-        ConfigUpdate { fleet_config, store, reply }: ConfigUpdate,
-    ) -> Result<()> {
+        fleet_config: FleetConfig,
+        store: Option<Store>,
+    ) -> Result<Vec<Tracker>> {
         let (home, last_good) = (self.home.clone(), self.last_good.clone());
         let prepared = spawn_blocking(move || {
             let cache = last_good.cache.clone();
@@ -33,10 +46,7 @@ impl Daemon {
         });
         let earlier = self.last_good.services.iter().filter_map(|service| service.fleet.as_ref());
         let dials = earlier.map(|fleet| fleet.dials.clone()).collect();
-        let applied = self.adopt(prepared.await?, Some(store)).await;
-        self.old_processes.settle().await;
-        let _ = reply.send(applied.map(|()| dials));
-        Ok(())
+        self.adopt(prepared.await?, store).await.map(|()| dials)
     }
 
     pub(super) async fn reload(&mut self) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::pin::Pin;
 
-use anyhow::{Context, Error, Result, ensure};
+use anyhow::{Context, Error, Result};
 use futures_util::future::OptionFuture;
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until, timeout};
 use tracing::{error, info, warn};
@@ -49,7 +49,7 @@ impl Daemon {
                     None
                 }
                 update = self.updates.next_update() => {
-                    self.apply_update(update?).await?;
+                    self.apply_update(update?).await;
                     None
                 }
                 Some(ready) = OptionFuture::from(starting.as_mut()) => {
@@ -79,6 +79,7 @@ impl Daemon {
                 Some(Request::Stop { at_once }) => {
                     drop(starting);
                     self.stop(at_once, signals).await;
+                    std::mem::take(&mut self.old_processes).close_at_exit();
                     return Ok(None);
                 }
             }
@@ -92,12 +93,16 @@ impl Daemon {
 
     fn start_successor(&self) -> Result<Starting> {
         let program = self.program.clone().context("the path of this program isn't known")?;
-        ensure!(self.last_good.fleet.is_none(), "a node of a fleet must be restarted instead");
         self.old_processes.check_room()?;
         let descriptors = self.descriptors().context("can't copy the listening sockets")?;
         info!("upgrading to {}", program.display());
         systemd::status("upgrading");
-        Ok(Box::pin(Successor::start(program, self.generation + 1, descriptors)))
+        Ok(Box::pin(Successor::start(
+            program,
+            self.generation + 1,
+            descriptors,
+            self.updates.pauser(),
+        )))
     }
 
     fn descriptors(&self) -> std::io::Result<Vec<(Descriptor, OwnedFd)>> {
@@ -121,7 +126,7 @@ impl Daemon {
         let is_main = systemd::follows_main_pid() && !self.old_processes.has_one_that_stays();
         let stays = !is_main && self.generation == 0;
         let children = NewestProcess::watch_children()?;
-        let channel = successor.commit(&self.old_processes, stays).await?;
+        let (channel, read_snapshot) = successor.commit(&self.old_processes, stays).await?;
         if is_main {
             systemd::set_main_pid(pid);
         }
@@ -136,7 +141,7 @@ impl Daemon {
             std::process::id(),
             self.gateway.connections()
         );
-        Ok(NewestProcess::new(channel, stays, children))
+        Ok(NewestProcess::new(channel, read_snapshot, stays, children))
     }
 
     async fn stop(&mut self, mut at_once: bool, signals: &mut Signals) {

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use tokio::task::spawn_blocking;
 use tracing::warn;
 
@@ -34,7 +34,12 @@ impl Daemon {
     ) -> Result<Self> {
         let joined = agent.is_some();
         let process = source.settings(joined)?.process;
-        let takeover = if launch::is_upgrade() { Some(Takeover::begin().await?) } else { None };
+        let mut takeover = if launch::is_upgrade() { Some(Takeover::begin().await?) } else { None };
+        let handover = takeover.as_mut().and_then(|takeover| takeover.node.take());
+        ensure!(
+            takeover.is_none() || handover.is_some() == joined,
+            "the home has joined or left a fleet since the gateway started; restart it instead"
+        );
         let (access_log, _flush_log_at_exit) = AccessLog::open(process.access_log.as_ref())?;
         let shared = GatewayContext::new(access_log);
 
@@ -48,17 +53,18 @@ impl Daemon {
             admin.serve(&shared);
         }
 
-        let mut updates = UpdateReceiver::start(agent, &shared);
+        let mut updates = UpdateReceiver::start(agent, handover, &shared);
         let load = |fleet| {
             let (source, home) = (source.clone(), home.clone());
             spawn_blocking(move || source.load(home.as_deref(), &FileCache::default(), fleet))
         };
         let (prepared, files, first_update) = if joined {
             loop {
-                let ConfigUpdate { fleet_config, store, reply } = updates.next_update().await?;
+                let ConfigUpdate { fleet_config, snapshot, store, reply } =
+                    updates.next_update().await?;
                 let (prepared, files) = load(Some(fleet_config)).await?;
                 match prepared.and_then(|prepared| store().map(|()| prepared)) {
-                    Ok(prepared) => break (prepared, files, Some(reply)),
+                    Ok(prepared) => break (prepared, files, Some((snapshot, reply))),
                     Err(error) => drop(reply.send(Err(error))),
                 }
             }
@@ -89,7 +95,8 @@ impl Daemon {
             Some(takeover) => daemon.take_over(takeover).await?,
             None => daemon.open().await?,
         }
-        if let Some(reply) = first_update {
+        if let Some((node, reply)) = first_update {
+            daemon.old_processes.tell(&Order::Enforce { node }).await;
             let _ = reply.send(Ok(Vec::new()));
         }
         Ok(daemon)

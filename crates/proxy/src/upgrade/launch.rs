@@ -14,7 +14,7 @@ use anyhow::{Context, Result};
 const VARIABLE: &str = "QSHIELD_UPGRADE";
 
 /// Whether a running gateway started this process to take over from it.
-pub(crate) fn is_upgrade() -> bool {
+pub fn is_upgrade() -> bool {
     std::env::var_os(VARIABLE).is_some()
 }
 

@@ -4,7 +4,7 @@
 //! | From | Message | Meaning |
 //! |---|---|---|
 //! | New | [`Hello`] | It is a qshield that can take over |
-//! | Old | [`Offer`] | The listening sockets |
+//! | Old | [`Offer`] | The listening sockets, and a node's state. Its agent is paused from here on |
 //! | New | [`Progress::Ready`] | It has done all that can fail, and accepted no client |
 //! | Old | [`Commit`] | It may accept clients |
 //! | New | [`Progress::Serving`] | It does. Only now does the old process stop accepting |
@@ -15,6 +15,8 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+
+use crate::node::Snapshot;
 
 pub(crate) const VERSION: u32 = 1;
 pub(crate) const PING_INTERVAL: Duration = Duration::from_secs(5);
@@ -35,6 +37,7 @@ pub(crate) struct Offer {
     pub(crate) generation: u32,
     /// What each descriptor that comes with this message is.
     pub(crate) descriptors: Vec<Descriptor>,
+    pub(crate) node: Option<Snapshot>,
 }
 
 #[derive(Clone, Copy, Deserialize, Serialize)]
@@ -51,6 +54,7 @@ pub(crate) enum Descriptor {
     Activated,
     /// The BPF link behind `initial_window`.
     WindowHook,
+    HomeLock,
 }
 
 #[derive(Deserialize, PartialEq, Serialize)]
@@ -85,6 +89,10 @@ pub(crate) enum Order {
     Ping,
     /// The newest process has accepted the files as they are now.
     Reload,
+    /// It has applied this from its fleet.
+    Enforce {
+        node: Snapshot,
+    },
     ReopenLog,
     Stop {
         at_once: bool,

@@ -97,6 +97,12 @@ impl OldProcesses {
         self.requests.pop_front()
     }
 
+    /// The first process exits when its channel closes, and a container ends with it. That must not
+    /// be before this process has written its logs.
+    pub(crate) fn close_at_exit(self) {
+        std::mem::forget(self.all);
+    }
+
     async fn wait_until(&mut self, holds: impl Fn(&Self) -> bool) {
         poll_fn(|cx| {
             for index in (0..self.all.len()).rev() {

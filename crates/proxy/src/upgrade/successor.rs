@@ -14,10 +14,13 @@ use super::channel::{self, Channel};
 use super::launch;
 use super::messages::{Commit, Descriptor, Hello, Offer, ProcessInfo, Progress, VERSION};
 use super::old_processes::OldProcesses;
+use crate::node::{Handover, PausedAgent, Pauser, ReadSnapshot};
 
-/// For the new process to get ready. The old one works as usual meanwhile.
+/// For the new process to get ready. The old one serves and reloads meanwhile.
 const START_TIMEOUT: Duration = Duration::from_secs(30);
-/// For it to start accepting. The old one applies no change meanwhile.
+/// For a node's agent to finish what it is doing. It is part of the time above.
+const PAUSE_TIMEOUT: Duration = Duration::from_secs(20);
+/// For the new process to start accepting. The old one applies no change meanwhile.
 const COMMIT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A process closes its sockets a moment before it has an exit status.
 const EXIT_POLLS: usize = 100;
@@ -28,6 +31,7 @@ pub(crate) struct Successor {
     child: KillOnDrop,
     channel: Channel,
     pub(crate) hello: Hello,
+    agent: Option<PausedAgent>,
 }
 
 struct KillOnDrop(Option<Child>);
@@ -36,7 +40,8 @@ impl Successor {
     pub(crate) async fn start(
         program: PathBuf,
         generation: u32,
-        sockets: Vec<(Descriptor, OwnedFd)>,
+        mut descriptors: Vec<(Descriptor, OwnedFd)>,
+        agent: Option<Pauser>,
     ) -> Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
         let mut channel = channel::open(ours)?;
@@ -50,23 +55,32 @@ impl Successor {
                 "qshield {} can't take over from this release; restart the gateway instead",
                 hello.release
             );
-            let (descriptors, all): (_, Vec<_>) =
-                sockets.iter().map(|(kind, socket)| (*kind, socket.as_fd())).unzip();
+            // Only now, so that a program that isn't qshield gets no key and delays no revocation.
+            let (handover, agent) = pause(agent).await?.unzip();
+            let (node, lock) = handover.map(|node| (node.snapshot, node.lock)).unzip();
+            descriptors.extend(lock.flatten().map(|lock| (Descriptor::HomeLock, lock)));
+
+            let (kinds, all): (_, Vec<_>) =
+                descriptors.iter().map(|(kind, one)| (*kind, one.as_fd())).unzip();
+            let program = program.into();
+            let offer = Offer { version: VERSION, program, generation, descriptors: kinds, node };
             channel::send_descriptors(&channel, &all).await?;
-            channel
-                .send(&Offer { version: VERSION, program: program.into(), generation, descriptors })
-                .await?;
-            expect(&mut channel, Progress::Ready).await.map(|()| hello)
+            channel.send(&offer).await?;
+            expect(&mut channel, Progress::Ready).await.map(|()| (hello, agent))
         };
         match in_time(START_TIMEOUT, ready).await {
-            Ok(hello) => Ok(Self { child, channel, hello }),
+            Ok((hello, agent)) => Ok(Self { child, channel, hello, agent }),
             Err(error) => Err(child.explain(error).await),
         }
     }
 
     /// Gives the channel to the new process once that accepts clients. `stays` says whether this
     /// process will outlast its connections.
-    pub(crate) async fn commit(mut self, earlier: &OldProcesses, stays: bool) -> Result<Channel> {
+    pub(crate) async fn commit(
+        mut self,
+        earlier: &OldProcesses,
+        stays: bool,
+    ) -> Result<(Channel, Option<ReadSnapshot>)> {
         let serving = async {
             let (earlier, channels): (_, Vec<_>) = earlier.to_hand_over().unzip();
             let pid = std::process::id();
@@ -80,7 +94,7 @@ impl Successor {
             return Err(self.child.explain(error).await);
         }
         self.child.0 = None;
-        Ok(self.channel)
+        Ok((self.channel, self.agent.map(PausedAgent::replace)))
     }
 }
 
@@ -113,6 +127,12 @@ struct TooSlow(Duration);
 
 async fn in_time<T>(limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
     timeout(limit, work).await.map_err(|_| TooSlow(limit))?
+}
+
+async fn pause(agent: Option<Pauser>) -> Result<Option<(Handover, PausedAgent)>> {
+    let Some(agent) = agent else { return Ok(None) };
+    let paused = timeout(PAUSE_TIMEOUT, agent.pause()).await;
+    paused.context("this node is waiting for its control plane or its disk; try again")?.map(Some)
 }
 
 async fn expect(channel: &mut Channel, expected: Progress) -> Result<()> {

@@ -13,6 +13,7 @@ use super::messages::{Commit, Descriptor, Hello, Offer, ProcessInfo, Progress, V
 use super::old_processes::OldProcesses;
 use crate::io::inherited;
 use crate::io::listen::ListenSocket;
+use crate::node::Handover;
 
 const CALLED_OFF: &str = "the old process called the upgrade off";
 
@@ -22,6 +23,7 @@ pub(crate) struct Takeover {
     pub(crate) program: PathBuf,
     pub(crate) generation: u32,
     pub(crate) window_hook: Option<OwnedFd>,
+    pub(crate) node: Option<Handover>,
     admin: Option<Arc<ListenSocket>>,
     pub(crate) listeners: Vec<Arc<ListenSocket>>,
     /// Their files stay the old process's until this one is serving.
@@ -45,9 +47,18 @@ impl Takeover {
         let offer: Offer = channel.receive().await.context(CALLED_OFF)?;
 
         let (window_hook, admin, listeners, owners_of_files) = Default::default();
+        let node = offer.node.map(|snapshot| Handover { snapshot, lock: None });
         let (program, generation) = (offer.program.into(), offer.generation);
-        let mut takeover =
-            Self { channel, program, generation, window_hook, admin, listeners, owners_of_files };
+        let mut takeover = Self {
+            channel,
+            program,
+            generation,
+            window_hook,
+            node,
+            admin,
+            listeners,
+            owners_of_files,
+        };
         for (kind, descriptor) in offer.descriptors.into_iter().zip(descriptors) {
             takeover.adopt(kind, descriptor).context("can't use a socket of the old process")?;
         }
@@ -63,6 +74,9 @@ impl Takeover {
             }
             Descriptor::Activated => inherited::adopt(descriptor.into())?,
             Descriptor::WindowHook => self.window_hook = Some(descriptor),
+            Descriptor::HomeLock => {
+                self.node.as_mut().context("it is no node")?.lock = Some(descriptor)
+            }
         }
         Ok(())
     }

@@ -1,5 +1,7 @@
 //! The interface between a fleet's agent and its node's gateway.
 
+mod handover;
+
 use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,6 +13,8 @@ use tokio::task::JoinHandle;
 use crate::state::context::GatewayContext;
 use crate::tracker::Tracker;
 
+pub use self::handover::{Handover, PauseRequest, PauseRequests, ReadSnapshot, Snapshot};
+pub(crate) use self::handover::{PausedAgent, Pauser};
 pub use crate::load::endpoints::NodeDescription;
 pub use crate::load::fleet_config::FleetConfig;
 pub use crate::telemetry::node_status::NodeStatus;
@@ -29,6 +33,9 @@ pub struct GatewayHandle {
     /// Absent until the listeners have opened.
     pub description: watch::Receiver<Option<NodeDescription>>,
     pub stopping: watch::Receiver<bool>,
+    pub pauses: PauseRequests,
+    /// Present after an upgrade. The agent must not attach until its first update has been applied.
+    pub handover: Option<Handover>,
     shared: Arc<GatewayContext>,
 }
 
@@ -36,6 +43,7 @@ pub struct GatewayHandle {
 pub(crate) struct UpdateReceiver {
     updates: mpsc::Receiver<ConfigUpdate>,
     description: watch::Sender<Option<NodeDescription>>,
+    pauser: Pauser,
     agent: Option<JoinHandle<Result<()>>>,
 }
 
@@ -44,6 +52,8 @@ pub(crate) type Store = Box<dyn FnOnce() -> Result<()> + Send>;
 
 pub(crate) struct ConfigUpdate {
     pub(crate) fleet_config: FleetConfig,
+    /// The same, for the old processes.
+    pub(crate) snapshot: Snapshot,
     pub(crate) store: Store,
     /// Takes the dials that began under the settings before.
     pub(crate) reply: oneshot::Sender<Result<Vec<Tracker>>>,
@@ -52,23 +62,18 @@ pub(crate) struct ConfigUpdate {
 impl GatewayHandle {
     /// Applies it whole or not at all. `store` runs once it is known to work, and before it is in
     /// force. Returns when no handshake of ours still offers what the settings before did, or after
-    /// `OLD_DIALS_TIMEOUT`.
+    /// `OLD_DIALS_TIMEOUT`. Old processes apply `snapshot`, and are waited for too.
     pub async fn enforce(
         &self,
         fleet_config: FleetConfig,
+        snapshot: Snapshot,
         store: impl FnOnce() -> Result<()> + Send + 'static,
     ) -> Result<()> {
         let (reply, answer) = oneshot::channel();
         // If the gateway is gone, so is the reply.
-        let _ =
-            self.updates.send(ConfigUpdate { fleet_config, store: Box::new(store), reply }).await;
-        let dials = answer.await.context("the gateway is stopping")??;
-        let settled = async {
-            for tracker in &dials {
-                tracker.emptied().await;
-            }
-        };
-        let _ = tokio::time::timeout(OLD_DIALS_TIMEOUT, settled).await;
+        let update = ConfigUpdate { fleet_config, snapshot, store: Box::new(store), reply };
+        let _ = self.updates.send(update).await;
+        wait_for_dials(answer.await.context("the gateway is stopping")??).await;
         Ok(())
     }
 
@@ -78,16 +83,42 @@ impl GatewayHandle {
     }
 }
 
+pub(crate) async fn wait_for_dials(dials: Vec<Tracker>) {
+    let settled = async {
+        for tracker in &dials {
+            tracker.emptied().await;
+        }
+    };
+    let _ = tokio::time::timeout(OLD_DIALS_TIMEOUT, settled).await;
+}
+
 impl UpdateReceiver {
-    pub(crate) fn start(agent: Option<Agent>, shared: &Arc<GatewayContext>) -> Self {
+    pub(crate) fn start(
+        agent: Option<Agent>,
+        handover: Option<Handover>,
+        shared: &Arc<GatewayContext>,
+    ) -> Self {
+        let (pauser, pauses) = handover::pause_channel();
         let ((sender, updates), description) = (mpsc::channel(1), watch::Sender::new(None));
         let gateway = GatewayHandle {
             updates: sender,
             description: description.subscribe(),
             stopping: shared.stopping.subscribe(),
+            pauses,
+            handover,
             shared: shared.clone(),
         };
-        Self { updates, description, agent: agent.map(|agent| tokio::spawn(agent(gateway))) }
+        Self {
+            updates,
+            description,
+            pauser,
+            agent: agent.map(|agent| tokio::spawn(agent(gateway))),
+        }
+    }
+
+    /// Absent outside a fleet.
+    pub(crate) fn pauser(&self) -> Option<Pauser> {
+        self.agent.is_some().then(|| self.pauser.clone())
     }
 
     pub(crate) async fn next_update(&mut self) -> Result<ConfigUpdate> {
