@@ -26,6 +26,16 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Framed<S> {
         Self { stream, received: BytesMut::new(), limit }
     }
 
+    /// Goes on from another reader of the stream, which had this [`Self::unread`].
+    pub fn after(self, unread: &[u8]) -> Self {
+        Self { received: unread.into(), ..self }
+    }
+
+    /// What it has taken from the stream, and not yet given as a message.
+    pub fn unread(&self) -> &[u8] {
+        &self.received
+    }
+
     /// Loses nothing if it is cancelled.
     pub async fn receive<T: DeserializeOwned>(&mut self) -> Result<T> {
         loop {

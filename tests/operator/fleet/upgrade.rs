@@ -4,7 +4,8 @@ use rustix::process::Signal;
 use rustls::crypto::aws_lc_rs::kx_group::X25519;
 use serde_json::json;
 
-use crate::support::client::{Abilities, ping, read_until_reset, tcp};
+use super::NODE_CA;
+use crate::support::client::{Abilities, Client, ping, read_until_reset, tcp};
 use crate::support::{Fleet, Gateway, Load, Pair, Sandbox, backend, each, echoes, eventually};
 
 const ATTACHED: &str = "following the control plane";
@@ -128,6 +129,23 @@ fn with_no_control_plane_an_upgrade_works_and_loses_no_report() {
     fleet.start_plane();
     fleet.converge();
     assert_eq!(each(&fleet.json("traffic")["services"], "connections"), ["3"]);
+}
+
+#[test]
+fn a_handshake_that_an_old_process_completes_is_reported() {
+    let fleet = Fleet::new();
+    let web = fleet.serve("web", &format!("--public --to {}", backend::echo()));
+    fleet.json("apply compatible");
+    let socket = tcp(web.address());
+    web.wait_for_metric("qshield_connections_live", "", 1);
+    upgrade(&web);
+    let classical = Abilities { groups: &[X25519], ca: NODE_CA, ..Abilities::default() };
+    ping(&mut Client::new(&fleet.sandbox, classical).handshake(socket, "web").unwrap()).unwrap();
+    web.wait_for_metric("qshield_old_processes", "", 0);
+
+    assert_eq!(each(&fleet.json("traffic")["services"], "connections"), ["1"]);
+    let report = fleet.json("evidence")["report"].take();
+    assert_eq!(each(&report["classical_peers"]["busiest"], "key_exchange"), ["X25519"]);
 }
 
 #[test]

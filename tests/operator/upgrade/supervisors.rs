@@ -72,7 +72,7 @@ fn without_systemd_the_first_process_stays_and_killing_it_frees_the_ports() {
     gateway.wait_for("reloaded");
     Client::modern(&sandbox).visit(gateway.address()).unwrap();
     gateway.kill();
-    gateway.wait_for("is gone, so the gateway stops");
+    gateway.wait_for("has exited, so the gateway stops");
     wait_until_exited(newest);
 }
 

@@ -246,10 +246,10 @@ impl Node<'_> {
         let own = self.replicas.first().into_iter().chain(&self.identity.addresses).cloned();
         let all = distinct(own.chain(heard.clone()));
         let has_news = all.iter().any(|address| !self.replicas.contains(address));
-        if let Some(folder) = self.kind.folder().filter(|_| has_news).cloned() {
-            if let Ok(Err(error)) = spawn_blocking(move || folder.store_replicas(&heard)).await {
-                warn!("can't keep the replicas' addresses for the next start: {error:#}");
-            }
+        if let Some(folder) = self.kind.folder().filter(|_| has_news).cloned()
+            && let Ok(Err(error)) = spawn_blocking(move || folder.store_replicas(&heard)).await
+        {
+            warn!("can't keep the replicas' addresses for the next start: {error:#}");
         }
         self.replicas = all;
     }

@@ -127,7 +127,7 @@ impl Enforced {
     }
 }
 
-/// An old process reports no traffic, so its counters are its own.
+/// The gateway puts its own counters in.
 fn read_snapshot(snapshot: &Snapshot) -> Result<FleetConfig> {
     let enforced: Enforced = decode(snapshot)?;
     let ((certificates, held, wanted), member) = (enforced.open()?, &enforced.identity.member);

@@ -2,50 +2,26 @@
 //!
 //! If it can't, it fails closed: its connections get `shutdown_timeout` at most.
 
-use std::io;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail};
-use rustix::process::{WaitOptions, wait};
-use tokio::io::AsyncWriteExt;
-use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::spawn_blocking;
-use tokio::time::{Instant, Interval, MissedTickBehavior, interval, timeout};
+use tokio::time::{Instant, MissedTickBehavior, interval};
 use tracing::{info, warn};
 
+use super::newest_process::{Event, NewestProcess};
 use super::reloading::due;
 use super::signals::Signals;
 use super::{Daemon, LOG_FLUSH_TIMEOUT};
 use crate::io::timeouts::until;
 use crate::load::reload::Schedule;
-use crate::node::{ReadSnapshot, Snapshot, wait_for_dials};
-use crate::upgrade::channel::Channel;
-use crate::upgrade::messages::{Order, PING_INTERVAL, Reply, Request};
+use crate::node::{FleetConfig, ReadSnapshot, Snapshot, wait_for_dials};
+use crate::upgrade::messages::{Order, Reply, Request};
 
-/// Counted, and not timed, so that pausing every process at once isn't taken for silence.
-const MAX_MISSED_PINGS: u32 = 12;
+/// How often a node's old process passes on its count of handshakes.
+const USAGE_INTERVAL: Duration = Duration::from_secs(1);
 /// A file may have been replaced again since the newest process read it.
 const RELOAD_ATTEMPTS: usize = 3;
-
-/// The channel to whichever process is the newest.
-pub(super) struct NewestProcess {
-    /// Absent once that process is gone.
-    channel: Option<Channel>,
-    /// Present on a node of a fleet.
-    read_snapshot: Option<ReadSnapshot>,
-    /// This process stands for the service, and so passes every signal on.
-    stays: bool,
-    children: Signal,
-    ticks: Interval,
-    missed_pings: u32,
-    is_stopping: bool,
-}
-
-enum Event {
-    Order(Order),
-    Signal(Request),
-    Lost(&'static str),
-}
 
 impl Daemon {
     pub(super) async fn drain(
@@ -53,8 +29,10 @@ impl Daemon {
         mut newest: NewestProcess,
         mut signals: Signals,
     ) -> Result<()> {
-        let mut deadline = None::<Instant>;
+        let (mut deadline, mut usage_ticks) = (None::<Instant>, interval(USAGE_INTERVAL));
+        usage_ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
+            self.send_usage(&mut newest).await;
             let emptied = async {
                 self.gateway.emptied().await;
                 self.shared.admin_requests.emptied().await;
@@ -63,12 +41,16 @@ impl Daemon {
                 () = emptied => break,
                 () = until(deadline.map(|deadline| deadline + LOG_FLUSH_TIMEOUT)) => break,
                 event = newest.next_event(&mut signals) => event?,
+                _ = usage_ticks.tick(), if self.last_good.fleet.is_some() => continue,
                 due = due(&mut self.schedule) => {
                     due?;
                     self.follow_revocations().await;
                     continue;
                 }
             };
+            if let Event::Signal(request) = event {
+                newest.pass_on(request).await;
+            }
             let is_order = matches!(event, Event::Order(_));
             deadline =
                 deadline.into_iter().chain(self.act_on(event, newest.read_snapshot).await).min();
@@ -77,6 +59,7 @@ impl Daemon {
             }
         }
 
+        self.send_usage(&mut newest).await;
         // This writes out the access log, and frees the keys.
         drop(self);
         let pid = std::process::id();
@@ -87,6 +70,12 @@ impl Daemon {
         info!("process {pid} has no connections left, and stays to pass signals on");
         newest.reply(Reply::Drained).await;
         newest.outlast(signals).await
+    }
+
+    async fn send_usage(&mut self, newest: &mut NewestProcess) {
+        if let Some(counts) = self.usage().and_then(|usage| usage.export()) {
+            newest.reply(Reply::Usage(counts)).await;
+        }
     }
 
     /// Gives a time by which this process must be done, if the event sets one.
@@ -143,8 +132,8 @@ impl Daemon {
     }
 
     async fn follow_fleet(&mut self, node: Snapshot, read: Option<ReadSnapshot>) -> Result<()> {
-        let read = read.context("it is no node")?;
-        let fleet_config = spawn_blocking(move || read(&node)).await??;
+        let (read, usage) = read.zip(self.usage()).context("it is no node")?;
+        let fleet_config = FleetConfig { usage, ..spawn_blocking(move || read(&node)).await?? };
         wait_for_dials(self.enforce(fleet_config, None).await?).await;
         Ok(())
     }
@@ -159,103 +148,5 @@ impl Daemon {
                 Schedule::after_refusal(files, SystemTime::now())
             }
         };
-    }
-}
-
-impl NewestProcess {
-    pub(super) fn watch_children() -> io::Result<Signal> {
-        signal(SignalKind::child())
-    }
-
-    pub(super) fn new(
-        channel: Channel,
-        read_snapshot: Option<ReadSnapshot>,
-        stays: bool,
-        children: Signal,
-    ) -> Self {
-        let mut ticks = interval(PING_INTERVAL);
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        Self {
-            channel: Some(channel),
-            read_snapshot,
-            stays,
-            children,
-            ticks,
-            missed_pings: 0,
-            is_stopping: false,
-        }
-    }
-
-    /// It may be cancelled and called again. An error ends this process at once.
-    async fn next_event(&mut self, signals: &mut Signals) -> Result<Event> {
-        loop {
-            let Some(channel) = &mut self.channel else {
-                // If systemd's main process was our child, it stays a zombie until we exit. Only
-                // then does systemd learn how it died, and restart the service.
-                return Ok(Event::Signal(signals.next().await));
-            };
-            tokio::select! {
-                biased;
-                order = channel.receive() => match order {
-                    Ok(Order::Abort { error }) => bail!("the newest process failed: {error}"),
-                    Ok(order) => {
-                        self.missed_pings = 0;
-                        self.is_stopping |= matches!(order, Order::Stop { .. });
-                        return Ok(Event::Order(order));
-                    }
-                    Err(_) => {
-                        self.channel = None;
-                        if !self.is_stopping || self.stays {
-                            return Ok(Event::Lost("the newest process is gone"));
-                        }
-                    }
-                },
-                request = signals.next() => {
-                    self.pass_on(request);
-                    return Ok(Event::Signal(request));
-                }
-                _ = self.children.recv() => while let Ok(Some(_)) = wait(WaitOptions::NOHANG) {},
-                _ = self.ticks.tick(), if !self.is_stopping => {
-                    self.missed_pings = self.missed_pings.saturating_add(1);
-                    if self.missed_pings == MAX_MISSED_PINGS {
-                        return Ok(Event::Lost("the newest process has been silent for a minute"));
-                    }
-                }
-            }
-        }
-    }
-
-    fn pass_on(&mut self, request: Request) {
-        match request {
-            Request::Upgrade if !self.stays => {
-                warn!("process {} is an old one; send SIGUSR2 to the newest", std::process::id());
-            }
-            // It stops this process alone.
-            Request::Stop { .. } if !self.stays => {}
-            _ => {
-                let Some(channel) = &self.channel else { return };
-                let byte = [Reply::Signal(request).to_byte()];
-                // The queue is full only if the newest process is stuck.
-                let _ = socket2::SockRef::from(&channel.stream).send(&byte);
-            }
-        }
-    }
-
-    /// A failure shows at the next read.
-    async fn reply(&mut self, reply: Reply) {
-        if let Some(channel) = &mut self.channel {
-            let _ = timeout(PING_INTERVAL, channel.stream.write_u8(reply.to_byte())).await;
-        }
-    }
-
-    /// Passes signals on until the newest process is gone, and fails if that didn't stop in order.
-    async fn outlast(mut self, mut signals: Signals) -> Result<()> {
-        while self.channel.is_some() {
-            self.next_event(&mut signals).await?;
-        }
-        if !self.is_stopping {
-            bail!("the gateway's newest process died; start the gateway again");
-        }
-        Ok(())
     }
 }

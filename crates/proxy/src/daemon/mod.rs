@@ -1,6 +1,7 @@
 //! A gateway's process: starting, serving, handing over to a new binary, and stopping.
 
 mod draining;
+mod newest_process;
 mod reloading;
 mod serving;
 mod signals;
@@ -24,7 +25,7 @@ use crate::io::inherited;
 use crate::io::listen::ListenSocket;
 use crate::load::prepare::Prepared;
 use crate::load::reload::{Schedule, Source};
-use crate::node::{Agent, UpdateReceiver};
+use crate::node::{Agent, UpdateReceiver, UsageCounters};
 use crate::server::admin;
 use crate::server::gateway::Gateway;
 use crate::state::context::GatewayContext;
@@ -95,6 +96,13 @@ async fn run_as(
     match daemon.serve(&mut signals).await? {
         Some(newest) => daemon.drain(newest, signals).await,
         None => Ok(()),
+    }
+}
+
+impl Daemon {
+    /// Present on a node of a fleet.
+    fn usage(&self) -> Option<Arc<UsageCounters>> {
+        self.last_good.fleet.as_ref().map(|fleet| fleet.usage.clone())
     }
 }
 

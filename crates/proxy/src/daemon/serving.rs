@@ -8,7 +8,7 @@ use futures_util::future::OptionFuture;
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until, timeout};
 use tracing::{error, info, warn};
 
-use super::draining::NewestProcess;
+use super::newest_process::NewestProcess;
 use super::reloading::due;
 use super::signals::Signals;
 use super::{Daemon, LOG_FLUSH_TIMEOUT, systemd};
@@ -36,6 +36,7 @@ impl Daemon {
         loop {
             let draining = self.old_processes.draining().count();
             self.shared.metrics.set_old_processes(draining);
+            let has_requests = self.old_processes.has_requests();
             let request = tokio::select! {
                 request = signals.next() => Some(request),
                 request = self.old_processes.next_request() => request,
@@ -52,7 +53,8 @@ impl Daemon {
                     self.apply_update(update?).await;
                     None
                 }
-                Some(ready) = OptionFuture::from(starting.as_mut()) => {
+                // A signal that was passed on would be lost in the handover.
+                Some(ready) = OptionFuture::from(starting.as_mut()), if !has_requests => {
                     starting = None;
                     match self.hand_over(ready).await {
                         Ok(newest) => return Ok(Some(newest)),

@@ -136,7 +136,7 @@ impl Daemon {
         self.admin.iter_mut().for_each(|admin| admin.serve(&self.shared));
         self.check_inherited_sockets();
         self.announce(&[], opened);
-        self.old_processes = committed.serving().await?;
+        self.old_processes = committed.serving(self.usage()).await?;
         // The files may hold changes that only this release accepts.
         self.old_processes.tell(&Order::Reload).await;
         Ok(())

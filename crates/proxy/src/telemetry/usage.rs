@@ -9,6 +9,7 @@ use qshield_fleet::node::usage::{
     MAX_ENTRIES, Negotiated, ObservedPeer, PathProblems, UsageKey, chain,
 };
 use qshield_tls::{Peer, Session};
+use serde::{Deserialize, Serialize};
 
 use super::access_line::Record;
 use super::outcome::{CloseReason, Outcome};
@@ -31,6 +32,15 @@ pub struct Counts {
     refused: usize,
 }
 
+/// Counts on their way from an old process to the one that reports to the fleet.
+#[derive(Deserialize, Serialize)]
+pub(crate) struct ExportedCounts {
+    uses: Vec<(UsageKey, u32)>,
+    sightings: Vec<(ObservedPeer, u32)>,
+    unlisted: u32,
+    trouble: PathProblems,
+}
+
 /// The counters, seen from one listener.
 pub(crate) struct ListenerUsage {
     pub(crate) all: Arc<UsageCounters>,
@@ -51,6 +61,45 @@ impl UsageCounters {
 
     pub fn take(&self) -> Counts {
         std::mem::take(&mut self.0.lock())
+    }
+
+    /// As [`Self::take`], if there is anything.
+    pub(crate) fn export(&self) -> Option<ExportedCounts> {
+        let Counts { uses, sightings, unlisted, trouble, .. } =
+            (!self.is_empty()).then(|| self.take())?;
+        let (uses, sightings) = (uses.into_iter().collect(), sightings.into_iter().collect());
+        Some(ExportedCounts { uses, sightings, unlisted, trouble })
+    }
+
+    pub(crate) fn import(&self, more: ExportedCounts) {
+        self.add_trouble(more.trouble);
+        let counts = &mut *self.0.lock();
+        counts.unlisted = counts.unlisted.saturating_add(more.unlisted);
+        more.uses.into_iter().for_each(|(used, times)| counts.add_use(used, times));
+        more.sightings.into_iter().for_each(|(peer, times)| counts.add_sighting(peer, times));
+    }
+}
+
+impl Counts {
+    fn add_use(&mut self, mut used: UsageKey, times: u32) {
+        // Only tenants have no bound, and what was negotiated matters more than for whom.
+        if self.uses.len() >= MAX_ENTRIES / 2 && !self.uses.contains_key(&used) {
+            used.tenant = used.tenant.map(|_| "(others)".to_owned());
+        }
+        add(&mut self.uses, used, times);
+    }
+
+    fn add_sighting(&mut self, observed: ObservedPeer, times: u32) {
+        if observed.negotiated.is_some() {
+            if !add(&mut self.sightings, observed, times) {
+                self.unlisted = self.unlisted.saturating_add(times);
+            }
+        } else if self.sightings.contains_key(&observed) {
+            add(&mut self.sightings, observed, times);
+        } else if self.refused < MAX_REFUSED {
+            self.refused += 1;
+            add(&mut self.sightings, observed, times);
+        }
     }
 }
 
@@ -131,41 +180,27 @@ impl ListenerUsage {
 
     fn count(&self, client: Option<&Peer>, result: Result<Negotiated, &CloseReason>) {
         let outcome = result.as_ref().map_or_else(|ending| ending.outcome, |_| Outcome::Ok);
-        let mut used = UsageKey {
+        let used = UsageKey {
             label: self.label.clone(),
             tenant: client.and_then(|peer| Some(peer.claims.tenant.as_ref()?.to_string())),
             outcome: outcome.name().into(),
             negotiated: result.ok(),
         };
-        let uses = &mut self.all.0.lock().uses;
-        // Only tenants have no bound, and what was negotiated matters more than for whom.
-        if uses.len() >= MAX_ENTRIES / 2 && !uses.contains_key(&used) {
-            used.tenant = used.tenant.map(|_| "(others)".to_owned());
-        }
-        add(uses, used);
+        self.all.0.lock().add_use(used, 1);
     }
 
     fn record_peer(&self, mut observed: ObservedPeer) {
         observed.peer.truncate(observed.peer.floor_char_boundary(MAX_PEER_BYTES));
-        let counts = &mut *self.all.0.lock();
-        if observed.negotiated.is_some() {
-            let is_listed = add(&mut counts.sightings, observed);
-            counts.unlisted = counts.unlisted.saturating_add((!is_listed).into());
-        } else if counts.sightings.contains_key(&observed) {
-            add(&mut counts.sightings, observed);
-        } else if counts.refused < MAX_REFUSED {
-            counts.refused += 1;
-            add(&mut counts.sightings, observed);
-        }
+        self.all.0.lock().add_sighting(observed, 1);
     }
 }
 
 /// Says whether there was room.
-fn add<K: Eq + Hash>(counts: &mut HashMap<K, u32>, key: K) -> bool {
+fn add<K: Eq + Hash>(counts: &mut HashMap<K, u32>, key: K, times: u32) -> bool {
     let has_room = counts.len() < MAX_ENTRIES || counts.contains_key(&key);
     if has_room {
         let count = counts.entry(key).or_default();
-        *count = count.saturating_add(1);
+        *count = count.saturating_add(times);
     }
     has_room
 }

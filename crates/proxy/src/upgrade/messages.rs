@@ -17,6 +17,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::node::Snapshot;
+use crate::telemetry::usage::ExportedCounts;
 
 pub(crate) const VERSION: u32 = 1;
 pub(crate) const PING_INTERVAL: Duration = Duration::from_secs(5);
@@ -66,8 +67,9 @@ pub(crate) enum Progress {
 
 #[derive(Deserialize, Serialize)]
 pub(crate) struct Commit {
-    /// Oldest first. The channel to each comes with this message.
-    pub(crate) earlier: Vec<ProcessInfo>,
+    /// Oldest first, each with the bytes of its replies that were read and not yet handled. The channel
+    /// to each comes with this message.
+    pub(crate) earlier: Vec<(ProcessInfo, Vec<u8>)>,
     pub(crate) sender: ProcessInfo,
 }
 
@@ -105,41 +107,24 @@ pub(crate) enum Order {
     Unknown,
 }
 
-/// One byte each, so that a channel can pass to the next process with no message half read.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
 pub(crate) enum Reply {
     Done,
     /// It has no connections left.
     Drained,
     /// It got this signal, which is meant for the whole service.
     Signal(Request),
+    /// Handshakes that it has made, for the node's next report.
+    Usage(ExportedCounts),
 }
 
 /// What an operator asks of a gateway with a signal.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Deserialize, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
 pub(crate) enum Request {
     Reload,
     ReopenLog,
     Upgrade,
     Stop { at_once: bool },
-}
-
-impl Reply {
-    const BYTES: [(u8, Self); 7] = [
-        (b'.', Self::Done),
-        (b'd', Self::Drained),
-        (b'r', Self::Signal(Request::Reload)),
-        (b'l', Self::Signal(Request::ReopenLog)),
-        (b'u', Self::Signal(Request::Upgrade)),
-        (b's', Self::Signal(Request::Stop { at_once: false })),
-        (b'S', Self::Signal(Request::Stop { at_once: true })),
-    ];
-
-    pub(crate) fn to_byte(self) -> u8 {
-        Self::BYTES.iter().find(|(_, reply)| *reply == self).map_or(0, |(byte, _)| *byte)
-    }
-
-    pub(crate) fn from_byte(byte: u8) -> Option<Self> {
-        Self::BYTES.iter().find(|(known, _)| *known == byte).map(|(_, reply)| *reply)
-    }
 }

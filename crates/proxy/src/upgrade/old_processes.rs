@@ -3,18 +3,20 @@
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::pin::Pin;
+use std::pin::pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use futures_util::future::join_all;
-use tokio::io::{AsyncRead, ReadBuf};
+use tokio::time::error::Elapsed;
 use tokio::time::timeout;
 use tracing::{info, warn};
 
 use super::channel::Channel;
 use super::messages::{Order, ProcessInfo, Reply, Request};
+use crate::node::UsageCounters;
 
 /// Each keeps its memory, and checks its connections at every change.
 const MAX_DRAINING: usize = 16;
@@ -27,15 +29,25 @@ pub(crate) struct OldProcesses {
     all: Vec<(ProcessInfo, Channel)>,
     /// With no two alike, as with pending signals.
     requests: VecDeque<Request>,
+    /// Where their traffic is counted, on a node of a fleet.
+    usage: Option<Arc<UsageCounters>>,
 }
 
 impl OldProcesses {
-    pub(super) fn new(all: Vec<(ProcessInfo, Channel)>) -> Self {
-        Self { all, requests: VecDeque::new() }
+    pub(super) fn new(all: Vec<(ProcessInfo, Channel)>, usage: Option<Arc<UsageCounters>>) -> Self {
+        Self { all, requests: VecDeque::new(), usage }
     }
 
-    pub(super) fn to_hand_over(&self) -> impl Iterator<Item = (ProcessInfo, BorrowedFd<'_>)> {
-        self.all.iter().map(|(process, channel)| (*process, channel.stream.as_fd()))
+    pub(super) fn to_hand_over(
+        &self,
+    ) -> impl Iterator<Item = ((ProcessInfo, Vec<u8>), BorrowedFd<'_>)> {
+        self.all.iter().map(|(process, channel)| {
+            ((*process, channel.unread().to_vec()), channel.stream.as_fd())
+        })
+    }
+
+    pub(crate) fn has_requests(&self) -> bool {
+        !self.requests.is_empty()
     }
 
     pub(crate) fn draining(&self) -> impl Iterator<Item = &ProcessInfo> {
@@ -67,11 +79,12 @@ impl OldProcesses {
                 _ => !process.is_drained,
             };
             process.unanswered += u32::from(is_needed);
-            if is_needed { channel.send(order).await.is_ok() } else { true }
+            // After any other error it has exited, and its last replies are still to be read.
+            is_needed && channel.send(order).await.is_err_and(|error| error.is::<Elapsed>())
         };
-        let sent = join_all(self.all.iter_mut().map(send)).await;
-        for index in (0..sent.len()).rev().filter(|index| !sent[*index]) {
-            self.remove(index);
+        let is_stuck = join_all(self.all.iter_mut().map(send)).await;
+        for index in (0..is_stuck.len()).rev().filter(|index| is_stuck[*index]) {
+            self.remove(index, "has stopped reading its orders");
         }
     }
 
@@ -115,29 +128,26 @@ impl OldProcesses {
 
     fn read_replies(&mut self, index: usize, cx: &mut Context<'_>) {
         loop {
-            let ((process, channel), mut byte) = (&mut self.all[index], [0]);
-            let mut buffer = ReadBuf::new(&mut byte);
-            if Pin::new(&mut channel.stream).poll_read(cx, &mut buffer).is_pending() {
-                return;
-            }
-            let Some(byte) = buffer.filled().first() else { return self.remove(index) };
-            match Reply::from_byte(*byte) {
-                Some(Reply::Done) => process.unanswered = process.unanswered.saturating_sub(1),
-                Some(Reply::Drained) => process.is_drained = true,
-                Some(Reply::Signal(request)) => self.queue(request),
-                None => {}
+            let (process, channel) = &mut self.all[index];
+            let Poll::Ready(reply) = pin!(channel.receive()).poll(cx) else { return };
+            match reply {
+                Ok(Reply::Done) => process.unanswered = process.unanswered.saturating_sub(1),
+                Ok(Reply::Drained) => process.is_drained = true,
+                Ok(Reply::Signal(request)) => self.queue(request),
+                Ok(Reply::Usage(counts)) => _ = self.usage.as_ref().map(|all| all.import(counts)),
+                Err(_) => return self.remove(index, "has exited"),
             }
         }
     }
 
-    fn remove(&mut self, index: usize) {
+    fn remove(&mut self, index: usize, why: &str) {
         let (process, _) = self.all.remove(index);
         if process.stays {
             // Its supervisor takes the service for dead, and needs the ports to start another.
-            warn!("the first process, {}, is gone, so the gateway stops", process.pid);
+            warn!("the first process, {}, {why}, so the gateway stops", process.pid);
             self.queue(Request::Stop { at_once: false });
         } else {
-            info!("the old process {} has finished", process.pid);
+            info!("the old process {} {why}", process.pid);
         }
     }
 

@@ -13,7 +13,7 @@ use super::messages::{Commit, Descriptor, Hello, Offer, ProcessInfo, Progress, V
 use super::old_processes::OldProcesses;
 use crate::io::inherited;
 use crate::io::listen::ListenSocket;
-use crate::node::Handover;
+use crate::node::{Handover, UsageCounters};
 
 const CALLED_OFF: &str = "the old process called the upgrade off";
 
@@ -90,24 +90,23 @@ impl Takeover {
         self.channel.send(&Progress::Ready).await.context(CALLED_OFF)?;
         let channels = channel::receive_descriptors(&self.channel).await.context(CALLED_OFF)?;
         let Commit { earlier, sender } = self.channel.receive().await.context(CALLED_OFF)?;
-        let channels = channels.into_iter().map(channel::open).collect::<Result<Vec<_>, _>>()?;
-        Ok(Committed {
-            takeover: self,
-            earlier: earlier.into_iter().zip(channels).collect(),
-            sender,
-        })
+        let open = |((process, unread), socket): ((_, Vec<u8>), _)| {
+            Ok((process, channel::open(socket)?.after(&unread)))
+        };
+        let earlier = earlier.into_iter().zip(channels).map(open).collect::<Result<_>>()?;
+        Ok(Committed { takeover: self, earlier, sender })
     }
 }
 
 impl Committed {
     /// Says that this process accepts clients. It closes the old sockets that it doesn't use.
-    pub(crate) async fn serving(self) -> Result<OldProcesses> {
+    pub(crate) async fn serving(self, usage: Option<Arc<UsageCounters>>) -> Result<OldProcesses> {
         let Self { takeover: Takeover { mut channel, owners_of_files, .. }, mut earlier, sender } =
             self;
         channel.send(&Progress::Serving).await.context(CALLED_OFF)?;
         owners_of_files.iter().for_each(|socket| socket.set_owns_file(true));
         tracing::info!("process {} took over from process {}", std::process::id(), sender.pid);
         earlier.push((sender, channel));
-        Ok(OldProcesses::new(earlier))
+        Ok(OldProcesses::new(earlier, usage))
     }
 }
