@@ -6,9 +6,9 @@ use rustix::process::Signal;
 use rustls::crypto::aws_lc_rs::kx_group::X25519;
 use serde_json::json;
 
-use crate::support::client::{Abilities, ping};
+use crate::support::client::{Abilities, ping, tcp};
 use crate::support::{
-    Fleet, Gateway, Sandbox, assert_says, backend, each, echoes, eventually, items,
+    Fleet, Gateway, Load, Sandbox, assert_says, backend, each, echoes, eventually, items,
 };
 
 pub fn public_echo() -> String {
@@ -158,7 +158,7 @@ fn one_replica_one_token_or_the_whole_service_can_be_revoked() {
     let connect = format!("connect --listen 0 --to {} --server-name db", db.address());
     let apps = [0, 0, 1, 1, 2]
         .map(|index| fleet.replica(tokens[index]["token"].as_str().unwrap(), &connect));
-    let mut open = apps.each_ref().map(|app| crate::support::client::tcp(app.address()));
+    let mut open = apps.each_ref().map(|app| tcp(app.address()));
     open.iter_mut().for_each(|stream| ping(stream).unwrap());
     // Frozen, so that the refusal is the server's, and not their own exit.
     apps.iter().for_each(|app| app.signal(Signal::STOP));
@@ -248,4 +248,54 @@ fn replicas_outlast_a_restore_to_before_their_token_and_can_still_be_revoked() {
     eventually("it is back", || fleet.node(&replica.listed_name())["labels"]["zone"] == "a");
     fleet.json("remove web");
     assert_eq!(replica.wait_for_exit(), 1);
+}
+
+#[test]
+fn three_replicas_share_the_traffic_and_no_new_connection_fails_as_they_come_and_go() {
+    for link in ["", "--link"] {
+        let fleet = Fleet::new();
+        let (token, service) = (fleet.invite("web --replicas"), backend::echo());
+        let addresses = [(); 4].map(|()| backend::lasting_address());
+        let serve = |index: usize| {
+            let listen = addresses[index];
+            fleet.replica(
+                &token,
+                &format!("serve --listen {listen} --admin 0 --to {service} --allow app {link}"),
+            )
+        };
+        let mut servers = Vec::from([0, 1, 2].map(serve));
+        let to = addresses.map(|address| format!("--to {address}")).join(" ");
+        let connect =
+            format!("connect --listen 0 {to} --server-name web --balance round-robin {link}");
+        let client = fleet.replica(&fleet.invite("app --replicas"), &connect);
+        let served =
+            |server: &Gateway| server.metric("qshield_connections_total", "outcome=\"ok\"");
+        (0..90).for_each(|_| echoes(client.address()).unwrap());
+        eventually("all are counted", || servers.iter().map(served).sum::<u64>() == 90);
+        assert!(
+            servers.iter().all(|one| (28..=32).contains(&served(one))),
+            "{:?}",
+            Vec::from_iter(servers.iter().map(served))
+        );
+
+        let load = Load::on(&[client.address(); 2]);
+        servers.push(serve(3));
+        eventually("the new one has traffic", || served(&servers[3]) > 10);
+        assert_eq!(fleet.json("apply cnsa2")["confirmed"], 5);
+        servers[0].signal(Signal::TERM);
+        assert_eq!(fleet.json("apply hqc")["finished"], true);
+        assert_eq!(servers[0].wait_for_exit(), 0);
+        load.go_on_for(30);
+        load.finish();
+
+        let mut open = [(); 9].map(|()| tcp(client.address()));
+        open.iter_mut().for_each(|stream| ping(stream).unwrap());
+        let live = |server: &Gateway| server.metric("qshield_connections_live", "");
+        eventually("only those are open", || servers[1..].iter().map(live).sum::<u64>() == 9);
+        let its_own = live(&servers[1]);
+        servers[1].kill();
+        assert_eq!(open.iter_mut().filter_map(|stream| ping(stream).err()).count() as u64, its_own);
+        assert!((2..=4).contains(&its_own));
+        (0..30).for_each(|_| echoes(client.address()).unwrap());
+    }
 }

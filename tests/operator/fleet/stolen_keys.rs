@@ -159,7 +159,7 @@ fn a_node_is_neither_an_administrator_nor_another_node() {
     let issued = channel.receive_a("issued")["certificates"][0].take();
     assert_eq!(
         Certificate::parse_all(issued.as_str().unwrap().as_bytes()).unwrap()[0].names(),
-        ["a"]
+        ["a", "spiffe://qshield.internal/a"]
     );
     fleet.json("remove a");
     assert_says(

@@ -169,3 +169,44 @@ fn writers_see_each_others_commits_whatever_the_servers_default_isolation() {
     fleet.json("grant --name auditor");
     sql("SELECT level FROM grants").assert_says("read committed");
 }
+
+#[test]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
+fn a_services_replicas_come_and_go_across_two_control_planes() {
+    let replicas = Replicas::start();
+    let fleet = &replicas.fleet;
+    fleet.sandbox.write("token", fleet.grant("deploy --role enroller --may-invite web"));
+    let token = fleet.json("invite --name web --replicas --max-uses 3 --token-file token");
+    let serve = format!("serve --listen 0 --public --join {}", token["token"].as_str().unwrap());
+    let [mut stopped, mut killed, mut kept] = [(); 3].map(|()| fleet.sandbox.start(&serve));
+    fleet.sandbox.fails(&serve, 1, "is used up");
+    fleet.converge();
+    stopped.signal(rustix::process::Signal::TERM);
+    stopped.wait_for_exit();
+    killed.kill();
+    let applied = replicas.on_second("apply cnsa2");
+    assert_eq!(column(&applied["waiting"], "name"), json!([killed.listed_name()]));
+    assert_eq!(column(&replicas.on_second("nodes")["join_tokens"], "uses"), json!([3]));
+    replicas.on_second(&format!("remove {}", killed.listed_name()));
+    replicas.on_second("remove web");
+    assert_eq!(kept.wait_for_exit(), 1);
+    replicas.assert_logs_lack("ERROR");
+}
+
+#[test]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
+fn copies_of_a_node_are_found_when_each_is_at_another_control_plane() {
+    let replicas = Replicas::start();
+    let fleet = &replicas.fleet;
+    let _original = replicas.join_at(fleet.address, "web", "serve --public");
+    Process::run(fleet.sandbox.command("cp", "-a web copy")).assert_success();
+    let mut identity = fleet.sandbox.read_json("copy/node/identity.json");
+    identity["addresses"] = json!([replicas.second_address]);
+    fleet.sandbox.write("copy/node/identity.json", identity.to_string());
+    drop(std::fs::remove_file(fleet.sandbox.path("copy/node/replicas.json")));
+    let copy = fleet.sandbox.serve("--public --home copy");
+    fleet.plane.wait_for("web: several processes");
+    assert!(is_attached(&copy, replicas.second_address));
+    assert_says(&fleet.fails("apply hqc --timeout 1s --home second"), "web (several processes");
+    replicas.assert_logs_lack("ERROR");
+}

@@ -1,0 +1,1 @@
+"""Times replicas that start together, and a rollout before and after heavy churn."""
