@@ -16,7 +16,8 @@ use super::certificates::{issue_certificates, usable_keys};
 use crate::error::{refusal, refuse};
 use crate::rollout::recovery::head_to_build_on;
 use crate::state::ControlPlane;
-use crate::store::{Connection, audit, nodes, participants};
+use crate::store::nodes::{self, Absence};
+use crate::store::{Connection, audit, participants};
 
 /// For one service, so that a leaked join token can't fill the database.
 const MAX_REPLICAS: i64 = 10_000;
@@ -99,15 +100,16 @@ pub(crate) async fn certify(
 
 pub(crate) async fn drop_vanished(plane: &ControlPlane) -> Result<()> {
     let since = clock::now() - clock::span(plane.settings.replica_timeout);
+    let absence = Absence { since, own_replica: &plane.replica };
     // After an outage, they first get their time to come back.
     if plane.started_at > since
-        || nodes::absent_replicas(&mut *plane.store.read().await?, since).await?.is_empty()
+        || nodes::absent_replicas(&mut *plane.store.read().await?, absence).await?.is_empty()
     {
         return Ok(());
     }
     loop {
         let mut tx = plane.store.write().await?;
-        let mut vanished = nodes::absent_replicas(&mut tx, since).await?;
+        let mut vanished = nodes::absent_replicas(&mut tx, absence).await?;
         vanished.truncate(DROPPED_AT_ONCE);
         let (head, mut unconfirmed) = (plane.read_head(&mut tx).await?, Vec::new());
         for (node_id, name) in &vanished {

@@ -18,6 +18,7 @@ use crate::error::refuse;
 use crate::home::keys::Keys;
 use crate::state::ControlPlane;
 use crate::state::head::Head;
+use crate::store::nodes::Absence;
 use crate::store::{Connection, audit, participants, replicas, revisions};
 
 const MAX_OPEN_ROLLOUTS: usize = 8;
@@ -115,8 +116,8 @@ pub(crate) async fn advance(plane: &ControlPlane, db: &mut Connection) -> Result
     loop {
         let now = clock::now();
         if has_settled(plane.started_at, now) {
-            participants::skip_unconfirmed(db, rollout.position, Some(now - REPLICA_ABSENCE))
-                .await?;
+            let absence = Absence { since: now - REPLICA_ABSENCE, own_replica: &plane.replica };
+            participants::skip_unconfirmed(db, rollout.position, Some(absence)).await?;
         }
         let mut nodes = participants::groups(db).await?;
         let Some(end) = rollout.advance(&mut nodes, plane.started_at, now) else { return Ok(()) };

@@ -159,8 +159,8 @@ impl Session<'_> {
                 changed = heads.changed() => changed?,
                 changed = states.changed() => changed?,
                 stored = async { storing.as_mut()?.await.ok() }, if storing.is_some() => {
-                    // A replica that was dropped by mistake gets its row back when it attaches.
-                    if !stored.context("its report couldn't be stored")? && self.member.is_replica() {
+                    // As after a restore, or a replica that was dropped by mistake. Attaching puts it right.
+                    if !stored.context("its report couldn't be stored")? {
                         return self.reconnect().await;
                     }
                     storing = None;
@@ -243,7 +243,7 @@ impl Session<'_> {
                     self.node.name
                 );
                 let (stored, receipt) = oneshot::channel();
-                let delivery = Delivery::new(self.member.clone(), report, stored)?;
+                let delivery = Delivery::new(self.member.clone(), self.handle.id, report, stored)?;
                 self.sessions.reports.send(delivery).await.ok().context("stopping")?;
                 *storing = Some(receipt);
             }

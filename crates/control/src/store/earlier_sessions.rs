@@ -1,7 +1,7 @@
 //! Connections that were still open when their node made another. Most are dead, and not yet known to
 //! be. One that answers afterwards is a second process with the node's keys.
 //!
-//! A node that has a row here counts as having confirmed nothing.
+//! A node confirms nothing more while it has a row here, and nothing at all once that has answered.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -29,7 +29,7 @@ pub(crate) struct EarlierSession {
 pub(super) async fn insert(db: &mut Connection, node_id: &str, now: Millis) -> Result<()> {
     execute!(
         db,
-        "INSERT INTO earlier_sessions SELECT holder, session, replica, source, 0, $2 FROM nodes \
+        "INSERT INTO earlier_sessions SELECT holder, session, replica, source, CASE position WHEN 0 THEN 10 ELSE position END, 0, $2 FROM nodes \
          JOIN replicas ON id = replica WHERE holder = $1 AND replicas.seen_at > $3 ON CONFLICT DO NOTHING",
         node_id,
         now,
@@ -69,19 +69,16 @@ pub(crate) async fn list(db: &mut Connection) -> Result<Vec<EarlierSession>> {
     Ok(rows.into_iter().map(listed).collect())
 }
 
-/// For each node that has any, by name: what to tell the operator, once one has answered.
-pub(super) async fn conflicts(db: &mut Connection) -> Result<HashMap<String, Option<String>>> {
+/// What to tell the operator about each node that runs as several processes, by name.
+pub(super) async fn conflicts(db: &mut Connection) -> Result<HashMap<String, String>> {
     let mut sources = HashMap::<String, BTreeSet<String>>::new();
-    for one in list(db).await? {
-        let known = sources.entry(one.name).or_default();
-        if one.has_answered {
-            known.extend(one.latest_source.into_iter().chain([one.source]));
-        }
+    for one in list(db).await?.into_iter().filter(|one| one.has_answered) {
+        sources
+            .entry(one.name)
+            .or_default()
+            .extend(one.latest_source.into_iter().chain([one.source]));
     }
-    let described = |(name, sources): (String, BTreeSet<String>)| {
-        (name, (!sources.is_empty()).then(|| describe_conflict(&sources)))
-    };
-    Ok(sources.into_iter().map(described).collect())
+    Ok(sources.into_iter().map(|(name, sources)| (name, describe_conflict(&sources))).collect())
 }
 
 pub(crate) fn describe_conflict(sources: &BTreeSet<String>) -> String {
@@ -91,17 +88,20 @@ pub(crate) fn describe_conflict(sources: &BTreeSet<String>) -> String {
     )
 }
 
-pub(crate) async fn note_answer(
+pub(crate) async fn note_open(
     db: &mut Connection,
     one: &EarlierSession,
+    has_answered: bool,
     now: Millis,
 ) -> Result<()> {
     execute!(
         db,
-        "UPDATE earlier_sessions SET answered = 1, seen_at = $3 WHERE holder = $1 AND session = $2",
+        "UPDATE earlier_sessions SET seen_at = $3, answered = $4, position = CASE $4 WHEN 1 THEN 10 ELSE position END \
+         WHERE holder = $1 AND session = $2",
         &one.node_id,
         one.session,
-        now
+        now,
+        i64::from(has_answered)
     );
     Ok(())
 }
@@ -122,7 +122,13 @@ pub(super) async fn delete_all(db: &mut Connection, node_id: &str) -> Result<()>
     Ok(())
 }
 
-pub(crate) async fn expire(db: &mut Connection, seen_before: Millis) -> Result<()> {
-    execute!(db, "DELETE FROM earlier_sessions WHERE seen_at < $1", seen_before);
+pub(crate) async fn delete(db: &mut Connection, one: &EarlierSession) -> Result<()> {
+    execute!(
+        db,
+        "DELETE FROM earlier_sessions WHERE holder = $1 AND session = $2 AND seen_at = $3",
+        &one.node_id,
+        one.session,
+        one.seen_at
+    );
     Ok(())
 }

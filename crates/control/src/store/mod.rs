@@ -32,6 +32,14 @@ macro_rules! last_heard {
     };
 }
 
+/// SQL for what a row of `nodes` has confirmed, and any earlier session that may be another process too.
+macro_rules! confirmed_position {
+    () => {
+        "COALESCE((SELECT MIN(earlier.position) FROM earlier_sessions AS earlier \
+         WHERE earlier.holder = nodes.holder AND earlier.position < nodes.position), position)"
+    };
+}
+
 pub(crate) mod alerts;
 pub(crate) mod audit;
 pub(crate) mod backup;

@@ -83,19 +83,29 @@ pub(crate) async fn count_replicas(db: &mut Connection, service: &str) -> Result
     Ok(count)
 }
 
-/// The ID and name of each replica that hasn't been heard since this time.
+/// When a service's replica counts as absent.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Absence<'a> {
+    /// It hasn't been heard since.
+    pub(crate) since: Millis,
+    /// Those attached to the asking replica are present, even if its heartbeat is late.
+    pub(crate) own_replica: &'a str,
+}
+
+/// The ID and name of each.
 pub(crate) async fn absent_replicas(
     db: &mut Connection,
-    since: Millis,
+    absence: Absence<'_>,
 ) -> Result<Vec<(String, String)>> {
     Ok(fetch_all!(
         db,
         concat!(
-            "SELECT holder, name FROM nodes WHERE replica_of IS NOT NULL AND ",
+            "SELECT holder, name FROM nodes WHERE replica_of IS NOT NULL AND COALESCE(replica, '') != $2 AND ",
             last_heard!(),
             " < $1"
         ),
-        since
+        absence.since,
+        absence.own_replica
     ))
 }
 
@@ -223,8 +233,12 @@ pub(crate) async fn list(db: &mut Connection, head: &StoredRevision) -> Result<V
 
     let rows: Vec<Row> = fetch_all!(
         db,
-        "SELECT holder, name, labels, COALESCE(replicas.seen_at, 0), position, refused_revision, refusal, expires_at, nodes.seen_at, version, \
+        concat!(
+            "SELECT holder, name, labels, COALESCE(replicas.seen_at, 0), ",
+            confirmed_position!(),
+            ", refused_revision, refusal, expires_at, nodes.seen_at, version, \
          retransmissions, handshake_stalls FROM nodes LEFT JOIN replicas ON id = replica ORDER BY name"
+        )
     );
     let listed = |(
         node_id,
@@ -243,15 +257,16 @@ pub(crate) async fn list(db: &mut Connection, head: &StoredRevision) -> Result<V
         let (labels, position, online) =
             (serde_json::from_str(&labels)?, Position::of_rank(rank), replica_seen > alive_since());
         let (node_id, conflict) = (node_id.parse::<NodeId>().ok(), conflicts.get(&name));
+        let position = position.filter(|_| conflict.is_none());
         Ok(NodeSummary {
             instance: node_id.map(NodeId::instance).unwrap_or_default(),
             join_token: node_id
                 .filter(|_| service_of(&name) != name)
                 .map(|id| id.join_token().to_string()),
-            conflict: conflict.cloned().flatten(),
+            conflict: conflict.cloned(),
             revision: position.map(|position| position.revision),
             step: position.map(|position| position.step),
-            current: conflict.is_none() && position >= Some(head.position()),
+            current: position >= Some(head.position()),
             policy: head.verified.revision.rules.policy_for(&labels).name().to_owned(),
             refusal: (refused > 0).then(|| format!("revision {refused}: {why}")),
             certificate_expires: clock::date(expires_at),
@@ -362,4 +377,16 @@ pub(crate) async fn detach_all(db: &mut Connection, replica: &str) -> Result<()>
         replica
     );
     Ok(())
+}
+
+/// Whether the database knows that this session is open.
+pub(crate) async fn has_session(db: &mut Connection, node_id: &str, session: i64) -> Result<bool> {
+    let rows: Vec<(i64,)> = fetch_all!(
+        db,
+        "SELECT session FROM nodes WHERE holder = $1 AND session = $2 \
+         UNION SELECT session FROM earlier_sessions WHERE holder = $1 AND session = $2",
+        node_id,
+        session
+    );
+    Ok(!rows.is_empty())
 }

@@ -8,17 +8,21 @@ use qshield_fleet::revision::Position;
 use qshield_fleet::rollout::NodeGroup;
 use qshield_fleet::rollout::Participation::{Awaited, Skipped, Unaffected};
 
+use super::nodes::Absence;
 use super::replicas::alive_since;
 use super::{Connection, earlier_sessions, for_nodes};
 
 const MAX_PENDING_LISTED: i64 = 1000;
 
-/// SQL for the position that a rollout goes by. 0 isn't waited for, and 10 is before every rollout. So a new
-/// node counts from when it attaches, and one that may be two processes confirms nothing.
+/// SQL for the position that a rollout goes by. 0 isn't waited for, and 10 is before every rollout, so a new
+/// node counts from when it attaches.
 macro_rules! counted_position {
     () => {
-        "CASE WHEN holder IN (SELECT holder FROM earlier_sessions) OR (position = 0 AND replica IS NOT NULL) \
-         THEN 10 ELSE position END"
+        concat!(
+            "CASE WHEN position = 0 AND replica IS NOT NULL THEN 10 ELSE ",
+            confirmed_position!(),
+            " END"
+        )
     };
 }
 
@@ -51,28 +55,22 @@ pub(crate) async fn groups(db: &mut Connection) -> Result<Vec<NodeGroup>> {
     Ok(groups.collect())
 }
 
-/// With `absent_since`, only the replicas that haven't been heard since then.
+/// With `absence`, only the replicas that are absent.
 pub(crate) async fn skip_unconfirmed(
     db: &mut Connection,
     position: Position,
-    absent_since: Option<Millis>,
+    absence: Option<Absence<'_>>,
 ) -> Result<()> {
     let statement = concat!(
         "UPDATE nodes SET awaited = $1 WHERE awaited = $2 AND ",
         counted_position!(),
         " BETWEEN 1 AND $3 - 1 \
-         AND ($4 = 0 OR (replica_of IS NOT NULL AND ",
+         AND ($4 = 0 OR (replica_of IS NOT NULL AND COALESCE(replica, '') != $5 AND ",
         last_heard!(),
         " < $4))"
     );
-    execute!(
-        db,
-        statement,
-        Skipped as i64,
-        Awaited as i64,
-        position.rank(),
-        absent_since.unwrap_or(0)
-    );
+    let Absence { since, own_replica } = absence.unwrap_or_default();
+    execute!(db, statement, Skipped as i64, Awaited as i64, position.rank(), since, own_replica);
     Ok(())
 }
 
@@ -130,7 +128,7 @@ pub(crate) async fn pending(db: &mut Connection, position: Position) -> Result<V
     );
     let conflicts = earlier_sessions::conflicts(db).await?;
     let pending = |(name, replica_seen, refused, why): (String, Millis, i64, String)| PendingNode {
-        conflict: conflicts.get(&name).cloned().flatten(),
+        conflict: conflicts.get(&name).cloned(),
         name,
         online: replica_seen > alive_since(),
         refusal: (refused == i64::from(position.revision)).then_some(why),

@@ -8,29 +8,23 @@ use qshield_fleet::node::messages::Report;
 use super::replicas::alive_since;
 use super::{Connection, gaps};
 
-pub(crate) enum Recorded {
-    New,
-    Repeated,
-    NodeIsGone,
-}
-
-/// Notes a report that ended at `ended_at`, and any gap before it.
+/// Notes a report that ended at `ended_at`, and any gap before it. False if it was stored before.
 pub(crate) async fn record(
     db: &mut Connection,
     member: &Member,
     report: &Report,
     ended_at: Millis,
-) -> Result<Recorded> {
+) -> Result<bool> {
     let node_id = member.node_id().to_string();
     let row: Option<(i64, i64, Millis)> = fetch_optional!(
         db,
         "SELECT report_run, report_sequence, reported_until FROM nodes WHERE holder = $1",
         &node_id
     );
-    let Some((run, last, reported_until)) = row else { return Ok(Recorded::NodeIsGone) };
+    let Some((run, last, reported_until)) = row else { return Ok(false) };
     let (is_same_run, sequence) = (run == i64::from(report.run), i64::from(report.sequence));
     if is_same_run && sequence <= last {
-        return Ok(Recorded::Repeated);
+        return Ok(false);
     } else if !is_same_run || sequence != last + 1 {
         gaps::insert(db, &member.name, reported_until, ended_at - Millis::from(report.length_ms))
             .await?;
@@ -49,7 +43,7 @@ pub(crate) async fn record(
         i64::from(report.trouble.stalls),
         &node_id
     );
-    Ok(Recorded::New)
+    Ok(true)
 }
 
 /// The nodes that haven't answered this request for reports, and whether each is online.

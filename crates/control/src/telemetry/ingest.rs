@@ -12,8 +12,7 @@ use tokio::sync::{mpsc, oneshot};
 use super::alerts;
 use crate::state::ControlPlane;
 use crate::state::failure_log::FailureLog;
-use crate::store::reports::{self, Recorded};
-use crate::store::{Connection, peers, traffic};
+use crate::store::{Connection, nodes, peers, reports, traffic};
 
 /// Past this, sessions wait.
 pub(crate) const QUEUE: usize = 64;
@@ -22,6 +21,7 @@ const BATCH_ROWS: usize = 500;
 
 pub(crate) struct Delivery {
     member: Arc<Member>,
+    session: i64,
     report: Report,
     ended_at: Millis,
     stored: oneshot::Sender<bool>,
@@ -30,6 +30,7 @@ pub(crate) struct Delivery {
 impl Delivery {
     pub(crate) fn new(
         member: Arc<Member>,
+        session: i64,
         report: Report,
         stored: oneshot::Sender<bool>,
     ) -> Result<Self> {
@@ -38,7 +39,13 @@ impl Delivery {
             "{} sent a report of over {MAX_ENTRIES} entries",
             member.name
         );
-        Ok(Self { ended_at: clock::now() - Millis::from(report.age_ms), member, report, stored })
+        Ok(Self {
+            ended_at: clock::now() - Millis::from(report.age_ms),
+            member,
+            session,
+            report,
+            stored,
+        })
     }
 }
 
@@ -46,12 +53,12 @@ pub(crate) async fn run(plane: Arc<ControlPlane>, mut deliveries: mpsc::Receiver
     let mut failures = FailureLog::new("store the nodes' reports");
     let mut quota = traffic::RowQuota::default();
     while let Some(first) = deliveries.recv().await {
-        let (mut batch, mut are_members) = (vec![first], Vec::new());
+        let (mut batch, mut are_known) = (vec![first], Vec::new());
         let stored = async {
             let (mut tx, mut rows) = (plane.store.write().await?, 0);
             while let Some(delivery) = batch.last() {
                 rows += 2 + delivery.report.uses.len() + delivery.report.sightings.len();
-                are_members.push(
+                are_known.push(
                     store(&mut tx, &mut quota, delivery, plane.head().revision().number).await?,
                 );
                 let Some(next) = (rows < BATCH_ROWS).then(|| deliveries.try_recv().ok()).flatten()
@@ -64,24 +71,24 @@ pub(crate) async fn run(plane: Arc<ControlPlane>, mut deliveries: mpsc::Receiver
         };
         // Without a receipt, a node connects again and sends its report once more.
         if failures.note(stored.await) {
-            for (delivery, is_member) in batch.into_iter().zip(are_members) {
-                let _ = delivery.stored.send(is_member);
+            for (delivery, is_known) in batch.into_iter().zip(are_known) {
+                let _ = delivery.stored.send(is_known);
             }
         }
     }
 }
 
-/// False if the node has no row.
+/// False, with nothing stored, if the database has lost track of the session.
 async fn store(
     db: &mut Connection,
     quota: &mut traffic::RowQuota,
-    Delivery { member, report, ended_at, .. }: &Delivery,
+    Delivery { member, session, report, ended_at, .. }: &Delivery,
     latest: u32,
 ) -> Result<bool> {
-    match reports::record(db, member, report, *ended_at).await? {
-        Recorded::New => {}
-        Recorded::Repeated => return Ok(true),
-        Recorded::NodeIsGone => return Ok(false),
+    if !nodes::has_session(db, &member.node_id().to_string(), *session).await? {
+        return Ok(false);
+    } else if !reports::record(db, member, report, *ended_at).await? {
+        return Ok(true);
     }
     let revision = report.revision.min(latest);
     traffic::add(db, quota, member, revision, *ended_at, &report.uses).await?;

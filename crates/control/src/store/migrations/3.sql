@@ -33,6 +33,7 @@ CREATE TABLE IF NOT EXISTS earlier_sessions (
     session BIGINT NOT NULL,
     replica TEXT NOT NULL,
     source TEXT NOT NULL,
+    position BIGINT NOT NULL, -- the most that its node counts as having confirmed
     answered BIGINT NOT NULL, -- since then, so it is another process
     seen_at BIGINT NOT NULL,
     PRIMARY KEY (holder, session)
