@@ -109,6 +109,23 @@ fn traffic_follows_a_names_addresses_and_outlasts_servfail() {
 
 #[test]
 #[ignore = "needs a network namespace; run scripts/ci/system-tests"]
+fn a_server_that_is_replaced_between_two_lookups_costs_no_connection() {
+    in_own_network(OWN_RESOLVER, || {
+        let (sandbox, services) = (Sandbox::for_replicas(), [(); 2].map(|()| Echo::new()));
+        let mut servers = [0, 1].map(|index| sandbox.replica(host(index + 1), &services[index]));
+        let dns = Dns::start(&[1]);
+        let client = sandbox.connect_to_replicas(&[NAME], "");
+        assert_eq!(shares(&client, &services, 1), [1, 0]);
+        dns.set(&[2]);
+        // An answer that has only just come isn't asked for again.
+        std::thread::sleep(std::time::Duration::from_millis(300));
+        servers[0].kill();
+        assert_eq!(shares(&client, &services, 3), [0, 3]);
+    });
+}
+
+#[test]
+#[ignore = "needs a network namespace; run scripts/ci/system-tests"]
 fn failover_stays_with_one_address_until_nftables_drops_its_packets() {
     in_own_network(OWN_RESOLVER, || {
         let (sandbox, services) = (Sandbox::for_replicas(), [(); 2].map(|()| Echo::new()));

@@ -12,9 +12,15 @@ use super::{Echo, shares};
 use crate::gateway::routing::PROXY_HEADER;
 use crate::support::client::{Client, tcp};
 use crate::support::pki::Ca;
-use crate::support::{Gateway, Sandbox, assert_says, backend, eventually};
+use crate::support::{Fleet, Gateway, Sandbox, assert_says, backend, eventually};
 
 impl Gateway {
+    fn readiness_through_proxy(&self) -> String {
+        let mut stream = tcp(self.admin_address());
+        stream.write_all(&[PROXY_HEADER, b"GET /readyz HTTP/1.0\r\n\r\n"].concat()).unwrap();
+        io::read_to_string(stream).unwrap_or_default()
+    }
+
     #[track_caller]
     fn wait_until_ready(&self) {
         eventually("it is ready", || self.admin("/readyz").starts_with("HTTP/1.1 200"));
@@ -84,12 +90,24 @@ fn the_admin_port_takes_a_proxy_header_only_from_a_listed_source() {
     let sandbox = Sandbox::new();
     for (network, is_taken) in [("127.0.0.0/8", true), ("192.0.2.0/24", false)] {
         let gateway = sandbox.serve(&format!("--accept-proxy {network}"));
-        let mut stream = tcp(gateway.admin_address());
-        stream.write_all(&[PROXY_HEADER, b"GET /readyz HTTP/1.0\r\n\r\n"].concat()).unwrap();
-        let answer = io::read_to_string(stream).unwrap_or_default();
+        let answer = gateway.readiness_through_proxy();
         assert_eq!(answer.ends_with("\r\n\r\nready\n"), is_taken, "{answer}");
         assert_says(&gateway.admin("/readyz"), "200 OK");
     }
+}
+
+#[test]
+fn a_node_is_ready_only_once_it_has_enrolled() {
+    let mut fleet = Fleet::new();
+    let invite = fleet.invite("web");
+    fleet.kill_plane();
+    let flags =
+        format!("serve --listen 0 --admin 0 --accept-proxy 127.0.0.1 --home web --join {invite}");
+    let node = Gateway::spawn(fleet.sandbox.qshield(&flags));
+    node.wait_until_not_ready("not yet enrolled");
+    assert_says(&node.readiness_through_proxy(), "not yet enrolled");
+    fleet.start_plane();
+    node.wait_until_ready();
 }
 
 #[test]

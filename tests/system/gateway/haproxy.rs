@@ -92,3 +92,20 @@ fn serve_refuses_a_header_that_is_missing_outdated_or_from_a_stranger() {
         assert!(line["peer"].as_str().unwrap().starts_with("127.0.0.1:"), "{line}");
     }
 }
+
+#[test]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
+fn haproxy_follows_readiness_with_a_header_on_its_checks() {
+    let (sandbox, service) = (Sandbox::new(), backend::lasting_address());
+    let checks = "--health-check tcp --health-check-interval 50ms";
+    let serve = sandbox.serve(&format!("--to {service} --accept-proxy 127.0.0.1/32 {checks}"));
+    let server = format!(
+        "{} send-proxy-v2 check check-send-proxy port {} inter 100ms\noption httpchk GET /readyz",
+        serve.address(),
+        serve.admin_address().port()
+    );
+    let (mut haproxy, _front) = haproxy(&sandbox, "", &server);
+    haproxy.wait_for("is DOWN, reason: Layer7 wrong status, code: 503");
+    let _service = TcpListener::bind(service).unwrap();
+    haproxy.wait_for("is UP, reason: Layer7 check passed, code: 200");
+}

@@ -9,6 +9,7 @@ use tracing::warn;
 
 use super::{AdminPort, Daemon, systemd};
 use crate::config::settings::InitialWindow;
+use crate::config::settings::Settings;
 use crate::intercept::reconciler::FirewallReconciler;
 use crate::io::listen::ListenSocket;
 use crate::io::{inherited, link_state, window};
@@ -33,7 +34,7 @@ impl Daemon {
         agent: Option<Agent>,
     ) -> Result<Self> {
         let joined = agent.is_some();
-        let process = source.settings(joined)?.process;
+        let Settings { process, listeners, .. } = source.settings(joined)?;
         let mut takeover = if launch::is_upgrade() { Some(Takeover::begin().await?) } else { None };
         let handover = takeover.as_mut().and_then(|takeover| takeover.node.take());
         ensure!(
@@ -41,7 +42,7 @@ impl Daemon {
             "the home has joined or left a fleet since the gateway started; restart it instead"
         );
         let (access_log, _flush_log_at_exit) = AccessLog::open(process.access_log.as_ref())?;
-        let shared = GatewayContext::new(access_log);
+        let shared = GatewayContext::new(access_log, &listeners);
 
         let admin = process.admin.as_ref().map(|address| {
             let handed = takeover.as_ref().and_then(|takeover| takeover.admin_socket(address));

@@ -114,7 +114,7 @@ impl Link {
         *self.frozen_at.lock().get_or_insert_with(|| Instant::now() + ANSWER_TIMEOUT)
     }
 
-    /// For when any byte has come. Says whether the server had seemed frozen.
+    /// For any sign of life. Says whether the server had seemed frozen.
     pub(crate) fn heard(&self) -> bool {
         self.frozen_at.lock().take().is_some_and(|time| time <= Instant::now())
     }

@@ -15,7 +15,7 @@ use tokio::time::Instant;
 use super::dialling::{EstablishedLink, Http2, Notices};
 use super::link_log::LinkLog;
 use super::notice::Notice;
-use super::pings::Keepalive;
+use super::pings::{Keepalive, Progress};
 use super::pool_supply::PoolOwner;
 use super::rekey::{self, RekeyFailure};
 use super::rekey_scheduler::{RekeyContext, RekeyScheduler};
@@ -93,7 +93,8 @@ pub(super) async fn run(
 
 impl Client {
     async fn run(&mut self, http2: &mut Http2) -> Result<(), CloseReason> {
-        let (mut keepalive, mut bytes_heard) = (Keepalive::new(http2.ping_pong()), 0);
+        let (mut keepalive, mut progress) =
+            (Keepalive::new(http2.ping_pong()), Progress::default());
         loop {
             keepalive.tick(&self.transport, self.monitor.settings.service.limits.keepalive())?;
             if keepalive.is_unresponsive() {
@@ -110,8 +111,7 @@ impl Client {
             let traffic = poll_fn(|cx| match Pin::new(&mut *http2).poll(cx) {
                 Poll::Ready(ended) => Poll::Ready(self.transport.verdict(ended).map(|()| true)),
                 Poll::Pending => {
-                    let heard = self.transport.stream().bytes_heard();
-                    if std::mem::replace(&mut bytes_heard, heard) != heard && self.link.heard() {
+                    if progress.has_moved(&self.transport, cx) && self.link.heard() {
                         // Connections may be waiting for another link.
                         self.owner.pool.state.send_modify(|state| state.is_wanted = false);
                     }

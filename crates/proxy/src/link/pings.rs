@@ -21,6 +21,26 @@ pub(super) struct Keepalive {
     silent_intervals: u32,
 }
 
+/// Tells whether a link's peer is at work, from one poll of the link to the next.
+#[derive(Default)]
+pub(super) struct Progress {
+    heard: u64,
+    /// How much had been written when the socket was last full.
+    blocked_at: Option<usize>,
+}
+
+impl Progress {
+    /// A request may be queued behind an upload on a slow path. So room in a full socket counts too.
+    pub(super) fn has_moved(&mut self, transport: &LinkTransport, cx: &mut Context<'_>) -> bool {
+        let is_blocked = transport.is_blocked(cx);
+        let mut stream = transport.stream();
+        let (heard, written) = (stream.bytes_heard(), stream.get_mut().written());
+        let before =
+            std::mem::replace(self, Self { heard, blocked_at: is_blocked.then_some(written) });
+        before.heard != heard || before.blocked_at.is_some_and(|earlier| earlier != written)
+    }
+}
+
 impl Keepalive {
     pub(super) fn new(pings: Option<PingPong>) -> Self {
         Self { pings, next: Instant::now(), heard: 0, silent_intervals: 0 }

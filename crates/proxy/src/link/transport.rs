@@ -60,6 +60,11 @@ impl LinkTransport {
         if self.stream().epoch() == epoch { Poll::Pending } else { Poll::Ready(Ok(())) }
     }
 
+    /// Whether there are bytes that the socket has no room for.
+    pub(super) fn is_blocked(&self, cx: &mut Context<'_>) -> bool {
+        self.poll(|stream| stream.poll_flush(cx)).is_pending()
+    }
+
     /// Why HTTP/2 has ended, if not by a proper close.
     pub(super) fn verdict(&self, ended: Result<(), h2::Error>) -> Result<(), CloseReason> {
         let fault = self.fault.lock().clone();

@@ -41,9 +41,7 @@ async fn answer(socket: Socket, peer: Option<SocketAddr>, shared: &GatewayContex
     let (mut reader, writer) = tokio::io::split(socket);
     let first = [reader.read_u8().await.ok()?];
     let mut reader = first.chain(reader);
-    if proxy_protocol::starts_header(first[0])
-        && shared.listeners()?.iter().any(|one| one.service.is_proxy(peer))
-    {
+    if proxy_protocol::starts_header(first[0]) && peer.is_some_and(|peer| shared.is_proxy(peer)) {
         proxy_protocol::read(&mut reader).await.ok()?;
     }
     let io = tokio::io::join(reader, writer);

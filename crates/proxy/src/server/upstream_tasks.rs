@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use qshield_base::backoff::Backoff;
 use qshield_net::address::UpstreamAddress;
-use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::config::http::UpstreamHttp;
@@ -18,7 +17,7 @@ use crate::telemetry::outcome::Outcome;
 use crate::upstream::backend::{Backend, BackendSet};
 use crate::upstream::health::Health;
 use crate::upstream::probe::Prober;
-use crate::upstream::resolver::Answer;
+use crate::upstream::resolver::WatchedName;
 
 const FIRST_TRIAL_WAIT: Duration = Duration::from_secs(1);
 const LONGEST_TRIAL_WAIT: Duration = Duration::from_secs(4);
@@ -28,7 +27,7 @@ const POOL_SWEEP_INTERVAL: Duration = Duration::from_secs(30);
 
 /// How a listener's upstreams differ from those of its last settings.
 pub(super) struct UpstreamChanges {
-    added: Vec<(Arc<BackendSet>, Option<watch::Receiver<Answer>>)>,
+    added: Vec<(Arc<BackendSet>, Option<WatchedName>)>,
     removed: Vec<Arc<BackendSet>>,
 }
 
@@ -57,11 +56,11 @@ impl UpstreamChanges {
             let (added, removed) = route.upstreams.inherit(old.map(|old| &old.upstreams));
             changes.removed.extend(removed);
             for set in added {
-                let answers = match &set.address {
+                let name = match &set.address {
                     UpstreamAddress::Named(host, _) => Some(shared.resolver.watch(host)),
                     _ => None,
                 };
-                changes.added.push((set, answers));
+                changes.added.push((set, name));
             }
         }
         let gone = old_routes.iter().flat_map(|route| route.upstreams.targets());
@@ -74,16 +73,16 @@ impl UpstreamChanges {
         self.removed.iter().for_each(|set| set.retired.cancel());
         // An intercepted address is its listener's only upstream, and needs nothing.
         if listener.service().intercepts.is_none() {
-            for (set, answers) in self.added {
+            for (set, name) in self.added {
                 let owner = Owner { set, listener: listener.clone(), shared: shared.clone() };
-                tokio::spawn(owner.run(answers));
+                tokio::spawn(owner.run(name));
             }
         }
     }
 }
 
 impl Owner {
-    async fn run(self, answers: Option<watch::Receiver<Answer>>) {
+    async fn run(self, name: Option<WatchedName>) {
         let closed = async {
             let _ = self.listener.state.subscribe().wait_for(ListenerState::is_closed).await;
             self.listener.connections.emptied().await;
@@ -91,22 +90,29 @@ impl Owner {
         tokio::select! {
             () = self.set.retired.cancelled() => {}
             () = closed => self.set.retired.cancel(),
-            () = self.follow_addresses(answers) => {}
+            () = self.follow_addresses(name) => {}
         }
     }
 
-    async fn follow_addresses(&self, answers: Option<watch::Receiver<Answer>>) {
+    async fn follow_addresses(&self, name: Option<WatchedName>) {
         self.set.backends().iter().for_each(|backend| self.start(backend.clone()));
-        if let (Some(mut answers), UpstreamAddress::Named(_, port)) = (answers, &self.set.address) {
-            answers.mark_changed();
-            while answers.changed().await.is_ok() {
-                let answer = answers.borrow_and_update().clone();
-                if !answer.addresses.is_empty() || answer.error.is_some() {
-                    self.set.update(&answer, *port).into_iter().for_each(|new| self.start(new));
+        let (Some(WatchedName { mut answers, hurry }), UpstreamAddress::Named(_, port)) =
+            (name, &self.set.address)
+        else {
+            return std::future::pending().await;
+        };
+        answers.mark_changed();
+        loop {
+            tokio::select! {
+                () = self.set.may_be_stale.notified() => hurry.notify_one(),
+                Ok(()) = answers.changed() => {
+                    let answer = answers.borrow_and_update().clone();
+                    if !answer.addresses.is_empty() || answer.error.is_some() {
+                        self.set.update(&answer, *port).into_iter().for_each(|new| self.start(new));
+                    }
                 }
             }
         }
-        std::future::pending().await
     }
 
     fn start(&self, backend: Arc<Backend>) {
@@ -160,6 +166,7 @@ impl Owner {
         loop {
             let _ = changes.wait_for(|()| backend.health(Health::is_unreachable)).await;
             backend.http.clear();
+            self.set.may_be_stale.notify_one();
             let mut backoff = Backoff::new(FIRST_TRIAL_WAIT, LONGEST_TRIAL_WAIT);
             loop {
                 sleep(backoff.next_delay()).await;

@@ -1,5 +1,6 @@
 //! What every connection of a gateway shares.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -8,6 +9,7 @@ use tokio::sync::{Semaphore, watch};
 
 use super::listener::{ListenerHandle, ListenerState};
 use super::readiness::Readiness;
+use crate::config::settings::{IpNet, Listener};
 use crate::io::handshake_limiter::HandshakeLimiter;
 use crate::telemetry::access_line::{Line, Record, Traffic};
 use crate::telemetry::access_log::AccessLog;
@@ -33,10 +35,12 @@ pub(crate) struct GatewayContext {
     pub(crate) resolver: Arc<Resolver>,
     /// Absent until the first settings are applied, which in a fleet is after enrolment.
     listeners: Mutex<Option<Vec<Arc<ListenerHandle>>>>,
+    /// The `accept_proxy` networks until then.
+    first_proxies: Vec<IpNet>,
 }
 
 impl GatewayContext {
-    pub(crate) fn new(access_log: AccessLog) -> Arc<Self> {
+    pub(crate) fn new(access_log: AccessLog, listeners: &[Listener]) -> Arc<Self> {
         let metrics = Arc::new(Metrics::new());
         Arc::new(Self {
             metrics,
@@ -49,6 +53,7 @@ impl GatewayContext {
             switching: tokio::sync::Mutex::default(),
             resolver: Resolver::new(),
             listeners: Mutex::default(),
+            first_proxies: listeners.iter().flat_map(|one| one.accept_proxy.clone()).collect(),
         })
     }
 
@@ -62,6 +67,14 @@ impl GatewayContext {
     pub(crate) fn listeners(&self) -> Option<Vec<ListenerState>> {
         let listeners = self.listeners.lock();
         Some(listeners.as_ref()?.iter().map(|one| one.state.borrow().clone()).collect())
+    }
+
+    /// Whether any listener takes a PROXY header from this peer.
+    pub(crate) fn is_proxy(&self, peer: SocketAddr) -> bool {
+        match self.listeners() {
+            Some(listeners) => listeners.iter().any(|one| one.service.is_proxy(Some(peer))),
+            None => self.first_proxies.iter().any(|network| network.contains(&peer.ip())),
+        }
     }
 
     pub(crate) fn readiness(&self, now: SystemTime) -> Readiness {

@@ -2,19 +2,23 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use futures_util::future::select_all;
-use tokio::time::timeout_at;
+use tokio::time::timeout;
 
 use super::backend::{Backend, Members};
 use super::balance::{Candidate, choose};
 use super::health::{CallerId, Standing};
 use super::link_pool::Fallback;
+use super::resolver::SHORTEST_INTERVAL;
 use super::selection::Selection;
 use super::target::{MAX_SILENT_ADDRESSES, Target};
 use super::{DialContext, Upstreams};
 use crate::telemetry::outcome::{CloseReason, Outcome};
+
+/// How long a connection that every address has failed waits for DNS to name others.
+const REFRESH_TIMEOUT: Duration = Duration::from_secs(1);
 
 static LAST_TURN: AtomicU64 = AtomicU64::new(0);
 
@@ -102,20 +106,30 @@ impl<'a, F: Fn() -> CallerId> Attempts<'a, F> {
         Some((target, Selection::new(backend.clone(), role, caller, now)))
     }
 
-    /// Gives the names that have no address one more chance.
+    /// Looks the names up again, in case their servers have moved.
     async fn next_lookup(&mut self) {
-        let watched = self.upstreams.targets.iter().map(|one| one.set().members.subscribe());
-        let mut empty = Vec::from_iter(watched.filter(|one| one.borrow().backends.is_empty()));
-        if !empty.is_empty() {
-            let deadline = Instant::now() + self.context.limits.dial_timeout();
-            let any = select_all(empty.iter_mut().map(|members| Box::pin(members.changed())));
-            let _ = timeout_at(deadline.into(), any).await;
+        let (mut awaited, mut time_limit) = (Vec::new(), REFRESH_TIMEOUT);
+        for set in self.upstreams.targets.iter().map(Target::set) {
+            let changes = set.members.subscribe();
+            let members = changes.borrow().clone();
+            if members.backends.is_empty() {
+                time_limit = self.context.limits.dial_timeout();
+            }
+            let is_old = members.looked_up.is_some_and(|time| time.elapsed() >= SHORTEST_INTERVAL);
+            if is_old || members.is_pending() {
+                set.may_be_stale.notify_one();
+                awaited.push(changes);
+            }
+        }
+        if !awaited.is_empty() {
+            let any = select_all(awaited.iter_mut().map(|members| Box::pin(members.changed())));
+            let _ = timeout(time_limit, any).await;
         }
     }
 
     fn give_up(&mut self) -> CloseReason {
         for target in &self.upstreams.targets {
-            let Members { backends, lookup_error } = target.set().members.borrow().clone();
+            let Members { backends, lookup_error, .. } = target.set().members.borrow().clone();
             if backends.is_empty() {
                 let (outcome, why) = match lookup_error {
                     Some(error) => (Outcome::DialFailed, error),

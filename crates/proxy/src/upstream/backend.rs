@@ -9,7 +9,7 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use qshield_net::address::UpstreamAddress;
 use qshield_tls::Client;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{Notify, Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::health::Health;
@@ -26,6 +26,8 @@ pub(crate) struct BackendSet {
     is_linked: bool,
     pub(super) created: Instant,
     pub(crate) members: watch::Sender<Members>,
+    /// Told when an address has failed, since others may have replaced it.
+    pub(crate) may_be_stale: Notify,
     /// Cancelled once it is no longer listed, or its listener has closed and emptied.
     pub(crate) retired: CancellationToken,
 }
@@ -35,6 +37,7 @@ pub(crate) struct Members {
     pub(crate) backends: Arc<[Arc<Backend>]>,
     /// Of a name's latest lookup.
     pub(crate) lookup_error: Option<String>,
+    pub(super) looked_up: Option<Instant>,
 }
 
 /// One address of an upstream.
@@ -66,12 +69,12 @@ pub(crate) struct Backend {
 
 impl BackendSet {
     pub(super) fn new(address: &UpstreamAddress, is_linked: bool) -> Arc<Self> {
-        let (members, retired) = Default::default();
-        let set =
-            Self { address: address.clone(), is_linked, created: Instant::now(), members, retired };
-        if !matches!(address, UpstreamAddress::Named(..)) {
+        let (members, may_be_stale, retired) = Default::default();
+        let (address, created) = (address.clone(), Instant::now());
+        let set = Self { address, is_linked, created, members, may_be_stale, retired };
+        if !matches!(set.address, UpstreamAddress::Named(..)) {
             let backends = [set.backend(None)].into();
-            set.members.send_replace(Members { backends, lookup_error: None });
+            set.members.send_replace(Members { backends, ..Members::default() });
         }
         Arc::new(set)
     }
@@ -95,8 +98,8 @@ impl BackendSet {
             }
         }
         let new = backends[kept..].to_vec();
-        let lookup_error = answer.error.clone();
-        self.members.send_replace(Members { backends: backends.into(), lookup_error });
+        let (lookup_error, looked_up) = (answer.error.clone(), Some(Instant::now()));
+        self.members.send_replace(Members { backends: backends.into(), lookup_error, looked_up });
         gone.iter().for_each(|backend| backend.retired.cancel());
         new
     }

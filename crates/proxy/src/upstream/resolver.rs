@@ -5,21 +5,30 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::join;
 use parking_lot::Mutex;
 use tokio::net::lookup_host;
-use tokio::sync::{Semaphore, watch};
-use tokio::time::timeout;
+use tokio::sync::{Notify, Semaphore, watch};
+use tokio::time::sleep;
 
 /// The system's resolver gives no time to live.
 const REFRESH_INTERVAL: Duration = Duration::from_secs(5);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+/// Between lookups, however often they are asked for.
+pub(super) const SHORTEST_INTERVAL: Duration = Duration::from_millis(250);
 /// Each lookup takes a thread, and reloads need some too.
 const MAX_LOOKUPS_AT_ONCE: usize = 128;
 const MAX_ADDRESSES: usize = 1024;
 
 pub(crate) struct Resolver {
-    names: Mutex<HashMap<String, watch::Sender<Answer>>>,
+    names: Mutex<HashMap<String, (watch::Sender<Answer>, Arc<Notify>)>>,
     threads: Semaphore,
+}
+
+pub(crate) struct WatchedName {
+    pub(crate) answers: watch::Receiver<Answer>,
+    /// Brings the next lookup forward.
+    pub(crate) hurry: Arc<Notify>,
 }
 
 #[derive(Clone, Default)]
@@ -36,17 +45,22 @@ impl Resolver {
     }
 
     /// The name is kept fresh for as long as anyone watches it.
-    pub(crate) fn watch(self: &Arc<Self>, host: &str) -> watch::Receiver<Answer> {
+    pub(crate) fn watch(self: &Arc<Self>, host: &str) -> WatchedName {
         let mut names = self.names.lock();
-        let answers = names.entry(host.to_owned()).or_insert_with(|| {
-            let answers = watch::Sender::default();
-            tokio::spawn(self.clone().refresh(host.to_owned(), answers.clone()));
-            answers
+        let (answers, hurry) = names.entry(host.to_owned()).or_insert_with(|| {
+            let (answers, hurry) = (watch::Sender::default(), Arc::<Notify>::default());
+            tokio::spawn(self.clone().refresh(host.to_owned(), answers.clone(), hurry.clone()));
+            (answers, hurry)
         });
-        answers.subscribe()
+        WatchedName { answers: answers.subscribe(), hurry: hurry.clone() }
     }
 
-    async fn refresh(self: Arc<Self>, host: String, answers: watch::Sender<Answer>) {
+    async fn refresh(
+        self: Arc<Self>,
+        host: String,
+        answers: watch::Sender<Answer>,
+        hurry: Arc<Notify>,
+    ) {
         loop {
             let found = self.look_up(&host).await;
             let pause = if found.is_ok() { REFRESH_INTERVAL } else { RETRY_INTERVAL };
@@ -63,7 +77,11 @@ impl Resolver {
                 Ok(addresses) => Answer { addresses, error: None },
                 Err(error) => Answer { error: Some(error), ..before },
             });
-            let _ = timeout(pause, answers.closed()).await;
+            tokio::select! {
+                () = sleep(pause) => {}
+                () = answers.closed() => {}
+                _ = join(sleep(SHORTEST_INTERVAL), hurry.notified()) => {}
+            }
             let mut names = self.names.lock();
             if answers.is_closed() {
                 names.remove(&host);
@@ -88,9 +106,9 @@ mod tests {
     #[tokio::test]
     async fn a_name_is_shared_while_it_is_watched_and_then_forgotten() {
         let resolver = Resolver::new();
-        let mut first = resolver.watch("localhost");
+        let mut first = resolver.watch("localhost").answers;
         first.changed().await.unwrap();
-        let second = resolver.watch("localhost");
+        let second = resolver.watch("localhost").answers;
         assert!(second.borrow().addresses[0].ip().is_loopback());
         drop((first, second));
         let forgotten = async {
@@ -98,6 +116,6 @@ mod tests {
                 tokio::task::yield_now().await;
             }
         };
-        timeout(Duration::from_secs(30), forgotten).await.unwrap();
+        tokio::time::timeout(Duration::from_secs(30), forgotten).await.unwrap();
     }
 }
