@@ -110,6 +110,20 @@ fn one_trial_brings_a_service_back_and_a_failed_one_costs_its_client_nothing() {
 }
 
 #[test]
+fn an_ejected_service_that_is_left_alone_recovers_with_its_next_answer() {
+    let (sandbox, [first, second]) = (Sandbox::new(), [503, 200].map(Service::new));
+    let gateway = serve(&sandbox, &[first.address, second.address], PUBLIC);
+    let mut client = sandbox.open(&gateway, None);
+    (0..3).for_each(|_| assert_eq!(ask(&mut client, "GET /", "").unwrap().code, 503));
+    configure(&sandbox, &[first.address], PUBLIC);
+    gateway.wait_for("reloaded");
+    assert_eq!(gateway.metric(HEALTHY, ""), 0);
+    first.status.store(200, SeqCst);
+    assert_eq!(ask(&mut client, "GET /", "").unwrap().code, 200);
+    assert_eq!(gateway.metric(HEALTHY, ""), 1);
+}
+
+#[test]
 fn one_tenants_errors_eject_nothing_for_another() {
     let (sandbox, services) = (Sandbox::with_ca(), [200, 204].map(Service::new));
     for name in ["acme", "globex"] {

@@ -101,17 +101,16 @@ pub(super) async fn send(
             }
             Err(mut failure) => {
                 let why = cause(failure.error());
-                if !lease.is_reused && !failure.error().is_user() {
+                let again =
+                    failure.take_message().or(spare.filter(|_| !failure.error().is_parse()));
+                let again = again.filter(|_| may_retry);
+                let was_stale = lease.is_reused && again.is_some();
+                if !was_stale && !failure.error().is_user() {
                     exchange.judge(|selection| selection.failed(Fault::Error, &why));
                     attempts.failed(&backend, Outcome::UpstreamAborted.because(&why));
                 }
-                let again =
-                    failure.take_message().or(spare.filter(|_| !failure.error().is_parse()));
-                again.filter(|_| may_retry).ok_or_else(|| {
-                    bad_gateway(
-                        Outcome::UpstreamAborted.because(format!("upstream {backend}: {why}")),
-                    )
-                })?
+                let reason = format!("upstream {backend}: {why}");
+                again.ok_or_else(|| bad_gateway(Outcome::UpstreamAborted.because(reason)))?
             }
         };
         (is_retry, now) = (true, Instant::now());

@@ -86,7 +86,7 @@ fn respond(path: &str, shared: &GatewayContext) -> (StatusCode, &'static str, St
 fn sample_upstreams(listeners: &[ListenerState]) -> Vec<UpstreamSample> {
     let sample_address = |backend: &Arc<Backend>| AddressSample {
         address: backend.address.to_string().into(),
-        is_healthy: backend.health(|health| health.why_unhealthy().is_none()),
+        is_healthy: backend.is_healthy(),
         active: backend.active.load(Ordering::Relaxed),
         selections: backend.selections.load(Ordering::Relaxed),
         ejections: backend.ejections.load(Ordering::Relaxed),

@@ -49,6 +49,8 @@ pub(crate) struct Backend {
     /// The same address, if it came from a name.
     pub(crate) resolved: Option<SocketAddr>,
     health: Mutex<Health>,
+    /// What `health` says, for reading without its lock.
+    is_healthy: AtomicBool,
     /// Told when it turns healthy, unhealthy or unreachable.
     pub(crate) changes: watch::Sender<()>,
     /// A readiness check has found it down, so no traffic may come to show that it is back.
@@ -110,6 +112,7 @@ impl BackendSet {
             address: resolved.map_or_else(|| self.address.clone(), UpstreamAddress::Ip),
             resolved,
             health: Mutex::default(),
+            is_healthy: AtomicBool::new(true),
             changes: watch::Sender::default(),
             is_trial_wanted: AtomicBool::default(),
             active: AtomicUsize::default(),
@@ -138,14 +141,19 @@ impl Backend {
         read(&self.health.lock())
     }
 
+    pub(crate) fn is_healthy(&self) -> bool {
+        self.is_healthy.load(Ordering::Relaxed)
+    }
+
     pub(crate) fn report(&self, change: impl FnOnce(&mut Health)) {
         let summary = |health: &Health| (health.why_unhealthy().is_none(), health.is_unreachable());
         let mut health = self.health.lock();
         let before = summary(&health);
         change(&mut health);
         let after = summary(&health);
-        drop(health);
         if before != after {
+            self.is_healthy.store(after.0, Ordering::Relaxed);
+            drop(health);
             self.ejections.fetch_add((before.0 && !after.0).into(), Ordering::Relaxed);
             self.changes.send_replace(());
         }

@@ -279,7 +279,9 @@ fn shows_unreachable(failure: &CloseReason, protocol: Protocol) -> bool {
     match failure.outcome {
         Outcome::OverLimit => false,
         // A request chooses the version of HTTP to ask for, and the server may not speak that one.
-        Outcome::PeerRefused | Outcome::RefusedPolicy => protocol != Protocol::Http,
+        Outcome::PeerRefused | Outcome::RefusedPolicy | Outcome::Abandoned => {
+            protocol != Protocol::Http
+        }
         _ => true,
     }
 }

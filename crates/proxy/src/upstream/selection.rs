@@ -36,9 +36,10 @@ impl Selection {
         Self { backend, fallback, is_trial, caller, began, has_verdict: false }
     }
 
-    /// A route's only address gets the traffic whatever its answers are.
+    /// A route's only address gets the traffic whatever its answers are. They matter only to end an
+    /// ejection from when there were others.
     pub(crate) fn is_judged(&self) -> bool {
-        self.fallback != Fallback::None
+        self.fallback != Fallback::None || !self.backend.is_healthy()
     }
 
     pub(crate) fn answered(&mut self) {
@@ -49,7 +50,7 @@ impl Selection {
     }
 
     pub(crate) fn failed(&mut self, fault: Fault, reason: &str) {
-        if self.is_judged() && !std::mem::replace(&mut self.has_verdict, true) {
+        if self.fallback != Fallback::None && !std::mem::replace(&mut self.has_verdict, true) {
             let (caller, began, now) = (self.caller, self.began, Instant::now());
             self.backend.report(|health| health.failed(caller, (fault, reason), began, now));
         }
