@@ -99,9 +99,15 @@ pub fn check_format(folder: &Path, version: u32) -> Result<bool, FileError> {
     let path = folder.join("format");
     match fs::read_to_string(&path) {
         Ok(found) if found.trim() == version.to_string() => Ok(true),
-        Ok(_) => {
+        Ok(found) if found.trim().parse().is_ok_and(|found: u32| found > version) => {
             Err(FileError::new(&path, "a newer qshield made this folder; upgrade, or use another"))
         }
+        Ok(_) => Err(FileError::new(
+            &path,
+            format!(
+                "it is damaged; restore it, or if the folder is otherwise whole, write {version} in it"
+            ),
+        )),
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
         Err(error) => Err(unreadable(&path, &error)),
     }

@@ -106,7 +106,9 @@ impl Remove {
 }
 
 pub(super) async fn list(client: &mut Client, output: &Output) -> Result<()> {
-    let all = client.nodes().await?;
+    let mut all = client.nodes().await?;
+    all.join_tokens
+        .sort_by(|one, other| (&one.name, &one.expires).cmp(&(&other.name, &other.expires)));
     let headings = [
         "NODE",
         "ONLINE",

@@ -5,13 +5,14 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::{ArgGroup, Args};
 use qshield_agent::Client;
-use qshield_fleet::api::{ServiceTraffic, TargetRequest, TenantTraffic};
+use qshield_fleet::api::{self, ServiceTraffic, TargetRequest, TenantFindings, TenantTraffic};
 use qshield_pki::Label;
+use serde_json::json;
 
 use super::follow;
 use super::period::Period;
 use super::table::{cells, or_dash, print, table};
-use crate::support::output::Output;
+use crate::support::output::{Output, print_text};
 
 #[derive(Args)]
 pub(super) struct History {
@@ -66,13 +67,22 @@ pub(super) struct Inventory {
     /// Only this tenant's
     #[arg(long, value_name = "NAME")]
     tenant: Option<qshield_pki::Label>,
+    /// How many findings the JSON has, the worst first
+    #[arg(long, value_name = "N", default_value_t = api::Inventory::DEFAULT_LIMIT)]
+    limit: u32,
     #[command(flatten)]
     output: Output,
 }
 
 impl Inventory {
+    /// With the largest findings, this is 4 MiB.
+    const PAGE: u32 = 128;
+
     pub(super) async fn execute(self, client: &mut Client) -> Result<()> {
-        let found = client.inventory(self.tenant.as_ref()).await?;
+        let found = client.inventory(self.tenant.as_ref(), None, 0).await?;
+        if self.output.is_json() {
+            return self.print_json(client, &found.tenants).await;
+        }
         let headings =
             ["TENANT", "FINDINGS", "CRITICAL", "CLEARTEXT", "CLASSICAL", "UNKNOWN", "QUANTUM-SAFE"];
         let lines = table(&found.tenants, headings, |one| {
@@ -86,7 +96,34 @@ impl Inventory {
                 one.quantum_safe
             ]
         });
-        print(&self.output, lines, found)
+        print_text(&(lines.join("\n") + "\n"))
+    }
+
+    /// Prints each page as it comes, since all of them may not fit in memory.
+    async fn print_json(&self, client: &mut Client, tenants: &[TenantFindings]) -> Result<()> {
+        let start = json!({ "schema": 1, "tenants": tenants, "warnings": api::Inventory::warnings(tenants, self.limit) });
+        print_text(&format!(
+            "{},\n  \"findings\": [",
+            format!("{start:#}").trim_end_matches(['}', '\n'])
+        ))?;
+        let (mut after, mut left, mut separator) = (None, self.limit, "");
+        while left > 0 {
+            let page = client
+                .inventory(self.tenant.as_ref(), after.as_deref(), left.min(Self::PAGE))
+                .await?;
+            let mut text = String::new();
+            for finding in &page.findings {
+                let lines = format!("\n{}", serde_json::to_string_pretty(finding)?);
+                text.extend([
+                    std::mem::replace(&mut separator, ","),
+                    &lines.replace('\n', "\n    "),
+                ]);
+            }
+            print_text(&text)?;
+            left = if page.next.is_some() { left.saturating_sub(Self::PAGE) } else { 0 };
+            after = page.next;
+        }
+        print_text("\n  ]\n}\n")
     }
 }
 

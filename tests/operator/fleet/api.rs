@@ -82,20 +82,66 @@ fn nothing_is_open_without_a_token_and_a_read_only_one_changes_nothing() {
 }
 
 #[test]
-fn readers_take_turns_two_at_a_time_and_hold_up_no_rollout() {
+fn stalled_uploads_hold_up_only_their_own_token_and_store_nothing_once_it_is_revoked() {
     let fleet = Fleet::new();
-    let reader = bearer(&fleet.grant("auditor"));
-    let busy = [(); 2].map(|()| {
-        let mut stream =
-            begin(&fleet, "POST /v1/preview", &format!("{reader}Expect: 100-continue\r\n"), 1);
-        assert_eq!(read_answer(&mut stream).unwrap().code, 100);
-        stream
-    });
-    let mut third = begin(&fleet, "GET /v1/history", &reader, 0);
+    let [reader, scanner] =
+        ["auditor", "ci --role scanner"].map(|grant| bearer(&fleet.grant(grant)));
+    let body = json!({ "findings": [{ "server": "192.0.2.1:80" }] }).to_string();
+    let upload = || {
+        begin(
+            &fleet,
+            "POST /v1/findings",
+            &format!("{scanner}Expect: 100-continue\r\n"),
+            body.len(),
+        )
+    };
+    let mut stalled = [(); 8].map(|()| upload());
+    for stream in &mut stalled {
+        assert_eq!(read_answer(stream).unwrap().code, 100);
+    }
+    let mut ninth = upload();
+    assert_eq!(call(&fleet, "GET /", &reader, &Value::Null).code, 200);
     fleet.json("apply hybrid");
-    assert_eq!(call(&fleet, "GET /v1/rollout", &reader, &Value::Null).json()["revision"], 2);
-    drop(busy);
-    assert_eq!(each(&read_answer(&mut third).unwrap().json()["revisions"], "revision"), ["2", "1"]);
+    ninth.sock.set_read_timeout(Some(std::time::Duration::from_millis(1))).unwrap();
+    assert!(read_answer(&mut ninth).is_err());
+
+    fleet.json("revoke ci");
+    stalled[0].write_all(body.as_bytes()).unwrap();
+    assert_eq!(read_answer(&mut stalled[0]).unwrap().code, 401);
+    assert_eq!(fleet.json("inventory")["findings"], json!([]));
+}
+
+#[test]
+fn long_lists_come_whole_and_findings_in_pages() {
+    let fleet = Fleet::new();
+    let findings = (1..=300).map(|port| json!({ "server": format!("192.0.2.1:{port}"), "risk": if port == 7 { "critical" } else { "low" } }));
+    fleet.sandbox.write(
+        "scan.json",
+        json!({ "schema": 1, "findings": Vec::from_iter(findings) }).to_string(),
+    );
+    fleet.sandbox.ok("report scan.json --send");
+    let servers = |answer: &Value| each(&answer["findings"], "server");
+    let all = fleet.json("inventory");
+    assert_eq!((qshield_base::distinct(servers(&all)).len(), &all["warnings"]), (300, &json!([])));
+    let some = fleet.json("inventory --limit 130");
+    assert_eq!(servers(&some), servers(&all)[..130]);
+    assert_eq!(some["warnings"], json!(["only the worst 130 findings are listed"]));
+
+    let reader = bearer(&fleet.grant("auditor"));
+    let get =
+        |query: &str| call(&fleet, &format!("GET /v1/findings{query}"), &reader, &Value::Null);
+    let (whole, first) = (get("").json(), get("?limit=64").json());
+    assert_eq!((servers(&whole), &whole["next"]), (servers(&all), &Value::Null));
+    let rest = get(&format!("?after={}", first["next"].as_str().unwrap())).json();
+    assert_eq!([servers(&first), servers(&rest)].concat(), servers(&all));
+    assert_eq!(get("?after=1").code, 400);
+
+    fleet.sql(
+        "WITH RECURSIVE numbers(n) AS (SELECT 100 UNION ALL SELECT n + 1 FROM numbers LIMIT 128) \
+         INSERT INTO nodes (holder, name, labels, nonce, seal, enrolled_at, expires_at, reported_until) \
+         SELECT n, 'node' || n, '{}', '', '', 0, 0, 0 FROM numbers",
+    );
+    assert_eq!(fleet.names(), Vec::from_iter((100..228).map(|number| format!("node{number}"))));
 }
 
 #[test]

@@ -76,3 +76,17 @@ fn nodes_restart_and_work_while_the_control_plane_is_away() {
     fleet.converge();
     assert_eq!(fleet.json("traffic")["services"][0]["connections"], 1);
 }
+
+#[test]
+fn a_damaged_database_is_named_with_what_to_do() {
+    let mut fleet = Fleet::new();
+    fleet.kill_plane();
+    let whole = fleet.sandbox.bytes(super::DATABASE);
+    let overwritten = [&whole[..4096], &vec![0xa5; whole.len() - 4096]].concat();
+    for damaged in [b"not a database, but long enough to have a header".repeat(4), overwritten] {
+        fleet.sandbox.write(super::DATABASE, damaged);
+        let said =
+            fleet.sandbox.fails("control serve --listen 0", 1, "control.db is damaged").stderr;
+        assert_says(&said, "restore a backup");
+    }
+}

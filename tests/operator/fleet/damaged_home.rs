@@ -78,3 +78,35 @@ fn a_home_that_lost_its_node_folder_does_not_start_outside_the_fleet() {
     fs::remove_file(sandbox.path("a/node.lock")).unwrap();
     sandbox.start(&start).wait_for("the local CA made them");
 }
+
+#[test]
+fn one_altered_character_in_a_certificate_is_repaired_or_named() {
+    let fleet = Fleet::new();
+    drop(fleet.join("a", COMMAND));
+    let alter = |file: &str| {
+        let (path, whole) =
+            (format!("a/node/{file}"), fleet.sandbox.read(&format!("a/node/{file}")));
+        // In the last signature, and not at the end of a line.
+        let at = whole[..whole.rfind("-----END CERTIFICATE").unwrap() - 200]
+            .rfind(char::is_uppercase)
+            .unwrap();
+        let other = if &whole[at..=at] == "A" { "B" } else { "A" };
+        fleet.sandbox.write(&path, [&whole[..at], other, &whole[at + 1..]].concat());
+        (path, whole)
+    };
+    for file in ["slh-dsa-sha2-128f.key", "roots.crt", "identity.json"] {
+        let (path, whole) = alter(file);
+        fleet.sandbox.fails(&format!("{COMMAND} --home a"), 1, &format!("{file} is damaged"));
+        fleet.sandbox.write(&path, whole);
+    }
+    for (format, why) in [("", "format: it is damaged"), ("2\n", "a newer qshield")] {
+        fleet.sandbox.write("a/node/format", format);
+        fleet.sandbox.fails(&format!("{COMMAND} --home a"), 1, why);
+    }
+    fleet.sandbox.write("a/node/format", "1\n");
+
+    alter("ml-dsa-65.key");
+    let node = fleet.restart("a", &format!("{COMMAND} --to {}", crate::support::backend::echo()));
+    node.wait_for("ml-dsa-65.key is damaged");
+    fleet.visit(node.address(), "a", Default::default()).unwrap();
+}

@@ -125,12 +125,26 @@ pub fn read_through(stream: &mut impl Read, end: &str) -> io::Result<String> {
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
-/// Takes an answer without a length to have no body.
+/// Takes an answer without a length to have no body, unless it is JSON in chunks.
 pub fn read_answer(stream: &mut impl Read) -> io::Result<Answer> {
     let head = read_head(stream)?;
+    if head.contains("transfer-encoding: chunked") && head.contains("application/json") {
+        return Ok(Answer { code: head[9..12].parse().unwrap(), body: read_chunks(stream)?, head });
+    }
     let length = head.lines().find_map(|line| line.strip_prefix("content-length: "));
     let body = io::read_to_string(stream.take(length.map_or(0, |length| length.parse().unwrap())))?;
     Ok(Answer { code: head[9..12].parse().unwrap(), head, body })
+}
+
+fn read_chunks(stream: &mut impl Read) -> io::Result<String> {
+    let mut body = String::new();
+    loop {
+        let length = u64::from_str_radix(read_through(stream, "\r\n")?.trim(), 16).unwrap();
+        stream.take(length).read_to_string(&mut body)?;
+        if read_through(stream, "\r\n").map(|_| length == 0)? {
+            return Ok(body);
+        }
+    }
 }
 
 /// `asked` is a method and a path. Each of `headers` ends its own line.

@@ -1,7 +1,9 @@
 //! The control plane and its nodes.
 
 mod api;
+mod clocks;
 mod dashboard;
+mod database_failover;
 mod database_tls;
 mod outages;
 mod postgres;

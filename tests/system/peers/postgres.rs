@@ -83,6 +83,65 @@ impl Postgres {
         self.is_running = true;
     }
 
+    /// A streaming replica of this server.
+    pub fn standby(&self) -> Self {
+        let folder = Sandbox::new();
+        if running_as_root() {
+            Process::run(folder.command("chown", "-R postgres: .")).assert_success();
+        }
+        let copy = format!(
+            "-D data --write-recovery-conf --checkpoint fast --no-sync --dbname {}",
+            self.url()
+        );
+        Process::run(as_owner(&folder, "pg_basebackup", &copy)).assert_success();
+        let (reserved_port, address) = backend::dead();
+        reserved_port.set_reuse_address(true).unwrap();
+        let settings = format!(
+            "-D data -h 127.0.0.1 -p {} --unix_socket_directories= --fsync=off",
+            address.port()
+        );
+        let mut process = Process::spawn(as_owner(&folder, "postgres", &settings));
+        process.wait_for("ready to accept read-only connections");
+        let chain = Chain::new(&folder, P256.name, [P256; 3], FOR_LOCALHOST);
+        Self {
+            address,
+            process,
+            chain,
+            folder,
+            settings,
+            is_running: true,
+            _reserved_port: reserved_port,
+        }
+    }
+
+    pub fn promote(&mut self) {
+        Process::run(psql(&self.folder, self.address, "", "SELECT pg_promote()")).assert_success();
+    }
+
+    /// With no checkpoint and no goodbye.
+    pub fn crash(&mut self) {
+        self.process.signal(Signal::QUIT);
+        self.is_running = false;
+        self.process.finish();
+    }
+
+    /// PgBouncer in front of it, set to change servers as often as it can.
+    pub fn behind_pgbouncer(&self, pool_mode: &str) -> (Process, String) {
+        let (address, port) = (backend::lasting_address(), self.address.port());
+        let size = if pool_mode == "session" { 20 } else { 2 };
+        self.folder.write("users.txt", format!("\"tester\" \"{PASSWORD}\"\n"));
+        self.folder.write("pgbouncer.ini", format!(
+        "[databases]\npostgres = host=127.0.0.1 port={port}\n[pgbouncer]\nlisten_addr = {}\nlisten_port = {}\n\
+         unix_socket_dir =\nauth_type = scram-sha-256\nauth_file = users.txt\npool_mode = {pool_mode}\n\
+         default_pool_size = {size}\nserver_round_robin = 1\n",
+        address.ip(), address.port()
+    ));
+        let mut process =
+            Process::spawn(as_owner(&self.folder, "/usr/sbin/pgbouncer", "pgbouncer.ini"));
+        process.wait_for("process up");
+        (process, format!("postgres://tester:{PASSWORD}@{address}/postgres"))
+    }
+
     pub fn url(&self) -> String {
         format!("postgres://tester:{PASSWORD}@{}/postgres", self.address)
     }

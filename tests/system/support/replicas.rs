@@ -12,6 +12,7 @@ use crate::support::{Fleet, Gateway, Pair, Sandbox, backend, eventually};
 pub struct Replicas {
     pub second: Gateway,
     pub second_address: SocketAddr,
+    second_url: String,
     pub fleet: Fleet,
     pub postgres: Postgres,
 }
@@ -20,19 +21,26 @@ impl Replicas {
     /// Returns once each knows of the other, so that every token has both addresses.
     pub fn start() -> Self {
         let postgres = Postgres::start("off");
-        let fleet = Fleet::with(Sandbox::new(), &format!("--database {}", postgres.url()));
+        let url = postgres.url();
+        Self::with_urls(postgres, &url, &url)
+    }
+
+    /// Each replica has its own way to the database.
+    pub fn with_urls(postgres: Postgres, first: &str, second: &str) -> Self {
+        let (fleet, second_url) =
+            (Fleet::with(Sandbox::new(), &format!("--database {first}")), second.to_owned());
         copy_keys(&fleet.sandbox, "home", "second");
         let second_address = backend::lasting_address();
-        let second = fleet.sandbox.start(&second_command(second_address, &postgres));
+        let second = fleet.sandbox.start(&second_command(second_address, &second_url));
         eventually("the first replica knows of the second", || {
             fleet.sandbox.read("home/control/addresses.json").contains(&second_address.to_string())
         });
-        Self { second, second_address, fleet, postgres }
+        Self { second, second_address, second_url, fleet, postgres }
     }
 
     pub fn start_second(&mut self) {
         self.second =
-            self.fleet.sandbox.start(&second_command(self.second_address, &self.postgres));
+            self.fleet.sandbox.start(&second_command(self.second_address, &self.second_url));
     }
 
     /// Runs a `control` command against the second replica.
@@ -87,6 +95,6 @@ pub fn copy_keys(sandbox: &Sandbox, from_home: &str, to_home: &str) {
     Process::run(sandbox.command("cp", &copy)).assert_success();
 }
 
-fn second_command(address: SocketAddr, postgres: &Postgres) -> String {
-    format!("control serve --home second --listen {address} --database {}", postgres.url())
+fn second_command(address: SocketAddr, url: &str) -> String {
+    format!("control serve --home second --listen {address} --database {url}")
 }

@@ -38,6 +38,8 @@ pub struct Client {
     header: Option<(&'static str, String)>,
     connection: Option<http1::Client<TlsStream<TcpStream>>>,
     has_connected: bool,
+    /// How many addresses to pass over, since their replicas were out of order.
+    skipped: usize,
 }
 
 /// Called at each dial, since a restart may change the addresses.
@@ -79,7 +81,15 @@ impl Client {
     }
 
     fn new(dialler: Dialler, endpoints: Endpoints, header: Option<(&'static str, String)>) -> Self {
-        Self { dialler, fallback: None, endpoints, header, connection: None, has_connected: false }
+        Self {
+            dialler,
+            fallback: None,
+            endpoints,
+            header,
+            connection: None,
+            has_connected: false,
+            skipped: 0,
+        }
     }
 
     async fn call<T: DeserializeOwned>(
@@ -89,6 +99,7 @@ impl Client {
         body: Option<&impl Serialize>,
     ) -> Result<T> {
         let body = Bytes::from(body.map(serde_json::to_vec).transpose()?.unwrap_or_default());
+        let first_skipped = self.skipped;
         loop {
             let exchange = timeout(REQUEST_TIMEOUT, self.exchange(&method, path, body.clone()));
             let (status, bytes) = exchange.await.context(Unreachable)??;
@@ -102,7 +113,11 @@ impl Client {
                     (self.dialler, self.connection) = (fallback, None)
                 }
                 StatusCode::SERVICE_UNAVAILABLE => {
-                    return Err(anyhow!(error.error).context(Unreachable));
+                    (self.skipped, self.connection) = (self.skipped + 1, None);
+                    let has_another = self.skipped - first_skipped < (self.endpoints)()?.len();
+                    if !(error.try_another_replica && has_another) {
+                        return Err(anyhow!(error.error).context(Unreachable));
+                    }
                 }
                 _ => return Err(Rejected(error).into()),
             }
@@ -131,7 +146,12 @@ impl Client {
 
     async fn connect(&mut self) -> Result<http1::Client<TlsStream<TcpStream>>> {
         let is_first = !std::mem::replace(&mut self.has_connected, true);
-        let dial = async || self.dialler.dial_any(&(self.endpoints)()?).await;
+        let dial = async || {
+            let mut addresses = (self.endpoints)()?;
+            let first = self.skipped % addresses.len().max(1);
+            addresses.rotate_left(first);
+            self.dialler.dial_any(&addresses).await
+        };
         let stream = if is_first { wait_for_startup(dial).await } else { dial().await };
         Ok(http1::Client::new(stream.context("is `qshield control serve` running?")?).await?)
     }

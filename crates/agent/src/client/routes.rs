@@ -96,8 +96,21 @@ impl Client {
         self.get("traffic", period).await
     }
 
-    pub async fn inventory(&mut self, tenant: Option<&Label>) -> Result<Inventory> {
-        self.get("findings", &[("tenant", tenant.map(Label::as_str))]).await
+    pub async fn inventory(
+        &mut self,
+        tenant: Option<&Label>,
+        after: Option<&str>,
+        limit: u32,
+    ) -> Result<Inventory> {
+        self.get(
+            "findings",
+            &[
+                ("tenant", tenant.map(Label::as_str)),
+                ("after", after),
+                ("limit", Some(&limit.to_string())),
+            ],
+        )
+        .await
     }
 
     /// As JSON, since the signature covers its exact fields. Its `report` is an [`EvidenceReport`].

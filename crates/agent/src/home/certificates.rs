@@ -1,9 +1,9 @@
 //! A node's keys and certificates, and the fleet's CAs. A replica has no folder, and keeps them in memory alone.
 
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use qshield_base::files;
 use qshield_crypto::{Algorithm, SigningKey};
 use qshield_fleet::member::Member;
@@ -13,6 +13,7 @@ use qshield_fleet::rules::{ALGORITHMS, STANDBY};
 use qshield_fleet::sha256;
 use qshield_pki::{BACKDATE, Certificate, CertifiedKey, NodeId, TrustStore, key_pem};
 use serde::{Deserialize, Serialize};
+use tracing::warn;
 use zeroize::Zeroizing;
 
 use super::folder::NodeHome;
@@ -41,25 +42,49 @@ struct ExportedCredential {
 }
 
 impl CertificateStore {
-    /// The labels choose the policy, so they must be the ones that the certificates were issued for.
+    /// A damaged certificate is left out, so that it is replaced like a missing one. The labels choose the
+    /// policy, so they must be the ones that the certificates were issued for.
     pub(crate) fn load(folder: &NodeHome, member: &Member) -> Result<Self> {
-        let paths = ALGORITHMS.into_iter().map(|algorithm| key_path(folder, algorithm));
-        let credentials = paths.filter(|path| path.exists()).map(|path| {
-            let credential = CertifiedKey::load(&path, &path)?;
-            ensure!(
-                NodeId::of(&credential.leaf().serial()) == Some(member.node_id()),
-                "{} isn't for the name and labels in identity.json, so one of the two is damaged or another \
-                 node's; restore it, or remove the node and its folder and invite it again",
-                path.display()
+        const REMEDY: &str = "restore it, or remove the node and its folder and invite it again";
+        let roots = Certificate::load_all(&folder.path(ROOTS))?;
+        ensure!(are_intact(&roots), "{} is damaged; {REMEDY}", folder.path(ROOTS).display());
+        let mut credentials = Vec::new();
+        for algorithm in ALGORITHMS {
+            let path = key_path(folder, algorithm);
+            let loaded = CertifiedKey::load(&path, &path).map_err(anyhow::Error::from).and_then(
+                |credential| {
+                    let is_issuer = |root| credential.leaf().check_signature(root).is_ok();
+                    ensure!(
+                        roots.iter().any(is_issuer),
+                        "none of the fleet's CAs signed its certificate"
+                    );
+                    Ok(credential)
+                },
             );
-            Ok(credential)
-        });
-        let roots = with_digests(Certificate::load_all(&folder.path(ROOTS))?);
-        let certificates = Self { credentials: credentials.collect::<Result<_>>()?, roots };
-        certificates
-            .get(STANDBY)
-            .with_context(|| format!("{} is missing", key_path(folder, STANDBY).display()))?;
-        Ok(certificates)
+            match loaded {
+                Ok(credential)
+                    if NodeId::of(&credential.leaf().serial()) == Some(member.node_id()) =>
+                {
+                    credentials.push(credential)
+                }
+                Ok(_) => bail!(
+                    "{} isn't for the name and labels in identity.json, so one of the two is damaged or another node's; {REMEDY}",
+                    path.display()
+                ),
+                // Only it can renew itself.
+                Err(_) if algorithm == STANDBY && !path.exists() => {
+                    bail!("{} is missing; {REMEDY}", path.display())
+                }
+                Err(why) if algorithm == STANDBY => {
+                    bail!("{} is damaged ({why}); {REMEDY}", path.display())
+                }
+                Err(why) if path.exists() => {
+                    warn!("{} is damaged ({why}), and will be replaced", path.display())
+                }
+                Err(_) => {}
+            }
+        }
+        Ok(Self { credentials, roots: with_digests(roots) })
     }
 
     pub(crate) fn export(&self) -> Result<ExportedCertificates> {
@@ -177,14 +202,31 @@ impl CertificateStore {
         self.credentials.iter().map(CertifiedKey::not_after).min().unwrap_or(SystemTime::UNIX_EPOCH)
     }
 
+    /// Whether one has expired, or isn't valid yet because a clock has jumped.
+    pub(crate) fn is_out_of_date(&self) -> bool {
+        self.credentials.iter().any(|one| one.check_dates(SystemTime::now()).is_err())
+    }
+
+    pub(crate) fn time_left(&self) -> Duration {
+        self.expires().duration_since(SystemTime::now()).unwrap_or_default()
+    }
+
     /// When the first of them is half spent.
     pub(crate) fn renew_at(&self) -> SystemTime {
+        if self.is_out_of_date() {
+            return SystemTime::UNIX_EPOCH;
+        }
         let half_life = |one: &CertifiedKey| {
             let issued = one.leaf().not_before() + BACKDATE;
             issued + one.not_after().duration_since(issued).unwrap_or_default() / 2
         };
         self.credentials.iter().map(half_life).min().unwrap_or(SystemTime::UNIX_EPOCH)
     }
+}
+
+/// Nothing else looks at a root's own signature, so damage would show only as failed handshakes.
+pub(crate) fn are_intact(roots: &[Certificate]) -> bool {
+    roots.iter().all(|root| root.check_signature(root).is_ok())
 }
 
 pub(crate) fn public(key: &SigningKey) -> Key {
@@ -208,7 +250,6 @@ fn key_path(folder: &NodeHome, algorithm: &Algorithm) -> PathBuf {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
 
     use qshield_crypto::algorithm::ML_DSA_65;
     use qshield_pki::{Authority, PublicKey, Subject, SubjectName, Usage};

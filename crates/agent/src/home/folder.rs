@@ -10,7 +10,7 @@ use qshield_fleet::{Address, Token, sha256};
 use serde::{Deserialize, Serialize};
 
 const FORMAT: u32 = 1;
-const IDENTITY: &str = "identity.json";
+pub(crate) const IDENTITY: &str = "identity.json";
 const REPLICAS: &str = "replicas.json";
 
 #[derive(Clone)]

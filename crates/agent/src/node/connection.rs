@@ -89,7 +89,7 @@ impl Node<'_> {
             }
 
             failures += 1;
-            if self.identity.member.is_replica() && self.has_expired() {
+            if self.identity.member.is_replica() && Instant::now() >= self.certified_until {
                 // It would go on with an old policy toward the peers that don't check its certificate.
                 return Err(error.context("this replica's certificates have expired, and it can't renew them, so it stops; start it again with a join token"));
             }
@@ -119,8 +119,7 @@ impl Node<'_> {
             at.elapsed() > REMINDER || (*old != cause && at.elapsed() > LONGEST_PAUSE * 20)
         };
         if last.as_ref().is_none_or(should_log) {
-            let left =
-                self.certificates.expires().duration_since(SystemTime::now()).unwrap_or_default();
+            let left = self.certificates.time_left();
             warn!(
                 "no control plane ({error:#}); revision {} stays, and the certificate lasts until {} ({} left)",
                 self.revision(),
@@ -132,7 +131,7 @@ impl Node<'_> {
     }
 
     async fn attach(&mut self) -> Result<(Channel, Directive)> {
-        if self.has_expired() {
+        if self.certificates.is_out_of_date() {
             self.renew().await?;
         }
         let mut answer = self.ask_to_attach().await?;
@@ -224,7 +223,11 @@ impl Node<'_> {
                 }
                 () = sleep_until(renew_after.max(Instant::now() + until_renewal)), if !is_stopping => {
                     match keeping_alive(&mut channel, self.renew()).await {
-                        Ok(()) => renew_after = Instant::now() + Duration::from_secs(1),
+                        Ok(()) if self.certificates.renew_at() > SystemTime::now() => {}
+                        Ok(()) => {
+                            warn!("its new certificates are due for renewal already; check this host's clock");
+                            renew_after = Instant::now() + reports::INTERVAL;
+                        }
                         Err(error) => {
                             warn!("can't renew its certificates, and will try again: {error:#}");
                             renew_after = Instant::now() + 2 * reports::INTERVAL;

@@ -14,14 +14,14 @@ use qshield_fleet::rules::{ALGORITHMS, STANDBY};
 use qshield_fleet::token::Kind;
 use qshield_fleet::{Token, sha256};
 use qshield_net::framed::{self, Framed};
-use qshield_pki::{key_pem, load_key};
+use qshield_pki::{Certificate, key_pem, load_key};
 use qshield_tls::Failure;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
 use crate::dialler::Dialler;
 use crate::home::certificates::{self, CertificateStore};
-use crate::home::folder::{Identity, NodeHome};
+use crate::home::folder::{IDENTITY, Identity, NodeHome};
 use crate::home::revisions::RevisionStore;
 
 /// Long enough for a control plane that was started at the same time.
@@ -52,6 +52,12 @@ pub(super) enum NodeKind {
 impl Enrolment {
     pub(super) fn load(folder: NodeHome) -> Result<Self> {
         let identity = folder.identity()?;
+        let control_roots = Certificate::parse_all(identity.control_roots.as_bytes());
+        ensure!(
+            control_roots.is_ok_and(|roots| certificates::are_intact(&roots)),
+            "{} is damaged; restore it, or remove the node and its folder and invite it again",
+            folder.path(IDENTITY).display()
+        );
         let certificates = CertificateStore::load(&folder, &identity.member)?;
         let (revisions, held) = RevisionStore::open(&folder, &identity.revision_key);
         match held.as_ref().map(|held| revisions.reset(held)) {

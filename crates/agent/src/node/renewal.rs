@@ -1,7 +1,6 @@
 //! Getting certificates after enrolment.
 
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail};
 use qshield_base::text::sanitize;
@@ -13,7 +12,7 @@ use qshield_fleet::node::messages::{
 use qshield_fleet::rollout::StoredRevision;
 use qshield_fleet::rules::{Algorithms, STANDBY};
 use tokio::task::spawn_blocking;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use tracing::info;
 
 use super::Removed;
@@ -28,6 +27,7 @@ impl Node<'_> {
         let needs =
             |held: &StoredRevision| held.verified.revision.needs(&self.identity.member, held.step);
         self.certify(self.held.as_ref().map_or(vec![STANDBY], needs), true).await?;
+        self.certified_until = Instant::now() + self.certificates.time_left();
         info!(
             "renewed its certificates until {}",
             clock::date(clock::of(self.certificates.expires()))
@@ -36,10 +36,6 @@ impl Node<'_> {
             Some(held) => self.enforce(held).await,
             None => Ok(()),
         }
-    }
-
-    pub(super) fn has_expired(&self) -> bool {
-        self.certificates.expires() <= SystemTime::now()
     }
 
     /// Any certificate comes with the CAs, so a missing CA counts as one missing certificate.
@@ -97,7 +93,7 @@ impl Node<'_> {
 
     async fn single_request(&self, keys: Vec<Key>) -> Result<(Channel, Request)> {
         let standby = self.certificates.get(STANDBY).cloned();
-        if let Some(expired) = standby.clone().filter(|_| self.has_expired()) {
+        if let Some(expired) = standby.clone().filter(|_| self.certificates.is_out_of_date()) {
             let channel = self.dial(Vec::new()).await?;
             let (certificate, binding) =
                 (expired.chain_pem()?, messages::renewal_binding(&channel.stream)?);

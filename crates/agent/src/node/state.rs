@@ -14,6 +14,7 @@ use qshield_pki::{Certificate, CertifiedKey, TrustStore};
 use qshield_proxy::node::{FleetConfig, GatewayHandle, NodeStatus, UsageCounters};
 use qshield_tls::Policy;
 use tokio::task::spawn_blocking;
+use tokio::time::Instant;
 use tracing::{error, info};
 
 use super::Removed;
@@ -33,6 +34,8 @@ pub(super) struct Node<'a> {
     /// The one to try, or in use, comes first.
     pub(super) replicas: Vec<Address>,
     pub(super) is_attached: bool,
+    /// When its certificates expire, by a clock that doesn't jump.
+    pub(super) certified_until: Instant,
     /// Absent only if the stored revision is damaged.
     pub(super) held: Option<StoredRevision>,
     /// A valid revision that couldn't be applied, and is tried again.
@@ -56,6 +59,7 @@ impl<'a> Node<'a> {
         let first = usize::from(qshield_pki::random::<1>()?[0]) % replicas.len().max(1);
         replicas.rotate_left(first);
         Ok(Self {
+            certified_until: Instant::now() + certificates.time_left(),
             certificates,
             reports,
             control_roots: Arc::new(TrustStore::of("the control plane's CAs", roots)),

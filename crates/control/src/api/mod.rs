@@ -1,12 +1,15 @@
 //! The HTTP API: who is calling, and how answers and errors look.
 
+mod lists;
 mod params;
 mod routes;
+mod turns;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use axum::body::{Body, Bytes};
 use axum::extract::{Request, State};
 use axum::http::header::{
     AUTHORIZATION, CACHE_CONTROL, CONNECTION, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS,
@@ -15,6 +18,7 @@ use axum::http::{HeaderValue, Method, StatusCode};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::{Json, Router};
+use http_body_util::{BodyExt, Collected, LengthLimitError, Limited};
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
@@ -25,7 +29,7 @@ use qshield_net::http1;
 use qshield_tls::{Session, TlsStream};
 use serde::Serialize;
 use tokio::net::TcpStream;
-use tokio::sync::Semaphore;
+use tokio::time::Instant;
 use tracing::error;
 
 use crate::error::Refused;
@@ -36,6 +40,7 @@ use crate::state::ControlPlane;
 
 const DASHBOARD: &str = "/";
 const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
+const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 /// So that no connection outlives a ban on its algorithms for long.
 const CONNECTION_LIFETIME: Duration = Duration::from_mins(2);
 
@@ -58,9 +63,6 @@ struct Versioned<T> {
 }
 
 type Answer<T> = Result<Json<Versioned<T>>, ApiError>;
-
-/// For the requests of read-only callers.
-static READERS: Semaphore = Semaphore::const_new(2);
 
 pub(crate) fn router(plane: Arc<ControlPlane>) -> Router {
     let unknown = async || {
@@ -111,26 +113,10 @@ async fn authenticate_and_run(
     request: Request,
     next: Next,
 ) -> Response {
-    let (mut head, body) = request.into_parts();
-    let is_page = head.uri.path() == DASHBOARD;
-    let mut response = match authorize(&plane, &head).await {
-        Ok(caller) => {
-            // Reports can be heavy, and readers mustn't crowd out a rollout.
-            let is_reader =
-                caller.role != Role::Administrator && head.uri.path() != routes::ROLLOUT;
-            let _permit = if is_reader { READERS.acquire().await.ok() } else { None };
-            head.extensions.insert(caller);
-            next.run(Request::from_parts(head, body)).await
-        }
-        // An unauthenticated client doesn't keep its connection.
-        Err(failure) => ([(CONNECTION, "close")], failure).into_response(),
-    };
-    // axum's own refusal is no JSON, and doesn't give the limit.
-    if response.status() == StatusCode::PAYLOAD_TOO_LARGE {
-        let why =
-            format!("the body is over {} KiB; send it in parts", routes::MAX_BODY_BYTES >> 10);
-        response = ApiError::new(response.status(), why).into_response();
-    }
+    let is_page = request.uri().path() == DASHBOARD;
+    // A client that is refused here doesn't keep its connection.
+    let refused = |failure| ([(CONNECTION, "close")], failure).into_response();
+    let mut response = run(&plane, request, next).await.unwrap_or_else(refused);
     let challenge = if is_page { "Basic realm=\"qshield\"" } else { "Bearer" };
     let challenge =
         (response.status() == StatusCode::UNAUTHORIZED).then_some((WWW_AUTHENTICATE, challenge));
@@ -143,6 +129,49 @@ async fn authenticate_and_run(
     response
 }
 
+async fn run(plane: &ControlPlane, request: Request, next: Next) -> Result<Response, ApiError> {
+    if !plane.is_ready() {
+        let error = "this replica's database doesn't answer; its log says why".to_owned();
+        return Err(ApiError(
+            StatusCode::SERVICE_UNAVAILABLE,
+            ErrorBody { error, try_another_replica: true, preview: None },
+        ));
+    }
+    let (mut head, body) = request.into_parts();
+    let mut caller = authorize(plane, &head).await?;
+    let (began, is_limited) =
+        (Instant::now(), caller.role != Role::Administrator && head.uri.path() != routes::ROLLOUT);
+    let grants_turn = if is_limited { turns::for_grant(&caller.actor).await } else { None };
+    let body = read_body(body).await?;
+    let _working = if is_limited { turns::for_work().await } else { None };
+    // Its token may have been revoked meanwhile.
+    if !body.is_empty() || began.elapsed() > Duration::from_secs(1) {
+        caller = authorize(plane, &head).await?;
+    }
+    head.extensions.insert(caller);
+    let response = next.run(Request::from_parts(head, body.into())).await;
+    // The closure keeps the turn until the answer has been sent.
+    Ok(response.map(|body| Body::new(body.map_err(move |error| (&grants_turn, error).1))))
+}
+
+async fn read_body(body: Body) -> Result<Bytes, ApiError> {
+    let Ok(read) =
+        tokio::time::timeout(BODY_TIMEOUT, Limited::new(body, routes::MAX_BODY_BYTES).collect())
+            .await
+    else {
+        let why = format!("the body didn't arrive within {} seconds", BODY_TIMEOUT.as_secs());
+        return Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, why));
+    };
+    read.map(Collected::to_bytes).map_err(|error| match error.is::<LengthLimitError>() {
+        true => {
+            let why =
+                format!("the body is over {} KiB; send it in parts", routes::MAX_BODY_BYTES >> 10);
+            ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, why)
+        }
+        false => bad_request(format!("the body broke off: {error}")),
+    })
+}
+
 async fn authorize(
     plane: &ControlPlane,
     head: &axum::http::request::Parts,
@@ -152,7 +181,7 @@ async fn authorize(
     // Whoever began a rollout may follow it to its end, even if it bans their connection's algorithms.
     let is_following = |session: &Session| {
         head.uri.path() == routes::ROLLOUT
-            && clock::of(session.established) <= plane.head().revision().decided_at
+            && clock::of(session.established) <= plane.head().revision().began_at()
     };
     let caller = match head.extensions.get().unwrap_or(&ClientCertificate::Absent) {
         ClientCertificate::Node => {
@@ -224,7 +253,7 @@ fn bad_request(why: impl ToString) -> ApiError {
 
 impl ApiError {
     fn new(status: StatusCode, why: String) -> Self {
-        Self(status, ErrorBody { error: why, preview: None })
+        Self(status, ErrorBody { error: why, try_another_replica: false, preview: None })
     }
 }
 
@@ -234,7 +263,11 @@ impl From<anyhow::Error> for ApiError {
             Ok(WouldCutOff { why, preview }) => {
                 return Self(
                     StatusCode::CONFLICT,
-                    ErrorBody { error: why, preview: Some(preview.into()) },
+                    ErrorBody {
+                        error: why,
+                        try_another_replica: false,
+                        preview: Some(preview.into()),
+                    },
                 );
             }
             Err(error) => error,

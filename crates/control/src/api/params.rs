@@ -23,8 +23,10 @@ pub(super) type Params<T> = Result<Query<T>, QueryRejection>;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct TenantQuery {
+pub(super) struct FindingsQuery {
     pub(super) tenant: Option<String>,
+    pub(super) after: Option<String>,
+    pub(super) limit: Option<u32>,
 }
 
 #[derive(Deserialize)]

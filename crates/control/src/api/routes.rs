@@ -3,25 +3,26 @@
 use std::sync::Arc;
 
 use axum::body::Bytes;
-use axum::extract::{DefaultBodyLimit, Path, Query, State};
+use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
 use axum::http::header::{CONTENT_SECURITY_POLICY, REFERRER_POLICY};
-use axum::response::{Html, IntoResponse};
+use axum::response::{Html, IntoResponse, Response};
 use axum::routing::{delete, get, post, put};
 use axum::{Extension, Json, Router};
 use qshield_fleet::api::{
     Alerts, Applied, ChangeRequest, EnrollerScope, FindingsStored, FindingsUpload, Flows,
-    FlowsChanged, Grant, GrantRequest, Grants, History, Inventory, Invite, InviteRequest, Nodes,
-    PeriodQuery, Preview, Progress, ProtectRequest, Removal, RemoveRequest, Revoked, Role,
-    RollbackRequest, TargetList, TargetRequest, Traffic, UnprotectRequest,
+    FlowsChanged, Grant, GrantRequest, History, Inventory, Invite, InviteRequest, PeriodQuery,
+    Preview, Progress, ProtectRequest, Removal, RemoveRequest, Revoked, Role, RollbackRequest,
+    TargetList, TargetRequest, Traffic, UnprotectRequest,
 };
 use qshield_fleet::clock::{self, DAY};
 use qshield_fleet::names::{self, Labels};
 use qshield_fleet::rules::Rules;
-use serde_json::Value;
+use serde_json::{Value, json};
 
+use super::lists::{self, List};
 use super::params::{
-    PageQuery, Params, TenantQuery, WaitQuery, decision, duration, parse, period, some_ids, time,
+    FindingsQuery, PageQuery, Params, WaitQuery, decision, duration, parse, period, some_ids, time,
 };
 use super::{Answer, ApiError, answer, bad_request};
 use crate::dashboard::view::View;
@@ -32,7 +33,7 @@ use crate::membership::join_tokens::TokenLimits;
 use crate::policy::rollback::{ROLLBACK, rollback_target};
 use crate::rollout::{RolloutOptions, progress};
 use crate::state::ControlPlane;
-use crate::store::{self, findings};
+use crate::store::{self, Page, findings};
 use crate::telemetry::alerts::raise_alerts;
 use crate::telemetry::collect::collect;
 use crate::telemetry::targets::{self, Targets};
@@ -71,7 +72,6 @@ pub(crate) fn all() -> Router<Arc<ControlPlane>> {
         .route("/v1/targets/{tenant}", put(set_target))
         .route("/v1/grants", get(grants).post(grant))
         .route("/v1/grants/{name}", delete(revoke))
-        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
 }
 
 async fn page(
@@ -87,16 +87,31 @@ async fn page(
     Ok((headers, Html(dashboard::render(&plane, &view, &caller.actor).await?)))
 }
 
-async fn nodes(State(plane): Shared) -> Answer<Nodes> {
-    let mut db = plane.store.read().await?;
-    let head = plane.read_head(&mut db).await?;
-    let nodes = store::nodes::list(&mut db, &head.current).await?;
-    let invites = store::invites::list_open(&mut db, clock::now()).await?;
-    answer(Nodes {
-        nodes,
-        invites,
-        join_tokens: store::join_tokens::list(&mut db, clock::now()).await?,
-    })
+async fn nodes(State(plane): Shared) -> Result<Response, ApiError> {
+    let nodes = List::new("nodes", |plane, after, count| async move {
+        let mut db = plane.store.read().await?;
+        let head = plane.read_head(&mut db).await?;
+        Ok(by_key(store::nodes::list(&mut db, &head.current, &after, count).await?, |one| {
+            &one.name
+        }))
+    });
+    let invites = List::new("invites", |plane, after, count| async move {
+        let open =
+            store::invites::list_open(&mut *plane.store.read().await?, clock::now(), &after, count)
+                .await?;
+        Ok(by_key(open, |one| &one.name))
+    });
+    let join_tokens = List::new("join_tokens", |plane, after, count| async move {
+        let all =
+            store::join_tokens::list(&mut *plane.store.read().await?, clock::now(), &after, count)
+                .await?;
+        Ok(by_key(all, |one| &one.id))
+    });
+    Ok(lists::answer(plane, json!({}), vec![nodes, invites, join_tokens]).await?)
+}
+
+fn by_key<T>(items: Vec<T>, key: fn(&T) -> &String) -> Page<T> {
+    items.into_iter().map(|item| (key(&item).clone(), item)).collect()
 }
 
 async fn invite(
@@ -215,22 +230,33 @@ async fn evidence(
     Ok(Json(signed_report(&plane, &caller.actor, from, to).await?))
 }
 
-async fn inventory(State(plane): Shared, query: Params<TenantQuery>) -> Answer<Inventory> {
-    let (Query(TenantQuery { tenant }), mut db) =
-        (query.map_err(bad_request)?, plane.store.read().await?);
-    let tenants = findings::by_tenant(&mut db, tenant.as_deref()).await?;
-    let worst = findings::worst(&mut db, tenant.as_deref(), findings::MAX_LISTED).await?;
-    let is_cut = tenants.iter().map(|one| one.findings).sum::<i64>() > findings::MAX_LISTED;
-    let warnings = Vec::from_iter(
-        is_cut.then(|| format!("only the worst {} findings are listed", worst.len())),
-    );
-    answer(Inventory { tenants, findings: worst, warnings })
+async fn inventory(
+    State(plane): Shared,
+    query: Params<FindingsQuery>,
+) -> Result<Response, ApiError> {
+    let Query(FindingsQuery { tenant, after, limit }) = query.map_err(bad_request)?;
+    if after.as_deref().is_some_and(|after| findings::parse_cursor(after).is_none()) {
+        return Err(bad_request("`after` takes the `next` of an earlier answer"));
+    }
+    let mut tenants = Vec::new();
+    if after.is_none() {
+        tenants = findings::by_tenant(&mut *plane.store.read().await?, tenant.as_deref()).await?;
+    }
+    let limit = limit.unwrap_or(Inventory::DEFAULT_LIMIT);
+    let fields = json!({ "warnings": Inventory::warnings(&tenants, limit), "tenants": tenants });
+    let worst = List::new("findings", move |plane, after, count| {
+        let tenant = tenant.clone();
+        async move {
+            findings::worst(&mut *plane.store.read().await?, tenant.as_deref(), &after, count).await
+        }
+    });
+    Ok(lists::answer(plane, fields, vec![worst.page(after, limit.into())]).await?)
 }
 
 async fn take_findings(State(plane): Shared, body: Bytes) -> Answer<FindingsStored> {
     let (upload, mut tx) = (parse::<FindingsUpload>(&body)?, plane.store.write().await?);
     findings::insert(&mut tx, &upload.findings, upload.replaces.as_deref()).await?;
-    tx.commit().await.map_err(anyhow::Error::from)?;
+    tx.commit().await?;
     plane.new_findings.notify_one();
     answer(FindingsStored { stored: upload.findings.len() })
 }
@@ -272,10 +298,13 @@ async fn set_target(
     targets(State(plane)).await
 }
 
-async fn grants(State(plane): Shared) -> Answer<Grants> {
-    answer(Grants {
-        grants: store::grants::list(&mut *plane.store.read().await?, clock::now()).await?,
-    })
+async fn grants(State(plane): Shared) -> Result<Response, ApiError> {
+    let grants = List::new("grants", |plane, after, count| async move {
+        let all = store::grants::list(&mut *plane.store.read().await?, clock::now(), &after, count)
+            .await?;
+        Ok(by_key(all, |one| &one.name))
+    });
+    Ok(lists::answer(plane, json!({}), vec![grants]).await?)
 }
 
 async fn grant(

@@ -70,12 +70,13 @@ impl PageData {
         let rollouts = history(plane, i64::MAX, MAX_ROLLOUTS, true).await?;
         let flows = Excerpt::of_all(flows::list(plane).await?);
         let mut db = store.read().await?;
-        let nodes = nodes::list(&mut db, &head.current).await?;
+        let nodes = nodes::list(&mut db, &head.current, "", i64::MAX).await?;
         let (classical, classical_total) =
             peers::classical(&mut db, timeline.from, now, MAX_ROWS as i64).await?;
         let (gaps, gap_total) = gaps::between(&mut db, timeline.from, asked_at).await?;
         let inventory = findings::by_tenant(&mut db, view.tenant.as_deref()).await?;
-        let worst = findings::worst(&mut db, view.tenant.as_deref(), MAX_ROWS as i64).await?;
+        let worst = findings::worst(&mut db, view.tenant.as_deref(), "", MAX_ROWS as i64).await?;
+        let worst = worst.into_iter().map(|(_, finding)| finding).collect();
         Ok(Self {
             findings: Excerpt::of(worst, inventory.iter().map(|one| one.findings).sum()),
             inventory: Excerpt::of_all(inventory),

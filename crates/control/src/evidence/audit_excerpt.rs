@@ -28,6 +28,11 @@ pub(crate) async fn excerpt(
     to: Millis,
 ) -> Result<Excerpt> {
     let mut excerpt = Excerpt::default();
+    // An entry happened no later than those after it, whatever its clock said. So a period is one stretch of the chain.
+    let mut corrections = audit::corrections(&mut *store.read().await?).await?;
+    for index in (1..corrections.len()).rev() {
+        corrections[index - 1].1 = corrections[index - 1].1.min(corrections[index].1);
+    }
     loop {
         let rows = audit::page(&mut *store.read().await?, keys, excerpt.last_sequence).await?;
         if rows.is_empty() && excerpt.last_sequence > 0 {
@@ -46,6 +51,9 @@ pub(crate) async fn excerpt(
                 row.filter(|(_, entry)| entry.follows(excerpt.last_sequence, &excerpt.last_hash));
             let Some((at, entry)) = row else { return broken(excerpt.last_sequence) };
             (excerpt.last_sequence, excerpt.last_hash) = (entry.sequence, entry.hash.clone());
+            let next = corrections
+                .get(corrections.partition_point(|(sequence, _)| *sequence <= entry.sequence));
+            let at = next.map_or(at, |(_, time)| at.min(*time));
             excerpt.timeline.follow(&entry, at, from, to);
             excerpt.entries.extend((from..=to).contains(&at).then_some(entry));
         }

@@ -17,7 +17,7 @@ use serde_json::Value;
 use self::timeline::LoggedRollout;
 use crate::error::{check_period_holds, refuse};
 use crate::state::ControlPlane;
-use crate::store::{alerts, gaps, nodes, peers, revisions, traffic};
+use crate::store::{alerts, audit, gaps, nodes, peers, revisions, traffic};
 use crate::telemetry::alerts::raise_alerts;
 use crate::telemetry::collect::collect;
 use crate::telemetry::targets::Targets;
@@ -31,6 +31,7 @@ pub(crate) async fn signed_report(
     from: Millis,
     to: Millis,
 ) -> Result<Value> {
+    plane.check_clock().await?;
     raise_alerts(plane).await?;
     collect(plane).await?;
     let latest = plane.head().revision().number;
@@ -43,15 +44,17 @@ pub(crate) async fn signed_report(
     let rollouts = records_of(plane, &log.timeline.rollouts).await?;
     let mut db = plane.store.read().await?;
     let head = plane.read_head(&mut db).await?;
-    let nodes = nodes::list(&mut db, &head.current).await?;
+    let nodes = nodes::list(&mut db, &head.current, "", i64::MAX).await?;
     let services = traffic::rows(&mut db, from, to).await?;
     let tenants = Targets::read(&mut db).await?.compare(&services);
-    let (classical, classical_count) = peers::classical(&mut db, from, to, MAX_CLASSICAL).await?;
+
     let overflowed = peers::overflowed(&mut db, from).await?;
     let (gaps, gap_count) = gaps::between(&mut db, from, to).await?;
     let now = clock::now();
     let (counted_from, counted_to) = traffic::covering(from.max(now - traffic::KEPT), to, now);
-    // An alert is as late as the report that raised it, which may be the one just asked for.
+    // An alert or a peer is as late as the report that brought it, which may be the one just asked for.
+    let (classical, classical_count) =
+        peers::classical(&mut db, from, counted_to, MAX_CLASSICAL).await?;
     let alerts = alerts::between(&mut db, from, counted_to).await?;
     drop(db);
 
@@ -59,6 +62,7 @@ pub(crate) async fn signed_report(
     exceptions.extend(tenants.iter().flat_map(about_tenant));
     exceptions.extend(log.entries.iter().filter_map(about_unconfirmed));
     exceptions.extend(log.entries.iter().filter_map(about_conflict));
+    exceptions.extend(log.entries.iter().filter_map(about_clock));
     exceptions.extend(log.timeline.restores.iter().map(about_restore));
     exceptions.extend(alerts.iter().map(|alert| exception("alert", alert.message.clone())));
     exceptions.extend(nodes.iter().filter(|node| !node.current).map(|node| {
@@ -210,6 +214,14 @@ fn about_conflict(Entry { time, action, detail, .. }: &Entry) -> Option<Exceptio
     Some(exception(
         "copied_node",
         format!("at {time} several processes were using the keys of {name}"),
+    ))
+}
+
+fn about_clock(Entry { time, action, detail, .. }: &Entry) -> Option<Exception> {
+    let reached = detail["reached"].as_str().filter(|_| action == audit::CLOCK)?;
+    Some(exception(
+        "clock_jumped",
+        format!("a clock had run ahead to {reached}; what it recorded then is counted at {time}"),
     ))
 }
 

@@ -58,9 +58,10 @@ impl FlowTable {
             }
         }
         let mut table = Self { head, nodes, claims, flagged: BTreeMap::new(), replicas };
-        for finding in findings::critical_since(db, clock::now() - PROPOSED_FOR).await? {
-            table.consider(&finding);
-        }
+        findings::critical_since(db, clock::now() - PROPOSED_FOR, |finding| {
+            table.consider(finding)
+        })
+        .await?;
         Ok(table)
     }
 

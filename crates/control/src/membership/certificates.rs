@@ -49,6 +49,7 @@ pub(crate) async fn certify(plane: &ControlPlane, node: &NodePeer, keys: &[Key])
     issue_certificates(plane, member(plane, node).await?.0, keys).await
 }
 
+/// Also for a certificate that isn't valid yet, since a clock that ran ahead issued it.
 pub(crate) async fn certify_expired(
     plane: &ControlPlane,
     verifier: &Verifier,
@@ -58,15 +59,19 @@ pub(crate) async fn certify_expired(
 ) -> Result<Issued> {
     let chain = Certificate::parse_all(proof.certificate.as_bytes()).map_err(refusal)?;
     let (now, leaf) = (SystemTime::now(), chain.first().context("no certificate")?);
-    let peer =
-        verifier.verify_proof(&chain[..1], binding, &proof.signature, now.min(leaf.not_after()));
+    let peer = verifier.verify_proof(
+        &chain[..1],
+        binding,
+        &proof.signature,
+        now.min(leaf.not_after()).max(leaf.not_before()),
+    );
     let peer = peer.map_err(refusal)?;
     let node = as_node(plane, &peer).filter(|node| node.is_lattice_free);
     let node =
         node.ok_or_else(|| refusal(format!("a proof takes a node's {STANDBY} certificate")))?;
     let (member, expires_at) = member(plane, &node).await?;
     let (ended, grace) = (clock::date(clock::of(node.expires)), plane.settings.expired_grace);
-    if node.expires + grace < now {
+    if clock::of(node.expires + grace) < plane.clock.at_least() {
         let grace = humantime::format_duration(grace);
         return refuse(format!(
             "{}'s certificate expired at {ended}, over {grace} ago; remove the node, and invite it again",
@@ -113,6 +118,13 @@ pub(crate) async fn issue_certificates(
 ) -> Result<Issued> {
     let (keys, lifetime) = (plane.keys.clone(), plane.settings.certificate_lifetime);
     let trust_domain = plane.settings.trust_domain.clone();
+    if clock::now() - plane.clock.trusted() > clock::HOUR {
+        let mut tx = plane.store.write().await?;
+        crate::store::clock::note_issue(&mut tx, clock::now()).await?;
+        tx.commit().await?;
+    }
+    // If the clock has jumped back, the certificate still works once that is corrected.
+    let present = clock::system_time(plane.clock.present());
     // SLH-DSA is slow, and more threads than cores would only starve the sessions.
     let _turn = plane.signing.acquire().await?;
     tokio::task::spawn_blocking(move || {
@@ -120,7 +132,7 @@ pub(crate) async fn issue_certificates(
         let end = member
             .replica
             .as_ref()
-            .map_or(now + lifetime, |replica| clock::system_time(replica.expires));
+            .map_or(now.max(present) + lifetime, |replica| clock::system_time(replica.expires));
         let certify = |key: &PublicKey| {
             let ca = keys.node_ca(key.algorithm()?).context("no such CA")?;
             Ok(keys::certify_node(ca, &member, &trust_domain, key, now - BACKDATE..end)?

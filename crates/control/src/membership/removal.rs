@@ -97,7 +97,9 @@ pub(crate) async fn remove(
     if !removed.is_empty() {
         let (summary, now) = (sanitize(&removed.join(", "), 500), clock::now());
         let mut next = head.state().continued(ChangeInfo { actor, action: "remove", summary, now });
-        next.removed.extend(revoked.into_iter().map(|id| (id, now)));
+        // A clock that ran ahead may have issued certificates that aren't valid yet.
+        let time = plane.clock.present().max(crate::store::clock::latest_issue(&mut tx).await?);
+        next.removed.extend(revoked.into_iter().map(|id| (id, time)));
         // On its own it has no later step to hold back, so it waits for no node that is away.
         if head.is_finished {
             participants::set(&mut tx, None).await?;
@@ -138,7 +140,7 @@ impl Remover<'_> {
         for (listed, node_id, seal) in nodes::replicas_of(self.db, name).await? {
             in_use.insert(self.checked_id(&listed, &node_id, &seal)?.join_token().to_string());
         }
-        for id in join_tokens::in_use(self.db, name, clock::now()).await? {
+        for id in join_tokens::in_use(self.db, name, self.plane.clock.at_least()).await? {
             if !in_use.contains(&id) {
                 effect = effect.max(self.join_token(&id, false).await?);
             }

@@ -28,7 +28,7 @@ const DROPPED_AT_ONCE: usize = 500;
 pub(super) fn renewed(plane: &ControlPlane, mut member: Member) -> Member {
     if let Some(replica) = &mut member.replica {
         // In whole seconds, as a certificate has it.
-        let end = clock::now() + clock::span(plane.settings.replica_certificate_lifetime);
+        let end = plane.clock.present() + clock::span(plane.settings.replica_certificate_lifetime);
         replica.expires = end - end % SECOND;
     }
     Member { nonce: plane.keys.seal(&sealed_fields(&member)), ..member }
@@ -71,7 +71,7 @@ pub(crate) async fn certify(
         |_| refusal(format!("the request isn't signed by the key that {name} enrolled with")),
     )?;
     let grace = plane.settings.expired_grace.min(MAX_REPLICA_EXPIRED_GRACE);
-    if replica.expires + clock::span(grace) < clock::now() {
+    if replica.expires + clock::span(grace) < plane.clock.at_least() {
         let (ended, grace) = (clock::date(replica.expires), humantime::format_duration(grace));
         return refuse(format!("{name}'s certificate expired at {ended}, over {grace} ago"));
     }
@@ -81,7 +81,9 @@ pub(crate) async fn certify(
     }
     match nodes::get(&mut tx, &name).await? {
         // Otherwise a copy from before a renewal would work for the whole grace period.
-        Some(row) if replica.expires < row.expires_at && replica.expires < clock::now() => {
+        Some(row)
+            if replica.expires < row.expires_at && replica.expires < plane.clock.at_least() =>
+        {
             return refuse(format!("{name} has had a newer certificate than this one"));
         }
         Some(_) => {}
@@ -102,7 +104,7 @@ pub(crate) async fn drop_vanished(plane: &ControlPlane) -> Result<()> {
     let since = clock::now() - clock::span(plane.settings.replica_timeout);
     let absence = Absence { since, own_replica: &plane.replica };
     // After an outage, they first get their time to come back.
-    if plane.started_at > since
+    if plane.ready_at() > since
         || nodes::absent_replicas(&mut *plane.store.read().await?, absence).await?.is_empty()
     {
         return Ok(());

@@ -97,10 +97,11 @@ pub(crate) async fn force_if_asked(
 pub(crate) async fn issue(
     plane: &ControlPlane,
     db: &mut Connection,
-    next: Revision,
+    mut next: Revision,
     is_forced: bool,
     detail: Value,
 ) -> Result<()> {
+    next.forget_old_removals(plane.clock.at_least());
     info!("revision {} by {}: {} {}", next.number, next.actor, next.action, next.summary);
     let rollout = Rollout::new(next.start(), is_forced, clock::now());
     sign_and_store(db, &plane.keys, next, rollout, detail).await?;
@@ -115,12 +116,12 @@ pub(crate) async fn advance(plane: &ControlPlane, db: &mut Connection) -> Result
     }
     loop {
         let now = clock::now();
-        if has_settled(plane.started_at, now) {
+        if has_settled(plane.ready_at(), now) {
             let absence = Absence { since: now - REPLICA_ABSENCE, own_replica: &plane.replica };
             participants::skip_unconfirmed(db, rollout.position, Some(absence)).await?;
         }
         let mut nodes = participants::groups(db).await?;
-        let Some(end) = rollout.advance(&mut nodes, plane.started_at, now) else { return Ok(()) };
+        let Some(end) = rollout.advance(&mut nodes, plane.ready_at(), now) else { return Ok(()) };
         if end.skipped_nodes {
             participants::skip_unconfirmed(db, end.position, None).await?;
         }

@@ -28,12 +28,18 @@ pub(crate) enum RevisionSource<'a> {
 }
 
 impl Head {
-    fn is_behind(&self, held: &Verified, step: Step, source: RevisionSource<'_>) -> bool {
+    fn is_behind(
+        &self,
+        held: &Verified,
+        step: Step,
+        source: RevisionSource<'_>,
+        plane: &ControlPlane,
+    ) -> bool {
         let is_step_behind = matches!(source, RevisionSource::Replica)
             && self.revision().decided_at == held.revision.decided_at
             && self.current.step < step;
         let is_same = self.current.verified.digest == held.digest;
-        is_step_behind || !(is_same || self.state().covers(&held.revision, clock::now()))
+        is_step_behind || !(is_same || self.state().covers(&held.revision, plane.clock.at_least()))
     }
 }
 
@@ -44,7 +50,8 @@ pub(crate) async fn refresh(plane: &ControlPlane) -> Result<()> {
     let mut new = plane.read_head(&mut *plane.store.read().await?).await?;
     if Arc::ptr_eq(&old, &new) {
         return Ok(());
-    } else if new.is_behind(&old.current.verified, old.current.step, RevisionSource::Replica) {
+    } else if new.is_behind(&old.current.verified, old.current.step, RevisionSource::Replica, plane)
+    {
         let mut tx = plane.store.write().await?;
         new = head_to_build_on(plane, &mut tx).await?;
         tx.commit().await?;
@@ -69,7 +76,7 @@ pub(crate) async fn hear_of(
                 refusal(format!("refused the revision that {source} holds: {why:#}"))
             })?)
         };
-    if head.is_behind(&held, position.step, source) {
+    if head.is_behind(&held, position.step, source, plane) {
         let mut tx = plane.store.write().await?;
         let head = head_to_build_on(plane, &mut tx).await?;
         recover(plane, &mut tx, head, &held, position.step, source).await?;
@@ -97,7 +104,7 @@ async fn recover(
     step: Step,
     source: RevisionSource<'_>,
 ) -> Result<Arc<Head>> {
-    if !head.is_behind(lost, step, source) {
+    if !head.is_behind(lost, step, source, plane) {
         return Ok(head);
     }
     let was = &lost.revision;
@@ -131,7 +138,7 @@ async fn recover(
     // A planted row or a trigger could keep the old head on top.
     let repaired = plane.read_head(db).await?;
     ensure!(
-        !repaired.is_behind(lost, step, source),
+        !repaired.is_behind(lost, step, source, plane),
         "the database was changed so that it hides revision {}; restore a backup",
         was.number
     );

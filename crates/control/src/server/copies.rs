@@ -55,7 +55,7 @@ async fn check(plane: &ControlPlane, sessions: &Sessions) -> Result<()> {
     }
     // After an outage, the copies first get their time to come back.
     let has_expired = |one: &&EarlierSession| match one.has_answered {
-        true => plane.started_at < now - KEPT && (now - one.seen_at).abs() > KEPT,
+        true => plane.ready_at() < now - KEPT && (now - one.seen_at).abs() > KEPT,
         false => (now - one.seen_at).abs() > UNCLAIMED,
     };
     if open.is_empty() && !all.iter().any(|one| has_expired(&one)) {
@@ -77,5 +77,5 @@ async fn check(plane: &ControlPlane, sessions: &Sessions) -> Result<()> {
     for one in all.iter().filter(has_expired) {
         earlier_sessions::delete(&mut tx, one).await?;
     }
-    Ok(tx.commit().await?)
+    tx.commit().await
 }

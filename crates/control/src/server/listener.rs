@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use axum::Router;
 use parking_lot::Mutex;
 use qshield_base::text::sanitize;
@@ -18,7 +18,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{Instant, timeout};
 use tracing::warn;
 
-use super::pre_auth::PreAuthPermit;
+use super::pre_auth::{PreAuthPermit, Stage};
 use super::requests;
 use super::sessions::Sessions;
 use super::tls::TlsServers;
@@ -43,7 +43,7 @@ pub(crate) async fn accept(
     let admit = || async {
         loop {
             let (socket, peer) = listener.accept().await?;
-            match sessions.pre_auth.admit(peer.ip()) {
+            match sessions.pre_auth.admit(peer.ip(), Instant::now().into_std()) {
                 Some(permit) => return Ok((socket, peer, permit)),
                 None => log_failure(
                     &warnings,
@@ -53,15 +53,20 @@ pub(crate) async fn accept(
             }
         }
     };
-    let handle = |(socket, peer, permit)| {
+    let handle = |(socket, peer, permit): (_, _, PreAuthPermit)| {
         let tls = servers
             .refresh(&plane.keys, &plane.settings, plane.head().channel(), Instant::now())
             .map(|()| [servers.channel.clone(), servers.web.clone()]);
         let (plane, sessions, router, warnings) =
             (plane.clone(), sessions.clone(), router.clone(), warnings.clone());
         async move {
-            let result =
-                async { serve(&plane, &sessions, router, tls?, socket, permit).await }.await;
+            let eviction = permit.eviction.clone();
+            let served = async { serve(&plane, &sessions, router, tls?, socket, permit).await };
+            let result = eviction
+                .run_until_cancelled(served)
+                .await
+                .context("closed, since it had stalled and others needed its place")
+                .flatten();
             if let Err(error) = result {
                 log_failure(&warnings, peer, &format!("{error:#}"));
             }
@@ -81,6 +86,12 @@ async fn serve(
     socket.set_nodelay(true)?;
     let handshake = Box::pin(async {
         let hello = Hello::read(socket, &[]).await?;
+        permit.reach(Stage::SentHello);
+        // A node takes that as the sign to try the next address.
+        ensure!(
+            plane.is_ready() || !hello.asks_for(messages::ALPN),
+            "turned away, since the database doesn't answer"
+        );
         let server =
             if hello.offer().server_name() == Some(CONTROL_PLANE) { &channel } else { &web };
         if hello.asks_for(messages::ENROLMENT_ALPN) {
@@ -105,6 +116,9 @@ async fn serve(
         }
         stream => stream?,
     };
+    if stream.session().peer.is_some() {
+        permit.reach(Stage::ShowedCertificate);
+    }
     if stream.alpn() != Some(messages::ALPN.as_bytes()) {
         Box::pin(api::serve(plane, router, stream)).await;
         return Ok(());

@@ -27,18 +27,27 @@ pub(crate) async fn run(plane: Arc<ControlPlane>) {
         sleep(HEARTBEAT_INTERVAL).await;
         copying.note(plane.sync_revocations().await);
         let round = async {
-            heartbeat(&plane).await?;
+            plane.check_clock().await?;
             drop_vanished(&plane).await?;
             raise_alerts(&plane).await?;
             if Instant::now() >= prune_at {
                 prune_at = Instant::now() + PRUNE_INTERVAL;
                 let mut tx = plane.store.write().await?;
-                retention::prune(&mut tx, clock::now()).await?;
+                retention::prune(&mut tx, plane.clock.at_least()).await?;
                 tx.commit().await?;
             }
             Ok(())
         };
         failures.note(round.await);
+    }
+}
+
+/// Apart from the other jobs, so that none of them can make this replica look dead.
+pub(crate) async fn beat(plane: Arc<ControlPlane>) {
+    let mut failures = FailureLog::new("show that this replica runs");
+    loop {
+        sleep(HEARTBEAT_INTERVAL).await;
+        failures.note(heartbeat(&plane).await);
     }
 }
 
@@ -66,7 +75,8 @@ pub(crate) async fn save_last_revision(plane: Arc<ControlPlane>) {
 
 /// Shows that this replica runs, and learns where the others are.
 pub(crate) async fn heartbeat(plane: &ControlPlane) -> Result<()> {
-    let (own, now, mut tx) = (&plane.settings.advertise, clock::now(), plane.store.write().await?);
+    let (own, now, mut tx) =
+        (&plane.settings.advertise, clock::now(), plane.store.write_own_rows().await?);
     let others = replicas::heartbeat(&mut tx, &plane.replica, own, now).await?;
     tx.commit().await?;
     let mut all = distinct(own.iter().cloned().chain(others));

@@ -1,6 +1,7 @@
 //! Starting and stopping a replica, and its listener and background tasks.
 
 mod copies;
+mod database_watch;
 mod enrolment_queue;
 mod listener;
 mod maintenance;
@@ -18,11 +19,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use parking_lot::Mutex;
 use qshield_crypto::algorithm::ML_DSA_65;
-use qshield_fleet::clock;
 use qshield_fleet::names::MAX_ADDRESSES;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Semaphore, mpsc, watch};
+use tokio::time::Instant;
 use tracing::info;
 
 use self::sessions::Sessions;
@@ -33,6 +34,7 @@ use crate::home::ControlHome;
 use crate::home::keys::{self, Keys};
 use crate::rollout;
 use crate::rollout::recovery::{RevisionSource, hear_of};
+use crate::state::clock::TrustedClock;
 use crate::state::head::Head;
 use crate::state::revocations::Revocations;
 use crate::state::{ControlPlane, Settings};
@@ -79,11 +81,13 @@ async fn run(mut settings: Settings) -> Result<()> {
     };
     let (keys, head) = open_fleet(&store, &folder).await?;
     let revocations = Revocations::open(&store, &folder, &keys).await?;
+    let clock = TrustedClock::new(crate::store::clock::trusted(&mut *store.read().await?).await?);
     let (reports, deliveries) = mpsc::channel(ingest::QUEUE);
     let sessions = Arc::new(Sessions::new(reports));
     let plane = Arc::new(ControlPlane {
         replica: hex::encode(qshield_pki::random::<8>()?),
-        started_at: clock::now(),
+        clock,
+        ready_since: watch::Sender::new(Some(Instant::now())),
         addresses: Mutex::default(),
         head: watch::Sender::new(head),
         refreshing: Default::default(),
@@ -105,12 +109,15 @@ async fn run(mut settings: Settings) -> Result<()> {
         heard => heard?,
     }
     plane.sync_revocations().await?;
+    plane.check_clock().await?;
     maintenance::heartbeat(&plane).await?;
     let servers = TlsServers::new(&plane.keys, &plane.settings, plane.head().channel())?;
 
     tokio::spawn(sessions::write_confirmations(plane.clone(), sessions.clone()));
+    tokio::spawn(database_watch::run(plane.clone()));
     tokio::spawn(copies::run(plane.clone(), sessions.clone()));
     tokio::spawn(ingest::run(plane.clone(), deliveries));
+    tokio::spawn(maintenance::beat(plane.clone()));
     tokio::spawn(maintenance::run(plane.clone()));
     tokio::spawn(maintenance::save_last_revision(plane.clone()));
     tokio::spawn(unattended::run(plane.clone()));

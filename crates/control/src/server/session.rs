@@ -104,7 +104,11 @@ pub(super) async fn attach(
         let attachment = Attachment { replica: &plane.replica, session: handle.id, source };
         Box::pin(admit(plane, &session.node, &session.member, position, &attachment)).await?;
         drop(permit);
-        session.run().await
+        let mut readiness = plane.ready_since.subscribe();
+        tokio::select! {
+            result = session.run() => result,
+            _ = readiness.wait_for(Option::is_none) => Ok(()),
+        }
     };
     let result = result.await;
     sessions.close(&handle, session.end);
@@ -243,7 +247,13 @@ impl Session<'_> {
                     self.node.name
                 );
                 let (stored, receipt) = oneshot::channel();
-                let delivery = Delivery::new(self.member.clone(), self.handle.id, report, stored)?;
+                let delivery = Delivery::new(
+                    self.member.clone(),
+                    self.handle.id,
+                    report,
+                    self.plane.clock.present(),
+                    stored,
+                )?;
                 self.sessions.reports.send(delivery).await.ok().context("stopping")?;
                 *storing = Some(receipt);
             }

@@ -11,7 +11,7 @@ use qshield_fleet::clock::Millis;
 use qshield_fleet::node::messages::Status;
 use qshield_pki::NodeId;
 use tokio::sync::{Notify, mpsc, watch};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 
 use super::enrolment_queue::EnrolmentQueue;
 use super::pre_auth::PreAuthLimiter;
@@ -22,8 +22,6 @@ use crate::state::failure_log::FailureLog;
 use crate::store::{earlier_sessions, nodes, participants};
 use crate::telemetry::ingest::Delivery;
 
-/// How soon one replica sees what another has written.
-const SHARED_POLL: Duration = Duration::from_millis(20);
 const POLL: Duration = Duration::from_millis(250);
 /// Copies of a node stay attached side by side, so that each hears of revocations.
 const MAX_SESSIONS_PER_NODE: usize = 8;
@@ -122,18 +120,15 @@ impl Sessions {
 }
 
 pub(crate) async fn write_confirmations(plane: Arc<ControlPlane>, sessions: Arc<Sessions>) {
-    let (mut failures, mut written_at) = (FailureLog::new("follow the database"), Instant::now());
+    let mut failures = FailureLog::new("store what nodes confirm");
     loop {
-        let poll = if plane.store.is_shared { SHARED_POLL } else { POLL };
-        let _ = timeout(poll, sessions.wake.notified()).await;
+        let _ = timeout(POLL, sessions.wake.notified()).await;
         // Time alone can end a step, if the rollout is forced or waits for a replica that has vanished.
-        let may_time_out = !plane.head().is_finished && written_at.elapsed() >= POLL;
-        let mut written = Ok(());
-        if may_time_out || !sessions.pending.lock().is_empty() {
-            written = write(&plane, &sessions).await;
-            written_at = Instant::now();
+        if plane.head().is_finished && sessions.pending.lock().is_empty() {
+            continue;
         }
-        if !failures.note(written.and(refresh(&plane).await)) {
+        let written = async { write(&plane, &sessions).await.and(refresh(&plane).await) };
+        if !failures.note(written.await) {
             sleep(POLL).await;
         }
     }
@@ -167,7 +162,7 @@ async fn write(plane: &ControlPlane, sessions: &Sessions) -> Result<()> {
             }
         }
         advance(plane, &mut tx).await?;
-        anyhow::Ok(tx.commit().await?)
+        tx.commit().await
     };
     let result = written.await;
     if result.is_err() {

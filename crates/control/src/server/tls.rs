@@ -46,7 +46,10 @@ impl TlsServers {
         policy: Policy,
         now: Instant,
     ) -> Result<()> {
-        let is_due = now >= self.renew_at;
+        // The clock may have jumped.
+        let is_valid =
+            self.credentials.iter().all(|one| one.check_dates(SystemTime::now()).is_ok());
+        let is_due = now >= self.renew_at || !is_valid;
         if is_due {
             self.renew_at = now + RENEWAL;
             // Each on its own, or a broken `--cert` would let the channel's run out, and cut off every node.

@@ -1,5 +1,6 @@
 //! What all parts of a replica share.
 
+pub(crate) mod clock;
 pub(crate) mod failure_log;
 pub(crate) mod head;
 pub(crate) mod revocations;
@@ -16,7 +17,9 @@ use qshield_fleet::clock::Millis;
 use qshield_fleet::token::Kind;
 use qshield_fleet::{Address, Token};
 use tokio::sync::{Notify, Semaphore, watch};
+use tokio::time::Instant;
 
+use self::clock::TrustedClock;
 use self::head::Head;
 use self::revocations::Revocations;
 use crate::home::ControlHome;
@@ -57,7 +60,9 @@ pub(crate) struct ControlPlane {
     pub(crate) store: Store,
     /// Random at each start. A node's row names the replica that it is attached to.
     pub(crate) replica: String,
-    pub(crate) started_at: Millis,
+    pub(crate) clock: TrustedClock,
+    /// Since when it has followed the database. Absent while it can't, and sends nodes to other replicas.
+    pub(crate) ready_since: watch::Sender<Option<Instant>>,
     /// This replica's, and then the others'.
     pub(crate) addresses: Mutex<Vec<Address>>,
     pub(crate) head: watch::Sender<Arc<Head>>,
@@ -76,6 +81,19 @@ impl ControlPlane {
 
     pub(crate) async fn read_head(&self, db: &mut Connection) -> Result<Arc<Head>> {
         Head::read(db, &self.keys, Some(&self.head())).await
+    }
+
+    pub(crate) fn is_ready(&self) -> bool {
+        self.ready_since.borrow().is_some()
+    }
+
+    /// Since when nodes could attach here. It is measured back from now, so that a jump of the clock doesn't matter.
+    pub(crate) fn ready_at(&self) -> Millis {
+        qshield_fleet::clock::now()
+            - self
+                .ready_since
+                .borrow()
+                .map_or(0, |since| qshield_fleet::clock::span(since.elapsed()))
     }
 
     pub(crate) fn addresses(&self) -> Vec<Address> {

@@ -5,7 +5,7 @@
 
 use anyhow::Result;
 use parking_lot::Mutex;
-use qshield_fleet::clock::{self, DAY, Millis};
+use qshield_fleet::clock::{DAY, Millis};
 use serde_json::json;
 use tracing::{error, warn};
 
@@ -80,7 +80,7 @@ impl ControlPlane {
         }
         drop(db);
 
-        let (mut tx, oldest) = (self.store.write().await?, clock::now() - KEPT);
+        let (mut tx, oldest) = (self.store.write().await?, self.clock.at_least() - KEPT);
         let mut all = revocations::prune_and_list(&mut tx, oldest).await?;
         let mut lost = self.revocations.known.lock().clone();
         lost.retain(|seal, expires_at| *expires_at >= oldest && !all.contains_key(seal));

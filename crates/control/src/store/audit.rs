@@ -8,11 +8,14 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::Connection;
+use super::clock::{TOLERANCE, trusted};
 use crate::home::keys::Keys;
 
 /// The actor for what the control plane does by itself. No grant's name has a space.
 pub(crate) const SELF: &str = "control plane";
 
+/// The action for dates that were corrected, since a clock had run ahead.
+pub(crate) const CLOCK: &str = "clock";
 const PAGE: i64 = 2000;
 
 pub(crate) async fn append(
@@ -25,8 +28,9 @@ pub(crate) async fn append(
     let last: Option<(i64, Millis, String)> =
         fetch_optional!(db, "SELECT sequence, at, hash FROM audit ORDER BY sequence DESC LIMIT 1");
     let (sequence, last_at, previous) = last.unwrap_or_default();
-    // Replicas' clocks differ, and a period must be one stretch of the chain.
-    let at = clock::now().max(last_at);
+    // Replicas' clocks differ a little. But an entry from a clock that ran ahead mustn't date those after it.
+    let present = clock::now().max(trusted(db).await?);
+    let at = if last_at - present > TOLERANCE { present } else { present.max(last_at) };
     let (actor, action) = (actor.to_owned(), action.to_owned());
     let mut entry = Entry {
         sequence: sequence + 1,
@@ -49,6 +53,16 @@ pub(crate) async fn append(
         seal
     );
     Ok(())
+}
+
+/// The sequence number and time of each entry that is dated before the one that it follows, in order.
+pub(crate) async fn corrections(db: &mut Connection) -> Result<Vec<(i64, Millis)>> {
+    db.allow_long_calls();
+    Ok(fetch_all!(
+        db,
+        "SELECT later.sequence, later.at FROM audit AS earlier JOIN audit AS later ON later.sequence = earlier.sequence + 1 \
+         WHERE later.at < earlier.at ORDER BY 1"
+    ))
 }
 
 /// The next entries after a sequence number, each with its time. One whose seal is wrong is `None`.

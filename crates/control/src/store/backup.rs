@@ -27,9 +27,12 @@ pub fn back_up(home: &Path, to: &Path) -> Result<()> {
     let file = file.with_context(cant_write)?;
     let copy = async {
         let mut db = Store::sqlite(&database).await?.read().await?;
+        db.allow_long_calls();
         execute!(db, "VACUUM INTO $1", partial.to_str().context("its name isn't UTF-8")?);
         file.sync_all()?;
-        anyhow::Ok(fs::rename(&partial, &to)?)
+        fs::rename(&partial, &to)?;
+        // Or a power cut could undo the renaming.
+        anyhow::Ok(fs::File::open(qshield_base::files::folder_of(&to))?.sync_all()?)
     };
     runtime.block_on(copy).inspect_err(|_| drop(fs::remove_file(&partial))).with_context(cant_write)
 }

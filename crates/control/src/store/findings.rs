@@ -9,15 +9,16 @@ use qshield_fleet::api::TenantFindings;
 use qshield_fleet::clock::{self, DAY, Millis};
 use qshield_fleet::sha256;
 
-use super::Connection;
 use super::traffic::NO_TENANT;
+use super::{Connection, Page};
 use crate::error::refuse;
 
 /// After it was last sent.
 pub(crate) const KEPT: Millis = 90 * DAY;
-pub(crate) const MAX_LISTED: i64 = 10_000;
+
 /// For proposing flows.
-const MAX_CONSIDERED: i64 = 2000;
+const MAX_CONSIDERED: usize = 2000;
+const CONSIDERED_AT_ONCE: i64 = 64;
 const MAX_FINDINGS: i64 = 200_000;
 const MAX_FINDING_BYTES: usize = 32 << 10;
 const MAX_TENANT_ROWS: i64 = 20_000;
@@ -29,7 +30,7 @@ pub(crate) async fn insert(
     findings: &[Finding],
     replaces: Option<&str>,
 ) -> Result<()> {
-    let now = clock::now();
+    let now = clock::now().max(super::clock::trusted(db).await?);
     if let Some(name) = replaces {
         execute!(db, "DELETE FROM findings WHERE tree = $1", sha256(name));
     }
@@ -88,34 +89,68 @@ fn rank(risk: Risk) -> i64 {
     }
 }
 
-/// The worst first.
+/// The worst first, and then the latest. `after` is empty, or a cursor from an earlier page.
 pub(crate) async fn worst(
     db: &mut Connection,
     tenant: Option<&str>,
-    limit: i64,
-) -> Result<Vec<Finding>> {
-    let rows: Vec<(String,)> = fetch_all!(
-        db,
-        "SELECT body FROM findings WHERE $1 = '' OR tenant = $1 ORDER BY risk DESC, seen_at DESC, id LIMIT $2",
-        sanitize(tenant.unwrap_or_default(), 64),
-        limit
-    );
-    rows.iter().map(|(body,)| Ok(serde_json::from_str(body)?)).collect()
+    after: &str,
+    count: i64,
+) -> Result<Page<Finding>> {
+    macro_rules! page_where {
+        ($condition:literal) => {
+            concat!(
+                "SELECT risk, seen_at, id, body FROM findings WHERE ", $condition,
+                " AND (risk, seen_at, id) < ($2, $3, $4) ORDER BY risk DESC, seen_at DESC, id DESC LIMIT $5"
+            )
+        };
+    }
+    let tenant = sanitize(tenant.unwrap_or_default(), 64);
+    // Each has its own index, which one statement for both wouldn't use.
+    let statement =
+        if tenant.is_empty() { page_where!("$1 = ''") } else { page_where!("tenant = $1") };
+    let (risk, seen_at, id) = parse_cursor(after).unwrap_or((i64::MAX, 0, ""));
+    let rows: Vec<(i64, Millis, String, String)> =
+        fetch_all!(db, statement, tenant, risk, seen_at, id, count);
+    let item = |(risk, seen_at, id, body): (_, _, _, String)| {
+        Ok((format!("{risk}_{seen_at}_{id}"), serde_json::from_str(&body)?))
+    };
+    rows.into_iter().map(item).collect()
 }
 
-/// Those on the network, the latest first.
+pub(crate) fn parse_cursor(text: &str) -> Option<(i64, Millis, &str)> {
+    let (risk, rest) = text.split_once('_')?;
+    let (seen_at, id) =
+        rest.split_once('_').filter(|(_, id)| id.bytes().all(|byte| byte.is_ascii_hexdigit()))?;
+    Some((risk.parse().ok()?, seen_at.parse().ok()?, id))
+}
+
+/// Shows `consider` those on the network, the latest first.
 pub(crate) async fn critical_since(
     db: &mut Connection,
     since: Millis,
-) -> Result<impl Iterator<Item = Finding>> {
-    let rows: Vec<(String,)> = fetch_all!(
-        db,
-        "SELECT body FROM findings WHERE risk = $1 AND seen_at >= $2 AND tree = '' ORDER BY seen_at DESC, id LIMIT $3",
-        rank(Risk::Critical),
-        since,
-        MAX_CONSIDERED
-    );
-    Ok(rows.into_iter().filter_map(|(body,)| serde_json::from_str(&body).ok()))
+    mut consider: impl FnMut(&Finding),
+) -> Result<()> {
+    let (mut last, mut seen) = ((Millis::MAX, String::new()), 0);
+    while seen < MAX_CONSIDERED {
+        let rows: Vec<(Millis, String, String)> = fetch_all!(
+            db,
+            "SELECT seen_at, id, body FROM findings WHERE risk = $1 AND seen_at >= $2 AND tree = '' \
+             AND (risk, seen_at, id) < ($1, $3, $4) ORDER BY risk DESC, seen_at DESC, id DESC LIMIT $5",
+            rank(Risk::Critical),
+            since,
+            last.0,
+            &last.1,
+            CONSIDERED_AT_ONCE
+        );
+        if rows.is_empty() {
+            break;
+        }
+        for (seen_at, id, body) in rows.into_iter().take(MAX_CONSIDERED - seen) {
+            serde_json::from_str(&body).iter().for_each(&mut consider);
+            (last, seen) = ((seen_at, id), seen + 1);
+        }
+    }
+    Ok(())
 }
 
 /// Those with the most to fix first.
@@ -155,15 +190,30 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn of_10_001_findings_the_least_bad_isnt_listed() -> Result<()> {
+    async fn pages_give_each_finding_once_the_worst_first() -> Result<()> {
         let (_folder, mut db) = Store::temporary().await?;
         execute!(
             db,
-            "WITH RECURSIVE numbers(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers LIMIT 10001) \
-         INSERT INTO findings SELECT n, '', n, '', 0, 0, json_object('connections', n), '' FROM numbers"
+            "WITH RECURSIVE numbers(n) AS (SELECT 100 UNION ALL SELECT n + 1 FROM numbers LIMIT 200) \
+             INSERT INTO findings SELECT n, 't' || n % 2, n / 50, '', n / 10, 0, json_object('connections', n), '' FROM numbers"
         );
-        let listed = worst(&mut db, None, MAX_LISTED).await?;
-        assert!(listed.iter().map(|one| one.network().unwrap().connections).eq((2..=10_001).rev()));
+        for (tenant, step) in [(None, 1), (Some("t1"), 2)] {
+            let mut listed: Page<Finding> = Vec::new();
+            loop {
+                let page =
+                    worst(&mut db, tenant, listed.last().map_or("", |last| &last.0), 7).await?;
+                if page.is_empty() {
+                    break;
+                }
+                listed.extend(page);
+            }
+            assert!(
+                listed
+                    .iter()
+                    .map(|(_, one)| one.network().unwrap().connections)
+                    .eq((100..300).rev().step_by(step))
+            );
+        }
         Ok(())
     }
 }

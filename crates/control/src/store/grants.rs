@@ -21,7 +21,7 @@ pub(crate) async fn insert(
     row: &GrantRow,
     now: Millis,
 ) -> Result<bool> {
-    execute!(db, "DELETE FROM grants WHERE expires_at <= $1", now);
+    execute!(db, "DELETE FROM grants WHERE name = $1 AND expires_at <= $2", name, now);
     Ok(execute!(
         db,
         "INSERT INTO grants VALUES ($1, $2, $3, $4, $5) ON CONFLICT DO NOTHING",
@@ -43,11 +43,18 @@ pub(crate) async fn get(db: &mut Connection, name: &str, now: Millis) -> Result<
     Ok(row.map(|(role, expires_at, seal, scope)| GrantRow { role, expires_at, seal, scope }))
 }
 
-pub(crate) async fn list(db: &mut Connection, now: Millis) -> Result<Vec<Grant>> {
+pub(crate) async fn list(
+    db: &mut Connection,
+    now: Millis,
+    after: &str,
+    count: i64,
+) -> Result<Vec<Grant>> {
     let rows: Vec<(_, _, _, String)> = fetch_all!(
         db,
-        "SELECT name, role, expires_at, scope FROM grants WHERE expires_at > $1 ORDER BY name",
-        now
+        "SELECT name, role, expires_at, scope FROM grants WHERE expires_at > $1 AND name > $2 ORDER BY name LIMIT $3",
+        now,
+        after,
+        count
     );
     Ok(rows
         .into_iter()

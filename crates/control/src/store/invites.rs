@@ -43,11 +43,18 @@ pub(crate) async fn get(db: &mut Connection, name: &str) -> Result<Option<Invite
     }))
 }
 
-pub(crate) async fn list_open(db: &mut Connection, now: Millis) -> Result<Vec<Invite>> {
+pub(crate) async fn list_open(
+    db: &mut Connection,
+    now: Millis,
+    after: &str,
+    count: i64,
+) -> Result<Vec<Invite>> {
     let rows: Vec<(String, String, Millis)> = fetch_all!(
         db,
-        "SELECT name, labels, expires_at FROM invites WHERE used_by IS NULL AND expires_at > $1 ORDER BY name",
-        now
+        "SELECT name, labels, expires_at FROM invites WHERE used_by IS NULL AND expires_at > $1 AND name > $2 ORDER BY name LIMIT $3",
+        now,
+        after,
+        count
     );
     rows.into_iter()
         .map(|(name, labels, end)| {

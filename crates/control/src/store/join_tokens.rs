@@ -37,12 +37,12 @@ pub(crate) async fn insert(
     execute!(
         db,
         "INSERT INTO join_tokens (id, name, labels, expires_at, max_uses, networks, seal, name_seal, created_by) \
-         VALUES ($1, $2, $3, $4, NULLIF($5, 0), $6, $7, $8, $9)",
+         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)",
         id,
         name,
         labels,
         *expires_at,
-        max_uses.unwrap_or(0),
+        *max_uses,
         networks,
         &row.seal,
         &row.name_seal,
@@ -69,14 +69,21 @@ pub(crate) async fn get(db: &mut Connection, id: &str) -> Result<Option<JoinToke
 }
 
 /// Those that are open or have replicas.
-pub(crate) async fn list(db: &mut Connection, now: Millis) -> Result<Vec<JoinToken>> {
+pub(crate) async fn list(
+    db: &mut Connection,
+    now: Millis,
+    after: &str,
+    count: i64,
+) -> Result<Vec<JoinToken>> {
     type Row = (String, String, String, Millis, i64, i64, Option<i64>, String, String);
     let rows: Vec<Row> = fetch_all!(
         db,
         "SELECT id, name, labels, expires_at, closed, uses, max_uses, networks, created_by FROM join_tokens \
-         WHERE (closed = 0 AND expires_at > $1) OR id IN (SELECT SUBSTR(holder, 1, 12) FROM nodes WHERE replica_of IS NOT NULL) \
-         ORDER BY name, expires_at",
-        now
+         WHERE id > $2 AND ((closed = 0 AND expires_at > $1) \
+         OR id IN (SELECT SUBSTR(holder, 1, 12) FROM nodes WHERE replica_of IS NOT NULL)) ORDER BY id LIMIT $3",
+        now,
+        after,
+        count
     );
     let listed =
         |(id, name, labels, expires_at, closed, uses, max_uses, networks, created_by): Row| {

@@ -214,7 +214,13 @@ pub(crate) async fn services(db: &mut Connection) -> Result<Vec<NodeRecord>> {
     Ok(services)
 }
 
-pub(crate) async fn list(db: &mut Connection, head: &StoredRevision) -> Result<Vec<NodeSummary>> {
+/// Up to `count` whose names come after this one.
+pub(crate) async fn list(
+    db: &mut Connection,
+    head: &StoredRevision,
+    after: &str,
+    count: i64,
+) -> Result<Vec<NodeSummary>> {
     type Row = (
         String,
         String,
@@ -237,8 +243,10 @@ pub(crate) async fn list(db: &mut Connection, head: &StoredRevision) -> Result<V
             "SELECT holder, name, labels, COALESCE(replicas.seen_at, 0), ",
             confirmed_position!(),
             ", refused_revision, refusal, expires_at, nodes.seen_at, version, \
-         retransmissions, handshake_stalls FROM nodes LEFT JOIN replicas ON id = replica ORDER BY name"
-        )
+         retransmissions, handshake_stalls FROM nodes LEFT JOIN replicas ON id = replica WHERE name > $1 ORDER BY name LIMIT $2"
+        ),
+        after,
+        count
     );
     let listed = |(
         node_id,

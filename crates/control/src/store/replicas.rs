@@ -24,7 +24,12 @@ pub(crate) async fn fleet_keys(db: &mut Connection) -> Result<Option<String>> {
 }
 
 pub(crate) async fn create_fleet(db: &mut Connection, keys: &str) -> Result<()> {
-    execute!(db, "INSERT INTO fleet VALUES ($1, 0)", keys);
+    execute!(
+        db,
+        "INSERT INTO fleet (keys, collect, trusted_time) VALUES ($1, 0, $2)",
+        keys,
+        clock::now()
+    );
     Ok(())
 }
 
@@ -48,13 +53,21 @@ pub(crate) async fn heartbeat(
         serde_json::to_string(own)?,
         now
     );
-    execute!(db, "DELETE FROM replicas WHERE seen_at < $1", now - ADDRESS_KEPT);
-    let rows: Vec<(String,)> =
-        fetch_all!(db, "SELECT addresses FROM replicas ORDER BY seen_at / 60000 DESC, addresses");
+
+    let rows: Vec<(String,)> = fetch_all!(
+        db,
+        "SELECT addresses FROM replicas WHERE seen_at >= $1 ORDER BY seen_at / 60000 DESC, addresses",
+        now - ADDRESS_KEPT
+    );
     Ok(rows
         .iter()
         .flat_map(|(text,)| serde_json::from_str::<Vec<Address>>(text).unwrap_or_default())
         .collect())
+}
+
+pub(super) async fn prune(db: &mut Connection, now: Millis) -> Result<()> {
+    execute!(db, "DELETE FROM replicas WHERE seen_at < $1", now - ADDRESS_KEPT);
+    Ok(())
 }
 
 pub(crate) async fn clear(db: &mut Connection) -> Result<()> {

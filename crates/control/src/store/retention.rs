@@ -3,10 +3,13 @@
 use anyhow::Result;
 use qshield_fleet::clock::{DAY, Millis};
 
-use super::{Connection, findings, join_tokens, peers, traffic};
+use super::{Connection, findings, join_tokens, peers, replicas, traffic};
 
 pub(crate) async fn prune(db: &mut Connection, now: Millis) -> Result<()> {
+    db.allow_long_calls();
+    replicas::prune(db, now).await?;
     traffic::age(db, now).await?;
+    execute!(db, "DELETE FROM grants WHERE expires_at < $1", now);
     execute!(
         db,
         "DELETE FROM sightings WHERE last_seen < $1 AND (classical = 0 OR last_seen < $2)",

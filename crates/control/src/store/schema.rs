@@ -22,7 +22,8 @@ pub(crate) async fn migrate(db: &mut Connection, migrations: &[&'static str]) ->
         migrations.len()
     );
     for migration in &migrations[version..] {
-        sqlx::raw_sql(*migration).execute(&mut *db).await?;
+        db.allow_long_calls();
+        db.run_script(migration).await?;
     }
     if version < migrations.len() {
         execute!(db, "DELETE FROM schema_version");

@@ -12,6 +12,7 @@ use qshield_fleet::member::Member;
 use qshield_fleet::node::usage::UsageKey;
 
 use super::Connection;
+use crate::error::check_period_holds;
 
 pub(crate) const KEPT: Millis = 400 * DAY;
 /// Older counts are kept by the hour.
@@ -19,6 +20,8 @@ const KEPT_BY_MINUTE: Millis = 2 * DAY;
 /// Past this many rows in one period, a node's further counts are summed, with no names.
 const MAX_ROWS_PER_NODE: usize = 8192;
 const QUOTA_PERIOD: Millis = 10 * MINUTE;
+/// In one answer, each for a service, a tenant and what they negotiated.
+const MAX_COUNTS: usize = 250_000;
 const UNKNOWN: &str = "unknown";
 const OTHERS: &str = "(others)";
 /// The tenant of traffic for which neither the client's certificate nor the node names one.
@@ -127,13 +130,16 @@ pub(crate) async fn rows(
 ) -> Result<Vec<ServiceTraffic>> {
     type Found = (String, String, String, String, String, i64, i64, i64, i64);
     let (from, to) = covering(from, to, clock::now());
+    db.allow_long_calls();
     let found: Vec<Found> = fetch_all!(
         db,
         "SELECT service, tenant, key_exchange, signature, outcome, safe_key_exchange, safe_authentication, downgrade, \
-         CAST(SUM(count) AS BIGINT) FROM traffic WHERE at >= $1 AND at < $2 GROUP BY 1, 2, 3, 4, 5, 6, 7, 8 ORDER BY 1, 2, 3, 4",
+         CAST(SUM(count) AS BIGINT) FROM traffic WHERE at >= $1 AND at < $2 GROUP BY 1, 2, 3, 4, 5, 6, 7, 8 ORDER BY 1, 2, 3, 4 LIMIT $3",
         from,
-        to
+        to,
+        MAX_COUNTS as i64 + 1
     );
+    check_period_holds(found.len(), MAX_COUNTS, "kinds of traffic")?;
     let mut rows: Vec<ServiceTraffic> = Vec::new();
     for (
         service,
@@ -188,6 +194,22 @@ pub(crate) async fn age(db: &mut Connection, now: Millis) -> Result<()> {
         end_report,
         now - KEPT
     );
+    Ok(())
+}
+
+/// Moves the counts dated after `limit` to the minute of `present`.
+pub(super) async fn move_back(db: &mut Connection, present: Millis, limit: Millis) -> Result<()> {
+    execute!(
+        db,
+        "INSERT INTO traffic SELECT $1, revision, service, tenant, outcome, key_exchange, signature, \
+         safe_key_exchange, safe_authentication, downgrade, CAST(SUM(count) AS BIGINT) FROM traffic \
+         WHERE at > $2 GROUP BY 2, 3, 4, 5, 6, 7, 8, 9, 10 ON CONFLICT \
+         (at, revision, service, tenant, outcome, key_exchange, signature, safe_key_exchange, safe_authentication, downgrade) \
+         DO UPDATE SET count = traffic.count + excluded.count",
+        present - present % MINUTE,
+        limit
+    );
+    execute!(db, "DELETE FROM traffic WHERE at > $1", limit);
     Ok(())
 }
 

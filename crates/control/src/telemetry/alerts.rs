@@ -50,7 +50,7 @@ pub(crate) async fn about_qkd(
 /// Each is raised once, by whichever replica sees it first.
 pub(crate) async fn raise_alerts(plane: &ControlPlane) -> Result<()> {
     let (head, now) = (plane.head(), clock::now());
-    let (rollout, began) = (i64::from(head.revision().rollout), head.revision().decided_at);
+    let (rollout, began) = (i64::from(head.revision().rollout), head.revision().began_at());
     if now - began > WINDOW {
         return Ok(());
     }

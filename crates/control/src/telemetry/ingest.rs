@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use qshield_fleet::clock::{self, Millis};
+use qshield_fleet::clock::Millis;
 use qshield_fleet::member::Member;
 use qshield_fleet::node::messages::Report;
 use qshield_fleet::node::usage::MAX_ENTRIES;
@@ -32,6 +32,7 @@ impl Delivery {
         member: Arc<Member>,
         session: i64,
         report: Report,
+        now: Millis,
         stored: oneshot::Sender<bool>,
     ) -> Result<Self> {
         ensure!(
@@ -39,13 +40,7 @@ impl Delivery {
             "{} sent a report of over {MAX_ENTRIES} entries",
             member.name
         );
-        Ok(Self {
-            ended_at: clock::now() - Millis::from(report.age_ms),
-            member,
-            session,
-            report,
-            stored,
-        })
+        Ok(Self { ended_at: now - Millis::from(report.age_ms), member, session, report, stored })
     }
 }
 
@@ -67,7 +62,7 @@ pub(crate) async fn run(plane: Arc<ControlPlane>, mut deliveries: mpsc::Receiver
                 };
                 batch.push(next);
             }
-            Ok(tx.commit().await?)
+            tx.commit().await
         };
         // Without a receipt, a node connects again and sends its report once more.
         if failures.note(stored.await) {

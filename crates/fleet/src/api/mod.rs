@@ -18,6 +18,9 @@ pub use self::telemetry::*;
 #[derive(Debug, Deserialize, Serialize)]
 pub struct ErrorBody {
     pub error: String,
+    /// Nothing was done, so the request can be repeated there.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub try_another_replica: bool,
     /// Of a change that would cut peers off.
     #[serde(flatten)]
     pub preview: Option<Box<Preview>>,

@@ -139,6 +139,17 @@ pub struct Inventory {
     pub tenants: Vec<TenantFindings>,
     pub findings: Vec<Finding>,
     pub warnings: Vec<String>,
+    /// The `after` that continues the list, if it goes on.
+    pub next: Option<String>,
+}
+
+impl Inventory {
+    pub const DEFAULT_LIMIT: u32 = 10_000;
+
+    pub fn warnings(tenants: &[TenantFindings], limit: u32) -> Vec<String> {
+        let is_cut = tenants.iter().map(|one| one.findings).sum::<i64>() > limit.into();
+        Vec::from_iter(is_cut.then(|| format!("only the worst {limit} findings are listed")))
+    }
 }
 
 #[derive(Default, Deserialize, Serialize)]

@@ -91,6 +91,11 @@ impl Revision {
         Ok(Verified { revision: self, digest: sha256(&body), signed: Signed { body, signature } })
     }
 
+    /// When its rollout began. `decided_at` never goes back, so it stays ahead after a clock that was.
+    pub fn began_at(&self) -> Millis {
+        self.decided_at.min(self.issued_at)
+    }
+
     /// Where its rollout begins.
     pub fn start(&self) -> Position {
         Position { revision: self.number, step: self.first_step }

@@ -46,6 +46,13 @@ pub fn first(rules: Rules, roots: Vec<String>, change: ChangeInfo<'_>) -> Revisi
     }
 }
 
+impl Revision {
+    /// `now` must surely have been reached: a forgotten node would be trusted again.
+    pub fn forget_old_removals(&mut self, now: Millis) {
+        self.removed.retain(|_, time| now - *time < REMOVAL_LASTS);
+    }
+}
+
 impl RolloutState<'_> {
     /// The same rollout under the next number, from the step that it is at.
     pub fn continued(self, change: ChangeInfo<'_>) -> Revision {
@@ -61,7 +68,7 @@ impl RolloutState<'_> {
         if self.is_finished {
             (next.from, next.at_once) = (Vec::new(), false);
         }
-        next.removed.retain(|_, time| change.now - *time < REMOVAL_LASTS);
+
         next
     }
 
@@ -130,9 +137,9 @@ impl RolloutState<'_> {
         next.roots = distinct(self.revision.roots.iter().chain(&lost.revision.roots).cloned());
         next.merge_flows([self.revision, lost.revision]);
         next.removed = self.revision.removed.clone();
-        for node_id in lost.revision.removed.keys() {
+        for (node_id, time) in &lost.revision.removed {
             // It may have renewed while the removal was forgotten.
-            next.removed.entry(node_id.clone()).or_insert(now);
+            next.removed.entry(node_id.clone()).or_insert(now.max(*time));
         }
         next
     }
@@ -274,7 +281,11 @@ mod tests {
     fn a_removal_is_listed_for_as_long_as_its_node_could_renew() {
         let mut revision = start();
         revision.removed.insert("a".to_owned(), 0);
-        let listed = |now| at(&revision, Step::Require).continued(info(now)).removed.len();
+        let listed = |now| {
+            let mut next = revision.clone();
+            next.forget_old_removals(now);
+            next.removed.len()
+        };
         let lifetime = crate::clock::span(
             crate::rollout::MAX_CERTIFICATE_LIFETIME + crate::rollout::MAX_EXPIRED_GRACE,
         );

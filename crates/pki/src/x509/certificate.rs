@@ -127,7 +127,7 @@ impl Certificate {
         (name_of(self.parsed.signature_algorithm().oid), self.parsed.signature().raw_bytes().len())
     }
 
-    pub(crate) fn check_signature(&self, issuer: &Self) -> Result<(), Rejection> {
+    pub fn check_signature(&self, issuer: &Self) -> Result<(), Rejection> {
         signed::verify(&self.der, &issuer.public_key())?;
         let agree = self.parsed.signature_algorithm() == self.parsed.tbs_certificate().signature();
         agree.then_some(()).ok_or_else(|| Rejection::invalid("it names two signature algorithms"))

@@ -38,3 +38,16 @@ CREATE TABLE IF NOT EXISTS earlier_sessions (
     seen_at BIGINT NOT NULL,
     PRIMARY KEY (holder, session)
 );
+
+-- A time that has surely been reached. It follows the clock, but no faster than time passes.
+ALTER TABLE fleet ADD COLUMN trusted_time BIGINT NOT NULL DEFAULT 0;
+-- The latest time on any replica's clock since dates were last corrected.
+ALTER TABLE fleet ADD COLUMN latest_time BIGINT NOT NULL DEFAULT 0;
+-- The latest time at which a certificate was issued ahead of the trusted time.
+ALTER TABLE fleet ADD COLUMN latest_issue BIGINT NOT NULL DEFAULT 0;
+UPDATE fleet SET trusted_time = COALESCE((SELECT MAX(seen_at) FROM replicas), (SELECT MAX(at) FROM audit), 0);
+
+-- So that a page of findings, and their counts, read no finding that they don't return.
+DROP INDEX findings_by_risk;
+CREATE INDEX findings_by_risk ON findings (risk, seen_at, id);
+CREATE INDEX findings_by_tenant ON findings (tenant, risk, seen_at, id, status);
