@@ -37,7 +37,8 @@ pub(super) async fn send(
     loop {
         let (target, selection) = attempts.next().await.map_err(bad_gateway)?;
         let (backend, is_trial) = (selection.backend.clone(), selection.is_trial);
-        let can_move_on = selection.fallback == Fallback::Healthy;
+        let (can_move_on, is_judged) =
+            (selection.fallback == Fallback::Healthy, selection.is_judged());
         exchange.select(selection);
         // A kept connection to an address that was ejected may lead nowhere.
         let is_fresh = is_retry || is_trial;
@@ -82,7 +83,7 @@ pub(super) async fn send(
         };
         request = match sent {
             Ok(response) => {
-                let failure = why_unavailable(&response);
+                let failure = is_judged.then(|| why_unavailable(&response)).flatten();
                 exchange.judge(|selection| match &failure {
                     Some(reason) => selection.failed(Fault::Error, reason),
                     None => selection.answered(),

@@ -1,0 +1,1 @@
+"""Measures how many requests a failing upstream, DNS server or link affects."""
