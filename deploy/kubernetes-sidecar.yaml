@@ -35,7 +35,7 @@ spec:
           ports:
             - { name: tls, containerPort: 8443 }
           readinessProbe:
-            httpGet: { path: /healthz, port: 9090 }
+            httpGet: { path: /readyz, port: 9090 }
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

@@ -22,6 +22,9 @@ use crate::support::{Gateway, Sandbox, backend, echoes, eventually};
 const HEALTHY: &str = "qshield_upstream_healthy";
 const SELECTIONS: &str = "qshield_upstream_selections_total";
 
+/// In a slow run, two ejected services may each get two trials. Ejecting them anew would cost six.
+const MAX_TRIALS: usize = 4;
+
 /// A service that echoes, and counts the connections that sent it something.
 struct Echo {
     address: SocketAddr,

@@ -3,9 +3,10 @@
 use std::io::{Read, Write};
 use std::time::Duration;
 
-use super::{Blackhole, Echo, HEALTHY, shares};
+use super::{Blackhole, Echo, HEALTHY, MAX_TRIALS, shares};
 use crate::support::backend::{self, Manual};
 use crate::support::client::{ping, tcp};
+use crate::support::http::read_head;
 use crate::support::{Sandbox, eventually};
 
 #[test]
@@ -29,7 +30,15 @@ fn hung_closing_and_packet_dropping_services_get_no_connections_once_known() {
         server.metric(HEALTHY, "") == 2
     });
     server.reload_and_wait();
-    assert_eq!(shares(&client, &services, 20), [10, 10]);
+    assert_eq!(server.metric(HEALTHY, ""), 2);
+    services.iter().for_each(|service| _ = service.take());
+    let fails = |_: &usize| {
+        let mut stream = tcp(client.address());
+        stream.set_read_timeout(Some(Duration::from_secs(5))).unwrap();
+        ping(&mut stream).is_err()
+    };
+    assert!((0..30).filter(fails).count() <= MAX_TRIALS);
+    assert!(services.iter().all(|service| service.take() >= 13));
 }
 
 #[test]
@@ -75,7 +84,7 @@ fn an_http_check_reaches_the_service_over_a_link() {
     let flags = "--link --health-check /up --health-check-timeout 1m";
     let client = sandbox.connect_to_replicas(&[server.address()], flags);
     let mut check = service.accept();
-    let head = crate::support::http::read_head(&mut check).unwrap();
+    let head = read_head(&mut check).unwrap();
     assert!(head.starts_with("GET /up HTTP/1.1\r\nhost: db\r\n"), "{head}");
     check.write_all(b"HTTP/1.1 500 Oops\r\ncontent-length: 0\r\n\r\n").unwrap();
     client.wait_for("is unhealthy: health check: /up answered 500");

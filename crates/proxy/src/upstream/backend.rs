@@ -64,10 +64,13 @@ pub(crate) struct Backend {
     pub(crate) links: Option<Arc<LinkPool>>,
     pub(crate) cleartext_cancels: Semaphore,
     pub(super) stalled_at: Mutex<Option<Instant>>,
-    /// For each ALPN offer, the settings' client and this address's copy of it.
-    clients: [Mutex<Option<(Weak<Client>, Arc<Client>)>>; 2],
+    /// The usual one, and the one that asks for HTTP/2.
+    clients: [Mutex<Option<OwnClient>>; 2],
     pub(crate) retired: CancellationToken,
 }
+
+/// The settings' TLS client, and one address's copy of it.
+type OwnClient = (Weak<Client>, Arc<Client>);
 
 impl BackendSet {
     pub(super) fn new(address: &UpstreamAddress, is_linked: bool) -> Arc<Self> {

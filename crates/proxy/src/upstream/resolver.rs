@@ -21,8 +21,14 @@ const MAX_LOOKUPS_AT_ONCE: usize = 128;
 const MAX_ADDRESSES: usize = 1024;
 
 pub(crate) struct Resolver {
-    names: Mutex<HashMap<String, (watch::Sender<Answer>, Arc<Notify>)>>,
+    names: Mutex<HashMap<String, Name>>,
     threads: Semaphore,
+}
+
+#[derive(Clone, Default)]
+struct Name {
+    answers: watch::Sender<Answer>,
+    hurry: Arc<Notify>,
 }
 
 pub(crate) struct WatchedName {
@@ -47,20 +53,15 @@ impl Resolver {
     /// The name is kept fresh for as long as anyone watches it.
     pub(crate) fn watch(self: &Arc<Self>, host: &str) -> WatchedName {
         let mut names = self.names.lock();
-        let (answers, hurry) = names.entry(host.to_owned()).or_insert_with(|| {
-            let (answers, hurry) = (watch::Sender::default(), Arc::<Notify>::default());
-            tokio::spawn(self.clone().refresh(host.to_owned(), answers.clone(), hurry.clone()));
-            (answers, hurry)
+        let Name { answers, hurry } = names.entry(host.to_owned()).or_insert_with(|| {
+            let name = Name::default();
+            tokio::spawn(self.clone().refresh(host.to_owned(), name.clone()));
+            name
         });
         WatchedName { answers: answers.subscribe(), hurry: hurry.clone() }
     }
 
-    async fn refresh(
-        self: Arc<Self>,
-        host: String,
-        answers: watch::Sender<Answer>,
-        hurry: Arc<Notify>,
-    ) {
+    async fn refresh(self: Arc<Self>, host: String, Name { answers, hurry }: Name) {
         loop {
             let found = self.look_up(&host).await;
             let pause = if found.is_ok() { REFRESH_INTERVAL } else { RETRY_INTERVAL };
