@@ -114,6 +114,14 @@ impl Sandbox {
         command
     }
 
+    /// As on a disk that is full once a file has this many bytes.
+    pub fn qshield_with_room(&self, bytes: usize, arguments: &str) -> Command {
+        let limit = format!("--ignore-signal=XFSZ prlimit --fsize={bytes}:");
+        let mut command = self.command("env", &limit);
+        command.arg(env!("CARGO_BIN_EXE_qshield")).args(arguments.split_whitespace());
+        command
+    }
+
     pub fn run(&self, arguments: &str) -> Finished {
         Finished::run(self.qshield(arguments))
     }

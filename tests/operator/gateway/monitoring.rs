@@ -4,12 +4,12 @@ use std::io::Write;
 use std::time::UNIX_EPOCH;
 
 use qshield_crypto::algorithm::ML_DSA_65;
-use rustix::process::Signal;
+use rustix::process::{Resource, Rlimit, Signal, prlimit};
 use serde_json::json;
 
 use crate::support::client::{Client, finish};
 use crate::support::pki::Ca;
-use crate::support::{Sandbox, eventually, logged};
+use crate::support::{Gateway, Sandbox, backend, eventually, logged};
 
 #[test]
 fn a_downgrade_is_logged_and_counted_with_who_did_it() {
@@ -72,6 +72,28 @@ fn a_full_disk_loses_lines_and_no_traffic() {
     }
     gateway.wait_for_metric("qshield_access_log_dropped_total", "", 3);
     gateway.wait_for("can't write the access log");
+}
+
+#[test]
+fn a_line_that_a_full_disk_or_a_crash_cut_short_spoils_no_other() {
+    let sandbox = Sandbox::new();
+    // This makes the local CA while there is room.
+    drop(sandbox.serve(""));
+    let cut = "{\"schema\":";
+    sandbox.write("log", cut);
+    let serve = format!("serve --listen 0 --admin 0 --access-log log --to {}", backend::echo());
+    let gateway = Gateway::spawn(sandbox.qshield_with_room(100, &serve));
+    let visit = || Client::modern(&sandbox).visit(gateway.address()).unwrap();
+    visit();
+    gateway.wait_for_metric("qshield_access_log_dropped_total", "", 1);
+    let unlimited = Rlimit { current: None, maximum: None };
+    prlimit(Some(gateway.pid()), Resource::Fsize, unlimited).unwrap();
+    visit();
+    eventually("the line is written", || sandbox.read("log").ends_with("}\n"));
+    let log = sandbox.read("log");
+    let (first, rest) = log.split_once('\n').unwrap();
+    assert_eq!(first, cut);
+    logged(&rest.parse().unwrap(), json!({ "outcome": "ok" }));
 }
 
 #[test]

@@ -1,11 +1,9 @@
 //! One JSON line for each connection and request, written by a thread of its own.
 
 use std::collections::HashMap;
-use std::fs::OpenOptions;
 use std::io::{self, Write};
 use std::net::SocketAddr;
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
@@ -16,6 +14,7 @@ use qshield_base::token_bucket::TokenBucket;
 use serde::Serialize;
 use tracing_appender::non_blocking::{NonBlocking, NonBlockingBuilder, WorkerGuard};
 
+use super::line_writer::LineWriter;
 use super::outcome::{CloseReason, Outcome};
 use crate::config::settings::AccessLogTarget;
 
@@ -38,7 +37,7 @@ impl AccessLog {
     /// With no target the log goes to standard error. Dropping the guard writes what is queued.
     pub(crate) fn open(target: Option<&AccessLogTarget>) -> Result<(Self, Option<WorkerGuard>)> {
         let state = Arc::<SinkState>::default();
-        let sink = |out: Box<dyn Write + Send>, path: Option<&PathBuf>| {
+        let sink = |out: LineWriter, path: Option<&PathBuf>| {
             let sink = Sink { out, path: path.cloned(), state: state.clone(), failing: false };
             NonBlockingBuilder::default()
                 .buffered_lines_limit(QUEUE_LINES)
@@ -47,10 +46,10 @@ impl AccessLog {
         };
         let (lines, guard) = match target {
             Some(AccessLogTarget::Off) => None,
-            None => Some(sink(Box::new(io::stderr()), None)),
-            Some(AccessLogTarget::Stdout) => Some(sink(Box::new(io::stdout()), None)),
+            None => Some(sink(LineWriter::stderr(), None)),
+            Some(AccessLogTarget::Stdout) => Some(sink(LineWriter::stdout()?, None)),
             Some(AccessLogTarget::File(path)) => {
-                let file = append_to(path)
+                let file = LineWriter::append_to(path)
                     .with_context(|| format!("{}: can't open the access log", path.display()))?;
                 Some(sink(file, Some(path)))
             }
@@ -142,7 +141,7 @@ struct SinkState {
 }
 
 struct Sink {
-    out: Box<dyn Write + Send>,
+    out: LineWriter,
     path: Option<PathBuf>,
     state: Arc<SinkState>,
     failing: bool,
@@ -153,7 +152,7 @@ impl Sink {
         if let Some(path) =
             self.path.as_ref().filter(|_| self.state.reopen.swap(false, Ordering::Relaxed))
         {
-            match append_to(path) {
+            match LineWriter::append_to(path) {
                 Ok(file) => self.out = file,
                 Err(error) => {
                     tracing::error!("{}: can't reopen the access log: {error}", path.display())
@@ -166,7 +165,10 @@ impl Sink {
 impl Write for Sink {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         self.reopen_if_asked();
-        let written = self.out.write_all(line);
+        if line.is_empty() {
+            return Ok(0);
+        }
+        let written = self.out.write_line(line);
         if let Err(error) = &written {
             self.state.lost.fetch_add(1, Ordering::Relaxed);
             if !self.failing {
@@ -179,16 +181,14 @@ impl Write for Sink {
 
     fn flush(&mut self) -> io::Result<()> {
         self.reopen_if_asked();
-        self.out.flush()
+        Ok(())
     }
-}
-
-fn append_to(path: &Path) -> io::Result<Box<dyn Write + Send>> {
-    Ok(Box::new(OpenOptions::new().append(true).create(true).mode(0o640).open(path)?))
 }
 
 #[cfg(test)]
 mod tests {
+    use std::fs::OpenOptions;
+
     use super::*;
 
     #[test]

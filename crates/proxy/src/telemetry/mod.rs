@@ -2,6 +2,7 @@
 
 pub(crate) mod access_line;
 pub(crate) mod access_log;
+mod line_writer;
 pub(crate) mod metrics;
 pub(crate) mod node_status;
 pub(crate) mod outcome;
