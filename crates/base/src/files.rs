@@ -7,6 +7,7 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
 
+use tempfile::{NamedTempFile, PersistError};
 use zeroize::Zeroizing;
 
 use crate::text::decode;
@@ -140,8 +141,11 @@ pub fn write_secret(path: &Path, contents: &(impl AsRef<[u8]> + ?Sized)) -> Resu
 }
 
 /// Replaces a file that only its owner can read, whole or not at all.
-pub fn replace_secret(path: &Path, text: &str) -> Result<(), FileError> {
-    write(path, text, 0o600, |file| file.persist(path))
+pub fn replace_secret(
+    path: &Path,
+    contents: &(impl AsRef<[u8]> + ?Sized),
+) -> Result<(), FileError> {
+    write(path, contents, 0o600, |file| file.persist(path))
 }
 
 /// Writes a world-readable file, whole or not at all, and never over another.
@@ -154,20 +158,55 @@ pub fn write_public(path: &Path, text: &str) -> Result<(), FileError> {
     write(path, text, 0o644, |file| file.persist(path))
 }
 
+/// A new secret and a public file that goes with it, on the disk but not yet under their names. So a
+/// full disk leaves neither.
+pub struct StagedPair<'a> {
+    secret: (&'a Path, NamedTempFile),
+    public: (&'a Path, NamedTempFile),
+}
+
+impl<'a> StagedPair<'a> {
+    pub fn new(secret: (&'a Path, &str), public: (&'a Path, &str)) -> Result<Self, FileError> {
+        let public = (public.0, stage(public.0, public.1.as_bytes(), 0o644)?);
+        Ok(Self { secret: (secret.0, stage(secret.0, secret.1.as_bytes(), 0o600)?), public })
+    }
+
+    /// As [`write_secret`] and then [`write_public`]. The secret stays only if both succeed.
+    pub fn commit(self) -> Result<(), FileError> {
+        let Self { secret: (secret_path, secret), public: (public_path, public) } = self;
+        secret.persist_noclobber(secret_path).map_err(|why| unwritable(secret_path, &why.error))?;
+        public.persist(public_path).map_err(|why| {
+            let _ = fs::remove_file(secret_path);
+            unwritable(public_path, &why.error)
+        })?;
+        [secret_path, public_path].into_iter().try_for_each(sync_folder_of)
+    }
+}
+
 fn write(
     path: &Path,
     contents: impl AsRef<[u8]>,
     mode: u32,
-    persist: impl FnOnce(tempfile::NamedTempFile) -> Result<File, tempfile::PersistError>,
+    persist: impl FnOnce(NamedTempFile) -> Result<File, PersistError>,
 ) -> Result<(), FileError> {
-    let folder = folder_of(path);
-    tempfile::NamedTempFile::new_in(folder)
-        .and_then(|mut file| {
-            file.write_all(contents.as_ref())?;
-            file.as_file().set_permissions(PermissionsExt::from_mode(mode))?;
-            file.as_file().sync_all()?;
-            persist(file)?;
-            File::open(folder)?.sync_all()
-        })
-        .map_err(|error| FileError::new(path, format_args!("can't write it: {error}")))
+    persist(stage(path, contents.as_ref(), mode)?).map_err(|why| unwritable(path, &why.error))?;
+    sync_folder_of(path)
+}
+
+fn stage(path: &Path, contents: &[u8], mode: u32) -> Result<NamedTempFile, FileError> {
+    let staged = NamedTempFile::new_in(folder_of(path)).and_then(|mut file| {
+        file.as_file_mut().write_all(contents)?;
+        file.as_file().set_permissions(PermissionsExt::from_mode(mode))?;
+        file.as_file().sync_all().map(|()| file)
+    });
+    staged.map_err(|error| unwritable(path, &error))
+}
+
+fn sync_folder_of(path: &Path) -> Result<(), FileError> {
+    let synced = File::open(folder_of(path)).and_then(|folder| folder.sync_all());
+    synced.map_err(|error| unwritable(path, &error))
+}
+
+fn unwritable(path: &Path, error: &io::Error) -> FileError {
+    FileError::new(path, format_args!("can't write it: {error}"))
 }

@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod certificates;
+mod clock_jumps;
 mod conformance;
 mod lattice_fallbacks;
 mod monitoring;

@@ -6,7 +6,7 @@ use std::time::Instant;
 use qshield_pki::{Certificate, Contents};
 use serde_json::{Value, json};
 
-use crate::support::{Sandbox, logged};
+use crate::support::{Finished, Sandbox, logged};
 
 fn records(sandbox: &Sandbox, status: &str) -> HashSet<String> {
     let all = sandbox.json("ca list --dir ca")["certificates"].as_array().unwrap().clone();
@@ -230,4 +230,25 @@ fn a_certificate_is_for_neither_end_unless_that_is_asked_for() {
     sandbox.fails("ca issue --dir ca --name a.test --out a", 2, "--usage");
     sandbox.fails("ca sign a.csr --dir ca --out a", 2, "--usage");
     assert!(!sandbox.path("a.key").exists());
+}
+
+#[test]
+fn a_full_disk_leaves_nothing_that_blocks_the_retry() {
+    let sandbox = Sandbox::new();
+    // Room for nothing, for a key, and for one certificate.
+    for room in [0, 1000, 9000] {
+        for command in [
+            format!("ca init --dir {room} --root-algorithm ML-DSA-65"),
+            format!("ca issue --dir {room} --usage both --name a --out {room}"),
+            format!("ca roll --dir {room}"),
+        ] {
+            let failed = Finished::run(sandbox.qshield_with_room(room, &command));
+            assert!(failed.code == 1 && failed.stderr.contains("can't write it"), "{failed:?}");
+            sandbox.ok(&command);
+        }
+        assert_eq!(sandbox.path(&format!("{room}/issued")).read_dir().unwrap().count(), 1);
+        let serve = format!("serve --listen 0 --home home-{room}");
+        assert_eq!(Finished::run(sandbox.qshield_with_room(room, &serve)).code, 1);
+        sandbox.start(&serve);
+    }
 }

@@ -2,7 +2,8 @@
 
 use std::time::{Duration, SystemTime};
 
-use qshield_pki::ca::Ca;
+use qshield_crypto::algorithm::ML_DSA_65;
+use qshield_pki::ca::{Ca, Plan, YEAR};
 
 use crate::support::client::{Client, ping, read_until_reset, tcp};
 use crate::support::{Gateway, Sandbox, assert_says, backend, eventually};
@@ -111,6 +112,27 @@ fn a_crl_dated_in_the_future_neither_hides_a_later_revocation_nor_loses_its_own(
     let gateways = ["ca/crl.pem", "misdated.pem"].map(with);
     assert!(gateways.iter().all(|gateway| !is_admitted("second", gateway)));
     gateways[1].wait_for("is dated in the future");
+}
+
+#[test]
+fn a_crl_from_a_slow_clock_does_not_displace_a_fresh_one() {
+    let sandbox = Sandbox::new();
+    let days_ago = |days: u64| SystemTime::now() - Duration::from_hours(days * 24);
+    let plan = Plan {
+        name: None,
+        root_algorithm: &ML_DSA_65,
+        root_lifetime: YEAR,
+        algorithm: &ML_DSA_65,
+        lifetime: YEAR,
+        passphrase: None,
+    };
+    Ca::init(&sandbox.path("ca"), &plan, days_ago(60)).unwrap();
+    sandbox.issue("a", "");
+    sandbox.ok("ca crl --dir ca");
+    let gateway = sandbox.serve_echo(CHECKING);
+    Ca::open(&sandbox.path("ca"), || days_ago(30)).unwrap().publish_crls(None).unwrap();
+    gateway.wait_for("reloaded");
+    Client::with_identity(&sandbox, "a").visit(gateway.address()).unwrap();
 }
 
 #[test]

@@ -183,7 +183,12 @@ impl Ca {
 
         let path = self.path(ISSUING).join(format!("{number}.crt"));
         files::write_secret(&path.with_extension("key"), &key_pem(issuer.0.key())?)?;
-        self.change_crls(|| Ok(files::write_new(&path, &issuer.certificate().to_pem()?)?))
+        let added =
+            self.change_crls(|| Ok(files::write_new(&path, &issuer.certificate().to_pem()?)?));
+        if added.is_err() && !path.exists() {
+            let _ = files::remove(&path.with_extension("key"));
+        }
+        added
     }
 
     fn numbered(&self, extension: &str) -> Result<BTreeMap<u32, PathBuf>, Error> {

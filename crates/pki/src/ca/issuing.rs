@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use humantime::format_rfc3339_seconds as date;
-use qshield_base::files;
+use qshield_base::files::{self, StagedPair};
 use qshield_crypto::{Algorithm, SigningKey};
 
 use super::Ca;
@@ -54,8 +54,14 @@ impl Ca {
         let issuer = self.current_issuer()?;
         let end = issuer.certificate.not_after();
         if self.now > end || self.root_crl()?.revoked.contains_key(&issuer.certificate.serial()) {
-            let problem =
-                "this issuing CA has expired or is revoked; make the next with `qshield ca roll`";
+            let problem = "this issuing CA has expired or is revoked; if the clock is right, make the next with `qshield ca roll`";
+            return Err(Error::file(&issuer.path, problem));
+        }
+        if self.now < issuer.certificate.not_before() {
+            let problem = format!(
+                "this issuing CA isn't valid until {}; if the clock is right, make the next with `qshield ca roll`",
+                date(issuer.certificate.not_before())
+            );
             return Err(Error::file(&issuer.path, problem));
         }
         let warning = (self.now + lifetime > end).then(|| {
@@ -77,11 +83,12 @@ impl Ca {
         let validity = self.now - BACKDATE..end.min(self.now + lifetime);
         let certificate = authority.certify(&public_key, subject, validity)?;
 
-        if let Some(key) = &private_key {
-            files::write_secret(&key_path, &key_pem(key)?)?;
-        }
+        let chain = certificate.to_pem()? + &issuer.certificate.to_pem()?;
+        let secret = private_key.as_ref().map(key_pem).transpose()?;
+        let staged = secret.map(|key| StagedPair::new((&key_path, &key), (&chain_path, &chain)));
+        let staged = staged.transpose()?;
         files::write_new(&self.issued_path(&certificate.serial()), &certificate.to_pem()?)?;
-        files::write_public(&chain_path, &(certificate.to_pem()? + &issuer.certificate.to_pem()?))?;
+        staged.map_or_else(|| files::write_public(&chain_path, &chain), StagedPair::commit)?;
         let key_path = private_key.map(|_| key_path);
         Ok(Issued { certificate, chain_path, key_path, warnings: Vec::from_iter(warning) })
     }

@@ -1,8 +1,9 @@
 //! The CA that a gateway makes for itself when it is given no certificate.
 
 use std::fs;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use qshield_base::files;
 use qshield_crypto::{Algorithm, algorithm};
@@ -13,6 +14,8 @@ use crate::{Authority, BACKDATE, CertifiedKey, Error, SubjectName, TrustStore, U
 const FORMAT: u32 = 1;
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 const ROOT_LIFETIME: Duration = DAY.saturating_mul(3650);
+/// From 1970 to 2025. A clock that reads less is wrong.
+const EARLIEST: Duration = Duration::from_secs(1_735_689_600);
 const LEAF_LIFETIME: Duration = DAY.saturating_mul(30);
 
 /// In order of preference.
@@ -123,6 +126,12 @@ impl LocalCa {
         root.issue(&all_names, Usage::Server, now - BACKDATE..end)
     }
 
+    /// For a new root. Clients keep it, so it must hold even if this clock proves to be wrong.
+    pub fn root_validity(now: SystemTime) -> Range<SystemTime> {
+        let earliest = UNIX_EPOCH + EARLIEST;
+        earliest.min(now - BACKDATE)..earliest.max(now) + ROOT_LIFETIME
+    }
+
     /// When a certificate issued at `issued` should be replaced: at half its life.
     pub fn renewal_time(issued: SystemTime) -> SystemTime {
         issued + LEAF_LIFETIME / 2
@@ -145,7 +154,12 @@ fn publish(path: &Path, pem: &str) -> Result<(), Error> {
 fn load_root(path: &Path, now: SystemTime) -> Result<Authority, Error> {
     let root = Authority::load(path)?;
     root.certificate().check_dates(now).map_err(|rejection| {
-        Error::file(path, format_args!("{rejection} (move the file away to get a new root)"))
+        Error::file(
+            path,
+            format_args!(
+                "{rejection} (only if the clock is right, move the file away to get a new root)"
+            ),
+        )
     })?;
     Ok(root)
 }
@@ -153,7 +167,7 @@ fn load_root(path: &Path, now: SystemTime) -> Result<Authority, Error> {
 fn new_root(algorithm: &'static Algorithm, now: SystemTime) -> Result<Authority, Error> {
     // Trust stores confuse roots that share a name.
     let name = format!("qshield local CA {algorithm} {}", hex::encode(random::<4>()?));
-    Authority::root(algorithm, &name, now - BACKDATE..now + ROOT_LIFETIME)
+    Authority::root(algorithm, &name, LocalCa::root_validity(now))
 }
 
 #[cfg(test)]

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use qshield_base::files;
 
 use super::{CRLS_DUE, Ca, ROOT_CRL, Record, RootKey, first_certificate};
-use crate::{Certificate, Crl, CrlFile, Error, Reason, Serial};
+use crate::{BACKDATE, Certificate, Crl, CrlFile, Error, Reason, Serial};
 
 const CRL_LIFETIME: Duration = Duration::from_hours(7 * 24);
 
@@ -65,11 +65,16 @@ impl Ca {
             .unwrap_or(CRL_LIFETIME);
 
         let mut issuers = self.issuers()?;
-        issuers.retain(|issuer| {
-            let certificate = &issuer.certificate;
-            self.now <= certificate.not_after()
-                && !root_crl.revoked.contains_key(&certificate.serial())
+        issuers.retain(|issuer| !root_crl.revoked.contains_key(&issuer.certificate.serial()));
+        // By a wrong clock, these CRLs would make gateways refuse every peer.
+        let dates = issuers.iter().map(|issuer| {
+            issuer.certificate.check_dates(self.now).map_err(|why| (&issuer.path, why))
         });
+        if let Some(Err((path, why))) = dates.reduce(Result::or) {
+            let next = "if the clock is right, make the next issuing CA with `qshield ca roll`";
+            return Err(Error::file(path, format_args!("{why}; {next}")));
+        }
+        issuers.retain(|issuer| self.now <= issuer.certificate.not_after());
         // Newest first, for programs that read only one.
         issuers.reverse();
         let mut lists = vec![BTreeMap::new(); issuers.len()];
@@ -102,6 +107,12 @@ impl Ca {
         files::write_public(&self.crl_path(), &blocks.collect::<Result<String, _>>()?)?;
         files::remove(&self.path(CRLS_DUE))?;
         Ok(crls)
+    }
+
+    /// The date of the last CRL, if that is well after the present.
+    pub fn last_crl_if_ahead(&self) -> Option<SystemTime> {
+        let published = CrlFile::load(&self.crl_path()).ok()?;
+        Some(published.crls.first()?.this_update).filter(|date| *date > self.now + BACKDATE)
     }
 
     /// Publishes the CRLs if an earlier command was cut short before it could.

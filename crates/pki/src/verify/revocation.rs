@@ -122,10 +122,13 @@ impl SignedCrl {
         self.crl.this_update > now + BACKDATE
     }
 
-    /// A list that was numbered by a fast clock would outrank all that follow it. The clock at fault
-    /// may be ours, so it is replaced only where no revocation is lost.
+    /// A list that was numbered by a fast clock would outrank all that follow it, and one that was
+    /// dated by a slow clock is stale from the start. The clock at fault may be ours, so either is
+    /// replaced only where no revocation is lost.
     fn gives_way_to(&self, other: &Self, now: SystemTime) -> bool {
-        self.is_from_the_future(now)
+        let is_backdated =
+            self.crl.this_update + BACKDATE < other.crl.this_update && now > self.crl.next_update;
+        (self.is_from_the_future(now) || is_backdated)
             && !other.is_from_the_future(now)
             && now <= other.crl.next_update
             && self.crl.revoked.keys().all(|serial| other.crl.revoked.contains_key(serial))

@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use base64ct::{Base64UrlUnpadded, Encoding};
 use qshield_crypto::algorithm::{self, Algorithm};
-use qshield_pki::{ChainEntry, ChainSummary, Claims, DistributionPoint, IssuerId};
+use qshield_pki::{BACKDATE, ChainEntry, ChainSummary, Claims, DistributionPoint, IssuerId};
 use qshield_tls::Peer;
 use serde::{Deserialize, Serialize};
 
@@ -44,6 +44,8 @@ pub struct Granted {
 #[derive(Deserialize, Serialize)]
 struct Payload {
     audience: String,
+    #[serde(default)]
+    issued: u64,
     expires: u64,
     identity: String,
     tenant: Option<String>,
@@ -72,6 +74,7 @@ impl TokenIssuer {
             chain_summary.links.iter().any(|link| !link.distribution_points.is_empty());
         let payload = Payload {
             audience: self.audience.clone(),
+            issued: seconds(now),
             expires: seconds(chain_summary.not_after).min(seconds(now) + self.lifetime.as_secs()),
             identity: identity.clone(),
             tenant: claims.tenant.as_ref().map(ToString::to_string),
@@ -117,6 +120,13 @@ impl TokenIssuer {
         let payload: Payload = serde_json::from_slice(&bytes).map_err(|_| unreadable)?;
         if payload.audience != self.audience {
             return Err("the token is for another audience; fetch one from this service");
+        }
+        // A token from a fast clock would outlive its lifetime.
+        let latest = (SystemTime::now() + BACKDATE).duration_since(UNIX_EPOCH).unwrap_or_default();
+        if payload.issued > latest.as_secs() {
+            return Err(
+                "the token is dated in the future; check the gateways' clocks, and fetch a new one",
+            );
         }
         payload.into_token().ok_or(unreadable)
     }
@@ -193,7 +203,7 @@ mod tests {
 
     #[test]
     fn a_token_carries_its_peer_and_ends_with_the_certificate() {
-        let now = UNIX_EPOCH + Duration::from_hours(500_000);
+        let now = UNIX_EPOCH + Duration::from_hours(400_000);
         let (token_issuer, peer) = issuer_and_peer(now);
         let granted = token_issuer.seal(&peer, &X25519, now);
         assert_eq!((granted.expires_in, granted.authentication.as_str()), (60, "classical"));
@@ -202,6 +212,16 @@ mod tests {
             (opened.peer.claims, opened.peer.chain_summary, opened.group),
             (peer.claims, peer.chain_summary, &X25519)
         );
+    }
+
+    #[test]
+    fn a_token_from_a_fast_clock_is_refused() {
+        for (minutes_ahead, opens) in [(59, true), (62, false)] {
+            let then = SystemTime::now() + Duration::from_mins(minutes_ahead);
+            let (token_issuer, peer) = issuer_and_peer(then);
+            let token = token_issuer.seal(&peer, &X25519, then).access_token;
+            assert_eq!(token_issuer.open(&token).is_ok(), opens);
+        }
     }
 
     proptest! {

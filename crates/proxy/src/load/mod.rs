@@ -1,6 +1,7 @@
 //! Turning settings into services, by reading the files that they name.
 
 pub(crate) mod crls;
+pub(crate) mod deadline;
 pub(crate) mod endpoints;
 pub(crate) mod file_cache;
 pub(crate) mod fleet_config;

@@ -2,7 +2,6 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 use qshield_crypto::Algorithm;
@@ -13,6 +12,7 @@ use qshield_tls::{
     AllowedName, Client, ClientAuth, ClientSettings, Policy, Server, ServerSettings,
 };
 
+use super::deadline::Deadline;
 use super::endpoints::NodeDescription;
 use super::file_cache::{FileCache, Loader};
 use super::fleet_config::FleetConfig;
@@ -42,7 +42,7 @@ pub(crate) struct Prepared {
     pub(crate) services: Vec<Arc<Service>>,
     pub(crate) warnings: Vec<String>,
     /// When to prepare again: to renew from the local CA, or since a chain or a CRL has run out.
-    pub(crate) renew_at: Option<SystemTime>,
+    pub(crate) renew_at: Deadline,
 }
 
 impl Loader<'_> {
@@ -77,7 +77,8 @@ impl Loader<'_> {
             .iter()
             .any(|service| service.local_root.is_some())
             .then(|| LocalCa::renewal_time(now));
-        let renew_at = renewal.into_iter().chain(cache.next_expiry(now)).min();
+        let due_at = renewal.into_iter().chain(cache.next_expiry(now)).min();
+        let renew_at = Deadline { set_at: now, due_at };
         Ok(Prepared { settings, cache, fleet, description, ruleset, services, warnings, renew_at })
     }
 

@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, ensure};
 
+use super::deadline::Deadline;
 use super::file_cache::{FileCache, Loader};
 use super::fleet_config::FleetConfig;
 use super::prepare::Prepared;
@@ -51,7 +52,7 @@ pub(crate) fn renew(
     now: SystemTime,
 ) -> Option<Result<Prepared>> {
     let mut cache = last_good.cache.clone();
-    let is_due = cache.catch_up_on_revocations() || last_good.renew_at.is_some_and(|at| at <= now);
+    let is_due = cache.catch_up_on_revocations() || last_good.renew_at.is_due(now);
     is_due.then(|| prepare_again(last_good, home, cache, last_good.fleet.clone()))
 }
 
@@ -105,16 +106,16 @@ pub(crate) struct Schedule {
     /// The files as they were at the last look.
     seen: Watched,
     /// When to reload even if nothing changes.
-    due_at: Option<SystemTime>,
+    deadline: Deadline,
 }
 
 impl Schedule {
-    pub(crate) fn after_success(files: Watched, renew_at: Option<SystemTime>) -> Self {
-        Self { seen: files.clone(), loaded: files, due_at: renew_at }
+    pub(crate) fn after_success(files: Watched, deadline: Deadline) -> Self {
+        Self { seen: files.clone(), loaded: files, deadline }
     }
 
     pub(crate) fn after_refusal(files: Watched, now: SystemTime) -> Self {
-        Self::after_success(files, Some(now + RETRY_AFTER))
+        Self::after_success(files, Deadline { set_at: now, due_at: Some(now + RETRY_AFTER) })
     }
 
     pub(crate) fn files(&self) -> &Watched {
@@ -130,7 +131,7 @@ impl Schedule {
     pub(crate) fn is_due(&mut self, files: Watched, now: SystemTime) -> bool {
         let settled = files == self.seen;
         self.seen = files;
-        settled && (self.seen != self.loaded || self.due_at.is_some_and(|at| at <= now))
+        settled && (self.seen != self.loaded || self.deadline.is_due(now))
     }
 }
 
@@ -144,7 +145,8 @@ mod tests {
         let (path, now) = (folder.path().join("file"), SystemTime::now());
         let mut files = Watched::default();
         files.add(&path);
-        let mut schedule = Schedule::after_success(files.clone(), None);
+        let mut schedule =
+            Schedule::after_success(files.clone(), Deadline { set_at: now, due_at: None });
         assert!(!schedule.is_due(files.again(), now));
         for text in ["half", "half and the rest"] {
             std::fs::write(&path, text).unwrap();
@@ -164,21 +166,25 @@ mod tests {
         [config, policy].iter().for_each(|path| std::fs::remove_file(path).unwrap());
 
         assert!(renew(&first, home, SystemTime::now()).is_none());
-        let renewed = renew(&first, home, first.renew_at.unwrap()).unwrap().unwrap();
+        let renewed = renew(&first, home, first.renew_at.due_at.unwrap()).unwrap().unwrap();
         let leaf =
             |prepared: &Prepared| prepared.services[0].credentials().next().unwrap().leaf().clone();
         assert!(leaf(&renewed) != leaf(&first) && leaf(&renewed).issuer() == leaf(&first).issuer());
-        assert!(renewed.renew_at > first.renew_at && first.renew_at.is_some());
+        assert!(renewed.renew_at.due_at > first.renew_at.due_at);
     }
 
     #[test]
     fn renewals_and_retries_come_due_with_no_change() {
         let (now, day) = (SystemTime::now(), Duration::from_secs(86_400));
-        let mut schedule = Schedule::after_success(Watched::default(), Some(now + day));
+        let mut schedule = Schedule::after_success(
+            Watched::default(),
+            Deadline { set_at: now, due_at: Some(now + day) },
+        );
         assert!(!schedule.is_due(Watched::default(), now));
         assert!(schedule.is_due(Watched::default(), now + day));
         schedule = Schedule::after_refusal(Watched::default(), now + day);
         assert!(!schedule.is_due(Watched::default(), now + day));
         assert!(schedule.is_due(Watched::default(), now + day + RETRY_AFTER));
+        assert!(schedule.is_due(Watched::default(), now), "the clock went back");
     }
 }

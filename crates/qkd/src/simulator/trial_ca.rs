@@ -3,18 +3,19 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use qshield_base::files;
 use qshield_crypto::algorithm::ECDSA_P256;
-use qshield_pki::{Authority, BACKDATE, CertifiedKey, Error, SubjectName, TrustStore, Usage};
+use qshield_pki::{
+    Authority, BACKDATE, CertifiedKey, Error, LocalCa, SubjectName, TrustStore, Usage,
+};
 
 use super::End;
 use crate::SaeId;
 
 const FORMAT: u32 = 1;
 const NAME: &str = "qshield QKD simulator, for trials only";
-const LIFETIME: Duration = Duration::from_hours(24 * 3650);
 
 /// Kept from run to run, so that clients outlast a restart.
 pub(super) struct TrialCa {
@@ -32,7 +33,7 @@ impl TrialCa {
 
         let key_file = folder.join("ca.key");
         if !key_file.exists() {
-            let root = Authority::root(&ECDSA_P256, NAME, now - BACKDATE..now + LIFETIME)?;
+            let root = Authority::root(&ECDSA_P256, NAME, LocalCa::root_validity(now))?;
             files::write_secret(&key_file, &root.credential().to_pem()?)?;
         }
         let root = Authority::load(&key_file)?;

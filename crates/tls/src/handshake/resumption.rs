@@ -19,6 +19,8 @@ use crate::context::HandshakeContext;
 /// A ticket holds the client's chain, and must fit in a hello with room to spare.
 const MAX_TICKET_BYTES: usize = 32 << 10;
 const MAX_STORED_TICKETS: usize = 32;
+/// A clock that is set back by less than this spoils no ticket.
+const MAX_CLOCK_STEP: Duration = Duration::from_mins(1);
 
 /// A server's tickets, each sealed with its own expiry and that of the client's chain. rustls
 /// rotates its keys only when they are used, so on a quiet listener its tickets would never age.
@@ -49,7 +51,10 @@ impl Tickets {
         let (rest, chain_end) = opened.split_last_chunk()?;
         let (session, ticket_end) = rest.split_last_chunk()?;
         let chain_end = Some(time(chain_end)).filter(|end| *end != UNIX_EPOCH);
-        if time(ticket_end) < now || chain_end.is_some_and(|end| end < now) {
+        // One that was sealed by a fast clock would outlive its lifetime.
+        let latest_end = now + Duration::from_secs(self.lifetime().into()) + MAX_CLOCK_STEP;
+        if !(now..=latest_end).contains(&time(ticket_end)) || chain_end.is_some_and(|end| end < now)
+        {
             return None;
         }
         HandshakeContext::with(|context| context.peer_not_after = chain_end)?;
@@ -168,6 +173,7 @@ mod tests {
                 let ticket = tickets.seal(b"session", now).unwrap();
                 assert!(tickets.open(&ticket, now + Duration::from_hours(11)).is_some());
                 assert!(tickets.open(&ticket, now + Duration::from_hours(13)).is_none());
+                assert!(tickets.open(&ticket, now - Duration::from_hours(1)).is_none());
             })
             .await;
     }

@@ -139,6 +139,13 @@ impl Revoke {
 impl Common {
     fn open(&self) -> Result<Ca> {
         let ca = Ca::open(&self.dir, SystemTime::now)?;
+        if let Some(date) = ca.last_crl_if_ahead() {
+            eprintln!(
+                "warning: {} is dated {}, in the future; check the clock, and once it is right run `qshield ca crl`",
+                ca.crl_path().display(),
+                describe::time(date)
+            );
+        }
         if let Err(error) = ca.finish_interrupted() {
             eprintln!("warning: {} is behind the CA's records: {error}", ca.crl_path().display());
         }
