@@ -74,6 +74,8 @@ impl Site {
         let settings = ManagerSettings {
             url: self.url().parse().unwrap(),
             server_name: None,
+            kme_id: None,
+            home: None,
             policy: Arc::new(Policy::named(Manager::DEFAULT_POLICY).unwrap()),
             trust: Arc::new(TrustStore::load(&sandbox.path(&self.ca)).unwrap()),
             credentials: vec![CertifiedKey::load(&cert, &cert).unwrap()],

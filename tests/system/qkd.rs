@@ -1,13 +1,16 @@
 //! Other people's ETSI GS QKD 014 clients against the simulator, and our client against OpenSSL.
 
+use std::time::Duration;
+
 use base64ct::{Base64, Encoding};
+use qshield_pki::CertifiedKey;
 use serde_json::{Value, json};
 
 use crate::peers::certificates::{self, RSA};
 use crate::peers::openssl::Server;
 use crate::peers::python::observe;
-use crate::support::qkd::{Simulator, Site};
-use crate::support::{Sandbox, logged};
+use crate::support::qkd::{Mock, Simulator, Site};
+use crate::support::{Finished, Sandbox, echoes, logged};
 
 fn call(sandbox: &Sandbox, site: &Site, method: &str, options: Value) -> Value {
     let Site { address, ca, cert, peer } = site;
@@ -31,7 +34,7 @@ async fn their_client_and_ours_share_keys_both_ways() {
 
     let drawn = &call(&sandbox, &a, "get_key", json!({}))["keys"][0];
     let id = drawn["key_id"].as_str().unwrap().parse().unwrap();
-    assert_eq!(ours.redeem(&b.peer, &id).await.unwrap().as_slice(), bytes(drawn));
+    assert_eq!(ours.redeem(&b.peer, &id, Duration::ZERO).await.unwrap().as_slice(), bytes(drawn));
 
     let (id, key) = ours.draw(&b.peer).await.unwrap();
     let redeemed = call(&sandbox, &a, "get_key_with_key_IDs", json!({"key_ids": [id.to_string()]}));
@@ -125,4 +128,51 @@ async fn our_client_reaches_a_key_manager_that_knows_only_tls_1_2_and_rsa() {
     assert_eq!(*site.client(&sandbox).draw(&site.peer).await.unwrap().1, [7; 32]);
     let strict = site.status(&sandbox, "--policy hybrid");
     assert!(strict.code == 1 && strict.stderr.contains("check the policy"), "{strict:?}");
+}
+
+#[test]
+#[ignore = "needs OpenSSL; run scripts/ci/system-tests"]
+fn a_key_manager_with_only_a_common_name_is_pinned_by_its_kme_id() {
+    let sandbox = Sandbox::new();
+    for rest in [
+        "-subj /CN=CA -keyout ca.key -out ca.crt",
+        "-subj /O=Site/CN=KME_A -keyout kme.key -out kme.crt -CA ca.crt -CAkey ca.key \
+         -addext basicConstraints=CA:FALSE",
+    ] {
+        let request = format!("req -x509 -newkey ec -pkeyopt group:P-256 -noenc {rest}");
+        assert_eq!(Finished::run(sandbox.command("openssl", &request)).code, 0);
+    }
+    let own = CertifiedKey::load(&sandbox.path("kme.crt"), &sandbox.path("kme.key")).unwrap();
+    let mock = Mock::showing(&sandbox, ["web", "db"], Some(own));
+    let [a, b] = [&mock.a, &mock.b].map(|site| Site { ca: "ca.crt".into(), ..site.clone() });
+    for (site, flags, code, said) in [
+        (&a, "", 1, "only the subject \"CN=KME_A,O=Site\""),
+        (&a, "--server-name KME_A", 1, "the KME ID"),
+        (&a, "--kme-id KME_B", 1, "should be \"KME_B\""),
+        (&mock.a, "--kme-id KME_A", 1, "no trusted CA"),
+        (&a, "--kme-id KME_A", 0, ""),
+    ] {
+        let done = site.status(&sandbox, flags);
+        assert!(done.code == code && done.stderr.contains(said), "{flags}: {done:?}");
+    }
+
+    sandbox.ok("ca init --dir links --root-algorithm ML-DSA-65");
+    for name in ["web", "db"] {
+        sandbox.ok(&format!("ca issue --dir links --usage both --name {name} --out {name}"));
+    }
+    let server = sandbox.serve_echo(&format!(
+        "--link --cert db.crt --key db.key --client-ca links/root.crt {} --qkd-kme-id KME_A",
+        b.flags()
+    ));
+    let (to, url, cert) = (server.address(), a.url(), &a.cert);
+    let config = format!(
+        "[[connect]]\nlisten = 0\nto = '{to}'\nserver_name = 'db'\nca = 'links/root.crt'\n\
+         cert = 'web.crt'\nkey = 'web.key'\nlink = true\n\
+         [connect.qkd]\nurl = '{url}'\nca = 'ca.crt'\ncert = '{cert}'\nkme_id = 'KME_A'\n"
+    );
+    sandbox.write("q.toml", &config);
+    echoes(sandbox.start("run q.toml").address()).unwrap();
+    assert_eq!(mock.redeemed(), 1);
+    sandbox.write("q.toml", config + "server_name = 'kme'");
+    sandbox.fails("run q.toml --check", 1, "give only one");
 }

@@ -31,6 +31,10 @@ pub(crate) fn status(body: &[u8]) -> Result<Status, String> {
     Ok(status)
 }
 
+pub(crate) fn has_no_key(body: &[u8]) -> bool {
+    serde_json::from_slice(body).is_ok_and(|KeyContainer { keys }| keys.is_empty())
+}
+
 /// The one key in a container.
 pub(crate) fn key(body: &[u8], call: Call<'_>) -> Result<(KeyId, Key), String> {
     let fault = |what: &str| format!("it sent {what}; report that to whoever runs it");
@@ -70,7 +74,8 @@ pub(crate) fn refusal(code: StatusCode, body: &[u8], call: Call<'_>, peer: &SaeI
             format!("check that it knows the peer as {peer}, and has {KEY_BITS}-bit keys in stock")
         }
         (400, Call::Redeem(_)) => format!(
-            "check that {peer} drew the key at this key manager's partner, and that it is unused"
+            "check that {peer} drew the key at this key manager's partner, and that it is unused; \
+             if keys reach this site late, raise handshake_timeout at both ends"
         ),
         (401 | 403, Call::Redeem(_)) => {
             format!("check that {peer} drew the key for the SAE that our certificate names")

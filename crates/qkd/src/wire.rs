@@ -31,19 +31,26 @@ pub struct Status {
 }
 
 impl Status {
-    /// The stock in keys of [`KEY_BITS`], whatever size the key manager counts in.
-    pub fn keys_in_stock(&self) -> u64 {
-        self.stored_key_count.saturating_mul(self.key_size) / KEY_BITS
+    /// The stock in keys of [`KEY_BITS`], whatever size the key manager counts in. None if it says
+    /// that it holds 0 of at most 0, as one does that keeps no count.
+    pub fn keys_in_stock(&self) -> Option<u64> {
+        let is_stated = self.stored_key_count > 0 || self.max_key_count > 0;
+        is_stated.then(|| self.in_our_keys(self.stored_key_count))
     }
 
-    /// The most that it stores, counted likewise.
-    pub fn capacity(&self) -> u64 {
-        self.max_key_count.saturating_mul(self.key_size) / KEY_BITS
+    /// The most that it stores, counted likewise. A limit of 0 isn't stated.
+    pub fn capacity(&self) -> Option<u64> {
+        (self.max_key_count > 0).then(|| self.in_our_keys(self.max_key_count))
     }
 
     /// Whether its limits allow a key of [`KEY_BITS`].
     pub fn gives_our_size(&self) -> bool {
-        (self.min_key_size.unwrap_or(0)..=self.max_key_size.unwrap_or(u64::MAX)).contains(&KEY_BITS)
+        let largest = self.max_key_size.filter(|size| *size > 0).unwrap_or(u64::MAX);
+        (self.min_key_size.unwrap_or(0)..=largest).contains(&KEY_BITS)
+    }
+
+    fn in_our_keys(&self, count: u64) -> u64 {
+        if self.key_size == 0 { count } else { count.saturating_mul(self.key_size) / KEY_BITS }
     }
 
     /// Whether it says that it is `qshield qkd simulate`.

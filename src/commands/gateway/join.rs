@@ -13,7 +13,7 @@ use qshield_proxy::node::{Agent, FleetConfig};
 #[command(next_help_heading = "Fleet")]
 pub(crate) struct JoinFlags {
     /// Enrol with a token from `qshield control invite`. An enrolled home ignores its own fleet's invites,
-    /// and refuses another fleet's. With a token for replicas, the home isn't used
+    /// and refuses another fleet's. With a token for replicas, no home is needed
     // Text, since clap would quote a value that it couldn't parse.
     #[arg(long, value_name = "TOKEN", env = "QSHIELD_JOIN", hide_env_values = true)]
     join: Option<String>,

@@ -32,6 +32,10 @@ pub(crate) struct LinkFlags {
     /// The name to expect in the key manager's certificate [default: the host in --qkd]
     #[arg(long, value_name = "NAME", requires = "qkd", value_parser = settings::server_name)]
     qkd_server_name: Option<ServerName<'static>>,
+    /// The common name to expect in the key manager's certificate, in place of a server name
+    #[arg(long, value_name = "ID", requires = "qkd", conflicts_with = "qkd_server_name")]
+    #[arg(value_parser = settings::kme_id)]
+    qkd_kme_id: Option<String>,
     /// The policy toward the key manager, also in a fleet [default: compatible]
     #[arg(long, value_name = "NAME|FILE", requires = "qkd")]
     qkd_policy: Option<PolicySource>,
@@ -49,6 +53,7 @@ impl LinkFlags {
             mode: self.qkd_mode.unwrap_or_default(),
             policy: self.qkd_policy,
             server_name: self.qkd_server_name,
+            kme_id: self.qkd_kme_id,
             ca: self.qkd_ca,
             certificates,
             peers: self.qkd_peer,

@@ -34,6 +34,9 @@ pub(crate) struct Status {
     /// The name to expect in the key manager's certificate [default: the URL's host]
     #[arg(long, value_name = "NAME", value_parser = settings::server_name)]
     server_name: Option<ServerName<'static>>,
+    /// The common name to expect in its certificate, in place of a server name
+    #[arg(long, value_name = "ID", conflicts_with = "server_name", value_parser = settings::kme_id)]
+    kme_id: Option<String>,
     /// One from `qshield policy list`, or a policy file
     #[arg(long, value_name = "NAME|FILE", default_value = Manager::DEFAULT_POLICY)]
     policy: PolicySource,
@@ -52,12 +55,13 @@ impl Status {
                 format!("it gives no keys of {KEY_BITS} bits; change its limits on a key's size"),
             ),
             (
-                status.keys_in_stock() == 0,
+                status.keys_in_stock() == Some(0),
                 format!("it has no key in stock for {}; check the quantum channel", self.peer),
             ),
         ]);
         let notes = holding([
             (status.is_simulated(), "it is a simulator, and gives no quantum security"),
+            (status.keys_in_stock().is_none(), "it doesn't state its stock"),
             (
                 !session.group.is_quantum_safe(),
                 "keys reach us under a classical key exchange; keep this path where nobody can \
@@ -97,9 +101,11 @@ impl Status {
         let settings = ManagerSettings {
             url: self.url.clone(),
             server_name: self.server_name.clone(),
+            kme_id: self.kme_id.clone(),
             policy: Arc::new(self.policy.load()?),
             trust: Arc::new(TrustStore::union(cas)),
             credentials: vec![credential],
+            home: None,
         };
         let mut warnings = Vec::new();
         let manager = Manager::new(settings, &mut warnings)?;

@@ -80,6 +80,42 @@ fn a_key_that_is_handed_out_again_is_refused_and_the_link_waits_for_a_fresh_one(
 }
 
 #[test]
+fn a_key_that_reaches_the_servers_site_late_is_waited_for() {
+    let (sandbox, mock) = with_mock();
+    (0..4).for_each(|_| mock.once(Call::Redeem, dry()));
+    keyed(&sandbox, &mock, backend::echo(), "").open();
+    assert_eq!((mock.drawn(), mock.redeemed()), (1, 1));
+}
+
+#[test]
+fn a_used_key_is_refused_after_a_restart_and_after_an_upgrade() {
+    for (call, is_upgrade) in [(Call::Draw, false), (Call::Redeem, false), (Call::Draw, true)] {
+        let (sandbox, mock) = with_mock();
+        let mut ends = keyed(&sandbox, &mock, backend::echo(), "");
+        let _kept_by_the_old_process = ends.open();
+        mock.once(call, Reply::RepeatedKey);
+        if is_upgrade {
+            ends.client.upgrade();
+        } else {
+            drop(ends);
+            ends = keyed(&sandbox, &mock, backend::echo(), "");
+        }
+        ends.client.wait_for("no key is used twice");
+        eventually("a fresh key is taken", || echoes(ends.client.address()).is_ok());
+        assert_eq!(sandbox.mode("home/qkd/used-keys"), 0o600);
+    }
+}
+
+#[test]
+fn a_ledger_that_cannot_be_stored_gets_a_warning_and_stops_no_link() {
+    let (sandbox, mock) = with_mock();
+    sandbox.write("home/qkd", "a file in the folder's place");
+    let ends = keyed(&sandbox, &mock, backend::echo(), "");
+    ends.open();
+    ends.server.wait_for("used QKD keys are remembered only until this process ends");
+}
+
+#[test]
 fn no_byte_moves_before_a_required_key_is_in() {
     let ((sandbox, mock), service) = (with_mock(), Manual::new());
     mock.once(Call::Redeem, Reply::Held);

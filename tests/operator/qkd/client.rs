@@ -1,10 +1,12 @@
 //! The client that links use, against a key manager that misbehaves.
 
+use std::time::Duration;
+
 use serde_json::json;
 
 use super::{SAES, assert_says};
-use crate::support::Sandbox;
 use crate::support::qkd::{Call, Mock, Reply};
+use crate::support::{PATIENCE, Sandbox};
 
 #[tokio::test]
 async fn each_error_in_the_standard_is_explained_and_the_next_call_works() {
@@ -31,12 +33,12 @@ async fn each_error_in_the_standard_is_explained_and_the_next_call_works() {
         for (site, error) in [
             (&mock.a, a.status(&mock.a.peer).await.unwrap_err()),
             (&mock.a, a.draw(&mock.a.peer).await.unwrap_err()),
-            (&mock.b, b.redeem(&mock.b.peer, &id).await.unwrap_err()),
+            (&mock.b, b.redeem(&mock.b.peer, &id, Duration::ZERO).await.unwrap_err()),
         ] {
             assert_says(error, &[&site.url(), &format!("answered {code}"), message, next_step]);
         }
     }
-    assert_eq!(b.redeem(&mock.b.peer, &id).await.unwrap(), key);
+    assert_eq!(b.redeem(&mock.b.peer, &id, Duration::ZERO).await.unwrap(), key);
     // No call was repeated.
     let draw = "/api/v1/keys/site-b/enc_keys?number=1&size=256";
     assert_eq!(mock.requests(Call::Draw), vec![draw; errors.len() + 1]);
@@ -83,7 +85,7 @@ async fn a_repeated_key_is_refused_even_by_a_new_client() {
     let sandbox = Sandbox::new();
     let mock = Mock::start(&sandbox, SAES);
     let draw = async || mock.a.client(&sandbox).draw(&mock.a.peer).await;
-    let redeem = async |id| mock.b.client(&sandbox).redeem(&mock.b.peer, &id).await;
+    let redeem = async |id| mock.b.client(&sandbox).redeem(&mock.b.peer, &id, Duration::ZERO).await;
     let (first, key) = draw().await.unwrap();
     assert_eq!(redeem(first).await.unwrap(), key);
 
@@ -110,4 +112,23 @@ async fn a_key_stays_out_of_errors_and_debug_output() {
         let error = format!("{:?}", client.draw(&mock.a.peer).await.unwrap_err());
         assert!(!error.contains(&in_base64[..12]) && !error.contains(&in_hex[..12]), "{error}");
     }
+}
+
+#[tokio::test]
+async fn only_a_key_that_may_still_arrive_is_asked_for_again() {
+    let sandbox = Sandbox::new();
+    let mock = Mock::start(&sandbox, SAES);
+    let (a, b) = (mock.a.client(&sandbox), mock.b.client(&sandbox));
+    let (id, key) = a.draw(&mock.a.peer).await.unwrap();
+    let redeem = async |patience| b.redeem(&mock.b.peer, &id, patience).await;
+    mock.once(Call::Redeem, Reply::Http(200, "<html>".into()));
+    assert_says(redeem(PATIENCE).await.unwrap_err(), &["isn't a key container"]);
+
+    for (code, body) in [(400, ""), (404, ""), (503, ""), (200, r#"{"keys":[]}"#)] {
+        mock.once(Call::Redeem, Reply::Http(code, body.into()));
+    }
+    assert_eq!(redeem(PATIENCE).await.unwrap(), key);
+    assert_eq!(mock.requests(Call::Redeem).len(), 6);
+    let error = redeem(Duration::from_millis(50)).await.unwrap_err();
+    assert_says(error, &["not found", "raise handshake_timeout"]);
 }

@@ -1,4 +1,5 @@
 use std::collections::HashSet;
+use std::time::Duration;
 
 use base64ct::{Base64, Encoding};
 use rustix::process::Signal;
@@ -16,9 +17,15 @@ async fn either_end_draws_and_the_other_redeems_once_until_the_pool_is_dry() {
     for (from, to) in [(&a, &b), (&b, &a), (&a, &b)] {
         let (drawer, redeemer) = (from.client(&sandbox), to.client(&sandbox));
         let (id, key) = drawer.draw(&from.peer).await.unwrap();
-        assert_says(drawer.redeem(&from.peer, &id).await.unwrap_err(), &["401", "another SAE"]);
-        assert_eq!(redeemer.redeem(&to.peer, &id).await.unwrap(), key);
-        assert_says(redeemer.redeem(&to.peer, &id).await.unwrap_err(), &["400", "not found"]);
+        assert_says(
+            drawer.redeem(&from.peer, &id, Duration::ZERO).await.unwrap_err(),
+            &["401", "another SAE"],
+        );
+        assert_eq!(redeemer.redeem(&to.peer, &id, Duration::ZERO).await.unwrap(), key);
+        assert_says(
+            redeemer.redeem(&to.peer, &id, Duration::ZERO).await.unwrap_err(),
+            &["400", "not found"],
+        );
         keys.insert(Base64::encode_string(key.as_slice()));
         assert_eq!(to.stock(&sandbox) as usize, 3 - keys.len());
     }

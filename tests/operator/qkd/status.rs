@@ -85,3 +85,19 @@ fn a_classical_key_exchange_gets_a_note() {
     assert_eq!(finished.code, 0, "{finished:?}");
     assert_says(finished.stdout, &["under a classical key exchange"]);
 }
+
+#[test]
+fn limits_of_0_are_not_stated() {
+    let sandbox = Sandbox::new();
+    let mock = Mock::start(&sandbox, SAES);
+    for (size, stored, keys) in [(0, 0, None), (256, 0, None), (0, 7, Some(7)), (512, 7, Some(14))]
+    {
+        let status = json!({
+            "key_size": size, "stored_key_count": stored, "max_key_count": 0,
+            "max_key_per_request": 0, "max_key_size": 0, "min_key_size": 0, "max_SAE_ID_count": 0,
+        });
+        mock.once(Call::Status, Reply::Http(200, status.to_string()));
+        let report = mock.a.status(&sandbox, "--format json").json();
+        logged(&report, json!({ "keys_in_stock": keys, "capacity": null, "ready": true }));
+    }
+}

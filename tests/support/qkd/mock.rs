@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use base64ct::{Base64, Encoding};
 use qshield_crypto::algorithm::ECDSA_P256;
-use qshield_pki::{Authority, TrustStore, Usage, random};
+use qshield_pki::{Authority, CertifiedKey, TrustStore, Usage, random};
 use qshield_tls::{ClientAuth, Hello, Policy, Server, ServerSettings};
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -63,6 +63,11 @@ struct State {
 impl Mock {
     /// `saes` are the IDs of the applications at `a` and `b`.
     pub fn start(sandbox: &Sandbox, saes: [&str; 2]) -> Self {
+        Self::showing(sandbox, saes, None)
+    }
+
+    /// With this certificate, if one is given, in place of one from its own CA.
+    pub fn showing(sandbox: &Sandbox, saes: [&str; 2], own: Option<CertifiedKey>) -> Self {
         let hour = Duration::from_hours(1);
         let validity = || SystemTime::now() - hour..SystemTime::now() + hour;
         let root = Authority::root(&ECDSA_P256, "Mock QKD CA", validity()).unwrap();
@@ -70,7 +75,7 @@ impl Mock {
         let trust = Arc::new(TrustStore::of("the mock's CA", [root.certificate().clone()]));
         let settings = ServerSettings {
             policy: Arc::new(Policy::named("compatible").unwrap()),
-            credentials: vec![issue("127.0.0.1", Usage::Server).unwrap()],
+            credentials: vec![own.unwrap_or_else(|| issue("127.0.0.1", Usage::Server).unwrap())],
             client_auth: Some(ClientAuth { trust, allow: Vec::new(), required: true }),
             resumption: false,
             alpn: Vec::new(),

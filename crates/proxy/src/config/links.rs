@@ -21,6 +21,7 @@ pub struct Qkd {
     pub mode: QkdMode,
     pub policy: Option<PolicySource>,
     pub server_name: Option<ServerName<'static>>,
+    pub kme_id: Option<String>,
     pub ca: Vec<PathBuf>,
     pub certificates: Vec<CertificateFiles>,
     pub peers: Vec<QkdPeer>,
@@ -79,6 +80,14 @@ impl Links {
             }
             _ => Ok(()),
         }
+    }
+}
+
+/// The standard leaves the form of a key manager's ID open.
+pub fn kme_id(text: &str) -> Result<String, String> {
+    match text.trim() {
+        "" => Err("give the common name in the key manager's certificate".to_owned()),
+        id => Ok(id.to_owned()),
     }
 }
 

@@ -20,7 +20,7 @@ pub use ipnet::IpNet;
 pub use super::balancing::{
     Balance, HealthCheck, Probe, check_count, check_host, check_port, check_time,
 };
-pub use super::links::{Links, ManagerUrl, Qkd, QkdMode, QkdPeer};
+pub use super::links::{Links, ManagerUrl, Qkd, QkdMode, QkdPeer, kme_id};
 
 const MAX_WORKERS: usize = 1024;
 

@@ -26,6 +26,9 @@ pub(super) const BURST: u32 = 16;
 /// And one more for each of these.
 pub(super) const SPACING: Duration = Duration::from_millis(50);
 
+/// Well within the time that a client gives a re-key.
+const MAX_KEY_WAIT: Duration = Duration::from_mins(1);
+
 pub(super) type PendingRekey<T> =
     std::pin::Pin<Box<dyn Future<Output = Result<T, RekeyFailure>> + Send>>;
 
@@ -76,8 +79,10 @@ pub(super) async fn accept(
 ) -> Result<(), RekeyFailure> {
     let service = &settings.service;
     let ours = service.link_server(&*present).map_err(|gone| gone.ending)?;
+    // A link has a handshake's time to get its first key, and the handshake itself needs some of it.
+    let patience = service.limits.handshake_timeout().min(MAX_KEY_WAIT * 2) / 2;
     let key = match (&ours.qkd, key) {
-        (Some(qkd), Some(id)) => qkd.redeem(present.session(), &id).await.map(Some),
+        (Some(qkd), Some(id)) => qkd.redeem(present.session(), &id, patience).await.map(Some),
         (Some(qkd), None) if qkd.is_required => {
             Err(Outcome::NoQkdKey.because("the server requires a QKD key; give the client --qkd"))
         }

@@ -197,6 +197,8 @@ impl Loader<'_> {
         let settings = ManagerSettings {
             url: qkd.url.clone(),
             server_name: qkd.server_name.clone(),
+            kme_id: qkd.kme_id.clone(),
+            home: self.home.map(Path::to_owned),
             policy: self.own_policy(qkd.policy.as_ref().or(default.as_ref()))?,
             trust: self.trust(&qkd.ca, &Revocation::default())?,
             credentials: self.credentials(&qkd.certificates, Usage::Client)?,

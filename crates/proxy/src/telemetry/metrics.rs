@@ -392,11 +392,12 @@ impl ListenerMetrics {
     pub(crate) fn show_stock(
         &self,
         upstream: &Arc<str>,
-        stock: Option<u64>,
+        stock: Option<Option<u64>>,
     ) -> [Option<GaugeSeries<2>>; 2] {
         let labels = [self.listener(), ("upstream", Value::Configured(upstream.clone()))];
-        let stored =
-            stock.map(|stock| GaugeSeries::new(&self.all.qkd_stock, labels.clone(), stock));
+        let stored = stock
+            .flatten()
+            .map(|stock| GaugeSeries::new(&self.all.qkd_stock, labels.clone(), stock));
         [stored, Some(GaugeSeries::new(&self.all.qkd_up, labels, stock.is_some().into()))]
     }
 

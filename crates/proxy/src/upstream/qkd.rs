@@ -1,5 +1,7 @@
 //! A listener's key manager.
 
+use std::time::Duration;
+
 use qshield_qkd::{Key, KeyId, Manager, SaeId};
 use qshield_tls::Session;
 
@@ -25,8 +27,8 @@ impl Qkd {
         }
     }
 
-    /// In sessions' worth, if the key manager answers.
-    pub(crate) async fn stock(&self, peer: &SaeId) -> Option<u64> {
+    /// In sessions' worth, if the key manager answers, and then if it states its stock.
+    pub(crate) async fn stock(&self, peer: &SaeId) -> Option<Option<u64>> {
         Some(self.manager.status(peer).await.ok()?.keys_in_stock())
     }
 
@@ -34,8 +36,13 @@ impl Qkd {
         self.manager.draw(peer).await.map_err(|error| Outcome::NoQkdKey.because(error))
     }
 
-    pub(crate) async fn redeem(&self, session: &Session, id: &KeyId) -> Result<Key, CloseReason> {
-        let redeemed = self.manager.redeem(&self.sae_of(session)?, id).await;
+    pub(crate) async fn redeem(
+        &self,
+        session: &Session,
+        id: &KeyId,
+        patience: Duration,
+    ) -> Result<Key, CloseReason> {
+        let redeemed = self.manager.redeem(&self.sae_of(session)?, id, patience).await;
         redeemed.map_err(|error| Outcome::NoQkdKey.because(error))
     }
 }

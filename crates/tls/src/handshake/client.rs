@@ -50,7 +50,16 @@ pub struct Client {
 
 impl Client {
     pub fn new(settings: ClientSettings, warnings: &mut Vec<String>) -> Result<Self, SetupError> {
-        Self::build(settings, false, warnings)
+        Self::with_common_name(settings, None, warnings)
+    }
+
+    /// If `common_name` is given, the server's certificate needs exactly that one, and no other name.
+    pub fn with_common_name(
+        settings: ClientSettings,
+        common_name: Option<String>,
+        warnings: &mut Vec<String>,
+    ) -> Result<Self, SetupError> {
+        Self::build(settings, false, common_name, warnings)
     }
 
     /// Speaks only the links' protocol, and never resumes.
@@ -59,12 +68,13 @@ impl Client {
         warnings: &mut Vec<String>,
     ) -> Result<Self, SetupError> {
         let alpn = vec![link::ALPN.to_owned()];
-        Self::build(ClientSettings { resumption: false, alpn, ..settings }, true, warnings)
+        Self::build(ClientSettings { resumption: false, alpn, ..settings }, true, None, warnings)
     }
 
     fn build(
         settings: ClientSettings,
         for_links: bool,
+        common_name: Option<String>,
         warnings: &mut Vec<String>,
     ) -> Result<Self, SetupError> {
         let ClientSettings {
@@ -77,7 +87,7 @@ impl Client {
             follows_fleet,
         } = settings;
         let verifier = Verifier::new(trust, policy.clone(), Vec::new(), true)?;
-        let verifier = Arc::new(verifier.following_fleet(follows_fleet));
+        let verifier = Arc::new(verifier.following_fleet(follows_fleet).pinning(common_name));
         let memory = Memory::new(resumption);
         let credentials = credentials::permitted(credentials, &policy, warnings)?;
         let credentials =

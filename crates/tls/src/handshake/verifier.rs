@@ -27,6 +27,8 @@ pub struct Verifier {
     allow: Vec<AllowedName>,
     required: bool,
     follows_fleet: bool,
+    /// What a server must have in place of its name.
+    common_name: Option<String>,
     hints: Vec<DistinguishedName>,
     algorithms: WebPkiSupportedAlgorithms,
 }
@@ -56,11 +58,24 @@ impl Verifier {
             Vec::new()
         };
         let algorithms = crypto::aws_lc_rs::default_provider().signature_verification_algorithms;
-        Ok(Self { trust, policy, allow, required, follows_fleet: false, hints, algorithms })
+        Ok(Self {
+            trust,
+            policy,
+            allow,
+            required,
+            follows_fleet: false,
+            common_name: None,
+            hints,
+            algorithms,
+        })
     }
 
     pub(crate) fn following_fleet(self, follows_fleet: bool) -> Self {
         Self { follows_fleet, ..self }
+    }
+
+    pub(crate) fn pinning(self, common_name: Option<String>) -> Self {
+        Self { common_name, ..self }
     }
 
     /// Verifies a server's chain for `server_name`, or a client's if there is none.
@@ -89,7 +104,7 @@ impl Verifier {
             .map_err(|rejection| self.refusal(usage, &rejection))?;
         Ok(Peer {
             identity: match server_name {
-                Some(name) => server_identity(&verified.leaf, name)?,
+                Some(name) => self.server_identity(&verified.leaf, name)?,
                 None => self.client_identity(&verified.leaf)?,
             },
             common_name: verified.leaf.common_name(),
@@ -156,6 +171,33 @@ impl Verifier {
             return Ok(());
         }
         Err(Error::new(Failure::NotAllowed, format!("{} isn't on the allow list", peer.identity)))
+    }
+
+    fn server_identity(
+        &self,
+        leaf: &Certificate,
+        name: &ServerName<'_>,
+    ) -> Result<String, Refusal> {
+        let shown = leaf.common_name();
+        let reason = match &self.common_name {
+            Some(pinned) if shown.as_ref() == Some(pinned) => return Ok(format!("CN={pinned}")),
+            Some(pinned) => format!(
+                "the server's certificate is \"{}\", and its common name should be {pinned:?}",
+                leaf.subject()
+            ),
+            None if leaf.is_valid_for(name) => return Ok(name.to_str().into_owned()),
+            None if leaf.subject_names().is_empty() => format!(
+                "the server's certificate isn't for {}; it has no alternative name, only the subject \"{}\"",
+                name.to_str(),
+                leaf.subject()
+            ),
+            None => format!(
+                "the server's certificate isn't for {}; its names are {}; set the server name to one of them",
+                name.to_str(),
+                list(leaf.names())
+            ),
+        };
+        Err(Refusal(Error::new(Failure::Certificate, reason), CertificateError::NotValidForName))
     }
 
     fn client_identity(&self, leaf: &Certificate) -> Result<String, Refusal> {
@@ -259,18 +301,6 @@ impl Verifier {
         });
         outcome
     }
-}
-
-fn server_identity(leaf: &Certificate, name: &ServerName<'_>) -> Result<String, Refusal> {
-    if leaf.is_valid_for(name) {
-        return Ok(name.to_str().into_owned());
-    }
-    let reason = format!(
-        "the server's certificate isn't for {}; its names are {}; set the server name to one of them",
-        name.to_str(),
-        list(leaf.names())
-    );
-    Err(Refusal(Error::new(Failure::Certificate, reason), CertificateError::NotValidForName))
 }
 
 /// rustls's two verifier traits share these methods.

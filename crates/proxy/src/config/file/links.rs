@@ -4,7 +4,7 @@ use qshield_base::files::FileError;
 use qshield_base::toml_file::Table;
 
 use super::{certificates, paths, policy, switch};
-use crate::config::links::{Links, Qkd};
+use crate::config::links::{Links, Qkd, kme_id};
 use crate::config::settings;
 
 /// What is left out comes from `inherited`. A `qkd` table is taken whole.
@@ -20,7 +20,11 @@ fn qkd(mut table: Table<'_>) -> Result<Box<Qkd>, FileError> {
     let (ca, certificates) = (paths(&mut table, "ca")?, certificates(&mut table)?);
     let server_name = table.one("server_name", settings::server_name)?;
     let (policy, peers) = (policy(&mut table)?, table.list("peer", str::parse)?);
+    let kme_id = table.one("kme_id", kme_id)?;
     table.finish()?;
+    if kme_id.is_some() && server_name.is_some() {
+        return Err(table.error("`kme_id` is checked in place of `server_name`; give only one"));
+    }
     let missing =
         |key: &str, what: &str| table.error(format_args!("`{key}` is missing; give {what}"));
     Ok(Box::new(Qkd {
@@ -28,6 +32,7 @@ fn qkd(mut table: Table<'_>) -> Result<Box<Qkd>, FileError> {
         mode: mode.unwrap_or_default(),
         policy,
         server_name,
+        kme_id,
         ca: ca.ok_or_else(|| missing("ca", "the file of the key manager's CA"))?,
         certificates: certificates
             .ok_or_else(|| missing("cert", "the certificate that the key manager knows us by"))?,
