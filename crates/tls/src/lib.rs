@@ -21,7 +21,7 @@ pub use handshake::verifier::Verifier;
 pub use link::{Binding, LinkStream, RekeyError, Successor};
 pub use policy::allow::{AllowedName, matches_dns};
 pub use policy::file::group_named;
-pub use policy::offer::Offer;
+pub use policy::offer::{Offer, PROBE_MARK};
 pub use policy::suite::Suite;
 pub use policy::{Policy, PolicySource, Version};
 pub use rustls::pki_types::ServerName;

@@ -126,12 +126,15 @@ impl<IO: Send + Sync> Established for TlsStream<IO> {
 
 /// Runs a handshake to its end, and says whether it took a HelloRetryRequest. The last flight is
 /// left unsent, so that a peer that is refused after all gets no ticket.
-pub(crate) async fn handshake<IO: AsyncRead + AsyncWrite + Unpin>(
+///
+/// `wait_for_turn` comes before the work on what the peer sends. One turn covers all that has arrived.
+pub(crate) async fn handshake<IO: AsyncRead + AsyncWrite + Unpin, Turn: Future<Output = ()>>(
     io: &mut IO,
     mut connection: Box<Connection>,
     signs_slowly: bool,
+    wait_for_turn: impl Fn(&Connection) -> Option<Turn>,
 ) -> Result<(Box<Connection>, bool), Error> {
-    let mut retried = false;
+    let (mut retried, mut has_turn) = (false, false);
     loop {
         // A server has signed by the time that the group is settled. A client signs last.
         let is_client = matches!(*connection, Connection::Client(_));
@@ -160,9 +163,17 @@ pub(crate) async fn handshake<IO: AsyncRead + AsyncWrite + Unpin>(
             return Ok((connection, retried));
         }
         poll_fn(|cx| poll_send(io, &mut connection, cx)).await?;
-        if poll_fn(|cx| pending_if_blocked(connection.read_tls(&mut Polled { io, cx }))).await? == 0
-        {
+        let received = poll_fn(|cx| {
+            let read = pending_if_blocked(connection.read_tls(&mut Polled { io, cx }));
+            has_turn &= read.is_ready();
+            read
+        });
+        if received.await? == 0 {
             return Err(io::Error::from(ErrorKind::UnexpectedEof).into());
+        }
+        if let Some(turn) = wait_for_turn(&connection).filter(|_| !has_turn) {
+            turn.await;
+            has_turn = true;
         }
     }
 }

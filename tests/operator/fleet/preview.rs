@@ -180,3 +180,46 @@ fn an_alert_is_raised_when_failures_timeouts_or_downgrades_jump_after_a_rollout(
     fleet.plane.wait_for("alert: failures at web jumped after revision 4");
     eventually("all are raised", || kinds() == ["downgrades", "failures", "timeouts"]);
 }
+
+#[test]
+fn scans_raise_no_alert_and_hide_no_client_at_the_same_address() {
+    let (fleet, echo) = (Fleet::new(), backend::echo());
+    let web = fleet.serve("web", &format!("--public --to {echo}"));
+    let db = fleet.serve("db", &format!("--protocol postgres --allow web --to {echo}"));
+    fleet.json("apply hybrid");
+    for _ in 0..2 {
+        fleet.sandbox.json(&format!("scan hosts {} postgres://{}", web.address(), db.address()));
+    }
+    for node in [&web, &db] {
+        node.wait_for_metric("qshield_connections_live", "", 0);
+        assert!(node.metric("qshield_connections_total", "refused_policy") >= 2);
+    }
+    let failures = || {
+        let traffic = fleet.json("evidence --out e.json")["report"]["traffic"].take();
+        std::fs::remove_file(fleet.sandbox.path("e.json")).unwrap();
+        items(&traffic["services"]).map(|one| one["failures"].as_u64().unwrap()).sum::<u64>()
+    };
+    assert_eq!(fleet.json("status")["alerts"], serde_json::json!([]));
+    assert_eq!(failures(), 0);
+
+    fleet.json("apply hqc");
+    for _ in 0..6 {
+        assert!(fleet.visit(web.address(), "web", offering(&[X25519MLKEM768])).is_err());
+    }
+    fleet.plane.wait_for("alert: failures at web jumped");
+    eventually("all are counted", || failures() == 6);
+}
+
+#[test]
+fn a_connection_that_succeeds_is_counted_though_it_claims_to_be_a_scan() {
+    let fleet = Fleet::new();
+    let node = fleet.serve("web", &format!("--public --to {}", backend::echo()));
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let answer = runtime.block_on(async {
+        let socket = tokio::net::TcpStream::connect(node.address()).await.unwrap();
+        let group = &qshield_crypto::algorithm::X25519MLKEM768;
+        qshield_tls::peek_at_answer(socket, "web".try_into().unwrap(), group, b"x").await
+    });
+    assert_eq!(answer, Some(b'x'));
+    assert_says(&fleet.fails("apply hqc"), "127.0.0.1");
+}

@@ -1,13 +1,14 @@
 //! More clients than there is room or time for.
 
-use std::io::Write;
+use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 
 use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
+use rustls::crypto::aws_lc_rs::kx_group;
 use socket2::{Domain, Socket, Type};
 
 use crate::gateway::routing::PROXY_HEADER;
-use crate::support::client::{Client, finish, ping};
+use crate::support::client::{Abilities, Client, Tls, finish, ping, tcp};
 use crate::support::{Gateway, Sandbox, backend, eventually};
 
 fn serve_with_descriptors(sandbox: &Sandbox, limit: usize, flags: &str) -> Gateway {
@@ -104,6 +105,69 @@ fn neither_an_open_connection_nor_another_source_waits_for_a_flood_to_be_served(
     assert!(answered(&flood) < 700);
     gateway.signal(Signal::CONT);
     eventually("the flood is over", || answered(&flood) == 800);
+}
+
+/// Sends each client's next flight at once, and gives how many of them were answered before an open
+/// connection was.
+fn answered_ahead_of_a_bystander(
+    gateway: &Gateway,
+    mut bystander: Tls,
+    flood: &mut [Tls],
+) -> usize {
+    gateway.signal(Signal::STOP);
+    for Tls { conn, sock } in &mut *flood {
+        sock.set_nonblocking(true).unwrap();
+        let _ = std::io::copy(sock, &mut std::io::sink());
+        while conn.wants_write() {
+            conn.write_tls(sock).unwrap();
+        }
+    }
+    bystander.write_all(b"ping").unwrap();
+    gateway.signal(Signal::CONT);
+    bystander.read_exact(&mut [0; 4]).unwrap();
+    gateway.signal(Signal::STOP);
+    let answered = || flood.iter().filter(|one| one.sock.peek(&mut [0]).is_ok()).count();
+    let ahead = answered();
+    gateway.signal(Signal::CONT);
+    eventually("the flood is over", || answered() == flood.len());
+    ahead
+}
+
+/// Each has had the answer to its first hello, and holds its next flight back.
+fn half_done(gateway: &Gateway, client: impl Fn() -> Client) -> Vec<Tls> {
+    let start = |_| {
+        let (mut conn, mut sock) = (client().start("localhost"), tcp(gateway.address()));
+        conn.write_tls(&mut sock).unwrap();
+        // A lone ChangeCipherSpec is no flight.
+        while conn.process_new_packets().unwrap().tls_bytes_to_write() < 100 {
+            assert!(conn.read_tls(&mut sock).unwrap() > 0);
+        }
+        Tls { conn, sock }
+    };
+    (0..300).map(start).collect()
+}
+
+#[test]
+fn an_open_connection_does_not_wait_for_a_burst_of_second_hellos() {
+    let sandbox = Sandbox::new();
+    let gateway = serve_with_descriptors(&sandbox, 1000, "--workers 1");
+    let address = gateway.address();
+    let bystander = Client::modern(&sandbox).open(address).unwrap();
+    let groups = &[kx_group::MLKEM1024, kx_group::X25519MLKEM768];
+    let retrying = || Client::new(&sandbox, Abilities { groups, ..Abilities::default() });
+    let mut flood = half_done(&gateway, retrying);
+    assert!(answered_ahead_of_a_bystander(&gateway, bystander, &mut flood) < 250);
+}
+
+#[test]
+fn an_open_connection_does_not_wait_for_a_burst_of_client_certificates() {
+    let sandbox = Sandbox::with_ca();
+    sandbox.issue("a", "");
+    let gateway = serve_with_descriptors(&sandbox, 1000, "--workers 1 --client-ca ca/root.crt");
+    let (address, client) = (gateway.address(), || Client::with_identity(&sandbox, "a"));
+    let bystander = client().open(address).unwrap();
+    let mut flood = half_done(&gateway, client);
+    assert!(answered_ahead_of_a_bystander(&gateway, bystander, &mut flood) < 250);
 }
 
 #[test]

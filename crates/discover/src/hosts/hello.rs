@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use aws_lc_rs::kem::{DecapsulationKey, ML_KEM_768};
 use qshield_crypto::algorithm::{self, Purpose};
 use qshield_findings::algorithms::PRE_SHARED;
+use qshield_tls::PROBE_MARK;
 
 use crate::wire::names::{self, SSL3, TLS12, TLS13};
 
@@ -105,7 +106,8 @@ impl ProbeHello {
         }
         // The line ends make a server that reads text answer, where it would wait for more.
         let session = [&b"\r\n\r\n"[..], &random()[4..]].concat();
-        let suites = codes(self.suites.iter().copied());
+        // The mark is last, since some old servers read only so many suites.
+        let suites = codes(self.suites.iter().copied().chain([PROBE_MARK]));
         let start = [
             &newest.min(TLS12).to_be_bytes()[..],
             &random(),

@@ -105,6 +105,7 @@ async fn prove(
     if proof.nonce != encode(&nonce) {
         return Err(refused(STALE));
     }
+    exchange.connection.shared.handshakes.wait_for_turn(exchange.connection.peer).await;
     let is_ours = |name: ServerName<'_>| {
         resolved.server.credentials().any(|own| own.leaf().is_valid_for(&name))
     };

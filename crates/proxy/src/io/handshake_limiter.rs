@@ -82,8 +82,8 @@ impl HandshakeLimiter {
             .any(|one| self.evict_from(&one))
     }
 
-    /// Comes before a handshake's costly step. Few get through at once, and sources take turns, so a
-    /// flood waits here and not in the scheduler's queue, ahead of everyone.
+    /// Comes before each costly step of a handshake. Few get through at once, and sources take turns,
+    /// so a flood waits here and not in the scheduler's queue, ahead of everyone.
     pub(crate) async fn wait_for_turn(&self, peer: Option<SocketAddr>) {
         let source = peer.map(|peer| source_of(peer.ip()));
         let _own = self.by_source[self.hasher.hash_one(source) as usize % QUEUES].acquire().await;

@@ -14,6 +14,7 @@ pub(crate) const ALPN: &str = "postgresql";
 const SSL_REQUEST: [u8; 8] = [0, 0, 0, 8, 0x04, 0xd2, 0x16, 0x2f];
 const GSS_REQUEST: [u8; 8] = [0, 0, 0, 8, 0x04, 0xd2, 0x16, 0x30];
 const CANCEL_CODE: [u8; 4] = [0x04, 0xd2, 0x16, 0x2e];
+const PROBE_USER: &[u8] = b"user\0qshield-probe\0";
 const TLS_HANDSHAKE_RECORD: u8 = 22;
 const PROTOCOL_3: [u8; 2] = [0, 3];
 const AUTHENTICATION_OK: [u8; 4] = [0; 4];
@@ -32,6 +33,8 @@ pub(crate) enum Opening {
     Tls(Vec<u8>),
     /// psql and JDBC send these in cleartext, even for a session that has TLS.
     Cancel(Vec<u8>),
+    /// The cleartext probe of `scan hosts`, which has been refused.
+    Probe(CloseReason),
 }
 
 /// How a client came, which decides what may be passed on.
@@ -73,7 +76,12 @@ pub(crate) async fn accept_tls(
     }
     refuse(client, "this gateway requires TLS", "Use sslmode=verify-full, or qshield connect.")
         .await?;
-    Err(Outcome::RefusedPolicy.because("the PostgreSQL client didn't ask for TLS"))
+    let refusal = Outcome::RefusedPolicy.because("the PostgreSQL client didn't ask for TLS");
+    if packet[start.len()..].starts_with(PROBE_USER) {
+        Ok(Opening::Probe(refusal))
+    } else {
+        Err(refusal)
+    }
 }
 
 /// Gives a cancel request or a startup packet; of a client with a certificate, only the first bytes

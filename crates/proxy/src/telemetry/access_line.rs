@@ -23,6 +23,8 @@ pub(crate) struct Record {
     pub(crate) policy: Option<Arc<qshield_tls::Policy>>,
     /// Kept only until the handshake succeeds.
     pub(crate) offer: Option<Arc<Offer>>,
+    /// Whether the client claims to be `scan hosts`.
+    pub(crate) is_probe: bool,
     /// Kept only until the relay starts.
     pub(crate) session: Option<Box<Session>>,
     pub(crate) link: Option<LinkSummary>,
@@ -115,6 +117,7 @@ impl Record {
             upstream_address: None,
             policy: None,
             offer: None,
+            is_probe: false,
             session: None,
             link: None,
         }

@@ -114,6 +114,17 @@ impl ListenerUsage {
         record: &Record,
         result: Result<&Session, &CloseReason>,
     ) {
+        // A scan sends hellos that are meant to fail. Anyone can claim to be one, so this never
+        // hides a success, nor a trusted certificate that was refused.
+        let shows_holder = |ending: &CloseReason| {
+            matches!(
+                ending.outcome,
+                Outcome::Revoked | Outcome::RefusedName | Outcome::CompositeHalf
+            )
+        };
+        if record.is_probe && result.is_err_and(|ending| !shows_holder(ending)) {
+            return;
+        }
         let peer = result.ok().and_then(|session| session.peer.as_deref());
         self.count(peer, result.map(Negotiated::of));
         let is_of_interest =

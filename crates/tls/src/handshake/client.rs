@@ -200,9 +200,12 @@ impl Client {
         let connection =
             Box::new(Connection::from(ClientConnection::new(config.clone(), name.clone())?));
         let is_slow = self.credentials().any(credentials::signs_slowly);
-        let (outcome, context) =
-            HandshakeContext::mixing(qkd_key, stream::handshake(&mut io, connection, is_slow))
-                .await;
+        let no_turn = |_: &Connection| None::<std::future::Ready<()>>;
+        let (outcome, context) = HandshakeContext::mixing(
+            qkd_key,
+            stream::handshake(&mut io, connection, is_slow, no_turn),
+        )
+        .await;
         let verified = context.verdict.transpose()?;
         let ((connection, retried), has_qkd_key) = outcome.map_err(|error| self.explain(error))?;
         let mut session =

@@ -9,7 +9,7 @@ use rustls::server::{Accepted, AcceptedAlert, Acceptor};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 
 use crate::stream::{Polled, pending_if_blocked};
-use crate::{Error, Failure, Offer, Version, link, list};
+use crate::{Error, Failure, Offer, PROBE_MARK, Version, link, list};
 
 /// A connection whose hello has been read and not yet answered.
 pub struct Hello<IO> {
@@ -20,7 +20,16 @@ pub struct Hello<IO> {
 
 impl<IO: AsyncRead + AsyncWrite + Unpin> Hello<IO> {
     /// `start` is the few bytes, if any, that the caller has already taken from `io`.
-    pub async fn read(mut io: IO, mut start: &[u8]) -> Result<Self, Error> {
+    pub async fn read(io: IO, start: &[u8]) -> Result<Self, Error> {
+        Self::read_noting_probe(io, start, &mut false).await
+    }
+
+    /// Also says whether the hello claims to be from `scan hosts`, even if it is refused here.
+    pub async fn read_noting_probe(
+        mut io: IO,
+        mut start: &[u8],
+        is_probe: &mut bool,
+    ) -> Result<Self, Error> {
         let mut acceptor = Box::<Acceptor>::default();
         // The acceptor fails past 64 KiB, which bounds this copy.
         let mut wire = Vec::new();
@@ -38,7 +47,8 @@ impl<IO: AsyncRead + AsyncWrite + Unpin> Hello<IO> {
                 Ok(Some(accepted)) => break Box::new(accepted),
                 Err(failure) => failure,
             };
-            let versions = offered_versions(&wire).unwrap_or_default();
+            let (versions, suites) = versions_and_suites(&wire).unwrap_or_default();
+            *is_probe = suites.contains(&PROBE_MARK);
             // rustls stumbles on such a hello's lack of extensions before it looks at the version.
             if versions.iter().max().is_some_and(|best| *best < Version::Tls12.code()) {
                 send_alert(&mut io, AlertDescription::ProtocolVersion).await;
@@ -54,11 +64,12 @@ impl<IO: AsyncRead + AsyncWrite + Unpin> Hello<IO> {
         let hello = accepted.client_hello();
         let offer = Offer {
             server_name: hello.server_name().map(|name| name.trim_end_matches('.').into()),
-            versions: offered_versions(&wire).unwrap_or_default(),
+            versions: versions_and_suites(&wire).unwrap_or_default().0,
             groups: codes(hello.named_groups().unwrap_or_default()),
             schemes: codes(hello.signature_schemes()),
             suites: codes(hello.cipher_suites()),
         };
+        *is_probe = offer.suites.contains(&PROBE_MARK) || offer.schemes.contains(&PROBE_MARK);
         Ok(Self { io, accepted, offer: Arc::new(offer) })
     }
 
@@ -121,7 +132,7 @@ fn codes<T: Copy + Into<u16>>(items: &[T]) -> Vec<u16> {
 
 /// rustls doesn't show the versions in a hello, and both the group and the certificate depend on
 /// the version. The bytes may be ones that it has refused.
-fn offered_versions(mut wire: &[u8]) -> Option<Vec<u16>> {
+fn versions_and_suites(mut wire: &[u8]) -> Option<(Vec<u16>, Vec<u16>)> {
     const HANDSHAKE: u8 = 22;
     const SUPPORTED_VERSIONS: [u8; 2] = [0, 43];
     let number = |pair: &[u8]| Some(u16::from_be_bytes(pair.try_into().ok()?));
@@ -136,16 +147,17 @@ fn offered_versions(mut wire: &[u8]) -> Option<Vec<u16>> {
     let legacy_version = number(hello.split_off(..2)?)?;
     let _random = hello.split_off(..32)?;
     let _session_id = prefixed(&mut hello, 1)?;
-    let _cipher_suites = prefixed(&mut hello, 2)?;
+    let suites = prefixed(&mut hello, 2)?.chunks(2).filter_map(number).collect();
     let _compression = prefixed(&mut hello, 1)?;
     let mut extensions = prefixed(&mut hello, 2).unwrap_or_default();
     while let Some(kind) = extensions.split_off(..2) {
         let mut body = prefixed(&mut extensions, 2)?;
         if kind == SUPPORTED_VERSIONS {
-            return prefixed(&mut body, 1)?.chunks(2).map(number).collect();
+            let versions = prefixed(&mut body, 1)?.chunks(2).map(number).collect::<Option<_>>()?;
+            return Some((versions, suites));
         }
     }
-    Some(vec![legacy_version.min(0x0303)])
+    Some((vec![legacy_version.min(0x0303)], suites))
 }
 
 /// Takes a field that starts with its length in `width` bytes.
@@ -217,9 +229,9 @@ mod tests {
         fn a_cut_hello_has_no_versions_and_a_damaged_one_never_panics(at: prop::sample::Index, byte: u8) {
             let mut wire = records(&hello_message(&[&TLS13]), 100);
             let at = at.index(wire.len());
-            prop_assert_eq!(offered_versions(&wire[..at]), None);
+            prop_assert_eq!(versions_and_suites(&wire[..at]), None);
             wire[at] = byte;
-            offered_versions(&wire);
+            versions_and_suites(&wire);
         }
     }
 }

@@ -11,9 +11,9 @@ use rustls::{
 };
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use crate::Policy;
 use crate::groups::provider;
 use crate::stream::{Polled, pending_if_blocked, poll_send};
+use crate::{PROBE_MARK, Policy};
 
 /// Keeps the chain, and verifies nothing.
 #[derive(Debug)]
@@ -111,6 +111,7 @@ impl ServerCertVerifier for Collector {
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
         let signatures = algorithm::all().filter(|row| row.purpose() == Purpose::Signature);
         let taken = signatures.filter(|row| self.takes_post_quantum || !row.is_quantum_safe());
-        taken.flat_map(Algorithm::tls_codes).map(|code| SignatureScheme::from(*code)).collect()
+        let codes = taken.flat_map(Algorithm::tls_codes).copied();
+        codes.chain([PROBE_MARK]).map(SignatureScheme::from).collect()
     }
 }

@@ -162,6 +162,29 @@ impl Server {
         hello: Hello<IO>,
         qkd_key: Option<QkdKey>,
     ) -> Result<TlsStream<IO>, Error> {
+        self.handshake(hello, qkd_key, || std::future::ready(())).await
+    }
+
+    /// As [`Self::accept`], and waits for a turn before each costly step after the first: a second
+    /// hello, TLS 1.2's key exchange, and verifying the client.
+    pub async fn accept_in_turn<IO: AsyncRead + AsyncWrite + Unpin, Turn: Future<Output = ()>>(
+        &self,
+        hello: Hello<IO>,
+        wait_for_turn: impl Fn() -> Turn,
+    ) -> Result<TlsStream<IO>, Error> {
+        self.handshake(hello, None, wait_for_turn).await
+    }
+
+    async fn handshake<IO: AsyncRead + AsyncWrite + Unpin, Turn: Future<Output = ()>>(
+        &self,
+        hello: Hello<IO>,
+        qkd_key: Option<QkdKey>,
+        wait_for_turn: impl Fn() -> Turn,
+    ) -> Result<TlsStream<IO>, Error> {
+        let turn = |connection: &Connection| {
+            let has_key = connection.negotiated_key_exchange_group().is_some();
+            (!has_key || self.verifier.is_some()).then(&wait_for_turn)
+        };
         let (chain, (_, config)) = match self.choose(&hello.offer, SystemTime::now()) {
             Ok(chosen) => chosen,
             Err(error) => {
@@ -182,7 +205,9 @@ impl Server {
             let begin =
                 || accepted.into_connection(config).map(|one| Box::new(Connection::from(one)));
             let (error, alert) = match run_step(is_slow, SERVER_SIGNING_TIMEOUT, begin).await? {
-                Ok(connection) => return stream::handshake(&mut io, connection, is_slow).await,
+                Ok(connection) => {
+                    return stream::handshake(&mut io, connection, is_slow, turn).await;
+                }
                 Err(failure) => failure,
             };
             send_queued_alert(&mut io, alert).await;

@@ -14,6 +14,10 @@ const MAX_NAMES: usize = 64;
 /// that its offer changes with their policy. It names no algorithm, and grants nothing.
 pub(crate) const FOLLOWS_FLEET: u16 = 0xfe4f;
 
+/// A private code, as a cipher suite or a signature scheme, that marks the hellos of `scan hosts`.
+/// Servers ignore a code that they don't know.
+pub const PROBE_MARK: u16 = 0xff51;
+
 /// The contents of a client's hello, as code points.
 #[derive(Clone, Debug, Default, Deserialize, Eq, Hash, PartialEq, Serialize)]
 pub struct Offer {

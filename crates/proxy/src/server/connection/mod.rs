@@ -355,13 +355,17 @@ impl Connection {
             socket.fit_window(|| service.largest_answer());
             match postgres::accept_tls(&mut socket).await? {
                 Opening::Tls(first_bytes) => start = first_bytes,
+                Opening::Probe(refusal) => {
+                    self.record.is_probe = true;
+                    return Err(refusal);
+                }
                 Opening::Cancel(packet) => {
                     let client = Stream::Plain(socket);
                     return Ok(Admission::Cancel(CancelRequest { client, packet, dialled }));
                 }
             }
         }
-        let hello = Hello::read(socket, &start).await?;
+        let hello = Hello::read_noting_probe(socket, &start, &mut self.record.is_probe).await?;
         let offer = self.record.offer.insert(hello.offer().clone());
         let Some(route @ Route { server: Some(server), .. }) = service.route(offer.server_name())
         else {
@@ -394,9 +398,10 @@ impl Connection {
                         .because("the client asks for a link; give `link` here too"));
                 }
             };
-        self.shared.handshakes.wait_for_turn(self.record.peer).await;
+        let wait_for_turn = || self.shared.handshakes.wait_for_turn(self.record.peer);
+        wait_for_turn().await;
         hello.get_ref().fit_window(|| server.flight_len(hello.offer()));
-        let mut client = Box::new(server.accept(hello).await?);
+        let mut client = Box::new(server.accept_in_turn(hello, wait_for_turn).await?);
         client.io_mut().handshake_done();
         // With no preamble, only ALPN shows that the client meant to reach PostgreSQL.
         if is_postgres && !start.is_empty() && client.alpn().is_none() {
