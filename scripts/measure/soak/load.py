@@ -21,6 +21,11 @@ class Load:
     is_over: asyncio.Event = field(default_factory=asyncio.Event)
     killed: set[int] = field(default_factory=set)
     last_kill: float = 0
+    # While clocks are wrong, a new connection may fail. One that is open may not.
+    excused_until: float = 0
+    last_excused: float = 0
+    excused: int = 0
+    recoveries: list[float] = field(default_factory=list)
     open: int = 0
     finished: int = 0
     checked_bytes: int = 0
@@ -40,6 +45,9 @@ class Load:
                 was_near = may_be_killed and not upstream and began < self.last_kill + 1
                 if was_near or self.killed.intersection(upstream):
                     self.lost_to_a_kill += 1
+                elif not upstream and time.monotonic() < self.excused_until:
+                    self.excused, self.last_excused = self.excused + 1, time.monotonic()
+                    await asyncio.sleep(1)
                 else:
                     self.faults[f"port {port}: {error!r:.100}"] += 1
                     await asyncio.sleep(1)

@@ -1,4 +1,4 @@
-"""The run, the disturbances, and the verdict."""
+"""The run, and the verdict."""
 
 import asyncio
 import itertools
@@ -11,12 +11,12 @@ from pathlib import Path
 from statistics import median
 
 from common import BenchmarkError
-from common.setup import build_qshield, parser_with_binary
+from common.setup import build_qshield, install_peers, parser_with_binary
 
-from .fleet import PAIRS, Fleet
+from .faults import FAULTS, Faults
+from .fleet import SERVICES, Fleet
 from .load import Load
 
-POLICIES = ["cnsa2", "hqc", "hybrid", "post-quantum"]
 # In a shorter run, memory is still warming up.
 SETTLED_SECONDS = 300
 MAX_GROWTH = 1.1
@@ -34,35 +34,43 @@ def main() -> None:
     parser = parser_with_binary("Soak a small fleet on loopback.")
     parser.add_argument("--connections", type=int, default=10_000, help="[default: 10000]")
     parser.add_argument("--seconds", type=int, default=600, help="[default: 600]")
+    parser.add_argument("--seed", type=int, default=1, help="orders the faults [default: 1]")
+    parser.add_argument(
+        "--faults", nargs="+", choices=FAULTS, default=list(FAULTS), help="[default: all]"
+    )
     arguments = parser.parse_args()
     _, limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     if limit < arguments.connections + 1000:
         raise BenchmarkError("raise the limit on open files, or lower --connections.")
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
     binary: Path = arguments.binary or build_qshield()
+    install_peers("postgresql", "faketime")
     with tempfile.TemporaryDirectory() as folder:
-        fleet = Fleet(binary, Path(folder), max(20, arguments.seconds // 4))
-        faults = asyncio.run(soak(fleet, arguments.connections, arguments.seconds))
+        fleet = Fleet(binary, Path(folder), arguments.seconds)
+        faults = asyncio.run(soak(fleet, arguments.connections, arguments.seed, arguments.faults))
     if faults:
         sys.exit("\n".join(["soak: FAILED", *faults]))
 
 
-async def soak(fleet: Fleet, connections: int, seconds: int) -> list[str]:
-    load, done, samples = Load(longest_life=seconds / 3), Counter[str](), Samples()
+async def soak(fleet: Fleet, connections: int, seed: int, names: list[str]) -> list[str]:
+    seconds = fleet.seconds
+    load, samples = Load(longest_life=seconds / 3), Samples()
+    faults = Faults(fleet, load, seed)
+    done = faults.done
 
     def usage() -> Usage:
-        return {name: fleet.usage(name) for name in fleet.nodes}
+        return {name: fleet.usage(name) for name in fleet.single_nodes}
 
     try:
         await fleet.open()
         idle = usage()
-        ports = itertools.cycle(PAIRS.values())
+        ports = itertools.cycle(SERVICES.values())
         clients = [
             # One in ten goes by the upstream that is killed.
-            load.keep_a_connection(seed, next(ports) + (seed % 20 < 2), seed % 20 < 2)
-            for seed in range(connections)
+            load.keep_a_connection(number, next(ports) + (number % 40 < 4), number % 40 < 4)
+            for number in range(connections)
         ]
-        everyone = asyncio.gather(*clients, disturb(fleet, load, seconds, done))
+        everyone = asyncio.gather(*clients, faults.run(names))
         end = time.monotonic() + seconds
         while time.monotonic() < end and not everyone.done():
             await asyncio.sleep(seconds / 100)
@@ -72,30 +80,10 @@ async def soak(fleet: Fleet, connections: int, seconds: int) -> list[str]:
         end = time.monotonic() + IDLE_SECONDS
         while keeping(idle, usage()) and time.monotonic() < end:
             await asyncio.sleep(0.5)
-        done["renewals"] = sum(fleet.log(name).count("renewed its") for name in fleet.nodes)
+        done["renewals"] = sum(fleet.log(name).count("renewed its") for name in fleet.single_nodes)
         return judge(load, done, samples) + judge_usage(samples, idle, usage(), seconds)
     finally:
         await fleet.close()
-
-
-async def disturb(fleet: Fleet, load: Load, seconds: int, done: Counter[str]) -> None:
-    for policy in itertools.cycle(POLICIES):
-        # With a drain that outlasts any connection, none may fail for a policy's sake.
-        file = fleet.folder / f"soak-{policy}.toml"
-        file.write_text(f"extends = '{policy}'\ndrain = '{seconds}s'\n")
-        await fleet.control("apply", str(file), "--timeout=2m")
-        done["rollouts"] += 1
-        for name in ("doomed", "plane"):
-            await asyncio.sleep(seconds / 30)
-            if load.is_over.is_set():
-                return
-            if name == "doomed":
-                load.killed.add(fleet.running[name].pid)
-                load.last_kill = time.monotonic()
-            await fleet.kill(name)
-            await asyncio.sleep(seconds / 100)
-            await fleet.start(name)
-            done["kills of the control plane" if name == "plane" else "kills of an upstream"] += 1
 
 
 def judge(load: Load, done: Counter[str], samples: Samples) -> list[str]:
@@ -106,7 +94,10 @@ def judge(load: Load, done: Counter[str], samples: Samples) -> list[str]:
     print(
         f"Lost to a killed upstream: {load.lost_to_a_kill:,}. Other faults: {load.faults.total()}"
     )
-    print(", ".join(f"{count} {what}" for what, count in done.items()))
+    if load.recoveries:
+        print(f"Refused while clocks were wrong: {load.excused:,},", end=" ")
+        print(f"the last {max(load.recoveries):.1f} s after a correction")
+    print(", ".join(f"{what}: {count}" for what, count in done.items()))
     return faults
 
 

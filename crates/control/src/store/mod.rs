@@ -25,10 +25,11 @@ macro_rules! fetch_one {
     };
 }
 
-/// SQL for when a row of `nodes` was last heard. An attached node is as fresh as its control plane's heartbeat.
+/// SQL for when a row of `nodes` was last heard. An attached node gets 40 seconds past its control plane's
+/// last heartbeat, since it may take that long to notice a dead one and move.
 macro_rules! last_heard {
     () => {
-        "COALESCE((SELECT seen_at FROM replicas WHERE id = nodes.replica), nodes.seen_at, enrolled_at)"
+        "COALESCE((SELECT seen_at + 40000 FROM replicas WHERE id = nodes.replica), nodes.seen_at, enrolled_at)"
     };
 }
 
