@@ -22,7 +22,11 @@ pub(crate) async fn serve(
     mut channel: Channel,
     permit: PreAuthPermit,
 ) -> Result<()> {
-    let result = answer(plane, sessions, server, &mut channel, permit).await;
+    let result = tokio::select! {
+        result = answer(plane, sessions, server, &mut channel, permit) => result,
+        // The node takes the close as the sign to try the next address.
+        () = plane.unready() => Ok(()),
+    };
     if let Some(Refused(why)) = result.as_ref().err().and_then(|error| error.downcast_ref()) {
         channel.send(&FromControlPlane::Refused(why.clone())).await?;
     }

@@ -100,19 +100,16 @@ pub(super) async fn attach(
         rekey_spread: Duration::ZERO,
         postponements: 0,
     };
-    let result = async {
-        let attachment = Attachment { replica: &plane.replica, session: handle.id, source };
-        Box::pin(admit(plane, &session.node, &session.member, position, &attachment)).await?;
-        drop(permit);
-        let mut readiness = plane.ready_since.subscribe();
-        tokio::select! {
-            result = session.run() => result,
-            _ = readiness.wait_for(Option::is_none) => Ok(()),
-        }
-    };
-    let result = result.await;
-    sessions.close(&handle, session.end);
-    result
+    let attachment = Attachment { replica: &plane.replica, session: handle.id, source };
+    Box::pin(admit(plane, &session.node, &session.member, position, &attachment)).await?;
+    drop(permit);
+    session.run().await
+}
+
+impl Drop for Session<'_> {
+    fn drop(&mut self) {
+        self.sessions.close(self.handle, self.end);
+    }
 }
 
 impl Session<'_> {

@@ -87,6 +87,10 @@ impl ControlPlane {
         self.ready_since.borrow().is_some()
     }
 
+    pub(crate) async fn unready(&self) {
+        let _ = self.ready_since.subscribe().wait_for(Option::is_none).await;
+    }
+
     /// Since when nodes could attach here. It is measured back from now, so that a jump of the clock doesn't matter.
     pub(crate) fn ready_at(&self) -> Millis {
         qshield_fleet::clock::now()

@@ -24,8 +24,8 @@ const SHORT_TIMEOUT: Duration = Duration::from_secs(5);
 /// With PgBouncer, only a transaction keeps its server, and a setting only lasts that long. At a stricter
 /// level, a writer would see the database as it was before its wait for the lock. The limit on idling is
 /// for a replica that hangs while it has the lock.
-const BEGIN_POSTGRES: &str =
-    "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '10s'";
+const BEGIN_POSTGRES: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '10s'; \
+    SET LOCAL client_min_messages = warning";
 /// The number is "qshield" in ASCII.
 const LOCK_POSTGRES: &str = "SELECT 1 FROM pg_advisory_xact_lock(31933564650351716)";
 

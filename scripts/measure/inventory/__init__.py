@@ -1,0 +1,1 @@
+"""Times the inventory commands as the number of findings grows."""
