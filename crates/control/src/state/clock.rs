@@ -1,5 +1,7 @@
 //! What the control plane believes about the time. A clock can jump either way, also while it is stopped.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use anyhow::Result;
 use parking_lot::Mutex;
 use qshield_fleet::clock::{self, Millis};
@@ -18,6 +20,7 @@ pub(crate) struct TrustedClock {
     state: Mutex<(Millis, Instant)>,
     /// A time in the future that some replica's clock has reached, and since when it has been the latest.
     ahead: tokio::sync::Mutex<Option<(Millis, Instant)>>,
+    is_behind: AtomicBool,
 }
 
 impl TrustedClock {
@@ -25,7 +28,11 @@ impl TrustedClock {
         // A quick restart leaves nothing to catch up on.
         let stored =
             if clock::now() - stored <= TOLERANCE { stored.max(clock::now()) } else { stored };
-        Self { state: Mutex::new((stored, Instant::now())), ahead: Default::default() }
+        Self {
+            state: Mutex::new((stored, Instant::now())),
+            ahead: Default::default(),
+            is_behind: AtomicBool::new(false),
+        }
     }
 
     pub(crate) fn trusted(&self) -> Millis {
@@ -63,6 +70,13 @@ impl ControlPlane {
             store::clock::advance(&mut tx, self.clock.trusted(), clock::now()).await?;
         tx.commit().await?;
         self.clock.raise(trusted);
+        let is_behind = trusted - clock::now() > TOLERANCE;
+        if !self.clock.is_behind.swap(is_behind, Ordering::Relaxed) && is_behind {
+            warn!(
+                "this host's clock is behind {}, which the fleet has already reached; correct it. If the fleet was created under a wrong clock, create it again",
+                clock::date(trusted)
+            );
+        }
         let mut ahead = self.clock.ahead.lock().await;
         match *ahead {
             _ if latest - self.clock.present() <= TOLERANCE => *ahead = None,
