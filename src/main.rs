@@ -17,7 +17,8 @@ use self::commands::{bench, control, manuals, plan, policy, qkd, scan, token};
 /// glibc shrinks a connection's buffer in place, and the holes that leaves more than double the
 /// memory of idle connections after a large transfer. An allocator with size classes doesn't.
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: qshield_sys::CountingAllocator<mimalloc::MiMalloc> =
+    qshield_sys::CountingAllocator(mimalloc::MiMalloc);
 
 /// Post-quantum TLS in front of unchanged services
 #[derive(Parser)]

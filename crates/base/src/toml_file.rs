@@ -6,10 +6,15 @@ use std::time::Duration;
 
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
+use toml_parser::Source;
+use toml_parser::lexer::TokenKind;
 
 use crate::files::{FileError, read_text};
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
+/// The parser keeps about 50 bytes for each token, and up to 500 for each entry, however short.
+const MAX_TOKENS: usize = 1_000_000;
+const MAX_ENTRIES: usize = 200_000;
 const MAX_DURATION: Duration = Duration::from_secs(366 * 24 * 60 * 60);
 
 /// A table being read. It learns the valid keys from what is asked of it.
@@ -35,6 +40,7 @@ pub fn parse<T>(
     text: &str,
     interpret: impl FnOnce(Table<'_>) -> Result<T, FileError>,
 ) -> Result<T, FileError> {
+    check_size(path, text)?;
     let root = DeTable::parse(text).map_err(|error| {
         let start = error.span().map_or(0, |span| span.start);
         located(path, text, start, format_args!("not valid TOML: {}", error.message()))
@@ -45,6 +51,27 @@ pub fn parse<T>(
         _ => Err(format!("format {version} needs a newer qshield; this one reads version 1")),
     })?;
     interpret(table)
+}
+
+/// Refuses a file that would take the parser hundreds of times its size.
+fn check_size(path: &Path, text: &str) -> Result<(), FileError> {
+    use TokenKind::{Comma, Dot, Equals, LeftCurlyBracket, LeftSquareBracket};
+    let mut entries = 0;
+    for (index, token) in Source::new(text).lex().enumerate() {
+        let is_entry =
+            matches!(token.kind(), Comma | Dot | Equals | LeftCurlyBracket | LeftSquareBracket);
+        entries += usize::from(is_entry);
+        let limit = if entries > MAX_ENTRIES {
+            format!("{MAX_ENTRIES} keys, tables and list items")
+        } else if index > MAX_TOKENS {
+            format!("{MAX_TOKENS} words, marks and line ends")
+        } else {
+            continue;
+        };
+        let problem = format!("the file has over {limit}; shorten it, or split it");
+        return Err(located(path, text, token.span().start(), problem));
+    }
+    Ok(())
 }
 
 impl<'a> Table<'a> {

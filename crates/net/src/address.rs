@@ -8,7 +8,7 @@ use std::str::FromStr;
 use rustls_pki_types::ServerName;
 
 /// Where to listen: `IP:PORT`, a port alone for loopback, or `unix:PATH`.
-#[derive(Clone, Debug, Eq, PartialEq)]
+#[derive(Clone, Debug, Eq, Hash, PartialEq)]
 pub enum ListenAddress {
     Tcp(SocketAddr),
     Unix(PathBuf),

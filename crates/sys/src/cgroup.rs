@@ -71,9 +71,22 @@ fn join(cgroup: &Path) -> io::Result<()> {
 }
 
 /// Version 2 isn't always mounted at the top, and a container may see only a part of it.
-fn present(mounts: &str, cgroups: &str) -> Option<PathBuf> {
-    let own = Path::new(cgroups.lines().find_map(|line| line.strip_prefix("0::"))?);
-    mounts.lines().filter(|line| line.contains(" - cgroup2 ")).find_map(|line| {
+pub(crate) fn present(mounts: &str, cgroups: &str) -> Option<PathBuf> {
+    let own = cgroups.lines().find_map(|line| line.strip_prefix("0::"))?;
+    folder_of(Path::new(own), mounts.lines().filter(|line| line.contains(" - cgroup2 ")))
+}
+
+/// As [`present`], in version 1's hierarchy for one controller.
+pub(crate) fn with_controller(name: &str, mounts: &str, cgroups: &str) -> Option<PathBuf> {
+    let lists = |names: &str| names.split(',').any(|one| one == name);
+    let mut entries = cgroups.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
+    let (_, own) = entries.find(|(names, _)| lists(names))?;
+    let is_its = |line: &&str| line.contains(" - cgroup ") && line.rsplit(' ').take(1).any(lists);
+    folder_of(Path::new(own), mounts.lines().filter(is_its))
+}
+
+fn folder_of<'a>(own: &Path, mut mounts: impl Iterator<Item = &'a str>) -> Option<PathBuf> {
+    mounts.find_map(|line| {
         let mut fields = line.split(' ').skip(3);
         let (root, mount_point) = (fields.next()?, fields.next()?);
         Some(Path::new(mount_point).join(own.strip_prefix(root).ok()?))

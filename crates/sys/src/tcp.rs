@@ -61,6 +61,14 @@ pub fn segments_for(bytes: usize, mss: u32) -> u32 {
     (bytes.div_ceil(mss.max(1) as usize) + 2).min(MAX_WINDOW as usize) as u32
 }
 
+/// What a TCP or Unix socket has been given, and its peer hasn't taken.
+pub fn unsent_bytes(socket: std::os::fd::RawFd) -> io::Result<usize> {
+    let mut count: libc::c_int = 0;
+    // SAFETY: the kernel writes one integer to `count`, and changes nothing else.
+    check(unsafe { libc::ioctl(socket, libc::TIOCOUTQ, &raw mut count) })?;
+    Ok(count.unsigned_abs() as usize)
+}
+
 impl TcpState {
     pub fn of(socket: impl AsFd) -> io::Result<Self> {
         // SAFETY: it is all integers, so zeroes are valid.

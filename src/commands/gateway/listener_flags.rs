@@ -56,6 +56,9 @@ pub(crate) struct ListenerFlags {
     /// Close a connection on which nothing moves for this long [default: off]
     #[arg(long, value_name = "TIME|off")]
     idle_timeout: Option<Switched>,
+    /// Close a connection whose peer takes none of the data waiting for it for this long [default: 5m]
+    #[arg(long, value_name = "TIME|off")]
+    write_timeout: Option<Switched>,
     /// Start TCP keepalive probes after this much silence [default: 60s]
     #[arg(long, value_name = "TIME|off")]
     keepalive: Option<Switched>,
@@ -69,6 +72,9 @@ pub(crate) struct ListenerFlags {
     /// Worker threads [default: one for each core]
     #[arg(long, value_name = "N", value_parser = settings::workers, help_heading = "Process")]
     workers: Option<usize>,
+    /// Memory to stay within, such as 512MiB [default: half of the cgroup's limit, or of the host's memory]
+    #[arg(long, value_name = "SIZE", value_parser = settings::max_memory, help_heading = "Process")]
+    max_memory: Option<usize>,
     /// With auto, size TCP's first window to each handshake, so that a large chain costs no round trip [default: off]
     #[arg(long, value_name = "auto|off", help_heading = "Process")]
     initial_window: Option<InitialWindow>,
@@ -134,6 +140,7 @@ impl ListenerFlags {
                 handshake_timeout,
                 dial_timeout,
                 idle_timeout,
+                write_timeout: self.write_timeout,
                 keepalive,
                 max_connections,
                 mss: self.mss,
@@ -142,7 +149,9 @@ impl ListenerFlags {
         };
         listener.check(joined)?;
         let initial_window = self.initial_window.unwrap_or_default();
-        let process = Process { workers, admin, access_log, shutdown_timeout, initial_window };
+        let max_memory = self.max_memory;
+        let process =
+            Process { workers, max_memory, admin, access_log, shutdown_timeout, initial_window };
         Ok(Source::Flags(Box::new(Settings {
             process,
             listeners: vec![listener],

@@ -7,6 +7,7 @@ mod flags;
 pub mod frames;
 mod gateway;
 mod http;
+pub mod memory;
 mod qkd;
 mod reports;
 mod scan;

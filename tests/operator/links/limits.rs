@@ -1,6 +1,6 @@
 //! A client that goes just past what a link allows.
 
-use std::io::Read;
+use std::io::{Read, Write};
 
 use hyper::Request;
 use rustix::process::Signal;
@@ -8,6 +8,7 @@ use rustix::process::Signal;
 use super::bad_peer::Rogue;
 use super::{Ends, open};
 use crate::limits::frames::{DATA, FLOW_CONTROL_ERROR, Frames, REFUSED_STREAM};
+use crate::limits::memory::{flooder, stall_until_dropped};
 use crate::support::client::{Abilities, Client, tcp};
 use crate::support::relay::Counter;
 use crate::support::{Gateway, Sandbox, assert_reason, backend, eventually};
@@ -118,4 +119,21 @@ fn a_rekey_that_stalls_is_given_up_after_two_minutes() {
     client.admin("/healthz");
     let failure = client.link_line("rekey_failed", 0);
     assert_reason(&failure, "handshake_timeout", "stalled for 120 seconds");
+}
+
+#[test]
+fn past_max_memory_stalled_streams_are_dropped_and_their_link_goes_on() {
+    let sandbox = Sandbox::for_links();
+    let ends = Ends::with(&sandbox, flooder(), "", "--max-memory 32MiB");
+    stall_until_dropped(&ends.client, 40, || tcp(ends.client.address()));
+    assert_eq!(ends.server.handshakes(), 1);
+}
+
+#[test]
+fn a_stalled_stream_times_out_at_the_end_that_has_its_reader() {
+    let sandbox = Sandbox::for_links();
+    let ends = Ends::with(&sandbox, flooder(), "--write-timeout 100ms", "--write-timeout 1s");
+    let mut stalled = tcp(ends.client.address());
+    stalled.write_all(&[0]).unwrap();
+    ends.client.assert_outcome("write_timeout", "the client took no data for 1s");
 }

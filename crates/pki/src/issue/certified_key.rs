@@ -16,7 +16,7 @@ const MAX_CHAIN_BYTES: usize = 63 << 10;
 #[derive(Clone, Debug)]
 pub struct CertifiedKey {
     origin: String,
-    chain: Vec<Certificate>,
+    chain: Arc<[Certificate]>,
     key: Arc<SigningKey>,
     algorithms: Arc<[&'static Algorithm]>,
 }
@@ -70,7 +70,7 @@ impl CertifiedKey {
             .chain(chain.iter().map(Certificate::signature_algorithm))
             .collect::<Result<_, _>>()
             .map_err(|rejection| Error::file(origin.as_ref(), rejection))?;
-        Ok(Self { origin, chain, key: Arc::new(key), algorithms })
+        Ok(Self { origin, chain: chain.into(), key: Arc::new(key), algorithms })
     }
 
     pub fn check_dates(&self, now: SystemTime) -> Result<(), Error> {

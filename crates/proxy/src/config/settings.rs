@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
-use qshield_base::toml_file;
+use qshield_base::{toml_file, units};
 use qshield_net::address::{ListenAddress, UpstreamAddress};
 use qshield_pki::SubjectName;
 use qshield_tls::{AllowedName, PolicySource, ServerName};
@@ -23,6 +23,7 @@ pub use super::balancing::{
 pub use super::links::{Links, ManagerUrl, Qkd, QkdMode, QkdPeer, kme_id};
 
 const MAX_WORKERS: usize = 1024;
+const LEAST_MEMORY: usize = 32 << 20;
 
 #[derive(Clone)]
 pub struct Settings {
@@ -36,6 +37,8 @@ pub struct Settings {
 pub struct Process {
     /// One for each core if not given.
     pub workers: Option<usize>,
+    /// In bytes. It follows the cgroup's limit if not given.
+    pub max_memory: Option<usize>,
     pub admin: Option<ListenAddress>,
     pub access_log: Option<AccessLogTarget>,
     pub shutdown_timeout: Option<Duration>,
@@ -81,7 +84,7 @@ pub struct Route {
 }
 
 /// The CRLs that go with a list of CAs. With none, revocation isn't checked.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Eq, Hash, PartialEq)]
 pub struct Revocation {
     pub crl: Vec<PathBuf>,
     pub grace: Option<Duration>,
@@ -137,9 +140,17 @@ pub struct Limits {
     pub handshake_timeout: Option<Duration>,
     pub dial_timeout: Option<Duration>,
     pub idle_timeout: Option<Switched>,
+    pub write_timeout: Option<Switched>,
     pub keepalive: Option<Switched>,
     pub max_connections: Option<NonZeroUsize>,
     pub mss: Option<Mss>,
+}
+
+/// Those of an established connection.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Timeouts {
+    pub(crate) idle: Option<Duration>,
+    pub(crate) write: Option<Duration>,
 }
 
 /// The most bytes in a TCP segment, in both directions.
@@ -192,8 +203,11 @@ impl Limits {
         self.dial_timeout.unwrap_or(Duration::from_secs(5))
     }
 
-    pub(crate) fn idle_timeout(&self) -> Option<Duration> {
-        self.idle_timeout?.0
+    pub(crate) fn timeouts(&self) -> Timeouts {
+        Timeouts {
+            idle: self.idle_timeout.and_then(|timeout| timeout.0),
+            write: self.write_timeout.map_or(Some(Duration::from_mins(5)), |timeout| timeout.0),
+        }
     }
 
     pub(crate) fn keepalive(&self) -> Option<Duration> {
@@ -435,6 +449,16 @@ impl FromStr for Mss {
 pub fn workers(text: &str) -> Result<usize, String> {
     let count = text.parse().ok().filter(|count| (1..=MAX_WORKERS).contains(count));
     count.ok_or_else(|| format!("give a number from 1 to {MAX_WORKERS}"))
+}
+
+pub fn max_memory(text: &str) -> Result<usize, String> {
+    // Kubernetes writes Mi and Gi.
+    let unit_end = if text.ends_with('i') { "B" } else { "" };
+    let bytes = units::bytes(&format!("{text}{unit_end}")).map(|bytes| bytes as usize);
+    bytes.ok().filter(|bytes| *bytes >= LEAST_MEMORY).ok_or_else(|| {
+        let least = LEAST_MEMORY >> 20;
+        format!("{text:?} isn't a size of {least}MiB or more; write one such as 512MiB or 2GB")
+    })
 }
 
 /// A network in CIDR form, or one address.

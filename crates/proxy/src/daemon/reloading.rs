@@ -1,5 +1,6 @@
 //! Switching a running gateway to new settings, from its files or its fleet.
 
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -113,7 +114,7 @@ impl Daemon {
             return Ok(());
         }
         if prepared.settings.process != self.process {
-            let note = "workers, admin, access_log and shutdown_timeout change only with a restart or SIGUSR2, and initial_window with a restart";
+            let note = "workers, max_memory, admin, access_log and shutdown_timeout change only with a restart or SIGUSR2, and initial_window with a restart";
             prepared.warnings.push(note.to_owned());
         }
         let opened = self.switch_to(&prepared, store).await?;
@@ -146,16 +147,17 @@ impl Daemon {
     ) {
         self.updates.describe(&self.last_good.description);
         self.shared.metrics.hold_crls(self.last_good.cache.crls.in_use(), SystemTime::now());
+        let old_warnings = HashSet::<&String>::from_iter(old_warnings);
         for warning in self.last_good.warnings.iter().filter(|new| !old_warnings.contains(new)) {
             warn!("{warning}");
         }
+        let services = self.last_good.services.iter().map(Arc::as_ptr);
+        let listeners: HashMap<_, _> = services.zip(&self.last_good.settings.listeners).collect();
         for (address, service) in opened {
-            let mut listeners =
-                self.last_good.settings.listeners.iter().zip(&self.last_good.services);
-            let listener = listeners.find(|(_, other)| Arc::ptr_eq(other, &service));
+            let listener = listeners.get(&Arc::as_ptr(&service));
             // Hints are for a first start, and running curl for them would hold up a handover.
             let home = self.home.as_deref().filter(|_| self.generation == 0);
-            if let Some((home, (listener, _))) = home.zip(listener) {
+            if let Some((home, listener)) = home.zip(listener) {
                 for hint in hints::for_listener(home, &address, listener, &service) {
                     info!("{hint}");
                 }

@@ -12,7 +12,7 @@ use crate::config::settings::InitialWindow;
 use crate::config::settings::Settings;
 use crate::intercept::reconciler::FirewallReconciler;
 use crate::io::listen::ListenSocket;
-use crate::io::{inherited, link_state, window};
+use crate::io::{inherited, link_state, memory, window};
 use crate::load::file_cache::FileCache;
 use crate::load::reload::{Schedule, Source};
 use crate::load::window_advice;
@@ -42,6 +42,7 @@ impl Daemon {
             "the home has joined or left a fleet since the gateway started; restart it instead"
         );
         let (access_log, _flush_log_at_exit) = AccessLog::open(process.access_log.as_ref())?;
+        memory::enforce(process.max_memory);
         let shared = GatewayContext::new(access_log, &listeners);
 
         let admin = process.admin.as_ref().map(|address| {

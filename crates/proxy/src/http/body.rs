@@ -9,21 +9,45 @@ use http_body_util::{Either, Full};
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use qshield_net::BoxError;
 
+use super::backlog::{Backlog, Chunk};
 use super::exchange::{Exchange, Sending};
 use super::headers;
+use crate::io::memory::Charge;
 use crate::telemetry::outcome::{Outcome, cause};
+use crate::upstream::http_pool::{MAX_BUFFER_BYTES, STREAM_WINDOW};
 
 /// A request's body. It ends with the answer, or a service that stopped reading would keep the request
 /// open for ever.
 pub(super) struct Upload {
-    pub(super) source: Incoming,
-    pub(super) exchange: Weak<Exchange>,
+    source: Incoming,
+    exchange: Weak<Exchange>,
+    /// For what hyper may have buffered, unless it is known to have nothing.
+    unread: Charge,
 }
 
 /// The upstream's answer, or our own.
 pub(super) struct Download {
-    pub(super) source: Either<Incoming, Full<Bytes>>,
-    pub(super) exchange: Arc<Exchange>,
+    source: Either<Incoming, Full<Bytes>>,
+    exchange: Arc<Exchange>,
+    backlog: Arc<Backlog>,
+}
+
+impl Upload {
+    pub(super) fn new(source: Incoming, exchange: &Arc<Exchange>) -> Self {
+        let unread = exchange.connection.downstream.account.charge(most_unread(&source));
+        Self { source, exchange: Arc::downgrade(exchange), unread }
+    }
+}
+
+impl Download {
+    pub(super) fn new(source: Either<Incoming, Full<Bytes>>, exchange: Arc<Exchange>) -> Self {
+        Self { source, backlog: Backlog::new(exchange.connection.downstream.clone()), exchange }
+    }
+}
+
+fn most_unread(body: &Incoming) -> usize {
+    let buffers = u64::from(STREAM_WINDOW) + MAX_BUFFER_BYTES as u64;
+    body.size_hint().upper().map_or(buffers, |left| left.min(buffers)) as usize
 }
 
 impl Body for Upload {
@@ -34,14 +58,16 @@ impl Body for Upload {
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let Self { source, exchange } = self.get_mut();
+        let Self { source, exchange, unread } = self.get_mut();
         let Some(exchange) = exchange.upgrade() else {
             return Poll::Ready(Some(Err("the answer ended before the request did".into())));
         };
         let Poll::Ready(frame) = Pin::new(&mut *source).poll_frame(cx) else {
             exchange.set_sending(Sending::AwaitsClient);
+            unread.set(0);
             return Poll::Pending;
         };
+        unread.set(most_unread(source));
         let mut frame = frame.map(|frame| frame.map_err(BoxError::from));
         match &mut frame {
             Some(Ok(frame)) => match frame.trailers_mut() {
@@ -73,13 +99,14 @@ impl Body for Upload {
 }
 
 impl Body for Download {
-    type Data = Bytes;
+    type Data = Chunk;
     type Error = BoxError;
 
     fn poll_frame(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+    ) -> Poll<Option<Result<Frame<Chunk>, BoxError>>> {
+        ready!(self.backlog.poll_room(cx));
         let frame = ready!(Pin::new(&mut self.source).poll_frame(cx));
         match &frame {
             Some(Ok(frame)) if frame.is_data() => self.exchange.count_out(length(frame)),
@@ -88,7 +115,7 @@ impl Body for Download {
             }
             _ => self.exchange.finish(),
         }
-        Poll::Ready(frame)
+        Poll::Ready(frame).map_ok(|frame| frame.map_data(|bytes| self.backlog.add(bytes)))
     }
 
     fn is_end_stream(&self) -> bool {

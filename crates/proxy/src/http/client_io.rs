@@ -1,7 +1,7 @@
 //! A client's stream, as it is lent to hyper.
 
 use std::io;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
@@ -10,15 +10,22 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Sleep, sleep};
 
-use crate::io::socket::Stream;
+use crate::io::memory::{self, Account, Charge};
+use crate::io::socket::{Stream, read_at_most};
+use crate::upstream::http_pool::MAX_BUFFER_BYTES;
 
 /// A refused client may be in mid-upload. Closing at once would reset it before it read why.
 const LINGER_TIME: Duration = Duration::from_secs(1);
+/// While memory is short, a connection reads this much in a turn. One full read could open 100 streams.
+const SHORT_READ_BYTES: usize = 256;
 
 pub(super) struct ClientIo {
     pub(super) stream: Stream,
     activity: Arc<Mutex<Activity>>,
     linger: Option<Pin<Box<Sleep>>>,
+    unsent: Charge,
+    is_blocked: bool,
+    has_had_turn: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -26,18 +33,61 @@ pub(super) struct Activity {
     /// Read from the client, and written to it.
     pub(super) bytes: (u64, u64),
     pub(super) last_moved: Instant,
+    /// The socket has no room for what is to be written.
+    pub(super) is_blocked: bool,
 }
 
 impl ClientIo {
-    pub(super) fn new(stream: Stream) -> (Self, Arc<Mutex<Activity>>) {
-        let activity = Arc::new(Mutex::new(Activity { bytes: (0, 0), last_moved: Instant::now() }));
-        (Self { stream, activity: activity.clone(), linger: None }, activity)
+    pub(super) fn new(stream: Stream, account: &Arc<Account>) -> (Self, Arc<Mutex<Activity>>) {
+        let activity = Arc::new(Mutex::new(Activity {
+            bytes: (0, 0),
+            last_moved: Instant::now(),
+            is_blocked: false,
+        }));
+        let (unsent, is_blocked, has_had_turn) = (account.charge(0), false, false);
+        (
+            Self {
+                stream,
+                activity: activity.clone(),
+                linger: None,
+                unsent,
+                is_blocked,
+                has_had_turn,
+            },
+            activity,
+        )
+    }
+
+    fn note_blocked<T>(&mut self, write: Poll<T>) -> Poll<T> {
+        if self.is_blocked != write.is_pending() {
+            self.is_blocked = write.is_pending();
+            self.activity.lock().is_blocked = self.is_blocked;
+            // hyper's buffer and TLS's.
+            self.unsent.set(if self.is_blocked { 2 * MAX_BUFFER_BYTES } else { 0 });
+        }
+        write
+    }
+
+    /// hyper reads all that it can before it starts the requests, and only they are charged.
+    fn poll_read_little(
+        &mut self,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        ready!(memory::poll_room(Some(self.unsent.account()), cx));
+        if std::mem::take(&mut self.has_had_turn) {
+            let _ = pin!(tokio::task::yield_now()).poll(cx);
+            return Poll::Pending;
+        }
+        let read = read_at_most::<SHORT_READ_BYTES>(&mut self.stream, cx, buffer);
+        self.has_had_turn = read.is_ready();
+        read
     }
 
     fn count(&self, read: usize, written: usize) {
         let mut activity = self.activity.lock();
         let bytes = (activity.bytes.0 + read as u64, activity.bytes.1 + written as u64);
-        *activity = Activity { bytes, last_moved: Instant::now() };
+        *activity = Activity { bytes, last_moved: Instant::now(), ..*activity };
     }
 }
 
@@ -48,7 +98,10 @@ impl AsyncRead for ClientIo {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let before = buffer.filled().len();
-        let read = Pin::new(&mut self.stream).poll_read(cx, buffer);
+        let read = match memory::is_short() {
+            true => self.poll_read_little(cx, buffer),
+            false => Pin::new(&mut self.stream).poll_read(cx, buffer),
+        };
         read.map_ok(|()| self.count(buffer.filled().len() - before, 0))
     }
 }
@@ -59,13 +112,15 @@ impl AsyncWrite for ClientIo {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let written = ready!(Pin::new(&mut self.stream).poll_write(cx, bytes))?;
+        let write = Pin::new(&mut self.stream).poll_write(cx, bytes);
+        let written = ready!(self.note_blocked(write))?;
         self.count(0, written);
         Poll::Ready(Ok(written))
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(cx)
+        let flush = Pin::new(&mut self.stream).poll_flush(cx);
+        self.note_blocked(flush)
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {

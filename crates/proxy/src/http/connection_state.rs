@@ -1,7 +1,7 @@
 //! What the requests on one connection share, and how each is admitted.
 
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Instant, SystemTime};
 
@@ -16,9 +16,11 @@ use super::exchange::{Exchange, RequestHead};
 use super::login::LoginState;
 use super::refusal::{Refusal, header_text};
 use crate::config::http_path;
+use crate::io::memory::Account;
 use crate::state::context::GatewayContext;
 use crate::state::listener::{ListenerHandle, ListenerState};
 use crate::state::recheck::{ClientSide, UpstreamSide, Violation};
+use crate::upstream::upstream_io::Downstream;
 
 pub(super) struct ConnectionState {
     listener: Arc<ListenerHandle>,
@@ -29,6 +31,9 @@ pub(super) struct ConnectionState {
     pub(super) login: Mutex<LoginState>,
     /// The connection is no more use, and should close once its requests are answered.
     pub(super) should_close: AtomicBool,
+    pub(super) downstream: Arc<Downstream>,
+    /// Bytes of request bodies that upstreams have taken.
+    pub(super) uploaded: AtomicUsize,
     state: Mutex<State>,
 }
 
@@ -50,6 +55,7 @@ impl ConnectionState {
         first: ListenerState,
         listener: Arc<ListenerHandle>,
         shared: Arc<GatewayContext>,
+        account: Arc<Account>,
     ) -> Arc<Self> {
         let admitted = client.session().peer.as_deref().cloned();
         let admission = first.service.route_of(Some(client)).map(|route| (route, admitted));
@@ -62,6 +68,8 @@ impl ConnectionState {
             transcript: SessionSnapshot::of(client),
             login: Mutex::new(login),
             should_close: AtomicBool::new(false),
+            downstream: Arc::new(Downstream { account, unsent: 0.into(), sent: 0.into() }),
+            uploaded: AtomicUsize::new(0),
             state: Mutex::new(State {
                 snapshot,
                 token: None,

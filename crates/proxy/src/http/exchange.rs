@@ -1,6 +1,7 @@
 //! One request and its answer, from the first byte to its line in the log.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Instant, SystemTime};
 
 use hyper::header::HeaderValue;
@@ -13,6 +14,7 @@ use super::connection_state::ConnectionState;
 use super::headers;
 use super::request_line::RequestLine;
 use crate::auth::rate_limit::Permit;
+use crate::io::memory::Charge;
 use crate::telemetry::access_line::verdict;
 use crate::telemetry::outcome::{CloseReason, Outcome};
 use crate::upstream::http_pool::{Lease, PooledConnection};
@@ -26,6 +28,7 @@ pub(super) struct Exchange {
     pub(super) started: Instant,
     pub(super) time: SystemTime,
     progress: Mutex<Progress>,
+    _charge: Charge,
 }
 
 /// The parts of a request that its admission rests on.
@@ -65,11 +68,23 @@ pub(super) struct Progress {
 }
 
 impl Exchange {
-    pub(super) fn new(connection: Arc<ConnectionState>, head: RequestHead) -> Arc<Self> {
+    pub(super) fn new(
+        connection: Arc<ConnectionState>,
+        head: RequestHead,
+        _charge: Charge,
+    ) -> Arc<Self> {
         let progress =
             Progress { is_downgrade: connection.session().is_downgrade(), ..Progress::default() };
         let (snapshot, started, time) = (connection.snapshot(), Instant::now(), SystemTime::now());
-        Arc::new(Self { connection, snapshot, head, started, time, progress: Mutex::new(progress) })
+        Arc::new(Self {
+            connection,
+            snapshot,
+            head,
+            started,
+            time,
+            progress: Mutex::new(progress),
+            _charge,
+        })
     }
 
     /// Notes who called, and says whether the request relies on anything classical.
@@ -132,7 +147,13 @@ impl Exchange {
         self.progress.lock().awaits_client()
     }
 
+    /// Whether the upstream has yet to take a part of the request's body.
+    pub(super) fn awaits_service(&self) -> bool {
+        self.progress.lock().sending == Sending::AwaitsService
+    }
+
     pub(super) fn use_connection(&self, pooled: Arc<PooledConnection>) {
+        pooled.send_to(&self.connection.downstream);
         self.progress.lock().pooled = Some(pooled);
     }
 
@@ -154,6 +175,8 @@ impl Exchange {
     }
 
     pub(super) fn count_in(&self, bytes: u64) {
+        self.connection.uploaded.fetch_add(bytes as usize, Ordering::Relaxed);
+        self.connection.downstream.account.moved();
         let mut progress = self.progress.lock();
         progress.bytes.0 += bytes;
         progress.last_upload = Some(Instant::now());

@@ -1,6 +1,7 @@
 //! A request, top to bottom: check it, admit it, pass it on, and pass the answer back.
 
 use std::convert::Infallible;
+use std::future::poll_fn;
 use std::sync::Arc;
 
 use http_body_util::{BodyExt, Either, Full};
@@ -22,6 +23,7 @@ use super::{headers, login};
 use crate::auth::challenge::{CHALLENGE_PATH, RESERVED};
 use crate::config::http::UpstreamHttp;
 use crate::config::http_path;
+use crate::io::memory::{self, Charge};
 use crate::telemetry::outcome::Outcome;
 use crate::upstream::http_pool::RequestBody;
 
@@ -47,6 +49,7 @@ pub(super) async fn handle(
     connection: Arc<ConnectionState>,
     slot: UpgradeSlot,
     request: Request<Incoming>,
+    charge: Charge,
 ) -> Result<Response<Download>, Infallible> {
     let (mut head, body) = request.into_parts();
     let kind = match head.version {
@@ -67,6 +70,7 @@ pub(super) async fn handle(
             authority: http_path::authority(&head.uri, &head.headers),
             token: token.clone().unwrap_or_default(),
         },
+        charge,
     );
 
     let answer = async {
@@ -104,7 +108,7 @@ pub(super) async fn handle(
         response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
     }
     exchange.answer(response.status());
-    Ok(response.map(|source| Download { source, exchange }))
+    Ok(response.map(|source| Download::new(source, exchange)))
 }
 
 async fn forward(
@@ -115,6 +119,7 @@ async fn forward(
     body: Incoming,
     slot: &UpgradeSlot,
 ) -> Result<Answer, Refusal> {
+    poll_fn(|cx| memory::poll_room(Some(&exchange.connection.downstream.account), cx)).await;
     let is_http2 = match resolved.http.upstream_http {
         UpstreamHttp::Auto => kind == Kind::Grpc,
         UpstreamHttp::Http1 => false,
@@ -123,7 +128,7 @@ async fn forward(
     let client = head.extensions.remove::<OnUpgrade>().filter(|_| kind == Kind::WebSocket);
     let body = RequestBody((!body.is_end_stream()).then(|| {
         exchange.set_sending(Sending::AwaitsClient);
-        Upload { source: body, exchange: Arc::downgrade(exchange) }.boxed()
+        Upload::new(body, exchange).boxed()
     }));
     rewrite(&mut head, &body, exchange, resolved, kind, is_http2)?;
 

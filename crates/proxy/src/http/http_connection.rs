@@ -2,6 +2,7 @@
 
 use std::future::poll_fn;
 use std::net::SocketAddr;
+use std::os::fd::RawFd;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -15,6 +16,7 @@ use hyper::upgrade::Upgraded;
 use hyper::{Request, Response};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use parking_lot::Mutex;
+use qshield_sys::unsent_bytes;
 use qshield_tls::TlsStream;
 use tokio::io::{AsyncRead, AsyncWrite};
 
@@ -26,15 +28,18 @@ use super::forward::{self, Upgrade, UpgradeSlot};
 use super::login::LoginState;
 use crate::auth::challenge::EXPORTER_LABEL;
 use crate::config::http::HTTP2;
+use crate::config::settings::Timeouts;
+use crate::io::memory::{Account, REQUEST_BYTES};
 use crate::io::relay::Relay;
 use crate::io::socket::{Socket, Stream};
+use crate::io::timeouts::Stall;
 use crate::state::context::GatewayContext;
 use crate::state::listener::{ListenerHandle, ListenerState};
 use crate::state::recheck::{Supervised, Violation};
 use crate::state::service::Service;
 use crate::telemetry::access_line::Traffic;
 use crate::telemetry::outcome::{CloseReason, Outcome, cause};
-use crate::upstream::http_pool::{CONNECTION_WINDOW, MAX_BUFFER_BYTES, MAX_STREAMS, STREAM_WINDOW};
+use crate::upstream::http_pool::{MAX_BUFFER_BYTES, MAX_STREAMS, STREAM_WINDOW, connection_window};
 use crate::upstream::upstream_io::UpstreamIo;
 
 const MAX_HEAD_BYTES: u32 = 32 << 10;
@@ -51,6 +56,10 @@ pub(crate) struct HttpConnection {
     slot: UpgradeSlot,
     stage: Stage,
     is_shutting_down: bool,
+    /// Open for as long as hyper runs.
+    socket: Option<RawFd>,
+    responses: Stall,
+    requests: Stall,
 }
 
 enum Stage {
@@ -71,17 +80,19 @@ impl HttpConnection {
         first: ListenerState,
         listener: Arc<ListenerHandle>,
         shared: Arc<GatewayContext>,
+        account: Arc<Account>,
     ) -> Self {
-        if first.service.limits.idle_timeout().is_some() {
+        if first.service.limits.timeouts().idle.is_some() {
             client.get_ref().queue_little();
         }
         let is_http2 = client.alpn() == Some(HTTP2.as_bytes());
         let login = LoginState::new(client.exporter(EXPORTER_LABEL));
         let (connection, slot) = (
-            ConnectionState::new(&*client, peer, login, first, listener, shared),
+            ConnectionState::new(&*client, peer, login, first, listener, shared, account.clone()),
             UpgradeSlot::default(),
         );
-        let (io, activity) = ClientIo::new(Stream::Tls(client));
+        let socket = client.get_ref().raw_fd();
+        let (io, activity) = ClientIo::new(Stream::Tls(client), &account);
         let (io, handler) = (TokioIo::new(io), Handler(connection.clone(), slot.clone()));
         let stage = if is_http2 {
             let connection = http2::Builder::new(TokioExecutor::new())
@@ -89,7 +100,7 @@ impl HttpConnection {
                 .max_concurrent_streams(MAX_STREAMS)
                 .max_send_buf_size(MAX_BUFFER_BYTES)
                 .initial_stream_window_size(STREAM_WINDOW)
-                .initial_connection_window_size(CONNECTION_WINDOW)
+                .initial_connection_window_size(connection_window())
                 .serve_connection(io, handler);
             Stage::Http2(Box::pin(connection))
         } else {
@@ -100,12 +111,23 @@ impl HttpConnection {
                 .serve_connection(io, handler);
             Stage::Http1(Box::pin(connection.with_upgrades()))
         };
-        Self { connection, activity, slot, stage, is_shutting_down: false }
+        let (responses, requests) = Default::default();
+        Self {
+            connection,
+            activity,
+            slot,
+            stage,
+            is_shutting_down: false,
+            socket,
+            responses,
+            requests,
+        }
     }
 
-    async fn answer_requests(&mut self, idle_timeout: Option<Duration>) -> Result<(), CloseReason> {
+    async fn answer_requests(&mut self, timeouts: Timeouts) -> Result<(), CloseReason> {
         loop {
-            let (deadline, limit) = self.idle_deadline(idle_timeout);
+            self.check_stalls(timeouts.write)?;
+            let (deadline, limit) = self.idle_deadline(timeouts.idle);
             let wake = match Instant::now() {
                 now if now < deadline => deadline,
                 now if now < deadline + CLOSE_TIMEOUT && self.connection.idle_since().is_some() => {
@@ -117,12 +139,33 @@ impl HttpConnection {
                         .because(format_args!("idle for {}", humantime::format_duration(limit))));
                 }
             };
+            let wake = timeouts
+                .write
+                .map_or(wake, |limit| wake.min(Instant::now() + Stall::interval(limit)));
             tokio::select! {
                 biased;
                 ended = poll_fn(|cx| self.poll_hyper(cx)) => return ended.or_else(|error| self.explain(&error)),
                 () = tokio::time::sleep_until(wake.into()) => {}
             }
         }
+    }
+
+    /// Streams share the socket and its window, so one that moves keeps the connection open.
+    fn check_stalls(&mut self, limit: Option<Duration>) -> Result<(), CloseReason> {
+        let (activity, downstream) = (*self.activity.lock(), &self.connection.downstream);
+        let sent = downstream.sent.load(Ordering::Relaxed);
+        let is_waiting = activity.is_blocked || downstream.unsent.load(Ordering::Relaxed) > 0;
+        // While the socket has room, what is written may be no more than answers to pings.
+        let written = if activity.is_blocked { activity.bytes.1 as usize } else { 0 };
+        let socket = self.socket.filter(|_| is_waiting);
+        let progress = socket.map(|socket| [sent, written, unsent_bytes(socket).unwrap_or(0)]);
+        self.responses.check(progress, limit, "client")?;
+
+        // A service may stop reading because its answer is waiting for the client.
+        let is_stuck =
+            !is_waiting && self.connection.open_requests().iter().any(|one| one.awaits_service());
+        let progress = [self.connection.uploaded.load(Ordering::Relaxed), sent, 0];
+        self.requests.check(is_stuck.then_some(progress), limit, "upstream")
     }
 
     /// The earliest time that it could count as idle, and the limit that says so.
@@ -184,7 +227,8 @@ impl HttpConnection {
             .zip(upstream.take().and_then(|end| take_apart::<UpstreamIo>(*end)));
         let ((client, from_client), (upstream, from_upstream)) =
             ends.ok_or_else(|| Outcome::UpstreamAborted.because("the upgrade gave no stream"))?;
-        let mut relay = Box::new(Relay::new(client.stream, upstream.stream));
+        let account = &self.connection.downstream.account;
+        let mut relay = Box::new(Relay::new(client.stream, upstream.stream, account));
         relay.start_with(from_client, from_upstream);
         self.stage = Stage::Tunnel(relay, upgrade.exchange.clone());
         Ok(())
@@ -218,14 +262,14 @@ impl HttpConnection {
 }
 
 impl Supervised for HttpConnection {
-    async fn carry(&mut self, idle_timeout: Option<Duration>) -> Result<(), CloseReason> {
+    async fn carry(&mut self, timeouts: Timeouts) -> Result<(), CloseReason> {
         if matches!(self.stage, Stage::Http1(_) | Stage::Http2(_)) {
-            self.answer_requests(idle_timeout).await?;
+            self.answer_requests(timeouts).await?;
             self.stage = Stage::Switching(self.slot.lock().take(), None);
         }
         self.open_tunnel().await?;
         match &mut self.stage {
-            Stage::Tunnel(relay, _) => relay.run(idle_timeout).await,
+            Stage::Tunnel(relay, _) => relay.run(timeouts).await,
             _ => Ok(()),
         }
     }
@@ -261,7 +305,8 @@ impl HyperService<Request<Incoming>> for Handler {
     type Future = Pin<Box<dyn Future<Output = Result<Self::Response, Self::Error>> + Send>>;
 
     fn call(&self, request: Request<Incoming>) -> Self::Future {
-        Box::pin(forward::handle(self.0.clone(), self.1.clone(), request))
+        let charge = self.0.downstream.account.charge(REQUEST_BYTES);
+        Box::pin(forward::handle(self.0.clone(), self.1.clone(), request, charge))
     }
 }
 

@@ -1,5 +1,6 @@
 //! HTTP listeners: who is calling, whether they may, and passing the request on.
 
+pub(crate) mod backlog;
 pub(crate) mod body;
 pub(crate) mod caller;
 pub(crate) mod client_io;

@@ -6,6 +6,7 @@ pub(crate) mod inherited;
 pub(crate) mod link_request;
 pub(crate) mod link_state;
 pub(crate) mod listen;
+pub(crate) mod memory;
 pub(crate) mod postgres;
 pub(crate) mod proxy_protocol;
 pub(crate) mod relay;

@@ -4,15 +4,19 @@ use std::cell::RefCell;
 use std::future::poll_fn;
 use std::io;
 use std::pin::{Pin, pin};
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use futures_util::TryFutureExt;
+use qshield_sys::unsent_bytes;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::Instant;
 
+use super::memory::{self, Account, Charge};
 use super::socket::Stream;
-use super::timeouts::until;
+use super::timeouts::{Stall, until};
+use crate::config::settings::Timeouts;
 use crate::telemetry::access_line::Traffic;
 use crate::telemetry::outcome::{CloseReason, Outcome};
 
@@ -36,6 +40,7 @@ pub(crate) struct Relay {
     from_client: Direction,
     from_upstream: Direction,
     last_moved: Instant,
+    backlog: Charge,
     /// A write failed. The other direction has until this time to deliver what it has.
     broken: Option<Box<(CloseReason, Instant)>>,
 }
@@ -46,6 +51,7 @@ struct Direction {
     unsent: io::Cursor<Vec<u8>>,
     /// The receiver isn't taking what there is.
     is_blocked: bool,
+    stall: Stall,
     bytes: u64,
 }
 
@@ -65,7 +71,7 @@ enum Fault {
 }
 
 impl Relay {
-    pub(crate) fn new(client: Stream, upstream: Stream) -> Self {
+    pub(crate) fn new(client: Stream, upstream: Stream, account: &Arc<Account>) -> Self {
         let (from_client, from_upstream) = Default::default();
         Self {
             client,
@@ -73,6 +79,7 @@ impl Relay {
             from_client,
             from_upstream,
             last_moved: Instant::now(),
+            backlog: account.charge(0),
             broken: None,
         }
     }
@@ -109,26 +116,27 @@ impl Relay {
     /// Relays until both directions have closed. It may be cancelled and called again.
     pub(crate) fn run(
         &mut self,
-        idle_timeout: Option<Duration>,
+        timeouts: Timeouts,
     ) -> impl Future<Output = Result<(), CloseReason>> {
-        self.run_until(idle_timeout, |_| false).map_ok(drop)
+        self.run_until(timeouts, |_| false).map_ok(drop)
     }
 
     /// As [`Self::run`], but gives false once `pauses` holds.
     pub(crate) async fn run_until(
         &mut self,
-        idle_timeout: Option<Duration>,
+        timeouts: Timeouts,
         pauses: impl Fn(&Self) -> bool,
     ) -> Result<bool, CloseReason> {
-        if idle_timeout.is_some() {
+        if timeouts.idle.is_some() {
             [&self.client, &self.upstream].iter().for_each(|stream| stream.socket().queue_little());
         }
+        let interval = timeouts.write.map_or(PROBE_INTERVAL, Stall::interval).min(PROBE_INTERVAL);
         loop {
             let probes = self.needs_probe();
             let timers = [
-                idle_timeout.map(|timeout| self.last_moved + timeout),
+                timeouts.idle.map(|timeout| self.last_moved + timeout),
                 self.broken.as_ref().map(|broken| broken.1),
-                probes.then(|| Instant::now() + PROBE_INTERVAL),
+                probes.then(|| Instant::now() + interval),
             ];
             tokio::select! {
                 biased;
@@ -136,7 +144,7 @@ impl Relay {
                     Poll::Pending if self.broken.is_none() && pauses(self) => Poll::Ready(Ok(())),
                     step => step,
                 }) => step?,
-                () = until(timers.into_iter().flatten().min()) => self.check_timers(idle_timeout)?,
+                () = until(timers.into_iter().flatten().min()) => self.check_timers(timeouts)?,
             }
             if self.closed_directions() == 2 {
                 return self.broken.take().map_or(Ok(true), |broken| Err(broken.0));
@@ -219,17 +227,20 @@ impl Relay {
         }
         if self.progress() != before.1 {
             self.last_moved = Instant::now();
+            self.backlog.account().moved();
         }
+        self.backlog
+            .set(self.from_client.held(&self.client) + self.from_upstream.held(&self.upstream));
         let same = self.closed_directions() == before.0 && (probes || !self.needs_probe());
         if same { Poll::Pending } else { Poll::Ready(Ok(())) }
     }
 
-    fn check_timers(&mut self, idle_timeout: Option<Duration>) -> Result<(), CloseReason> {
+    fn check_timers(&mut self, timeouts: Timeouts) -> Result<(), CloseReason> {
         let now = Instant::now();
         if let Some(broken) = self.broken.take_if(|broken| broken.1 <= now) {
             return Err(broken.0);
         }
-        if let Some(timeout) = idle_timeout.filter(|timeout| self.last_moved + *timeout <= now) {
+        if let Some(timeout) = timeouts.idle.filter(|timeout| self.last_moved + *timeout <= now) {
             let reason = format!("no data moved for {}", humantime::format_duration(timeout));
             return Err(Outcome::IdleTimeout.because(reason));
         }
@@ -246,11 +257,25 @@ impl Relay {
                 return Err(outcome.because(error));
             }
         }
-        Ok(())
+        self.from_upstream.check_stall(&self.client, timeouts, "client")?;
+        self.from_client.check_stall(&self.upstream, timeouts, "upstream")
     }
 }
 
 impl Direction {
+    /// TLS or a link may keep a whole chunk for the receiver, out of our sight.
+    fn held(&self, from: &Stream) -> usize {
+        if self.is_blocked { CHUNK_BYTES + from.socket().unread_bytes() } else { 0 }
+    }
+
+    /// The kernel's queue shows a slow reader's progress long before there is room for a write. A
+    /// link shows none, so its streams are timed at the end that has the reader.
+    fn check_stall(&mut self, to: &Stream, limit: Timeouts, peer: &str) -> Result<(), CloseReason> {
+        let socket = to.socket().raw_fd().filter(|_| self.is_blocked && !self.is_closed());
+        let progress = socket.map(|fd| [to.socket().written(), unsent_bytes(fd).unwrap_or(0), 0]);
+        self.stall.check(progress, limit.write, peer)
+    }
+
     /// A failed write uses up the socket's error, and its reads then end as if all were well. So
     /// after one, `trust_end` is false and an end-of-file isn't passed on.
     fn poll(
@@ -264,6 +289,10 @@ impl Direction {
             match self.state {
                 State::Open => {
                     ready!(self.poll_flush(cx, to)).map_err(Fault::Write)?;
+                    // This direction has no backlog now. Reading a link's stream frees memory.
+                    if from.link().is_none() {
+                        ready!(memory::poll_room(None, cx));
+                    }
                     ready!(self.poll_chunk(cx, from, to, trust_end)).map_err(Fault::Write)?;
                 }
                 State::Ended(_) => {
@@ -386,8 +415,11 @@ mod tests {
     async fn no_more_than_256_kib_is_taken_for_a_peer_that_isnt_reading() {
         let ((mut client, near), (_upstream, far)) = (pipe(1 << 20), pipe(1));
         client.write_all(&vec![0; (256 << 10) + 1]).await.unwrap();
-        let mut relay = Relay::new(near, far);
-        let ending = relay.run(Some(Duration::from_millis(1))).await.unwrap_err();
+        let mut relay = Relay::new(near, far, &Arc::default());
+        let ending = relay
+            .run(Timeouts { idle: Some(Duration::from_millis(1)), write: None })
+            .await
+            .unwrap_err();
         assert_eq!((ending.outcome, relay.bytes()), (Outcome::IdleTimeout, (256 << 10, 0)));
     }
 
@@ -404,9 +436,9 @@ mod tests {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
             let (ended, bytes, at_client, at_upstream) = runtime.block_on(async {
                 let ((client, near), (upstream, far)) = (pipe(capacities.0), pipe(capacities.1));
-                let mut relay = Relay::new(near, far);
+                let mut relay = Relay::new(near, far, &Arc::default());
                 let (ended, at_client, at_upstream) = tokio::join!(
-                    relay.run(None),
+                    relay.run(Timeouts::default()),
                     exchange(client, &request, false),
                     exchange(upstream, &reply, half_close),
                 );

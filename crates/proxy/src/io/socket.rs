@@ -2,7 +2,7 @@
 
 use std::io::{self, IoSlice};
 use std::net::SocketAddr;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -73,12 +73,23 @@ impl Socket {
     }
 
     pub(crate) fn descriptor(&self) -> u64 {
-        let number = match &self.transport {
-            Transport::Tcp(stream) => stream.as_raw_fd(),
-            Transport::Unix(stream) => stream.as_raw_fd(),
-            Transport::Memory(_) | Transport::Tunnel(_) => 0,
-        };
-        number.unsigned_abs().into()
+        self.raw_fd().unwrap_or(0).unsigned_abs().into()
+    }
+
+    pub(crate) fn raw_fd(&self) -> Option<RawFd> {
+        match &self.transport {
+            Transport::Tcp(stream) => Some(stream.as_raw_fd()),
+            Transport::Unix(stream) => Some(stream.as_raw_fd()),
+            Transport::Memory(_) | Transport::Tunnel(_) => None,
+        }
+    }
+
+    /// What has come for it and is kept in this process.
+    pub(crate) fn unread_bytes(&self) -> usize {
+        match &self.transport {
+            Transport::Tunnel(tunnel) => tunnel.backlog_bytes(),
+            _ => 0,
+        }
     }
 
     /// The address that its peer dialled, before any redirect.
@@ -180,6 +191,19 @@ pub(crate) fn set_keepalive(socket: &SockRef<'_>, time: Option<Duration>) -> io:
     socket.set_tcp_keepalive(
         &TcpKeepalive::new().with_time(time).with_interval(interval).with_retries(4),
     )
+}
+
+/// Kept out of line, so that other reads don't pay for its stack.
+#[cold]
+#[inline(never)]
+pub(crate) fn read_at_most<const BYTES: usize>(
+    stream: &mut Stream,
+    cx: &mut Context<'_>,
+    buffer: &mut ReadBuf<'_>,
+) -> Polled<()> {
+    let mut space = [0; BYTES];
+    let mut part = ReadBuf::new(&mut space[..BYTES.min(buffer.remaining())]);
+    Pin::new(stream).poll_read(cx, &mut part).map_ok(|()| buffer.put_slice(part.filled()))
 }
 
 macro_rules! on_transport {

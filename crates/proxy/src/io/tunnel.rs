@@ -111,6 +111,11 @@ impl Tunnel {
         .await
     }
 
+    /// What it has taken off the link for a reader that isn't there.
+    pub(crate) fn backlog_bytes(&self) -> usize {
+        self.backlog.capacity()
+    }
+
     /// As with TCP, a reset after a proper end is a broken pipe.
     pub(crate) fn error(&self) -> Option<io::Error> {
         let kind = match self.incoming {

@@ -3,13 +3,14 @@
 use std::io::{self, ErrorKind, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 use qshield_tls::{LinkStream, TlsStream};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 
+use crate::io::memory;
 use crate::io::socket::Socket;
 use crate::telemetry::outcome::{CloseReason, Outcome};
 
@@ -113,6 +114,7 @@ impl AsyncRead for LinkTransport {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Polled<()> {
+        ready!(memory::poll_room(None, cx));
         self.poll(|stream| stream.poll_read(cx, buffer))
     }
 }

@@ -41,6 +41,16 @@ pub(crate) struct Loader<'a> {
     pub(crate) watched: Watched,
     pub(crate) warnings: Vec<String>,
     pub(crate) now: SystemTime,
+    pub(super) shared: Shared,
+}
+
+/// What routes with the same settings share, within one reading of them.
+#[derive(Default)]
+pub(super) struct Shared {
+    trust: HashMap<(Vec<PathBuf>, Revocation), Arc<TrustStore>>,
+    system_roots: Option<Arc<TrustStore>>,
+    /// By their algorithms and names.
+    pub(super) local_credentials: HashMap<String, Vec<CertifiedKey>>,
 }
 
 impl FileCache {
@@ -77,7 +87,17 @@ impl<'a> Loader<'a> {
         in_use: &'a FileCache,
     ) -> Self {
         let (watched, warnings, now) = (Watched::default(), Vec::new(), SystemTime::now());
-        Self { home, dry_run, read, fleet: None, in_use, watched, warnings, now }
+        Self {
+            home,
+            dry_run,
+            read,
+            fleet: None,
+            in_use,
+            watched,
+            warnings,
+            now,
+            shared: Shared::default(),
+        }
     }
 
     pub(crate) fn token_keys(&mut self, path: &Path) -> Result<Arc<Keys>> {
@@ -126,6 +146,10 @@ impl<'a> Loader<'a> {
         files: &[PathBuf],
         revocation: &Revocation,
     ) -> Result<Arc<TrustStore>> {
+        let key = (files.to_vec(), revocation.clone());
+        if let Some(trust) = self.shared.trust.get(&key) {
+            return Ok(trust.clone());
+        }
         let each = files.iter().map(|path| {
             self.watched.add(path);
             let ca = self.read.cas.get(path).cloned().map_or_else(|| TrustStore::load(path), Ok)?;
@@ -135,7 +159,15 @@ impl<'a> Loader<'a> {
             Ok(ca)
         });
         let trust = TrustStore::union(each.collect::<Result<_>>()?);
-        self.add_crls(trust, revocation).map(Arc::new)
+        let trust = Arc::new(self.add_crls(trust, revocation)?);
+        self.shared.trust.insert(key, trust.clone());
+        Ok(trust)
+    }
+
+    pub(crate) fn system_roots(&mut self) -> Result<Arc<TrustStore>> {
+        let known = self.shared.system_roots.take();
+        let roots = known.map_or_else(|| TrustStore::system().map(Arc::new), Ok)?;
+        Ok(self.shared.system_roots.insert(roots).clone())
     }
 
     pub(crate) fn credential(

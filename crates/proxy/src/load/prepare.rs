@@ -14,7 +14,7 @@ use qshield_tls::{
 
 use super::deadline::Deadline;
 use super::endpoints::NodeDescription;
-use super::file_cache::{FileCache, Loader};
+use super::file_cache::{FileCache, Loader, Shared};
 use super::fleet_config::FleetConfig;
 use super::window_advice;
 use crate::auth::token::TokenIssuer;
@@ -83,6 +83,7 @@ impl Loader<'_> {
     }
 
     fn services(&mut self, listeners: &[Listener]) -> Result<Vec<Arc<Service>>> {
+        self.shared = Shared::default();
         listeners.iter().map(|listener| self.service(listener).map(Arc::new)).collect()
     }
 
@@ -141,6 +142,7 @@ impl Loader<'_> {
             routes,
             local_root,
             fleet,
+            upstream_index: Default::default(),
         })
     }
 
@@ -297,7 +299,7 @@ impl Loader<'_> {
             (_, files) => self.credentials(files, Usage::Client)?,
         };
         let trust = match (&self.fleet, &tls.ca[..]) {
-            _ if tls.system_roots => Arc::new(TrustStore::system()?),
+            _ if tls.system_roots => self.system_roots()?,
             (Some(fleet), []) => fleet.trust.clone(),
             (None, []) => self.local_trust(&policy)?,
             (_, files) => self.trust(files, &tls.revocation)?,
@@ -329,8 +331,16 @@ impl Loader<'_> {
             "the local CA makes no certificate that policy {} permits; give your own",
             policy.name()
         );
+        let key =
+            format!("{:?} {names:?}", Vec::from_iter(algorithms.iter().map(|one| one.name())));
+        if let Some(issued) = self.shared.local_credentials.get(&key) {
+            return Ok(issued.clone());
+        }
         let ca = self.local_ca(&algorithms)?;
-        algorithms.into_iter().map(|algorithm| Ok(ca.issue(algorithm, names, self.now)?)).collect()
+        let issued = algorithms.into_iter().map(|algorithm| ca.issue(algorithm, names, self.now));
+        let issued: Vec<_> = issued.collect::<Result<_, _>>()?;
+        self.shared.local_credentials.insert(key, issued.clone());
+        Ok(issued)
     }
 
     fn local_trust(&mut self, policy: &Policy) -> Result<Arc<TrustStore>> {

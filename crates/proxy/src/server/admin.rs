@@ -13,8 +13,8 @@ use tokio::time::timeout;
 
 use super::one_shot::{self, TEXT};
 use crate::io::listen::ListenSocket;
-use crate::io::proxy_protocol;
 use crate::io::socket::Socket;
+use crate::io::{memory, proxy_protocol};
 use crate::state::context::GatewayContext;
 use crate::state::listener::ListenerState;
 use crate::telemetry::metrics::{AddressSample, UpstreamSample};
@@ -65,6 +65,7 @@ fn respond(path: &str, shared: &GatewayContext) -> (StatusCode, &'static str, St
             (status, TEXT, lines.flat_map(|line| [line, "\n"]).collect())
         }
         "/metrics" => {
+            shared.metrics.set_memory(memory::sample());
             let upstreams = sample_upstreams(&shared.listeners().unwrap_or_default());
             (
                 StatusCode::OK,

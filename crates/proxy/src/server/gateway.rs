@@ -1,5 +1,6 @@
 //! The running listeners, and switching them to new settings.
 
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -71,7 +72,11 @@ impl Gateway {
         services: &[Arc<Service>],
         Sockets { listeners: sockets, redirects }: Sockets,
     ) -> Vec<(ListenAddress, Arc<Service>)> {
-        let mut previous = std::mem::take(&mut self.listeners);
+        let key =
+            |socket: &Arc<ListenSocket>, intercepted| (Arc::as_ptr(socket).addr(), intercepted);
+        let keys = self.listeners.iter().map(|old| key(&old.socket, old.intercepted()));
+        let places: HashMap<_, _> = keys.zip(0..).collect();
+        let mut previous = Vec::from_iter(self.listeners.drain(..).map(Some));
         let mut opened = Vec::new();
         self.offered.clear();
         for (socket, service) in sockets.into_iter().zip(services) {
@@ -81,10 +86,8 @@ impl Gateway {
             let label = service.label.clone().unwrap_or_else(|| socket.address.to_string());
             let usage = service.fleet.as_ref().map(|fleet| fleet.usage.all.clone());
             let metrics = Arc::new(self.shared.metrics.listener(label.into(), usage));
-            let old = previous.iter().position(|old| {
-                Arc::ptr_eq(&old.socket, &socket) && old.intercepted() == service.intercepted()
-            });
-            let old = old.map(|index| previous.swap_remove(index));
+            let place = places.get(&key(&socket, service.intercepted()));
+            let old = place.and_then(|index: &usize| previous[*index].take());
             let old_service = old.as_ref().map(|old| old.handle.service());
             let upstreams =
                 UpstreamChanges::carry_over(service, old_service.as_deref(), &self.shared);
@@ -109,7 +112,7 @@ impl Gateway {
         self.shared.set_listeners(self.listeners.iter().map(|one| &one.handle));
 
         self.retired.retain(|handle| !handle.is_empty());
-        for removed in previous {
+        for removed in previous.into_iter().flatten() {
             match removed.intercepted() {
                 Some(address) => tracing::info!("no longer intercepting {address}"),
                 None => tracing::info!("no longer listening on {}", removed.socket.address),
@@ -145,21 +148,33 @@ impl Gateway {
         services: &[Arc<Service>],
         redirects: &[Arc<ListenSocket>],
     ) -> Result<Vec<Arc<ListenSocket>>> {
-        let mut sockets: Vec<Arc<ListenSocket>> = Vec::new();
-        for service in services {
-            let is_free = |old: &&Arc<ListenSocket>| {
-                !sockets.iter().chain(redirects).any(|one| Arc::ptr_eq(one, old))
+        let mut claimed: HashSet<_> = redirects.iter().map(Arc::as_ptr).collect();
+        let mut open: HashMap<ListenAddress, VecDeque<&Arc<ListenSocket>>> = HashMap::new();
+        for socket in self.own_sockets().chain(&self.offered) {
+            let any_port = match socket.address {
+                ListenAddress::Tcp(own) => Some(ListenAddress::Tcp((own.ip(), 0).into())),
+                ListenAddress::Unix(_) => None,
             };
-            let mut unclaimed = self.own_sockets().chain(&self.offered).filter(is_free);
+            let addresses = any_port.into_iter().chain([socket.address.clone()]);
+            for address in addresses.filter(|address| socket.is_for(address)) {
+                open.entry(address).or_default().push_back(socket);
+            }
+        }
+        let ipv4_ports = ipv4_ports(services);
+
+        let mut sockets = Vec::new();
+        for service in services {
+            let candidates = std::iter::from_fn(|| open.get_mut(&service.listen)?.pop_front());
+            let mut unclaimed = candidates.filter(|old| claimed.insert(Arc::as_ptr(old)));
             let bound = match service.intercepts {
                 Some(_) => redirects.iter().find(|redirect| redirect.address == service.listen),
-                None => unclaimed.find(|old| old.is_for(&service.listen)),
+                None => unclaimed.next(),
             };
             sockets.push(match bound {
                 Some(socket) => socket.clone(),
                 None => Arc::new(ListenSocket::bind(
                     &service.listen,
-                    shares_port_with_ipv4(service, services),
+                    matches!(service.listen, ListenAddress::Tcp(own) if ipv4_ports.contains(&own.port())),
                 )?),
             });
         }
@@ -219,19 +234,18 @@ impl Gateway {
 
     /// As [`Self::apply`], after [`Self::hand_over`]. A new listener is left to the other process.
     pub(crate) fn follow(&mut self, services: &[Arc<Service>]) {
-        let mut unmatched = Vec::from_iter(services);
+        let key = |service: &Service| (service.listen.clone(), service.intercepted());
+        let mut unmatched: HashMap<_, VecDeque<&Arc<Service>>> = HashMap::new();
+        services.iter().for_each(|new| unmatched.entry(key(new)).or_default().push_back(new));
         let mut kept = Vec::new();
         for handle in self.handed_over.take().unwrap_or_default() {
             let old = handle.state.borrow().clone();
-            let is_same = |new: &&Arc<Service>| {
-                new.listen == old.service.listen && new.intercepted() == old.service.intercepted()
-            };
-            let Some(index) = unmatched.iter().position(is_same) else {
+            let same = unmatched.get_mut(&key(&old.service)).and_then(VecDeque::pop_front);
+            let Some(service) = same.cloned() else {
                 handle.close_by(Instant::now() + old.service.drain(), REMOVED);
                 self.retired.push(handle);
                 continue;
             };
-            let service = unmatched.remove(index).clone();
             let upstreams = UpstreamChanges::carry_over(&service, Some(&old.service), &self.shared);
             handle.state.send_replace(ListenerState { service, since: Instant::now(), ..old });
             upstreams.apply(&handle, &self.shared);
@@ -301,11 +315,11 @@ impl RunningListener {
     }
 }
 
-fn shares_port_with_ipv4(service: &Service, all: &[Arc<Service>]) -> bool {
-    all.iter().any(|other| match (&service.listen, &other.listen) {
-        (ListenAddress::Tcp(ours), ListenAddress::Tcp(theirs)) => {
-            theirs.is_ipv4() && theirs.port() == ours.port() && ours.port() != 0
-        }
-        _ => false,
-    })
+/// An IPv6 listener on one of these must leave IPv4 to the other.
+fn ipv4_ports(services: &[Arc<Service>]) -> HashSet<u16> {
+    let ports = services.iter().filter_map(|service| match service.listen {
+        ListenAddress::Tcp(SocketAddr::V4(address)) => Some(address.port()),
+        _ => None,
+    });
+    ports.filter(|port| *port != 0).collect()
 }

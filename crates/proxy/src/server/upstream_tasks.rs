@@ -1,5 +1,6 @@
 //! The background work for a listener's upstreams: following DNS, health checks, trials and links.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -46,13 +47,14 @@ impl UpstreamChanges {
         old: Option<&Service>,
         shared: &GatewayContext,
     ) -> Self {
-        let mut old_routes = Vec::from_iter(old.iter().flat_map(|old| &old.routes));
+        let mut old_routes = Vec::from_iter(old.iter().flat_map(|old| &old.routes).map(Some));
+        let mut by_name = HashMap::new();
+        for (index, route) in old_routes.iter().flatten().enumerate() {
+            by_name.extend(names_of(route).map(|name| (name, index)));
+        }
         let mut changes = Self { added: Vec::new(), removed: Vec::new() };
         for route in &new.routes {
-            let is_same = |old: &&Route| {
-                old.sni == route.sni || old.sni.iter().any(|name| route.sni.contains(name))
-            };
-            let old = old_routes.iter().position(is_same).map(|at| old_routes.swap_remove(at));
+            let old = names_of(route).find_map(|name| old_routes[*by_name.get(name)?].take());
             let (added, removed) = route.upstreams.inherit(old.map(|old| &old.upstreams));
             changes.removed.extend(removed);
             for set in added {
@@ -63,7 +65,7 @@ impl UpstreamChanges {
                 changes.added.push((set, name));
             }
         }
-        let gone = old_routes.iter().flat_map(|route| route.upstreams.targets());
+        let gone = old_routes.iter().flatten().flat_map(|route| route.upstreams.targets());
         changes.removed.extend(gone.map(|target| target.set().clone()));
         changes
     }
@@ -79,6 +81,11 @@ impl UpstreamChanges {
             }
         }
     }
+}
+
+/// The route for all other names has the empty one.
+fn names_of(route: &Route) -> impl Iterator<Item = &str> {
+    route.sni.iter().map(String::as_str).chain(route.sni.is_empty().then_some(""))
 }
 
 impl Owner {

@@ -5,6 +5,7 @@ use std::time::Duration;
 use qshield_tls::{Established, Peer, Policy, Server};
 
 use super::service::{LinkServer, Route, Service};
+use crate::config::settings::Timeouts;
 use crate::telemetry::outcome::{CloseReason, Outcome};
 use crate::upstream::LinkClient;
 
@@ -45,7 +46,7 @@ pub(crate) struct Violation {
 /// What carries an established connection's traffic.
 pub(crate) trait Supervised {
     /// Runs until the connection ends. It may be cancelled and called again.
-    async fn carry(&mut self, idle_timeout: Option<Duration>) -> Result<(), CloseReason>;
+    async fn carry(&mut self, timeouts: Timeouts) -> Result<(), CloseReason>;
 
     /// Checks it against new settings.
     fn recheck(&self, service: &Service, upstream: Option<&str>) -> Result<(), Violation>;

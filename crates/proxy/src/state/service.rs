@@ -1,7 +1,8 @@
 //! A listener's settings, with every file read and ready for connections.
 
+use std::collections::HashMap;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use qshield_crypto::Algorithm;
@@ -17,6 +18,7 @@ use crate::config::http_quota::Quota;
 use crate::config::http_rule::Rule;
 use crate::config::intercept::Intercepted;
 use crate::config::settings::{IpNet, Limits, Listener, Protocol};
+use crate::io::memory;
 use crate::telemetry::access_line::Record;
 use crate::telemetry::metrics::ListenerMetrics;
 use crate::telemetry::outcome::{CloseReason, Outcome};
@@ -38,6 +40,8 @@ pub(crate) struct Service {
     /// The root that a modern client needs, if some route's certificate comes from the local CA.
     pub(crate) local_root: Option<&'static Algorithm>,
     pub(crate) fleet: Option<InFleet>,
+    /// Each upstream's route, by the address of its `BackendSet`. Made once those are settled.
+    pub(crate) upstream_index: OnceLock<HashMap<usize, usize>>,
 }
 
 /// What a listener needs on a node of a fleet.
@@ -114,7 +118,7 @@ impl Service {
     pub(crate) fn check_room(&self, open: usize) -> Result<(), CloseReason> {
         let limit = self.limits.max_connections();
         if open < limit {
-            return Ok(());
+            return memory::check_room();
         }
         Err(Outcome::OverLimit
             .because(format_args!("{limit} connections are open; raise max_connections")))
@@ -147,10 +151,16 @@ impl Service {
     }
 
     pub(crate) fn find_upstream(&self, set: &Arc<BackendSet>) -> Option<(&Route, &Target)> {
-        self.routes.iter().find_map(|route| {
-            let mut targets = route.upstreams.targets().iter();
-            Some((route, targets.find(|target| Arc::ptr_eq(target.set(), set))?))
-        })
+        let index = self.upstream_index.get_or_init(|| {
+            let each = self.routes.iter().enumerate().flat_map(|(index, route)| {
+                let targets = route.upstreams.targets().iter();
+                targets.map(move |target| (Arc::as_ptr(target.set()).addr(), index))
+            });
+            each.collect()
+        });
+        let route = self.routes.get(*index.get(&Arc::as_ptr(set).addr())?)?;
+        let mut targets = route.upstreams.targets().iter();
+        Some((route, targets.find(|target| Arc::ptr_eq(target.set(), set))?))
     }
 
     /// How long connections may live once their route or listener is gone.

@@ -52,6 +52,16 @@ pub(crate) struct Metrics {
     qkd_stock: Family<Labels<2>, Gauge>,
     qkd_up: Family<Labels<2>, Gauge>,
     log_lines_dropped: Counter,
+    memory_used: Gauge,
+    memory_limit: Gauge,
+    memory_pauses: Counter,
+}
+
+/// The memory budget, at the time of a scrape.
+pub(crate) struct MemorySample {
+    pub(crate) used: usize,
+    pub(crate) limit: usize,
+    pub(crate) pauses: usize,
 }
 
 /// Filled for each scrape, so that an address that is gone leaves no series.
@@ -128,7 +138,11 @@ impl Metrics {
                 "Completed handshakes that took a HelloRetryRequest",
             ),
             resumptions: add(all, "resumptions", "Handshakes that resumed a session"),
-            timeouts: add(all, "timeouts", "Handshakes, dials and idle connections that timed out"),
+            timeouts: add(
+                all,
+                "timeouts",
+                "Handshakes, dials, writes and idle connections that timed out",
+            ),
             retransmissions: add(
                 all,
                 "retransmissions",
@@ -196,6 +210,9 @@ impl Metrics {
                 "access_log_dropped",
                 "Access log lines lost to a slow or failing file",
             ),
+            memory_used: add(all, "memory_used_bytes", "Memory that counts toward max_memory"),
+            memory_limit: add(all, "memory_limit_bytes", "The value of max_memory"),
+            memory_pauses: add(all, "memory_pauses", "Reads and requests that waited for memory"),
             registry,
         };
         metrics.settings_current.set(1);
@@ -262,6 +279,12 @@ impl Metrics {
             stale += i64::from(crl.next_update < now);
         }
         self.crls_stale.set(stale);
+    }
+
+    pub(crate) fn set_memory(&self, MemorySample { used, limit, pauses }: MemorySample) {
+        self.memory_used.set(used.try_into().unwrap_or(i64::MAX));
+        self.memory_limit.set(limit.try_into().unwrap_or(i64::MAX));
+        self.memory_pauses.inner().fetch_max(pauses as u64, std::sync::atomic::Ordering::Relaxed);
     }
 
     pub(crate) fn render(&self, log_lines_dropped: u64, upstreams: Vec<UpstreamSample>) -> String {
@@ -413,8 +436,10 @@ impl ListenerMetrics {
         self.all.connections.get_or_create(&self.with("outcome", outcome.name())).inc();
         self.all.bytes.get_or_create(&self.with("direction", "in")).inc_by(bytes_in);
         self.all.bytes.get_or_create(&self.with("direction", "out")).inc_by(bytes_out);
-        if outcome == Outcome::IdleTimeout {
-            self.timed_out("idle");
+        match outcome {
+            Outcome::IdleTimeout => self.timed_out("idle"),
+            Outcome::WriteTimeout => self.timed_out("write"),
+            _ => {}
         }
     }
 

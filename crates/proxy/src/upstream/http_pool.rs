@@ -23,9 +23,10 @@ use tokio::task::AbortHandle;
 
 use super::backend::Backend;
 use super::target::Target;
-use super::upstream_io::UpstreamIo;
+use super::upstream_io::{Downstream, Reader, UpstreamIo};
 use super::{DialContext, DialMode, Upstreams};
 use crate::config::http::HTTP2;
+use crate::io::memory;
 use crate::io::socket::Stream;
 use crate::telemetry::outcome::{CloseReason, Outcome, cause};
 use crate::tracker::{Tracked, Tracker};
@@ -37,9 +38,15 @@ const MAX_HEAD_BYTES: u32 = 64 << 10;
 pub(crate) const MAX_BUFFER_BYTES: usize = 128 << 10;
 pub(crate) const MAX_STREAMS: u32 = 100;
 pub(crate) const STREAM_WINDOW: u32 = 256 << 10;
-/// Room for every stream's window, so that a slow one stalls no other. It also sets how many small
-/// frames may wait unread: h2 counts each as 256 bytes, and closes the connection at half of this.
-pub(crate) const CONNECTION_WINDOW: u32 = STREAM_WINDOW * MAX_STREAMS;
+const LEAST_STREAM_WINDOW: u32 = 64 << 10;
+
+/// What an HTTP/2 connection may have unread. Where memory allows, it is room for every stream's
+/// window. It also sets how many small frames may wait unread: h2 counts each as 256 bytes, and closes
+/// the connection at half of this.
+pub(crate) fn connection_window() -> u32 {
+    let share = u32::try_from(memory::limit() / 64).unwrap_or(u32::MAX);
+    share.clamp(LEAST_STREAM_WINDOW * MAX_STREAMS, STREAM_WINDOW * MAX_STREAMS)
+}
 
 /// Absent if the request has none, and then it can be sent again.
 pub(crate) struct RequestBody(pub(crate) Option<BoxBody<Bytes, BoxError>>);
@@ -92,6 +99,7 @@ pub(crate) struct PooledConnection {
     /// It has a stream that will never end, so it takes no more and closes after its last request.
     is_broken: AtomicBool,
     task: FirstTask,
+    reader: Reader,
 }
 
 /// Spawns for hyper, and remembers the first task, which is the one that owns the socket.
@@ -327,7 +335,15 @@ impl PooledConnection {
             is_outdated: AtomicBool::new(false),
             is_broken,
             task: FirstTask::default(),
+            reader: Reader::default(),
         })
+    }
+
+    /// Has its reads keep pace with this client.
+    pub(crate) fn send_to(&self, client: &Arc<Downstream>) {
+        if !self.is_shared {
+            *self.reader.lock() = Arc::downgrade(client);
+        }
     }
 
     /// Gives up a request in the middle. hyper alone would first wait to send what it holds.
@@ -397,10 +413,12 @@ impl<F: Future<Output: Send> + Send + 'static> Executor<F> for FirstTask {
 }
 
 async fn start_http1(stream: Stream, pooled: Arc<PooledConnection>) -> Result<Lease, CloseReason> {
+    // Or the kernel would keep megabytes for each upload that the service doesn't read.
+    stream.socket().queue_little();
     let (sender, connection) = http1::Builder::new()
         .max_header_size(MAX_HEAD_BYTES as usize)
         .max_buf_size(MAX_BUFFER_BYTES)
-        .handshake(TokioIo::new(UpstreamIo::new(stream)))
+        .handshake(TokioIo::new(UpstreamIo::new(stream, pooled.reader.clone())))
         .await
         .map_err(|error| Outcome::DialFailed.because(cause(&error)))?;
     pooled.task.execute(connection.with_upgrades());
@@ -415,9 +433,10 @@ async fn start_http2(
     let (sender, mut connection) = http2::Builder::new(pooled.task.clone())
         .max_header_list_size(MAX_HEAD_BYTES)
         .max_send_buf_size(MAX_BUFFER_BYTES)
-        .initial_stream_window_size(STREAM_WINDOW)
-        .initial_connection_window_size(CONNECTION_WINDOW)
-        .handshake(TokioIo::new(stream))
+        // Clients share the connection, so one that doesn't read mustn't use up its window.
+        .initial_stream_window_size(connection_window() / MAX_STREAMS)
+        .initial_connection_window_size(connection_window())
+        .handshake(TokioIo::new(UpstreamIo::new(stream, Reader::default())))
         .await
         .map_err(|error| Outcome::DialFailed.because(cause(&error)))?;
     let streams = Arc::new(AtomicUsize::new(MAX_STREAMS as usize));

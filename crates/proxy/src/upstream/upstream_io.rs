@@ -1,23 +1,50 @@
-//! An HTTP/1 upstream's stream, as it is lent to hyper.
+//! An HTTP upstream's stream, as it is lent to hyper.
 
 use std::io;
 use std::pin::Pin;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, ready};
 
+use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use crate::io::socket::Stream;
+use crate::io::memory::{self, Account};
+use crate::io::socket::{Stream, read_at_most};
+
+/// The response data that may wait for one client's connection before its responses are slowed.
+const MAX_UNSENT_BYTES: usize = 4 << 20;
+/// hyper sizes its buffers by the reads before, so this keeps a slowed response's small.
+const SLOWED_READ_BYTES: usize = 8 << 10;
+
+/// A client's connection, as the upstreams that send to it see it.
+pub(crate) struct Downstream {
+    pub(crate) account: Arc<Account>,
+    /// Bytes of response bodies.
+    pub(crate) unsent: AtomicUsize,
+    pub(crate) sent: AtomicUsize,
+}
+
+/// Whose request a connection has now. It stays empty on one that clients share.
+pub(super) type Reader = Arc<Mutex<Weak<Downstream>>>;
+
+impl Downstream {
+    pub(crate) fn is_behind(&self) -> bool {
+        self.unsent.load(Ordering::Relaxed) > MAX_UNSENT_BYTES
+    }
+}
 
 /// A service may answer and close while the request is still being sent. A failed write is kept
 /// back until that answer has been read.
 pub(crate) struct UpstreamIo {
     pub(crate) stream: Stream,
     write_failure: Option<io::ErrorKind>,
+    reader: Reader,
 }
 
 impl UpstreamIo {
-    pub(crate) fn new(stream: Stream) -> Self {
-        Self { stream, write_failure: None }
+    pub(super) fn new(stream: Stream, reader: Reader) -> Self {
+        Self { stream, write_failure: None, reader }
     }
 
     fn unless_gone<T>(
@@ -45,7 +72,13 @@ impl AsyncRead for UpstreamIo {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let before = buffer.filled().len();
-        ready!(Pin::new(&mut self.stream).poll_read(cx, buffer))?;
+        let reader = self.reader.lock().upgrade();
+        ready!(memory::poll_room(reader.as_ref().map(|reader| &*reader.account), cx));
+        if reader.is_some_and(|reader| reader.is_behind()) {
+            ready!(read_at_most::<SLOWED_READ_BYTES>(&mut self.stream, cx, buffer))?;
+        } else {
+            ready!(Pin::new(&mut self.stream).poll_read(cx, buffer))?;
+        }
         // The write used up the socket's error, so the end would look clean.
         let failure = self.write_failure.filter(|_| buffer.filled().len() == before);
         Poll::Ready(failure.map_or(Ok(()), |kind| Err(kind.into())))

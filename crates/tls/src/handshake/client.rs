@@ -90,8 +90,7 @@ impl Client {
         let verifier = Arc::new(verifier.following_fleet(follows_fleet).pinning(common_name));
         let memory = Memory::new(resumption);
         let credentials = credentials::permitted(credentials, &policy, warnings)?;
-        let credentials =
-            credentials.into_iter().map(|one| (credentials::certified_key(&one), one));
+        let credentials = credentials.into_iter().map(credentials::Presentable::new);
         let credentials = Arc::new(ClientCredentials(credentials.collect(), memory.clone()));
 
         let oldest = if for_links { Version::Tls13 } else { policy.min_version() };
@@ -151,7 +150,7 @@ impl Client {
 
     /// The credentials in use, in order of preference.
     pub fn credentials(&self) -> impl Iterator<Item = &CertifiedKey> {
-        self.credentials.0.iter().map(|(_, credential)| credential)
+        self.credentials.0.iter().map(|one| &one.credential)
     }
 
     /// The most bytes that it sends at once: its hello, or its certificates.
@@ -266,7 +265,7 @@ fn remembering(memory: &Arc<Memory>) -> Resumption {
 }
 
 #[derive(Debug)]
-struct ClientCredentials(Vec<(Arc<rustls::sign::CertifiedKey>, CertifiedKey)>, Arc<Memory>);
+struct ClientCredentials(Vec<credentials::Presentable>, Arc<Memory>);
 
 impl ResolvesClientCert for ClientCredentials {
     fn resolve(
@@ -274,8 +273,8 @@ impl ResolvesClientCert for ClientCredentials {
         _issuers: &[&[u8]],
         schemes: &[SignatureScheme],
     ) -> Option<Arc<rustls::sign::CertifiedKey>> {
-        let (key, credential) =
-            self.0.iter().find(|(key, _)| key.key.choose_scheme(schemes).is_some())?;
+        let mut all = self.0.iter().map(|one| (one.for_rustls(), &one.credential));
+        let (key, credential) = all.find(|(key, _)| key.key.choose_scheme(schemes).is_some())?;
         HandshakeContext::with(|context| context.presented = Some(credential.algorithms().clone()));
         self.1.expire_tickets_by(credential.not_after());
         Some(key.clone())

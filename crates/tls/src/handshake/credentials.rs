@@ -1,8 +1,9 @@
 //! Our own certificates, as rustls uses them.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use qshield_pki::CertifiedKey;
+use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::{Signer, SigningKey};
 use rustls::{SignatureAlgorithm, SignatureScheme};
 
@@ -54,9 +55,31 @@ pub(crate) fn signs_slowly(credential: &CertifiedKey) -> bool {
     SLH_DSA.contains(&credential.key().algorithm())
 }
 
-pub(crate) fn certified_key(credential: &CertifiedKey) -> Arc<rustls::sign::CertifiedKey> {
-    let chain = credential.chain().iter().map(|certificate| certificate.der().clone()).collect();
-    Arc::new(rustls::sign::CertifiedKey::new(chain, Arc::new(Key(credential.key().clone()))))
+/// rustls needs a copy of the chain. It is made on first use, since thousands of routes may share one.
+#[derive(Clone, Debug)]
+pub(crate) struct Presentable {
+    pub(crate) credential: CertifiedKey,
+    copy: OnceLock<Arc<rustls::sign::CertifiedKey>>,
+}
+
+impl Presentable {
+    pub(crate) fn new(credential: CertifiedKey) -> Self {
+        Self { credential, copy: OnceLock::new() }
+    }
+
+    pub(crate) fn for_rustls(&self) -> &Arc<rustls::sign::CertifiedKey> {
+        self.copy.get_or_init(|| {
+            let chain = self.credential.chain().iter().map(|one| one.der().clone()).collect();
+            let key = Arc::new(Key(self.credential.key().clone()));
+            Arc::new(rustls::sign::CertifiedKey::new(chain, key))
+        })
+    }
+}
+
+impl ResolvesServerCert for Presentable {
+    fn resolve(&self, _hello: ClientHello<'_>) -> Option<Arc<rustls::sign::CertifiedKey>> {
+        Some(self.for_rustls().clone())
+    }
 }
 
 #[derive(Debug)]

@@ -7,7 +7,6 @@ use std::time::SystemTime;
 use qshield_pki::{CertifiedKey, TrustStore, Usage};
 use rustls::pki_types::ServerName;
 use rustls::server::NoServerSessionStorage;
-use rustls::sign::SingleCertAndKey;
 use rustls::{AlertDescription, Connection, ServerConfig};
 use tokio::io::{AsyncRead, AsyncWrite};
 
@@ -90,7 +89,7 @@ impl Server {
 
         let mut chains = Vec::new();
         for credential in credentials {
-            let key = Arc::new(SingleCertAndKey::from(credentials::certified_key(&credential)));
+            let key = Arc::new(credentials::Presentable::new(credential.clone()));
             // Keys of the chain's own, so that a resumed session is known to stem from this chain.
             let tickets = resumption.then(Tickets::new).transpose()?;
             let mut configs = Vec::new();

@@ -5,6 +5,7 @@ mod http;
 mod intercept;
 mod links;
 
+use std::collections::HashSet;
 use std::convert::Infallible;
 use std::path::{Path, PathBuf};
 
@@ -30,6 +31,7 @@ pub(crate) fn read(path: &Path, joined: bool) -> Result<Settings> {
 fn parse(mut root: Table<'_>, joined: bool) -> Result<Settings> {
     let process = Process {
         workers: root.one("workers", settings::workers)?,
+        max_memory: root.one("max_memory", settings::max_memory)?,
         admin: listen_address(&mut root, "admin")?,
         access_log: root.one("access_log", str::parse)?.map(|target| match target {
             AccessLogTarget::File(path) => AccessLogTarget::File(root.resolve(&path)),
@@ -45,13 +47,14 @@ fn parse(mut root: Table<'_>, joined: bool) -> Result<Settings> {
     let intercept = sidecar.map(|table| intercept::read(table, joined)).transpose()?;
 
     let mut listeners: Vec<Listener> = Vec::new();
+    let (mut addresses, mut labels) = (HashSet::new(), HashSet::new());
     for (mut table, serves) in servers.chain(connectors) {
         let new = listener(&mut table, serves, joined)?;
-        if listeners.iter().any(|old| old.listen == new.listen && !new.listen.is_ephemeral()) {
+        if !new.listen.is_ephemeral() && !addresses.insert(new.listen.clone()) {
             let problem = "another listener has this address; to share a port, use [[serve.route]]";
             return Err(table.error_at("listen", problem));
         }
-        if listeners.iter().any(|old| old.label == new.label && new.label.is_some()) {
+        if new.label.clone().is_some_and(|label| !labels.insert(label)) {
             return Err(table.error_at("label", "another listener has this label"));
         }
         listeners.push(new);
@@ -94,6 +97,7 @@ pub(crate) fn limits(table: &mut Table<'_>) -> Result<Limits> {
         handshake_timeout: table.one("handshake_timeout", settings::timeout)?,
         dial_timeout: table.one("dial_timeout", settings::timeout)?,
         idle_timeout: table.one("idle_timeout", str::parse)?,
+        write_timeout: table.one("write_timeout", str::parse)?,
         keepalive: table.one("keepalive", str::parse)?,
         max_connections: table.one("max_connections", str::parse)?,
         mss: table.one("mss", str::parse)?,
@@ -106,6 +110,7 @@ fn serve(table: &mut Table<'_>, protocol: Protocol, joined: bool) -> Result<Mode
     table.finish()?;
 
     let mut routes: Vec<Route> = Vec::new();
+    let mut names = HashSet::new();
     for mut table in route_tables {
         let sni = table.list("sni", sni)?;
         let mut route = route(&mut table, &defaults, joined)?;
@@ -113,12 +118,11 @@ fn serve(table: &mut Table<'_>, protocol: Protocol, joined: bool) -> Result<Mode
         route.sni = sni.ok_or_else(|| {
             table.error("`sni` is missing; give the names that this route serves")
         })?;
-        if let Some(name) =
-            route.sni.iter().find(|name| routes.iter().any(|old| old.sni.contains(name)))
-        {
+        if let Some(name) = route.sni.iter().find(|name| names.contains(*name)) {
             return Err(table.error_at("sni", format_args!("another route already has {name}")));
         }
         locate(&table, route.check(protocol, joined))?;
+        names.extend(route.sni.clone());
         routes.push(route);
     }
     // Beside routes, a listener without an upstream of its own refuses every other name.

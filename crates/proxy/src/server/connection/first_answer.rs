@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use tokio::time::timeout;
 
+use crate::config::settings::Timeouts;
 use crate::io::relay::Relay;
 use crate::telemetry::outcome::{CloseReason, Outcome};
 use crate::upstream::health::Fault;
@@ -17,17 +18,17 @@ const TIME_TO_CLOSE: Duration = Duration::from_secs(1);
 pub(super) async fn relay_and_judge(
     relay: &mut Relay,
     selection: &mut Selection,
-    idle_timeout: Option<Duration>,
+    timeouts: Timeouts,
 ) -> Result<bool, CloseReason> {
     let has_spoken = |relay: &Relay| relay.bytes().1 > 0 || relay.has_ended().1;
     let either = |relay: &Relay| has_spoken(relay) || relay.has_ended().0;
-    let mut result = relay.run_until(idle_timeout, either).await;
+    let mut result = relay.run_until(timeouts, either).await;
     if result == Ok(false) && !has_spoken(relay) {
-        result = match timeout(TIME_TO_CLOSE, relay.run_until(idle_timeout, has_spoken)).await {
+        result = match timeout(TIME_TO_CLOSE, relay.run_until(timeouts, has_spoken)).await {
             Ok(result) => result,
             Err(_) => {
                 selection.abandoned();
-                relay.run_until(idle_timeout, has_spoken).await
+                relay.run_until(timeouts, has_spoken).await
             }
         };
     }
@@ -46,6 +47,7 @@ pub(super) async fn relay_and_judge(
                 selection.abandoned();
             }
         }
+        Err(why) if why.outcome == Outcome::WriteTimeout => selection.abandoned(),
         Err(why) => selection.failed(Fault::Error, &why.reason),
     }
     result

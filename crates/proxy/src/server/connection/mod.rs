@@ -7,7 +7,6 @@ pub(crate) mod supervision;
 use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
 
 use qshield_net::address::canonical;
 use qshield_tls::{Hello, TlsStream};
@@ -16,9 +15,10 @@ use tokio::sync::watch;
 use self::cancel::CancelRequest;
 use self::supervision::{Drain, Relayed};
 use super::page;
-use crate::config::settings::Protocol;
+use crate::config::settings::{Protocol, Timeouts};
 use crate::http::http_connection::HttpConnection;
 use crate::io::link_state::Link;
+use crate::io::memory::Account;
 use crate::io::postgres::{self, Answer, ClientKind, Opening};
 use crate::io::proxy_protocol;
 use crate::io::relay::Relay;
@@ -43,6 +43,9 @@ use crate::upstream::link_pool::Fallback;
 use crate::upstream::selection::Selection;
 use crate::upstream::target::Target;
 
+/// A guess, kept low so that a stream that is known to be stalled is dropped first.
+const UNREAD_BYTES: usize = 64 << 10;
+
 pub(crate) struct Connection {
     record: Record,
     current: watch::Receiver<ListenerState>,
@@ -52,7 +55,8 @@ pub(crate) struct Connection {
     link: Option<Arc<Link>>,
     metrics: Arc<ListenerMetrics>,
     shared: Arc<GatewayContext>,
-    idle_timeout: Option<Duration>,
+    timeouts: Timeouts,
+    account: Arc<Account>,
     drain: Option<Box<Drain>>,
 }
 
@@ -103,7 +107,8 @@ impl Connection {
             link: None,
             metrics,
             shared,
-            idle_timeout: None,
+            timeouts: Timeouts::default(),
+            account: Arc::default(),
             drain: None,
         }
     }
@@ -111,7 +116,7 @@ impl Connection {
     pub(crate) async fn run(mut self, client: Arrival) {
         let live = self.metrics.count_live();
         // Boxed, so that the handshake's state is freed and not carried by an idle connection.
-        match Box::pin(self.establish(client)).await {
+        match Box::pin(self.establish_unless_dropped(client)).await {
             Ok(Ready::Relay(mut relayed)) => {
                 let ending = self.supervise(&mut *relayed).await.err();
                 let ending = ending.map(|ending| self.close_reason(ending));
@@ -158,6 +163,17 @@ impl Connection {
         of_link.filter(|_| is_abort).cloned().unwrap_or(ending)
     }
 
+    /// A link's stream may fill its window while its upstream is dialled.
+    async fn establish_unless_dropped(&mut self, client: Arrival) -> Result<Ready, CloseReason> {
+        let account = self.account.clone();
+        let _unread = matches!(client, Arrival::Stream(_)).then(|| account.charge(UNREAD_BYTES));
+        tokio::select! {
+            biased;
+            ready = self.establish(client) => ready,
+            ending = account.dropped() => Err(ending),
+        }
+    }
+
     async fn establish(&mut self, client: Arrival) -> Result<Ready, CloseReason> {
         let mut first = self.current.borrow_and_update().clone();
         let mut service = first.service.clone();
@@ -198,7 +214,7 @@ impl Connection {
         };
         let Admitted { client, route, dialled, startup, opens_link } = admitted;
         self.record.offer = None;
-        self.idle_timeout = service.limits.idle_timeout();
+        self.timeouts = service.limits.timeouts();
         let mut client = match client {
             Stream::Tls(client) if opens_link => {
                 return Ok(Ready::Link(Box::new((*client, first, dialled))));
@@ -211,6 +227,7 @@ impl Connection {
                     first,
                     listener,
                     shared,
+                    self.account.clone(),
                 ))));
             }
             client => client,
@@ -277,7 +294,7 @@ impl Connection {
         };
         let (upstream, selection, answer) =
             upstream.await.inspect_err(|_| self.keep_session_of(&client))?;
-        let mut relay = Relay::new(client, upstream);
+        let mut relay = Relay::new(client, upstream, &self.account);
         relay.resume_after(startup.map_or(0, |sent| sent.len()), answer);
         Ok(Ready::Relay(Relayed::new(relay, selection)))
     }

@@ -1,11 +1,10 @@
 //! Checking an open connection again at each change of settings, and draining it if it fails.
 
-use std::time::Duration;
-
 use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::{Connection, first_answer};
+use crate::config::settings::Timeouts;
 use crate::io::relay::Relay;
 use crate::io::timeouts::until;
 use crate::state::context::GatewayContext;
@@ -60,7 +59,8 @@ impl Connection {
                 biased;
                 () = until(self.drain.as_ref().map(|drain| drain.deadline)) => false,
                 () = turn_after_change(&mut self.current, &self.shared) => true,
-                ended = traffic.carry(self.idle_timeout) => return ended,
+                ending = self.account.dropped() => return Err(ending),
+                ended = traffic.carry(self.timeouts) => return ended,
             };
         }
     }
@@ -69,7 +69,7 @@ impl Connection {
     fn recheck(&mut self, traffic: &mut impl Supervised) {
         let ListenerState { service, since, closing, is_handed_over, .. } =
             self.current.borrow_and_update().clone();
-        self.idle_timeout = service.limits.idle_timeout();
+        self.timeouts = service.limits.timeouts();
         let violation =
             traffic.recheck(&service, self.record.upstream.as_deref()).err().map(|violation| {
                 let earlier = self.drain.as_ref().map(|drain| drain.deadline);
@@ -93,17 +93,16 @@ impl Connection {
 }
 
 impl Supervised for Relayed {
-    async fn carry(&mut self, idle_timeout: Option<Duration>) -> Result<(), CloseReason> {
+    async fn carry(&mut self, timeouts: Timeouts) -> Result<(), CloseReason> {
         if let Some(selection) = self.selection.as_mut().filter(|_| self.awaits_answer) {
             // Boxed, so that an idle connection doesn't pay for its size.
-            if Box::pin(first_answer::relay_and_judge(&mut self.relay, selection, idle_timeout))
-                .await?
+            if Box::pin(first_answer::relay_and_judge(&mut self.relay, selection, timeouts)).await?
             {
                 return Ok(());
             }
             self.awaits_answer = false;
         }
-        self.relay.run(idle_timeout).await
+        self.relay.run(timeouts).await
     }
 
     fn recheck(&self, service: &Service, upstream: Option<&str>) -> Result<(), Violation> {

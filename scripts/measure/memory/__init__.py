@@ -1,0 +1,1 @@
+"""The gateway's memory, under clients that stall and under large settings."""
