@@ -11,8 +11,8 @@ use super::replicas;
 use crate::error::refuse;
 use crate::rollout::recovery::{head_to_build_on, refresh};
 use crate::state::ControlPlane;
-use crate::store::nodes::{self, Attachment};
-use crate::store::{audit, invites};
+use crate::store::sessions::Attachment;
+use crate::store::{self, audit, invites, nodes};
 
 pub(crate) fn check_claim(plane: &ControlPlane, node: &NodePeer, member: &Member) -> Result<()> {
     if member.name != node.name || member.node_id() != node.node_id {
@@ -53,7 +53,7 @@ pub(crate) async fn admit(
             }
         }
         let holds = held.unwrap_or(Position { revision: 1, step: Step::Certify });
-        nodes::attach(&mut tx, &node_id, attachment, holds).await?;
+        store::sessions::attach(&mut tx, &node_id, attachment, holds).await?;
     }
     tx.commit().await?;
     // A starting node opens its listeners on the first step that it is sent.

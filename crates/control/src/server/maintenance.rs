@@ -14,7 +14,7 @@ use crate::membership::replicas::drop_vanished;
 use crate::state::ControlPlane;
 use crate::state::failure_log::FailureLog;
 use crate::store::replicas::{self, HEARTBEAT_INTERVAL};
-use crate::store::{nodes, retention};
+use crate::store::{self, retention};
 use crate::telemetry::alerts::raise_alerts;
 
 const PRUNE_INTERVAL: Duration = Duration::from_mins(10);
@@ -92,7 +92,7 @@ pub(crate) async fn heartbeat(plane: &ControlPlane) -> Result<()> {
 /// So that its nodes don't show as online, and its home has the other replicas' last revocations.
 pub(crate) async fn retire(plane: &ControlPlane) -> Result<()> {
     let mut tx = plane.store.write().await?;
-    nodes::detach_all(&mut tx, &plane.replica).await?;
+    store::sessions::detach_all(&mut tx, &plane.replica).await?;
     tx.commit().await?;
     plane.sync_revocations().await
 }

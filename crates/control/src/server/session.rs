@@ -27,7 +27,8 @@ use crate::membership::certificates::NodePeer;
 use crate::rollout::recovery::{RevisionSource, hear_of};
 use crate::state::ControlPlane;
 use crate::state::head::Head;
-use crate::store::nodes::{self, Attachment};
+use crate::store::nodes;
+use crate::store::sessions::Attachment;
 use crate::telemetry::ingest::Delivery;
 
 /// The longest that a session outlives a ban on its algorithms, before it is spread out with others.

@@ -19,7 +19,7 @@ use crate::rollout::advance;
 use crate::rollout::recovery::refresh;
 use crate::state::ControlPlane;
 use crate::state::failure_log::FailureLog;
-use crate::store::{earlier_sessions, nodes, participants};
+use crate::store::{self, earlier_sessions, participants};
 use crate::telemetry::ingest::Delivery;
 
 const POLL: Duration = Duration::from_millis(250);
@@ -153,10 +153,11 @@ async fn write(plane: &ControlPlane, sessions: &Sessions) -> Result<()> {
         for ((node_id, session), Pending { end, .. }) in &batch {
             match end {
                 Some(SessionEnd::Left) => {
-                    nodes::leave(&mut tx, &node_id.to_string(), *session).await?
+                    store::sessions::leave(&mut tx, &node_id.to_string(), *session).await?
                 }
                 Some(SessionEnd::Detached { heard_at }) => {
-                    nodes::detach(&mut tx, &node_id.to_string(), *session, *heard_at).await?
+                    store::sessions::detach(&mut tx, &node_id.to_string(), *session, *heard_at)
+                        .await?
                 }
                 None => {}
             }

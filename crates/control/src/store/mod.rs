@@ -63,6 +63,7 @@ pub(crate) mod retention;
 pub(crate) mod revisions;
 pub(crate) mod revocations;
 pub(crate) mod schema;
+pub(crate) mod sessions;
 pub(crate) mod targets;
 pub(crate) mod traffic;
 

@@ -12,7 +12,7 @@ use tokio::sync::{mpsc, oneshot};
 use super::alerts;
 use crate::state::ControlPlane;
 use crate::state::failure_log::FailureLog;
-use crate::store::{Connection, nodes, peers, reports, traffic};
+use crate::store::{self, Connection, peers, reports, traffic};
 
 /// Past this, sessions wait.
 pub(crate) const QUEUE: usize = 64;
@@ -80,7 +80,7 @@ async fn store(
     Delivery { member, session, report, ended_at, .. }: &Delivery,
     latest: u32,
 ) -> Result<bool> {
-    if !nodes::has_session(db, &member.node_id().to_string(), *session).await? {
+    if !store::sessions::has_session(db, &member.node_id().to_string(), *session).await? {
         return Ok(false);
     } else if !reports::record(db, member, report, *ended_at).await? {
         return Ok(true);
