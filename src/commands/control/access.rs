@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::{Args, ValueEnum};
 use qshield_agent::Client;
+use qshield_base::text::printable;
 use qshield_fleet::api::{self, GrantRequest};
 use qshield_fleet::names::{describe, name_pattern};
 use qshield_fleet::{label, labels};
@@ -75,7 +76,14 @@ impl Grant {
 
 impl Revoke {
     pub(super) async fn execute(self, client: &mut Client) -> Result<()> {
-        print(&self.output, [format!("revoked {}", self.name)], client.revoke(&self.name).await?)
+        let revoked = client.revoke(&self.name).await?;
+        if !revoked.open_join_tokens.is_empty() {
+            eprintln!(
+                "note: the join tokens that it created still work; to revoke them and their replicas, run `qshield control remove --join-token {}`",
+                printable(&revoked.open_join_tokens.join(","))
+            );
+        }
+        print(&self.output, [format!("revoked {}", self.name)], revoked)
     }
 }
 

@@ -46,7 +46,7 @@ pub(super) struct Remove {
     /// A node, a service with all its replicas and join tokens, or one replica as NAME/INSTANCE
     #[arg(value_name = "NAME", required_unless_present = "join_token")]
     names: Vec<String>,
-    /// A join token, and every replica that enrolled with it. `control nodes` lists their IDs
+    /// A join token, and every replica that enrolled with it. Give its ID from `control nodes`, or the token
     #[arg(long, value_name = "ID", value_delimiter = ',')]
     join_token: Vec<String>,
     /// Only stop the join token from enrolling more
@@ -86,6 +86,7 @@ impl Remove {
         };
         let removal = client.remove(&request).await?;
         let mut answer = serde_json::to_value(&removal)?;
+        removal.unseen.iter().for_each(|note| eprintln!("note: {}", printable(note)));
         if !removal.removed.is_empty() {
             let unconfirmed = self.follow.until_revoked(client, removal.revision).await?;
             if !unconfirmed.is_empty() {
@@ -157,8 +158,17 @@ pub(super) async fn list(client: &mut Client, output: &Output) -> Result<()> {
     }
     if !all.join_tokens.is_empty() {
         lines.push(String::new());
-        let headings =
-            ["JOIN TOKEN", "SERVICE", "OPEN", "UNTIL", "USES", "REPLICAS", "NETWORKS", "LABELS"];
+        let headings = [
+            "JOIN TOKEN",
+            "SERVICE",
+            "OPEN",
+            "UNTIL",
+            "USES",
+            "REPLICAS",
+            "NETWORKS",
+            "CREATED BY",
+            "LABELS",
+        ];
         lines.extend(table(&all.join_tokens, headings, |one| {
             let uses =
                 one.max_uses.map_or(one.uses.to_string(), |most| format!("{} of {most}", one.uses));
@@ -174,6 +184,7 @@ pub(super) async fn list(client: &mut Client, output: &Output) -> Result<()> {
                 uses,
                 replicas,
                 networks,
+                one.created_by,
                 describe(&one.labels)
             ]
         }));

@@ -58,7 +58,14 @@ impl JoinFlags {
             return Ok(None);
         }
         Ok(Some(match self.token(home)? {
-            Some(token) if token.kind == Kind::Replicas => Membership::Replica(token),
+            Some(token) if token.kind == Kind::Replicas => {
+                if home.is_some_and(node::is_enrolled) {
+                    eprintln!(
+                        "warning: this home is a single node's, which stays offline while this runs as a replica; remove that node, or rollouts will wait for it"
+                    );
+                }
+                Membership::Replica(token)
+            }
             token => Membership::Single(
                 home.context("a node needs a home; pass --home or set QSHIELD_HOME")?,
                 token,

@@ -299,3 +299,59 @@ fn three_replicas_share_the_traffic_and_no_new_connection_fails_as_they_come_and
         (0..30).for_each(|_| echoes(client.address()).unwrap());
     }
 }
+
+#[test]
+fn a_dropped_replica_is_named_by_later_revisions_and_can_be_revoked_by_itself() {
+    let fleet = Fleet::with(Sandbox::new(), "--replica-timeout 3s");
+    let token = fleet.invite("web --replicas");
+    let [mut cut_off, _kept] = [(); 2].map(|()| fleet.replica(&token, &public_echo()));
+    cut_off.signal(Signal::STOP);
+    // The first rollout finds that it is silent.
+    fleet.json("apply hqc --cut-off");
+    fleet.plane.wait_for("dropped web/");
+    assert_says(
+        &fleet.run("apply cnsa2").stderr,
+        &format!("until its certificate expires: {}", cut_off.listed_name()),
+    );
+    assert_says(&unconfirmed(&fleet), &format!("valid certificates: {}", cut_off.listed_name()));
+    assert_eq!(fleet.json(&format!("remove {}", cut_off.listed_name()))["unseen"], json!([]));
+    cut_off.signal(Signal::CONT);
+    assert_eq!(cut_off.wait_for_exit(), 1);
+}
+
+#[test]
+fn a_leaked_token_revokes_its_replicas_even_if_a_restore_forgot_them() {
+    let mut fleet = Fleet::new();
+    let token = fleet.invite("web --replicas");
+    fleet.json("backup backup.db");
+    let mut replica = fleet.replica(&token, &public_echo());
+    replica.signal(Signal::STOP);
+    fleet.kill_plane();
+    fs::copy(fleet.sandbox.path("backup.db"), fleet.sandbox.path(super::DATABASE)).unwrap();
+    fleet.start_plane();
+    assert_says(
+        &fleet.fails(&format!("remove --join-token {}", &token[..200])),
+        "give a whole join token",
+    );
+    fleet.json(&format!("remove --join-token {token}"));
+    replica.signal(Signal::CONT);
+    assert_eq!(replica.wait_for_exit(), 1);
+}
+
+#[test]
+fn a_replica_that_is_stopping_still_closes_a_revoked_clients_connection() {
+    let fleet = Fleet::new();
+    let serve =
+        format!("serve --listen 0 --to {} --allow app --shutdown-timeout 10m", backend::echo());
+    let mut web = fleet.replica(&fleet.invite("web --replicas"), &serve);
+    let app = fleet.connect("app", &web, "web");
+    let mut open = tcp(app.address());
+    ping(&mut open).unwrap();
+    app.signal(Signal::STOP);
+    web.signal(Signal::TERM);
+    web.wait_for("stopping");
+    fleet.json("remove app");
+    web.outcome("revoked");
+    assert_eq!(web.wait_for_exit(), 0);
+    fleet.plane.wait_for("has left");
+}

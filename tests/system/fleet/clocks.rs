@@ -139,3 +139,17 @@ fn a_start_500_days_ahead_erases_nothing_and_forgets_no_removal() {
     assert_eq!(each(&report["policies"], "revision"), ["1", "3", "4"]);
     assert!(each(&report["exceptions"], "kind").contains(&"clock_jumped".to_owned()), "{report:#}");
 }
+
+#[test]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
+fn a_jump_back_after_an_outage_moves_no_record() {
+    let mut hosts = Hosts::start();
+    for offset in ["+2d", "-20d", "+2d"] {
+        hosts.fleet.kill_plane();
+        hosts.set(offset, offset);
+        hosts.fleet.start_plane();
+    }
+    assert!(!hosts.fleet.plane.log().contains("had run ahead"));
+    let kinds = each(&hosts.fleet.json("evidence")["report"]["exceptions"], "kind");
+    assert!(!kinds.contains(&"clock_jumped".to_owned()));
+}

@@ -309,7 +309,12 @@ pub(super) fn fleet_config(
         credentials: node_policy.certificates.into_iter().map(credential).collect::<Result<_>>()?,
         policy: Arc::new(node_policy.policy),
         trust: Arc::new(certificates.trust(revision)?.without(removed.collect::<Result<_>>()?)),
-        orders: revision.orders(&member.name, held.step)?,
+        // Orders are for the addresses of the single node that may share its name.
+        orders: if member.is_replica() {
+            Default::default()
+        } else {
+            revision.orders(&member.name, held.step)?
+        },
         at_once: revision.at_once,
         usage,
     })

@@ -24,7 +24,7 @@ use super::lists::{self, List};
 use super::params::{
     FindingsQuery, PageQuery, Params, WaitQuery, decision, duration, parse, period, some_ids, time,
 };
-use super::{Answer, ApiError, answer, bad_request};
+use super::{Answer, ApiError, answer, bad_request, turns};
 use crate::dashboard::view::View;
 use crate::error::refusal;
 use crate::evidence::signed_report;
@@ -126,7 +126,13 @@ async fn invite(
     let labels = caller
         .labels_to_invite(&name, labels)
         .map_err(|why| ApiError::new(StatusCode::FORBIDDEN, why))?;
-    if replicas {
+    if caller.role == Role::Enroller && !turns::enroller_may_invite(&caller.actor) {
+        let why = format!(
+            "an enroller can make {} invites an hour; wait, or let replicas share a join token",
+            turns::INVITES_PER_HOUR
+        );
+        return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, why));
+    } else if replicas {
         let limits = TokenLimits { lifetime, max_uses, networks };
         return answer(
             membership::join_tokens::create(&plane, &caller.actor, name, labels, limits).await?,

@@ -62,6 +62,7 @@ pub(crate) async fn signed_report(
     exceptions.extend(tenants.iter().flat_map(about_tenant));
     exceptions.extend(log.entries.iter().filter_map(about_unconfirmed));
     exceptions.extend(log.entries.iter().filter_map(about_conflict));
+    exceptions.extend(log.entries.iter().filter_map(about_dropped));
     exceptions.extend(log.entries.iter().filter_map(about_clock));
     exceptions.extend(log.timeline.restores.iter().map(about_restore));
     exceptions.extend(alerts.iter().map(|alert| exception("alert", alert.message.clone())));
@@ -207,6 +208,18 @@ fn about_unconfirmed(Entry { time, action, detail, .. }: &Entry) -> Option<Excep
         _ => return None,
     };
     Some(exception("unconfirmed", detail))
+}
+
+fn about_dropped(Entry { time, detail, .. }: &Entry) -> Option<Exception> {
+    let names =
+        Vec::from_iter(detail["dropped_replicas"].as_array()?.iter().filter_map(Value::as_str));
+    let (revision, names) = (&detail["revision"], names.join(", "));
+    Some(exception(
+        "unconfirmed",
+        format!(
+            "revision {revision} ended at {time}, when these vanished replicas still had valid certificates: {names}"
+        ),
+    ))
 }
 
 fn about_conflict(Entry { time, action, detail, .. }: &Entry) -> Option<Exception> {

@@ -16,8 +16,8 @@ use serde_json::{Value, json};
 
 use crate::error::{refusal, refuse};
 use crate::state::ControlPlane;
-use crate::store::audit;
 use crate::store::grants::{self, GrantRow};
+use crate::store::{audit, join_tokens};
 
 #[derive(Clone)]
 pub(crate) struct Caller {
@@ -79,9 +79,10 @@ pub(crate) async fn revoke_grant(plane: &ControlPlane, actor: &str, name: &str) 
         return refuse(format!("{name} has no grant; `qshield control grants` lists them"));
     }
     audit::append(&mut tx, &plane.keys, actor, "revoke", json!({ "name": name })).await?;
+    let open_join_tokens = join_tokens::open_by(&mut tx, &name, clock::now()).await?;
     tx.commit().await?;
     plane.save_revocations().await;
-    Ok(Revoked { revoked: name })
+    Ok(Revoked { revoked: name, open_join_tokens })
 }
 
 /// Looked up at each request, so a revocation is in force at once on every replica.

@@ -191,7 +191,7 @@ fn objection(
     })
 }
 
-fn id_of(keys: &Keys, secret: &str) -> JoinTokenId {
+pub(super) fn id_of(keys: &Keys, secret: &str) -> JoinTokenId {
     JoinTokenId::new(keys.derive_id(&json!(["join token ID", secret])))
 }
 

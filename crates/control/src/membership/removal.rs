@@ -6,19 +6,21 @@ use std::time::Duration;
 use anyhow::Result;
 use qshield_base::text::sanitize;
 use qshield_fleet::api::{Removal, RemoveRequest};
-use qshield_fleet::clock;
 use qshield_fleet::names::{node_name, service_of};
 use qshield_fleet::rollout::planning::ChangeInfo;
+use qshield_fleet::{Token, clock};
 use qshield_pki::{JoinTokenId, NodeId};
 use serde_json::json;
 
-use super::join_tokens::sealed_name;
+use super::join_tokens::{id_of, sealed_name};
 use crate::error::{refusal, refuse};
-use crate::rollout::issue;
 use crate::rollout::recovery::{head_to_build_on, refresh};
+use crate::rollout::{dropped_note, issue};
 use crate::state::ControlPlane;
 use crate::state::head::Head;
-use crate::store::{Connection, audit, invites, join_tokens, nodes, participants};
+use crate::store::{
+    Connection, audit, dropped_replicas, invites, join_tokens, nodes, participants,
+};
 use crate::telemetry::collect::collect_from;
 
 /// The longest that a removal waits for the last reports of the nodes that it removes.
@@ -65,10 +67,9 @@ pub(crate) async fn remove(
     for name in services {
         effects.push((remover.service(&name).await?, name));
     }
-    for id in
-        qshield_base::distinct(request.join_tokens.iter().map(|id| id.trim().to_ascii_lowercase()))
-    {
-        let name = format!("the join token {}", sanitize(&id, 64));
+    let ids = request.join_tokens.iter().map(|text| join_token_id(plane, text));
+    for id in qshield_base::distinct(ids.collect::<Result<Vec<_>>>()?) {
+        let name = format!("the join token {id}");
         effects.push((remover.join_token(&id, request.keep_replicas).await?, name));
     }
     let revoked = remover.revoked;
@@ -89,7 +90,7 @@ pub(crate) async fn remove(
             }
             Effect::None => {
                 return refuse(format!(
-                    "no node or invite is named {name}; `qshield control nodes` lists them"
+                    "no node or invite is named {name}; `qshield control nodes` lists them. Give a replica as NAME/INSTANCE, and a join token with --join-token"
                 ));
             }
         }
@@ -107,11 +108,12 @@ pub(crate) async fn remove(
         let is_forced = head.is_finished || head.is_forced;
         issue(plane, &mut tx, next, is_forced, json!({ "nodes": removed })).await?;
     }
+    let unseen = Vec::from_iter(dropped_note(&mut tx).await?.filter(|_| !removed.is_empty()));
     let revision = plane.read_head(&mut tx).await?.revision().number;
     tx.commit().await?;
     plane.save_revocations().await;
     refresh(plane).await?;
-    Ok(Removal { removed, withdrawn, revision })
+    Ok(Removal { removed, withdrawn, unseen, revision })
 }
 
 impl Remover<'_> {
@@ -124,7 +126,11 @@ impl Remover<'_> {
                 return self.revoke(row.node_id).await;
             }
         }
-        Ok(Effect::None)
+        let Some((node_id, seal)) = dropped_replicas::get(self.db, name).await? else {
+            return Ok(Effect::None);
+        };
+        self.checked_id(name, &node_id, &seal)?;
+        self.revoke(node_id).await
     }
 
     /// Everything that has this name.
@@ -165,13 +171,12 @@ impl Remover<'_> {
             ));
         }
         join_tokens::close(self.db, id).await?;
-        // After a restore, a token may have replicas and no row.
-        let is_used = row.as_ref().is_some_and(|row| row.uses > 0)
-            || !nodes::with_prefix(self.db, id).await?.is_empty();
-        match (is_used && !keeps_replicas, row) {
-            (true, _) => self.revoke(id.to_owned()).await,
-            (false, Some(_)) => Ok(Effect::Withdrawn),
-            (false, None) => Ok(Effect::None),
+        // After a restore, a token may have replicas that its row doesn't count, or have no row.
+        let is_known = row.is_some() || !nodes::with_prefix(self.db, id).await?.is_empty();
+        match (is_known, keeps_replicas) {
+            (false, _) => Ok(Effect::None),
+            (true, true) => Ok(Effect::Withdrawn),
+            (true, false) => self.revoke(id.to_owned()).await,
         }
     }
 
@@ -191,6 +196,17 @@ impl Remover<'_> {
             ))
         })
     }
+}
+
+/// Whoever finds a leaked token has that, and not its ID.
+fn join_token_id(plane: &ControlPlane, text: &str) -> Result<String> {
+    let id = match text.parse::<Token>() {
+        Ok(token) => Some(id_of(&plane.keys, &token.secret)),
+        Err(_) => text.trim().parse::<JoinTokenId>().ok(),
+    };
+    id.map(|id| id.to_string()).ok_or_else(|| {
+        refusal("give a whole join token, or its 12-character ID from `qshield control nodes`")
+    })
 }
 
 fn listed_name(text: &str) -> Result<String, String> {

@@ -17,7 +17,7 @@ use crate::error::{refusal, refuse};
 use crate::rollout::recovery::head_to_build_on;
 use crate::state::ControlPlane;
 use crate::store::nodes::{self, Absence};
-use crate::store::{Connection, audit, participants};
+use crate::store::{Connection, audit, dropped_replicas, participants};
 
 /// For one service, so that a leaked join token can't fill the database.
 const MAX_REPLICAS: i64 = 10_000;
@@ -121,6 +121,7 @@ pub(crate) async fn drop_vanished(plane: &ControlPlane) -> Result<()> {
             {
                 unconfirmed.push(name);
             }
+            dropped_replicas::insert(&mut tx, node_id).await?;
             nodes::delete(&mut tx, node_id).await?;
         }
         if !unconfirmed.is_empty() {

@@ -13,7 +13,7 @@ use serde_json::json;
 use super::preview::{check_picked, preview};
 use crate::error::refuse;
 use crate::rollout::recovery::{head_to_build_on, refresh};
-use crate::rollout::{RolloutOptions, force_if_asked, next_rollout, roll_out};
+use crate::rollout::{RolloutOptions, dropped_note, force_if_asked, next_rollout, roll_out};
 use crate::state::ControlPlane;
 use crate::store::nodes;
 
@@ -35,7 +35,7 @@ pub(crate) async fn apply(
     picked: &Labels,
 ) -> Result<Applied> {
     // Before the writers' lock is taken, since nodes need that to report.
-    let (checked, unseen) = match options.now || options.cut_off {
+    let (checked, mut unseen) = match options.now || options.cut_off {
         true => (None, Vec::new()),
         false => check_peers(plane, &decide, picked)
             .await
@@ -65,6 +65,7 @@ pub(crate) async fn apply(
     } else {
         force_if_asked(plane, &mut tx, &head, actor, options).await?;
     }
+    unseen.extend(dropped_note(&mut tx).await?);
     let now = plane.read_head(&mut tx).await?;
     tx.commit().await?;
     refresh(plane).await?;

@@ -8,6 +8,7 @@ use qshield_fleet::clock;
 use qshield_fleet::node::NodeRecord;
 use qshield_fleet::revision::{Revision, Signed};
 use qshield_fleet::rollout::planning::{self, ChangeInfo};
+use qshield_fleet::rollout::preview::some_of;
 use qshield_fleet::rollout::{REPLICA_ABSENCE, Rollout, has_settled};
 use qshield_fleet::rules::{Rules, first_policy};
 use qshield_net::framed;
@@ -19,7 +20,7 @@ use crate::home::keys::Keys;
 use crate::state::ControlPlane;
 use crate::state::head::Head;
 use crate::store::nodes::Absence;
-use crate::store::{Connection, audit, participants, replicas, revisions};
+use crate::store::{Connection, audit, dropped_replicas, participants, replicas, revisions};
 
 const MAX_OPEN_ROLLOUTS: usize = 8;
 
@@ -130,7 +131,11 @@ pub(crate) async fn advance(plane: &ControlPlane, db: &mut Connection) -> Result
             let names = Vec::from_iter(
                 participants::pending(db, end.position).await?.into_iter().map(|node| node.name),
             );
-            let detail = json!({ "revision": end.position.revision, "unconfirmed": end.unconfirmed, "unconfirmed_nodes": names });
+            let mut detail = json!({ "revision": end.position.revision, "unconfirmed": end.unconfirmed, "unconfirmed_nodes": names });
+            let dropped = dropped_replicas::still_valid(db, now).await?;
+            if !dropped.is_empty() {
+                detail["dropped_replicas"] = dropped.into();
+            }
             return audit::append(db, &plane.keys, audit::SELF, "finish", detail).await;
         }
     }
@@ -163,6 +168,15 @@ fn check_size(signed: &Signed) -> Result<()> {
         );
     }
     Ok(())
+}
+
+/// For whoever issues a revision.
+pub(crate) async fn dropped_note(db: &mut Connection) -> Result<Option<String>> {
+    let dropped = dropped_replicas::still_valid(db, clock::now()).await?;
+    let names = Vec::from_iter(dropped.iter().map(String::as_str));
+    Ok((!names.is_empty()).then(|| {
+        format!("these replicas have vanished, and any that is only cut off keeps its old revision until its certificate expires: {}", some_of(&names))
+    }))
 }
 
 #[cfg(test)]

@@ -1,43 +1,104 @@
 //! Makes enrolments take turns. Each costs an SLH-DSA signature before its token can be checked, and a flood
 //! of them would otherwise take the signing threads and the connections that enrolled nodes need.
 
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use tokio::sync::{Semaphore, SemaphorePermit};
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
-/// Half of what one source may have open. Those turned away try again.
-const MAX_OPEN: usize = 256;
+/// Those turned away try again.
+const MAX_OPEN: usize = 1024;
+/// Half of the connections that one source may have.
+const MAX_OPEN_PER_SOURCE: usize = 256;
 /// Under a node's own timeout, so that nothing is signed for one that is about to give up.
 const MAX_WAIT: Duration = Duration::from_secs(10);
 /// So that a client that stalls its handshake doesn't keep its turn.
 const LONGEST_TURN: Duration = Duration::from_secs(1);
 
 pub(crate) struct EnrolmentQueue {
-    open: Semaphore,
+    all: Arc<Share>,
+    by_source: Mutex<HashMap<IpAddr, Weak<Share>>>,
+}
+
+struct Share {
+    open: Arc<Semaphore>,
     turns: Semaphore,
+}
+
+/// Counts an enrolment until it is dropped.
+pub(crate) struct EnrolmentPermit {
+    _source: Arc<Share>,
+    _places: [OwnedSemaphorePermit; 2],
 }
 
 impl Default for EnrolmentQueue {
     fn default() -> Self {
-        // Twice the cores, since a turn includes a round trip.
-        Self { open: Semaphore::new(MAX_OPEN), turns: Semaphore::new(2 * super::cores()) }
+        Self { all: Share::new(MAX_OPEN, 4), by_source: Mutex::default() }
+    }
+}
+
+impl Share {
+    /// More turns than cores, since a turn includes a round trip.
+    fn new(open: usize, turns_per_core: usize) -> Arc<Self> {
+        Arc::new(Self {
+            open: Arc::new(Semaphore::new(open)),
+            turns: Semaphore::new(turns_per_core * super::cores()),
+        })
     }
 }
 
 impl EnrolmentQueue {
-    /// Runs `handshake` in its turn. The permit is for the rest of the enrolment.
+    /// Runs `handshake` in its turn. A source waits behind its own enrolments, so it holds up no other.
     pub(crate) async fn run<T>(
         &self,
+        peer: IpAddr,
         handshake: impl Future<Output = T>,
-    ) -> Result<(T, SemaphorePermit<'_>)> {
+    ) -> Result<(T, EnrolmentPermit)> {
         const BUSY: &str = "turned away, since too many nodes are enrolling; it will try again";
-        let place = self.open.try_acquire().ok().context(BUSY)?;
-        let turn = timeout(MAX_WAIT, self.turns.acquire()).await.ok().context(BUSY)??;
+        let source = self.share_of(qshield_net::address::source_of(peer));
+        let place = |share: &Share| share.open.clone().try_acquire_owned().ok().context(BUSY);
+        let places = [place(&source)?, place(&self.all)?];
+        let turns = async { (source.turns.acquire().await, self.all.turns.acquire().await) };
+        let turns = timeout(MAX_WAIT, turns).await.ok().context(BUSY)?;
         let mut handshake = std::pin::pin!(handshake);
         let in_turn = timeout(LONGEST_TURN, &mut handshake).await;
-        drop(turn);
-        Ok((if let Ok(result) = in_turn { result } else { handshake.await }, place))
+        drop(turns);
+        let result = if let Ok(result) = in_turn { result } else { handshake.await };
+        Ok((result, EnrolmentPermit { _source: source, _places: places }))
+    }
+
+    fn share_of(&self, source: IpAddr) -> Arc<Share> {
+        let mut by_source = self.by_source.lock();
+        by_source.retain(|_, share| share.strong_count() > 0);
+        let share = by_source
+            .get(&source)
+            .and_then(Weak::upgrade)
+            .unwrap_or_else(|| Share::new(MAX_OPEN_PER_SOURCE, 2));
+        by_source.insert(source, Arc::downgrade(&share));
+        share
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_source_that_fills_its_share_holds_up_no_other() {
+        let (queue, flooder) = (EnrolmentQueue::default(), IpAddr::from([192, 0, 2, 1]));
+        let stalled = || {
+            Box::pin(tokio::task::unconstrained(queue.run(flooder, std::future::pending::<()>())))
+        };
+        let mut flood = Vec::from_iter((0..MAX_OPEN_PER_SOURCE).map(|_| stalled()));
+        assert!(flood.iter_mut().all(|one| one.now_or_never().is_none()));
+        assert!(stalled().now_or_never().unwrap().is_err());
+        assert!(queue.run([192, 0, 2, 2].into(), async {}).now_or_never().unwrap().is_ok());
     }
 }

@@ -84,6 +84,7 @@ async fn serve(
     permit: PreAuthPermit,
 ) -> Result<()> {
     socket.set_nodelay(true)?;
+    let source = socket.peer_addr()?.ip();
     let handshake = Box::pin(async {
         let hello = Hello::read(socket, &[]).await?;
         permit.reach(Stage::SentHello);
@@ -95,7 +96,7 @@ async fn serve(
         let server =
             if hello.offer().server_name() == Some(CONTROL_PLANE) { &channel } else { &web };
         if hello.asks_for(messages::ENROLMENT_ALPN) {
-            let (stream, place) = sessions.enrolments.run(server.accept(hello)).await?;
+            let (stream, place) = sessions.enrolments.run(source, server.accept(hello)).await?;
             return anyhow::Ok((stream?, Some(place)));
         }
         Ok((server.accept(hello).await?, None))

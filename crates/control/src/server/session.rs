@@ -109,7 +109,7 @@ pub(super) async fn attach(
 
 impl Drop for Session<'_> {
     fn drop(&mut self) {
-        self.sessions.close(self.handle, self.end);
+        self.sessions.close(self.handle, self.end, self.sent.is_some());
     }
 }
 

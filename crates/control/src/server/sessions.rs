@@ -26,6 +26,8 @@ const POLL: Duration = Duration::from_millis(250);
 /// Copies of a node stay attached side by side, so that each hears of revocations.
 const MAX_SESSIONS_PER_NODE: usize = 8;
 
+const MAX_PENDING_UNADMITTED: usize = 10_000;
+
 pub(crate) struct Sessions {
     /// The oldest first.
     attached: Mutex<HashMap<NodeId, Vec<Arc<SessionHandle>>>>,
@@ -106,7 +108,7 @@ impl Sessions {
         self.wake.notify_one();
     }
 
-    pub(crate) fn close(&self, session: &SessionHandle, end: SessionEnd) {
+    pub(crate) fn close(&self, session: &SessionHandle, end: SessionEnd, was_admitted: bool) {
         let mut attached = self.attached.lock();
         if let Some(all) = attached.get_mut(&session.node_id) {
             all.retain(|one| one.id != session.id);
@@ -114,7 +116,11 @@ impl Sessions {
                 attached.remove(&session.node_id);
             }
         }
-        self.pending.lock().entry((session.node_id, session.id)).or_default().end = Some(end);
+        let mut pending = self.pending.lock();
+        // While the database fails, each attempt to attach ends a session that it never knew.
+        if was_admitted || pending.len() < MAX_PENDING_UNADMITTED {
+            pending.entry((session.node_id, session.id)).or_default().end = Some(end);
+        }
         self.wake.notify_one();
     }
 }

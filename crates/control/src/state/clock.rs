@@ -79,7 +79,8 @@ impl ControlPlane {
         }
         let mut ahead = self.clock.ahead.lock().await;
         match *ahead {
-            _ if latest - self.clock.present() <= TOLERANCE => *ahead = None,
+            // If this clock is the wrong one, those dates are right.
+            _ if is_behind || latest - self.clock.present() <= TOLERANCE => *ahead = None,
             // While it moves, another replica's clock is still wrong.
             Some((known, since)) if known == latest && since.elapsed() < 2 * HEARTBEAT_INTERVAL => {
             }

@@ -56,7 +56,6 @@ pub(crate) async fn correct_dates(db: &mut Connection, present: Millis) -> Resul
         "UPDATE sightings SET first_seen = $1 WHERE first_seen > $2",
         "UPDATE sightings SET last_seen = $1 WHERE last_seen > $2",
         "UPDATE gaps SET until = $1 WHERE until > $2 AND since < $1",
-        "DELETE FROM gaps WHERE until > $2 AND since >= $1",
         "UPDATE alerts SET at = $1 WHERE at > $2",
         "UPDATE findings SET seen_at = $1 WHERE seen_at > $2",
         "UPDATE findings SET sent_at = $1 WHERE sent_at > $2",

@@ -112,14 +112,23 @@ pub(crate) async fn count_open(db: &mut Connection, name: &str, now: Millis) -> 
     Ok(count)
 }
 
-/// The IDs of a service's tokens that are open, or whose replicas may come back.
+/// The IDs of a service's tokens whose replicas may come back. A restore may have lost their uses.
 pub(crate) async fn in_use(db: &mut Connection, name: &str, now: Millis) -> Result<Vec<String>> {
     let rows: Vec<(String,)> = fetch_all!(
         db,
-        "SELECT id FROM join_tokens WHERE name = $1 AND ((closed = 0 AND expires_at > $2) OR active_at > $3)",
+        "SELECT id FROM join_tokens WHERE name = $1 AND (expires_at > $2 OR active_at > $2)",
         name,
-        now,
         now - RETURN_WINDOW
+    );
+    Ok(rows.into_iter().map(|row| row.0).collect())
+}
+
+pub(crate) async fn open_by(db: &mut Connection, actor: &str, now: Millis) -> Result<Vec<String>> {
+    let rows: Vec<(String,)> = fetch_all!(
+        db,
+        "SELECT id FROM join_tokens WHERE created_by = $1 AND closed = 0 AND expires_at > $2 ORDER BY id LIMIT 1000",
+        actor,
+        now
     );
     Ok(rows.into_iter().map(|row| row.0).collect())
 }

@@ -47,6 +47,7 @@ pub(crate) mod backup;
 pub(crate) mod clock;
 mod connection;
 pub(crate) mod database_url;
+pub(crate) mod dropped_replicas;
 pub(crate) mod earlier_sessions;
 pub(crate) mod findings;
 pub(crate) mod gaps;

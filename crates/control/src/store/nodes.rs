@@ -14,7 +14,7 @@ use qshield_pki::NodeId;
 use serde_json::json;
 
 use super::replicas::alive_since;
-use super::{Connection, earlier_sessions, gaps, invites, join_tokens};
+use super::{Connection, dropped_replicas, earlier_sessions, gaps, invites, join_tokens};
 use crate::home::keys::Keys;
 
 pub(crate) struct NodeRow {
@@ -35,6 +35,7 @@ pub(crate) async fn insert(
     expires_at: Millis,
 ) -> Result<()> {
     let (name, node_id) = (member.listed_name(), member.node_id().to_string());
+    dropped_replicas::delete(db, &node_id).await?;
     execute!(
         db,
         "INSERT INTO nodes (holder, name, labels, nonce, enrolled_at, reported_until, expires_at, seal, replica_of) \
@@ -122,7 +123,7 @@ pub(crate) async fn delete_revoked(db: &mut Connection, id: &str) -> Result<()> 
     for node_id in with_prefix(db, id).await? {
         delete(db, &node_id).await?;
     }
-    Ok(())
+    dropped_replicas::delete_revoked(db, id).await
 }
 
 pub(crate) async fn delete(db: &mut Connection, node_id: &str) -> Result<()> {

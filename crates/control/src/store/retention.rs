@@ -3,7 +3,7 @@
 use anyhow::Result;
 use qshield_fleet::clock::{DAY, Millis};
 
-use super::{Connection, findings, join_tokens, peers, replicas, traffic};
+use super::{Connection, dropped_replicas, findings, join_tokens, peers, replicas, traffic};
 
 pub(crate) async fn prune(db: &mut Connection, now: Millis) -> Result<()> {
     db.allow_long_calls();
@@ -24,6 +24,7 @@ pub(crate) async fn prune(db: &mut Connection, now: Millis) -> Result<()> {
     execute!(db, "DELETE FROM alerts WHERE at < $1", now - traffic::KEPT);
     execute!(db, "DELETE FROM findings WHERE sent_at < $1", now - findings::KEPT);
     execute!(db, "DELETE FROM invites WHERE expires_at < $1", now - 30 * DAY);
+    dropped_replicas::prune(db, now).await?;
     join_tokens::prune(db, now).await
 }
 

@@ -102,6 +102,9 @@ pub struct RemoveRequest {
 pub struct Removal {
     pub removed: Vec<String>,
     pub withdrawn: Vec<String>,
+    /// Who may not hear of it.
+    #[serde(default)]
+    pub unseen: Vec<String>,
     pub revision: u32,
 }
 
@@ -149,6 +152,9 @@ pub struct EnrollerScope {
 #[derive(Deserialize, Serialize)]
 pub struct Revoked {
     pub revoked: String,
+    /// The IDs of those that it created.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub open_join_tokens: Vec<String>,
 }
 
 #[derive(Clone, Copy, Deserialize, PartialEq, Serialize)]

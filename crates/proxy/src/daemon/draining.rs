@@ -139,12 +139,15 @@ impl Daemon {
     }
 
     /// A new CRL needs no order, since the newest process takes it even when it refuses a reload.
-    async fn follow_revocations(&mut self) {
+    pub(super) async fn follow_revocations(&mut self) {
         let files = self.schedule.last_seen().clone();
         self.schedule = match self.renew_if_due().await {
             Ok(()) => Schedule::after_success(files, self.last_good.renew_at),
             Err(error) => {
-                warn!("the old process {} can't renew its settings: {error:#}", std::process::id());
+                warn!(
+                    "the draining process {} can't renew its settings: {error:#}",
+                    std::process::id()
+                );
                 Schedule::after_refusal(files, SystemTime::now())
             }
         };

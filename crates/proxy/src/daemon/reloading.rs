@@ -108,7 +108,10 @@ impl Daemon {
         store: Option<Store>,
     ) -> Result<()> {
         let mut prepared = prepared?;
-        if self.gateway.has_handed_over() {
+        if self.gateway.is_draining() {
+            if let Some(store) = store {
+                spawn_blocking(store).await??;
+            }
             self.gateway.follow(&prepared.services);
             self.last_good = Arc::new(prepared);
             return Ok(());

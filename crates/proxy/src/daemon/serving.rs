@@ -2,6 +2,7 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::pin::Pin;
+use std::time::Duration;
 
 use anyhow::{Context, Error, Result};
 use futures_util::future::OptionFuture;
@@ -16,6 +17,9 @@ use crate::io::inherited;
 use crate::io::listen::ListenSocket;
 use crate::upgrade::messages::{Descriptor, Order, PING_INTERVAL, Request};
 use crate::upgrade::successor::Successor;
+
+/// For a node's last report, and a replica's leaving.
+const LAST_REPORT_TIMEOUT: Duration = Duration::from_secs(2);
 
 type Starting = Pin<Box<dyn Future<Output = Result<Successor>> + Send>>;
 
@@ -160,10 +164,25 @@ impl Daemon {
         while !at_once {
             let is_last = self.old_processes.draining().next().is_none();
             let request = tokio::select! {
-                () = self.gateway.emptied(), if is_last => break,
-                () = sleep_until(deadline) => break,
-                request = signals.next() => Some(request),
-                request = self.old_processes.next_request() => request,
+                            () = self.gateway.emptied(), if is_last => break,
+                            () = sleep_until(deadline) => break,
+                            request = signals.next() => Some(request),
+                            request = self.old_processes.next_request() => request,
+                            // Revocations apply for as long as a connection is open.
+                            Ok(()) = due(&mut self.schedule) => {
+                                self.follow_revocations().await;
+                                None
+                            }
+                            update = self.updates.next_update() => match update {
+                                Ok(update) => {
+                                    self.apply_update(update).await;
+                                    None
+                                }
+                                Err(error) => {
+                                    warn!("{error:#}");
+                                    break;
+                                }
+                            },
             };
             match request {
                 Some(Request::ReopenLog) => self.reopen_log().await,
@@ -179,10 +198,11 @@ impl Daemon {
                 self.old_processes.next_request().await;
             }
         };
-        let _ = timeout(LOG_FLUSH_TIMEOUT, async {
-            tokio::join!(self.gateway.emptied(), self.updates.finish(), old_ones_finish)
-        })
-        .await;
+        let flushed = async { tokio::join!(self.gateway.emptied(), old_ones_finish) };
+        let _ = tokio::join!(
+            timeout(LOG_FLUSH_TIMEOUT, flushed),
+            timeout(LAST_REPORT_TIMEOUT, self.updates.finish())
+        );
     }
 }
 

@@ -32,6 +32,7 @@ pub struct GatewayHandle {
     updates: mpsc::Sender<ConfigUpdate>,
     /// Absent until the listeners have opened.
     pub description: watch::Receiver<Option<NodeDescription>>,
+    /// Set once the gateway has stopped, and its connections have ended.
     pub stopping: watch::Receiver<bool>,
     pub pauses: PauseRequests,
     /// Present after an upgrade. The agent must not attach until its first update has been applied.
@@ -43,6 +44,7 @@ pub struct GatewayHandle {
 pub(crate) struct UpdateReceiver {
     updates: mpsc::Receiver<ConfigUpdate>,
     description: watch::Sender<Option<NodeDescription>>,
+    stopping: watch::Sender<bool>,
     pauser: Pauser,
     agent: Option<JoinHandle<Result<()>>>,
 }
@@ -100,10 +102,11 @@ impl UpdateReceiver {
     ) -> Self {
         let (pauser, pauses) = handover::pause_channel();
         let ((sender, updates), description) = (mpsc::channel(1), watch::Sender::new(None));
+        let stopping = watch::Sender::new(false);
         let gateway = GatewayHandle {
             updates: sender,
             description: description.subscribe(),
-            stopping: shared.stopping.subscribe(),
+            stopping: stopping.subscribe(),
             pauses,
             handover,
             shared: shared.clone(),
@@ -111,6 +114,7 @@ impl UpdateReceiver {
         Self {
             updates,
             description,
+            stopping,
             pauser,
             agent: agent.map(|agent| tokio::spawn(agent(gateway))),
         }
@@ -126,7 +130,9 @@ impl UpdateReceiver {
         if let Some(update) = self.updates.recv().await {
             return Ok(update);
         }
-        agent.await??;
+        let ended = agent.await;
+        self.agent = None;
+        ended??;
         bail!("the fleet's agent stopped")
     }
 
@@ -138,6 +144,7 @@ impl UpdateReceiver {
 
     /// Waits for the agent's last report.
     pub(crate) async fn finish(&mut self) {
+        self.stopping.send_replace(true);
         self.updates.close();
         while self.updates.try_recv().is_ok() {}
         if let Some(agent) = self.agent.take() {

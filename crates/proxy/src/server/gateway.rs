@@ -27,8 +27,8 @@ pub(crate) struct Gateway {
     retired: Vec<Arc<ListenerHandle>>,
     /// Sockets of the process before this one, until the first settings are applied.
     offered: Vec<Arc<ListenSocket>>,
-    /// Present after an upgrade: listeners that have no socket here, and still follow the settings.
-    handed_over: Option<Vec<Arc<ListenerHandle>>>,
+    /// Present after an upgrade or a stop: listeners that have no socket here, and still follow the settings.
+    draining: Option<Vec<Arc<ListenerHandle>>>,
 }
 
 pub(crate) struct Sockets {
@@ -46,8 +46,8 @@ struct RunningListener {
 
 impl Gateway {
     pub(crate) fn new(shared: Arc<GatewayContext>) -> Self {
-        let (listeners, redirects, retired, offered, handed_over) = Default::default();
-        Self { shared, listeners, redirects, retired, offered, handed_over }
+        let (listeners, redirects, retired, offered, draining) = Default::default();
+        Self { shared, listeners, redirects, retired, offered, draining }
     }
 
     /// Has [`Self::bind`] use these, where they fit, in place of new sockets.
@@ -225,20 +225,20 @@ impl Gateway {
             handle.state.send_modify(|state| state.is_handed_over = true);
             handles.push(handle);
         }
-        self.handed_over = Some(handles);
+        self.draining = Some(handles);
     }
 
-    pub(crate) fn has_handed_over(&self) -> bool {
-        self.handed_over.is_some()
+    pub(crate) fn is_draining(&self) -> bool {
+        self.draining.is_some()
     }
 
-    /// As [`Self::apply`], after [`Self::hand_over`]. A new listener is left to the other process.
+    /// As [`Self::apply`], after [`Self::hand_over`] or [`Self::stop`]. It opens no new listener.
     pub(crate) fn follow(&mut self, services: &[Arc<Service>]) {
         let key = |service: &Service| (service.listen.clone(), service.intercepted());
         let mut unmatched: HashMap<_, VecDeque<&Arc<Service>>> = HashMap::new();
         services.iter().for_each(|new| unmatched.entry(key(new)).or_default().push_back(new));
         let mut kept = Vec::new();
-        for handle in self.handed_over.take().unwrap_or_default() {
+        for handle in self.draining.take().unwrap_or_default() {
             let old = handle.state.borrow().clone();
             let same = unmatched.get_mut(&key(&old.service)).and_then(VecDeque::pop_front);
             let Some(service) = same.cloned() else {
@@ -251,7 +251,7 @@ impl Gateway {
             upstreams.apply(&handle, &self.shared);
             kept.push(handle);
         }
-        self.handed_over = Some(kept);
+        self.draining = Some(kept);
     }
 
     /// After [`Self::hand_over`], gives connections their policies' drain, up to `deadline`.
@@ -267,15 +267,17 @@ impl Gateway {
     }
 
     fn closed_listeners(&self) -> impl Iterator<Item = &Arc<ListenerHandle>> {
-        self.retired.iter().chain(self.handed_over.iter().flatten())
+        self.retired.iter().chain(self.draining.iter().flatten())
     }
 
     /// Stops listening, and gives connections until `deadline`. A second call may shorten it.
     pub(crate) async fn stop(&mut self, deadline: Instant) {
         self.shared.stopping.send_replace(true);
         self.switch_redirects(Vec::new()).await;
-        while let Some(listener) = self.listeners.pop() {
-            self.retired.push(listener.stop_accepting().await);
+        self.draining.get_or_insert_default();
+        for listener in std::mem::take(&mut self.listeners) {
+            let handle = listener.stop_accepting().await;
+            self.draining.get_or_insert_default().push(handle);
         }
         for handle in self.closed_listeners() {
             handle.close_by(deadline, "the gateway stopped");

@@ -27,6 +27,15 @@ CREATE TABLE IF NOT EXISTS join_tokens (
 );
 CREATE INDEX IF NOT EXISTS join_tokens_by_name ON join_tokens (name);
 
+-- Replicas that vanished. They may only be cut off, so they are kept until they can no longer come back.
+CREATE TABLE IF NOT EXISTS dropped_replicas (
+    holder TEXT PRIMARY KEY,
+    name TEXT NOT NULL,
+    seal TEXT NOT NULL,
+    expires_at BIGINT NOT NULL
+);
+CREATE INDEX IF NOT EXISTS dropped_replicas_by_expiry ON dropped_replicas (expires_at);
+
 -- Connections that were still open when their node made another.
 CREATE TABLE IF NOT EXISTS earlier_sessions (
     holder TEXT NOT NULL,
