@@ -167,7 +167,11 @@ fn a_replica_can_change_nothing_of_its_record_and_renews_only_with_its_key() {
     channel.send(&request);
     channel.receive_a("issued_to_replica");
     fleet.json("remove web");
-    assert_says(&refusal(&member, &renewal_key), "was removed");
+    let mut channel = Channel::to(&fleet, None);
+    let request = certify(&member, &renewal_key, &channel);
+    channel.send(&request);
+    assert_eq!(channel.receive()["directive"]["position"]["revision"], 2);
+    assert!(channel.receive().is_null());
 }
 
 #[test]

@@ -228,6 +228,7 @@ impl Node<'_> {
                             warn!("its new certificates are due for renewal already; check this host's clock");
                             renew_after = Instant::now() + reports::INTERVAL;
                         }
+                        Err(error) if error.is::<Removed>() => return Err(error),
                         Err(error) => {
                             warn!("can't renew its certificates, and will try again: {error:#}");
                             renew_after = Instant::now() + 2 * reports::INTERVAL;

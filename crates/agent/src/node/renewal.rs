@@ -7,7 +7,7 @@ use qshield_base::text::sanitize;
 use qshield_crypto::SigningKey;
 use qshield_fleet::clock;
 use qshield_fleet::node::messages::{
-    self, FromControlPlane, HANDSHAKE_TIMEOUT, Key, Proof, Request,
+    self, Directive, FromControlPlane, HANDSHAKE_TIMEOUT, Key, Proof, Request,
 };
 use qshield_fleet::rollout::StoredRevision;
 use qshield_fleet::rules::{Algorithms, STANDBY};
@@ -68,6 +68,18 @@ impl Node<'_> {
                     member.replica.as_mut().context("this is no replica")?.expires = expires;
                     member.nonce = seal;
                     (issued, member)
+                }
+                FromControlPlane::Directive(Directive { signed: Some(signed), .. })
+                    if signed
+                        .clone()
+                        .verify(&self.identity.revision_key)?
+                        .revision
+                        .has_removed(self.identity.member.node_id()) =>
+                {
+                    bail!(Removed(format!(
+                        "{} was removed from the fleet",
+                        self.identity.member.listed_name()
+                    )))
                 }
                 FromControlPlane::Refused(why) if is_proof && !self.has_started() => {
                     bail!(Removed(sanitize(&why, 1000)))

@@ -76,8 +76,10 @@ pub(crate) async fn certify(
         return refuse(format!("{name}'s certificate expired at {ended}, over {grace} ago"));
     }
     let mut tx = plane.store.write().await?;
-    if head_to_build_on(plane, &mut tx).await?.revision().has_removed(replica.node_id) {
-        return refuse(format!("{name} was removed from the fleet"));
+    let head = head_to_build_on(plane, &mut tx).await?;
+    if head.revision().has_removed(replica.node_id) {
+        // It may have no certificate left to attach with, and so no other way to learn that.
+        return Ok(FromControlPlane::Directive(head.current.directive()));
     }
     match nodes::get(&mut tx, &name).await? {
         // Otherwise a copy from before a renewal would work for the whole grace period.
