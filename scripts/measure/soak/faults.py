@@ -49,8 +49,10 @@ class Faults:
         applied = json.loads(
             await self.fleet.control("apply", str(file), "--timeout=1m", "--format=json")
         )
-        if applied["waiting"]:
-            raise BenchmarkError(f"a rollout went on without {applied['waiting']}.")
+        # One that was stopped may have exited while it had no control plane to tell.
+        for node in applied["waiting"]:
+            if any(node["name"] in self.fleet.log(name) for name in self.fleet.replicas):
+                raise BenchmarkError(f"a rollout went on without {node['name']}, which is running.")
         self.done["rollouts"] += 1
 
     async def restart(self, name: str) -> None:

@@ -11,7 +11,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::{Builder, Runtime};
 
 use crate::support::client::CONTROL_CA;
-use crate::support::{Fleet, PATIENCE, Sandbox};
+use crate::support::{Fleet, PATIENCE, Sandbox, eventually};
 
 pub const CONTROL_PLANE: &str = "control.qshield.internal";
 const ALPN: &str = "qshield-node/1";
@@ -128,8 +128,17 @@ impl Impostor {
             resumption: false,
             alpn,
         };
-        let listener = runtime.block_on(TcpListener::bind(address)).unwrap();
-        Self { listener, server: Server::new(settings, &mut Vec::new()).unwrap(), runtime }
+        // Another test's child has the last listener from its fork until its exec.
+        let mut listener = None;
+        eventually("the address is free", || {
+            listener = runtime.block_on(TcpListener::bind(address)).ok();
+            listener.is_some()
+        });
+        Self {
+            listener: listener.unwrap(),
+            server: Server::new(settings, &mut Vec::new()).unwrap(),
+            runtime,
+        }
     }
 
     pub fn accept(&self) -> Result<Channel, qshield_tls::Error> {

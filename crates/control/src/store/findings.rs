@@ -195,7 +195,7 @@ mod tests {
         execute!(
             db,
             "WITH RECURSIVE numbers(n) AS (SELECT 100 UNION ALL SELECT n + 1 FROM numbers LIMIT 200) \
-             INSERT INTO findings SELECT n, 't' || n % 2, n / 50, '', n / 10, 0, json_object('connections', n), '' FROM numbers"
+             INSERT INTO findings SELECT n, 't' || (n % 2), n / 50, '', n / 10, 0, json_object('connections', n), '' FROM numbers"
         );
         for (tenant, step) in [(None, 1), (Some("t1"), 2)] {
             let mut listed: Page<Finding> = Vec::new();
