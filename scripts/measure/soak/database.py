@@ -8,6 +8,7 @@ from asyncio.subprocess import PIPE, STDOUT
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from threading import Thread
 
 from common import BenchmarkError
 
@@ -22,7 +23,8 @@ class Database:
         self.programs = max(Path("/usr/lib/postgresql").glob("*/bin/initdb")).parent
         self.primary, self.standby = SERVER_PORTS
         self.is_silent = False
-        self.relays: list[asyncio.Server] = []
+        # The clients' own loop is so busy that it would add seconds to every query.
+        self.relay_loop = asyncio.new_event_loop()
         # Nothing else refers to the task of a silenced connection.
         self.tasks: list[object] = []
 
@@ -40,10 +42,10 @@ class Database:
         (self.folder / f"{self.primary}/pg_hba.conf").write_text("".join(rules))
         await self.start(self.primary)
         await self.start_standby()
+        Thread(target=self.relay_loop.run_forever, daemon=True).start()
         for near, far in zip(RELAY_PORTS, SERVER_PORTS, strict=True):
-            self.relays.append(
-                await asyncio.start_server(partial(self.relay, far), self.host, near)
-            )
+            listen = asyncio.start_server(partial(self.relay, far), self.host, near)
+            self.tasks.append(asyncio.run_coroutine_threadsafe(listen, self.relay_loop).result())
 
     async def fail_over(self) -> None:
         await self.stop(self.primary)
@@ -53,8 +55,6 @@ class Database:
         await self.start_standby()
 
     async def close(self) -> None:
-        for relay in self.relays:
-            relay.close()
         for port in SERVER_PORTS:
             with suppress(BenchmarkError, OSError):
                 await self.stop(port)

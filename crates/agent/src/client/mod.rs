@@ -29,6 +29,7 @@ use crate::dialler::Dialler;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(120);
 const STARTUP_TIMEOUT: Duration = Duration::from_secs(5);
 const STARTUP_POLL: Duration = Duration::from_millis(50);
+const RECOVERY_POLL: Duration = Duration::from_millis(500);
 
 pub struct Client {
     dialler: Dialler,
@@ -99,7 +100,7 @@ impl Client {
         body: Option<&impl Serialize>,
     ) -> Result<T> {
         let body = Bytes::from(body.map(serde_json::to_vec).transpose()?.unwrap_or_default());
-        let first_skipped = self.skipped;
+        let (first_skipped, began) = (self.skipped, Instant::now());
         loop {
             let exchange = timeout(REQUEST_TIMEOUT, self.exchange(&method, path, body.clone()));
             let (status, bytes) = exchange.await.context(Unreachable)??;
@@ -115,8 +116,12 @@ impl Client {
                 StatusCode::SERVICE_UNAVAILABLE => {
                     (self.skipped, self.connection) = (self.skipped + 1, None);
                     let has_another = self.skipped - first_skipped < (self.endpoints)()?.len();
-                    if !(error.try_another_replica && has_another) {
+                    // The database may just have come back.
+                    let may_recover = began.elapsed() < STARTUP_TIMEOUT;
+                    if !(error.try_another_replica && (has_another || may_recover)) {
                         return Err(anyhow!(error.error).context(Unreachable));
+                    } else if !has_another {
+                        sleep(RECOVERY_POLL).await;
                     }
                 }
                 _ => return Err(Rejected(error).into()),

@@ -27,6 +27,7 @@ pub(crate) async fn run(plane: Arc<ControlPlane>, sessions: Arc<Sessions>) {
     let mut failures = FailureLog::new("look for copies of nodes");
     loop {
         sleep(INTERVAL).await;
+        plane.ready().await;
         failures.note(check(&plane, &sessions).await);
     }
 }

@@ -16,9 +16,13 @@ const POLL: Duration = Duration::from_millis(250);
 /// After this long, its nodes may be missing a revision or a removal.
 const STALE_AFTER: Duration = Duration::from_secs(8);
 
+/// A replica that is slower would hold the writers' lock for long, and so hold up the others.
+const HEALTHY_TIME: Duration = Duration::from_secs(1);
+
 pub(crate) async fn run(plane: Arc<ControlPlane>) {
     let (mut failures, mut refreshed) = (FailureLog::new("follow the database"), Instant::now());
     loop {
+        let began = Instant::now();
         let mut attempt = std::pin::pin!(refresh(&plane));
         let in_time = timeout_at(refreshed + STALE_AFTER, &mut attempt).await;
         // With SQLite there is no other replica, and nothing that it could miss.
@@ -34,7 +38,7 @@ pub(crate) async fn run(plane: Arc<ControlPlane>) {
         let works = failures.note(if let Ok(result) = in_time { result } else { attempt.await });
         if works {
             refreshed = Instant::now();
-            if !plane.is_ready() {
+            if !plane.is_ready() && began.elapsed() < HEALTHY_TIME {
                 plane.ready_since.send_replace(Some(refreshed));
                 info!("taking nodes and commands again");
             }

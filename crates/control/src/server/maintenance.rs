@@ -25,6 +25,7 @@ pub(crate) async fn run(plane: Arc<ControlPlane>) {
     let mut copying = FailureLog::new("copy the revoked tokens to the home");
     loop {
         sleep(HEARTBEAT_INTERVAL).await;
+        plane.ready().await;
         copying.note(plane.sync_revocations().await);
         let round = async {
             plane.check_clock().await?;

@@ -129,6 +129,7 @@ pub(crate) async fn write_confirmations(plane: Arc<ControlPlane>, sessions: Arc<
     let mut failures = FailureLog::new("store what nodes confirm");
     loop {
         let _ = timeout(POLL, sessions.wake.notified()).await;
+        plane.ready().await;
         // Time alone can end a step, if the rollout is forced or waits for a replica that has vanished.
         if plane.head().is_finished && sessions.pending.lock().is_empty() {
             continue;

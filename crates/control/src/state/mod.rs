@@ -87,6 +87,11 @@ impl ControlPlane {
         self.ready_since.borrow().is_some()
     }
 
+    /// Background jobs wait for this before they write.
+    pub(crate) async fn ready(&self) {
+        let _ = self.ready_since.subscribe().wait_for(Option::is_some).await;
+    }
+
     pub(crate) async fn unready(&self) {
         let _ = self.ready_since.subscribe().wait_for(Option::is_none).await;
     }

@@ -48,6 +48,7 @@ pub(crate) async fn run(plane: Arc<ControlPlane>, mut deliveries: mpsc::Receiver
     let mut failures = FailureLog::new("store the nodes' reports");
     let mut quota = traffic::RowQuota::default();
     while let Some(first) = deliveries.recv().await {
+        plane.ready().await;
         let (mut batch, mut are_known) = (vec![first], Vec::new());
         let stored = async {
             let (mut tx, mut rows) = (plane.store.write().await?, 0);
