@@ -1,30 +1,25 @@
 //! Limits on the callers that aren't administrators, so that none holds up another, or a rollout.
 
 use std::collections::HashMap;
-use std::sync::{Arc, LazyLock, Weak};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use qshield_base::token_bucket::TokenBucket;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
 
+use crate::state::weak_map::WeakMap;
+
 const REQUESTS_PER_GRANT: usize = 8;
 pub(super) const INVITES_PER_HOUR: u32 = 1000;
 
-static GRANTS: LazyLock<Mutex<HashMap<String, Weak<Semaphore>>>> = LazyLock::new(Mutex::default);
+static GRANTS: LazyLock<WeakMap<String, Semaphore>> = LazyLock::new(WeakMap::default);
 static ENROLLERS: LazyLock<Mutex<HashMap<String, TokenBucket>>> = LazyLock::new(Mutex::default);
 static WORKERS: Semaphore = Semaphore::const_new(2);
 
 /// For all of a request, however slowly its client sends or reads.
 pub(super) async fn for_grant(name: &str) -> Option<OwnedSemaphorePermit> {
-    let own = {
-        let mut grants = GRANTS.lock();
-        grants.retain(|_, turns| turns.strong_count() > 0);
-        let own = grants.get(name).and_then(Weak::upgrade);
-        let own = own.unwrap_or_else(|| Arc::new(Semaphore::new(REQUESTS_PER_GRANT)));
-        grants.insert(name.to_owned(), Arc::downgrade(&own));
-        own
-    };
+    let own = GRANTS.get_or_insert(name.to_owned(), || Semaphore::new(REQUESTS_PER_GRANT));
     own.acquire_owned().await.ok()
 }
 

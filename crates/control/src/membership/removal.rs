@@ -70,7 +70,14 @@ pub(crate) async fn remove(
     let ids = request.join_tokens.iter().map(|text| join_token_id(plane, text));
     for id in qshield_base::distinct(ids.collect::<Result<Vec<_>>>()?) {
         let name = format!("the join token {id}");
-        effects.push((remover.join_token(&id, request.keep_replicas).await?, name));
+        match remover.join_token(&id, request.keep_replicas).await? {
+            Effect::None => {
+                return refuse(format!(
+                    "{name} is unknown, or was revoked already; `qshield control nodes` lists the IDs"
+                ));
+            }
+            effect => effects.push((effect, name)),
+        }
     }
     let revoked = remover.revoked;
 
@@ -83,11 +90,7 @@ pub(crate) async fn remove(
                     .await?;
                 withdrawn.push(name);
             }
-            Effect::None if name.contains(' ') => {
-                return refuse(format!(
-                    "{name} is unknown, or was revoked already; `qshield control nodes` lists the IDs"
-                ));
-            }
+
             Effect::None => {
                 return refuse(format!(
                     "no node or invite is named {name}; `qshield control nodes` lists them. Give a replica as NAME/INSTANCE, and a join token with --join-token"

@@ -1,15 +1,16 @@
 //! Makes enrolments take turns. Each costs an SLH-DSA signature before its token can be checked, and a flood
 //! of them would otherwise take the signing threads and the connections that enrolled nodes need.
 
-use std::collections::HashMap;
 use std::net::IpAddr;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use parking_lot::Mutex;
+use qshield_net::address::source_of;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
+
+use crate::state::weak_map::WeakMap;
 
 /// Those turned away try again.
 const MAX_OPEN: usize = 1024;
@@ -21,8 +22,8 @@ const MAX_WAIT: Duration = Duration::from_secs(10);
 const LONGEST_TURN: Duration = Duration::from_secs(1);
 
 pub(crate) struct EnrolmentQueue {
-    all: Arc<Share>,
-    by_source: Mutex<HashMap<IpAddr, Weak<Share>>>,
+    all: Share,
+    by_source: WeakMap<IpAddr, Share>,
 }
 
 struct Share {
@@ -38,17 +39,17 @@ pub(crate) struct EnrolmentPermit {
 
 impl Default for EnrolmentQueue {
     fn default() -> Self {
-        Self { all: Share::new(MAX_OPEN, 4), by_source: Mutex::default() }
+        Self { all: Share::new(MAX_OPEN, 4), by_source: WeakMap::default() }
     }
 }
 
 impl Share {
     /// More turns than cores, since a turn includes a round trip.
-    fn new(open: usize, turns_per_core: usize) -> Arc<Self> {
-        Arc::new(Self {
+    fn new(open: usize, turns_per_core: usize) -> Self {
+        Self {
             open: Arc::new(Semaphore::new(open)),
             turns: Semaphore::new(turns_per_core * super::cores()),
-        })
+        }
     }
 }
 
@@ -60,7 +61,8 @@ impl EnrolmentQueue {
         handshake: impl Future<Output = T>,
     ) -> Result<(T, EnrolmentPermit)> {
         const BUSY: &str = "turned away, since too many nodes are enrolling; it will try again";
-        let source = self.share_of(qshield_net::address::source_of(peer));
+        let source =
+            self.by_source.get_or_insert(source_of(peer), || Share::new(MAX_OPEN_PER_SOURCE, 2));
         let place = |share: &Share| share.open.clone().try_acquire_owned().ok().context(BUSY);
         let places = [place(&source)?, place(&self.all)?];
         let turns = async { (source.turns.acquire().await, self.all.turns.acquire().await) };
@@ -70,17 +72,6 @@ impl EnrolmentQueue {
         drop(turns);
         let result = if let Ok(result) = in_turn { result } else { handshake.await };
         Ok((result, EnrolmentPermit { _source: source, _places: places }))
-    }
-
-    fn share_of(&self, source: IpAddr) -> Arc<Share> {
-        let mut by_source = self.by_source.lock();
-        by_source.retain(|_, share| share.strong_count() > 0);
-        let share = by_source
-            .get(&source)
-            .and_then(Weak::upgrade)
-            .unwrap_or_else(|| Share::new(MAX_OPEN_PER_SOURCE, 2));
-        by_source.insert(source, Arc::downgrade(&share));
-        share
     }
 }
 

@@ -4,6 +4,7 @@ pub(crate) mod clock;
 pub(crate) mod failure_log;
 pub(crate) mod head;
 pub(crate) mod revocations;
+pub(crate) mod weak_map;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
