@@ -54,7 +54,7 @@ fn revoking_a_certificate_resets_its_streams_and_those_of_its_tokens() {
     stolen.into_iter().for_each(|stream| assert!(read_until_reset(stream).is_empty()));
     kept.iter_mut().for_each(|stream| ping(stream).unwrap());
     gateway.wait_for_metric("qshield_http_requests_total", "revoked", 2);
-    assert_eq!(gateway.metric("qshield_connections_draining", ""), 0);
+    gateway.wait_for_metric("qshield_connections_draining", "", 0);
 }
 
 #[test]
