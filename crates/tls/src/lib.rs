@@ -12,7 +12,7 @@ mod stream;
 
 pub use context::QkdKey;
 pub use error::{Error, Failure, SetupError};
-pub use groups::exchange_keys;
+pub use groups::{exchange_keys, prefer_hybrid_in_libraries};
 pub use handshake::client::{Client, ClientSettings};
 pub use handshake::hello::Hello;
 pub use handshake::peek::{peek_at_answer, peek_at_chain};

@@ -35,6 +35,17 @@ pub(crate) fn provider(
     })
 }
 
+/// For libraries that make their own TLS connections, which would otherwise lead with X25519.
+pub fn prefer_hybrid_in_libraries() {
+    let mut provider = aws_lc_rs::default_provider();
+    let is_hybrid = |group: &&dyn SupportedKxGroup| {
+        group_of(group.name()).is_some_and(Algorithm::is_quantum_safe)
+    };
+    provider.kx_groups.sort_by_key(|group| !is_hybrid(group));
+    // It fails only if this has run before.
+    let _ = provider.install_default();
+}
+
 /// Both ends of one key exchange, for timing it. `step_done` is called after the client's first
 /// step, the server's, and the client's last.
 pub fn exchange_keys(group: &'static Algorithm, mut step_done: impl FnMut()) -> Option<()> {

@@ -1,0 +1,6 @@
+//! What talks to a Kubernetes API server. Internal to qshield, with no stable API.
+
+mod client;
+pub mod names;
+
+pub use client::connect;
