@@ -8,6 +8,7 @@ mod fleet;
 mod gateway;
 mod http;
 mod intercept;
+mod kubernetes;
 mod library;
 mod peers;
 mod pki;

@@ -1,0 +1,3 @@
+//! qshield against a real Kubernetes API server.
+
+mod cluster;
