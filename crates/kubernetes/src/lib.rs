@@ -2,5 +2,6 @@
 
 mod client;
 pub mod names;
+pub mod scan;
 
 pub use client::connect;

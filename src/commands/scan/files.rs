@@ -3,14 +3,12 @@
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 use clap::Args;
 use qshield_discover::files::{Baseline, Files, Rules, Selection, TokenLogin};
 
 use super::output::{OutputFlags, RiskFlags};
 use crate::support::passphrase;
-
-const MAX_NAME_BYTES: usize = 255;
 
 #[derive(Args)]
 pub(crate) struct FilesCommand {
@@ -52,14 +50,7 @@ pub(crate) struct FilesCommand {
 
 impl FilesCommand {
     pub(super) fn execute(mut self, home: Option<&Path>) -> Result<ExitCode> {
-        ensure!(
-            self.name.is_some() || !self.output.send,
-            "--send needs --name, such as the repository's or the host's, so that the next scan replaces this one"
-        );
-        ensure!(
-            self.name.as_ref().is_none_or(|name| (1..=MAX_NAME_BYTES).contains(&name.len())),
-            "give --name from 1 to {MAX_NAME_BYTES} bytes"
-        );
+        self.output.check_name(self.name.as_deref(), "the repository's or the host's")?;
         let secret = |file: Option<&Path>| {
             file.map(|file| passphrase::read(Some(file), ""))
                 .transpose()

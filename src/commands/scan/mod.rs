@@ -2,6 +2,7 @@
 
 mod files;
 mod hosts;
+mod kubernetes;
 mod live;
 mod output;
 mod table;
@@ -31,6 +32,8 @@ pub(crate) enum ScanCommand {
     Logs(LogsCommand),
     /// Read keys, settings, source code and lock files, or a PKCS#11 module
     Files(files::FilesCommand),
+    /// List a cluster's workloads that aren't meshed, its TLS secrets and its ingress settings
+    Kubernetes(kubernetes::KubernetesCommand),
 }
 
 #[derive(Args)]
@@ -86,6 +89,7 @@ impl ScanCommand {
         match self {
             Self::Hosts(hosts) => hosts.execute(home),
             Self::Files(tree) => tree.execute(home),
+            Self::Kubernetes(cluster) => cluster.execute(home),
             Self::Live(watch) => watch.execute(home),
             Self::Capture(CaptureCommand { files, patterns, risk, output }) => {
                 let (sites, mut sink) = (risk.sites(patterns.pattern)?, output.open(home)?);

@@ -21,6 +21,7 @@ use crate::support::output::{check_savable, print_text, save};
 /// Well inside the control plane's limit on a request.
 const BATCH_BYTES: usize = 128 << 10;
 const MAX_FINDING_BYTES: usize = 32 << 10;
+const MAX_NAME_BYTES: usize = 255;
 const FOUND_SOMETHING: u8 = 3;
 
 #[derive(Args)]
@@ -60,7 +61,7 @@ pub(super) struct OutputFlags {
     allow_unknown: bool,
     /// Also send the findings to the control plane, as `qshield control` would reach it
     #[arg(long)]
-    pub(super) send: bool,
+    send: bool,
     /// The token for --send [default: QSHIELD_TOKEN, or else the control plane in the home]
     #[arg(long, value_name = "FILE", requires = "send")]
     token_file: Option<PathBuf>,
@@ -101,6 +102,19 @@ impl RiskFlags {
 }
 
 impl OutputFlags {
+    /// For a scan that replaces the last one of its name.
+    pub(super) fn check_name(&self, name: Option<&str>, example: &str) -> Result<()> {
+        ensure!(
+            name.is_some() || !self.send,
+            "--send needs --name, such as {example}, so that the next scan replaces this one"
+        );
+        ensure!(
+            name.is_none_or(|name| (1..=MAX_NAME_BYTES).contains(&name.len())),
+            "give --name from 1 to {MAX_NAME_BYTES} bytes"
+        );
+        Ok(())
+    }
+
     /// Called before a scan, so that a long one isn't lost to a mistake here.
     pub(super) fn open(self, home: Option<&Path>) -> Result<ReportSink> {
         self.out.as_deref().map(check_savable).transpose()?;
@@ -132,10 +146,9 @@ impl OutputFlags {
             scan.findings.len()
         );
         let unreadable = scan.files.as_ref().map_or(0, |tree| tree.skipped.unreadable);
-        let found_no_file = scan
-            .files
-            .as_ref()
-            .is_some_and(|tree| tree.read + tree.ignored + tree.skipped.binary == 0);
+        let found_no_file = scan.files.as_ref().is_some_and(|tree| {
+            tree.read + tree.ignored + tree.skipped.binary + tree.objects.unwrap_or(0) == 0
+        });
         if undecided > 0 {
             Some(format!(
                 "{failing}; {undecided} of them only because they couldn't be judged, which --allow-unknown lets pass"

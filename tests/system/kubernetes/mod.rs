@@ -1,3 +1,4 @@
 //! qshield against a real Kubernetes API server.
 
 mod cluster;
+mod scan;

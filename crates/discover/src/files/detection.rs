@@ -145,6 +145,7 @@ impl Detection {
             reason,
             notes: note.into_iter().chain(draft).collect(),
             certificate: certificate.map(|link| *link),
+            is_in_cluster: false,
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The keys, settings, code and dependencies in a tree of files.
 
 mod baseline;
+mod cluster;
 mod content;
 mod detection;
 mod keys;
@@ -107,15 +108,20 @@ impl<'a> Files<'a> {
     }
 
     fn record(&self, path: &Path, text: &[u8], found: Detections) {
-        let Detections { mut kept, left_out } = found;
-        if kept.is_empty() {
-            return;
+        if !found.kept.is_empty() {
+            self.record_as(&self.shown(path), text, found, false);
         }
+    }
+
+    fn record_as(&self, path: &Path, text: &[u8], found: Detections, is_in_cluster: bool) {
+        let Detections { mut kept, left_out } = found;
         if left_out > 0 {
-            self.warn_of(path, format_args!("only its first {MAX_IN_A_FILE} findings are kept"));
+            let warning =
+                format!("{}: only its first {MAX_IN_A_FILE} findings are kept", path.display());
+            self.results().inventory.warn(warning);
         }
         kept.sort_by_key(|one| one.offset);
-        let (path, suppressions) = (self.shown(path), Suppressions::in_text(text));
+        let suppressions = Suppressions::in_text(text);
         let (shown, mut lines) = (path.to_string_lossy(), Lines::of(text));
         let mut findings: Vec<_> = kept
             .into_iter()
@@ -126,7 +132,7 @@ impl<'a> Files<'a> {
             .collect();
         let seen = findings.len();
         findings.retain(|one| !suppressions.cover(one));
-        baseline::fingerprint(&path, &mut findings);
+        baseline::fingerprint(path, &mut findings);
 
         let mut results = self.results();
         results.tree.suppressed += (seen - findings.len()) as u64;
@@ -134,6 +140,7 @@ impl<'a> Files<'a> {
         let seen = Some(self.time);
         for mut file in findings {
             file.scan_name.clone_from(&results.tree.name);
+            file.is_in_cluster = is_in_cluster;
             let found = Found::File(file.into());
             results.inventory.add(Finding {
                 found,

@@ -9,6 +9,7 @@ use crate::finding::{
 };
 
 const SECONDS_A_YEAR: f64 = 365.25 * 86_400.0;
+const READABLE_TODAY: &str = "anyone on the path can read it today";
 const FORGED_LATER: &str =
     "its signatures could be forged, but only once there is a quantum computer";
 
@@ -74,7 +75,7 @@ impl RiskTimeline {
 
 fn network_risk(finding: &NetworkFinding) -> (Risk, &str) {
     match (finding.status, finding.authentication) {
-        (Status::Cleartext, _) => (Risk::Moderate, "anyone on the path can read it today"),
+        (Status::Cleartext, _) => (Risk::Moderate, READABLE_TODAY),
         _ if finding.accepts_cleartext() => {
             (Risk::Moderate, "it also takes cleartext, which anyone on the path can read today")
         }
@@ -99,6 +100,7 @@ fn file_risk(file: &FileFinding) -> (Risk, &str) {
         (Status::Unknown, _) => {
             (Risk::Unknown, file.reason.as_deref().unwrap_or("it couldn't be read"))
         }
+        (Status::Cleartext, _) => (Risk::Moderate, READABLE_TODAY),
         (Status::QuantumSafe, _) if is_draft => {
             (Risk::Low, "it is quantum-safe, but not the standard")
         }

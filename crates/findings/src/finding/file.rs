@@ -44,6 +44,9 @@ pub struct FileFinding {
     pub notes: BTreeSet<String>,
     #[serde(skip)]
     pub certificate: Option<ChainLink>,
+    /// Whether `path` names an object in a Kubernetes cluster.
+    #[serde(skip)]
+    pub is_in_cluster: bool,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
@@ -61,6 +64,8 @@ pub enum Kind {
     Code,
     Dependency,
     Mechanism,
+    /// The pods of one controller in a Kubernetes cluster.
+    Workload,
     /// A file or a folder that wasn't read.
     Unread,
 }
@@ -98,6 +103,9 @@ pub struct TreeSummary {
     /// Findings that a comment turned off.
     pub suppressed: u64,
     pub skipped: Skipped,
+    /// Those that were read from a Kubernetes cluster, if one was scanned.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub objects: Option<u64>,
 }
 
 #[derive(Clone, Default, Deserialize, Serialize)]
@@ -141,6 +149,7 @@ impl Kind {
             Self::Code => "code",
             Self::Dependency => "dependency",
             Self::Mechanism => "mechanism",
+            Self::Workload => "workload",
             Self::Unread => "unread",
         }
     }
@@ -169,6 +178,10 @@ impl TreeSummary {
             ignored: self.ignored.saturating_add(other.ignored),
             source_lines: self.source_lines.saturating_add(other.source_lines),
             suppressed: self.suppressed.saturating_add(other.suppressed),
+            objects: [self.objects, other.objects]
+                .into_iter()
+                .flatten()
+                .reduce(u64::saturating_add),
             skipped: Skipped {
                 unreadable: own.unreadable.saturating_add(more.unreadable),
                 binary: own.binary.saturating_add(more.binary),
@@ -182,7 +195,11 @@ impl TreeSummary {
 
 impl fmt::Display for TreeSummary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Files read: {}, with {} lines of source.", self.read, self.source_lines)?;
+        let files = (self.objects.is_none() || self.read > 0).then(|| {
+            format!("Files read: {}, with {} lines of source.", self.read, self.source_lines)
+        });
+        let objects = self.objects.map(|count| format!("Kubernetes objects read: {count}."));
+        f.write_str(&Vec::from_iter(objects.into_iter().chain(files)).join(" "))?;
         if self.ignored > 0 {
             write!(f, " Ignored by git, and searched for keys: {}.", self.ignored)?;
         }

@@ -1,5 +1,6 @@
 //! What a scan finds. The fields' names in JSON are stable.
 
+mod cluster;
 mod file;
 mod network;
 
@@ -8,6 +9,7 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+pub use cluster::{ClusterItem, Exposure};
 pub use file::{BaselineState, FileFinding, Kind, Skipped, TreeSummary, Use};
 pub use network::{
     MAX_CLIENTS, NO_HYBRID_OFFERED, NetworkFinding, Support, Transport, is_host_name,
@@ -80,6 +82,7 @@ pub enum Source {
     Live,
     Logs,
     Files,
+    Kubernetes,
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
@@ -201,10 +204,20 @@ impl Default for Found {
 impl From<FlatFinding> for Found {
     fn from(FlatFinding { network, file }: FlatFinding) -> Self {
         let Some(file) = file else { return Self::Network(network) };
-        let NetworkFinding { name, status, reason, notes, chain, .. } = *network;
+        let NetworkFinding { name, status, reason, notes, chain, sources, .. } = *network;
         let certificate = chain.into_iter().next();
+        let is_in_cluster = sources.contains(&Source::Kubernetes);
         Self::File(
-            FileFinding { scan_name: name, status, reason, notes, certificate, ..*file }.into(),
+            FileFinding {
+                scan_name: name,
+                status,
+                reason,
+                notes,
+                certificate,
+                is_in_cluster,
+                ..*file
+            }
+            .into(),
         )
     }
 }
@@ -221,7 +234,7 @@ impl From<Found> for FlatFinding {
             reason: file.reason.take(),
             notes: std::mem::take(&mut file.notes),
             chain: Vec::from_iter(file.certificate.take()),
-            sources: [Source::Files].into(),
+            sources: [if file.is_in_cluster { Source::Kubernetes } else { Source::Files }].into(),
             ..NetworkFinding::default()
         };
         Self { network: network.into(), file: Some(file) }

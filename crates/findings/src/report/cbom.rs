@@ -174,6 +174,8 @@ impl Assets {
                 return;
             }
             (Kind::Code | Kind::Setting | Kind::Mechanism, Some(_)) => return,
+            // A workload or an ingress names no algorithm, and is no key.
+            (_, None) if file.is_in_cluster && file.purpose == Use::Protocol => return,
             (Kind::PrivateKey | Kind::PublicKey | Kind::SecretKey, _) => file.kind.name(),
             (Kind::EncryptedFile, _) => "ciphertext",
             _ => "other",
