@@ -14,7 +14,7 @@ use super::{Connection, Page};
 use crate::error::refuse;
 
 /// After it was last sent.
-pub(crate) const KEPT: Millis = 90 * DAY;
+const KEPT: Millis = 90 * DAY;
 
 /// For proposing flows.
 const MAX_CONSIDERED: usize = 2000;
@@ -22,6 +22,9 @@ const CONSIDERED_AT_ONCE: i64 = 64;
 const MAX_FINDINGS: i64 = 200_000;
 const MAX_FINDING_BYTES: usize = 32 << 10;
 const MAX_TENANT_ROWS: i64 = 20_000;
+
+/// A tenant, a risk and a status, by which findings are counted.
+type Category = (String, i64, String);
 
 /// A later finding replaces an earlier one of the same thing.
 /// `replaces` names a scan of files, whose earlier findings are deleted.
@@ -31,8 +34,14 @@ pub(crate) async fn insert(
     replaces: Option<&str>,
 ) -> Result<()> {
     let now = clock::now().max(super::clock::trusted(db).await?);
+    let mut changes = BTreeMap::<Category, i64>::new();
     if let Some(name) = replaces {
-        execute!(db, "DELETE FROM findings WHERE tree = $1", sha256(name));
+        let deleted: Vec<Category> = fetch_all!(
+            db,
+            "DELETE FROM findings WHERE tree = $1 RETURNING tenant, risk, status",
+            sha256(name)
+        );
+        deleted.into_iter().for_each(|category| *changes.entry(category).or_default() -= 1);
     }
     for finding in findings {
         let body = serde_json::to_string(finding)?;
@@ -51,30 +60,62 @@ pub(crate) async fn insert(
         };
         // Tenants may use the same addresses. One with none was sent before its site was known.
         let own_id = sha256(format!("{id}\n{}", finding.tenant.as_deref().unwrap_or_default()));
-        if finding.tenant.is_some() {
-            execute!(db, "DELETE FROM findings WHERE id = $1", sha256(format!("{id}\n")));
-        }
-        execute!(
+        let unplaced_id = finding.tenant.as_ref().map(|_| sha256(format!("{id}\n")));
+        let seen_at = finding.last_seen.map_or(now, |time| time.as_millisecond().min(now));
+        let deleted: Vec<Category> = fetch_all!(
             db,
-            "INSERT INTO findings VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT (id) DO UPDATE \
-             SET tenant = $2, risk = $3, status = $4, seen_at = $5, sent_at = $6, body = $7 WHERE findings.seen_at <= $5",
+            "DELETE FROM findings WHERE (id = $1 AND seen_at <= $2) OR id = $3 RETURNING tenant, risk, status",
+            &own_id,
+            seen_at,
+            unplaced_id.unwrap_or_default()
+        );
+        deleted.into_iter().for_each(|category| *changes.entry(category).or_default() -= 1);
+        let added: Option<Category> = fetch_optional!(
+            db,
+            "INSERT INTO findings VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT (id) DO NOTHING \
+             RETURNING tenant, risk, status",
             own_id,
             sanitize(finding.tenant.as_deref().unwrap_or(NO_TENANT), 64),
             rank(finding.risk),
             finding.status().name(),
-            finding.last_seen.map_or(now, |time| time.as_millisecond().min(now)),
+            seen_at,
             now,
             body,
             tree.map(sha256).unwrap_or_default()
         );
+        added.into_iter().for_each(|category| *changes.entry(category).or_default() += 1);
     }
-    let (count,): (i64,) = fetch_one!(db, "SELECT COUNT(*) FROM findings");
+    for ((tenant, risk, status), change) in changes {
+        execute!(
+            db,
+            "INSERT INTO finding_counts VALUES ($1, $2, $3, $4) ON CONFLICT (tenant, risk, status) \
+             DO UPDATE SET findings = finding_counts.findings + $4",
+            tenant,
+            risk,
+            status,
+            change
+        );
+    }
+    execute!(db, "DELETE FROM finding_counts WHERE findings <= 0");
+    let (count,): (i64,) =
+        fetch_one!(db, "SELECT CAST(COALESCE(SUM(findings), 0) AS BIGINT) FROM finding_counts");
     if count > MAX_FINDINGS {
         return refuse(format!(
             "the inventory is full at {MAX_FINDINGS} findings; those not sent for 90 days leave it"
         ));
     }
 
+    Ok(())
+}
+
+pub(super) async fn prune(db: &mut Connection, now: Millis) -> Result<()> {
+    execute!(db, "DELETE FROM findings WHERE sent_at < $1", now - KEPT);
+
+    execute!(db, "DELETE FROM finding_counts");
+    execute!(
+        db,
+        "INSERT INTO finding_counts SELECT tenant, risk, status, COUNT(*) FROM findings GROUP BY 1, 2, 3"
+    );
     Ok(())
 }
 
@@ -160,7 +201,7 @@ pub(crate) async fn by_tenant(
 ) -> Result<Vec<TenantFindings>> {
     let rows: Vec<(String, i64, String, i64)> = fetch_all!(
         db,
-        "SELECT tenant, risk, status, COUNT(*) FROM findings WHERE $1 = '' OR tenant = $1 GROUP BY 1, 2, 3 ORDER BY 2 DESC LIMIT $2",
+        "SELECT tenant, risk, status, findings FROM finding_counts WHERE $1 = '' OR tenant = $1 ORDER BY 2 DESC LIMIT $2",
         sanitize(tenant.unwrap_or_default(), 64),
         MAX_TENANT_ROWS
     );

@@ -22,7 +22,7 @@ pub(crate) async fn prune(db: &mut Connection, now: Millis) -> Result<()> {
     );
     execute!(db, "DELETE FROM gaps WHERE until < $1", now - traffic::KEPT);
     execute!(db, "DELETE FROM alerts WHERE at < $1", now - traffic::KEPT);
-    execute!(db, "DELETE FROM findings WHERE sent_at < $1", now - findings::KEPT);
+    findings::prune(db, now).await?;
     execute!(db, "DELETE FROM invites WHERE expires_at < $1", now - 30 * DAY);
     dropped_replicas::prune(db, now).await?;
     join_tokens::prune(db, now).await

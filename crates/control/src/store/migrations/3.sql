@@ -56,7 +56,18 @@ ALTER TABLE fleet ADD COLUMN latest_time BIGINT NOT NULL DEFAULT 0;
 ALTER TABLE fleet ADD COLUMN latest_issue BIGINT NOT NULL DEFAULT 0;
 UPDATE fleet SET trusted_time = COALESCE((SELECT MAX(seen_at) FROM replicas), (SELECT MAX(at) FROM audit), 0);
 
--- So that a page of findings, and their counts, read no finding that they don't return.
+-- So that a page reads no finding that it doesn't return, and counting reads no body.
 DROP INDEX findings_by_risk;
 CREATE INDEX findings_by_risk ON findings (risk, seen_at, id);
 CREATE INDEX findings_by_tenant ON findings (tenant, risk, seen_at, id, status);
+
+-- So that counting takes no longer as findings grow.
+CREATE TABLE IF NOT EXISTS finding_counts (
+    tenant TEXT NOT NULL,
+    risk BIGINT NOT NULL,
+    status TEXT NOT NULL,
+    findings BIGINT NOT NULL,
+    PRIMARY KEY (tenant, risk, status)
+);
+DELETE FROM finding_counts;
+INSERT INTO finding_counts SELECT tenant, risk, status, COUNT(*) FROM findings GROUP BY 1, 2, 3;
