@@ -19,6 +19,7 @@ use zeroize::Zeroizing;
 use super::folder::NodeHome;
 
 const ROOTS: &str = "roots.crt";
+const MAX_ROOTS_BYTES: u64 = 4 << 20;
 
 #[derive(Clone, Default)]
 pub(crate) struct CertificateStore {
@@ -46,8 +47,10 @@ impl CertificateStore {
     /// policy, so they must be the ones that the certificates were issued for.
     pub(crate) fn load(folder: &NodeHome, member: &Member) -> Result<Self> {
         const REMEDY: &str = "restore it, or remove the node and its folder and invite it again";
-        let roots = Certificate::load_all(&folder.path(ROOTS))?;
-        ensure!(are_intact(&roots), "{} is damaged; {REMEDY}", folder.path(ROOTS).display());
+        let pem = files::read(&folder.path(ROOTS), MAX_ROOTS_BYTES)?;
+        let roots = Certificate::parse_all(&pem).ok().filter(|roots| are_intact(roots));
+        let roots = roots
+            .with_context(|| format!("{} is damaged; {REMEDY}", folder.path(ROOTS).display()))?;
         let mut credentials = Vec::new();
         for algorithm in ALGORITHMS {
             let path = key_path(folder, algorithm);

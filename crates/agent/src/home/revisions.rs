@@ -63,14 +63,15 @@ impl RevisionStore {
     pub(crate) fn stage(&self, held: &StoredRevision) -> Result<()> {
         let [spare, current] = &self.paths;
         // Room is made first, so that a full disk stops it here and not at the commit.
-        let length = text(held, State::Committed)?.len();
+        let staged = text(held, State::Staged)?;
+        let length = staged.len() + "committed".len() - "staged".len();
         for path in [current, spare] {
             change(path, |file| {
                 let end = file.metadata()?.len();
                 file.write_all_at(&vec![b'\n'; length.saturating_sub(end as usize)], end)
             })?;
         }
-        overwrite(spare, &text(held, State::Staged)?)
+        overwrite(spare, &staged)
     }
 
     /// Follows [`Self::stage`].

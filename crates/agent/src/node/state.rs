@@ -201,7 +201,7 @@ impl<'a> Node<'a> {
             self.reports.end_report_if_used(self.revision());
         }
         let (should_log, policy) = (is_new || !self.has_started(), fleet_config.policy.clone());
-        // Skip the reload if the revision changes nothing here, since a reload ends every session ticket.
+        // A reload has every open connection checked again, so skip it if nothing changes here.
         let is_alike = self.enforced.as_ref().is_some_and(|old| old.is_like(&fleet_config));
         let mut result = if is_alike && !fleet_config.at_once {
             spawn_blocking(stage).await?
