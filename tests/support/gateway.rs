@@ -122,6 +122,16 @@ impl Gateway {
 
     pub fn signal(&self, signal: Signal) {
         kill_process(self.pid(), signal).unwrap();
+        if signal == Signal::STOP {
+            // On a busy machine, its threads may serve a while longer.
+            let threads =
+                || std::fs::read_dir(format!("/proc/{}/task", self.child.id())).unwrap().flatten();
+            let is_stopped = |thread: std::fs::DirEntry| {
+                std::fs::read_to_string(thread.path().join("stat"))
+                    .is_ok_and(|stat| stat.contains(") T "))
+            };
+            eventually("it has stopped", || threads().all(is_stopped));
+        }
     }
 
     /// As `kill -9` does. Returns once it is gone.

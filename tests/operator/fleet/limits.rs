@@ -231,6 +231,7 @@ fn the_inventory_holds_200_000_findings(plane: &Administered) {
         .fleet
         .sql("DELETE FROM findings; DROP INDEX findings_by_risk; DROP INDEX findings_by_tree");
     plane.insert(500, "INSERT INTO findings SELECT NULL, '', 0, '', 0, 9e12, '{}', '' FROM numbers, numbers AS again LIMIT 199999");
+    plane.fleet.sql("DELETE FROM finding_counts; INSERT INTO finding_counts SELECT '', 0, '', COUNT(*) FROM findings");
     let one = |server: &str| json!({ "findings": [{ "server": server }] });
     assert_eq!(plane.call("POST /v1/findings", &one("last")).code, 200);
     plane.refuses("POST /v1/findings", &one("more"), 409, "full at 200000 findings");

@@ -45,6 +45,7 @@ fn service() -> SocketAddr {
 /// Echoes, unless the first byte is 0.
 pub fn flooder() -> SocketAddr {
     backend::with(|stream| {
+        socket2::SockRef::from(&stream).set_send_buffer_size(256 << 10).unwrap();
         let mut first = [1];
         if stream.peek(&mut first).is_ok() && first == [0] {
             return flood(stream);
@@ -167,7 +168,9 @@ fn stalled_responses_from_an_http2_upstream_hold_up_no_other_client() {
 #[test]
 fn past_max_memory_stalled_tcp_connections_are_dropped_and_quiet_ones_kept() {
     let sandbox = Sandbox::new();
-    let gateway = sandbox.serve(&format!("--max-memory 32MiB --to {}", flooder()));
+    // With an idle timeout the kernel queues little. Otherwise this would fill the host's `tcp_mem`.
+    let gateway =
+        sandbox.serve(&format!("--max-memory 32MiB --idle-timeout 1h --to {}", flooder()));
     let client = Client::modern(&sandbox);
     stall_until_dropped(&gateway, 600, || client.connect(gateway.address()).unwrap());
 }
