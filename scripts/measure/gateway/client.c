@@ -7,6 +7,8 @@
 #include <inttypes.h>
 #include <netinet/tcp.h>
 #include <openssl/err.h>
+#include <openssl/pem.h>
+#include <openssl/rand.h>
 #include <openssl/ssl.h>
 #include <pthread.h>
 #include <signal.h>
@@ -22,12 +24,13 @@
 static const char USAGE[] =
     "usage: client --port PORT --ca FILE --group NAME --signature NAME --suite NAME\n"
     "              [--connections N] [--concurrency N] [--upload BYTES] [--download BYTES] [--hold]\n"
-    "              [--request TEXT... --body TEXT [--repeat N]]\n"
+    "              [--request TEXT... --body TEXT [--repeat N]] [--ca-key FILE]\n"
     "Each connection to 127.0.0.1:PORT uploads, downloads and closes. With --hold, all are opened\n"
     "with a small exchange, then all transfer, then all close; between those steps the client\n"
     "prints \"idle\" and waits for a line on standard input.\n"
     "With --request, the steps are those of --hold in HTTP/1.1: each connection warms up, then sends\n"
-    "--repeat requests, taking those given in turn. Every answer must be 200 with --body.";
+    "--repeat requests, taking those given in turn. Every answer must be 200 with --body.\n"
+    "With --ca-key, each connection shows a client certificate of its own, under --ca.";
 
 static const char SERVER_NAME[] = "localhost";
 
@@ -42,7 +45,7 @@ struct connection {
 
 static struct {
     uint64_t port, connections, concurrency, upload, download;
-    const char *ca, *group, *signature, *suite;
+    const char *ca, *group, *signature, *suite, *ca_key;
     bool hold;
     const char *requests[MAX_REQUEST_TEXTS], *body;
     uint64_t request_count, repeat;
@@ -50,6 +53,8 @@ static struct {
     .connections = 1, .concurrency = 1, .upload = SMALL_BYTES, .download = SMALL_BYTES, .repeat = 1};
 
 static SSL_CTX *context;
+static X509 *ca;
+static EVP_PKEY *ca_key;
 static struct connection *connections;
 static _Thread_local char payload[CHUNK_BYTES];
 
@@ -133,12 +138,30 @@ static void use_large_buffers(SSL *tls) {
     SSL_set0_wbio(tls, BIO_push(buffer, socket));
 }
 
+/* The CA's key serves as the leaf's too. Only the serial differs, and so the signature. */
+static void use_new_certificate(SSL *tls) {
+    uint64_t serial[2];
+    X509 *leaf = X509_new();
+    BIGNUM *number = RAND_bytes((void *)serial, sizeof serial) ? BN_bin2bn((void *)serial, sizeof serial, NULL) : NULL;
+    if (!leaf || !number || !BN_to_ASN1_INTEGER(number, X509_get_serialNumber(leaf)) ||
+        !X509_set_version(leaf, X509_VERSION_3) || !X509_set_issuer_name(leaf, X509_get_subject_name(ca)) ||
+        !X509_NAME_add_entry_by_txt(X509_get_subject_name(leaf), "CN", MBSTRING_ASC, (void *)"client", -1, -1, 0) ||
+        !X509_gmtime_adj(X509_getm_notBefore(leaf), -60) || !X509_gmtime_adj(X509_getm_notAfter(leaf), 3600) ||
+        !X509_set_pubkey(leaf, ca_key) || !X509_sign(leaf, ca_key, NULL) ||
+        !SSL_use_certificate(tls, leaf) || !SSL_use_PrivateKey(tls, ca_key))
+        fail("cannot make a client certificate");
+    BN_free(number);
+    X509_free(leaf);
+}
+
 static void open_connection(struct connection *connection) {
     SSL *tls = connection->tls = SSL_new(context);
     if (!tls || !SSL_set_fd(tls, dial()) || !SSL_set_tlsext_host_name(tls, SERVER_NAME) ||
         !SSL_set1_host(tls, SERVER_NAME))
         fail("cannot set up a connection");
     SSL_set_msg_callback_arg(tls, connection);
+    if (ca_key)
+        use_new_certificate(tls);
     if (!options.hold && options.upload + options.download > CHUNK_BYTES)
         use_large_buffers(tls);
     if (SSL_connect(tls) != 1)
@@ -269,6 +292,10 @@ static void make_context(void) {
     SSL_CTX_set_verify(context, SSL_VERIFY_PEER, NULL);
     SSL_CTX_set_options(context, SSL_OP_NO_RX_CERTIFICATE_COMPRESSION);
     SSL_CTX_set_msg_callback(context, count_message);
+    SSL_CTX_set_mode(context, SSL_MODE_NO_AUTO_CHAIN);
+    if (options.ca_key && (!(ca = PEM_read_bio_X509(BIO_new_file(options.ca, "r"), NULL, NULL, NULL)) ||
+                           !(ca_key = PEM_read_bio_PrivateKey(BIO_new_file(options.ca_key, "r"), NULL, NULL, NULL))))
+        fail("--ca-key: cannot read a PEM key from %s", options.ca_key);
 }
 
 static uint64_t number(const char *name, uint64_t least, uint64_t most) {
@@ -283,6 +310,7 @@ static void parse_options(int argc, char **argv) {
     static const struct option known[] = {
         {"port", required_argument, NULL, 'p'},
         {"ca", required_argument, NULL, 'a'},
+        {"ca-key", required_argument, NULL, 'k'},
         {"group", required_argument, NULL, 'g'},
         {"signature", required_argument, NULL, 'i'},
         {"suite", required_argument, NULL, 's'},
@@ -300,6 +328,7 @@ static void parse_options(int argc, char **argv) {
         switch (option) {
         case 'p': options.port = number("port", 1, UINT16_MAX); break;
         case 'a': options.ca = optarg; break;
+        case 'k': options.ca_key = optarg; break;
         case 'g': options.group = optarg; break;
         case 'i': options.signature = optarg; break;
         case 's': options.suite = optarg; break;

@@ -17,6 +17,9 @@ class Certificate:
     def root(self, folder: Path) -> Path:
         return folder / f"{self.name}-root.pem"
 
+    def root_key(self, folder: Path) -> Path:
+        return folder / f"{self.name}-root.key"
+
     def leaf(self, folder: Path) -> Path:
         return folder / f"{self.name}.pem"
 
@@ -25,7 +28,7 @@ class Certificate:
         return folder / f"{self.name}.pem.key"
 
     def issue(self, openssl: Path, folder: Path) -> None:
-        root_key = folder / f"{self.name}-root.key"
+        root_key = self.root_key(folder)
         for key in (root_key, self.key(folder)):
             output_of([openssl, "genpkey", "-quiet", *self.key_options, "-out", key])
         req: list[str | Path] = [openssl, "req", "-config", "/dev/null"]

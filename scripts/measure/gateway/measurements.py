@@ -1,10 +1,8 @@
 """What is measured. Each function in MEASUREMENTS fills one table."""
 
-import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
 
 from common.processes import Command
 from common.setup import install_peers
@@ -12,9 +10,10 @@ from gateway import api, http1_load, http2_load
 from gateway.credentials import create_credentials, fetch_tokens
 from gateway.handshakes import CLASSICAL, HYBRID, POST_QUANTUM, Handshake
 from gateway.http_proxies import HTTP_PROXIES
+from gateway.mutual import measure_pairs
 from gateway.options import Options
-from gateway.proxies import LARGE_BUFFER_PROXIES, QSHIELD
-from gateway.results import Metric, Table
+from gateway.proxies import LARGE_BUFFER_PROXIES, QSHIELD, MutualQshield
+from gateway.results import Metric, Table, interleaved
 from gateway.rig import SMALL_BYTES, Load, Rig, fresh_rig, warmed_up_rig
 from gateway.toolkit import Toolkit
 
@@ -24,14 +23,13 @@ GIB = 1 << 30
 
 WARM_UP_BYTES = 16 * MIB
 IDLE_TRANSFERS_AT_ONCE = 32
+CERTIFICATE_STEPS = 4
 
 DOWNLOAD = Metric("Download", "s", 2)
 UPLOAD = Metric("Upload", "s", 2)
 HTTP1 = Metric("HTTP/1.1", "µs", 1)
 HTTP2 = Metric("HTTP/2", "µs", 1)
 HTTP1_TWO_TOKENS = Metric("HTTP/1.1, two tokens in turn", "µs", 1)
-
-Subject = TypeVar("Subject")
 
 
 def per_connection(handshake: Handshake) -> Metric:
@@ -59,7 +57,7 @@ def measure_connections(toolkit: Toolkit, options: Options) -> Table:
         for handshake in (CLASSICAL, HYBRID, POST_QUANTUM)
         for proxy in options.proxies
     ]
-    for proxy, handshake in _interleaved(table, subjects):
+    for proxy, handshake in interleaved(table, subjects):
         with warmed_up_rig(toolkit, options, proxy, handshake) as rig:
             seconds = rig.cpu_seconds_for(load)
         table.record(per_connection(handshake), proxy, seconds * 1e6 / load.connections)
@@ -78,7 +76,7 @@ def measure_throughput(toolkit: Toolkit, options: Options) -> Table:
     )
     chosen = {proxy.name for proxy in options.proxies}
     subjects = [*options.proxies, *(p for p in LARGE_BUFFER_PROXIES if p.name in chosen)]
-    for proxy in _interleaved(table, subjects):
+    for proxy in interleaved(table, subjects):
         with warmed_up_rig(toolkit, options, proxy, HYBRID) as rig:
             rig.run(replace(streams, upload=WARM_UP_BYTES, download=WARM_UP_BYTES))
             for metric, load in loads.items():
@@ -100,7 +98,7 @@ def measure_memory(toolkit: Toolkit, options: Options) -> Table:
     subjects = [(proxy, HYBRID) for proxy in options.proxies]
     if QSHIELD in options.proxies:
         subjects.append((QSHIELD, POST_QUANTUM))
-    for proxy, handshake in _interleaved(table, subjects):
+    for proxy, handshake in interleaved(table, subjects):
         with warmed_up_rig(toolkit, options, proxy, handshake) as rig:
             baseline = rig.proxy.resident_kib()
             with rig.client(load, "--hold") as client:
@@ -110,6 +108,25 @@ def measure_memory(toolkit: Toolkit, options: Options) -> Table:
                     growth = rig.proxy.resident_kib() - baseline
                     table.record(metric, proxy, growth / load.connections)
                     client.resume()
+    return table
+
+
+def measure_certificates(toolkit: Toolkit, options: Options) -> Table:
+    table = Table(
+        "Resident MiB, by the number of different client certificates seen",
+        f"Each connection shows a new P-256 leaf, with {HYBRID}.",
+        1,
+    )
+    if QSHIELD not in options.proxies:
+        return table
+    load = Load(options.client_certificates // CERTIFICATE_STEPS, options.concurrency)
+    with fresh_rig(toolkit, options, MutualQshield(), HYBRID, [toolkit.backend]) as rig:
+        for step in range(CERTIFICATE_STEPS + 1):
+            if step:
+                with rig.client(load, f"--ca-key={HYBRID.certificate.root_key(toolkit.scratch)}"):
+                    pass
+            metric = Metric(f"{step * load.connections:,}", "MiB", 0)
+            table.record(metric, QSHIELD, rig.proxy.resident_kib() / KIB)
     return table
 
 
@@ -137,7 +154,7 @@ def measure_requests(toolkit: Toolkit, options: Options) -> Table:
         HTTP2: lambda rig: http2_load.seconds_per_request(rig, token, options.http2_ms / 1000),
         HTTP1_TWO_TOKENS: lambda rig: http1_load.seconds_per_request(rig, tokens, options.requests),
     }
-    for proxy in _interleaved(table, [p for p in options.proxies if p in HTTP_PROXIES]):
+    for proxy in interleaved(table, [p for p in options.proxies if p in HTTP_PROXIES]):
         for metric, sample in samplers.items():
             with fresh_rig(toolkit, options, HTTP_PROXIES[proxy], HYBRID, backend) as rig:
                 version = "2" if metric == HTTP2 else "1.1"
@@ -148,17 +165,11 @@ def measure_requests(toolkit: Toolkit, options: Options) -> Table:
     return table
 
 
-def _interleaved(table: Table, subjects: Sequence[Subject]) -> Iterator[Subject]:
-    """Every subject once a round, starting one later each time, so that drift hits all alike."""
-    for index in range(table.rounds):
-        print(f"{table.title}: round {index + 1} of {table.rounds}", file=sys.stderr)
-        first = index % len(subjects)
-        yield from [*subjects[first:], *subjects[:first]]
-
-
 MEASUREMENTS: dict[str, Callable[[Toolkit, Options], Table]] = {
     "connections": measure_connections,
+    "mutual": measure_pairs,
     "throughput": measure_throughput,
     "memory": measure_memory,
+    "certificates": measure_certificates,
     "requests": measure_requests,
 }

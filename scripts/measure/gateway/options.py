@@ -27,6 +27,7 @@ class Options:
     idle_connections: int
     idle_transfer_kib: int
     idle_seconds: int
+    client_certificates: int
     requests: int
     http2_ms: int
 
@@ -70,6 +71,7 @@ def parse_options(measurements: Sequence[str]) -> Options:
         ("--idle-connections", 5000, "memory: connections held"),
         ("--idle-transfer-kib", 1024, "memory: KiB that each one then carries each way"),
         ("--idle-seconds", 2, "memory: how long they are idle before each reading"),
+        ("--client-certificates", 100_000, "certificates: how many different ones"),
         ("--requests", 250, "requests: how many on each HTTP/1.1 connection in each sample"),
         ("--http2-ms", 600, "requests: milliseconds of each HTTP/2 sample"),
     ):

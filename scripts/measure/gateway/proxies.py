@@ -70,6 +70,14 @@ class Qshield(Proxy):
         return output_of([str(toolkit.qshield), "--version"]).removeprefix("qshield ")
 
 
+class MutualQshield(Qshield):
+    """Admits the clients of the CA that its own certificate is from."""
+
+    def configure(self, toolkit: Toolkit, service: Service) -> Command:
+        root = service.handshake.certificate.root(toolkit.scratch)
+        return [*super().configure(toolkit, service), "--client-ca", root]
+
+
 @dataclass(frozen=True)
 class OpensslProxy(Proxy):
     """A Debian build, which is post-quantum once it loads the newer OpenSSL."""
@@ -174,33 +182,11 @@ class Envoy(Proxy):
     title = "Envoy"
 
     def configure(self, toolkit: Toolkit, service: Service) -> Command:
-        bootstrap = {
-            "static_resources": {
-                "listeners": [self._listener(service)],
-                "clusters": [self._cluster(service)],
-            },
-            # Counters cost CPU, and the other peers keep few.
-            "stats_config": {"stats_matcher": {"reject_all": True}},
-        }
-        config = service.folder / "envoy.json"
-        config.write_text(json.dumps(bootstrap, indent=2))
-        return [
-            toolkit.peers / "bin/envoy", "--config-path", config,
-            "--concurrency", 1, "--disable-hot-restart", "--log-level", "error",
-        ]  # fmt: skip
-
-    def version(self, toolkit: Toolkit) -> str:
-        banner = output_of([toolkit.peers / "bin/envoy", "--version"])
-        _commit, release, *_build, tls_library = banner.split()[-1].split("/")
-        return f"{release} on {tls_library}"
-
-    def _listener(self, service: Service) -> dict[str, object]:
         certificate = {
             "certificate_chain": {"filename": str(service.leaf)},
             "private_key": {"filename": str(service.key)},
         }
-        tls = self._extension(
-            "transport_sockets.tls",
+        tls = self.tls(
             "DownstreamTlsContext",
             disable_stateless_session_resumption=True,
             disable_stateful_session_resumption=True,
@@ -213,18 +199,41 @@ class Envoy(Proxy):
                 },
             },
         )
+        listener = self.listener(service.port, tls)
+        cluster = self.cluster(service.backend_port, service.max_connections)
+        return self.command(toolkit, service.folder / "envoy.json", listener, cluster)
+
+    def version(self, toolkit: Toolkit) -> str:
+        banner = output_of([toolkit.peers / "bin/envoy", "--version"])
+        _commit, release, *_build, tls_library = banner.split()[-1].split("/")
+        return f"{release} on {tls_library}"
+
+    def command(self, toolkit: Toolkit, config: Path, listener: object, cluster: object) -> Command:
+        bootstrap = {
+            "static_resources": {"listeners": [listener], "clusters": [cluster]},
+            # Counters cost CPU, and the other peers keep few.
+            "stats_config": {"stats_matcher": {"reject_all": True}},
+        }
+        config.write_text(json.dumps(bootstrap, indent=2))
+        return [
+            toolkit.peers / "bin/envoy", "--config-path", config,
+            "--concurrency", 1, "--disable-hot-restart", "--log-level", "error",
+        ]  # fmt: skip
+
+    def tls(self, context: str, **settings: object) -> dict[str, object]:
+        """The key that gives a listener's filter chain, or a cluster, its TLS."""
+        return {"transport_socket": self._extension("transport_sockets.tls", context, **settings)}
+
+    def listener(self, port: int, tls: dict[str, object]) -> dict[str, object]:
         relay = self._extension(
             "filters.network.tcp_proxy", "TcpProxy", stat_prefix="gateway", cluster="backend"
         )
-        return {
-            "address": self._address(service.port),
-            "filter_chains": [{"transport_socket": tls, "filters": [relay]}],
-        }
+        return {"address": self._address(port), "filter_chains": [{**tls, "filters": [relay]}]}
 
-    def _cluster(self, service: Service) -> dict[str, object]:
-        endpoint = {"endpoint": {"address": self._address(service.backend_port)}}
+    def cluster(self, port: int, max_connections: int) -> dict[str, object]:
+        endpoint = {"endpoint": {"address": self._address(port)}}
         limits = dict.fromkeys(
-            ("max_connections", "max_pending_requests", "max_requests"), service.max_connections
+            ("max_connections", "max_pending_requests", "max_requests"), max_connections
         )
         return {
             "name": "backend",
@@ -248,7 +257,8 @@ class Envoy(Proxy):
 
 QSHIELD = Qshield()
 NGINX = Nginx()
+ENVOY = Envoy()
 LARGE_BUFFER_HAPROXY = Haproxy(buffer_kib=256)
 
-PROXIES = (QSHIELD, NGINX, Haproxy(), Envoy())
+PROXIES = (QSHIELD, NGINX, Haproxy(), ENVOY)
 LARGE_BUFFER_PROXIES = (Nginx(buffer_kib=256), LARGE_BUFFER_HAPROXY)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from gateway import mutual, pairs
 from gateway.handshakes import CLASSICAL, HYBRID, POST_QUANTUM
 from gateway.measurements import (
     DOWNLOAD,
@@ -13,13 +14,14 @@ from gateway.measurements import (
     idle_after_transfer,
     per_connection,
 )
-from gateway.proxies import LARGE_BUFFER_HAPROXY, NGINX, QSHIELD, Proxy
-from gateway.results import Metric
+from gateway.proxies import LARGE_BUFFER_HAPROXY, NGINX, QSHIELD
+from gateway.results import Measured, Metric
 
-Medians = Mapping[Metric, Mapping[Proxy, float]]
+Medians = Mapping[Metric, Mapping[Measured, float]]
 
 IDLE_LIMIT_KIB = 12
 REQUEST_COST_LIMIT = 1.2
+RESUMED_BYTES_LIMIT = 5000
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Target:
     reference_name: str
     reference: float | None
     advantage: float = 1
+    ours: Measured = QSHIELD
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ class Verdict:
 def verdicts(medians: Medians) -> Iterator[Verdict]:
     """Judges the targets whose figures this run measured."""
     for target in _targets(medians):
-        measured = medians.get(target.metric, {}).get(QSHIELD)
+        measured = medians.get(target.metric, {}).get(target.ours)
         if measured is not None and target.reference is not None:
             yield Verdict(target, measured, target.reference)
 
@@ -68,6 +71,20 @@ def _targets(medians: Medians) -> Iterator[Target]:
         f"{NGINX} with {CLASSICAL}",
         medians.get(per_connection(CLASSICAL), {}).get(NGINX),
     )
+
+    for ours, theirs, advantage in (
+        (pairs.OUR_DEFAULT, pairs.ENVOY_CLASSICAL, 1 / 0.75),
+        (pairs.OUR_RESUMED, pairs.ENVOY_RESUMED, 1.7),
+        (pairs.OUR_FULL, pairs.ENVOY_FULL, 1.8),
+    ):
+        reference = medians.get(mutual.CPU, {}).get(theirs)
+        yield Target(f"CPU of {ours}", mutual.CPU, str(theirs), reference, advantage, ours)
+    for subject, metric, limit in (
+        ("Bytes of a resumed mutual connection", mutual.BYTES, RESUMED_BYTES_LIMIT),
+        ("Idle memory, mutual, in connect", mutual.IDLE_AT_CLIENT, IDLE_LIMIT_KIB),
+        ("Idle memory, mutual, in serve", mutual.IDLE_AT_SERVER, IDLE_LIMIT_KIB),
+    ):
+        yield Target(subject, metric, "limit", limit, ours=pairs.OUR_DEFAULT)
 
     for metric in (DOWNLOAD, UPLOAD):
         reference = medians.get(metric, {}).get(LARGE_BUFFER_HAPROXY)

@@ -32,6 +32,7 @@ class Toolkit:
         self.openssl = peers / "bin/openssl"
         self.curl = peers / "bin/curl"
         self.client = scratch / "client"
+        self.plain_client = scratch / "plain_client"
         self.backend = scratch / "backend"
         self.http_backend = scratch / "http_backend"
         # Holds only libssl and libcrypto, so that a peer keeps the system's other libraries.
@@ -58,6 +59,7 @@ def prepare(scratch: Path, packages: Iterable[str], qshield: Path | None) -> Too
     compiler = ["cc", "-O2", "-g", "-Wall", "-Wextra", "-Werror"]
     for backend in (toolkit.backend, toolkit.http_backend):
         output_of([*compiler, SOURCES / f"{backend.name}.c", SOURCES / "server.c", "-o", backend])
+    output_of([*compiler, SOURCES / "plain_client.c", "-o", toolkit.plain_client, "-pthread"])
     output_of([
         *compiler, SOURCES / "client.c", SOURCES / "http_exchange.c",
         "-o", toolkit.client, "-pthread",
