@@ -130,9 +130,10 @@ fn only_the_published_rule_rewards_splitting() {
 fn chains_client_certificates_and_resumption_change_each_ends_work() {
     for (keys, milliseconds) in [
         ("", [21.0, 10.0]),
-        ("issuers = ['Ed25519', 'Ed25519']", [53.0, 10.0]),
+        ("issuers = ['Ed25519', 'Ed25519']", [21.0, 10.0]),
+        ("issuers = ['Ed25519', 'Ed25519']; new_peers = 1", [53.0, 10.0]),
         ("client_auth = true", [29.0, 26.0]),
-        ("client_issuers = 'Ed25519'", [29.0, 42.0]),
+        ("client_issuers = 'Ed25519'; new_peers = '50%'", [29.0, 34.0]),
         ("resumption = '75%'", [9.0, 4.0]),
         ("hello_retry = 0.5", [21.5, 10.0]),
         ("protocol = 'ssh'", [21.0, 10.0]),
@@ -347,7 +348,7 @@ fn a_mistake_is_named_with_its_line() {
             "protocol = 'ssh'\nresumption = 0.5\ncycles",
             "10: `resumption`: only TLS resumes",
         ),
-        ("cycles", "issuers = 'Ed448'\ncycles", "17: the calibration of"),
+        ("cycles", "issuers = 'Ed448'\nnew_peers = 1\ncycles", "18: the calibration of"),
         (
             "rate = 5",
             "rate = 5\n[tcp]\ncongestion_control = 'vegas'",
@@ -414,4 +415,19 @@ proptest! {
         let published = scenarios[1].plan(Options { method: Method::Proportional, ..Options::default() });
         prop_assert!(published.links.iter().all(|link| link.load <= 1.0 + 1e-9));
     }
+}
+
+#[test]
+fn a_handshakes_bytes_take_time_unless_the_host_gives_its_own_delay() {
+    let server_us = |host: &str, bytes: u32| {
+        let hosts = format!("host = [{{ name = 'a' }}, {{ name = 'b'{host} }}]");
+        let suite = "[[suite]]\nname = 's'\nkey_exchange = 'X25519'\nsignature = 'Ed25519'";
+        let demand = "[[demand]]\nfrom = 'a'\nto = 'b'\nsuite = 's'\nrate = 1";
+        let text = format!("{hosts}\n{suite}\nbytes = {{ certificates = {bytes} }}\n{demand}");
+        planned(&text, Method::Optimal).demands[0].server_us
+    };
+    let per_byte = crate::Calibration::built_in().unwrap().roles[1].per_byte;
+    assert!(per_byte > 0.0);
+    assert_eq!(tenths(server_us("", 11_000) - server_us("", 1000)), tenths(per_byte * 1e10));
+    assert_eq!(server_us(", io_delay = '1ms'", 11_000), server_us(", io_delay = '1ms'", 1000));
 }

@@ -2,12 +2,15 @@
 
 use std::cell::RefCell;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use qshield_crypto::Algorithm;
+use qshield_pki::VerifiedChain;
+use rustls::client::danger::ServerCertVerifier;
 use zeroize::Zeroizing;
 
-use crate::{Error, Failure, Peer};
+use crate::references::KnownCertificates;
+use crate::session::VerifiedPeer;
+use crate::{Error, Failure};
 
 tokio::task_local! {
     static CONTEXT: RefCell<HandshakeContext>;
@@ -17,9 +20,18 @@ tokio::task_local! {
 /// told nothing of which one they serve, so this travels with the task.
 #[derive(Default)]
 pub(crate) struct HandshakeContext {
-    pub(crate) verdict: Option<Result<Peer, Error>>,
-    /// When the client's chain expires, as verified now or as sealed in its ticket.
-    pub(crate) peer_not_after: Option<SystemTime>,
+    /// On the chain that the peer showed in this handshake.
+    pub(crate) verdict: Option<Result<VerifiedPeer, Error>>,
+    /// At a server, that chain as rustls will write it in a ticket.
+    pub(crate) shown_chain: Vec<u8>,
+    /// At a server, the chain of the last ticket that was opened. Anyone can replay a ticket, so this
+    /// proves nothing unless the handshake was resumed with it.
+    pub(crate) ticket_chain: Option<Arc<VerifiedChain>>,
+    pub(crate) tickets_tried: usize,
+    /// At a client, what checks the server, and the certificates that the hello listed.
+    pub(crate) server_verifier: Option<Arc<dyn ServerCertVerifier>>,
+    pub(crate) known: Option<Arc<KnownCertificates>>,
+    pub(crate) sends_references: bool,
     pub(crate) presented: Option<Arc<[&'static Algorithm]>>,
     /// Taken by the key exchange that mixes it in.
     pub(crate) qkd_key: Option<QkdKey>,
@@ -34,11 +46,11 @@ impl HandshakeContext {
 
     /// As [`Self::during`]. Also says whether a key went in, and fails if one was given and didn't.
     pub(crate) async fn mixing<T>(
-        qkd_key: Option<QkdKey>,
+        self,
         handshake: impl Future<Output = Result<T, Error>>,
     ) -> (Result<(T, bool), Error>, Self) {
-        let has_key = qkd_key.is_some();
-        let (outcome, context) = Self { qkd_key, ..Self::default() }.during(handshake).await;
+        let has_key = self.qkd_key.is_some();
+        let (outcome, context) = self.during(handshake).await;
         let outcome = match (outcome, context.qkd_key.is_some()) {
             (Ok(_), true) => Err(Error::new(Failure::Policy, "the QKD key wasn't mixed in")),
             (Err(error), false) if has_key && error.failure == Failure::Malformed => {

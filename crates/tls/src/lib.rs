@@ -7,6 +7,7 @@ mod handshake;
 mod link;
 mod offload;
 mod policy;
+mod references;
 mod session;
 mod stream;
 
@@ -25,7 +26,7 @@ pub use policy::offer::{Offer, PROBE_MARK};
 pub use policy::suite::Suite;
 pub use policy::{Policy, PolicySource, Version};
 pub use rustls::pki_types::ServerName;
-pub use session::{Established, Peer, Session, SessionSnapshot};
+pub use session::{Peer, Session};
 pub use stream::TlsStream;
 
 /// Joins names for a message.

@@ -5,8 +5,7 @@ use std::time::SystemTime;
 
 use qshield_crypto::Algorithm;
 use qshield_crypto::algorithm::{self, Purpose};
-use qshield_pki::{ChainSummary, Claims, Usage};
-use rustls::pki_types::CertificateDer;
+use qshield_pki::{ChainSummary, Claims, Usage, VerifiedChain};
 use rustls::{CommonState, HandshakeKind};
 
 use crate::{Error, Failure, Policy, Suite, Version};
@@ -24,6 +23,7 @@ pub struct Session {
     pub server_name: Option<Box<str>>,
     /// Absent for a client that wasn't asked for a certificate.
     pub peer: Option<Box<Peer>>,
+    pub(crate) peer_chain: Option<Arc<VerifiedChain>>,
     pub our_end: Usage,
     pub(crate) our_chain: Option<Arc<[&'static Algorithm]>>,
     pub established: SystemTime,
@@ -39,34 +39,10 @@ pub struct Peer {
     pub chain_summary: ChainSummary,
 }
 
-/// What is needed to recheck a connection.
-pub trait Established: Send + Sync {
-    fn session(&self) -> &Session;
-
-    /// Leaf first; empty if the peer showed none.
-    fn peer_chain(&self) -> &[CertificateDer<'static>];
-}
-
-/// A copy of that, for when the stream itself is in other hands.
-pub struct SessionSnapshot {
-    pub(crate) session: Session,
-    pub(crate) peer_chain: Vec<CertificateDer<'static>>,
-}
-
-impl SessionSnapshot {
-    pub fn of(connection: &dyn Established) -> Self {
-        Self { session: connection.session().clone(), peer_chain: connection.peer_chain().to_vec() }
-    }
-}
-
-impl Established for SessionSnapshot {
-    fn session(&self) -> &Session {
-        &self.session
-    }
-
-    fn peer_chain(&self) -> &[CertificateDer<'static>] {
-        &self.peer_chain
-    }
+/// A peer, and the chain that it was admitted by.
+pub(crate) struct VerifiedPeer {
+    pub(crate) peer: Peer,
+    pub(crate) chain: Arc<VerifiedChain>,
 }
 
 impl Session {
@@ -86,10 +62,15 @@ impl Session {
             has_qkd_key: false,
             server_name: None,
             peer: None,
+            peer_chain: None,
             our_end,
             our_chain: None,
             established: SystemTime::now(),
         })
+    }
+
+    pub(crate) fn admit(&mut self, VerifiedPeer { peer, chain }: VerifiedPeer) {
+        (self.peer, self.peer_chain) = (Some(Box::new(peer)), Some(chain));
     }
 
     pub fn version(&self) -> Version {

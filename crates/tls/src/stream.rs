@@ -6,13 +6,12 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use rustls::pki_types::CertificateDer;
 use rustls::{Connection, HandshakeKind};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf, copy, sink};
 use tokio::time::timeout;
 
 use crate::offload::{SERVER_SIGNING_TIMEOUT, run_step};
-use crate::{Error, Established, Session, Version};
+use crate::{Error, Session, Version};
 
 /// The most that one write encrypts, and so the most that a stalled peer can make us hold.
 const MAX_WRITE_BYTES: usize = 256 << 10;
@@ -29,12 +28,15 @@ pub struct TlsStream<IO> {
     /// Boxed from the start, or each step of a handshake would copy it.
     connection: Box<Connection>,
     session: Session,
+    /// The handshake's last flight goes with the first write, which saves a packet, or else as soon as
+    /// a read must wait.
+    holds_last_flight: bool,
 }
 
 impl<IO> TlsStream<IO> {
     pub(crate) fn new(io: IO, mut connection: Box<Connection>, session: Session) -> Self {
         connection.set_buffer_limit(None);
-        Self { io, connection, session }
+        Self { io, holds_last_flight: connection.wants_write(), connection, session }
     }
 
     pub fn session(&self) -> &Session {
@@ -111,16 +113,6 @@ impl<IO: AsyncRead + Unpin> TlsStream<IO> {
             0 => Err(cut()),
             received => self.decrypt_in_place(space, received),
         })
-    }
-}
-
-impl<IO: Send + Sync> Established for TlsStream<IO> {
-    fn session(&self) -> &Session {
-        &self.session
-    }
-
-    fn peer_chain(&self) -> &[CertificateDer<'static>] {
-        self.connection.peer_certificates().unwrap_or_default()
     }
 }
 
@@ -213,7 +205,12 @@ impl<IO: AsyncRead + AsyncWrite + Unpin> AsyncRead for TlsStream<IO> {
             }
 
             let had_unsent = this.connection.wants_write();
-            let count = ready!(this.poll_receive(space, cx))?;
+            let received = this.poll_receive(space, cx);
+            if received.is_pending() && this.holds_last_flight {
+                ready!(poll_send(&mut this.io, &mut this.connection, cx))?;
+                this.holds_last_flight = false;
+            }
+            let count = ready!(received)?;
             // A peer that asks to renegotiate waits for the refusal, and no write may come to carry it.
             if !had_unsent && this.connection.wants_write() {
                 let _ = poll_send(&mut this.io, &mut this.connection, cx);
@@ -233,8 +230,10 @@ impl<IO: AsyncWrite + Unpin> AsyncWrite for TlsStream<IO> {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let Self { io, connection, .. } = self.get_mut();
-        ready!(poll_send(io, connection, cx))?;
+        let Self { io, connection, holds_last_flight, .. } = self.get_mut();
+        if !std::mem::take(holds_last_flight) {
+            ready!(poll_send(io, connection, cx))?;
+        }
         let count = connection.writer().write(&bytes[..bytes.len().min(MAX_WRITE_BYTES)])?;
         let _ = poll_send(io, connection, cx)?;
         Poll::Ready(Ok(count))

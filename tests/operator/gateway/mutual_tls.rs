@@ -7,8 +7,9 @@ use qshield_pki::Usage;
 use rustix::process::Signal;
 
 use crate::support::backend::Manual;
-use crate::support::client::{Client, ping, read_until_reset, tcp};
+use crate::support::client::{Abilities, Client, ping, read_until_reset, tcp};
 use crate::support::pki::Ca;
+use crate::support::relay::Counter;
 use crate::support::{Sandbox, assert_reason, eventually};
 
 #[test]
@@ -88,21 +89,46 @@ fn connect_remembers_the_servers_group_even_without_resumption() {
 }
 
 #[test]
-fn a_ticket_keeps_the_identity_and_dies_with_the_settings() {
+fn a_ticket_keeps_the_identity_across_a_reload_and_dies_with_its_ca() {
     let sandbox = Sandbox::new();
     Ca::new(&sandbox, "ca.crt", &ML_DSA_65).client("client.pem", "api.test");
-    let gateway = sandbox.serve_echo("--client-ca ca.crt");
-    let client = Client::with_identity(&sandbox, "client.pem");
+    Ca::new(&sandbox, "servers.crt", &ML_DSA_65).server("server.pem", "localhost");
+    let gateway = sandbox.serve_echo("--cert server.pem --client-ca ca.crt");
+    let abilities =
+        Abilities { ca: "servers.crt", identity: Some("client.pem"), ..Abilities::default() };
+    let client = Client::new(&sandbox, abilities);
     assert_eq!([(); 3].map(|()| client.visit(gateway.address()).unwrap()), [false, true, true]);
     assert_eq!(gateway.access(2)["identity"], "api.test");
 
     gateway.signal(Signal::HUP);
     gateway.wait_for("reloaded");
-    assert!(!client.visit(gateway.address()).unwrap());
+    assert!(client.visit(gateway.address()).unwrap());
 
     Ca::new(&sandbox, "ca.crt", &ML_DSA_65);
     gateway.wait_for_nth(1, "reloaded");
     assert!(client.visit(gateway.address()).is_err());
+}
+
+#[test]
+fn a_pair_resumes_in_few_bytes_and_across_reloads_of_both_ends() {
+    let sandbox = Sandbox::with_ca();
+    sandbox.issue("db", "");
+    let own = "--cert db.crt --key db.key";
+    let server = sandbox.serve_echo(&format!("{own} --client-ca ca/root.crt"));
+    let counter = Counter::before(server.address());
+    let client = sandbox
+        .connect(&format!("{own} --ca ca/root.crt --server-name db.test --to {}", counter.address));
+    let visit = |index| {
+        counter.take();
+        ping(&mut tcp(client.address())).unwrap();
+        (client.access(index)["resumed"] == true, counter.take().iter().sum::<f64>() < 5000.0)
+    };
+    assert_eq!([0, 1].map(visit), [(false, false), (true, true)]);
+    for end in [&server, &client] {
+        end.signal(Signal::HUP);
+        end.wait_for("reloaded");
+    }
+    assert_eq!(visit(2), (true, true));
 }
 
 #[test]

@@ -33,7 +33,7 @@ fn a_chain_that_will_not_fit_is_named_at_start_with_the_flag() {
         sandbox.serve("--cert big.crt --key big.key"),
         sandbox.connect("--to 1 --cert big.crt --key big.key"),
     ] {
-        gateway.wait_for("TCP starts with 14480, so each full one takes another round trip; `--initial-window auto`");
+        gateway.wait_for("TCP starts with 14480, so a full one with a new peer takes another round trip; `--initial-window auto`");
     }
     sandbox.serve("--mss 600").wait_for("TCP starts with 5880");
     sandbox.fails("serve --initial-window 30", 2, "give auto or off");

@@ -32,6 +32,26 @@ fn a_revoked_client_loses_its_connection_and_its_ticket_with_the_root_offline() 
 }
 
 #[test]
+fn revoking_an_issuing_ca_refuses_its_cached_chains_with_and_without_a_ticket() {
+    for flag in ["", "--no-resumption"] {
+        let sandbox = Sandbox::with_ca();
+        sandbox.issue("a", "");
+        let chain = qshield_pki::Certificate::load_all(&sandbox.path("a.crt")).unwrap();
+        let gateway = sandbox.serve_echo(CHECKING);
+        let client =
+            sandbox.connect(&format!("--to {} --cert a.crt --key a.key {flag}", gateway.address()));
+        for index in 0..3 {
+            ping(&mut tcp(client.address())).unwrap();
+            assert_eq!(gateway.access(index)["resumed"], index > 0 && flag.is_empty());
+        }
+        sandbox.ok("ca roll --dir ca");
+        sandbox.ok(&format!("ca revoke --dir ca --serial {}", chain[1].serial()));
+        eventually("it is refused", || ping(&mut tcp(client.address())).is_err());
+        gateway.outcome("revoked");
+    }
+}
+
+#[test]
 fn connect_drops_a_revoked_server() {
     let sandbox = Sandbox::with_ca();
     sandbox.issue("db", "--algorithm MLDSA65-Ed25519-SHA512");

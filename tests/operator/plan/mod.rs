@@ -231,6 +231,11 @@ fn predicted_bytes_are_those_of_real_gateways() {
     for (keys, serve, connect) in [
         (hybrid.to_owned(), "--no-resumption".to_owned(), String::new()),
         (format!("{hybrid}\nclient_auth = true"), format!("--no-resumption {asks}"), own.into()),
+        (
+            format!("{hybrid}\nclient_auth = true\nnew_peers = 1"),
+            format!("--no-resumption {asks}"),
+            own.into(),
+        ),
         (format!("{hybrid}\nresumption = 1"), String::new(), String::new()),
         (format!("{hybrid}\nresumption = 1\nclient_auth = true"), asks.to_owned(), own.into()),
         (
@@ -251,8 +256,8 @@ fn predicted_bytes_are_those_of_real_gateways() {
         let server = sandbox.serve_echo(&format!("{own} {serve}"));
         let counter = Counter::before(server.address());
         let to = format!("--to {} --server-name db.test --ca ca/root.crt", counter.address);
-        // By the third, a link is open and a ticket is at hand, but a client has learnt the group.
-        let connections = if keys.contains("retry") { 1 } else { 3 };
+        // By the twentieth, a link is open, and the ends know each other's group and certificates.
+        let connections = if keys.contains("retry") || keys.contains("new_peers") { 1 } else { 20 };
         let client = sandbox.connect(&format!("{to} {connect}"));
         let measured = bytes_between(&client, &counter, connections);
         println!("{keys:?}: predicted {predicted:?}, measured {measured:?}");

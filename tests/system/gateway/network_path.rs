@@ -42,18 +42,20 @@ fn without_privileges(sandbox: &Sandbox, arguments: &str) -> std::process::Comma
 
 #[test]
 #[ignore = "needs root; run scripts/ci/system-tests"]
-fn mutual_tls_under_an_slh_dsa_root_takes_two_more_round_trips_only_without_the_window() {
-    assert_eq!(
-        columns(
-            "--path wan --chain slh-dsa-root --mutual --count 9 --rate 10",
-            ["chain", "window", "round_trips", "completed"]
-        ),
-        json!([
-            ["classical", "off", 3, 9],
-            ["slh-dsa-root", "off", 5, 9],
-            ["slh-dsa-root", "auto", 3, 9]
-        ])
-    );
+fn a_long_flight_from_either_end_takes_another_round_trip_only_without_the_window() {
+    // Ends that know each other send only the client's leaf, which is long if SLH-DSA signed it.
+    for (flags, without_window) in [
+        ("slh-dsa-root", 4),
+        ("slh-dsa-root --mutual", 3),
+        ("ML-DSA-65/SLH-DSA-SHA2-128f --mutual", 4),
+    ] {
+        let arguments = format!("--path delay=75ms --chain {flags} --count 5 --rate 10");
+        assert_eq!(
+            columns(&arguments, ["window", "round_trips", "completed"]),
+            json!([["off", 3, 5], ["off", without_window, 5], ["auto", 3, 5]]),
+            "{flags}"
+        );
+    }
 }
 
 #[test]

@@ -12,7 +12,7 @@ const RESUMED: &str = "Reused, TLSv1.3";
 
 #[test]
 #[ignore = "needs real peers; run scripts/ci/system-tests"]
-fn a_ticket_resumes_with_a_fresh_key_exchange_until_a_reload() {
+fn a_ticket_resumes_with_a_fresh_key_exchange_also_after_a_reload() {
     let sandbox = Sandbox::new();
     let chain = Chain::uniform(&sandbox, ML_DSA_65);
     let serve = sandbox.serve_echo(&chain.qshield_flags());
@@ -30,8 +30,9 @@ fn a_ticket_resumes_with_a_fresh_key_exchange_until_a_reload() {
 
     serve.signal(Signal::HUP);
     serve.wait_for("reloaded");
-    visit("-sess_in ticket").assert_served().assert_says(FULL);
-    logged(&serve.access(2), json!({"outcome": "ok", "resumed": false}));
+    visit("-sess_in ticket").assert_served().assert_says(RESUMED);
+
+    logged(&serve.access(2), json!({"outcome": "ok", "resumed": true}));
 }
 
 #[test]

@@ -20,6 +20,8 @@ use operations::Timer;
 /// α and δ are fitted to these, which run from little public-key work to much.
 const FITTED: [&str; 3] =
     ["classical", "post-quantum", "SecP384r1MLKEM1024+ECDSA-P384/ECDSA-P384/ECDSA-P384"];
+/// The second of those with a far longer chain. A known chain isn't verified, so only bytes differ.
+const LONG_CHAIN: &str = "X25519MLKEM768+ML-DSA-65/ML-DSA-65/SLH-DSA-SHA2-128f/SLH-DSA-SHA2-128f";
 /// Everything takes turns, so that a drifting machine favours nothing.
 const ROUNDS: u32 = 5;
 /// The part of a suite's time that each operation gets.
@@ -36,11 +38,12 @@ pub fn algorithms(wants_all: bool) -> Vec<Primitive> {
 /// `duration` is for each suite.
 pub fn run(algorithms: &[Primitive], duration: Duration) -> Result<(Calibration, Report)> {
     let suites = FITTED
-        .map(str::parse)
         .into_iter()
+        .chain([LONG_CHAIN])
+        .map(str::parse)
         .collect::<Result<Vec<Suite>, _>>()
         .map_err(Error::msg)?;
-    let fitted = suites.iter().flat_map(|suite| suite.chain().chain([suite.key_exchange]));
+    let fitted = suites.iter().flat_map(|suite| suite.chain().take(1).chain([suite.key_exchange]));
     let mut timers = distinct(fitted.chain(algorithms.iter().copied()))
         .into_iter()
         .map(Timer::new)
@@ -57,7 +60,7 @@ pub fn run(algorithms: &[Primitive], duration: Duration) -> Result<(Calibration,
     }
 
     let clock = machine::clock().unwrap_or(NOMINAL_CLOCK);
-    let unfitted = RoleCost { overhead: 0.0, io_delay: 0.0, link_stream: 0.0 };
+    let unfitted = RoleCost { overhead: 0.0, io_delay: 0.0, per_byte: 0.0, link_stream: 0.0 };
     let mut calibration = Calibration {
         machine: machine::describe()["cpu"].as_str().unwrap_or(std::env::consts::ARCH).to_owned(),
         clock,
@@ -76,14 +79,17 @@ pub fn run(algorithms: &[Primitive], duration: Duration) -> Result<(Calibration,
         .collect::<Result<Vec<_>, _>>()
         .map_err(Error::msg)?;
     let (handshakes, streams) = testbed.seconds()?;
+    let bytes = Vec::from_iter(suites.iter().map(Suite::full_handshake_bytes));
     calibration.roles = [0, 1].map(|side| {
-        let points: Vec<_> = cycles
-            .iter()
-            .zip(&handshakes)
-            .map(|(cycles, seconds)| (cycles[side] / clock, seconds[side]))
-            .collect();
-        let (overhead, io_delay) = fit(&points);
-        RoleCost { overhead, io_delay, link_stream: streams[side] }
+        let (short, long) = (1, FITTED.len());
+        let per_byte = ((handshakes[long][side] - handshakes[short][side])
+            / (bytes[long] - bytes[short]))
+            .max(0.0);
+        let point = |case: usize| {
+            (cycles[case][side] / clock, handshakes[case][side] - per_byte * bytes[case])
+        };
+        let (overhead, io_delay) = fit(&Vec::from_iter((0..FITTED.len()).map(point)));
+        RoleCost { overhead, io_delay, per_byte, link_stream: streams[side] }
     });
     let report = report(&calibration);
     Ok((calibration, report))
@@ -109,7 +115,7 @@ fn report(calibration: &Calibration) -> Report {
         json!({ "algorithm": algorithm, "operation": operation.key(), "cycles": cycles.round() as u64, "microseconds": cycles / calibration.clock * 1e6 })
     });
     let roles = ["A client", "A server"].into_iter().zip(calibration.roles).map(|(name, role)| {
-        format!("{name} adds {:.0}% to that work, and {:.0} µs for each connection. A stream on a link takes it {:.0} µs.", role.overhead * 100.0, role.io_delay * 1e6, role.link_stream * 1e6)
+        format!("{name} adds {:.0}% to that work, {:.0} µs for each connection, and {:.1} µs for each kB of its handshake. A stream on a link takes it {:.0} µs.", role.overhead * 100.0, role.io_delay * 1e6, role.per_byte * 1e9, role.link_stream * 1e6)
     });
     let whole = format!(
         "Each CPU gives {:.0}% when all work. An open connection holds {:.1} kB.",

@@ -7,7 +7,7 @@ use qshield_crypto::{Algorithm, Encoding, SigningKey};
 use zeroize::Zeroizing;
 
 use crate::x509::pem;
-use crate::{Certificate, Error, Rejection, Usage};
+use crate::{Certificate, Error, Fingerprint, Rejection, Usage};
 
 /// A TLS handshake message stops at 64 KiB; this leaves room for its framing.
 const MAX_CHAIN_BYTES: usize = 63 << 10;
@@ -17,6 +17,7 @@ const MAX_CHAIN_BYTES: usize = 63 << 10;
 pub struct CertifiedKey {
     origin: String,
     chain: Arc<[Certificate]>,
+    fingerprints: Arc<[Fingerprint]>,
     key: Arc<SigningKey>,
     algorithms: Arc<[&'static Algorithm]>,
 }
@@ -70,7 +71,8 @@ impl CertifiedKey {
             .chain(chain.iter().map(Certificate::signature_algorithm))
             .collect::<Result<_, _>>()
             .map_err(|rejection| Error::file(origin.as_ref(), rejection))?;
-        Ok(Self { origin, chain: chain.into(), key: Arc::new(key), algorithms })
+        let fingerprints = chain.iter().map(|one| Fingerprint::of(one.der())).collect();
+        Ok(Self { origin, fingerprints, chain: chain.into(), key: Arc::new(key), algorithms })
     }
 
     pub fn check_dates(&self, now: SystemTime) -> Result<(), Error> {
@@ -98,6 +100,11 @@ impl CertifiedKey {
 
     pub fn chain(&self) -> &[Certificate] {
         &self.chain
+    }
+
+    /// Of each certificate in the chain.
+    pub fn fingerprints(&self) -> &Arc<[Fingerprint]> {
+        &self.fingerprints
     }
 
     pub fn key(&self) -> &Arc<SigningKey> {

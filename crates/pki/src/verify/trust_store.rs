@@ -9,11 +9,12 @@ use qshield_crypto::Algorithm;
 use rustls_pki_types::{CertificateDer, TrustAnchor, UnixTime};
 use webpki::{EndEntityCert, ExtendedKeyUsageValidator, KeyPurposeIdIter, KeyUsage, VerifiedPath};
 
+use super::ca_signatures;
 use super::revocation::Revocations;
 use crate::x509::signed;
 use crate::{
-    Authority, Certificate, ChainEntry, ChainSummary, Error, IssuerId, NodeId, PublicKey,
-    Rejection, SerialPrefix, SignedCrl, Usage,
+    Authority, Certificate, ChainEntry, ChainSummary, Error, Fingerprint, IssuerId, NodeId,
+    PublicKey, Rejection, SerialPrefix, SignedCrl, Usage,
 };
 
 /// The certificates that are trusted without further proof, and the CRLs that go with them.
@@ -24,17 +25,22 @@ pub struct TrustStore {
     /// The certificate behind each anchor, which keeps no dates of its own.
     roots: Vec<Certificate>,
     root_ids: HashSet<IssuerId>,
+    fingerprint: Fingerprint,
     revocations: Option<Revocations>,
     removed: HashMap<SerialPrefix, SystemTime>,
 }
 
 /// Says whether an algorithm may stand anywhere in a chain.
-type Permitted<'a> = &'a dyn Fn(&Algorithm) -> bool;
+pub(super) type Permitted<'a> = &'a dyn Fn(&Algorithm) -> bool;
 
 /// A chain that led to a trusted root.
 #[derive(Debug)]
 pub struct Verified {
     pub leaf: Certificate,
+    /// Between the leaf and the root.
+    pub(super) intermediates: Vec<Fingerprint>,
+    /// When the last certificate below the root became valid.
+    pub(super) not_before: SystemTime,
     pub chain_summary: ChainSummary,
 }
 
@@ -125,8 +131,11 @@ impl TrustStore {
             })
             .unzip();
         let root_ids = roots.iter().map(Certificate::issuer_id).collect();
+        let fingerprint =
+            Fingerprint::of_list(roots.iter().map(|root| Fingerprint::of(root.der())));
         Self {
             origin: origin.to_owned(),
+            fingerprint,
             anchors,
             roots,
             root_ids,
@@ -138,6 +147,11 @@ impl TrustStore {
     /// Where the roots came from, for messages.
     pub fn origin(&self) -> &str {
         &self.origin
+    }
+
+    /// Of its roots alone.
+    pub fn fingerprint(&self) -> Fingerprint {
+        self.fingerprint
     }
 
     pub fn roots(&self) -> &[Certificate] {
@@ -182,17 +196,19 @@ impl TrustStore {
         let unix_now =
             UnixTime::since_unix_epoch(now.duration_since(UNIX_EPOCH).unwrap_or_default());
         let (built, bad_half) = signed::with_verifiers(|verifiers| {
-            EndEntityCert::try_from(leaf_der)?
-                .verify_for_usage(
-                    verifiers,
-                    &self.anchors,
-                    intermediates,
-                    unix_now,
-                    Purpose(usage),
-                    None,
-                    Some(&judge_path),
-                )
-                .map(|_| ())
+            ca_signatures::remembering(verifiers, leaf_der, |verifiers| {
+                EndEntityCert::try_from(leaf_der)?
+                    .verify_for_usage(
+                        verifiers,
+                        &self.anchors,
+                        intermediates,
+                        unix_now,
+                        Purpose(usage),
+                        None,
+                        Some(&judge_path),
+                    )
+                    .map(|_| ())
+            })
         });
         match (built, last_verdict.into_inner(), bad_half) {
             (Ok(()), Some(Ok(verified)), _) => Ok(verified),
@@ -266,13 +282,19 @@ fn judge(
         algorithms.push(algorithm);
         not_after = not_after.min(certificate.not_after());
     }
+    let intermediates = issuers.split_last().map_or(&[][..], |(_root, below)| below);
     Ok(Verified {
         leaf: leaf.clone(),
+        intermediates: intermediates.iter().map(|one| Fingerprint::of(one.der())).collect(),
+        not_before: intermediates
+            .iter()
+            .map(|one| one.not_before())
+            .fold(leaf.not_before(), Ord::max),
         chain_summary: ChainSummary { algorithms, links: ChainEntry::along(&path), not_after },
     })
 }
 
-fn parse(der: &CertificateDer<'_>) -> Result<Certificate, Rejection> {
+pub(super) fn parse(der: &CertificateDer<'_>) -> Result<Certificate, Rejection> {
     Certificate::from_der(der.clone().into_owned())
         .map_err(|error| Rejection::Invalid(error.to_string()))
 }

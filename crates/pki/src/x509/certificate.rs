@@ -106,8 +106,7 @@ impl Certificate {
 
     /// Whether a client that asked for this name would accept the certificate's names.
     pub fn is_valid_for(&self, name: &ServerName<'_>) -> bool {
-        webpki::EndEntityCert::try_from(&self.der)
-            .is_ok_and(|leaf| leaf.verify_is_valid_for_subject_name(name).is_ok())
+        is_valid_for(&self.der, name)
     }
 
     pub fn public_key(&self) -> PublicKey {
@@ -245,6 +244,11 @@ impl Certificate {
     pub(crate) fn extension<'a, T: Decode<'a> + AssociatedOid>(&'a self) -> Option<T> {
         Some(self.parsed.tbs_certificate().get_extension().ok()??.1)
     }
+}
+
+pub(crate) fn is_valid_for(der: &CertificateDer<'_>, name: &ServerName<'_>) -> bool {
+    webpki::EndEntityCert::try_from(der)
+        .is_ok_and(|leaf| leaf.verify_is_valid_for_subject_name(name).is_ok())
 }
 
 /// x509-cert refuses an OID with an arc past 32 bits, as those made from a UUID have. This copy

@@ -5,6 +5,7 @@ pub(crate) mod chain_summary;
 pub(crate) mod claims;
 pub(crate) mod crl;
 pub(crate) mod crl_scope;
+pub(crate) mod fingerprint;
 pub(crate) mod node_id;
 pub(crate) mod pem;
 pub(crate) mod public_key;

@@ -30,7 +30,7 @@ pub enum SubjectName {
 }
 
 /// Which end of a connection a certificate is for.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub enum Usage {
     Server,
     Client,

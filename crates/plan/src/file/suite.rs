@@ -19,6 +19,7 @@ pub(super) fn read(table: &mut Table<'_>) -> Result<Suite, FileError> {
     let client_issuers = issuers(table, "client_issuers")?;
     let resumption = table.one("resumption", value::share)?.unwrap_or_default();
     let hello_retry = table.one("hello_retry", value::share)?.unwrap_or_default();
+    let new_peers = table.one("new_peers", value::share)?.unwrap_or_default();
     let rekey = table
         .one("rekey", |text| within(value::seconds(text)?, 0.1..=f64::MAX, "of 100ms or more"))?;
     let (request, response) =
@@ -34,6 +35,7 @@ pub(super) fn read(table: &mut Table<'_>) -> Result<Suite, FileError> {
         ("client_issuers", is_ssh && client_issuers.is_some(), "SSH has no chains"),
         ("resumption", protocol != Protocol::Tls && resumption > 0.0, "only TLS resumes"),
         ("hello_retry", protocol != Protocol::Tls && hello_retry > 0.0, "it is only for TLS"),
+        ("new_peers", protocol != Protocol::Tls && new_peers > 0.0, "it is only for TLS"),
         ("rekey", !is_link && rekey.is_some(), "it is only for the protocol `link`"),
         ("client_auth", client_auth == Some(false) && is_link, "a link is always mutual"),
         (
@@ -60,6 +62,7 @@ pub(super) fn read(table: &mut Table<'_>) -> Result<Suite, FileError> {
         client,
         resumption,
         hello_retry,
+        new_peers,
         data: [request, response].map(Option::unwrap_or_default),
         lifetime,
         bytes: bytes.map(given_bytes).transpose()?.unwrap_or_default(),

@@ -33,6 +33,8 @@ pub struct RoleCost {
     pub overhead: f64,
     /// δ, in seconds.
     pub io_delay: f64,
+    /// β, in seconds for each byte of a handshake, sent or received.
+    pub per_byte: f64,
     /// Seconds for a connection that a link carries.
     pub link_stream: f64,
 }
@@ -92,11 +94,14 @@ fn interpret(mut file: Table<'_>) -> Result<Calibration, FileError> {
 fn role(mut table: Table<'_>) -> Result<RoleCost, FileError> {
     let overhead = table.one("overhead", value::overhead)?;
     let io_delay = table.one("io_delay", value::seconds)?;
+    let per_kilobyte = table.one("per_kilobyte", value::seconds)?;
     let link_stream = table.one("link_stream", value::seconds)?;
     table.finish()?;
     Ok(RoleCost {
         overhead: needed(&table, "overhead", overhead)?,
         io_delay: needed(&table, "io_delay", io_delay)?,
+        // Where it wasn't measured, α includes it.
+        per_byte: per_kilobyte.unwrap_or_default() / 1e3,
         link_stream: needed(&table, "link_stream", link_stream)?,
     })
 }
@@ -135,6 +140,7 @@ impl fmt::Display for Calibration {
         for (name, role) in ROLES.into_iter().zip(self.roles) {
             writeln!(f, "\n[{name}]\noverhead = {:.3}", role.overhead)?;
             writeln!(f, "io_delay = \"{:.0}us\"", role.io_delay * 1e6)?;
+            writeln!(f, "per_kilobyte = \"{:.2}us\"", role.per_byte * 1e9)?;
             writeln!(f, "link_stream = \"{:.0}us\"", role.link_stream * 1e6)?;
         }
         Ok(())

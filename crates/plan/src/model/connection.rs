@@ -32,10 +32,12 @@ impl ConnectionCost {
         let handshake = |kind: HandshakeKind| {
             let [client, server] =
                 [CLIENT, SERVER].map(|side| suite.cycles(kind, side, hosts[side].calibration()));
-            Ok::<_, String>((
-                [hosts[CLIENT].work(CLIENT, client?), hosts[SERVER].work(SERVER, server?)],
-                Flights::of(suite, kind),
-            ))
+            let bytes = suite.handshake_bytes(kind);
+            let work = [
+                hosts[CLIENT].work(CLIENT, client?, bytes),
+                hosts[SERVER].work(SERVER, server?, bytes),
+            ];
+            Ok::<_, String>((work, Flights::of(suite, kind)))
         };
         let mut connection = Self::default();
         let mut ways = Vec::new();

@@ -34,7 +34,7 @@ pub(crate) struct Host {
 pub(crate) struct Work {
     /// (1 + α) · c
     pub(crate) cycles: f64,
-    /// δ
+    /// δ + β · H
     pub(crate) delay: f64,
 }
 
@@ -70,11 +70,11 @@ impl Host {
         &self.profile.calibration
     }
 
-    pub(crate) fn work(&self, side: usize, public_key_cycles: f64) -> Work {
+    pub(crate) fn work(&self, side: usize, public_key_cycles: f64, handshake_bytes: f64) -> Work {
         let role = self.calibration().roles[side];
         Work {
             cycles: (1.0 + self.overhead.unwrap_or(role.overhead)) * public_key_cycles,
-            delay: self.io_delay.unwrap_or(role.io_delay),
+            delay: self.io_delay.unwrap_or(role.io_delay + role.per_byte * handshake_bytes),
         }
     }
 

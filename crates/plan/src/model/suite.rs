@@ -33,6 +33,7 @@ pub struct Suite {
     /// Shares of the connections.
     pub(crate) resumption: f64,
     pub(crate) hello_retry: f64,
+    pub(crate) new_peers: f64,
     /// The application's bytes each way.
     pub(crate) data: [f64; 2],
     /// Seconds that a connection stays open after the answer.
@@ -74,6 +75,8 @@ pub(crate) struct GivenBytes {
 pub(crate) struct HandshakeKind {
     pub(crate) is_resumed: bool,
     pub(crate) is_retried: bool,
+    /// Neither end has the other's chain cached.
+    pub(crate) is_new_peer: bool,
 }
 
 impl Suite {
@@ -86,6 +89,7 @@ impl Suite {
             client: None,
             resumption: 0.0,
             hello_retry: 0.0,
+            new_peers: 0.0,
             data: [0.0; 2],
             lifetime: 0.0,
             bytes: GivenBytes::default(),
@@ -98,7 +102,7 @@ impl Suite {
         self.server.keys()
     }
 
-    /// The public-key cycles of a full handshake, the client's and then the server's.
+    /// The public-key cycles of a full handshake with a known peer, the client's and then the server's.
     pub fn full_cycles(&self, calibration: &Calibration) -> Result<[f64; 2], String> {
         let [client, server] =
             [CLIENT, SERVER].map(|side| self.cycles(HandshakeKind::default(), side, calibration));
@@ -110,9 +114,11 @@ impl Suite {
         let either = |share: f64| [(false, 1.0 - share), (true, share)];
         let mut all = Vec::new();
         for (is_resumed, resumed) in either(self.resumption) {
-            all.extend(either(self.hello_retry).map(|(is_retried, retried)| {
-                (resumed * retried, HandshakeKind { is_resumed, is_retried })
-            }));
+            for (is_retried, retried) in either(self.hello_retry) {
+                all.extend(either(self.new_peers).map(|(is_new_peer, new)| {
+                    (resumed * retried * new, HandshakeKind { is_resumed, is_retried, is_new_peer })
+                }));
+            }
         }
         all.retain(|(share, _)| *share > 0.0);
         all.sort_by(|one, other| other.0.total_cmp(&one.0));
@@ -160,6 +166,7 @@ impl Suite {
                 self.identity(1 - side)
                     .into_iter()
                     .flat_map(KeyChain::keys)
+                    .take(if handshake.is_new_peer { usize::MAX } else { 1 })
                     .map(|key| (key, Operation::Verify)),
             );
         }

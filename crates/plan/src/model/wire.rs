@@ -11,10 +11,12 @@ const RETRY_REQUEST: f64 = 99.0;
 /// From ServerHello to Finished, without the ciphertext or a proof of identity.
 const SERVER_FLIGHT: f64 = 185.0;
 const PROOF: f64 = 16.0;
-const CERTIFICATE_REQUEST: f64 = 116.0;
+const CERTIFICATE_REQUEST: f64 = 118.0;
+/// What stands for a certificate that the peer has, and the name by which the peer said so.
+const REFERENCE: f64 = 48.0;
+const CACHED_NAME: f64 = 103.0;
 const CLIENT_FINISHED: f64 = 80.0;
-/// It also holds the client's chain.
-const TICKET: f64 = 243.0;
+const TICKET: f64 = 267.0;
 const CLOSE_NOTIFY: f64 = 24.0;
 const RECORD: f64 = 22.0;
 const RECORD_CONTENT: f64 = 16_384.0;
@@ -69,7 +71,7 @@ impl TcpSettings {
 
 impl Flights {
     pub(crate) fn of(suite: &Suite, handshake: HandshakeKind) -> Self {
-        let sizes = Sizes::of(suite);
+        let sizes = Sizes::of(suite, handshake);
         let (turns, closing) = match (suite.bytes.fixed, suite.protocol) {
             (Some(fixed), _) => (sizes.bare(fixed, handshake), [0.0; 2]),
             (None, Protocol::Ssh) => (sizes.ssh(), [132.0, 124.0]),
@@ -111,10 +113,18 @@ struct Sizes<'a> {
     /// For SSH, the key alone.
     certificates: [f64; 2],
     signatures: [f64; 2],
+    /// In which an end lists the certificates that it has.
+    cached_names: [f64; 2],
 }
 
 impl<'a> Sizes<'a> {
-    fn of(suite: &'a Suite) -> Self {
+    fn of(suite: &'a Suite, handshake: HandshakeKind) -> Self {
+        let mut cached_names = [0.0; 2];
+        // Only mutual TLS leaves certificates out. Sizes that are given are taken as sent.
+        let refers = suite.client.is_some()
+            && !handshake.is_new_peer
+            && suite.bytes.fixed.is_none()
+            && suite.bytes.certificates == [None; 2];
         let (given, mut certificates, mut signatures) = (suite.bytes, [0.0; 2], [0.0; 2]);
         for side in [CLIENT, SERVER] {
             let Some(identity) = suite.identity(side) else { continue };
@@ -129,6 +139,12 @@ impl<'a> Sizes<'a> {
                 .map(|(key, signer)| CERTIFICATE + (key.public_key_len + signer.output_len) as f64);
             let shown = if suite.protocol == Protocol::Ssh {
                 identity.key.public_key_len as f64
+            } else if refers {
+                // A server can't know which client is coming, so it lists only issuing CAs.
+                let whole = usize::from(side == CLIENT);
+                let references = (signers.len() - whole) as f64;
+                cached_names[1 - side] = references * CACHED_NAME;
+                chain.take(whole).sum::<f64>() + references * REFERENCE
             } else {
                 chain.sum()
             };
@@ -141,6 +157,7 @@ impl<'a> Sizes<'a> {
             ciphertext: given.ciphertext.unwrap_or(suite.key_exchange.output_len as f64),
             certificates,
             signatures,
+            cached_names,
         }
     }
 
@@ -166,13 +183,19 @@ impl<'a> Sizes<'a> {
             let bytes = self.proof(side, handshake);
             when(bytes > 0.0, PROOF + bytes + RECORD * (bytes / RECORD_CONTENT).floor())
         });
-        let ticket = when(self.suite.resumption > 0.0, TICKET + self.certificates[CLIENT]);
-        let hello = CLIENT_HELLO + when(handshake.is_resumed, ticket);
+        let ticket = when(
+            self.suite.resumption > 0.0,
+            TICKET + when(self.suite.client.is_some(), REFERENCE),
+        );
+        let hello = CLIENT_HELLO + self.cached_names[CLIENT] + when(handshake.is_resumed, ticket);
         let [request, answer] = self.suite.data.map(in_records);
         let turns = [
             [
                 hello + self.key_share,
-                SERVER_FLIGHT + self.ciphertext + server + when(client > 0.0, CERTIFICATE_REQUEST),
+                SERVER_FLIGHT
+                    + self.ciphertext
+                    + server
+                    + when(client > 0.0, CERTIFICATE_REQUEST + self.cached_names[SERVER]),
             ],
             [client + CLIENT_FINISHED + request, ticket + answer],
         ];
@@ -216,8 +239,24 @@ fn in_records(data: f64) -> f64 {
 }
 
 impl Suite {
-    /// A TLS connection keeps its peer's chain. A link keeps one for all its streams.
+    /// Of a full handshake with a known peer, both ways.
+    pub fn full_handshake_bytes(&self) -> f64 {
+        self.handshake_bytes(HandshakeKind::default())
+    }
+
+    /// H
+    pub(crate) fn handshake_bytes(&self, handshake: HandshakeKind) -> f64 {
+        Flights::of(self, handshake).payload().iter().sum::<f64>()
+            - self.data.map(in_records).iter().sum::<f64>()
+    }
+
+    /// A TLS connection keeps its peer's chain as it came, and a client's ticket passes that on. A link
+    /// keeps one for all its streams.
     pub(crate) fn kept_of_peer(&self, side: usize) -> f64 {
-        if self.protocol == Protocol::Tls { Sizes::of(self).certificates[1 - side] } else { 0.0 }
+        let keeps = |kind: HandshakeKind| {
+            self.protocol == Protocol::Tls && (side == CLIENT || !kind.is_resumed)
+        };
+        let kinds = self.handshakes().into_iter().filter(|(_, kind)| keeps(*kind));
+        kinds.map(|(share, kind)| share * Sizes::of(self, kind).certificates[1 - side]).sum()
     }
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use hyper::StatusCode;
 use hyper::header::RETRY_AFTER;
-use qshield_tls::{Established, Peer, Server};
+use qshield_tls::{Peer, Server, Session};
 
 use super::caller::Caller;
 use super::exchange::RequestHead;
@@ -66,7 +66,7 @@ impl ConfigSnapshot {
     }
 
     /// The same connection under new settings.
-    pub(super) fn renewed(&self, client: &dyn Established, current: &ListenerState) -> Arc<Self> {
+    pub(super) fn renewed(&self, client: &Session, current: &ListenerState) -> Arc<Self> {
         match current.service.recheck(ClientSide::Http(client), UpstreamSide::None) {
             Err(violation)
                 if current.service.allows_new_work(&self.service, &violation)

@@ -8,7 +8,7 @@ use std::time::{Instant, SystemTime};
 use aws_lc_rs::constant_time::verify_slices_are_equal;
 use hyper::header::HeaderValue;
 use parking_lot::Mutex;
-use qshield_tls::{Established, Session, SessionSnapshot};
+use qshield_tls::Session;
 
 use super::caller::{self, Caller};
 use super::config_snapshot::{ConfigSnapshot, ResolvedRoute};
@@ -27,7 +27,7 @@ pub(super) struct ConnectionState {
     pub(super) shared: Arc<GatewayContext>,
     pub(super) peer: Option<SocketAddr>,
     pub(super) forwarded_for: Option<HeaderValue>,
-    transcript: SessionSnapshot,
+    session: Session,
     pub(super) login: Mutex<LoginState>,
     /// The connection is no more use, and should close once its requests are answered.
     pub(super) should_close: AtomicBool,
@@ -49,7 +49,7 @@ struct State {
 impl ConnectionState {
     /// `first` is the settings that the handshake ran under.
     pub(super) fn new(
-        client: &dyn Established,
+        client: &Session,
         peer: Option<SocketAddr>,
         login: LoginState,
         first: ListenerState,
@@ -57,7 +57,7 @@ impl ConnectionState {
         shared: Arc<GatewayContext>,
         account: Arc<Account>,
     ) -> Arc<Self> {
-        let admitted = client.session().peer.as_deref().cloned();
+        let admitted = client.peer.as_deref().cloned();
         let admission = first.service.route_of(Some(client)).map(|route| (route, admitted));
         let snapshot = ConfigSnapshot::new(admission, &first);
         Arc::new(Self {
@@ -65,7 +65,7 @@ impl ConnectionState {
             shared,
             peer,
             forwarded_for: peer.map(|peer| header_text(&peer.ip().to_string())),
-            transcript: SessionSnapshot::of(client),
+            session: client.clone(),
             login: Mutex::new(login),
             should_close: AtomicBool::new(false),
             downstream: Arc::new(Downstream { account, unsent: 0.into(), sent: 0.into() }),
@@ -80,7 +80,7 @@ impl ConnectionState {
     }
 
     pub(super) fn session(&self) -> &Session {
-        self.transcript.session()
+        &self.session
     }
 
     pub(super) fn is_handed_over(&self) -> bool {
@@ -92,7 +92,7 @@ impl ConnectionState {
         let mut state = self.state.lock();
         if !Arc::ptr_eq(&state.snapshot.service, &self.listener.state.borrow().service) {
             let current = self.listener.state.borrow().clone();
-            state.snapshot = state.snapshot.renewed(&self.transcript, &current);
+            state.snapshot = state.snapshot.renewed(&self.session, &current);
             state.token = None;
         }
         state.snapshot.clone()
@@ -188,9 +188,9 @@ impl ConnectionState {
         };
         admitted().map_err(|refusal| Violation::new(refusal.ending, resolved.server.policy()))?;
         let Some(pooled) = exchange.pooled() else { return Ok(()) };
-        let session = pooled.transcript.as_ref().map(|transcript| transcript as &dyn Established);
+        let session = pooled.session.as_ref();
         let upstream = UpstreamSide::Direct { session, name: Some(&pooled.name) };
-        resolved.service.recheck(ClientSide::Checked(&self.transcript), upstream).map(drop)
+        resolved.service.recheck(ClientSide::Checked(&self.session), upstream).map(drop)
     }
 
     pub(super) fn open_requests(&self) -> Vec<Arc<Exchange>> {

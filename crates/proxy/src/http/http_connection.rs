@@ -88,7 +88,15 @@ impl HttpConnection {
         let is_http2 = client.alpn() == Some(HTTP2.as_bytes());
         let login = LoginState::new(client.exporter(EXPORTER_LABEL));
         let (connection, slot) = (
-            ConnectionState::new(&*client, peer, login, first, listener, shared, account.clone()),
+            ConnectionState::new(
+                client.session(),
+                peer,
+                login,
+                first,
+                listener,
+                shared,
+                account.clone(),
+            ),
             UpgradeSlot::default(),
         );
         let socket = client.get_ref().raw_fd();

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use qshield_tls::{Established, LinkStream, Session, SessionSnapshot};
+use qshield_tls::{LinkStream, Session};
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
@@ -41,7 +41,7 @@ pub(crate) struct Link {
 }
 
 pub(crate) struct LinkState {
-    pub(crate) transcript: Arc<SessionSnapshot>,
+    pub(crate) session: Arc<Session>,
     pub(crate) epoch: u64,
     pub(crate) admission: AdmissionState,
     /// When the settings that `admission` was decided by took effect.
@@ -60,7 +60,7 @@ pub(crate) enum AdmissionState {
 /// A stream's place on a link.
 pub(crate) struct StreamPermit {
     link: Arc<Link>,
-    first: Arc<SessionSnapshot>,
+    first: Arc<Session>,
     _counted: Tracked,
 }
 
@@ -71,11 +71,11 @@ pub(crate) struct Linked {
 }
 
 impl Link {
-    pub(crate) fn new(transcript: Arc<SessionSnapshot>, checked_as_of: Instant) -> Arc<Self> {
+    pub(crate) fn new(session: Arc<Session>, checked_as_of: Instant) -> Arc<Self> {
         Arc::new(Self {
             id: LAST_ID.fetch_add(1, Ordering::Relaxed) + 1,
             state: watch::Sender::new(LinkState {
-                transcript,
+                session,
                 epoch: 0,
                 admission: AdmissionState::Paused,
                 checked_as_of,
@@ -90,14 +90,14 @@ impl Link {
     }
 
     /// Its session now, and the number of re-keys that led to it.
-    pub(crate) fn present(&self) -> (Arc<SessionSnapshot>, u64) {
+    pub(crate) fn present(&self) -> (Arc<Session>, u64) {
         let state = self.state.borrow();
-        (state.transcript.clone(), state.epoch)
+        (state.session.clone(), state.epoch)
     }
 
     pub(crate) fn summary(&self) -> LinkSummary {
-        let (transcript, rekeys) = self.present();
-        let Session { group, has_qkd_key, .. } = transcript.session();
+        let (session, rekeys) = self.present();
+        let Session { group, has_qkd_key, .. } = &*session;
         LinkSummary { id: self.id, group: group.name(), rekeys, qkd: *has_qkd_key }
     }
 
@@ -139,7 +139,7 @@ impl Link {
             AdmissionState::Closed(ending) => Err(ending.clone()),
             AdmissionState::Open if state.checked_as_of >= since => {
                 self.opened.fetch_add(1, Ordering::Relaxed);
-                let (link, first) = (self.clone(), state.transcript.clone());
+                let (link, first) = (self.clone(), state.session.clone());
                 Ok(Some(StreamPermit { link, first, _counted: self.open_streams.track() }))
             }
             AdmissionState::Open | AdmissionState::Paused => Ok(None),
@@ -151,7 +151,7 @@ impl Link {
         self.state.send_if_modified(|state| {
             let is_news = state.epoch != stream.epoch();
             if is_news {
-                (state.epoch, state.transcript) = (stream.epoch(), stream.transcript().clone());
+                (state.epoch, state.session) = (stream.epoch(), stream.session().clone());
                 // The new session has yet to be checked.
                 if state.admission == AdmissionState::Open {
                     state.admission = AdmissionState::Paused;
@@ -192,7 +192,7 @@ impl Linked {
     }
 
     /// The session that it began in.
-    pub(crate) fn first(&self) -> &SessionSnapshot {
+    pub(crate) fn first(&self) -> &Session {
         &self.permit.first
     }
 }

@@ -288,7 +288,10 @@ impl Direction {
         for _ in 0..READS_PER_TURN {
             match self.state {
                 State::Open => {
-                    ready!(self.poll_flush(cx, to)).map_err(Fault::Write)?;
+                    // Before the first bytes, this would send the end of a handshake on its own.
+                    if self.bytes > 0 {
+                        ready!(self.poll_flush(cx, to)).map_err(Fault::Write)?;
+                    }
                     // This direction has no backlog now. Reading a link's stream frees memory.
                     if from.link().is_none() {
                         ready!(memory::poll_room(None, cx));

@@ -9,7 +9,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use qshield_net::address::canonical;
-use qshield_tls::{Established, Session, TlsStream};
+use qshield_tls::{Session, TlsStream};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite, DuplexStream, ReadBuf};
 use tokio::net::{TcpStream, UnixStream};
@@ -148,14 +148,6 @@ impl Stream {
         match self {
             Self::Plain(_) => None,
             Self::Tls(stream) => Some(stream.session()),
-            Self::Linked(linked) => Some(linked.first().session()),
-        }
-    }
-
-    pub(crate) fn established(&self) -> Option<&dyn Established> {
-        match self {
-            Self::Plain(_) => None,
-            Self::Tls(stream) => Some(&**stream),
             Self::Linked(linked) => Some(linked.first()),
         }
     }

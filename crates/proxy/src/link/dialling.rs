@@ -59,9 +59,9 @@ pub(super) async fn dial(
     let (first, name) =
         route.upstreams.dial_link(backend, service.dial_context(&settings.metrics)).await?;
     let mut transport = LinkTransport::new(first);
-    let transcript = transport.stream().transcript().clone();
-    let link = Link::new(transcript.clone(), settings.since);
-    let monitor = SessionMonitor::new(settings, transcript)?;
+    let session = transport.stream().session().clone();
+    let link = Link::new(session.clone(), settings.since);
+    let monitor = SessionMonitor::new(settings, session)?;
     in_time(service.limits.handshake_timeout(), async move {
         // A server that refuses our certificate says so in place of this.
         let notice = Notice::read(&mut transport).await;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use qshield_crypto::Algorithm;
 use qshield_pki::{CertifiedKey, Usage};
-use qshield_tls::{Established, Policy, SessionSnapshot};
+use qshield_tls::{Policy, Session};
 use tokio::time::Instant;
 
 use crate::state::listener::ListenerState;
@@ -32,8 +32,8 @@ pub(super) struct SessionParams {
     pub(super) certificates: Vec<Vec<u8>>,
 }
 
-pub(super) fn qkd_for<'a>(service: &'a Service, session: &SessionSnapshot) -> Option<&'a Arc<Qkd>> {
-    match session.session().our_end {
+pub(super) fn qkd_for<'a>(service: &'a Service, session: &Session) -> Option<&'a Arc<Qkd>> {
+    match session.our_end {
         Usage::Server => service.link_server(session).ok()?.qkd.as_ref(),
         _ => service.link_client().ok()?.qkd,
     }
@@ -41,8 +41,8 @@ pub(super) fn qkd_for<'a>(service: &'a Service, session: &SessionSnapshot) -> Op
 
 impl<'a> LinkConfig<'a> {
     /// An error is one that no re-key can fix.
-    pub(super) fn of(service: &'a Service, session: &SessionSnapshot) -> Result<Self, Violation> {
-        if session.session().our_end == Usage::Server {
+    pub(super) fn of(service: &'a Service, session: &Session) -> Result<Self, Violation> {
+        if session.our_end == Usage::Server {
             let LinkServer { server, qkd } = service.link_server(session)?;
             let (policy, credentials) = (server.policy(), server.credentials().collect());
             let verdict = service.recheck(ClientSide::Link(session), UpstreamSide::None).map(drop);
@@ -70,10 +70,7 @@ impl<'a> LinkConfig<'a> {
 
 impl SessionParams {
     /// For a session that begins under `settings`.
-    pub(super) fn of(
-        settings: &ListenerState,
-        session: &SessionSnapshot,
-    ) -> Result<Self, Violation> {
+    pub(super) fn of(settings: &ListenerState, session: &Session) -> Result<Self, Violation> {
         Ok(LinkConfig::of(&settings.service, session)?.params(settings))
     }
 }

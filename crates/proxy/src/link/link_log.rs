@@ -4,7 +4,6 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use qshield_tls::Established;
 use serde::Serialize;
 
 use super::session_monitor::Cause;
@@ -75,9 +74,9 @@ impl LinkLog {
     }
 
     pub(super) fn rekeyed(&mut self, settings: &ListenerState, cause: Cause) {
-        let (transcript, _) = self.link.present();
-        settings.metrics.rekey(self.role, Ok(transcript.session()));
-        if transcript.session().has_qkd_key {
+        let (session, _) = self.link.present();
+        settings.metrics.rekey(self.role, Ok(&session));
+        if session.has_qkd_key {
             settings.metrics.qkd_key("used");
         }
         self.show(settings);
@@ -109,10 +108,9 @@ impl LinkLog {
 
     /// Also after a reload, which may have changed the listener's label.
     pub(super) fn show(&mut self, settings: &ListenerState) {
-        let (transcript, rekeys) = self.link.present();
+        let (session, rekeys) = self.link.present();
         self.shown = None;
-        self.shown =
-            Some(settings.metrics.show_link(self.role, self.link.id, transcript.session(), rekeys));
+        self.shown = Some(settings.metrics.show_link(self.role, self.link.id, &session, rekeys));
     }
 
     fn count_failure(&self, settings: &ListenerState, ending: &CloseReason) {
@@ -136,7 +134,7 @@ impl LinkLog {
         let repeatable = ending.filter(|_| change != "closed");
         let subject = || format!("link {}", self.link.id);
         let Some(suppressed) = log.admit_about(listener, subject, repeatable) else { return };
-        let (transcript, rekeys) = self.link.present();
+        let (session, rekeys) = self.link.present();
         log.write(|| Line {
             schema: 1,
             event: "link",
@@ -151,8 +149,8 @@ impl LinkLog {
             peer: self.peer,
             upstream: self.upstream.as_ref().map(|backend| &*backend.upstream),
             upstream_address: self.upstream.as_ref().and_then(|backend| backend.resolved),
-            tls: Tls::of(Some(transcript.session())),
-            qkd: transcript.session().has_qkd_key,
+            tls: Tls::of(Some(&session)),
+            qkd: session.has_qkd_key,
             rekeys,
             streams: self.link.opened.load(Ordering::Relaxed),
             suppressed: Some(suppressed).filter(|count| *count > 0),

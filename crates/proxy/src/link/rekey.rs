@@ -9,9 +9,7 @@ use h2::client::SendRequest;
 use h2::server::SendResponse;
 use hyper::{Response, StatusCode};
 use qshield_qkd::{Key, KeyId};
-use qshield_tls::{
-    Binding, Client, Established, Hello, RekeyError, ServerName, SessionSnapshot, Successor,
-};
+use qshield_tls::{Binding, Client, Hello, RekeyError, ServerName, Session, Successor};
 
 use super::transport::LinkTransport;
 use crate::io::link_request::{LinkRequest, reason_in, refusal};
@@ -72,17 +70,17 @@ pub(super) async fn propose(
 /// The server's part. On success `transport` is ready for the client to switch.
 pub(super) async fn accept(
     (incoming, mut respond): (RecvStream, SendResponse<Bytes>),
-    (transport, present): (LinkTransport, Arc<SessionSnapshot>),
+    (transport, present): (LinkTransport, Arc<Session>),
     key: Option<KeyId>,
     mut record: Record,
     settings: ListenerState,
 ) -> Result<(), RekeyFailure> {
     let service = &settings.service;
-    let ours = service.link_server(&*present).map_err(|gone| gone.ending)?;
+    let ours = service.link_server(&present).map_err(|gone| gone.ending)?;
     // A link has a handshake's time to get its first key, and the handshake itself needs some of it.
     let patience = service.limits.handshake_timeout().min(MAX_KEY_WAIT * 2) / 2;
     let key = match (&ours.qkd, key) {
-        (Some(qkd), Some(id)) => qkd.redeem(present.session(), &id, patience).await.map(Some),
+        (Some(qkd), Some(id)) => qkd.redeem(&present, &id, patience).await.map(Some),
         (Some(qkd), None) if qkd.is_required => {
             Err(Outcome::NoQkdKey.because("the server requires a QKD key; give the client --qkd"))
         }

@@ -87,9 +87,9 @@ pub(crate) async fn serve(
 ) {
     origin.dialled = origin.dialled.or_else(|| first.get_ref().local_address().map(canonical));
     let transport = LinkTransport::new(first);
-    let transcript = transport.stream().transcript().clone();
-    let link = Link::new(transcript.clone(), settings.since);
-    let Ok(monitor) = SessionMonitor::new(settings, transcript) else { return };
+    let session = transport.stream().session().clone();
+    let link = Link::new(session.clone(), settings.since);
+    let Ok(monitor) = SessionMonitor::new(settings, session) else { return };
     let mut server = Server {
         log: LinkLog::of_server(link.clone(), origin.peer, origin.shared.clone()),
         origin,
@@ -230,7 +230,7 @@ impl Server {
                     refusal(status, &ending.reason)
                 }
                 Ok(()) => {
-                    let link = (self.transport.clone(), self.monitor.transcript.clone());
+                    let link = (self.transport.clone(), self.monitor.session.clone());
                     let (record, settings) =
                         (Record::new(self.origin.peer), &self.monitor.settings);
                     let stream = (request.into_body(), respond);

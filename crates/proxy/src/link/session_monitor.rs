@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use qshield_tls::{Established, Session, SessionSnapshot};
+use qshield_tls::Session;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
@@ -20,7 +20,7 @@ const REKEY_AT_AGE: f64 = 0.8;
 
 pub(super) struct SessionMonitor {
     pub(super) settings: ListenerState,
-    pub(super) transcript: Arc<SessionSnapshot>,
+    pub(super) session: Arc<Session>,
     params: SessionParams,
     rekey_at: Option<Instant>,
     too_old_at: Option<Instant>,
@@ -49,17 +49,14 @@ pub(super) enum Cause {
 }
 
 impl SessionMonitor {
-    pub(super) fn new(
-        settings: ListenerState,
-        transcript: Arc<SessionSnapshot>,
-    ) -> Result<Self, CloseReason> {
-        let params = SessionParams::of(&settings, &transcript).map_err(|gone| gone.ending)?;
+    pub(super) fn new(settings: ListenerState, session: Arc<Session>) -> Result<Self, CloseReason> {
+        let params = SessionParams::of(&settings, &session).map_err(|gone| gone.ending)?;
         let (rekey_at, too_old_at, peer_expires_at, rekey_cause, violation, fatal, leaving) =
             Default::default();
         let pending_step = settings.service.track_dial();
         let mut monitor = Self {
             settings,
-            transcript,
+            session,
             params,
             rekey_at,
             too_old_at,
@@ -76,16 +73,16 @@ impl SessionMonitor {
     }
 
     pub(super) fn session(&self) -> &Session {
-        self.transcript.session()
+        &self.session
     }
 
     pub(super) fn qkd(&self) -> Option<&Arc<Qkd>> {
-        qkd_for(&self.settings.service, &self.transcript)
+        qkd_for(&self.settings.service, &self.session)
     }
 
     /// For a re-key that begins now, if one may.
     pub(super) fn next_params(&self) -> Option<SessionParams> {
-        SessionParams::of(&self.settings, &self.transcript).ok().filter(|_| self.can_rekey())
+        SessionParams::of(&self.settings, &self.session).ok().filter(|_| self.can_rekey())
     }
 
     pub(super) fn adopt(&mut self, settings: ListenerState) {
@@ -93,8 +90,8 @@ impl SessionMonitor {
         self.check();
     }
 
-    pub(super) fn succeed(&mut self, transcript: Arc<SessionSnapshot>, params: SessionParams) {
-        (self.transcript, self.params) = (transcript, params);
+    pub(super) fn succeed(&mut self, session: Arc<Session>, params: SessionParams) {
+        (self.session, self.params) = (session, params);
         self.too_old_at = None;
         self.check();
     }
@@ -173,7 +170,7 @@ impl SessionMonitor {
 
     fn check(&mut self) {
         let (service, since) = (self.settings.service.clone(), self.settings.since);
-        let config = LinkConfig::of(&service, &self.transcript);
+        let config = LinkConfig::of(&service, &self.session);
         self.can_rekey = config.is_ok();
         let (violation, rekey_cause) = match config {
             Ok(config) => self.evaluate(&config),
@@ -203,8 +200,7 @@ impl SessionMonitor {
         self.too_old_at = Some((self.params.began + age).max(grace));
         self.rekey_at = Some(self.params.began + age.mul_f64(REKEY_AT_AGE));
 
-        let transcript = self.transcript.clone();
-        let session = transcript.session();
+        let session = self.session.clone();
         let validity = session.peer.as_ref().map(|peer| {
             peer.chain_summary.not_after.duration_since(SystemTime::now()).unwrap_or(Duration::ZERO)
         });

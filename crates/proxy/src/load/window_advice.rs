@@ -34,8 +34,8 @@ pub(crate) fn warnings(
         let (flight, room) = (largest_flight(service), USUAL_SEGMENTS * mss(service) as usize);
         (flight > room).then(|| {
             format!(
-                "{} sends a handshake of about {flight} bytes, and TCP starts with {room}, so each full one \
-                 takes another round trip; `--initial-window auto` (or `initial_window`) saves it",
+                "{} sends a handshake of about {flight} bytes, and TCP starts with {room}, so a full one with a \
+                 new peer takes another round trip; `--initial-window auto` (or `initial_window`) saves it",
                 service.listen
             )
         })

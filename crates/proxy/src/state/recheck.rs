@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use qshield_tls::{Established, Peer, Policy, Server};
+use qshield_tls::{Peer, Policy, Server, Session};
 
 use super::service::{LinkServer, Route, Service};
 use crate::config::settings::Timeouts;
@@ -16,13 +16,13 @@ const LINKS_OFF: &str = "links were turned off";
 pub(crate) enum ClientSide<'a> {
     Cleartext,
     /// It relays bytes.
-    Tls(&'a dyn Established),
-    Http(&'a dyn Established),
+    Tls(&'a Session),
+    Http(&'a Session),
     /// A link itself, at its server.
-    Link(&'a dyn Established),
+    Link(&'a Session),
     /// A stream on a link, or a request on an HTTP connection. That is checked by itself, so here its
     /// session only picks the route.
-    Checked(&'a dyn Established),
+    Checked(&'a Session),
 }
 
 /// A connection's side toward its upstream.
@@ -31,9 +31,9 @@ pub(crate) enum UpstreamSide<'a> {
     /// It has none yet, or that is a stream on a link, which is checked by itself.
     None,
     /// `session` is absent for cleartext.
-    Direct { session: Option<&'a dyn Established>, name: Option<&'a str> },
+    Direct { session: Option<&'a Session>, name: Option<&'a str> },
     /// A link itself, at its client.
-    Link(&'a dyn Established),
+    Link(&'a Session),
 }
 
 /// Why a live connection would now be refused, and how long it has left.
@@ -99,12 +99,12 @@ impl Service {
         self.continues(earlier) && !violation.drain.is_zero()
     }
 
-    pub(crate) fn route_of(&self, client: Option<&dyn Established>) -> Result<&Route, Violation> {
-        let server_name = client.and_then(|client| client.session().server_name.as_deref());
+    pub(crate) fn route_of(&self, client: Option<&Session>) -> Result<&Route, Violation> {
+        let server_name = client.and_then(|client| client.server_name.as_deref());
         self.route(server_name).ok_or_else(|| self.violation("its route was removed"))
     }
 
-    pub(crate) fn link_server(&self, session: &dyn Established) -> Result<&LinkServer, Violation> {
+    pub(crate) fn link_server(&self, session: &Session) -> Result<&LinkServer, Violation> {
         self.route_of(Some(session))?.link.as_ref().ok_or_else(|| self.violation(LINKS_OFF))
     }
 
@@ -120,10 +120,10 @@ impl Service {
     fn check_on_route(
         &self,
         route: &Route,
-        client: Option<&dyn Established>,
+        client: Option<&Session>,
     ) -> Result<Option<Peer>, Violation> {
         match (&route.server, client) {
-            (_, Some(client)) if route.requires_qkd() && !client.session().has_qkd_key => {
+            (_, Some(client)) if route.requires_qkd() && !client.has_qkd_key => {
                 Err(self.violation("a QKD key is now required"))
             }
             (Some(server), Some(client)) => check_client(server, client),
@@ -135,8 +135,8 @@ impl Service {
     fn check_direct_upstream(
         &self,
         route: &Route,
-        client: Option<&dyn Established>,
-        upstream: Option<&dyn Established>,
+        client: Option<&Session>,
+        upstream: Option<&Session>,
         name: Option<&str>,
     ) -> Result<(), Violation> {
         check_upstream(route, upstream)?;
@@ -160,11 +160,11 @@ impl Service {
 
 impl<'a> ClientSide<'a> {
     /// For a connection that relays bytes, and isn't on a link.
-    pub(crate) fn of_relay(session: Option<&'a dyn Established>) -> Self {
+    pub(crate) fn of_relay(session: Option<&'a Session>) -> Self {
         session.map_or(Self::Cleartext, Self::Tls)
     }
 
-    fn session(self) -> Option<&'a dyn Established> {
+    fn session(self) -> Option<&'a Session> {
         match self {
             Self::Cleartext => None,
             Self::Tls(session)
@@ -186,12 +186,12 @@ impl Violation {
     }
 }
 
-fn check_client(server: &Server, client: &dyn Established) -> Result<Option<Peer>, Violation> {
+fn check_client(server: &Server, client: &Session) -> Result<Option<Peer>, Violation> {
     server.recheck(client).map_err(|error| Violation::new(error.into(), server.policy()))
 }
 
 /// A connection stays with its upstream even if that is no longer listed, while it complies.
-fn check_upstream(route: &Route, upstream: Option<&dyn Established>) -> Result<(), Violation> {
+fn check_upstream(route: &Route, upstream: Option<&Session>) -> Result<(), Violation> {
     let Some((client, server_name)) = route.upstreams.tls() else { return Ok(()) };
     upstream
         .ok_or_else(|| Outcome::Drained.because("its upstream must now speak TLS"))

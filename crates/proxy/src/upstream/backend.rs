@@ -162,14 +162,13 @@ impl Backend {
         }
     }
 
-    /// One server can't resume another's sessions, so each address keeps its own tickets.
+    /// One server can't resume another's sessions, so each address keeps its own tickets. They outlast
+    /// a reload where they can.
     pub(super) fn own_client(&self, shared: &Arc<Client>, is_http2: bool) -> Arc<Client> {
-        if self.resolved.is_none() {
-            return shared.clone();
-        }
         let mut held = self.clients[usize::from(is_http2)].lock();
-        held.take_if(|(source, _)| source.as_ptr() != Arc::as_ptr(shared));
-        let copy = || (Arc::downgrade(shared), Arc::new(shared.for_another_server()));
+        let earlier = held.take_if(|(source, _)| source.as_ptr() != Arc::as_ptr(shared));
+        let earlier = earlier.as_ref().map(|(_, client)| &**client);
+        let copy = || (Arc::downgrade(shared), Arc::new(shared.for_one_server(earlier)));
         held.get_or_insert_with(copy).1.clone()
     }
 }

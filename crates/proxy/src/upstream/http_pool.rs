@@ -18,7 +18,7 @@ use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use qshield_net::BoxError;
-use qshield_tls::{Client, SessionSnapshot};
+use qshield_tls::{Client, Session};
 use tokio::task::AbortHandle;
 
 use super::backend::Backend;
@@ -89,7 +89,7 @@ struct Multiplexed {
 pub(crate) struct PooledConnection {
     pub(crate) name: Arc<str>,
     pub(crate) resolved: Option<SocketAddr>,
-    pub(crate) transcript: Option<SessionSnapshot>,
+    pub(crate) session: Option<Session>,
     /// The TLS settings that last allowed it.
     allowed_by: Option<Mutex<Arc<Client>>>,
     opened: Instant,
@@ -323,12 +323,11 @@ impl PooledConnection {
         is_shared: bool,
         client: Option<&Arc<Client>>,
     ) -> Arc<Self> {
-        let (transcript, is_broken) =
-            (stream.established().map(SessionSnapshot::of), AtomicBool::new(false));
+        let (session, is_broken) = (stream.session().cloned(), AtomicBool::new(false));
         Arc::new(Self {
             name: backend.upstream.clone(),
             resolved: backend.resolved,
-            transcript,
+            session,
             allowed_by: client.cloned().map(Mutex::new),
             opened: Instant::now(),
             is_shared,
@@ -360,10 +359,10 @@ impl PooledConnection {
     fn recheck(&self, target: &Target) -> bool {
         let is_allowed = match (
             target.client(self.is_shared),
-            self.allowed_by.as_ref().zip(self.transcript.as_ref()),
+            self.allowed_by.as_ref().zip(self.session.as_ref()),
         ) {
             (None, None) => true,
-            (Some(client), Some((allowed_by, transcript))) => {
+            (Some(client), Some((allowed_by, session))) => {
                 let mut earlier = allowed_by.lock();
                 if Arc::ptr_eq(&earlier, client) {
                     return true;
@@ -373,7 +372,7 @@ impl PooledConnection {
                         .credentials()
                         .map(|one| one.leaf())
                         .eq(earlier.credentials().map(|one| one.leaf()))
-                    && client.recheck(transcript, Some(client.server_name())).is_ok();
+                    && client.recheck(session, Some(client.server_name())).is_ok();
                 if is_allowed {
                     *earlier = client.clone();
                 }

@@ -191,6 +191,9 @@ impl Target {
             }
             let mut stream = Box::new(match is_secondary {
                 true => client.connect_secondary(socket).await?,
+                false if options.metrics.is_some() && !self.is_linked => {
+                    client.connect_unflushed(socket).await?
+                }
                 false => client.connect(socket).await?,
             });
             stream.io_mut().handshake_done();

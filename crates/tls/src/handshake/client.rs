@@ -1,26 +1,26 @@
 //! The client's end of a handshake.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
+use parking_lot::Mutex;
 use qshield_crypto::Algorithm;
-use qshield_pki::{CertifiedKey, TrustStore, Usage};
-use rustls::client::{
-    KeyShareSelection, KeyShareSelector, ResolvesClientCert, Resumption, Tls12Resumption,
-};
+use qshield_pki::{CertifiedKey, TrustStore, Usage, VerifiedChain};
+use rustls::client::{KeyShareSelection, KeyShareSelector, Resumption, Tls12Resumption};
 use rustls::crypto::SupportedKxGroup;
 use rustls::pki_types::ServerName;
-use rustls::{ClientConfig, ClientConnection, Connection, SignatureScheme};
+use rustls::{ClientConfig, ClientConnection, Connection};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 
-use super::resumption::Memory;
+use super::credentials::{self, Presentable};
+use super::flight;
+use super::server_memory::{FullHandshake, ServerMemory};
 use super::verifier::Verifier;
-use super::{credentials, flight};
 use crate::context::HandshakeContext;
 use crate::groups::{protocols_from, provider};
 use crate::session::group_of;
 use crate::{
-    Error, Established, Failure, Policy, QkdKey, Session, SetupError, TlsStream, Version, link,
-    list, stream,
+    Error, Failure, Policy, QkdKey, Session, SetupError, TlsStream, Version, link, list, stream,
 };
 
 pub struct ClientSettings {
@@ -35,17 +35,34 @@ pub struct ClientSettings {
     pub follows_fleet: bool,
 }
 
-/// Connects to one server, and remembers its group and tickets.
+/// Connects to one server, and remembers its group, certificates and tickets.
 pub struct Client {
     policy: Arc<Policy>,
     server_name: ServerName<'static>,
-    config: Arc<ClientConfig>,
-    /// Offers the policy's secondary group alone.
-    secondary: Option<Arc<ClientConfig>>,
     verifier: Arc<Verifier>,
-    memory: Arc<Memory>,
-    credentials: Arc<ClientCredentials>,
+    credentials: Arc<[Presentable]>,
+    /// Replaced whenever the memory starts again.
+    usual: Mutex<Offering>,
+    /// Offers the policy's secondary group alone. A ticket or a list of certificates would make its
+    /// hello large again, so it never gets any.
+    secondary: Option<Offering>,
+    resumption: bool,
     for_links: bool,
+}
+
+/// rustls's settings, and the memory that they call on.
+#[derive(Clone)]
+struct Offering {
+    config: Arc<ClientConfig>,
+    memory: Arc<ServerMemory>,
+}
+
+/// Counts a handshake as failed when it is dropped, which is how one that timed out ends.
+struct Unfinished<'a> {
+    client: &'a Client,
+    /// Absent once it has finished.
+    memory: Option<&'a Arc<ServerMemory>>,
+    is_alert: bool,
 }
 
 impl Client {
@@ -88,60 +105,67 @@ impl Client {
         } = settings;
         let verifier = Verifier::new(trust, policy.clone(), Vec::new(), true)?;
         let verifier = Arc::new(verifier.following_fleet(follows_fleet).pinning(common_name));
-        let memory = Memory::new(resumption);
         let credentials = credentials::permitted(credentials, &policy, warnings)?;
-        let credentials = credentials.into_iter().map(credentials::Presentable::new);
-        let credentials = Arc::new(ClientCredentials(credentials.collect(), memory.clone()));
-
+        let credentials: Arc<[_]> = credentials.into_iter().map(Presentable::new).collect();
         let oldest = if for_links { Version::Tls13 } else { policy.min_version() };
-        let offering = |groups: &[&'static Algorithm], oldest, resumption| {
+        let offering = |groups: &[&'static Algorithm], oldest, keeps_tickets| {
+            let memory = Arc::new(ServerMemory::new(keeps_tickets, credentials.clone()));
             let mut config =
                 ClientConfig::builder_with_provider(provider(&policy, groups, for_links))
                     .with_protocol_versions(protocols_from(oldest))?
                     .dangerous()
-                    .with_custom_certificate_verifier(verifier.clone())
-                    .with_client_cert_resolver(credentials.clone());
+                    .with_custom_certificate_verifier(memory.clone())
+                    .with_client_cert_resolver(memory.clone());
             config.alpn_protocols = alpn.iter().map(|name| name.clone().into_bytes()).collect();
             config.kx_selector = &RememberedShare;
-            config.resumption = resumption;
-            Ok::<_, SetupError>(Arc::new(config))
+            Ok::<_, SetupError>(Offering::new(config, memory))
         };
-        let config = offering(policy.key_exchange(), oldest, remembering(&memory))?;
-        // With no ticket, which would make its hello large again.
-        let alone = |group| offering(&[group], Version::Tls13, Resumption::disabled());
+        let usual = offering(policy.key_exchange(), oldest, resumption)?.into();
+        let alone = |group| offering(&[group], Version::Tls13, false);
         let secondary = policy.secondary_key_exchange().map(alone).transpose()?;
         Ok(Self {
             policy,
             server_name,
-            config,
-            secondary,
             verifier,
-            memory,
             credentials,
+            usual,
+            secondary,
+            resumption,
             for_links,
         })
     }
 
-    /// The same settings, with nothing remembered: for another server that has the same name.
-    pub fn for_another_server(&self) -> Self {
-        let memory = self.memory.empty_copy();
-        let credentials = Arc::new(ClientCredentials(self.credentials.0.clone(), memory.clone()));
-        let copy = |config: &Arc<ClientConfig>, resumption| {
-            let mut config = ClientConfig::clone(config);
-            (config.client_auth_cert_resolver, config.resumption) =
-                (credentials.clone(), resumption);
-            Arc::new(config)
-        };
+    /// The same settings for one of the servers that have this name. It takes over what `earlier`
+    /// remembers of that server, unless the settings differ in something that tickets depend on.
+    pub fn for_one_server(&self, earlier: Option<&Self>) -> Self {
+        let empty = || Arc::new(ServerMemory::new(self.resumption, self.credentials.clone()));
+        let memory = earlier.and_then(|earlier| self.memory_from(earlier)).unwrap_or_else(empty);
         Self {
             policy: self.policy.clone(),
             server_name: self.server_name.clone(),
-            config: copy(&self.config, remembering(&memory)),
-            secondary: self.secondary.as_ref().map(|config| copy(config, Resumption::disabled())),
             verifier: self.verifier.clone(),
-            memory,
-            credentials,
-            for_links: self.for_links,
+            credentials: self.credentials.clone(),
+            usual: self.usual.lock().with(memory).into(),
+            secondary: self.secondary.clone(),
+            ..*self
         }
+    }
+
+    fn memory_from(&self, earlier: &Self) -> Option<Arc<ServerMemory>> {
+        let is_alike = self.server_name == earlier.server_name
+            && self.resumption == earlier.resumption
+            && self.policy.key_exchange() == earlier.policy.key_exchange()
+            && self
+                .credentials()
+                .map(CertifiedKey::fingerprints)
+                .eq(earlier.credentials().map(CertifiedKey::fingerprints));
+        let memory = Some(earlier.usual.lock().memory.clone()).filter(|_| is_alike)?;
+        // Resuming under a chain that is now refused would fail, where a full handshake may get another.
+        let is_admitted = |last: FullHandshake| {
+            let certificates = last.server_chain.certificates();
+            self.verifier.verify(certificates, Some(&self.server_name), SystemTime::now()).is_ok()
+        };
+        memory.last_full().is_none_or(is_admitted).then_some(memory)
     }
 
     pub fn policy(&self) -> &Arc<Policy> {
@@ -150,7 +174,7 @@ impl Client {
 
     /// The credentials in use, in order of preference.
     pub fn credentials(&self) -> impl Iterator<Item = &CertifiedKey> {
-        self.credentials.0.iter().map(|one| &one.credential)
+        self.credentials.iter().map(|one| &one.credential)
     }
 
     /// The most bytes that it sends at once: its hello, or its certificates.
@@ -167,7 +191,16 @@ impl Client {
         &self,
         io: IO,
     ) -> Result<TlsStream<IO>, Error> {
-        self.handshake(&self.config, &self.server_name, io, None).await
+        flushed(self.connect_unflushed(io).await?).await
+    }
+
+    /// For a caller that goes straight on to read or write. The server hears the end of the handshake
+    /// only then, with the first data.
+    pub async fn connect_unflushed<IO: AsyncRead + AsyncWrite + Unpin>(
+        &self,
+        io: IO,
+    ) -> Result<TlsStream<IO>, Error> {
+        self.handshake(self.usual(), &self.server_name, io, None).await
     }
 
     /// For after a stall. It offers only the policy's secondary group, if there is one.
@@ -175,8 +208,8 @@ impl Client {
         &self,
         io: IO,
     ) -> Result<TlsStream<IO>, Error> {
-        self.handshake(self.secondary.as_ref().unwrap_or(&self.config), &self.server_name, io, None)
-            .await
+        let offering = self.secondary.clone().unwrap_or_else(|| self.usual());
+        flushed(self.handshake(offering, &self.server_name, io, None).await?).await
     }
 
     /// For a link's later sessions, which keep the name that it was dialled by.
@@ -186,25 +219,36 @@ impl Client {
         io: IO,
         qkd_key: Option<QkdKey>,
     ) -> Result<TlsStream<IO>, Error> {
-        self.handshake(&self.config, name, io, qkd_key).await
+        flushed(self.handshake(self.usual(), name, io, qkd_key).await?).await
+    }
+
+    fn usual(&self) -> Offering {
+        self.usual.lock().clone()
     }
 
     async fn handshake<IO: AsyncRead + AsyncWrite + Unpin>(
         &self,
-        config: &Arc<ClientConfig>,
+        Offering { config, memory }: Offering,
         name: &ServerName<'static>,
         mut io: IO,
         qkd_key: Option<QkdKey>,
     ) -> Result<TlsStream<IO>, Error> {
-        let connection =
-            Box::new(Connection::from(ClientConnection::new(config.clone(), name.clone())?));
+        let context = HandshakeContext {
+            server_verifier: Some(self.verifier.clone()),
+            known: Some(memory.known.clone()),
+            ..HandshakeContext::default()
+        };
+        let (connection, context) = context.lend_to(|| ClientConnection::new(config, name.clone()));
+        let connection = Box::new(Connection::from(connection?));
         let is_slow = self.credentials().any(credentials::signs_slowly);
         let no_turn = |_: &Connection| None::<std::future::Ready<()>>;
-        let (outcome, context) = HandshakeContext::mixing(
-            qkd_key,
-            stream::handshake(&mut io, connection, is_slow, no_turn),
-        )
-        .await;
+        let handshake = stream::handshake(&mut io, connection, is_slow, no_turn);
+        let mut unfinished = Unfinished { client: self, memory: Some(&memory), is_alert: false };
+        let (outcome, context) = HandshakeContext { qkd_key, ..context }.mixing(handshake).await;
+        unfinished.memory.take_if(|_| outcome.is_ok());
+        unfinished.is_alert =
+            outcome.as_ref().is_err_and(|error| error.failure == Failure::PeerRefused);
+        drop(unfinished);
         let verified = context.verdict.transpose()?;
         let ((connection, retried), has_qkd_key) = outcome.map_err(|error| self.explain(error))?;
         let mut session =
@@ -214,39 +258,56 @@ impl Client {
             return Err(Error::new(Failure::Policy, reason));
         }
 
-        // A resumed handshake verifies nothing, so the ticket's chain is checked here.
-        let shown = connection.peer_certificates().and_then(<[_]>::split_first);
-        let verify = || self.verifier.verify(shown, Some(name), session.established);
-        let peer = verified.map_or_else(verify, Ok)?;
-        self.memory.expire_tickets_by(peer.chain_summary.not_after);
-        if !session.resumed {
-            self.memory.set_presented(context.presented.clone());
+        let shown = connection.peer_certificates().unwrap_or_default();
+        let verified = match verified {
+            Some(verified) => {
+                let (server_chain, sends_references) =
+                    (verified.chain.clone(), context.sends_references);
+                session.our_chain.clone_from(&context.presented);
+                memory.set_last_full(FullHandshake {
+                    server_chain,
+                    our_chain: context.presented,
+                    sends_references,
+                });
+                verified
+            }
+            // A resumed handshake verifies nothing, so the ticket's chain is checked here.
+            None => {
+                session.our_chain = memory.last_full().and_then(|last| last.our_chain);
+                let verified =
+                    self.verifier.verify(&memory.chain_of(shown), Some(name), session.established);
+                verified.inspect_err(|_| self.replace(&memory, memory.restarted(&[])))?
+            }
+        };
+        verified.chain.remember();
+        memory.expire_tickets_by(verified.chain.summary.not_after);
+        if memory.should_learn(shown) {
+            self.replace(&memory, memory.restarted(verified.chain.certificates()));
         }
-        session.our_chain =
-            if session.resumed { self.memory.presented() } else { context.presented };
-        session.peer = Some(Box::new(peer));
+        session.admit(verified);
         session.server_name = Some(name.to_str().into());
         session.check_against(&self.policy)?;
+        Ok(TlsStream::new(io, connection, session))
+    }
 
-        let mut stream = TlsStream::new(io, connection, session);
-        stream.flush().await?;
-        Ok(stream)
+    /// Does nothing if another handshake has already replaced `memory`.
+    fn replace(&self, memory: &Arc<ServerMemory>, next: ServerMemory) {
+        let mut usual = self.usual.lock();
+        if Arc::ptr_eq(&usual.memory, memory) {
+            *usual = usual.with(Arc::new(next));
+        }
     }
 
     /// Whether these settings would have accepted a server at the time that the connection was
     /// made: under `name` if one is given, else under the name that it was dialled by.
-    pub fn recheck(
-        &self,
-        stream: &dyn Established,
-        name: Option<&ServerName<'_>>,
-    ) -> Result<(), Error> {
-        let session = stream.session();
+    pub fn recheck(&self, session: &Session, name: Option<&ServerName<'_>>) -> Result<(), Error> {
         self.verifier.refuse_if_revoked(session, Usage::Server)?;
         session.check_against(&self.policy)?;
         let dialled =
             session.server_name.as_deref().and_then(|name| ServerName::try_from(name).ok());
         let name = name.or(dialled.as_ref()).unwrap_or(&self.server_name);
-        self.verifier.verify(stream.peer_chain().split_first(), Some(name), session.established)?;
+        let shown = session.peer_chain.as_deref().map_or(&[][..], VerifiedChain::certificates);
+        self.verifier.verify(shown, Some(name), session.established)?.chain.remember();
         Ok(())
     }
 
@@ -260,28 +321,34 @@ impl Client {
     }
 }
 
-fn remembering(memory: &Arc<Memory>) -> Resumption {
-    Resumption::store(memory.clone()).tls12_resumption(Tls12Resumption::Disabled)
+async fn flushed<IO: AsyncWrite + Unpin>(
+    mut stream: TlsStream<IO>,
+) -> Result<TlsStream<IO>, Error> {
+    stream.flush().await?;
+    Ok(stream)
 }
 
-#[derive(Debug)]
-struct ClientCredentials(Vec<credentials::Presentable>, Arc<Memory>);
+impl Drop for Unfinished<'_> {
+    fn drop(&mut self) {
+        if let Some(memory) = self.memory
+            && let Some(next) = memory.after_failure(self.is_alert)
+        {
+            self.client.replace(memory, next);
+        }
+    }
+}
 
-impl ResolvesClientCert for ClientCredentials {
-    fn resolve(
-        &self,
-        _issuers: &[&[u8]],
-        schemes: &[SignatureScheme],
-    ) -> Option<Arc<rustls::sign::CertifiedKey>> {
-        let mut all = self.0.iter().map(|one| (one.for_rustls(), &one.credential));
-        let (key, credential) = all.find(|(key, _)| key.key.choose_scheme(schemes).is_some())?;
-        HandshakeContext::with(|context| context.presented = Some(credential.algorithms().clone()));
-        self.1.expire_tickets_by(credential.not_after());
-        Some(key.clone())
+impl Offering {
+    fn new(mut config: ClientConfig, memory: Arc<ServerMemory>) -> Self {
+        config.dangerous().set_certificate_verifier(memory.clone());
+        config.client_auth_cert_resolver = memory.clone();
+        config.resumption =
+            Resumption::store(memory.clone()).tls12_resumption(Tls12Resumption::Disabled);
+        Self { config: Arc::new(config), memory }
     }
 
-    fn has_certs(&self) -> bool {
-        !self.0.is_empty()
+    fn with(&self, memory: Arc<ServerMemory>) -> Self {
+        Self::new(ClientConfig::clone(&self.config), memory)
     }
 }
 

@@ -5,10 +5,11 @@ use std::sync::{Arc, OnceLock};
 use qshield_pki::CertifiedKey;
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::{Signer, SigningKey};
-use rustls::{SignatureAlgorithm, SignatureScheme};
+use rustls::{DistinguishedName, SignatureAlgorithm, SignatureScheme};
 
 use crate::policy::SLH_DSA;
 use crate::policy::offer::tls12_kind;
+use crate::references::{name_for, reference_to};
 use crate::{Policy, SetupError};
 
 /// Keeps the credentials that the policy permits, and warns of each that it doesn't. They may stay
@@ -55,30 +56,50 @@ pub(crate) fn signs_slowly(credential: &CertifiedKey) -> bool {
     SLH_DSA.contains(&credential.key().algorithm())
 }
 
-/// rustls needs a copy of the chain. It is made on first use, since thousands of routes may share one.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub(crate) struct Presentable {
     pub(crate) credential: CertifiedKey,
-    copy: OnceLock<Arc<rustls::sign::CertifiedKey>>,
+    /// rustls needs a copy of the chain. It is made on first use, since thousands of routes may share one.
+    whole: OnceLock<Arc<rustls::sign::CertifiedKey>>,
+    /// By which a peer says that it has each certificate.
+    names: OnceLock<Vec<DistinguishedName>>,
 }
 
 impl Presentable {
     pub(crate) fn new(credential: CertifiedKey) -> Self {
-        Self { credential, copy: OnceLock::new() }
+        Self { credential, whole: OnceLock::new(), names: OnceLock::new() }
     }
 
-    pub(crate) fn for_rustls(&self) -> &Arc<rustls::sign::CertifiedKey> {
-        self.copy.get_or_init(|| {
-            let chain = self.credential.chain().iter().map(|one| one.der().clone()).collect();
+    pub(crate) fn can_sign(&self, schemes: &[SignatureScheme]) -> bool {
+        let ours = self.credential.key().algorithm().tls_codes();
+        ours.iter().any(|code| schemes.contains(&(*code).into()))
+    }
+
+    /// The chain, with a reference in place of each certificate that the peer lists.
+    pub(crate) fn for_peer_that_lists<'a>(
+        &self,
+        listed: impl Iterator<Item = &'a [u8]> + Clone,
+    ) -> Arc<rustls::sign::CertifiedKey> {
+        let fingerprints = self.credential.fingerprints();
+        let names = self.names.get_or_init(|| fingerprints.iter().copied().map(name_for).collect());
+        let is_listed = |name: &DistinguishedName| listed.clone().any(|one| one == name.as_ref());
+        let build = || {
+            let all = self.credential.chain().iter().zip(fingerprints.iter()).zip(names);
+            let chain = all.map(|((certificate, fingerprint), name)| match is_listed(name) {
+                true => reference_to(*fingerprint),
+                false => certificate.der().clone(),
+            });
             let key = Arc::new(Key(self.credential.key().clone()));
-            Arc::new(rustls::sign::CertifiedKey::new(chain, key))
-        })
+            Arc::new(rustls::sign::CertifiedKey::new(chain.collect(), key))
+        };
+        if names.iter().any(is_listed) { build() } else { self.whole.get_or_init(build).clone() }
     }
 }
 
 impl ResolvesServerCert for Presentable {
-    fn resolve(&self, _hello: ClientHello<'_>) -> Option<Arc<rustls::sign::CertifiedKey>> {
-        Some(self.for_rustls().clone())
+    fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<rustls::sign::CertifiedKey>> {
+        let listed = hello.certificate_authorities().unwrap_or_default();
+        Some(self.for_peer_that_lists(listed.iter().map(AsRef::as_ref)))
     }
 }
 

@@ -5,6 +5,9 @@ pub(crate) mod credentials;
 pub(crate) mod flight;
 pub(crate) mod hello;
 pub(crate) mod peek;
-pub(crate) mod resumption;
 pub(crate) mod server;
+pub(crate) mod server_memory;
+#[cfg(test)]
+mod tests;
+pub(crate) mod tickets;
 pub(crate) mod verifier;

@@ -4,23 +4,24 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use qshield_pki::{CertifiedKey, TrustStore, Usage};
+use qshield_pki::{CertifiedKey, TrustStore, Usage, VerifiedChain};
 use rustls::pki_types::ServerName;
 use rustls::server::NoServerSessionStorage;
 use rustls::{AlertDescription, Connection, ServerConfig};
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::hello::send_queued_alert;
-use super::resumption::Tickets;
+use super::tickets::Tickets;
 use super::verifier::Verifier;
 use super::{credentials, flight};
 use crate::context::HandshakeContext;
 use crate::groups::{protocols_from, provider};
 use crate::offload::{SERVER_SIGNING_TIMEOUT, run_step};
 use crate::policy::offer::Choice;
+use crate::references::referred_to;
 use crate::{
-    AllowedName, Error, Established, Failure, Hello, Offer, Peer, Policy, QkdKey, Session,
-    SetupError, TlsStream, Version, link, list, stream,
+    AllowedName, Error, Failure, Hello, Offer, Peer, Policy, QkdKey, Session, SetupError,
+    TlsStream, Version, link, list, stream,
 };
 
 pub struct ServerSettings {
@@ -90,8 +91,7 @@ impl Server {
         let mut chains = Vec::new();
         for credential in credentials {
             let key = Arc::new(credentials::Presentable::new(credential.clone()));
-            // Keys of the chain's own, so that a resumed session is known to stem from this chain.
-            let tickets = resumption.then(Tickets::new).transpose()?;
+
             let mut configs = Vec::new();
             for choice in choices(&policy).filter(|one| !for_links || one.version == Version::Tls13)
             {
@@ -111,8 +111,9 @@ impl Server {
                 config.session_storage = Arc::new(NoServerSessionStorage {});
                 config.send_tls13_tickets = 0;
                 // Resuming TLS 1.2 would skip the key exchange.
-                if let (Some(tickets), Version::Tls13) = (&tickets, choice.version) {
-                    config.ticketer = tickets.clone();
+                if resumption && choice.version == Version::Tls13 {
+                    config.ticketer =
+                        Arc::new(Tickets::new(&credential, choice.group, verifier.clone())?);
                     config.send_tls13_tickets = 1;
                 }
                 configs.push((choice, Arc::new(config)));
@@ -212,7 +213,8 @@ impl Server {
             send_queued_alert(&mut io, alert).await;
             Err(Error::from(error))
         };
-        let (outcome, context) = HandshakeContext::mixing(qkd_key, pin!(handshake)).await;
+        let context = HandshakeContext { qkd_key, ..HandshakeContext::default() };
+        let (outcome, context) = context.mixing(pin!(handshake)).await;
         let verified = context.verdict.transpose()?;
         let ((connection, retried), has_qkd_key) = outcome?;
 
@@ -221,28 +223,32 @@ impl Server {
         session.server_name.clone_from(&offer.server_name);
         session.our_chain = Some(chain.credential.algorithms().clone());
         if let Some(verifier) = &self.verifier {
-            // A resumed handshake verifies nothing, so the ticket's chain is checked here.
-            let shown = connection.peer_certificates().and_then(<[_]>::split_first);
-            let peer = match verified {
-                Some(peer) => Some(peer),
-                None => verifier.verify_client(shown, session.established)?,
+            let verified = match verified {
+                Some(verified) => {
+                    verified.chain.remember();
+                    verifier.learn_issuers(&verified.chain);
+                    Some(verified)
+                }
+                None => {
+                    let chain = resumed_chain(&connection, context.ticket_chain)?;
+                    verifier.verify_client(chain.as_deref(), session.established)?
+                }
             };
-            session.peer = peer.map(Box::new);
+            verified.into_iter().for_each(|verified| session.admit(verified));
         }
         Ok(TlsStream::new(io, connection, session))
     }
 
     /// Whom these settings would have admitted the connection as, at the time that it was made.
     /// Revocation goes by the present.
-    pub fn recheck(&self, stream: &dyn Established) -> Result<Option<Peer>, Error> {
-        let session = stream.session();
+    pub fn recheck(&self, session: &Session) -> Result<Option<Peer>, Error> {
         self.verifier()
             .map_or(Ok(()), |verifier| verifier.refuse_if_revoked(session, Usage::Client))?;
-        let shown = stream.peer_chain().split_first();
-        let peer =
+        let shown = session.peer_chain.as_deref();
+        let verified =
             self.verifier().map(|verifier| verifier.verify_client(shown, session.established));
-        let peer = peer.transpose()?.flatten();
-        session.check_against(&self.policy).map(|()| peer)
+        let verified = verified.transpose()?.flatten().inspect(|one| one.chain.remember());
+        session.check_against(&self.policy).map(|()| verified.map(|one| one.peer))
     }
 
     fn choose(&self, offer: &Offer, now: SystemTime) -> Result<(&Chain, &Configured), Error> {
@@ -285,6 +291,21 @@ impl Server {
         config
             .map(|config| (*chain, config))
             .ok_or_else(|| refuse(format!("can't use {}", choice.group)))
+    }
+}
+
+/// The chain of a client that showed none in this handshake. It has one only if rustls took the
+/// session from the ticket that refers to it.
+fn resumed_chain(
+    connection: &Connection,
+    ticket_chain: Option<Arc<VerifiedChain>>,
+) -> Result<Option<Arc<VerifiedChain>>, Error> {
+    match (connection.peer_certificates(), ticket_chain) {
+        (None, _) => Ok(None),
+        (Some([entry]), Some(chain)) if referred_to(entry) == Some(chain.fingerprint()) => {
+            Ok(Some(chain))
+        }
+        _ => Err(Error::new(Failure::Certificate, "the session doesn't match its ticket")),
     }
 }
 

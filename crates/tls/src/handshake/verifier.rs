@@ -1,10 +1,12 @@
 //! Deciding whether a peer's certificate admits it.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
 use qshield_crypto::algorithm::{self, Algorithm, Family, Purpose};
-use qshield_pki::{Certificate, Rejection, TrustStore, Usage};
+use qshield_pki::{
+    Certificate, Fingerprint, Rejection, SharedCertificate, TrustStore, Usage, VerifiedChain,
+};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{self, WebPkiSupportedAlgorithms};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
@@ -13,10 +15,15 @@ use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Signatu
 
 use crate::context::HandshakeContext;
 use crate::policy::offer::FOLLOWS_FLEET;
+use crate::references::{KnownCertificates, SENDS_REFERENCES, encode_chain};
+use crate::session::VerifiedPeer;
 use crate::{AllowedName, Error, Failure, Peer, Policy, Session, SetupError, list};
 
 /// The names of the CAs only help a client pick a certificate, so a long list isn't sent.
 const MAX_HINT_BYTES: usize = 8 << 10;
+
+/// Clients under any more issuing CAs send their whole chains.
+const MAX_KNOWN_ISSUERS: usize = 8;
 
 /// Verifies the peers of one route or upstream.
 #[derive(Debug)]
@@ -29,7 +36,9 @@ pub struct Verifier {
     follows_fleet: bool,
     /// What a server must have in place of its name.
     common_name: Option<String>,
-    hints: Vec<DistinguishedName>,
+    /// What a server's certificate request lists. Each adds an issuing CA to the one before, and none
+    /// is replaced, since a handshake may be about to refer to it.
+    known: [OnceLock<Box<KnownCertificates>>; 1 + MAX_KNOWN_ISSUERS],
     algorithms: WebPkiSupportedAlgorithms,
 }
 
@@ -57,6 +66,8 @@ impl Verifier {
         } else {
             Vec::new()
         };
+        let mut known = <[OnceLock<_>; _]>::default();
+        known[0] = Box::new(KnownCertificates::after(hints)).into();
         let algorithms = crypto::aws_lc_rs::default_provider().signature_verification_algorithms;
         Ok(Self {
             trust,
@@ -65,7 +76,7 @@ impl Verifier {
             required,
             follows_fleet: false,
             common_name: None,
-            hints,
+            known,
             algorithms,
         })
     }
@@ -78,47 +89,72 @@ impl Verifier {
         Self { common_name, ..self }
     }
 
+    /// Of the trusted roots.
+    pub(crate) fn roots(&self) -> Fingerprint {
+        self.trust.fingerprint()
+    }
+
+    pub(crate) fn cached_client(&self, chain: Fingerprint) -> Option<Arc<VerifiedChain>> {
+        self.trust.cached(chain, Usage::Client)
+    }
+
     /// Verifies a server's chain for `server_name`, or a client's if there is none.
     pub(crate) fn verify(
         &self,
-        chain: Option<(&CertificateDer<'_>, &[CertificateDer<'_>])>,
+        certificates: &[SharedCertificate],
         server_name: Option<&ServerName<'_>>,
         now: SystemTime,
-    ) -> Result<Peer, Refusal> {
-        let Some((leaf, intermediates)) = chain else {
+    ) -> Result<VerifiedPeer, Refusal> {
+        if certificates.is_empty() {
             return Err(Refusal(
                 rustls::Error::NoCertificatesPresented.into(),
                 CertificateError::BadEncoding,
             ));
-        };
+        }
         let usage = if server_name.is_some() { Usage::Server } else { Usage::Client };
+        let refuse = |rejection| self.refusal(usage, &rejection);
         let permitted = |algorithm: &Algorithm| self.policy.permits_signature(algorithm);
-        let verified = self
-            .trust
-            .verify(leaf, intermediates, usage, &permitted, now)
-            .and_then(|verified| {
-                self.trust
-                    .check_standing(&verified.chain_summary, SystemTime::now())
-                    .map(|()| verified)
-            })
-            .map_err(|rejection| self.refusal(usage, &rejection))?;
-        Ok(Peer {
+        let chain = self.trust.verify_peer(certificates, usage, &permitted, now).map_err(refuse)?;
+        self.trust.check_standing(&chain.summary, SystemTime::now()).map_err(refuse)?;
+        let peer = Peer {
             identity: match server_name {
-                Some(name) => self.server_identity(&verified.leaf, name)?,
-                None => self.client_identity(&verified.leaf)?,
+                Some(name) => self.server_identity(&chain, name)?,
+                None => self.client_identity(&chain)?,
             },
-            common_name: verified.leaf.common_name(),
-            claims: verified.leaf.claims(),
-            chain_summary: verified.chain_summary,
-        })
+            common_name: chain.common_name.clone(),
+            claims: chain.claims.clone(),
+            chain_summary: chain.summary.clone(),
+        };
+        Ok(VerifiedPeer { peer, chain })
     }
 
+    /// Checks again a chain that a client has shown, or its lack of one.
     pub(crate) fn verify_client(
         &self,
-        chain: Option<(&CertificateDer<'_>, &[CertificateDer<'_>])>,
+        chain: Option<&VerifiedChain>,
         now: SystemTime,
-    ) -> Result<Option<Peer>, Refusal> {
-        (self.required || chain.is_some()).then(|| self.verify(chain, None, now)).transpose()
+    ) -> Result<Option<VerifiedPeer>, Refusal> {
+        let certificates = chain.map_or(&[][..], VerifiedChain::certificates);
+        (self.required || chain.is_some()).then(|| self.verify(certificates, None, now)).transpose()
+    }
+
+    /// Has later clients leave out these issuing CAs.
+    pub(crate) fn learn_issuers(&self, chain: &VerifiedChain) {
+        for issuer in chain.issuers() {
+            // An empty list lets a client show any certificate, and one name would end that.
+            let lacks = |known: &&KnownCertificates| {
+                !known.names().is_empty() && known.get(issuer.fingerprint()).is_none()
+            };
+            let free = self.known.iter().position(|slot| slot.get().is_none());
+            let before = free.and_then(|free| self.known[..free].last()?.get()).map(Box::as_ref);
+            if let Some((free, before)) = free.zip(before.filter(lacks)) {
+                self.known[free].get_or_init(|| Box::new(before.clone().with(issuer)));
+            }
+        }
+    }
+
+    fn known(&self) -> Option<&KnownCertificates> {
+        self.known.iter().map_while(OnceLock::get).last().map(Box::as_ref)
     }
 
     /// For a live connection, before all else: a chain that is forbidden too mustn't get a drain.
@@ -141,11 +177,13 @@ impl Verifier {
         signature: &[u8],
         now: SystemTime,
     ) -> Result<Peer, Error> {
-        let encoded: Vec<_> = chain.iter().map(|one| one.der().clone()).collect();
-        let peer = self.verify(encoded.split_first(), None, now)?;
+        let shown = Vec::from_iter(chain.iter().map(|one| SharedCertificate::new(one.der())));
+        let verified = self.verify(&shown, None, now)?;
         let signed = chain.first().map(|leaf| leaf.public_key().verify(message, signature));
         let signed = signed.unwrap_or(Err(Rejection::BadSignature));
-        signed.map(|()| peer).map_err(|why| self.refusal(Usage::Client, &why).0)
+        signed.map_err(|why| self.refusal(Usage::Client, &why).0)?;
+        verified.chain.remember();
+        Ok(verified.peer)
     }
 
     /// Whether a client that was verified earlier, perhaps by another gateway, is admitted here.
@@ -175,17 +213,22 @@ impl Verifier {
 
     fn server_identity(
         &self,
-        leaf: &Certificate,
+        chain: &VerifiedChain,
         name: &ServerName<'_>,
     ) -> Result<String, Refusal> {
-        let shown = leaf.common_name();
+        match &self.common_name {
+            Some(pinned) if chain.common_name.as_ref() == Some(pinned) => {
+                return Ok(format!("CN={pinned}"));
+            }
+            None if chain.is_valid_for(name) => return Ok(name.to_str().into_owned()),
+            _ => {}
+        }
+        let leaf = chain.leaf().map_err(|why| self.refusal(Usage::Server, &why))?;
         let reason = match &self.common_name {
-            Some(pinned) if shown.as_ref() == Some(pinned) => return Ok(format!("CN={pinned}")),
             Some(pinned) => format!(
                 "the server's certificate is \"{}\", and its common name should be {pinned:?}",
                 leaf.subject()
             ),
-            None if leaf.is_valid_for(name) => return Ok(name.to_str().into_owned()),
             None if leaf.subject_names().is_empty() => format!(
                 "the server's certificate isn't for {}; it has no alternative name, only the subject \"{}\"",
                 name.to_str(),
@@ -194,23 +237,24 @@ impl Verifier {
             None => format!(
                 "the server's certificate isn't for {}; its names are {}; set the server name to one of them",
                 name.to_str(),
-                list(leaf.names())
+                list(&chain.names)
             ),
         };
         Err(Refusal(Error::new(Failure::Certificate, reason), CertificateError::NotValidForName))
     }
 
-    fn client_identity(&self, leaf: &Certificate) -> Result<String, Refusal> {
-        let names = leaf.names();
+    fn client_identity(&self, chain: &VerifiedChain) -> Result<String, Refusal> {
+        let names = &chain.names;
         let listed =
             names.iter().find(|name| self.allow.iter().any(|allowed| allowed.matches(name)));
         if let Some(name) = listed {
             Ok(name.clone())
         } else if self.allow.is_empty() || self.allow.iter().any(AllowedName::admits_anyone) {
             // The prefix keeps a common name from passing for a verified DNS or URI name.
-            let common_name = || format!("CN={}", leaf.common_name().unwrap_or_default());
-            Ok(names.into_iter().next().unwrap_or_else(common_name))
+            let common_name = || format!("CN={}", chain.common_name.as_deref().unwrap_or_default());
+            Ok(names.first().cloned().unwrap_or_else(common_name))
         } else {
+            let leaf = chain.leaf().map_err(|why| self.refusal(Usage::Client, &why))?;
             let reason = format!(
                 "the client \"{}\" is trusted, but its DNS and URI names ({}) aren't on the allow list",
                 leaf.subject(),
@@ -288,19 +332,29 @@ impl Verifier {
 
     fn verify_in_handshake(
         &self,
-        chain: (&CertificateDer<'_>, &[CertificateDer<'_>]),
+        certificates: &[SharedCertificate],
         server_name: Option<&ServerName<'_>>,
     ) -> Result<(), rustls::Error> {
-        let (verdict, outcome) = match self.verify(Some(chain), server_name, SystemTime::now()) {
-            Ok(peer) => (Ok(peer), Ok(())),
+        let (verdict, outcome) = match self.verify(certificates, server_name, SystemTime::now()) {
+            Ok(verified) => (Ok(verified), Ok(())),
             Err(Refusal(error, alert)) => (Err(error), Err(alert.into())),
         };
-        HandshakeContext::with(|context| {
-            context.peer_not_after = verdict.as_ref().ok().map(|peer| peer.chain_summary.not_after);
-            context.verdict = Some(verdict);
-        });
+        HandshakeContext::with(|context| context.verdict = Some(verdict));
         outcome
     }
+
+    fn schemes(&self, mark: Option<u16>) -> Vec<SignatureScheme> {
+        let codes = self.policy.signatures().iter().flat_map(|one| one.tls_codes());
+        codes.copied().chain(mark).map(SignatureScheme::from).collect()
+    }
+}
+
+/// The chain that this handshake has just verified. The leaf that rustls has may be a reference.
+fn verified_chain() -> Result<Arc<VerifiedChain>, rustls::Error> {
+    let chain = HandshakeContext::with(|context| {
+        Some(context.verdict.as_ref()?.as_ref().ok()?.chain.clone())
+    });
+    chain.flatten().ok_or(rustls::Error::HandshakeNotComplete)
 }
 
 /// rustls's two verifier traits share these methods.
@@ -309,25 +363,20 @@ macro_rules! verify_handshake_signatures {
         fn verify_tls12_signature(
             &self,
             message: &[u8],
-            certificate: &CertificateDer<'_>,
+            _leaf: &CertificateDer<'_>,
             signature: &DigitallySignedStruct,
         ) -> Result<HandshakeSignatureValid, rustls::Error> {
-            crypto::verify_tls12_signature(message, certificate, signature, &self.algorithms)
+            let chain = verified_chain()?;
+            crypto::verify_tls12_signature(message, chain.leaf_der(), signature, &self.algorithms)
         }
 
         fn verify_tls13_signature(
             &self,
             message: &[u8],
-            certificate: &CertificateDer<'_>,
+            _leaf: &CertificateDer<'_>,
             signature: &DigitallySignedStruct,
         ) -> Result<HandshakeSignatureValid, rustls::Error> {
-            self.verify_transcript(message, certificate, signature)
-        }
-
-        fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-            let codes = self.policy.signatures().iter().flat_map(|one| one.tls_codes());
-            let mark = self.follows_fleet.then_some(FOLLOWS_FLEET);
-            codes.copied().chain(mark).map(SignatureScheme::from).collect()
+            self.verify_transcript(message, verified_chain()?.leaf_der(), signature)
         }
     };
 }
@@ -341,8 +390,17 @@ impl ServerCertVerifier for Verifier {
         _ocsp_response: &[u8],
         _now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        self.verify_in_handshake((leaf, intermediates), Some(server_name))?;
+        let known =
+            HandshakeContext::with(|context| context.known.clone()).flatten().unwrap_or_default();
+        self.verify_in_handshake(
+            &known.resolve([leaf].into_iter().chain(intermediates)),
+            Some(server_name),
+        )?;
         Ok(ServerCertVerified::assertion())
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.schemes(self.follows_fleet.then_some(FOLLOWS_FLEET))
     }
 
     verify_handshake_signatures!();
@@ -354,7 +412,7 @@ impl ClientCertVerifier for Verifier {
     }
 
     fn root_hint_subjects(&self) -> &[DistinguishedName] {
-        &self.hints
+        self.known().map_or(&[], KnownCertificates::names)
     }
 
     fn verify_client_cert(
@@ -363,8 +421,15 @@ impl ClientCertVerifier for Verifier {
         intermediates: &[CertificateDer<'_>],
         _now: UnixTime,
     ) -> Result<ClientCertVerified, rustls::Error> {
-        self.verify_in_handshake((leaf, intermediates), None)?;
+        let shown = || [leaf].into_iter().chain(intermediates);
+        let certificates = self.known().map(|known| known.resolve(shown())).unwrap_or_default();
+        self.verify_in_handshake(&certificates, None)?;
+        HandshakeContext::with(|context| context.shown_chain = encode_chain(shown()));
         Ok(ClientCertVerified::assertion())
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.schemes(Some(SENDS_REFERENCES))
     }
 
     verify_handshake_signatures!();

@@ -11,7 +11,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use super::inbox::Inbox;
 use super::succession::{Binding, PROOF_BYTES, Successor};
 use crate::stream::poll_send;
-use crate::{Error, SessionSnapshot, TlsStream};
+use crate::{Error, Session, TlsStream};
 
 /// The client must write nothing until it has read something, so that the server's handshake takes
 /// in no part of a later record.
@@ -20,7 +20,7 @@ pub struct LinkStream<IO> {
     inbox: Inbox,
     /// The session that is being read.
     present: Box<Connection>,
-    transcript: Arc<SessionSnapshot>,
+    session: Arc<Session>,
     epoch: u64,
     next: Option<Handover>,
     /// The last records of a session that is no longer written.
@@ -39,20 +39,10 @@ struct Handover {
 
 impl<IO> LinkStream<IO> {
     pub fn new(first: TlsStream<IO>) -> Self {
-        let transcript = Arc::new(SessionSnapshot::of_stream(&first));
+        let session = Arc::new(first.session().clone());
         let (io, present) = first.into_parts();
         let (inbox, leftover) = Default::default();
-        Self {
-            io,
-            inbox,
-            present,
-            transcript,
-            epoch: 0,
-            next: None,
-            leftover,
-            sent: 0,
-            received: 0,
-        }
+        Self { io, inbox, present, session, epoch: 0, next: None, leftover, sent: 0, received: 0 }
     }
 
     /// The number of re-keys that are complete in both directions.
@@ -60,8 +50,8 @@ impl<IO> LinkStream<IO> {
         self.epoch
     }
 
-    pub fn transcript(&self) -> &Arc<SessionSnapshot> {
-        &self.transcript
+    pub fn session(&self) -> &Arc<Session> {
+        &self.session
     }
 
     /// All that has come off the socket.
@@ -80,7 +70,7 @@ impl<IO> LinkStream<IO> {
 
     /// What ties the next session to the present one.
     pub fn binding(&self) -> Result<Binding, Error> {
-        Binding::new(&self.present, self.transcript.clone(), self.epoch + 1)
+        Binding::new(&self.present, self.session.clone(), self.epoch + 1)
     }
 
     /// The server's part: it moves to this session when the client does. With none, the client's
@@ -134,7 +124,7 @@ impl<IO: AsyncRead + AsyncWrite + Unpin> LinkStream<IO> {
         successor.check_seal(seal, self.received)?;
         self.write_in_next()?;
         if let Some(Handover { successor, .. }) = self.next.take() {
-            (self.present, self.transcript) = (successor.connection, successor.transcript);
+            (self.present, self.session) = (successor.connection, successor.session);
             (self.epoch, self.received) = (self.epoch + 1, 0);
         }
         Poll::Ready(Ok(true))

@@ -4,12 +4,12 @@ use std::io::{self, ErrorKind, Write};
 use std::sync::Arc;
 
 use aws_lc_rs::hmac::{self, HMAC_SHA256, Tag};
-use qshield_pki::{Certificate, Usage};
+use qshield_pki::Usage;
 use rustls::Connection;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use zeroize::Zeroizing;
 
-use crate::{Error, Established, Failure, Session, SessionSnapshot, TlsStream};
+use crate::{Error, Failure, Session, TlsStream};
 
 pub(super) const PROOF_BYTES: usize = 32;
 
@@ -23,7 +23,7 @@ const SEAL: u8 = 2;
 pub struct Binding {
     ours: hmac::Key,
     theirs: hmac::Key,
-    present: Arc<SessionSnapshot>,
+    present: Arc<Session>,
     /// That of the session to come.
     epoch: u64,
 }
@@ -31,7 +31,7 @@ pub struct Binding {
 /// A session that is ready to take over.
 pub struct Successor {
     pub(super) connection: Box<Connection>,
-    pub(super) transcript: Arc<SessionSnapshot>,
+    pub(super) session: Arc<Session>,
     binding: Binding,
     name: Zeroizing<[u8; 32]>,
 }
@@ -50,12 +50,12 @@ pub enum RekeyError {
 impl Binding {
     pub(super) fn new(
         connection: &Connection,
-        present: Arc<SessionSnapshot>,
+        present: Arc<Session>,
         epoch: u64,
     ) -> Result<Self, Error> {
         let key = |label| export(connection, label).map(|key| hmac::Key::new(HMAC_SHA256, &*key));
         let (client, server) = (key(CLIENT_KEY)?, key(SERVER_KEY)?);
-        let is_client = present.session().our_end == Usage::Client;
+        let is_client = present.our_end == Usage::Client;
         let (ours, theirs) = if is_client { (client, server) } else { (server, client) };
         Ok(Self { ours, theirs, present, epoch })
     }
@@ -102,13 +102,11 @@ impl Binding {
         mut new: TlsStream<T>,
         name: Zeroizing<[u8; 32]>,
     ) -> Result<(T, Successor), RekeyError> {
-        let (before, after) = (Identity::of(self.present.session()), Identity::of(new.session()));
+        let (before, after) = (Identity::of(&self.present), Identity::of(new.session()));
         // Which of a certificate's names admits it depends on the allow list, which may have changed.
-        let leaf = new.connection().peer_certificates().and_then(<[_]>::first).cloned();
+        let chain = new.session().peer_chain.as_ref();
         let keeps_name = before.name == after.name
-            || leaf
-                .and_then(|leaf| Certificate::from_der(leaf).ok())
-                .is_some_and(|leaf| leaf.names().contains(&before.name));
+            || chain.is_some_and(|chain| chain.names.contains(&before.name));
         if !keeps_name || before.details != after.details {
             return Err(RekeyError::OtherIdentity(before.to_string(), after.to_string()));
         }
@@ -116,9 +114,9 @@ impl Binding {
         new.read_exact(&mut proof).await?;
         hmac::verify(&self.theirs, &self.statement(READY, &name, 0), &proof)
             .map_err(|_| RekeyError::Relayed)?;
-        let transcript = Arc::new(SessionSnapshot::of_stream(&new));
+        let session = Arc::new(new.session().clone());
         let (io, connection) = new.into_parts();
-        Ok((io, Successor { connection, transcript, binding: self, name }))
+        Ok((io, Successor { connection, session, binding: self, name }))
     }
 
     fn statement(&self, kind: u8, name: &[u8; 32], bytes: u64) -> Vec<u8> {
@@ -181,12 +179,5 @@ impl From<io::Error> for RekeyError {
         let tls = Error::within(&error).cloned();
         let broken = || Error::new(Failure::Closed, format!("the re-key broke off: {error}"));
         Self::Failed(tls.unwrap_or_else(broken))
-    }
-}
-
-impl SessionSnapshot {
-    pub(crate) fn of_stream<IO>(stream: &TlsStream<IO>) -> Self {
-        let peer_chain = stream.connection().peer_certificates().unwrap_or_default().to_vec();
-        Self { session: stream.session().clone(), peer_chain }
     }
 }

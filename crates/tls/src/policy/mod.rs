@@ -3,6 +3,7 @@
 pub(crate) mod allow;
 pub(crate) mod file;
 mod json;
+mod key_schedule;
 mod mix;
 pub(crate) mod offer;
 pub(crate) mod suite;

@@ -3,6 +3,7 @@
 use rustls::SupportedCipherSuite;
 use rustls::crypto::aws_lc_rs::cipher_suite as suites;
 
+use super::key_schedule;
 use crate::Version;
 
 /// A cipher suite.
@@ -13,14 +14,14 @@ pub struct Suite {
 }
 
 pub(crate) static AES_256_GCM: Suite =
-    Suite { name: "TLS_AES_256_GCM_SHA384", implementation: &suites::TLS13_AES_256_GCM_SHA384 };
+    Suite { name: "TLS_AES_256_GCM_SHA384", implementation: &key_schedule::AES_256_GCM };
 
 pub(crate) static TLS13_SUITES: [&Suite; 3] = [
     &AES_256_GCM,
-    &Suite { name: "TLS_AES_128_GCM_SHA256", implementation: &suites::TLS13_AES_128_GCM_SHA256 },
+    &Suite { name: "TLS_AES_128_GCM_SHA256", implementation: &key_schedule::AES_128_GCM },
     &Suite {
         name: "TLS_CHACHA20_POLY1305_SHA256",
-        implementation: &suites::TLS13_CHACHA20_POLY1305_SHA256,
+        implementation: &key_schedule::CHACHA20_POLY1305,
     },
 ];
 

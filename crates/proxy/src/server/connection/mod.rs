@@ -250,7 +250,7 @@ impl Connection {
         let latest = latest.inspect_err(|_| self.keep_session_of(&client))?;
         let (route, settings) = match &latest {
             Some(latest) => {
-                let route = latest.service.route_of(client.established());
+                let route = latest.service.route_of(client.session());
                 (
                     route
                         .map_err(|gone| gone.ending)
@@ -326,7 +326,7 @@ impl Connection {
         dialled: Option<SocketAddr>,
         service: &'a Service,
     ) -> Result<Admitted<'a>, CloseReason> {
-        let route = service.route_of(client.established()).map_err(|gone| gone.ending)?;
+        let route = service.route_of(client.session()).map_err(|gone| gone.ending)?;
         self.record.policy = route.policy().cloned();
         if let Some((fleet, session)) = service.fleet.as_ref().zip(client.session()) {
             fleet.usage.linked(session);
@@ -445,8 +445,7 @@ impl Connection {
         let latest = self.current.borrow().clone();
         let is_linked =
             latest.service.routes.iter().chain([route]).any(|one| one.upstreams.is_linked);
-        match latest.service.recheck(ClientSide::of_relay(client.established()), UpstreamSide::None)
-        {
+        match latest.service.recheck(ClientSide::of_relay(client.session()), UpstreamSide::None) {
             Err(violation) if !latest.service.allows_new_work(first, &violation) => {
                 Err(violation.ending)
             }

@@ -109,12 +109,12 @@ impl Supervised for Relayed {
         let relay = &self.relay;
         let link_session = relay.client.link().map(|link| link.present().0);
         let client = match &link_session {
-            Some(session) => ClientSide::Checked(&**session),
-            None => ClientSide::of_relay(relay.client.established()),
+            Some(session) => ClientSide::Checked(session),
+            None => ClientSide::of_relay(relay.client.session()),
         };
         let upstream = match relay.upstream.link() {
             Some(_) => UpstreamSide::None,
-            None => UpstreamSide::Direct { session: relay.upstream.established(), name: upstream },
+            None => UpstreamSide::Direct { session: relay.upstream.session(), name: upstream },
         };
         service.recheck(client, upstream).map(drop)
     }
