@@ -12,7 +12,7 @@ use qshield_proxy::settings::Conflict;
 use self::commands::gateway::{connect, intercept, run, serve};
 use self::commands::library::{encrypt, key, rewrap, sign};
 use self::commands::pki::{ca, cert, inspect};
-use self::commands::{bench, control, manuals, plan, policy, qkd, scan, token};
+use self::commands::{bench, control, kubernetes, manuals, plan, policy, qkd, scan, token};
 
 /// glibc shrinks a connection's buffer in place, and the holes that leaves more than double the
 /// memory of idle connections after a large transfer. An allocator with size classes doesn't.
@@ -42,6 +42,9 @@ enum Command {
     /// Manage the firewall rules that hand unchanged programs' traffic to a sidecar
     #[command(subcommand)]
     Intercept(intercept::InterceptCommand),
+    /// Bring workloads into a Kubernetes mesh, or run a pod's sidecar
+    #[command(subcommand)]
+    Kubernetes(kubernetes::KubernetesCommand),
     /// Run a fleet: enrol nodes, change their algorithms, and prove it
     Control(control::Control),
     /// Find what a quantum computer would break: in servers, captures, live traffic, logs or files
@@ -112,6 +115,7 @@ fn main() -> ExitCode {
         Command::Control(control) => control.execute(home),
         Command::Run(run) => run.execute(home),
         Command::Intercept(command) => command.execute(home.as_deref()),
+        Command::Kubernetes(command) => command.execute(),
         Command::Bench(command) => command.execute(),
         Command::Plan(command) => command.execute(),
         Command::Policy(command) => command.execute(),

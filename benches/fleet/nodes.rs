@@ -99,6 +99,7 @@ fn source(mode: Mode) -> Result<Source> {
     let listener = Listener {
         label: None,
         intercepts: None,
+        mesh: None,
         listen: "127.0.0.1:0".parse().map_err(Error::msg)?,
         protocol: Protocol::Tcp,
         accept_proxy: Vec::new(),

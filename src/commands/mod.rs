@@ -3,6 +3,7 @@
 pub(crate) mod bench;
 pub(crate) mod control;
 pub(crate) mod gateway;
+pub(crate) mod kubernetes;
 pub(crate) mod library;
 pub(crate) mod manuals;
 pub(crate) mod pki;

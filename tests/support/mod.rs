@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 pub use expect::{assert_reason, assert_says, column, each, items, logged};
 pub use fleet::{Fleet, Load, Pair, Tokens, echoes};
 pub use gateway::Gateway;
-pub use namespace::in_own_network;
+pub use namespace::{in_own_network, in_own_network_with_users};
 pub use sandbox::{Finished, Sandbox};
 
 /// Only a failing test waits this long.

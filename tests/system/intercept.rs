@@ -13,7 +13,7 @@ const PASSWORD: &str = "correct-horse-battery";
 const PAGE: &str = "the balance is 12";
 
 /// All that crosses the bridge meanwhile, into a file.
-fn capture(sandbox: &Sandbox, db: &Host, file: &str, traffic: impl FnOnce()) {
+pub fn capture(sandbox: &Sandbox, db: &Host, file: &str, traffic: impl FnOnce()) {
     let mut dumpcap = Gateway::spawn(sandbox.command("dumpcap", &format!("-q -i db -w {file}")));
     let probe = UdpSocket::bind("0.0.0.0:0").unwrap();
     let reach = |mark: &str| {
@@ -29,7 +29,7 @@ fn capture(sandbox: &Sandbox, db: &Host, file: &str, traffic: impl FnOnce()) {
     dumpcap.wait_for_exit();
 }
 
-fn has(sandbox: &Sandbox, file: &str, text: &str) -> bool {
+pub fn has(sandbox: &Sandbox, file: &str, text: &str) -> bool {
     String::from_utf8_lossy(&std::fs::read(sandbox.path(file)).unwrap_or_default()).contains(text)
 }
 

@@ -4,7 +4,7 @@
 //! that is killed loses nothing. Its home has copies of what a restore mustn't undo.
 //!
 //! Its layers are `home`, `store`, `state`, `rollout`, `telemetry`, `policy`, `membership`, `flows`,
-//! `evidence`, `dashboard`, `api` and `server`. Each imports only those before it.
+//! `kubernetes`, `evidence`, `dashboard`, `api` and `server`. Each imports only those before it.
 
 mod api;
 mod dashboard;
@@ -12,6 +12,7 @@ mod error;
 mod evidence;
 mod flows;
 mod home;
+mod kubernetes;
 mod membership;
 mod policy;
 mod rollout;
@@ -22,6 +23,6 @@ mod telemetry;
 
 pub use home::ControlHome;
 pub use server::serve;
-pub use state::{Settings, Unattended};
+pub use state::{KubernetesSettings, Settings, Unattended};
 pub use store::backup::back_up;
 pub use store::database_url::DatabaseUrl;

@@ -8,6 +8,7 @@ pub mod evidence;
 pub mod flow;
 pub mod intercept;
 pub mod member;
+pub mod mesh;
 pub mod names;
 pub mod node;
 pub mod revision;

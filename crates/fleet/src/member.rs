@@ -4,6 +4,7 @@ use qshield_pki::NodeId;
 use serde::{Deserialize, Serialize};
 
 use crate::clock::Millis;
+use crate::mesh::PodRef;
 use crate::names::Labels;
 
 /// What enrolment fixes of a node. The node can prove it to a control plane that has no record of it,
@@ -30,6 +31,8 @@ pub struct Replica {
     pub renewal_key: Vec<u8>,
     /// When its latest certificates expire.
     pub expires: Millis,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod: Option<Box<PodRef>>,
 }
 
 impl Member {
@@ -44,6 +47,10 @@ impl Member {
 
     pub fn is_replica(&self) -> bool {
         self.replica.is_some()
+    }
+
+    pub fn is_pod(&self) -> bool {
+        self.replica.as_ref().is_some_and(|replica| replica.pod.is_some())
     }
 
     /// Unique in the fleet.

@@ -33,6 +33,9 @@ pub struct Rules {
 pub struct Rule {
     pub labels: Labels,
     pub policy: Policy,
+    /// The MeshPolicy that it comes from, as `NAMESPACE/NAME`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<String>,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -61,7 +64,7 @@ impl Rules {
         if labels.is_empty() {
             rules.fleet = policy;
         } else {
-            rules.labelled.push(Rule { labels, policy });
+            rules.labelled.push(Rule { labels, policy, source: None });
         }
         rules
     }

@@ -24,6 +24,7 @@ mod tracker;
 mod upgrade;
 mod upstream;
 
+pub use config::mesh::every_address;
 pub use config::settings;
 pub use daemon::{run, run_in_place};
 pub use io::inherited::claim_inherited_sockets;

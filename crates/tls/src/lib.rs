@@ -16,7 +16,7 @@ pub use error::{Error, Failure, SetupError};
 pub use groups::{exchange_keys, prefer_hybrid_in_libraries};
 pub use handshake::client::{Client, ClientSettings};
 pub use handshake::hello::Hello;
-pub use handshake::peek::{peek_at_answer, peek_at_chain};
+pub use handshake::peek::{connect_unverified, peek_at_answer, peek_at_chain};
 pub use handshake::server::{ClientAuth, Server, ServerSettings};
 pub use handshake::verifier::Verifier;
 pub use link::{Binding, LinkStream, RekeyError, Successor};

@@ -83,7 +83,11 @@ pub(super) async fn list(client: &mut Client, output: &Output) -> Result<()> {
             "No flow between two nodes is flagged. `qshield scan live --send` looks for them."
                 .to_owned(),
         ];
-    } else if all.flows.iter().any(|flow| flow.state == FlowState::Proposed) {
+    } else if all
+        .flows
+        .iter()
+        .any(|flow| flow.state == FlowState::Proposed && flow.command.is_none())
+    {
         lines.push(
             "Approve one with `qshield control protect ID`. Its open connections are reset, and its client gets past the server's own filter for that port."
                 .to_owned(),
@@ -109,8 +113,8 @@ fn describe(flows: &[FlowSummary]) -> Vec<String> {
                 or_dash(&finding.reason)
             ]
         });
-    lines.extend(
-        flows.iter().filter_map(|flow| Some(format!("{}: {}", flow.id, flow.problem.as_ref()?))),
-    );
+    lines.extend(flows.iter().filter_map(|flow| {
+        Some(format!("{}: {}", flow.id, flow.problem.as_ref().or(flow.command.as_ref())?))
+    }));
     lines
 }

@@ -34,7 +34,7 @@ pub(crate) struct Control {
 #[derive(Subcommand)]
 enum Command {
     /// Run the control plane
-    Serve(serve::Serve),
+    Serve(Box<serve::Serve>),
     #[command(flatten)]
     Call(Call),
     /// Copy the SQLite database while it is in use

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use clap::Args;
 use qshield_base::toml_file;
-use qshield_control::{DatabaseUrl, Settings, Unattended};
+use qshield_control::{DatabaseUrl, KubernetesSettings, Settings, Unattended};
 use qshield_fleet::Address;
 use qshield_fleet::names::trust_domain;
 use qshield_fleet::rollout::{
@@ -15,11 +15,14 @@ use qshield_fleet::rollout::{
 };
 use qshield_net::address::ListenAddress;
 use qshield_proxy::settings::{CertificateFiles, Conflict, IpNet, network};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::support::logging;
 use crate::support::output::Output;
 use crate::usage;
+
+const SIDECAR_RESOURCES: &str =
+    r#"{"requests":{"cpu":"10m","memory":"32Mi"},"limits":{"memory":"256Mi"}}"#;
 
 #[derive(Args)]
 pub(super) struct Serve {
@@ -60,6 +63,31 @@ pub(super) struct Serve {
     /// ...and it goes to one of these ports
     #[arg(long, value_name = "PORT", value_delimiter = ',', requires = "auto_protect_network")]
     auto_protect_port: Vec<u16>,
+    #[command(flatten)]
+    kubernetes: KubernetesFlags,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Kubernetes")]
+struct KubernetesFlags {
+    /// Serve a cluster's pods: the one in KUBECONFIG or ~/.kube/config, or else the one that this runs in
+    #[arg(long, requires = "sidecar_image")]
+    kubernetes: bool,
+    /// The image of the containers that the webhook adds
+    #[arg(long, value_name = "IMAGE", requires = "kubernetes")]
+    sidecar_image: Option<String>,
+    /// Their `resources`
+    #[arg(long, value_name = "JSON", default_value = SIDECAR_RESOURCES, value_parser = resources, requires = "kubernetes")]
+    sidecar_resources: Value,
+    /// For the API server's admission requests, and the kubelet's probes
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9443", value_parser = tcp, requires = "kubernetes")]
+    webhook_listen: SocketAddr,
+    /// The MutatingWebhookConfiguration whose caBundle to fill in
+    #[arg(long, value_name = "NAME", default_value = "qshield", requires = "kubernetes")]
+    webhook_configuration: String,
+    /// A Secret in this namespace, empty at first, through which replicas share the fleet's keys
+    #[arg(long, value_name = "NAME", requires = "kubernetes")]
+    keys_secret: Option<String>,
 }
 
 #[derive(Args)]
@@ -110,6 +138,22 @@ impl Serve {
             replica_timeout: self.replica_timeout,
             trust_domain: self.trust_domain,
             unattended,
+            kubernetes: self.kubernetes.settings(),
+        })
+    }
+}
+
+impl KubernetesFlags {
+    fn settings(self) -> Option<KubernetesSettings> {
+        let Self { sidecar_resources, webhook_listen, webhook_configuration, keys_secret, .. } =
+            self;
+        let sidecar_image = self.sidecar_image.filter(|_| self.kubernetes)?;
+        Some(KubernetesSettings {
+            sidecar_image,
+            sidecar_resources,
+            webhook_listen,
+            webhook_configuration,
+            keys_secret,
         })
     }
 }
@@ -128,6 +172,13 @@ fn tcp(text: &str) -> Result<SocketAddr, String> {
             Err("nodes reach a control plane over TCP; give IP:PORT".to_owned())
         }
     }
+}
+
+fn resources(text: &str) -> Result<Value, String> {
+    serde_json::from_str(text)
+        .ok()
+        .filter(Value::is_object)
+        .ok_or_else(|| format!("give an object, such as {SIDECAR_RESOURCES}"))
 }
 
 fn lifetime(text: &str) -> Result<Duration, String> {

@@ -132,6 +132,7 @@ impl ListenerFlags {
         let listener = Listener {
             label: None,
             intercepts: None,
+            mesh: None,
             listen,
             protocol,
             accept_proxy,

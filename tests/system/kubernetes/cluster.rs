@@ -32,13 +32,14 @@ pub struct Cluster {
     pub sandbox: Sandbox,
 }
 
-/// Like `eventually`, for a check that starts kubectl, and so is too costly to repeat at once.
+/// Like `eventually`, for a check that starts kubectl, and so is too costly to repeat at once. On a
+/// busy machine, Kubernetes can take a minute to start.
 #[track_caller]
 pub fn patiently(what: &str, mut holds: impl FnMut() -> bool) {
     let start = Instant::now();
     while !holds() {
-        assert!(start.elapsed() < PATIENCE * 2, "gave up waiting until {what}");
-        std::thread::sleep(Duration::from_millis(200));
+        assert!(start.elapsed() < PATIENCE * 5, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(200) + start.elapsed() / 10);
     }
 }
 

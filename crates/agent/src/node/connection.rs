@@ -9,9 +9,10 @@ use qshield_base::backoff::{Backoff, jitter};
 use qshield_base::distinct;
 use qshield_base::text::sanitize;
 use qshield_fleet::intercept::can_be_intercepted;
+use qshield_fleet::mesh::table::PendingChanges;
 use qshield_fleet::names::MAX_ADDRESSES;
 use qshield_fleet::node::messages::{
-    self, Description, Directive, FromControlPlane, FromNode, HANDSHAKE_TIMEOUT, Request,
+    self, Description, Directive, Endpoint, FromControlPlane, FromNode, HANDSHAKE_TIMEOUT, Request,
 };
 use qshield_fleet::rollout::StoredRevision;
 use qshield_fleet::rules::STANDBY;
@@ -150,7 +151,9 @@ impl Node<'_> {
         let mut channel = self.dial(self.certificates.all()).await?;
         let (member, held) =
             (self.identity.member.clone(), self.held.as_ref().map(StoredRevision::directive));
-        channel.send(&Request::Attach { member, held }).await?;
+        channel
+            .send(&Request::Attach { member, held, table: self.gateway.table_version() })
+            .await?;
         let answer = timeout(HANDSHAKE_TIMEOUT, channel.receive()).await.context("no answer")??;
         Ok((channel, answer))
     }
@@ -172,13 +175,14 @@ impl Node<'_> {
         let mut ticks = interval_at(Instant::now() + jitter(reports::INTERVAL), reports::INTERVAL);
         ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         let (mut told_status, mut told_description) = (None, None);
+        let mut table_changes = PendingChanges::default();
         let (mut heard, mut renew_after, mut is_stopping) = (Instant::now(), Instant::now(), false);
         loop {
             let description =
                 descriptions.borrow_and_update().clone().map(|description| Description {
                     version: env!("CARGO_PKG_VERSION").to_owned(),
                     certificate_expires: clock::of(self.certificates.expires()),
-                    endpoints: description.endpoints,
+                    endpoints: self.with_mesh_peers(description.endpoints),
                     addresses: addresses.clone(),
                     enforcement: description.enforcement,
                 });
@@ -210,6 +214,12 @@ impl Node<'_> {
                         }
                         FromControlPlane::Collect(number) => self.reports.end_report(self.revision(), Some(number)),
                         FromControlPlane::Stored => self.reports.stored(),
+                        FromControlPlane::Table(update) => {
+                            table_changes.extend(update.changes)?;
+                            if let Some(end) = update.end {
+                                self.gateway.update_table(std::mem::take(&mut table_changes), end);
+                            }
+                        }
                         FromControlPlane::Rekey => return Ok(DisconnectReason::Rekey),
                         _ => {}
                     }
@@ -243,6 +253,14 @@ impl Node<'_> {
                 }
             }
         }
+    }
+
+    /// A pod's settings name no peers, so it tells those that it has reached.
+    fn with_mesh_peers(&self, mut endpoints: Vec<Endpoint>) -> Vec<Endpoint> {
+        if let Some(outbound) = endpoints.iter_mut().rfind(|one| !one.serves) {
+            outbound.peers.extend(self.gateway.mesh_peers());
+        }
+        endpoints
     }
 
     async fn update_replicas(&mut self, mut heard: Vec<Address>) {

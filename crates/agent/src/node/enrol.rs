@@ -49,6 +49,13 @@ pub(super) enum NodeKind {
     },
 }
 
+/// What the secret in a replica's token is.
+#[derive(Clone, Copy)]
+pub(super) enum Credential {
+    JoinToken,
+    ServiceAccount,
+}
+
 impl Enrolment {
     pub(super) fn load(folder: NodeHome) -> Result<Self> {
         let identity = folder.identity()?;
@@ -112,15 +119,18 @@ pub(super) async fn enrol(token: &Token, folder: &NodeHome) -> Result<()> {
     Ok(())
 }
 
-pub(super) async fn enrol_replica(token: &Token) -> Result<Enrolment> {
+pub(super) async fn enrol_replica(token: &Token, credential: Credential) -> Result<Enrolment> {
     // The policy isn't known yet, and keys cost less than asking first.
     let keys = ALGORITHMS.into_iter().map(SigningKey::generate_for);
     let mut keys = keys.collect::<Result<Vec<_>, _>>()?;
     let renewal_key = SigningKey::generate_for(STANDBY)?;
-    let request = Request::EnrolReplica {
-        secret: token.secret.clone(),
-        renewal_key: certificates::public(&renewal_key),
-        keys: keys.iter().map(certificates::public).collect(),
+    let request = {
+        let (secret, renewal_key) = (token.secret.clone(), certificates::public(&renewal_key));
+        let keys = keys.iter().map(certificates::public).collect();
+        match credential {
+            Credential::JoinToken => Request::EnrolReplica { secret, renewal_key, keys },
+            Credential::ServiceAccount => Request::EnrolPod { token: secret, renewal_key, keys },
+        }
     };
     let (identity, issued, held) = request_enrolment(token, &request).await?;
     let needs = held.verified.revision.needs(&identity.member, held.step);

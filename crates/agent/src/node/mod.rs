@@ -18,7 +18,7 @@ use qshield_pki::LocalCa;
 use qshield_proxy::node::{Agent, FleetConfig, GatewayHandle, Handover};
 use tracing::{info, warn};
 
-use self::enrol::Enrolment;
+use self::enrol::{Credential, Enrolment};
 use self::reports::ReportQueue;
 use self::state::Node;
 use crate::home::certificates::CertificateStore;
@@ -42,7 +42,12 @@ pub fn agent(home: PathBuf, token: Option<Token>) -> Agent {
 
 /// Enrols anew at each start, and uses no home.
 pub fn replica_agent(token: Token) -> Agent {
-    Box::new(move |gateway| Box::pin(run_replica(token, gateway)))
+    Box::new(move |gateway| Box::pin(run_replica(token, Credential::JoinToken, gateway)))
+}
+
+/// The same for a pod. The token's secret is its service account's token.
+pub fn pod_agent(token: Token) -> Agent {
+    Box::new(move |gateway| Box::pin(run_replica(token, Credential::ServiceAccount, gateway)))
 }
 
 /// Goes on as the node or the replica that the process before this one was.
@@ -122,9 +127,14 @@ async fn run(home: PathBuf, mut token: Option<Token>, mut gateway: GatewayHandle
     }
 }
 
-async fn run_replica(token: Token, mut gateway: GatewayHandle) -> Result<()> {
+async fn run_replica(
+    token: Token,
+    credential: Credential,
+    mut gateway: GatewayHandle,
+) -> Result<()> {
     let reports = ReportQueue::new()?;
-    let mut node = Node::new(enrol::enrol_replica(&token).await?, &mut gateway, reports)?;
+    let mut node =
+        Node::new(enrol::enrol_replica(&token, credential).await?, &mut gateway, reports)?;
     drop(token);
     Box::pin(node.run(None)).await
 }

@@ -8,6 +8,7 @@ use qshield_fleet::api::{
     Alert, ClassicalPeer, FlowSummary, Gap, NodeSummary, Progress, RevisionRecord, TenantFindings,
 };
 use qshield_fleet::clock::{self, Millis};
+use qshield_kubernetes::Cluster;
 
 use super::usage::Usage;
 use super::view::{Timeline, View};
@@ -34,6 +35,7 @@ pub(super) struct PageData {
     pub(super) nodes: Vec<NodeSummary>,
     /// The nodes that didn't report for this page.
     pub(super) silent: usize,
+    pub(super) pods_admitting_cleartext: usize,
     /// A certificate that ends before this should have been renewed.
     pub(super) overdue_before: Millis,
     pub(super) replica_overdue_before: Millis,
@@ -99,9 +101,23 @@ impl PageData {
             usage,
             nodes,
             silent,
+            pods_admitting_cleartext: plane
+                .cluster
+                .as_ref()
+                .map_or(0, Cluster::count_pods_admitting_cleartext),
             progress,
             flows,
         })
+    }
+
+    pub(super) fn is_overdue(&self, node: &NodeSummary) -> bool {
+        let limit = if node.join_token.is_some() {
+            self.replica_overdue_before
+        } else {
+            self.overdue_before
+        };
+        // Dates in this form sort as their times do.
+        node.certificate_expires < clock::date(limit)
     }
 
     pub(super) fn count_nodes(&self, counts: impl Fn(&NodeSummary) -> bool) -> usize {

@@ -80,14 +80,9 @@ pub(super) fn nodes(data: &PageData) -> Markup {
 }
 
 pub(super) fn certificates(data: &PageData) -> Markup {
-    // Dates in this form sort as their times do.
-    let [now, overdue_before, replica_overdue_before] =
-        [data.now, data.overdue_before, data.replica_overdue_before].map(clock::date);
+    let now = clock::date(data.now);
     let mut rows: Vec<&NodeSummary> = data.nodes.iter().collect();
-    rows.retain(|node| match node.join_token {
-        Some(_) => node.certificate_expires < replica_overdue_before,
-        None => node.certificate_expires < overdue_before,
-    });
+    rows.retain(|node| data.is_overdue(node));
     rows.sort_by_key(|node| &node.certificate_expires);
     let columns = [Text("Node"), Text("State"), Text("Expires")];
     let list = table(&columns, &Excerpt::of_all(rows), "No renewal is overdue.", |node| {

@@ -2,7 +2,6 @@
 
 use maud::{Markup, html};
 use qshield_base::distinct;
-use qshield_fleet::clock;
 use qshield_fleet::names::describe;
 use qshield_fleet::rules::Rules;
 use qshield_tls::Policy;
@@ -80,6 +79,11 @@ fn enforcement(data: &PageData, enforces: fn(&Policy) -> bool) -> Markup {
         badge(Tone::Bad, "Not enforced")
     } else if !policies().all(enforces) {
         badge(Tone::Doubtful, "Not enforced everywhere")
+    } else if data.pods_admitting_cleartext > 0 {
+        badge(
+            Tone::Doubtful,
+            format!("Cleartext admitted by {}", counted(data.pods_admitting_cleartext, "pod")),
+        )
     } else if behind > 0 {
         badge(Tone::Doubtful, format!("Required; {} unconfirmed", counted(behind, "node")))
     } else {
@@ -88,8 +92,7 @@ fn enforcement(data: &PageData, enforces: fn(&Policy) -> bool) -> Markup {
 }
 
 fn nodes(data: &PageData) -> Markup {
-    let overdue_before = clock::date(data.overdue_before);
-    let expiring = data.count_nodes(|node| node.certificate_expires < overdue_before);
+    let expiring = data.count_nodes(|node| data.is_overdue(node));
     html! {
         section.card #node-counts {
             h2 { "Nodes current" }

@@ -51,6 +51,7 @@ pub(super) fn flows(data: &PageData) -> Markup {
             td { (name(one.finding.reason.as_deref().unwrap_or_default())) }
             td {
                 @if let Some(problem) = &one.problem { (name(problem)) }
+                @else if let Some(command) = &one.command { code { (command) } }
                 @else if let Some(command) = command { code { "qshield control " (command) " " (one.id) } }
             }
         }

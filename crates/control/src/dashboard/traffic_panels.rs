@@ -6,6 +6,7 @@ use maud::{Markup, html};
 use qshield_crypto::algorithm;
 use qshield_fleet::api::{ServiceTraffic, TenantTraffic, Totals};
 use qshield_fleet::clock::DAY;
+use qshield_fleet::node::usage::CLEARTEXT;
 
 use super::chart::{self, MEASURES};
 use super::data::{Excerpt, PageData};
@@ -110,18 +111,23 @@ pub(super) fn classical(data: &PageData) -> Markup {
     let tone = |is_safe| if is_safe { Tone::Good } else { Tone::Bad };
     let list = table(&columns, &data.classical, "No classical peer is on record.", |peer| {
         let is_safe = peer.quantum_safe_authentication;
+        let authentication = match is_safe {
+            true => "quantum-safe",
+            false if peer.key_exchange == CLEARTEXT => "none",
+            false => "classical",
+        };
         html! {
             th scope="row" { (name(&peer.peer)) " " small { (peer.side) } }
             td { (name(&peer.node)) " " small { (name(&peer.listener)) } }
             td { @if let Some(sni) = &peer.sni { (name(sni)) } @else { span.faint { "no name" } } }
             td { (badge(tone(peer.quantum_safe_key_exchange), name(&peer.key_exchange))) }
-            td { (badge(tone(is_safe), if is_safe { "quantum-safe" } else { "classical" })) }
+            td { (badge(tone(is_safe), authentication)) }
             td.figure { (count(peer.connections)) }
             td { (time(&peer.last_seen)) }
         }
     });
     let note = format!(
-        "Peers admitted in this period with a classical key exchange or certificate, the busiest first. \
+        "Peers admitted in this period with a classical key exchange or certificate, or in cleartext, the busiest first. \
          Each is counted since it was first seen, and forgotten after {} days of silence.",
         peers::CLASSICAL_KEPT / DAY
     );
@@ -147,6 +153,7 @@ fn judge(name: &str) -> Tone {
     match algorithm::by_name(name) {
         Some(known) if known.is_quantum_safe() => Tone::Good,
         Some(_) => Tone::Bad,
+        None if name == CLEARTEXT => Tone::Bad,
         None => Tone::Unknown,
     }
 }

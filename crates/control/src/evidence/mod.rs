@@ -6,11 +6,12 @@ mod timeline;
 use anyhow::Result;
 use qshield_fleet::api::{
     AuditSection, ClassicalSection, EvidenceReport, Exception, GapSection, PolicyRecord,
-    RevisionRecord, TenantTraffic, TrafficSection,
+    RevisionRecord, ServiceTraffic, TenantTraffic, TrafficSection,
 };
 use qshield_fleet::clock::{self, Millis};
 use qshield_fleet::evidence::{self, Entry};
 use qshield_fleet::names::describe;
+use qshield_fleet::node::usage::CLEARTEXT;
 use qshield_tls::Policy;
 use serde_json::Value;
 
@@ -60,6 +61,7 @@ pub(crate) async fn signed_report(
 
     let mut exceptions: Vec<Exception> = rollouts.iter().flat_map(about_rollout).collect();
     exceptions.extend(tenants.iter().flat_map(about_tenant));
+    exceptions.extend(services.iter().filter_map(about_cleartext));
     exceptions.extend(log.entries.iter().filter_map(about_unconfirmed));
     exceptions.extend(log.entries.iter().filter_map(about_conflict));
     exceptions.extend(log.entries.iter().filter_map(about_dropped));
@@ -182,6 +184,12 @@ fn about_rollout(record: &RevisionRecord) -> Vec<Exception> {
         }
     }
     found
+}
+
+fn about_cleartext(traffic: &ServiceTraffic) -> Option<Exception> {
+    let count = traffic.negotiated.iter().find(|one| one.key_exchange == CLEARTEXT)?.connections;
+    let detail = format!("{} admitted connections in cleartext, {count} in all", traffic.service);
+    Some(exception("cleartext_admitted", detail))
 }
 
 fn about_tenant(traffic: &TenantTraffic) -> Vec<Exception> {

@@ -2,6 +2,7 @@
 
 mod proposals;
 pub(crate) mod unattended;
+mod workloads;
 
 use anyhow::Result;
 use qshield_base::text::sanitize;
@@ -42,7 +43,10 @@ pub(crate) async fn list(plane: &ControlPlane) -> Result<Vec<FlowSummary>> {
     let head = plane.read_head(&mut db).await?;
     let table = FlowTable::read(&mut db, head, plane.addresses()).await?;
     drop(db);
-    Ok(table.list())
+    let mut all = table.list();
+    all.extend(workloads::proposals(plane).await?);
+    all.sort_by_key(|one| one.state);
+    Ok(all)
 }
 
 /// All of them or none. One that is protected already stays as it is.
@@ -51,6 +55,7 @@ pub(crate) async fn protect(
     actor: &str,
     ids: &[String],
 ) -> Result<FlowsChanged> {
+    refuse_workloads(plane, ids).await?;
     let mut tx = plane.store.write().await?;
     let table = table_to_build_on(plane, &mut tx).await?;
     let mut rules = table.head.revision().rules.clone();
@@ -77,6 +82,7 @@ pub(crate) async fn unprotect(
     ids: &[String],
     force: bool,
 ) -> Result<FlowsChanged> {
+    refuse_workloads(plane, ids).await?;
     let mut tx = plane.store.write().await?;
     let table = table_to_build_on(plane, &mut tx).await?;
     let (old, mut flows) = (table.head.revision(), qshield_base::distinct(table.pick(ids)?));
@@ -95,6 +101,18 @@ pub(crate) async fn unprotect(
     tx.commit().await?;
     refresh(plane).await?;
     Ok(begun)
+}
+
+async fn refuse_workloads(plane: &ControlPlane, ids: &[String]) -> Result<()> {
+    let is_picked =
+        |one: &FlowSummary| ids.iter().any(|id| id.trim().eq_ignore_ascii_case(&one.id));
+    match workloads::proposals(plane).await?.into_iter().find(is_picked) {
+        Some(FlowSummary { id, command: Some(command), .. }) => refuse(format!(
+            "{id} is between workloads, which the control plane can't change; with your own kubeconfig, run `{command}`"
+        )),
+        Some(FlowSummary { problem, .. }) => refuse(problem.unwrap_or_default()),
+        None => Ok(()),
+    }
 }
 
 async fn table_to_build_on(plane: &ControlPlane, db: &mut Connection) -> Result<FlowTable> {

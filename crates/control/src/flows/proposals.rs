@@ -21,8 +21,8 @@ use crate::state::head::Head;
 use crate::store::{Connection, findings, nodes};
 
 /// By then an address may be another host's.
-const PROPOSED_FOR: Millis = 7 * DAY;
-const MAX_PROPOSALS: usize = 10_000;
+pub(super) const PROPOSED_FOR: Millis = 7 * DAY;
+pub(super) const MAX_PROPOSALS: usize = 10_000;
 const MAX_SOURCES: usize = 16;
 
 pub(super) struct FlowTable {
@@ -65,21 +65,9 @@ impl FlowTable {
         Ok(table)
     }
 
-    /// Only its addresses and its port are taken from a finding, and the names from the database.
     fn consider(&mut self, finding: &Finding) {
-        let Some(network) = finding.network() else { return };
-        let is_fit = network.sources.contains(&Source::Live) && network.is_over_tcp();
-        let address = network.server.parse::<SocketAddr>().ok().filter(|one| one.port() > 0);
-        let Some(address) = address.filter(|one| is_fit && can_be_intercepted(one.ip())) else {
-            return;
-        };
-        let address = SocketAddr::new(address.ip(), address.port());
-        let scanned = FlowFinding {
-            protocol: Some(sanitize(&network.full_protocol(), 64)),
-            reason: finding.risk_reasons.first().map(|reason| sanitize(reason, 200)),
-            last_seen: finding.last_seen.map(|time| clock::date(time.as_millisecond())),
-        };
-        for &source in network.clients.iter().filter(|ip| ip.is_ipv4() == address.is_ipv4()) {
+        let Some((clients, address, scanned)) = live_tcp_flow(finding) else { return };
+        for &source in clients.iter().filter(|ip| ip.is_ipv4() == address.is_ipv4()) {
             let Some((client, server)) = self.owner(source).zip(self.owner(address.ip())) else {
                 continue;
             };
@@ -203,9 +191,7 @@ impl FlowTable {
     }
 
     pub(super) fn list(&self) -> Vec<FlowSummary> {
-        let mut all: Vec<_> = self.all().into_iter().map(|flow| self.describe(flow)).collect();
-        all.sort_by_key(|one| one.state);
-        all
+        self.all().into_iter().map(|flow| self.describe(flow)).collect()
     }
 
     fn describe(&self, flow: &Flow) -> FlowSummary {
@@ -232,6 +218,7 @@ impl FlowTable {
             flow: flow.clone(),
             state,
             problem: from.clone().err(),
+            command: None,
             from: from.unwrap_or_default(),
             finding: self.flagged.get(flow).map(|one| one.scanned.clone()).unwrap_or_default(),
         }
@@ -256,4 +243,22 @@ impl FlowTable {
         Ok(client.enforcement.outbound.contains(&flow.address)
             && server.enforcement.inbound.contains(&flow.address))
     }
+}
+
+/// Its clients, its server, and what the scan said. No name is taken from a finding.
+pub(super) fn live_tcp_flow(finding: &Finding) -> Option<(Vec<IpAddr>, SocketAddr, FlowFinding)> {
+    let network =
+        finding.network().filter(|one| one.sources.contains(&Source::Live) && one.is_over_tcp())?;
+    let address = network.server.parse::<SocketAddr>().ok();
+    let address = address.filter(|one| one.port() > 0 && can_be_intercepted(one.ip()))?;
+    let scanned = FlowFinding {
+        protocol: Some(sanitize(&network.full_protocol(), 64)),
+        reason: finding.risk_reasons.first().map(|reason| sanitize(reason, 200)),
+        last_seen: finding.last_seen.map(|time| clock::date(time.as_millisecond())),
+    };
+    Some((
+        network.clients.iter().copied().collect(),
+        SocketAddr::new(address.ip(), address.port()),
+        scanned,
+    ))
 }

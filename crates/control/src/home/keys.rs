@@ -10,6 +10,7 @@ use aws_lc_rs::hmac;
 use qshield_base::files;
 use qshield_crypto::{Algorithm, SigningKey};
 use qshield_fleet::member::Member;
+use qshield_fleet::mesh::spiffe_id;
 use qshield_fleet::names::ADMINISTRATOR;
 use qshield_fleet::rules::{ALGORITHMS, STANDBY};
 use qshield_fleet::sha256;
@@ -39,12 +40,11 @@ pub(crate) struct Keys {
 
 impl Keys {
     pub(crate) fn create(folder: &Path) -> Result<()> {
-        let staging = folder.with_extension("new");
-        if staging.exists() {
-            fs::remove_dir_all(&staging)?;
-        }
-        files::make_folder(&staging)?;
-        files::mark_format(&staging, FORMAT)?;
+        make_whole(folder, Self::write_new)
+    }
+
+    fn write_new(staging: &Path) -> Result<()> {
+        files::mark_format(staging, FORMAT)?;
         let revision = SigningKey::generate_for(STANDBY)?;
         files::write_secret(&staging.join("revision.key"), &key_pem(&revision)?)?;
         files::write_public(
@@ -66,7 +66,7 @@ impl Keys {
                     validity(),
                 )?;
                 let (path, certificate) =
-                    (key_path(&staging, prefix, algorithm), ca.certificate().to_pem()?);
+                    (key_path(staging, prefix, algorithm), ca.certificate().to_pem()?);
                 files::write_secret(&path, &ca.credential().to_pem()?)?;
                 files::write_public(&path.with_extension("crt"), &certificate)?;
                 // Some clients refuse a bundle that has SLH-DSA.
@@ -75,15 +75,14 @@ impl Keys {
                     let name = SubjectName::Dns(ADMINISTRATOR.to_owned());
                     let credential = ca.issue(&[name], Usage::Client, validity())?;
                     files::write_secret(
-                        &key_path(&staging, "administrator", algorithm),
+                        &key_path(staging, "administrator", algorithm),
                         &credential.to_pem()?,
                     )?;
                 }
             }
             files::write_public(&staging.join(prefix).with_extension("crt"), &bundle)?;
         }
-        fs::rename(&staging, folder)?;
-        Ok(fs::File::open(files::folder_of(folder))?.sync_all()?)
+        Ok(())
     }
 
     pub(crate) fn load(folder: &Path) -> Result<Self> {
@@ -152,6 +151,18 @@ impl Keys {
     }
 }
 
+/// The folder appears only once `fill` has written all of it.
+pub(super) fn make_whole(folder: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    let staging = folder.with_extension("new");
+    if staging.exists() {
+        fs::remove_dir_all(&staging)?;
+    }
+    files::make_folder(&staging)?;
+    fill(&staging)?;
+    fs::rename(&staging, folder)?;
+    Ok(fs::File::open(files::folder_of(folder))?.sync_all()?)
+}
+
 pub(crate) fn administrator(folder: &Path) -> Result<(TrustStore, Vec<CertifiedKey>)> {
     files::check_format(folder, FORMAT)?;
     let (mut roots, mut credentials) = (Vec::new(), Vec::new());
@@ -176,7 +187,7 @@ pub(crate) fn certify_node(
     let subject = Subject {
         names: vec![
             SubjectName::Dns(member.name.clone()),
-            SubjectName::Uri(format!("spiffe://{trust_domain}/{}", member.name)),
+            SubjectName::Uri(spiffe_id(trust_domain, &member.name)),
         ],
         usages: Usage::BOTH.to_vec(),
         claims: Claims { tenant, roles: Vec::new() },

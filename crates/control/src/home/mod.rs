@@ -1,6 +1,7 @@
 //! `HOME/control`: the key folder, the database, and what one replica keeps for itself.
 
 pub(crate) mod keys;
+pub(crate) mod shared_keys;
 
 use std::collections::BTreeMap;
 use std::fs::File;

@@ -11,18 +11,18 @@ use qshield_fleet::clock::{self, Millis};
 use qshield_fleet::member::{Member, Replica};
 use qshield_fleet::names::Labels;
 use qshield_fleet::node::messages::{FromControlPlane, Key};
-use qshield_fleet::rules::STANDBY;
+
 use qshield_fleet::sha256;
 use qshield_fleet::token::Kind;
 use qshield_pki::JoinTokenId;
 use serde_json::{Value, json};
 use tracing::info;
 
-use super::certificates::{issue_certificates, usable_keys};
+use super::certificates::usable_keys;
 use super::invites::check_lifetime;
 use super::replicas;
 use crate::error::refuse;
-use crate::home::keys::{self, Keys};
+use crate::home::keys::Keys;
 use crate::rollout::recovery::head_to_build_on;
 use crate::state::ControlPlane;
 use crate::store::join_tokens::{self, JoinTokenRow, Terms};
@@ -92,13 +92,8 @@ pub(crate) async fn enrol(
     keys: &[Key],
     source: IpAddr,
 ) -> Result<FromControlPlane> {
-    let mut keys = usable_keys(keys)?;
-    if usable_keys(std::slice::from_ref(&renewal_key))?
-        .iter()
-        .any(|key| key.algorithm() != Ok(STANDBY))
-    {
-        return refuse(format!("a replica enrols with a key of {STANDBY}"));
-    }
+    let keys = usable_keys(keys)?;
+    replicas::check_renewal_key(&renewal_key)?;
     let token_id = id_of(&plane.keys, secret);
     // From the key, so that a retry after a lost answer is the same replica and the same use.
     let instance = plane.keys.derive_id(&json!(["instance", secret, sha256(&renewal_key.public)]));
@@ -115,7 +110,7 @@ pub(crate) async fn enrol(
         name: row.terms.name.clone(),
         labels: serde_json::from_str(&row.terms.labels)?,
         nonce: String::new(),
-        replica: Some(Replica { node_id, renewal_key: renewal_key.public, expires: 0 }),
+        replica: Some(Replica { node_id, renewal_key: renewal_key.public, expires: 0, pod: None }),
     };
     let member = replicas::renewed(plane, member);
     let head = head_to_build_on(plane, &mut tx).await?;
@@ -150,13 +145,8 @@ pub(crate) async fn enrol(
         plane.save_revocations().await;
     }
 
-    let needs = head.revision().needs(&member, head.current.step);
-    keys.retain(|key| key.algorithm().is_ok_and(|one| needs.contains(&one)));
-    let issued = issue_certificates(plane, member.clone(), keys).await?;
     info!("enrolled {} from {source} with the join token {id}", member.listed_name());
-    let (control_roots, directive) =
-        (keys::bundle(&plane.keys.control_cas)?, head.current.directive());
-    Ok(FromControlPlane::Enrolled { member, control_roots, issued, directive })
+    replicas::enrolled(plane, &head, member, keys).await
 }
 
 /// What has happened to a token since it was made.

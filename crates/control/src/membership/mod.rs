@@ -5,5 +5,6 @@ pub(crate) mod certificates;
 pub(crate) mod grants;
 pub(crate) mod invites;
 pub(crate) mod join_tokens;
+pub(crate) mod pods;
 pub(crate) mod removal;
 pub(crate) mod replicas;

@@ -8,7 +8,7 @@ use qshield_base::text::sanitize;
 use qshield_fleet::api::{Removal, RemoveRequest};
 use qshield_fleet::names::{node_name, service_of};
 use qshield_fleet::rollout::planning::ChangeInfo;
-use qshield_fleet::{Token, clock};
+use qshield_fleet::{Token, clock, mesh};
 use qshield_pki::{JoinTokenId, NodeId};
 use serde_json::json;
 
@@ -213,6 +213,10 @@ fn join_token_id(plane: &ControlPlane, text: &str) -> Result<String> {
 }
 
 fn listed_name(text: &str) -> Result<String, String> {
+    let node_name = |name: &str| match mesh::service_account(name.trim()) {
+        Some((namespace, account)) => mesh::node_name(namespace, account),
+        None => node_name(name),
+    };
     let Some((name, instance)) = text.trim().split_once('/') else { return node_name(text) };
     if instance.len() != 12 || !instance.bytes().all(|byte| byte.is_ascii_hexdigit()) {
         return Err(format!(

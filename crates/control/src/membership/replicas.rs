@@ -9,13 +9,16 @@ use qshield_fleet::member::{Member, Replica};
 use qshield_fleet::node::messages::{FromControlPlane, Key};
 use qshield_fleet::rollout::MAX_REPLICA_EXPIRED_GRACE;
 use qshield_fleet::rules::STANDBY;
+use qshield_pki::PublicKey;
 use serde_json::{Value, json};
 use tracing::info;
 
 use super::certificates::{issue_certificates, usable_keys};
 use crate::error::{refusal, refuse};
+use crate::home::keys::bundle;
 use crate::rollout::recovery::head_to_build_on;
 use crate::state::ControlPlane;
+use crate::state::head::Head;
 use crate::store::nodes::{self, Absence};
 use crate::store::{Connection, audit, dropped_replicas, participants};
 
@@ -23,6 +26,27 @@ use crate::store::{Connection, audit, dropped_replicas, participants};
 const MAX_REPLICAS: i64 = 10_000;
 /// In one transaction, so that a rollout never waits long for its turn.
 const DROPPED_AT_ONCE: usize = 500;
+
+pub(super) fn check_renewal_key(key: &Key) -> Result<()> {
+    if usable_keys(std::slice::from_ref(key))?.iter().any(|key| key.algorithm() != Ok(STANDBY)) {
+        return refuse(format!("a replica enrols with a key of {STANDBY}"));
+    }
+    Ok(())
+}
+
+/// The answer to a new replica, with certificates for those of its keys that it needs now.
+pub(super) async fn enrolled(
+    plane: &ControlPlane,
+    head: &Head,
+    member: Member,
+    mut keys: Vec<PublicKey>,
+) -> Result<FromControlPlane> {
+    let needs = head.revision().needs(&member, head.current.step);
+    keys.retain(|key| key.algorithm().is_ok_and(|one| needs.contains(&one)));
+    let issued = issue_certificates(plane, member.clone(), keys).await?;
+    let (control_roots, directive) = (bundle(&plane.keys.control_cas)?, head.current.directive());
+    Ok(FromControlPlane::Enrolled { member, control_roots, issued, directive })
+}
 
 /// With the expiry of the certificates that it is about to get, and sealed.
 pub(super) fn renewed(plane: &ControlPlane, mut member: Member) -> Member {
@@ -74,6 +98,9 @@ pub(crate) async fn certify(
     if replica.expires + clock::span(grace) < plane.clock.at_least() {
         let (ended, grace) = (clock::date(replica.expires), humantime::format_duration(grace));
         return refuse(format!("{name}'s certificate expired at {ended}, over {grace} ago"));
+    }
+    if let Some(pod) = &replica.pod {
+        super::pods::check_still_runs(plane, pod).await?;
     }
     let mut tx = plane.store.write().await?;
     let head = head_to_build_on(plane, &mut tx).await?;

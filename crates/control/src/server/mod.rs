@@ -10,6 +10,7 @@ mod requests;
 mod session;
 mod sessions;
 mod tls;
+mod webhook;
 
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
@@ -20,6 +21,7 @@ use anyhow::{Context, Result, bail, ensure};
 use parking_lot::Mutex;
 use qshield_crypto::algorithm::ML_DSA_65;
 use qshield_fleet::names::MAX_ADDRESSES;
+use qshield_kubernetes::{Cluster, KeysSecret};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Semaphore, mpsc, watch};
@@ -30,9 +32,8 @@ use self::sessions::Sessions;
 use self::tls::TlsServers;
 use crate::error::Refused;
 use crate::flows::unattended;
-use crate::home::ControlHome;
 use crate::home::keys::{self, Keys};
-use crate::rollout;
+use crate::home::{ControlHome, shared_keys};
 use crate::rollout::recovery::{RevisionSource, hear_of};
 use crate::state::clock::TrustedClock;
 use crate::state::head::Head;
@@ -40,6 +41,7 @@ use crate::state::revocations::Revocations;
 use crate::state::{ControlPlane, Settings};
 use crate::store::{Store, replicas, schema};
 use crate::telemetry::ingest;
+use crate::{kubernetes, rollout};
 
 /// The kernel lowers this to its own limit.
 const BACKLOG: u32 = 65_535;
@@ -79,7 +81,12 @@ async fn run(mut settings: Settings) -> Result<()> {
         Some(url) => Store::postgres(url).await?,
         None => Store::sqlite(&folder.database()).await?,
     };
-    let (keys, head) = open_fleet(&store, &folder).await?;
+    let cluster = match settings.kubernetes {
+        Some(_) => Some(Cluster::new(qshield_kubernetes::connect(None, None).await?)),
+        None => None,
+    };
+    let secret = settings.kubernetes.as_ref().and_then(|one| one.keys_secret.as_deref());
+    let (keys, head) = open_fleet(&store, &folder, cluster.as_ref().zip(secret)).await?;
     let revocations = Revocations::open(&store, &folder, &keys).await?;
     let clock = TrustedClock::new(crate::store::clock::trusted(&mut *store.read().await?).await?);
     let (reports, deliveries) = mpsc::channel(ingest::QUEUE);
@@ -100,6 +107,7 @@ async fn run(mut settings: Settings) -> Result<()> {
         folder,
         store,
         revocations,
+        cluster,
     });
     let last = plane.folder.last_revision();
     match hear_of(&plane, last, RevisionSource::Replica).await {
@@ -121,6 +129,7 @@ async fn run(mut settings: Settings) -> Result<()> {
     tokio::spawn(maintenance::run(plane.clone()));
     tokio::spawn(maintenance::save_last_revision(plane.clone()));
     tokio::spawn(unattended::run(plane.clone()));
+    serve_cluster(&plane)?;
     log_start(&plane);
     tokio::select! {
         () = listener::accept(plane.clone(), sessions, socket, servers) => {}
@@ -132,12 +141,37 @@ async fn run(mut settings: Settings) -> Result<()> {
     Ok(())
 }
 
+fn serve_cluster(plane: &Arc<ControlPlane>) -> Result<()> {
+    let Some(settings) = &plane.settings.kubernetes else { return Ok(()) };
+    let listener = bind(settings.webhook_listen)
+        .with_context(|| format!("can't listen on {}", settings.webhook_listen))?;
+    webhook::start(plane, settings, listener)?;
+    tokio::spawn(kubernetes::policies::run(plane.clone()));
+    let (plane, run) = (plane.clone(), u64::from_le_bytes(qshield_pki::random()?));
+    tokio::spawn(async move {
+        if let Some(cluster) = &plane.cluster {
+            cluster.follow(run).await;
+        }
+    });
+    Ok(())
+}
+
 /// Makes the keys and the first revision if there are none, and refuses keys of another fleet.
-async fn open_fleet(store: &Store, folder: &ControlHome) -> Result<(Keys, Arc<Head>)> {
+async fn open_fleet(
+    store: &Store,
+    folder: &ControlHome,
+    secret: Option<(&Cluster, &str)>,
+) -> Result<(Keys, Arc<Head>)> {
     let (path, mut tx) = (folder.keys(), store.write().await?);
     schema::migrate(&mut tx, schema::MIGRATIONS).await?;
     let fleet = replicas::fleet_keys(&mut tx).await?;
     let advice = "copy control/keys from the home of one of its replicas, or from the backup";
+    // Under the writers' lock, so only one replica finds the Secret empty.
+    let secret: Option<KeysSecret> = match secret.filter(|_| !path.exists()) {
+        Some((cluster, name)) => Some(cluster.keys_secret(name).await?),
+        None => None,
+    };
+    secret.iter().try_for_each(|secret| shared_keys::fetch(secret, &path))?;
     if !path.exists() {
         ensure!(
             fleet.is_none(),
@@ -145,6 +179,9 @@ async fn open_fleet(store: &Store, folder: &ControlHome) -> Result<(Keys, Arc<He
             path.display()
         );
         Keys::create(&path)?;
+        if let Some(secret) = secret {
+            shared_keys::share(secret, &path).await?;
+        }
         info!(
             "made the fleet's keys in {}; back that folder up, and keep it secret",
             path.display()

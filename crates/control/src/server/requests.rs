@@ -11,7 +11,7 @@ use super::sessions::Sessions;
 use crate::error::{Refused, refusal};
 use crate::membership::certificates::{as_node, certify, certify_expired};
 use crate::membership::invites::enrol;
-use crate::membership::{join_tokens, replicas};
+use crate::membership::{join_tokens, pods, replicas};
 use crate::state::ControlPlane;
 
 /// `permit` is released once the node is attached.
@@ -54,6 +54,9 @@ async fn answer(
         Request::EnrolReplica { secret, renewal_key, keys } => {
             Box::pin(join_tokens::enrol(plane, &secret, renewal_key, &keys, source)).await?
         }
+        Request::EnrolPod { token, renewal_key, keys } => {
+            Box::pin(pods::enrol(plane, &token, renewal_key, &keys, source)).await?
+        }
         Request::CertifyReplica { member, keys, signature } => {
             let binding = messages::renewal_binding(&channel.stream)?;
             Box::pin(replicas::certify(plane, member, &keys, &binding, &signature)).await?
@@ -77,8 +80,8 @@ async fn answer(
         Request::Attach { member, .. } if member.is_replica() && !has_certificate => {
             FromControlPlane::NeedsStandby
         }
-        Request::Attach { member, held } => {
-            return attach(plane, sessions, node()?, member, held, channel, permit).await;
+        Request::Attach { member, held, table } => {
+            return attach(plane, sessions, node()?, member, (held, table), channel, permit).await;
         }
     };
     channel.send(&answer).await

@@ -8,6 +8,8 @@ use anyhow::{Context, Result, bail, ensure};
 use qshield_base::backoff::jitter;
 use qshield_base::text::sanitize;
 use qshield_fleet::member::Member;
+use qshield_fleet::mesh::history::History;
+use qshield_fleet::mesh::table::Version;
 use qshield_fleet::node::messages::{self, Directive, FromControlPlane, FromNode, Status};
 use qshield_fleet::revision::{Position, Step, fits};
 use qshield_fleet::rules::STANDBY;
@@ -22,6 +24,7 @@ use tracing::info;
 use super::pre_auth::PreAuthPermit;
 use super::sessions::{SessionEnd, SessionHandle, SessionState, Sessions};
 use crate::error::refuse;
+use crate::kubernetes::sidecars;
 use crate::membership::admission::{admit, check_claim};
 use crate::membership::certificates::NodePeer;
 use crate::rollout::recovery::{RevisionSource, hear_of};
@@ -58,6 +61,8 @@ struct Session<'a> {
     /// The digest of the revision that the node has, and the last position that it was sent.
     has: String,
     sent: Option<Position>,
+    /// The version of the mesh's table that a pod has.
+    table: Option<Version>,
     confirmed: Option<Position>,
     asked: u32,
     began: Instant,
@@ -71,7 +76,7 @@ pub(super) async fn attach(
     sessions: &Sessions,
     node: NodePeer,
     member: Member,
-    held: Option<Directive>,
+    (held, table): (Option<Directive>, Option<Version>),
     channel: &mut Channel,
     permit: PreAuthPermit,
 ) -> Result<()> {
@@ -93,6 +98,7 @@ pub(super) async fn attach(
         end: SessionEnd::Detached { heard_at: clock::now() },
         has: has.unwrap_or_default(),
         sent: None,
+        table,
         confirmed: None,
         // A call for reports may have gone out while it was away.
         asked: 0,
@@ -125,6 +131,8 @@ impl Session<'_> {
         let (mut heard, mut messages, mut unanswered) = (Instant::now(), 0, 0);
         let mut storing: Option<oneshot::Receiver<bool>> = None;
         let name = self.member.listed_name();
+        let cluster = self.plane.cluster.as_ref().filter(|_| self.member.is_pod());
+        let mut tables = cluster.map(|cluster| cluster.table.subscribe());
         loop {
             let (head, state) = (heads.borrow_and_update().clone(), *states.borrow_and_update());
             self.send_head(&head).await?;
@@ -135,6 +143,11 @@ impl Session<'_> {
                 }
                 SessionState::Orphaned => return self.reconnect().await,
                 SessionState::Latest | SessionState::Superseded => {}
+            }
+            if let Some(history) =
+                tables.as_mut().and_then(|tables| tables.borrow_and_update().clone())
+            {
+                self.send_table(history).await?;
             }
             let recheck_at = self.plan_rekey(&head);
             let rekey_at = self.rekey_at.map_or(expiry, |at| at.min(expiry));
@@ -160,6 +173,7 @@ impl Session<'_> {
                 }
                 changed = heads.changed() => changed?,
                 changed = states.changed() => changed?,
+                Some(()) = async { tables.as_mut()?.changed().await.ok() } => {}
                 stored = async { storing.as_mut()?.await.ok() }, if storing.is_some() => {
                     // As after a restore, or a replica that was dropped by mistake. Attaching puts it right.
                     if !stored.context("its report couldn't be stored")? {
@@ -208,6 +222,18 @@ impl Session<'_> {
         Ok(())
     }
 
+    async fn send_table(&mut self, history: Arc<History>) -> Result<()> {
+        let updates = history.updates_since(self.table.replace(history.version))?;
+        // So that a slow sidecar holds no old table.
+        drop(history);
+        for update in updates {
+            for frame in update.iter() {
+                self.channel.send_framed(frame).await?;
+            }
+        }
+        Ok(())
+    }
+
     async fn take(
         &mut self,
         message: FromNode,
@@ -227,7 +253,10 @@ impl Session<'_> {
                 self.confirmed = Some(confirmed);
                 self.sessions.confirm(self.handle, Status { confirmed, refused });
             }
-            FromNode::Description(description) => {
+            FromNode::Description(mut description) => {
+                if self.member.is_pod() {
+                    sidecars::restrict(&mut description);
+                }
                 if framed::frame(&description)?.len() > MAX_DESCRIPTION_BYTES {
                     return refuse(format!(
                         "{} has too many routes; their description is over 256 KiB",
@@ -238,7 +267,10 @@ impl Session<'_> {
                 nodes::describe(&mut tx, self.node.node_id, &description).await?;
                 tx.commit().await?;
             }
-            FromNode::Report(report) => {
+            FromNode::Report(mut report) => {
+                if self.member.is_pod() {
+                    sidecars::name_peers(self.plane, &mut report);
+                }
                 ensure!(
                     storing.is_none(),
                     "{} sent a report before the last was stored",

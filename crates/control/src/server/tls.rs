@@ -21,7 +21,7 @@ use crate::state::Settings;
 
 const LIFETIME: Duration = Duration::from_hours(7 * 24);
 /// Also how soon a renewed `--cert` is taken up.
-const RENEWAL: Duration = Duration::from_hours(1);
+pub(super) const RENEWAL: Duration = Duration::from_hours(1);
 
 pub(crate) struct TlsServers {
     /// The channel's, with those that its policy forbids for now.
@@ -83,18 +83,32 @@ fn web(keys: &Keys, settings: &Settings) -> Result<Arc<Server>> {
     let own = settings.certificates.iter().map(|(chain, key)| CertifiedKey::load(chain, key));
     let mut credentials = own.collect::<Result<Vec<_>, _>>()?;
     if credentials.is_empty() {
-        let loopback = [
-            SubjectName::Dns("localhost".to_owned()),
-            SubjectName::Ip(Ipv4Addr::LOCALHOST.into()),
-            SubjectName::Ip(Ipv6Addr::LOCALHOST.into()),
-        ];
-        let hosts = settings.advertise.iter().filter_map(Address::host);
-        credentials = issue(keys, &distinct(hosts.chain(loopback)), |one| one != STANDBY)?;
+        credentials = issue(keys, &own_names(settings), |one| one != STANDBY)?;
     }
     for credential in &credentials {
         credential.check_usage(Usage::Server).and(credential.check_dates(SystemTime::now()))?;
     }
     server(Policy::default(), credentials, None, &[HTTP])
+}
+
+/// An API server verifies only classical certificates, and an older one has no hybrid key exchange.
+pub(super) fn webhook(keys: &Keys, settings: &Settings) -> Result<Arc<Server>> {
+    let credentials = issue(keys, &own_names(settings), |one| !one.is_quantum_safe())?;
+    server(Policy::named("compatible").map_err(anyhow::Error::msg)?, credentials, None, &[HTTP])
+}
+
+pub(super) fn webhook_ca(keys: &Keys) -> Result<String> {
+    let classical = keys.control_cas.iter().filter(|ca| !algorithm_of(ca).is_quantum_safe());
+    Ok(classical.map(|ca| ca.certificate().to_pem()).collect::<Result<_, _>>()?)
+}
+
+fn own_names(settings: &Settings) -> Vec<SubjectName> {
+    let loopback = [
+        SubjectName::Dns("localhost".to_owned()),
+        SubjectName::Ip(Ipv4Addr::LOCALHOST.into()),
+        SubjectName::Ip(Ipv6Addr::LOCALHOST.into()),
+    ];
+    distinct(settings.advertise.iter().filter_map(Address::host).chain(loopback))
 }
 
 fn issue(
@@ -144,6 +158,7 @@ mod tests {
             replica_timeout: LIFETIME,
             trust_domain: String::new(),
             unattended: Default::default(),
+            kubernetes: None,
         };
         let policy = || Policy::control_channel([]);
         let serial =

@@ -17,6 +17,7 @@ use parking_lot::Mutex;
 use qshield_fleet::clock::Millis;
 use qshield_fleet::token::Kind;
 use qshield_fleet::{Address, Token};
+use qshield_kubernetes::Cluster;
 use tokio::sync::{Notify, Semaphore, watch};
 use tokio::time::Instant;
 
@@ -45,6 +46,17 @@ pub struct Settings {
     /// For SPIFFE IDs.
     pub trust_domain: String,
     pub unattended: Unattended,
+    pub kubernetes: Option<KubernetesSettings>,
+}
+
+pub struct KubernetesSettings {
+    pub sidecar_image: String,
+    /// A container's `resources`.
+    pub sidecar_resources: serde_json::Value,
+    pub webhook_listen: SocketAddr,
+    /// The name of the MutatingWebhookConfiguration.
+    pub webhook_configuration: String,
+    pub keys_secret: Option<String>,
 }
 
 /// Which flows are protected with no approval. Both ends must be in the networks.
@@ -73,6 +85,7 @@ pub(crate) struct ControlPlane {
     pub(crate) new_findings: Notify,
     /// One permit for each core.
     pub(crate) signing: Semaphore,
+    pub(crate) cluster: Option<Cluster>,
 }
 
 impl ControlPlane {

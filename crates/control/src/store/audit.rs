@@ -55,6 +55,16 @@ pub(crate) async fn append(
     Ok(())
 }
 
+/// The actor of the latest entry whose actor starts with this, which has no wildcard or quote.
+pub(crate) async fn last_actor(db: &mut Connection, start: &str) -> Result<Option<String>> {
+    let row: Option<(String,)> = fetch_optional!(
+        db,
+        "SELECT entry FROM audit WHERE entry LIKE $1 ORDER BY sequence DESC LIMIT 1",
+        format!("%\"actor\":\"{start}%")
+    );
+    row.map(|(text,)| Ok(serde_json::from_str::<Entry>(&text)?.actor)).transpose()
+}
+
 /// The sequence number and time of each entry that is dated before the one that it follows, in order.
 pub(crate) async fn corrections(db: &mut Connection) -> Result<Vec<(i64, Millis)>> {
     db.allow_long_calls();

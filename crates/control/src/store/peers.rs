@@ -7,7 +7,7 @@ use qshield_fleet::api::ClassicalPeer;
 use qshield_fleet::clock::{self, DAY, Millis};
 use qshield_fleet::member::Member;
 use qshield_fleet::node::messages::Report;
-use qshield_fleet::node::usage::ObservedPeer;
+use qshield_fleet::node::usage::{CLEARTEXT, ObservedPeer};
 use qshield_fleet::rollout::preview::PeerRecord;
 use qshield_fleet::sha256;
 
@@ -170,18 +170,25 @@ pub(crate) async fn classical(
     let (total, mut listed) = (rows.first().map_or(0, |row| row.5), Vec::new());
     for (node, detail, first_seen, last_seen, connections, _) in rows {
         let ObservedPeer { listener, peer, offer, negotiated, .. } = serde_json::from_str(&detail)?;
-        listed.extend(negotiated.map(|negotiated| ClassicalPeer {
-            listener: listener.to_string(),
-            side: if offer.is_some() { "client" } else { "server" }.to_owned(),
-            sni: offer.and_then(|offer| offer.server_name().map(str::to_owned)),
-            key_exchange: negotiated.group.into_owned(),
-            quantum_safe_key_exchange: negotiated.safe_key_exchange,
-            quantum_safe_authentication: negotiated.safe_authentication,
-            first_seen: clock::date(first_seen),
-            last_seen: clock::date(last_seen),
-            node,
-            peer,
-            connections,
+        listed.extend(negotiated.map(|negotiated| {
+            ClassicalPeer {
+                listener: listener.to_string(),
+                side: if offer.is_some() || negotiated.group == CLEARTEXT {
+                    "client"
+                } else {
+                    "server"
+                }
+                .to_owned(),
+                sni: offer.and_then(|offer| offer.server_name().map(str::to_owned)),
+                key_exchange: negotiated.group.into_owned(),
+                quantum_safe_key_exchange: negotiated.safe_key_exchange,
+                quantum_safe_authentication: negotiated.safe_authentication,
+                first_seen: clock::date(first_seen),
+                last_seen: clock::date(last_seen),
+                node,
+                peer,
+                connections,
+            }
         }));
     }
     Ok((listed, total))

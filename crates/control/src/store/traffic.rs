@@ -9,7 +9,7 @@ use qshield_crypto::algorithm;
 use qshield_fleet::api::{AlgorithmCount, ServiceTraffic, Totals};
 use qshield_fleet::clock::{self, DAY, HOUR, MINUTE, Millis};
 use qshield_fleet::member::Member;
-use qshield_fleet::node::usage::UsageKey;
+use qshield_fleet::node::usage::{CLEARTEXT, UsageKey};
 
 use super::Connection;
 use crate::error::check_period_holds;
@@ -78,7 +78,10 @@ pub(crate) async fn add(
         let label = |key| node.labels.get(key).map(String::as_str);
         let service = used.label.as_deref().or(label("service")).unwrap_or(&node.name);
         let tenant = used.tenant.as_deref().or(label("tenant")).unwrap_or(NO_TENANT);
-        let known = |name: &str| algorithm::by_name(name).map_or(UNKNOWN, |one| one.name());
+        let known = |name: &str| match name {
+            CLEARTEXT => CLEARTEXT,
+            _ => algorithm::by_name(name).map_or(UNKNOWN, |one| one.name()),
+        };
         let (group, signature, flags) =
             used.negotiated.as_ref().map_or(("", "", [false; 3]), |one| {
                 (

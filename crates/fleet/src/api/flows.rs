@@ -19,6 +19,9 @@ pub struct FlowSummary {
     pub state: FlowState,
     /// What keeps it from being protected.
     pub problem: Option<String>,
+    /// What approves it, if it is between Kubernetes workloads.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub command: Option<String>,
     /// The client's addresses that the server intercepts, or would.
     pub from: Vec<IpAddr>,
     #[serde(flatten)]

@@ -12,6 +12,7 @@ use super::usage::{Chain, ObservedPeer, PathProblems, UsageKey};
 use crate::clock::Millis;
 use crate::intercept::Enforcement;
 use crate::member::Member;
+use crate::mesh::table::{TableUpdate, Version};
 use crate::revision::{Position, Signed};
 use crate::{Address, base64};
 
@@ -42,6 +43,12 @@ pub enum Request {
         renewal_key: Key,
         keys: Vec<Key>,
     },
+    /// The same for a pod, with its service account's token.
+    EnrolPod {
+        token: Zeroizing<String>,
+        renewal_key: Key,
+        keys: Vec<Key>,
+    },
     /// `signature` is its renewal key's, on [`renewal_binding`].
     CertifyReplica {
         member: Member,
@@ -58,6 +65,9 @@ pub enum Request {
     Attach {
         member: Member,
         held: Option<Directive>,
+        /// The table that a pod has.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        table: Option<Version>,
     },
 }
 
@@ -100,6 +110,8 @@ pub enum FromControlPlane {
     Stored,
     /// Asks it to connect again, under the channel's present policy.
     Rekey,
+    /// Only to pods.
+    Table(TableUpdate),
 }
 
 #[derive(Clone, Deserialize, Serialize)]

@@ -10,6 +10,9 @@ use serde::{Deserialize, Serialize};
 /// Kinds of use, and peers, between two reports.
 pub const MAX_ENTRIES: usize = 1024;
 
+/// Stands for the key exchange of a connection that a pod admitted without TLS.
+pub const CLEARTEXT: &str = "cleartext";
+
 type Name = Cow<'static, str>;
 
 /// The names of the algorithms in a chain, its key's first.

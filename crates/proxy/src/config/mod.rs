@@ -9,5 +9,6 @@ pub(crate) mod http_rule;
 pub(crate) mod intercept;
 pub(crate) mod links;
 
+pub(crate) mod mesh;
 pub mod settings;
 pub(crate) mod warnings;

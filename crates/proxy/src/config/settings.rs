@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use qshield_base::{toml_file, units};
@@ -59,11 +60,24 @@ pub struct Listener {
     pub label: Option<String>,
     pub listen: ListenAddress,
     pub intercepts: Option<Intercepted>,
+    pub mesh: Option<MeshRole>,
     pub protocol: Protocol,
     pub accept_proxy: Vec<IpNet>,
     pub resumption: bool,
     pub limits: Limits,
     pub mode: Mode,
+}
+
+/// A listener of a pod's sidecar, whose connections each have an upstream of their own.
+#[derive(Clone)]
+pub enum MeshRole {
+    Outbound {
+        own_node: Arc<str>,
+    },
+    /// From other sidecars.
+    Inbound,
+    /// From clients that have no sidecar, on the ports that admit them.
+    Cleartext,
 }
 
 #[derive(Clone)]

@@ -9,7 +9,11 @@ use super::settings::{Forward, Mode, Protocol, Settings};
 
 pub(crate) fn about_settings(settings: &Settings) -> Vec<String> {
     let mut warnings = Vec::new();
-    if let Some(admin) = settings.process.admin.as_ref().filter(|admin| !admin.is_local()) {
+    // The kubelet probes a pod from outside.
+    let is_pod = settings.listeners.iter().any(|listener| listener.mesh.is_some());
+    if let Some(admin) =
+        settings.process.admin.as_ref().filter(|admin| !(admin.is_local() || is_pod))
+    {
         warnings.push(format!("the admin listener {admin} is open to other hosts, without TLS"));
     }
     for listener in &settings.listeners {

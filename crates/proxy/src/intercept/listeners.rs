@@ -90,6 +90,7 @@ impl Intercept {
             label: Some(format!("{direction} {address}")),
             listen: ListenAddress::Tcp(redirect),
             intercepts: Some(intercepted),
+            mesh: None,
             protocol: Protocol::Tcp,
             accept_proxy: Vec::new(),
             resumption: self.resumption,

@@ -5,8 +5,10 @@
 
 mod firewall;
 mod listeners;
+mod pod;
 pub(crate) mod reconciler;
 pub(crate) mod ruleset;
 
 pub use firewall::remove;
+pub use pod::install_pod_rules;
 pub use ruleset::Ruleset;

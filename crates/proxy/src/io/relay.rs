@@ -378,7 +378,7 @@ impl Direction {
     }
 }
 
-fn is_alert(error: &io::Error) -> bool {
+pub(crate) fn is_alert(error: &io::Error) -> bool {
     qshield_tls::Error::within(error)
         .is_some_and(|tls| tls.failure == qshield_tls::Failure::PeerRefused)
 }

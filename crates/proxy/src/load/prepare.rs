@@ -1,5 +1,6 @@
 //! Turns settings into services by reading every file that they name.
 
+use std::net::Ipv4Addr;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -29,6 +30,7 @@ use crate::io::postgres;
 use crate::state::readiness::CrlLapse;
 use crate::state::service::{HttpRoute, InFleet, LinkServer, Route, Service};
 use crate::upstream::Upstreams;
+use crate::upstream::mesh::MeshUpstreams;
 use crate::upstream::qkd::Qkd;
 use crate::upstream::target::Clients;
 
@@ -258,12 +260,19 @@ impl Loader<'_> {
             if is_http { self.clients(forward, listener, HTTP2)? } else { Vec::new() }.into_iter();
         let clients =
             usual.into_iter().map(|one| Clients { usual: Some(one), http2: http2.next() });
-        Ok(Upstreams::new(
+        let mut upstreams = Upstreams::new(
             forward,
             listener.intercepts,
             clients.collect(),
             self.qkd(&forward.links)?,
-        ))
+        );
+        if let Some(role) = listener.mesh.clone() {
+            // Each endpoint gets a copy with its own name, and no server has this one.
+            let to = vec![UpstreamAddress::Ip((Ipv4Addr::UNSPECIFIED, 0).into())];
+            let client = self.clients(&Forward { to, ..forward.clone() }, listener, HTTP1)?.pop();
+            upstreams.mesh = Some(MeshUpstreams::new(role, client));
+        }
+        Ok(upstreams)
     }
 
     /// `http` is the version to ask for, should the listener speak HTTP.

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use qshield_fleet::mesh::table::{PendingChanges, UpdateEnd, Version};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinHandle;
 
@@ -77,6 +78,20 @@ impl GatewayHandle {
         let _ = self.updates.send(update).await;
         wait_for_dials(answer.await.context("the gateway is stopping")??).await;
         Ok(())
+    }
+
+    pub fn update_table(&self, changes: PendingChanges, end: UpdateEnd) {
+        let count = changes.count();
+        self.shared.metrics.mesh_table_changed(count, self.shared.mesh.apply(changes, end));
+    }
+
+    pub fn table_version(&self) -> Option<Version> {
+        self.shared.mesh.version()
+    }
+
+    /// The identities that a pod has reached.
+    pub fn mesh_peers(&self) -> Vec<String> {
+        self.shared.mesh.peers()
     }
 
     pub fn publish(&self, node_status: NodeStatus) {

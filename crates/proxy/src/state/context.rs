@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Semaphore, watch};
 
 use super::listener::{ListenerHandle, ListenerState};
+use super::mesh::MeshState;
 use super::readiness::Readiness;
 use crate::config::settings::{IpNet, Listener};
 use crate::io::handshake_limiter::HandshakeLimiter;
@@ -33,6 +34,7 @@ pub(crate) struct GatewayContext {
     /// Held from before the firewall's rules change until the listeners have followed them.
     pub(crate) switching: tokio::sync::Mutex<()>,
     pub(crate) resolver: Arc<Resolver>,
+    pub(crate) mesh: MeshState,
     /// Absent until the first settings are applied, which in a fleet is after enrolment.
     listeners: Mutex<Option<Vec<Arc<ListenerHandle>>>>,
     /// The `accept_proxy` networks until then.
@@ -52,6 +54,7 @@ impl GatewayContext {
             handshakes: HandshakeLimiter::new(),
             switching: tokio::sync::Mutex::default(),
             resolver: Resolver::new(),
+            mesh: MeshState::default(),
             listeners: Mutex::default(),
             first_proxies: listeners.iter().flat_map(|one| one.accept_proxy.clone()).collect(),
         })
@@ -81,6 +84,12 @@ impl GatewayContext {
         match self.listeners() {
             _ if *self.stopping.borrow() => Readiness::not_ready("stopping"),
             None => Readiness::not_ready("starting, or not yet enrolled"),
+            Some(listeners)
+                if listeners.iter().any(|one| one.service.mesh().is_some())
+                    && self.mesh.version().is_none() =>
+            {
+                Readiness::not_ready("the control plane hasn't sent the mesh's table yet")
+            }
             Some(listeners) => Readiness::of(&listeners, now),
         }
     }

@@ -2,6 +2,7 @@
 
 pub(crate) mod context;
 pub(crate) mod listener;
+pub(crate) mod mesh;
 pub(crate) mod readiness;
 pub(crate) mod recheck;
 pub(crate) mod service;

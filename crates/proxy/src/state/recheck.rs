@@ -192,7 +192,11 @@ fn check_client(server: &Server, client: &Session) -> Result<Option<Peer>, Viola
 
 /// A connection stays with its upstream even if that is no longer listed, while it complies.
 fn check_upstream(route: &Route, upstream: Option<&Session>) -> Result<(), Violation> {
-    let Some((client, server_name)) = route.upstreams.tls() else { return Ok(()) };
+    // A pod's connection to anything that isn't meshed is cleartext under any settings.
+    let is_passed = route.upstreams.mesh.is_some() && upstream.is_none();
+    let Some((client, server_name)) = route.upstreams.tls().filter(|_| !is_passed) else {
+        return Ok(());
+    };
     upstream
         .ok_or_else(|| Outcome::Drained.because("its upstream must now speak TLS"))
         .and_then(|upstream| Ok(client.recheck(upstream, server_name)?))

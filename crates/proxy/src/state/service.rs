@@ -25,6 +25,7 @@ use crate::telemetry::outcome::{CloseReason, Outcome};
 use crate::telemetry::usage::{ListenerUsage, UsageCounters};
 use crate::tracker::{Tracked, Tracker};
 use crate::upstream::backend::BackendSet;
+use crate::upstream::mesh::MeshUpstreams;
 use crate::upstream::qkd::Qkd;
 use crate::upstream::target::Target;
 use crate::upstream::{DialContext, Upstreams};
@@ -90,6 +91,10 @@ impl InFleet {
 impl Service {
     pub(crate) fn intercepted(&self) -> Option<SocketAddr> {
         self.intercepts.map(|one| one.address)
+    }
+
+    pub(crate) fn mesh(&self) -> Option<&MeshUpstreams> {
+        self.routes.first()?.upstreams.mesh.as_ref()
     }
 
     /// Whether it has the same routes as `earlier`, and differs only in what the fleet gave.

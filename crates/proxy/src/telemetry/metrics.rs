@@ -55,6 +55,9 @@ pub(crate) struct Metrics {
     memory_used: Gauge,
     memory_limit: Gauge,
     memory_pauses: Counter,
+    mesh_connections: Family<Labels<2>, Counter>,
+    mesh_entries: Gauge,
+    mesh_changes: Counter,
 }
 
 /// The memory budget, at the time of a scrape.
@@ -213,6 +216,17 @@ impl Metrics {
             memory_used: add(all, "memory_used_bytes", "Memory that counts toward max_memory"),
             memory_limit: add(all, "memory_limit_bytes", "The value of max_memory"),
             memory_pauses: add(all, "memory_pauses", "Reads and requests that waited for memory"),
+            mesh_connections: add(
+                all,
+                "mesh_connections",
+                "Connections that a pod's sidecar has set up",
+            ),
+            mesh_entries: add(
+                all,
+                "mesh_table_entries",
+                "Pods, Service ports and endpoints that a sidecar knows",
+            ),
+            mesh_changes: add(all, "mesh_table_changes", "Entries that the control plane has sent"),
             registry,
         };
         metrics.settings_current.set(1);
@@ -234,6 +248,18 @@ impl Metrics {
         let outcome = if applied { "ok" } else { "refused" };
         self.reloads.get_or_create(&[("outcome", Value::Fixed(outcome))]).inc();
         self.settings_current.set(applied.into());
+    }
+
+    pub(crate) fn mesh_connection(&self, direction: &'static str, is_tls: bool) {
+        let transport = Value::Fixed(if is_tls { "tls" } else { "cleartext" });
+        self.mesh_connections
+            .get_or_create(&[("direction", Value::Fixed(direction)), ("transport", transport)])
+            .inc();
+    }
+
+    pub(crate) fn mesh_table_changed(&self, changes: usize, entries: usize) {
+        self.mesh_entries.set(entries as i64);
+        self.mesh_changes.inc_by(changes as u64);
     }
 
     pub(crate) fn set_old_processes(&self, count: usize) {

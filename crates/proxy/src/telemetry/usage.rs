@@ -2,11 +2,12 @@
 
 use std::collections::HashMap;
 use std::hash::Hash;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use qshield_fleet::node::usage::{
-    MAX_ENTRIES, Negotiated, ObservedPeer, PathProblems, UsageKey, chain,
+    CLEARTEXT, MAX_ENTRIES, Negotiated, ObservedPeer, PathProblems, UsageKey, chain,
 };
 use qshield_tls::{Peer, Session};
 use serde::{Deserialize, Serialize};
@@ -105,7 +106,9 @@ impl Counts {
 
 impl ListenerUsage {
     pub(crate) fn new(all: Arc<UsageCounters>, listener: &Listener) -> Self {
-        Self { all, label: listener.label.as_deref().map(Arc::from), name: listener.name().into() }
+        // A pod's traffic is listed under its own name.
+        let label = listener.label.as_deref().filter(|_| listener.mesh.is_none());
+        Self { all, label: label.map(Arc::from), name: listener.name().into() }
     }
 
     pub(crate) fn accepted(
@@ -172,6 +175,25 @@ impl ListenerUsage {
             }
             Ok(_) => {}
         }
+    }
+
+    pub(crate) fn admitted_cleartext(&self, client: IpAddr, port: u16) {
+        let negotiated = Negotiated {
+            group: CLEARTEXT.into(),
+            signature: CLEARTEXT.into(),
+            safe_key_exchange: false,
+            safe_authentication: false,
+            downgrade: true,
+        };
+        self.count(None, Ok(negotiated.clone()));
+        self.record_peer(ObservedPeer {
+            listener: format!("port {port}").into(),
+            route: None,
+            peer: client.to_string(),
+            offer: None,
+            chain: Vec::new(),
+            negotiated: Some(negotiated),
+        });
     }
 
     /// A connection that came over a link, with no handshake of its own.

@@ -9,6 +9,7 @@ mod balance;
 pub(crate) mod health;
 pub(crate) mod http_pool;
 pub(crate) mod link_pool;
+pub(crate) mod mesh;
 pub(crate) mod probe;
 pub(crate) mod qkd;
 pub(crate) mod resolver;
@@ -34,6 +35,7 @@ use crate::telemetry::usage::ListenerUsage;
 use crate::tracker::{Tracked, Tracker};
 use backend::{Backend, BackendSet};
 use link_pool::{Fallback, unlisted};
+use mesh::MeshUpstreams;
 use qkd::Qkd;
 use target::{Clients, DialOptions, Target};
 
@@ -49,6 +51,8 @@ pub(crate) struct Upstreams {
     names_no_ca: bool,
     pub(crate) is_linked: bool,
     qkd: Option<Arc<Qkd>>,
+    /// In a pod's sidecar, in place of `targets`.
+    pub(crate) mesh: Option<MeshUpstreams>,
 }
 
 /// A route's settings for the links that it dials.
@@ -106,6 +110,7 @@ impl Upstreams {
             names_no_ca: forward.tls.as_ref().is_some_and(ClientTls::names_no_ca),
             is_linked: forward.links.is_on,
             qkd,
+            mesh: None,
         }
     }
 
@@ -259,6 +264,7 @@ impl Upstreams {
     pub(crate) fn describe(&self) -> String {
         let names: Vec<&str> = self.targets.iter().map(|target| &*target.name).collect();
         match self.policy() {
+            _ if self.mesh.is_some() => "the address that was dialled".to_owned(),
             _ if names.is_empty() => "a page that shows what was negotiated".to_owned(),
             Some(policy) if self.is_linked => {
                 format!("{} over a link (policy {})", names.join(", "), policy.name())
@@ -270,7 +276,11 @@ impl Upstreams {
 
     /// They differ only in the name that they expect.
     fn any_client(&self) -> Option<&Client> {
-        self.targets.first()?.client(false).map(|client| &**client)
+        let for_mesh = || self.mesh.as_ref()?.client.as_ref();
+        self.targets
+            .first()
+            .map_or_else(for_mesh, |target| target.client(false))
+            .map(|client| &**client)
     }
 }
 

@@ -80,6 +80,10 @@ impl Target {
         }
     }
 
+    pub(super) fn with_origin(self, origin: Origin) -> Self {
+        Self { origin, ..self }
+    }
+
     pub(crate) fn set(&self) -> &Arc<BackendSet> {
         self.set.get_or_init(|| BackendSet::new(&self.address, self.is_linked))
     }

@@ -168,6 +168,11 @@ impl Client {
         memory.last_full().is_none_or(is_admitted).then_some(memory)
     }
 
+    /// The same settings for a server that has another name.
+    pub fn for_server_named(&self, server_name: ServerName<'static>) -> Self {
+        Self { server_name, ..self.for_one_server(None) }
+    }
+
     pub fn policy(&self) -> &Arc<Policy> {
         &self.policy
     }

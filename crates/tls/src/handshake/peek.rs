@@ -1,9 +1,10 @@
-//! Unverified TLS 1.3 handshakes, for the scanner alone.
+//! Unverified handshakes, for the scanner and the kubelet's probes alone.
 
 use std::io::{Read, Write};
 use std::sync::{Arc, OnceLock};
 
 use qshield_crypto::algorithm::{self, Algorithm, Purpose};
+use qshield_pki::Usage;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{
@@ -12,8 +13,8 @@ use rustls::{
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::groups::provider;
-use crate::stream::{Polled, pending_if_blocked, poll_send};
-use crate::{PROBE_MARK, Policy};
+use crate::stream::{self, Polled, pending_if_blocked, poll_send};
+use crate::{Failure, PROBE_MARK, Policy, Session, TlsStream};
 
 /// Keeps the chain, and verifies nothing.
 #[derive(Debug)]
@@ -46,6 +47,27 @@ pub async fn peek_at_answer(
 ) -> Option<u8> {
     let collector = Collector { takes_post_quantum: true, finishes: true, chain: OnceLock::new() };
     exchange(io, name, group, Arc::new(collector), request).await
+}
+
+/// To a program in the caller's own pod, whatever its certificate.
+pub async fn connect_unverified<IO: AsyncRead + AsyncWrite + Unpin>(
+    mut io: IO,
+    name: ServerName<'static>,
+) -> Result<TlsStream<IO>, crate::Error> {
+    let policy =
+        Policy::named("compatible").map_err(|why| crate::Error::new(Failure::Policy, why))?;
+    let collector = Collector { takes_post_quantum: true, finishes: true, chain: OnceLock::new() };
+    let config =
+        ClientConfig::builder_with_provider(provider(&policy, policy.key_exchange(), false))
+            .with_safe_default_protocol_versions()?
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(collector))
+            .with_no_client_auth();
+    let connection = Box::new(ClientConnection::new(Arc::new(config), name)?.into());
+    let no_turn = |_: &Connection| None::<std::future::Ready<()>>;
+    let (connection, retried) = stream::handshake(&mut io, connection, false, no_turn).await?;
+    let session = Session::of(&connection, Usage::Client, retried)?;
+    Ok(TlsStream::new(io, connection, session))
 }
 
 async fn exchange(
@@ -96,7 +118,7 @@ impl ServerCertVerifier for Collector {
         _: &CertificateDer<'_>,
         _: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        Err(Error::HandshakeNotComplete)
+        Ok(HandshakeSignatureValid::assertion())
     }
 
     fn verify_tls13_signature(

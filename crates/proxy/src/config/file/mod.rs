@@ -82,6 +82,7 @@ fn listener(table: &mut Table<'_>, serves: bool, joined: bool) -> Result<Listene
         label,
         listen,
         intercepts: None,
+        mesh: None,
         protocol,
         accept_proxy,
         resumption,

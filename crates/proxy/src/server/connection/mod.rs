@@ -2,6 +2,7 @@
 
 mod cancel;
 mod first_answer;
+mod mesh;
 pub(crate) mod supervision;
 
 use std::net::SocketAddr;
@@ -266,6 +267,15 @@ impl Connection {
             return Ok(Ready::Done);
         }
 
+        if let Some(mesh) = &route.upstreams.mesh {
+            let upstream =
+                Box::pin(self.reach_in_mesh(&mut client, &mesh.role, &settings.service)).await;
+            let upstream = upstream.inspect_err(|_| self.keep_session_of(&client))?;
+            return Ok(Ready::Relay(Relayed::new(
+                Relay::new(client, upstream, &self.account),
+                None,
+            )));
+        }
         let upstream = async {
             let (mut upstream, mut selection) = match (client.session(), route.policy()) {
                 (Some(session), Some(policy)) if route.upstreams.is_empty() => {

@@ -1,0 +1,123 @@
+{{- $database := .Values.database.secret }}
+{{- $replicas := .Values.replicas | default (empty $database | ternary 1 2) | int }}
+{{- if and (gt $replicas 1) (not $database) }}
+{{- fail "several replicas need PostgreSQL; put its URL in a secret, and set database.secret to that secret's name" }}
+{{- end -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "qshield.metadata" . | nindent 2 }}
+spec:
+  replicas: {{ $replicas }}
+  strategy:
+    {{- if $database }}
+    type: RollingUpdate
+    rollingUpdate: { maxUnavailable: 0, maxSurge: 1 }
+    {{- else }}
+    # The volume can be on only one node at a time.
+    type: Recreate
+    {{- end }}
+  selector:
+    matchLabels: {{- include "qshield.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "qshield.labels" . | nindent 8 }}
+    spec:
+      serviceAccountName: qshield
+      # They would add variables named QSHIELD_*.
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        fsGroup: 65532
+        # Or each restart would let the group read the private keys.
+        fsGroupChangePolicy: OnRootMismatch
+        seccompProfile: { type: RuntimeDefault }
+      containers:
+        - name: control-plane
+          image: {{ include "qshield.image" . | quote }}
+          imagePullPolicy: IfNotPresent
+          args:
+            - control
+            - serve
+            - --kubernetes
+            - --listen=0.0.0.0:7443
+            - --advertise={{ include "qshield.host" . }}:7443
+            - --webhook-listen=0.0.0.0:9443
+            - --trust-domain={{ .Values.trustDomain }}
+            - {{ print "--replica-certificate-lifetime=" .Values.certificateLifetime | quote }}
+            - {{ print "--sidecar-image=" (include "qshield.image" .) | quote }}
+            - {{ print "--sidecar-resources=" (toJson .Values.sidecarResources) | quote }}
+            {{- if $database }}
+            - --keys-secret=qshield-keys
+            {{- end }}
+          {{- if $database }}
+          env:
+            - name: QSHIELD_DATABASE
+              valueFrom:
+                secretKeyRef: { name: {{ quote $database }}, key: {{ quote .Values.database.urlKey }} }
+          # The Service needs a moment to stop sending this replica new pods.
+          lifecycle:
+            preStop:
+              sleep: { seconds: 5 }
+          {{- end }}
+          ports:
+            - { name: control, containerPort: 7443 }
+            - { name: webhook, containerPort: 9443 }
+          # A migration of the database may take 10 minutes.
+          startupProbe:
+            httpGet: { scheme: HTTPS, port: webhook, path: /healthz }
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 330
+          livenessProbe:
+            httpGet: { scheme: HTTPS, port: webhook, path: /healthz }
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: { scheme: HTTPS, port: webhook, path: /readyz }
+            periodSeconds: 5
+            timeoutSeconds: 5
+          resources: {{- toYaml .Values.resources | nindent 12 }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: { drop: [ALL] }
+          volumeMounts:
+            - { name: home, mountPath: /var/lib/qshield }
+            {{- if $database }}
+            - { name: database, mountPath: /etc/qshield/database, readOnly: true }
+            {{- else }}
+            # For SQLite's large sorts.
+            - { name: tmp, mountPath: /tmp }
+            {{- end }}
+      volumes:
+        {{- if $database }}
+        # Its copy of the keys stays off the node's disk.
+        - { name: home, emptyDir: { medium: Memory } }
+        - { name: database, secret: { secretName: {{ quote $database }}, defaultMode: 288 } }
+        {{- else }}
+        - { name: home, persistentVolumeClaim: { claimName: qshield } }
+        - { name: tmp, emptyDir: {} }
+        {{- end }}
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "qshield.selector" . | nindent 14 }}
+      {{- with .Values.image.pullSecrets }}
+      imagePullSecrets:
+        {{- range . }}
+        - name: {{ quote . }}
+        {{- end }}
+      {{- end }}
+      {{- with .Values.nodeSelector }}
+      nodeSelector: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- with .Values.tolerations }}
+      tolerations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- with .Values.priorityClassName }}
+      priorityClassName: {{ quote . }}
+      {{- end }}

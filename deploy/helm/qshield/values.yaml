@@ -1,0 +1,29 @@
+# docs/reference/helm-chart.md describes each value.
+
+image:
+  repository: qshield
+  tag: ""
+  pullSecrets: []
+
+trustDomain: qshield.internal
+certificateLifetime: 24h
+
+database:
+  secret: ""
+  urlKey: url
+replicas: null
+
+storage:
+  className: ""
+  size: 2Gi
+
+resources:
+  requests: { cpu: 100m, memory: 128Mi }
+  limits: { memory: 1Gi }
+sidecarResources:
+  requests: { cpu: 10m, memory: 32Mi }
+  limits: { memory: 256Mi }
+
+nodeSelector: {}
+tolerations: []
+priorityClassName: ""
