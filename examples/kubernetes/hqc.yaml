@@ -1,0 +1,6 @@
+apiVersion: qshield.internal/v1alpha1
+kind: ClusterMeshPolicy
+metadata:
+  name: default
+spec:
+  policy: hqc
