@@ -2,7 +2,6 @@
 //!
 //! There is no kubelet and no scheduler. `run_pod` does to a pod's object what they would do, and
 //! the controllers then make its EndpointSlices.
-#![allow(dead_code)]
 
 use std::net::{IpAddr, TcpStream};
 use std::process::Command;
@@ -24,9 +23,9 @@ const CONTROLLERS: &str = "serviceaccount,endpointslice,deployment,replicaset,st
     daemonset,job,namespace,garbagecollector,root-ca-cert-publisher,clusterrole-aggregation";
 
 pub struct Cluster {
-    controllers: Process,
+    _controllers: Process,
     api_server: Option<Process>,
-    etcd: Process,
+    _etcd: Process,
     /// Has the API server's `ca.crt`, `kubeconfig` for its administrator, and `accounts.key`, the
     /// P-256 key that signs service accounts' tokens.
     pub sandbox: Sandbox,
@@ -69,7 +68,7 @@ impl Cluster {
              --controllers {CONTROLLERS} --kube-api-qps 200 --kube-api-burst 400"
         );
         let controllers = Process::spawn(program(&sandbox, "kube-controller-manager", &flags));
-        let cluster = Self { controllers, api_server, etcd, sandbox };
+        let cluster = Self { _controllers: controllers, api_server, _etcd: etcd, sandbox };
         cluster.apply(json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": NODE}}));
         cluster.wait_for_namespace("default");
         cluster
