@@ -80,15 +80,16 @@ def started(
     command: Command,
     log: Path,
     *,
-    core: int,
+    core: int | None,
     environment: Mapping[str, str] | None = None,
     interactive: bool = False,
 ) -> Iterator[Process]:
-    """Runs a program on one core until the block ends. Interactive ones get pipes."""
+    """Runs a program until the block ends, on one core or on any. Interactive ones get pipes."""
+    pinned = [] if core is None else ["taskset", "--cpu-list", str(core)]
     with (
         log.open("wb") as log_file,
         subprocess.Popen(
-            ["taskset", "--cpu-list", str(core), *map(str, command)],
+            [*pinned, *map(str, command)],
             stdin=subprocess.PIPE if interactive else subprocess.DEVNULL,
             stdout=subprocess.PIPE if interactive else log_file,
             stderr=log_file,
