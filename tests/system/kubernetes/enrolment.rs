@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::cluster::{patiently, succeeded};
 use super::pods::{App, Mesh, NAMESPACE, Pod, with_mesh};
-use crate::peers::openssl;
+use crate::peers::{bin_folder, openssl};
 use crate::support::hosts::{BETWEEN, Host};
 use crate::support::{Finished, assert_says, column, eventually, items};
 
@@ -16,6 +16,7 @@ use crate::support::{Finished, assert_says, column, eventually, items};
 fn only_a_live_pod_enrols_and_running_pods_outlast_an_outage() {
     with_mesh("--replica-certificate-lifetime 40s", |mut mesh| {
         labels_decide_which_pods_get_a_sidecar(&mesh);
+        the_webhook_refuses_what_is_no_pod(&mesh);
         let (app, web) = (
             mesh.pod("app", 2),
             mesh.start_pod(
@@ -94,6 +95,24 @@ fn labels_decide_which_pods_get_a_sidecar(mesh: &Mesh) {
     assert_says(&mesh.dry_run(json!({}), json!({"hostNetwork": true})).stderr, "mesh=disabled");
 }
 
+fn the_webhook_refuses_what_is_no_pod(mesh: &Mesh) {
+    let sandbox = &mesh.fleet.sandbox;
+    let flags = format!(
+        "-sS --noproxy * --cacert home/control/keys/control-ca-ecdsa-p256.crt --data-binary @body https://{BETWEEN}:9443/inject"
+    );
+    for (body, expected) in [
+        ("kind: Pod".to_owned(), "send an AdmissionReview"),
+        ("[]".to_owned(), r#""allowed":false"#),
+        (" ".repeat((1 << 20) + 1), "up to 1 MiB"),
+    ] {
+        sandbox.write("body", body);
+        assert_says(
+            &Finished::run(sandbox.command(bin_folder().join("curl"), &flags)).stdout,
+            expected,
+        );
+    }
+}
+
 fn nothing_leaves_a_pod_that_has_no_table(mesh: &Mesh) -> Pod {
     patiently("the webhook is back", || mesh.dry_run(json!({}), json!({})).code == 0);
     let (early, outside) = (
@@ -128,6 +147,9 @@ fn bad_tokens_are_refused(mesh: &Mesh) {
         "isn't bound to a pod",
     );
     refused(&token("legacy", "qshield"), "has no qshield-sidecar");
+    let labels = Value::from_iter((0..=128).map(|number| (format!("key{number}"), "")));
+    mesh.create("many", json!({"labels": labels}), json!({}));
+    refused(&token("many", "qshield"), "over the limit of 128 labels");
 
     // The API server goes on passing a token that it has just reviewed.
     let review = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "TokenReview", "spec": {"token": good, "audiences": ["qshield"]}});
