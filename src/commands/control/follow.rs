@@ -13,6 +13,9 @@ use qshield_proxy::settings;
 use tokio::time::sleep;
 
 const RETRY: Duration = Duration::from_millis(200);
+/// A node is offline for a moment while it re-keys its control channel.
+const RECONNECT_TIME: Duration = Duration::from_secs(3);
+const RECENTLY: Duration = Duration::from_mins(1);
 const STORED: &str = "the revision is stored, and goes on without this command";
 const MAX_NAMED: usize = 20;
 
@@ -66,7 +69,8 @@ impl Follow {
         state
     }
 
-    /// Waits for the nodes that are online. Gives the names of all that haven't got this revision.
+    /// Waits for the nodes that are online, and briefly for those that just were.
+    /// Gives the names of all that haven't got this revision.
     pub(super) async fn until_revoked(
         &self,
         client: &mut Client,
@@ -74,6 +78,16 @@ impl Follow {
     ) -> Result<Vec<String>> {
         let is_behind = |node: &&NodeSummary| {
             node.conflict.is_some() || node.revision.is_some_and(|has| has < revision)
+        };
+        let patience_ends = Instant::now() + RECONNECT_TIME.min(self.timeout / 2);
+        let may_be_reconnecting = |node: &NodeSummary| {
+            let seen =
+                node.last_seen.as_ref().and_then(|time| time.parse::<jiff::Timestamp>().ok());
+            Instant::now() < patience_ends
+                && seen.is_some_and(|seen| jiff::Timestamp::now() - RECENTLY < seen)
+        };
+        let is_awaited = |node: &NodeSummary| {
+            node.conflict.is_none() && (node.online || may_be_reconnecting(node))
         };
         let mut backoff = Backoff::new(Duration::from_millis(10), RETRY);
         // Not the rollout, which may be waiting only for the nodes that another change affects.
@@ -85,13 +99,7 @@ impl Follow {
             .watch(
                 fetch,
                 |all| all.nodes.iter().filter(is_behind).count(),
-                |all| {
-                    Ok(all
-                        .nodes
-                        .iter()
-                        .filter(is_behind)
-                        .all(|node| !node.online || node.conflict.is_some()))
-                },
+                |all| Ok(!all.nodes.iter().filter(is_behind).any(is_awaited)),
             )
             .await?;
         Ok(all.nodes.iter().filter(is_behind).map(|node| node.name.clone()).collect())
