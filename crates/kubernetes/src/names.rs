@@ -13,6 +13,7 @@ pub const INIT_CONTAINER: &str = "qshield-init";
 pub const SIDECAR_CONTAINER: &str = "qshield-sidecar";
 
 pub(crate) const CLEARTEXT_PORT_FLAG: &str = "--cleartext-port=";
+pub(crate) const ALLOW_FLAG: &str = "--allow=";
 pub const TOKEN_AUDIENCE: &str = "qshield";
 pub const NODE_VARIABLE: &str = "QSHIELD_NODE_NAME";
 pub const PROBES_VARIABLE: &str = "QSHIELD_PROBES";

@@ -1,22 +1,24 @@
 //! The custom resources ClusterMeshPolicy and MeshPolicy: reading them, and writing their status.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::pin::pin;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use futures_util::StreamExt;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams};
 use kube::runtime::watcher;
 use kube::{Api, ResourceExt};
+use qshield_base::text::sanitize;
 use qshield_fleet::clock;
 use qshield_fleet::revision::Step;
 use qshield_tls::Policy;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::sync::Notify;
+use tokio::time::timeout;
 
-use crate::cluster::{Cluster, ask};
+use crate::cluster::{Cluster, PAGE_SIZE, ask};
 use crate::names::GROUP;
 
 const CLUSTER_KIND: (&str, &str) = ("ClusterMeshPolicy", "clustermeshpolicies");
@@ -24,6 +26,10 @@ const NAMESPACED_KIND: (&str, &str) = ("MeshPolicy", "meshpolicies");
 const CLUSTER_POLICY_NAME: &str = "default";
 const RETRY_PAUSE: Duration = Duration::from_secs(2);
 const MAX_SELECTOR_LABELS: usize = 16;
+/// More than can be in force, so that those past that limit get a status.
+const MAX_READ_PER_NAMESPACE: usize = 16;
+/// The cluster's policy isn't looked at meanwhile.
+const LIST_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct PolicyResource {
     /// Absent for the cluster's.
@@ -82,20 +88,47 @@ pub enum Phase {
 
 impl Cluster {
     /// Read anew each time, so that a replica with a slow watch doesn't bring an old policy back.
-    pub async fn policies(&self) -> Result<Vec<PolicyResource>> {
-        let mut all = Vec::new();
-        for kind in [CLUSTER_KIND, NAMESPACED_KIND] {
-            let listed = ask(self.policy_api(kind, None).list(&ListParams::default())).await?;
-            all.extend(listed.into_iter().map(PolicyResource::of));
-        }
-        Ok(all)
+    pub async fn cluster_policies(&self) -> Result<Vec<PolicyResource>> {
+        self.list_policies(CLUSTER_KIND, |_| true).await
     }
 
-    /// Says when they may have changed. It never returns, and leaves errors for [`Self::policies`] to find.
+    /// Each namespace's first few by name, and any other that is in force.
+    pub async fn namespace_policies(
+        &self,
+        is_in_force: impl Fn(&PolicyResource) -> bool,
+    ) -> Result<Vec<PolicyResource>> {
+        let mut counts = HashMap::<_, usize>::new();
+        let listed = self.list_policies(NAMESPACED_KIND, |one| {
+            let count = counts.entry(one.namespace.clone()).or_default();
+            *count += 1;
+            *count <= MAX_READ_PER_NAMESPACE || is_in_force(one)
+        });
+        let listed = timeout(LIST_TIMEOUT, listed).await.ok();
+        listed.context("listing the MeshPolicies takes too long; delete some")?
+    }
+
+    async fn list_policies(
+        &self,
+        kind: (&str, &str),
+        mut is_kept: impl FnMut(&PolicyResource) -> bool,
+    ) -> Result<Vec<PolicyResource>> {
+        let (api, mut all) = (self.policy_api(kind, None), Vec::new());
+        let mut params = ListParams::default().limit(PAGE_SIZE);
+        loop {
+            let page = ask(api.list(&params)).await?;
+            all.extend(page.items.into_iter().map(PolicyResource::of).filter(&mut is_kept));
+            params.continue_token = page.metadata.continue_.filter(|next| !next.is_empty());
+            if params.continue_token.is_none() {
+                return Ok(all);
+            }
+        }
+    }
+
+    /// Says when they may have changed. It never returns, and leaves errors for the next list to find.
     pub async fn watch_policies(&self, changed: &Notify) {
         let watch = async |kind| {
-            let mut events =
-                pin!(watcher::watcher(self.policy_api(kind, None), watcher::Config::default()));
+            let config = watcher::Config::default().page_size(PAGE_SIZE);
+            let mut events = pin!(watcher::watcher(self.policy_api(kind, None), config));
             while let Some(event) = events.next().await {
                 match event {
                     Ok(_) => changed.notify_one(),
@@ -154,7 +187,8 @@ impl PolicyResource {
             }
             _ => Fields::deserialize(&object.data["spec"])
                 .map_err(|error| error.to_string())
-                .and_then(Fields::check),
+                .and_then(Fields::check)
+                .map_err(|why| sanitize(&why, 2000)),
         };
         let status = object.data.get_mut("status").map(Value::take).unwrap_or_default();
         let (uid, generation) =

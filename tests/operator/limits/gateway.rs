@@ -9,13 +9,15 @@ use crate::support::client::{Client, read_until_reset, tcp};
 use crate::support::http::{read_answer, send};
 
 #[test]
-fn the_admin_listener_closes_its_65th_connection() {
+fn the_admin_listeners_65th_connection_closes_its_first() {
     let sandbox = Sandbox::new();
     let gateway = sandbox.serve("");
     let mut all = [(); 65].map(|()| tcp(gateway.admin_address()));
-    assert_eq!(all[64].read(&mut [0]).unwrap_or(0), 0);
-    send(&mut all[63], "GET /healthz", "").unwrap();
-    assert_eq!(read_answer(&mut all[63]).unwrap().code, 200);
+    assert_eq!(all[0].read(&mut [0]).unwrap_or(0), 0);
+    for index in [1, 64] {
+        send(&mut all[index], "GET /healthz", "").unwrap();
+        assert_eq!(read_answer(&mut all[index]).unwrap().code, 200);
+    }
 }
 
 #[test]

@@ -88,6 +88,7 @@ fn resources_drive_rollouts_and_a_namespace_cannot_weaken_the_clusters_policy() 
         );
         assert_eq!(mesh.revision(), revision);
         wait_for_policies([&app, &db], ["hqc"; 2]);
+        a_namespace_with_many_policies_hides_no_others(&mesh);
     });
 }
 
@@ -163,4 +164,21 @@ fn bad_resources_change_nothing(mesh: &Mesh) {
         assert_says(&mesh.set_policy(name, spec, phase).to_string(), why);
     }
     assert_eq!(mesh.revision(), before);
+}
+
+/// They fill more than a page of the list.
+fn a_namespace_with_many_policies_hides_no_others(mesh: &Mesh) {
+    let many = (10..70).map(|number| {
+        let mut one = resource(&format!("p{number}"), json!({"policy": "hybrid"}));
+        one["metadata"]["namespace"] = "default".into();
+        one
+    });
+    let list = json!({"apiVersion": "v1", "kind": "List", "items": Value::from_iter(many)});
+    mesh.cluster.sandbox.write("many.json", list.to_string());
+    mesh.cluster.kubectl("create --validate=false -f many.json");
+    mesh.set_policy("last", json!({"policy": "hybrid"}), "Invalid");
+    let phase =
+        |name| mesh.cluster.get(&format!("-n default meshpolicy {name}"))["status"]["phase"].take();
+    patiently("the 16th has a status", || phase("p25") == "Invalid");
+    assert!(phase("p26").is_null());
 }

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use qshield_base::text::sanitize;
 use qshield_base::token_bucket::TokenBucket;
+use qshield_fleet::clock::{self, Millis, SECOND};
 use qshield_fleet::mesh::policy::{cluster_labels, pod_labels};
 use qshield_fleet::names::Labels;
 use qshield_fleet::rollout::preview::some_of;
@@ -21,11 +22,12 @@ use tokio::time::{sleep, timeout};
 
 use crate::error::Refused;
 use crate::policy::apply::{WouldCutOff, apply};
-use crate::rollout::RolloutOptions;
 use crate::rollout::progress::progress;
-use crate::rollout::recovery::refresh;
+use crate::rollout::recovery::{head_to_build_on, refresh};
+use crate::rollout::{RolloutOptions, force_if_asked};
 use crate::state::ControlPlane;
 use crate::state::failure_log::FailureLog;
+use crate::state::head::Head;
 use crate::store::audit;
 
 const PAUSE: Duration = Duration::from_millis(100);
@@ -35,12 +37,18 @@ const RETRY_BLOCKED: Duration = Duration::from_mins(1);
 /// So that a namespace can't keep the fleet in rollouts: this many at once, and then one in each interval.
 const NAMESPACE_CHANGES: (u32, Duration) = (32, Duration::from_secs(10));
 
+/// How long a namespace's rollout may keep another's waiting, before it is forced.
+const NAMESPACE_TURN: Millis = 120 * SECOND;
+const TURNS_KEPT: Duration = Duration::from_hours(1);
+
 struct Reconciler<'a> {
     plane: &'a ControlPlane,
     cluster: &'a Cluster,
     /// By UID.
     attempts: HashMap<String, Attempt>,
     namespace_changes: TokenBucket,
+    /// When each namespace last tried a change.
+    turns: HashMap<String, Instant>,
 }
 
 struct Attempt {
@@ -54,8 +62,8 @@ struct Attempt {
 pub(crate) async fn run(plane: Arc<ControlPlane>) {
     let Some(cluster) = &plane.cluster else { return };
     let namespace_changes = TokenBucket::new(NAMESPACE_CHANGES.0, NAMESPACE_CHANGES.1);
-    let mut reconciler =
-        Reconciler { plane: &plane, cluster, attempts: HashMap::new(), namespace_changes };
+    let (attempts, turns) = Default::default();
+    let mut reconciler = Reconciler { plane: &plane, cluster, attempts, namespace_changes, turns };
     let (changed, mut heads) = (Notify::new(), plane.head.subscribe());
     let reconcile = async {
         let mut failures = FailureLog::new("follow the cluster's policies");
@@ -80,28 +88,66 @@ pub(crate) async fn run(plane: Arc<ControlPlane>) {
 impl Reconciler<'_> {
     async fn reconcile(&mut self) -> Result<()> {
         refresh(self.plane).await?;
+        // First, so that nothing in a namespace can hold it up.
+        let clusters = self.cluster.cluster_policies().await?;
+        let result = self.follow_all(&clusters).await;
+        result.and(self.reconcile_namespaces(&clusters).await)
+    }
+
+    async fn reconcile_namespaces(&mut self, clusters: &[PolicyResource]) -> Result<()> {
         // Before the list, so that a rule that another replica adds meanwhile isn't taken for a deleted one.
         let earlier = self.plane.head();
-        let mut resources = self.cluster.policies().await?;
-        self.attempts.retain(|uid, _| resources.iter().any(|one| one.uid == *uid));
+        let is_in_force = |one: &PolicyResource| {
+            let source = source(one);
+            earlier.revision().rules.labelled.iter().any(|rule| rule.source == source)
+        };
+        let mut resources = self.cluster.namespace_policies(is_in_force).await?;
+        self.attempts.retain(|uid, _| clusters.iter().chain(&resources).any(|one| one.uid == *uid));
+        self.turns.retain(|_, at| at.elapsed() < TURNS_KEPT);
         let sources = HashSet::<_>::from_iter(resources.iter().filter_map(source));
         let known =
             earlier.revision().rules.labelled.iter().filter_map(|rule| rule.source.as_deref());
         let deleted = HashSet::<_>::from_iter(known.filter(|source| !sources.contains(*source)));
         let tidy = |rules: &Rules| rules.retain_namespace_rules(|source| !deleted.contains(source));
         let mut result = Ok(());
-        if tidy(&earlier.revision().rules) != earlier.revision().rules {
+        if tidy(&earlier.revision().rules) != earlier.revision().rules && self.may_start().await? {
             // Pods only go back to the cluster's policy.
             let options = RolloutOptions { cut_off: true, ..RolloutOptions::default() };
             result = apply(self.plane, audit::SELF, "apply", options, tidy, &Labels::new())
                 .await
                 .map(drop);
         }
-        // The cluster's first, and then those that have waited longest.
+        // The namespace that has waited longest goes first.
         resources.sort_by_key(|one| {
-            (one.namespace.is_some(), self.attempts.get(&one.uid).map(|last| last.at))
+            let turn = one.namespace.as_ref().and_then(|namespace| self.turns.get(namespace));
+            (turn.copied(), self.attempts.get(&one.uid).map(|last| last.at))
         });
-        for resource in &resources {
+        result.and(self.follow_all(&resources).await)
+    }
+
+    /// Whether a namespace may start a rollout. Only so many can be unfinished, and the cluster must always
+    /// be able to start one. If another namespace's has had its time, this forces it.
+    async fn may_start(&self) -> Result<bool> {
+        let is_overdue = |head: &Head| {
+            let revision = head.revision();
+            !(head.is_finished || head.is_forced)
+                && clock::now() - revision.decided_at > NAMESPACE_TURN
+                && revision.rules.changes_only_namespaces(&revision.from)
+        };
+        if is_overdue(&self.plane.head()) {
+            let mut tx = self.plane.store.write().await?;
+            let head = head_to_build_on(self.plane, &mut tx).await?;
+            let options = RolloutOptions { force: is_overdue(&head), ..RolloutOptions::default() };
+            force_if_asked(self.plane, &mut tx, &head, audit::SELF, options).await?;
+            tx.commit().await?;
+            refresh(self.plane).await?;
+        }
+        Ok(self.plane.head().is_finished)
+    }
+
+    async fn follow_all(&mut self, resources: &[PolicyResource]) -> Result<()> {
+        let mut result = Ok(());
+        for resource in resources {
             let status = match (&resource.spec, &resource.namespace) {
                 (Err(why), _) => status(Phase::Invalid, format!("nothing was changed: {why}")),
                 (Ok(spec), None) => self.follow_cluster(resource, spec).await?,
@@ -170,11 +216,13 @@ impl Reconciler<'_> {
             Err(why) => return Ok(status(Phase::Invalid, format!("nothing was changed: {why}"))),
             Ok(rules) if rules == head.revision().rules => {}
             Ok(_) if let Some(blocked) = self.still_blocked(resource) => return Ok(blocked),
-            // Only so many rollouts can be unfinished, and the cluster must always be able to start one.
-            Ok(_) if !head.is_finished || self.namespace_changes.admit(Instant::now()).is_err() => {
-                return Ok(status(Phase::Pending, "it is waiting for earlier rollouts".to_owned()));
-            }
             Ok(_) => {
+                if !self.may_start().await? || self.namespace_changes.admit(Instant::now()).is_err()
+                {
+                    let why = "it is waiting for earlier rollouts";
+                    return Ok(status(Phase::Pending, why.to_owned()));
+                }
+                self.turns.insert(namespace.to_owned(), Instant::now());
                 let actor = format!("MeshPolicy {namespace}/{}", resource.name);
                 let decide = |rules: &Rules| {
                     rules.with_namespace_rule(&rule).unwrap_or_else(|_| rules.clone())

@@ -24,6 +24,8 @@ use crate::store::{Connection, audit, dropped_replicas, participants};
 
 /// For one service, so that a leaked join token can't fill the database.
 const MAX_REPLICAS: i64 = 10_000;
+/// A pod has one sidecar, which enrols anew each time that it starts.
+const MAX_REPLICAS_PER_POD: usize = 8;
 /// In one transaction, so that a rollout never waits long for its turn.
 const DROPPED_AT_ONCE: usize = 500;
 
@@ -73,6 +75,13 @@ pub(super) async fn insert(
     db: &mut Connection,
     member: &Member,
 ) -> Result<()> {
+    if member.is_pod()
+        && !nodes::make_room(db, &member.name, member.node_id(), MAX_REPLICAS_PER_POD).await?
+    {
+        return refuse(format!(
+            "this pod has {MAX_REPLICAS_PER_POD} sidecars running, the most that it can have"
+        ));
+    }
     if nodes::count_replicas(db, &member.name).await? >= MAX_REPLICAS {
         return refuse(format!(
             "{} has {MAX_REPLICAS} replicas, the most that a service can have",

@@ -10,6 +10,7 @@ use qshield_fleet::rollout::validation;
 use qshield_fleet::rules::Rules;
 use serde_json::json;
 
+use super::pod_peers;
 use super::preview::{check_picked, preview};
 use crate::error::refuse;
 use crate::rollout::recovery::{head_to_build_on, refresh};
@@ -44,7 +45,8 @@ pub(crate) async fn apply(
     let mut tx = plane.store.write().await?;
     let head = head_to_build_on(plane, &mut tx).await?;
     let (old, rules) = (&head.revision().rules, decide(&head.revision().rules));
-    let services = nodes::services(&mut tx).await?;
+    let mut services = nodes::services(&mut tx).await?;
+    pod_peers::drop_refused(plane, &mut services);
     check_picked(&mut tx, picked, &services).await?;
     let (is_new, ended) = (rules != *old || options.now, old.ended_by(&rules));
     if is_new {

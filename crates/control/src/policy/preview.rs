@@ -6,12 +6,14 @@ use std::time::Duration;
 use anyhow::Result;
 use qshield_fleet::api::Preview;
 use qshield_fleet::clock::{self, DAY, Millis};
+use qshield_fleet::mesh::service_account;
 use qshield_fleet::names::{Labels, describe, service_of};
 use qshield_fleet::node::NodeRecord;
 use qshield_fleet::rollout::preview::{MAX_LISTED, some_of};
 use qshield_fleet::rollout::validation;
 use qshield_fleet::rules::{Rules, picks};
 
+use super::pod_peers;
 use crate::error::refuse;
 use crate::state::ControlPlane;
 use crate::store::{Connection, gaps, invites, nodes, peers};
@@ -51,7 +53,8 @@ pub(crate) async fn preview(
     let classical_since = since.unwrap_or(now - CLASSICAL_LOOKBACK);
     let (since, mut db) = (classical_since.max(now - peers::KEPT), plane.store.read().await?);
     // Again, since a node that has just started describes its listeners before it reports.
-    let known = nodes::services(&mut db).await?;
+    let mut known = nodes::services(&mut db).await?;
+    pod_peers::drop_refused(plane, &mut known);
     let affected_nodes = nodes::records(&mut db).await?.iter().filter(is_affected).count();
     let enrolled_later = nodes::enrolled_since(&mut db, since).await?;
     let overflowed = peers::overflowed(&mut db, classical_since).await?;
@@ -68,7 +71,11 @@ pub(crate) async fn preview(
         ..Preview::default()
     };
     let mut new_ca = Vec::new();
-    for node in known.iter().filter(is_affected).filter(|node| with_peers.contains(&node.name)) {
+    // A pod's TLS peers follow the fleet's policy, and whoever can create a pod can forge its reports.
+    let counts = |node: &&NodeRecord| {
+        with_peers.contains(&node.name) && service_account(&node.name).is_none()
+    };
+    for node in known.iter().filter(is_affected).filter(counts) {
         let seen =
             peers::at_node(&mut *plane.store.read().await?, &node.name, since, classical_since)
                 .await?;

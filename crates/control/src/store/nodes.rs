@@ -82,6 +82,35 @@ pub(crate) async fn count_replicas(db: &mut Connection, service: &str) -> Result
     Ok(count)
 }
 
+/// Leaves fewer than `most` replicas with the join token of `new`, by dropping those that have been offline
+/// longest. Says whether it could.
+pub(crate) async fn make_room(
+    db: &mut Connection,
+    service: &str,
+    new: NodeId,
+    most: usize,
+) -> Result<bool> {
+    let rows: Vec<(String, Millis)> = fetch_all!(
+        db,
+        concat!(
+            "SELECT holder, ",
+            last_heard!(),
+            " FROM nodes WHERE replica_of = $1 AND SUBSTR(holder, 1, 12) = $2 ORDER BY 2 DESC"
+        ),
+        service,
+        new.join_token().to_string()
+    );
+    for (node_id, last_heard) in rows.iter().skip(most.saturating_sub(1)) {
+        // For one that is attached, that time is still to come.
+        if *last_heard > clock::now() {
+            return Ok(false);
+        }
+        dropped_replicas::insert(db, node_id).await?;
+        delete(db, node_id).await?;
+    }
+    Ok(true)
+}
+
 /// When a service's replica counts as absent.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Absence<'a> {
@@ -318,4 +347,34 @@ pub(crate) async fn describe(
         serde_json::to_string(&description.enforcement)?
     );
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use qshield_pki::JoinTokenId;
+
+    use super::super::Store;
+    use super::*;
+
+    #[tokio::test]
+    async fn only_a_pods_own_offline_replicas_make_room_for_another() -> Result<()> {
+        let (_folder, mut db) = Store::temporary().await?;
+        let id = |pod, instance| JoinTokenId::new([pod; 6]).replica([instance; 6]);
+        let attached = clock::now() + clock::DAY;
+        for (pod, instance, seen_at) in [(1, 1, 20), (1, 2, 10), (1, 3, attached), (2, 4, 0)] {
+            execute!(
+                db,
+                "INSERT INTO nodes (holder, name, labels, nonce, enrolled_at, reported_until, expires_at, seal, replica_of, seen_at) \
+                 VALUES ($1, $2, '{}', '', 0, 0, 0, '', 'web', $3)",
+                id(pod, instance).to_string(),
+                format!("web/{instance}"),
+                seen_at
+            );
+        }
+        assert!(make_room(&mut db, "web", id(1, 9), 3).await?);
+        assert!(get(&mut db, "web/2").await?.is_none());
+        assert!(!make_room(&mut db, "web", id(1, 9), 1).await?);
+        assert_eq!(count_replicas(&mut db, "web").await?, 3);
+        Ok(())
+    }
 }

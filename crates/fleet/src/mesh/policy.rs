@@ -79,6 +79,13 @@ impl Rules {
         Ok(Self { labelled: [others, own].concat(), ..self.clone() })
     }
 
+    /// Whether a rollout from `earlier` has a namespace's change, and none by the cluster or an operator.
+    pub fn changes_only_namespaces(&self, earlier: &[Self]) -> bool {
+        let granted = |rules: &Self| rules.retain_namespace_rules(|_| false);
+        earlier.iter().any(|one| one != self)
+            && earlier.iter().all(|one| granted(one) == granted(self))
+    }
+
     /// The policy for these labels, leaving out what namespaces chose for themselves.
     pub fn granted_to(&self, labels: &Labels) -> &Policy {
         let fits =
@@ -181,5 +188,18 @@ mod tests {
         assert!(add(&rules, 7, 0).unwrap_err().contains("has 56 policies"));
         let twin = rule("n0/twin", &["0"], named("hybrid"));
         assert!(rules.with_namespace_rule(&twin).unwrap_err().contains("n0/p0 selects the same"));
+    }
+
+    #[test]
+    fn a_rollout_that_carries_a_change_by_the_cluster_is_not_a_namespaces() {
+        let fleets = Rules::of(named("hybrid"));
+        let clusters = fleets.with_cluster_policy(named("post-quantum"));
+        let own = clusters.with_namespace_rule(&rule("a/p", &[], named("cnsa2"))).unwrap();
+        let all = [fleets, clusters, own];
+        assert!(all[2].changes_only_namespaces(&all[1..2]));
+        assert!(all[1].changes_only_namespaces(&all[2..]));
+        for earlier in [&all[..2], &all[2..], &[]] {
+            assert!(!all[2].changes_only_namespaces(earlier));
+        }
     }
 }

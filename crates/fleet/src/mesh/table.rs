@@ -24,6 +24,8 @@ pub enum Key {
     Pod(IpAddr),
     /// A port of a Service, and then each endpoint that may get its connections.
     Service(Place, Option<Place>),
+    /// The address of a Service that didn't fit. If it were just absent, connections would pass in cleartext.
+    LeftOut(IpAddr),
 }
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
@@ -87,6 +89,9 @@ pub struct Destination {
 impl Table {
     /// `own_node` is the Kubernetes node that the caller runs on.
     pub fn destination(&self, dialled: SocketAddr, own_node: &str) -> Destination {
+        if self.0.contains_key(&Key::LeftOut(dialled.ip())) {
+            return Destination { endpoints: Vec::new(), is_sticky: false, is_listed: true };
+        }
         let place = (dialled.ip(), dialled.port());
         let Some(service) = self.0.get(&Key::Service(place, None)) else {
             let identity = self.identity_at(dialled.ip()).cloned();

@@ -6,6 +6,7 @@ use qshield_crypto::algorithm;
 use qshield_tls::Policy;
 
 use crate::api::Problem;
+use crate::mesh::service_account;
 use crate::node::NodeRecord;
 use crate::node::messages::Endpoint;
 use crate::node::usage::Chain;
@@ -46,6 +47,10 @@ pub fn validate(old: &Rules, new: &Rules, nodes: &[NodeRecord]) -> Vec<Problem> 
                 endpoint.peers.iter().filter_map(|name| by_name.get(name.as_str())).flatten();
             let pairs = peers
                 .filter(|peer| changes(node) || changes(peer))
+                // A pod can claim a peer that it has never been able to reach.
+                .filter(|peer| {
+                    service_account(&node.name).is_none() || pair_problem(old, node, peer).is_none()
+                })
                 .filter_map(|peer| pair_problem(new, node, peer));
             problems.extend(
                 own.into_iter()

@@ -7,7 +7,7 @@ mod table;
 mod watch;
 mod webhook;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,7 +21,7 @@ use kube::{Api, Client};
 use qshield_fleet::mesh::history::History;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
-use tracing::{error, info};
+use tracing::{error, info, warn};
 
 pub use self::enrolment::EnrolledPod;
 pub use self::keys::KeysSecret;
@@ -30,6 +30,8 @@ use self::objects::{PodSummary, ServiceSummary, SliceSummary, pod_resource};
 use self::watch::Watched;
 use crate::workload::Workload;
 
+/// A page is held whole, and anyone can make their objects over 1 MiB each.
+pub(crate) const PAGE_SIZE: u32 = 50;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 /// Changes that come within this time reach the sidecars together.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
@@ -95,27 +97,49 @@ impl Cluster {
         owners.map(|(ip, pod)| (ip, known(pod))).collect()
     }
 
+    /// For each identity, the SPIFFE IDs that any of its pods admits. They may end in `*`.
+    pub fn allow_lists(&self) -> HashMap<Arc<str>, BTreeSet<Arc<str>>> {
+        let mut lists = HashMap::<_, BTreeSet<_>>::new();
+        for pod in self.pods.lock().iter().flat_map(HashMap::values) {
+            if let Some(identity) = pod.identity.as_ref().filter(|_| !pod.allow.is_empty()) {
+                lists.entry(identity.clone()).or_default().extend(pod.allow.iter().cloned());
+            }
+        }
+        lists
+    }
+
     pub fn count_pods_admitting_cleartext(&self) -> usize {
         self.pods.lock().iter().flat_map(HashMap::values).filter(|pod| pod.admits_cleartext).count()
     }
 
     /// It makes the whole table anew and compares, which can't drift as patching it could.
     async fn publish(&self, run: u64) {
+        let mut left_out = BTreeSet::new();
         loop {
             self.changed.notified().await;
             let began = Instant::now();
-            if let Err(cause) = tokio::task::block_in_place(|| self.rebuild(run)) {
+            if let Err(cause) = tokio::task::block_in_place(|| self.rebuild(run, &mut left_out)) {
                 error!("can't make the mesh's table: {cause:#}");
             }
             sleep(SHORTEST_PAUSE.max(began.elapsed())).await;
         }
     }
 
-    fn rebuild(&self, run: u64) -> Result<()> {
-        let table = match (&*self.pods.lock(), &*self.services.lock(), &*self.slices.lock()) {
-            (Some(pods), Some(services), Some(slices)) => table::build(pods, services, slices),
-            _ => return Ok(()),
-        };
+    fn rebuild(&self, run: u64, logged: &mut BTreeSet<String>) -> Result<()> {
+        let (table, left_out) =
+            match (&*self.pods.lock(), &*self.services.lock(), &*self.slices.lock()) {
+                (Some(pods), Some(services), Some(slices)) => table::build(pods, services, slices),
+                _ => return Ok(()),
+            };
+        for name in left_out.difference(logged) {
+            warn!(
+                "meshed pods can't reach the Service {name}; give it fewer ports or endpoints, since the mesh's \
+                 table takes {} pairs of them for a namespace, and {} in all",
+                table::MAX_ENTRIES_PER_NAMESPACE,
+                table::MAX_ENTRIES
+            );
+        }
+        *logged = left_out;
         let last = self.table.borrow().clone();
         let next = match last {
             Some(last) => last.followed_by(table)?,

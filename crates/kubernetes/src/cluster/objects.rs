@@ -1,5 +1,6 @@
 //! The few facts that are kept of each pod, Service and EndpointSlice.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -9,7 +10,7 @@ use kube::api::{ApiResource, Object};
 use qshield_fleet::mesh::node_name;
 use serde::Deserialize;
 
-use crate::names::{CLEARTEXT_PORT_FLAG, INIT_CONTAINER, SIDECAR_CONTAINER};
+use crate::names::{ALLOW_FLAG, CLEARTEXT_PORT_FLAG, INIT_CONTAINER, SIDECAR_CONTAINER};
 use crate::workload::Workload;
 
 /// Only the fields that matter here are parsed.
@@ -49,6 +50,8 @@ pub(super) struct PodSummary {
     pub(super) identity: Option<Arc<str>>,
     /// Empty if they aren't its own: it shares its host's, or has finished.
     pub(super) addresses: Vec<IpAddr>,
+    /// The SPIFFE IDs that may call it, which may end in `*`.
+    pub(super) allow: Vec<Arc<str>>,
     pub(super) admits_cleartext: bool,
     pub(super) has_finished: bool,
     pub(super) is_terminating: bool,
@@ -84,8 +87,8 @@ pub(super) struct EndpointSummary {
     pub(super) is_last_resort: bool,
 }
 
-/// The TCP ports, each after its name.
-type Ports = Vec<(String, u16)>;
+/// The TCP ports, by name.
+type Ports = BTreeMap<String, u16>;
 
 pub(super) fn pod_resource() -> ApiResource {
     ApiResource::erase::<core::Pod>(&())
@@ -95,14 +98,19 @@ impl PodSummary {
     pub(super) fn of(Pod { metadata, spec, status, .. }: Pod) -> Self {
         let (status, workload) = (status.unwrap_or_default(), Workload::of(&metadata));
         let has_finished = ["Succeeded", "Failed"].contains(&&*status.phase);
-        let has_sidecar = spec.init_containers.iter().any(|one| one.name == SIDECAR_CONTAINER);
+        let sidecar = spec.init_containers.iter().find(|one| one.name == SIDECAR_CONTAINER);
+        let sidecar_args = sidecar.iter().filter(|_| !has_finished).flat_map(|one| &one.args);
         let inits = spec.init_containers.iter().filter(|one| one.name == INIT_CONTAINER);
         let mut init_args = inits.flat_map(|one| &one.args);
         let identity = node_name(&workload.namespace, &spec.service_account_name).ok();
         let addresses = status.addresses.iter().filter(|_| !(spec.host_network || has_finished));
         Self {
-            identity: identity.filter(|_| has_sidecar && !spec.host_network).map(Arc::from),
+            identity: identity.filter(|_| sidecar.is_some() && !spec.host_network).map(Arc::from),
             addresses: addresses.filter_map(|one| one.ip.parse().ok()).collect(),
+            allow: sidecar_args
+                .filter_map(|arg| arg.strip_prefix(ALLOW_FLAG))
+                .map(Arc::from)
+                .collect(),
             admits_cleartext: !has_finished
                 && init_args.any(|arg| arg.starts_with(CLEARTEXT_PORT_FLAG)),
             has_finished,
@@ -128,13 +136,18 @@ impl ServiceSummary {
 }
 
 impl SliceSummary {
-    pub(super) fn of(EndpointSlice { metadata, ports, endpoints, .. }: EndpointSlice) -> Self {
+    pub(super) fn of(
+        EndpointSlice { metadata, ports, endpoints, address_type }: EndpointSlice,
+    ) -> Self {
+        // kube-proxy ignores a slice of names, and the API server lets 127.0.0.1 pass for a name.
+        let endpoints =
+            endpoints.into_iter().filter(|_| ["IPv4", "IPv6"].contains(&&*address_type));
         let service = metadata.labels.and_then(|mut all| all.remove("kubernetes.io/service-name"));
         let ports = ports.into_iter().flatten();
         Self {
             service: (metadata.namespace.unwrap_or_default(), service.unwrap_or_default()),
             ports: ports.filter_map(|one| tcp_port(one.name, one.protocol, one.port?)).collect(),
-            endpoints: endpoints.into_iter().filter_map(EndpointSummary::of).collect(),
+            endpoints: endpoints.filter_map(EndpointSummary::of).collect(),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! From pods, Services and EndpointSlices to the table that sidecars go by.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -9,32 +9,60 @@ use qshield_fleet::mesh::table::{Entry, Key, Place, Table};
 use super::objects::{EndpointSummary, PodSummary, ServiceSummary, SliceSummary};
 use super::watch::Objects;
 
+/// For Services, which take an entry for each pair of a port and an endpoint. A sidecar holds them all.
+pub(super) const MAX_ENTRIES: usize = 200_000;
+pub(super) const MAX_ENTRIES_PER_NAMESPACE: usize = 50_000;
+
 struct Backend<'a> {
     endpoint: &'a EndpointSummary,
     place: Place,
     identity: Option<Arc<str>>,
 }
 
+/// Also gives the Services that didn't fit, as `NAMESPACE/NAME`.
 pub(super) fn build(
     pods: &Objects<PodSummary>,
     services: &Objects<ServiceSummary>,
     slices: &Objects<SliceSummary>,
-) -> Table {
+) -> (Table, BTreeSet<String>) {
     let owners = owners(pods, |_| true);
     let meshed = owners.iter().filter(|(_, pod)| pod.identity.is_some());
     let mut entries = Vec::from_iter(meshed.map(|(ip, pod)| {
         (Key::Pod(*ip), Entry { identity: pod.identity.clone(), ..Entry::default() })
     }));
     let mut by_service = HashMap::<_, Vec<_>>::new();
-    slices.values().for_each(|slice| by_service.entry(&slice.service).or_default().push(slice));
-    // By UID where there is one, since the address may already be another pod's. The two watches run apart,
-    // so a pod that isn't known is left out, and not taken for one that has no sidecar.
-    let identity = |endpoint: &EndpointSummary| match &endpoint.pod_uid {
-        Some(uid) => pods.get(uid).map(|pod| pod.identity.clone()),
-        None => Some(owners.get(&endpoint.address).and_then(|pod| pod.identity.clone())),
+    for slice in slices.values().filter(|slice| !slice.endpoints.is_empty()) {
+        by_service.entry(&slice.service).or_default().push(slice);
+    }
+    let at_address = |endpoint: &EndpointSummary| owners.get(&endpoint.address)?.identity.as_ref();
+    let by_uid =
+        |endpoint: &EndpointSummary| pods.get(endpoint.pod_uid.as_ref()?)?.identity.as_ref();
+    // By UID first, since the address may already be another pod's. But no UID takes TLS from an address.
+    let identity = |endpoint: &EndpointSummary| by_uid(endpoint).or_else(|| at_address(endpoint));
+    // The two watches run apart, so a pod that isn't known is left out, and not taken for one that has no sidecar.
+    let is_known = |endpoint: &EndpointSummary| {
+        endpoint.pod_uid.as_ref().is_none_or(|uid| pods.contains_key(uid))
     };
-    for service in services.values() {
-        let slices = by_service.get(&service.name).map_or(&[][..], Vec::as_slice);
+
+    let mut wanted = Vec::from_iter(services.values().filter_map(|service| {
+        let slices = by_service.get(&service.name).filter(|_| !service.addresses.is_empty())?;
+        let endpoints = || slices.iter().flat_map(|slice| &slice.endpoints);
+        let size = service.ports.len() * (service.addresses.len() + endpoints().count());
+        endpoints().any(|one| identity(one).is_some()).then_some((size, service, slices))
+    }));
+    // The smallest first, so that a huge Service displaces no ordinary one.
+    wanted.sort_by_key(|&(size, service, _)| (size, &service.name));
+    let (mut total, mut by_namespace, mut left_out) = (0, HashMap::new(), BTreeSet::new());
+    for (size, service, slices) in wanted {
+        let (namespace, name) = &service.name;
+        let used = by_namespace.entry(namespace).or_insert(0);
+        if *used + size > MAX_ENTRIES_PER_NAMESPACE || total + size > MAX_ENTRIES {
+            entries
+                .extend(service.addresses.iter().map(|ip| (Key::LeftOut(*ip), Entry::default())));
+            left_out.insert(format!("{namespace}/{name}"));
+            continue;
+        }
+        (*used, total) = (*used + size, total + size);
         for (address, (name, port)) in service
             .addresses
             .iter()
@@ -42,25 +70,22 @@ pub(super) fn build(
         {
             let mut backends = Vec::new();
             for slice in slices {
-                let Some((_, target)) = slice.ports.iter().find(|(own, _)| own == name) else {
-                    continue;
-                };
+                let Some(target) = slice.ports.get(name) else { continue };
                 let endpoints =
                     slice.endpoints.iter().filter(|one| one.address.is_ipv4() == address.is_ipv4());
-                backends.extend(endpoints.filter_map(|endpoint| {
-                    Some(Backend {
-                        endpoint,
-                        place: (endpoint.address, *target),
-                        identity: identity(endpoint)?,
-                    })
+                backends.extend(endpoints.map(|endpoint| Backend {
+                    endpoint,
+                    place: (endpoint.address, *target),
+                    identity: identity(endpoint).cloned(),
                 }));
             }
             if backends.iter().any(|one| one.identity.is_some()) {
+                backends.retain(|one| is_known(one.endpoint));
                 entries.extend(service_entries(service, (address, *port), &backends));
             }
         }
     }
-    Table(entries.into_iter().collect())
+    (Table(entries.into_iter().collect()), left_out)
 }
 
 /// If two pods have an address, one has gone and the API server has yet to hear of it.
@@ -145,7 +170,7 @@ mod tests {
             "addressType": "IPv4", "endpoints": endpoints,
             "ports": [{ "name": "dns", "port": 5353, "protocol": "UDP" }, { "name": "http", "port": 8080 }],
         });
-        let table = build(
+        let (table, _) = build(
             &pods.into_iter().collect(),
             &[(String::new(), ServiceSummary::of(from_value(service).unwrap()))].into(),
             &[(String::new(), SliceSummary::of(from_value(slice).unwrap()))].into(),
@@ -197,5 +222,48 @@ mod tests {
             let pods = vec![pod("a", "10.0.0.1", &[change])];
             assert_eq!(routes(pods, "Cluster", &[], "10.0.0.1:1"), ["10.0.0.1:1 -"]);
         }
+    }
+
+    #[test]
+    fn no_uid_leads_to_a_meshed_address_in_cleartext() {
+        let plain = [("spec", "initContainers", json!([]))];
+        for (uid, expected) in [("plain", &["10.0.0.1:8080 a"][..]), ("unknown", &[])] {
+            let pods = vec![pod("a", "10.0.0.1", &[]), pod("plain", "10.0.0.2", &plain)];
+            let endpoints = [endpoint(uid, "10.0.0.1", json!({}))];
+            assert_eq!(routes(pods, "Cluster", &endpoints, "10.9.0.1:80"), expected);
+        }
+    }
+
+    #[test]
+    fn a_slice_of_names_has_no_endpoints() {
+        let slice = json!({ "addressType": "FQDN", "endpoints": [{ "addresses": ["127.0.0.1"] }] });
+        assert!(SliceSummary::of(from_value(slice).unwrap()).endpoints.is_empty());
+    }
+
+    #[test]
+    fn a_service_past_the_limits_is_unreachable_and_displaces_no_smaller_one() {
+        let (mut services, mut slices) = (Objects::new(), Objects::new());
+        // Each port takes 100 entries.
+        let all = [("a", 1), ("a", 500), ("b", 500), ("c", 500), ("d", 500), ("e", 500), ("f", 2)];
+        for (host, (namespace, ports)) in all.into_iter().enumerate() {
+            let name = format!("s{host}");
+            let ports = Value::from_iter(
+                (1..=ports).map(|port| json!({ "name": port.to_string(), "port": port })),
+            );
+            let labels = json!({ "kubernetes.io/service-name": name });
+            let metadata = json!({ "namespace": namespace, "name": name, "labels": labels });
+            let spec = json!({ "clusterIPs": [format!("10.9.0.{host}")], "ports": ports });
+            let service = json!({ "metadata": metadata, "spec": spec });
+            let endpoints = Value::from_iter(
+                (1..100).map(|host| endpoint("a", &format!("10.0.0.{host}"), json!({}))),
+            );
+            let slice = json!({ "metadata": metadata, "addressType": "IPv4", "ports": ports, "endpoints": endpoints });
+            services.insert(name.clone(), ServiceSummary::of(from_value(service).unwrap()));
+            slices.insert(name, SliceSummary::of(from_value(slice).unwrap()));
+        }
+        let (table, left_out) = build(&[pod("a", "10.0.0.1", &[])].into(), &services, &slices);
+        assert_eq!(Vec::from_iter(left_out), ["a/s1", "e/s5"]);
+        let count = |host| table.destination(([10, 9, 0, host], 1).into(), "").endpoints.len();
+        assert_eq!([0, 1, 2, 3, 4, 5, 6].map(count), [99, 0, 99, 99, 99, 0, 99]);
     }
 }

@@ -16,6 +16,8 @@ use tokio::sync::Notify;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
+use super::PAGE_SIZE;
+
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
@@ -45,7 +47,8 @@ impl<T: PartialEq> Watched<T> {
     ) where
         K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
     {
-        let mut events = pin!(watcher::watcher(api, watcher::Config::default()));
+        let mut events =
+            pin!(watcher::watcher(api, watcher::Config::default().page_size(PAGE_SIZE)));
         let (mut listed, mut is_failing) = (Objects::new(), false);
         let mut backoff = Backoff::new(FIRST_PAUSE, LONGEST_PAUSE);
         let summary = |object: K| (object.uid().unwrap_or_default(), summarize(object));

@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 use super::Injector;
 use super::annotations::Annotations;
 use crate::names::{
-    CLEARTEXT_PORT_FLAG, INIT_CONTAINER, NODE_VARIABLE, PROBES_VARIABLE, SIDECAR_CONTAINER,
-    TOKEN_AUDIENCE,
+    ALLOW_FLAG, CLEARTEXT_PORT_FLAG, INIT_CONTAINER, NODE_VARIABLE, PROBES_VARIABLE,
+    SIDECAR_CONTAINER, TOKEN_AUDIENCE,
 };
 use crate::probes::Probes;
 
@@ -39,7 +39,7 @@ impl Injector {
             format!("--revision-key={}", hex::encode(&self.revision_key)),
             format!("--token-file={TOKEN_FOLDER}/token"),
         ]);
-        args.extend(annotations.allow.iter().map(|id| format!("--allow={id}")));
+        args.extend(annotations.allow.iter().map(|id| format!("{ALLOW_FLAG}{id}")));
         let mut sidecar = self.container(SIDECAR_CONTAINER, args, SIDECAR_UID, &[]);
         // So it starts before the other containers, stops after them, and doesn't keep a Job running.
         sidecar["restartPolicy"] = "Always".into();

@@ -21,7 +21,9 @@ pub type Probes = BTreeMap<String, Probe>;
 #[derive(Deserialize, Serialize)]
 pub struct Probe {
     port: u16,
-    timeout_seconds: u64,
+    /// Absent for `postStart`, to which Kubernetes gives no limit.
+    timeout_seconds: Option<u64>,
+    is_hook: bool,
     check: Check,
 }
 
@@ -42,7 +44,7 @@ struct Header {
 /// Points a container's probes and hooks at the sidecar, and adds what they were to `probes`.
 pub(crate) fn rewrite(
     container: &mut Value,
-    hook_seconds: u64,
+    grace_seconds: u64,
     probes: &mut Probes,
 ) -> Result<(), String> {
     let (name, ports) = (container["name"].clone(), container["ports"].clone());
@@ -83,16 +85,20 @@ pub(crate) fn rewrite(
         };
         let port = port_number(&action["port"], &ports)
             .ok_or_else(|| problem(format!("it has no port {}", action["port"])))?;
-        let default = if place.starts_with("/lifecycle") { hook_seconds } else { 1 };
-        let timeout_seconds =
-            handler.get("timeoutSeconds").and_then(Value::as_u64).unwrap_or(default).max(1);
+        let timeout_seconds = match place {
+            "/lifecycle/postStart" => None,
+            "/lifecycle/preStop" => Some(grace_seconds),
+            _ => handler.get("timeoutSeconds").and_then(Value::as_u64).or(Some(1)),
+        };
+        let timeout_seconds = timeout_seconds.map(|seconds| seconds.max(1));
+        let is_hook = place.starts_with("/lifecycle");
         let path = format!(
             "/{}",
             hex::encode(qshield_pki::random::<16>().map_err(|error| error.to_string())?)
         );
         handler.remove(kind);
         handler.insert("httpGet".to_owned(), json!({ "path": path, "port": PROBE_PORT }));
-        probes.insert(path, Probe { port, timeout_seconds, check });
+        probes.insert(path, Probe { port, timeout_seconds, is_hook, check });
     }
     Ok(())
 }

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Bytes;
 use hyper::client::conn::{http1, http2};
@@ -11,12 +11,13 @@ use hyper::header::{
     ACCEPT, CONNECTION, CONTENT_TYPE, HOST, HeaderMap, HeaderName, HeaderValue, LOCATION, TE,
     USER_AGENT,
 };
-use hyper::{Request, Response};
+use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
+use url::{Position, Url};
 
 use super::{Check, Header, Probe};
 
@@ -27,6 +28,11 @@ const NOT_IN_A_PATH: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>
 /// A HealthCheckResponse whose status is SERVING, in gRPC's frame.
 const SERVING: [u8; 7] = [0, 0, 0, 0, 2, 0x08, 1];
 
+/// The program answered, but with an error.
+#[derive(Debug, thiserror::Error)]
+#[error("it answered {0}")]
+pub(super) struct BadStatus(StatusCode);
+
 impl Probe {
     /// `agent` is the kubelet's, since programs leave its requests out of their logs by that.
     pub(super) async fn run(&self, pod: IpAddr, agent: Option<HeaderValue>) -> Result<()> {
@@ -35,72 +41,77 @@ impl Probe {
             match &self.check {
                 Check::Tcp => Ok(TcpStream::connect(address).await.map(drop)?),
                 Check::Http { path, headers, is_tls } => {
-                    check_http(address, path, all_headers(headers, address, agent)?, *is_tls).await
+                    self.check_http(address, path, all_headers(headers, agent)?, *is_tls).await
                 }
                 Check::Grpc { service } => check_grpc(address, service).await,
             }
         };
-        timeout(Duration::from_secs(self.timeout_seconds), check)
-            .await
-            .ok()
-            .context("no answer in time")?
+        let limit = self.timeout_seconds.map_or(Duration::MAX, Duration::from_secs);
+        timeout(limit, check).await.ok().context("no answer in time")?
+    }
+
+    /// Follows a redirect to the pod's own address. One to another host counts as a success.
+    async fn check_http(
+        &self,
+        mut address: SocketAddr,
+        path: &str,
+        mut headers: HeaderMap,
+        is_tls: bool,
+    ) -> Result<()> {
+        let path = utf8_percent_encode(path.strip_prefix('/').unwrap_or(path), NOT_IN_A_PATH);
+        let mut path = format!("/{path}");
+        let mut url =
+            Url::parse(&format!("http{}://{address}{path}", if is_tls { "s" } else { "" }))?;
+        for _ in 0..MAX_REDIRECTS {
+            let mut request = Request::get(&path).body(String::new())?;
+            headers.entry(HOST).or_insert(address.to_string().parse()?);
+            *request.headers_mut() = headers.clone();
+            let socket = TcpStream::connect(address).await?;
+            let response = match url.scheme() {
+                "http" => send(socket, request).await?,
+                "https" => match qshield_tls::connect_unverified(socket, address.ip().into()).await
+                {
+                    Ok(stream) => send(stream, request).await?,
+                    // The kubelet repeats a hook without TLS if the program doesn't speak it.
+                    Err(_) if self.is_hook => {
+                        send(TcpStream::connect(address).await?, request).await?
+                    }
+                    Err(error) => return Err(error.into()),
+                },
+                _ => bail!("it redirected to something other than HTTP"),
+            };
+            let status = response.status();
+            ensure!(status.is_success() || status.is_redirection(), BadStatus(status));
+            let is_followed = matches!(status.as_u16(), 301..=303 | 307 | 308);
+            let Some(location) = response.headers().get(LOCATION).filter(|_| is_followed) else {
+                return Ok(());
+            };
+            let location = String::from_utf8_lossy(location.as_bytes());
+            let next = url.join(&location).context("its redirect has a bad Location")?;
+            if next.host() != url.host() {
+                return Ok(());
+            } else if Url::parse(&location).is_ok() {
+                // The probe's own `Host` lasts only through relative redirects.
+                headers.remove(HOST);
+            }
+            address.set_port(next.port_or_known_default().unwrap_or(address.port()));
+            path = next[Position::BeforePath..Position::AfterQuery].to_owned();
+            url = next;
+        }
+        bail!("it redirected {MAX_REDIRECTS} times")
     }
 }
 
-fn all_headers(
-    own: &[Header],
-    address: SocketAddr,
-    agent: Option<HeaderValue>,
-) -> Result<HeaderMap> {
+fn all_headers(own: &[Header], agent: Option<HeaderValue>) -> Result<HeaderMap> {
     let mut headers = HeaderMap::new();
     for Header { name, value } in own {
         headers.append(name.parse::<HeaderName>()?, value.parse()?);
     }
-    let defaults = [
-        (HOST, address.to_string().parse()?),
-        (ACCEPT, "*/*".parse()?),
-        (CONNECTION, "close".parse()?),
-    ];
+    let defaults = [(ACCEPT, "*/*".parse()?), (CONNECTION, "close".parse()?)];
     for (name, value) in defaults.into_iter().chain(agent.map(|agent| (USER_AGENT, agent))) {
         headers.entry(name).or_insert(value);
     }
     Ok(headers)
-}
-
-/// Follows a redirect to another path. Any other counts as a success.
-async fn check_http(
-    address: SocketAddr,
-    path: &str,
-    headers: HeaderMap,
-    is_tls: bool,
-) -> Result<()> {
-    let mut path =
-        format!("/{}", utf8_percent_encode(path.strip_prefix('/').unwrap_or(path), NOT_IN_A_PATH));
-    let origin = format!("http{}://{address}", if is_tls { "s" } else { "" });
-    for _ in 0..MAX_REDIRECTS {
-        let mut request = Request::get(&path).body(String::new())?;
-        *request.headers_mut() = headers.clone();
-        let socket = TcpStream::connect(address).await?;
-        let response = match is_tls {
-            true => {
-                send(qshield_tls::connect_unverified(socket, address.ip().into()).await?, request)
-                    .await?
-            }
-            false => send(socket, request).await?,
-        };
-        let status = response.status();
-        ensure!(status.is_success() || status.is_redirection(), "it answered {status}");
-        let next = response.headers().get(LOCATION).and_then(|value| value.to_str().ok());
-        match next.map(|next| next.strip_prefix(&origin).unwrap_or(next)) {
-            Some(next)
-                if status.is_redirection() && next.starts_with('/') && !next.starts_with("//") =>
-            {
-                path = next.to_owned();
-            }
-            _ => return Ok(()),
-        }
-    }
-    anyhow::bail!("it redirected {MAX_REDIRECTS} times")
 }
 
 async fn send(

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, SystemTime};
 
 use hyper::StatusCode;
-use qshield_net::accept::{self, Limit};
+use qshield_net::accept;
 use qshield_net::address::UpstreamAddress;
 use tokio::io::AsyncReadExt;
 use tokio::time::timeout;
@@ -25,14 +25,14 @@ const TIME_LIMIT: Duration = Duration::from_secs(10);
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 pub(crate) async fn serve(listener: Arc<ListenSocket>, shared: Arc<GatewayContext>) {
-    let handle = |(socket, peer)| {
+    let handle = |socket, peer| {
         let (shared, tracked) = (shared.clone(), shared.admin_requests.track());
         async move {
             let _tracked = tracked;
             let _ = timeout(TIME_LIMIT, answer(socket, peer, &shared)).await;
         }
     };
-    accept::serve(|| listener.accept(), Limit::Close(MAX_CONNECTIONS), handle).await
+    accept::serve_evicting(|| listener.accept(), MAX_CONNECTIONS, handle).await
 }
 
 /// A load balancer may send a PROXY header. It isn't required, since Prometheus and the kubelet
