@@ -39,9 +39,9 @@ def print_accuracy(qshield: Qshield) -> None:
             print(f"| {row.case} | {row.suite} | {figures} | {row.error:+.0%} |", flush=True)
         print(f"\nMedian error: {median(own):.1%}\n")
         errors += own
-    verdict = "met" if median(errors) <= 0.15 else "MISSED"
+    verdict = "met" if median(errors) <= 0.08 else "MISSED"
     print(
-        f"Median error of all {len(errors)} cases: {median(errors):.1%}, against 15%: {verdict}\n"
+        f"Median error of all {len(errors)} cases: {median(errors):.1%}, against 8%: {verdict}\n"
     )
     counts = list(accuracy.round_trips(qshield))
     misses = [row for row in counts if row.error]
