@@ -96,9 +96,15 @@ fn stalled_streams_hold_up_no_other_and_lose_nothing() {
         scope.spawn(|| near.write_all(&vec![1; 8 << 20]).unwrap());
         far.read_exact(&mut vec![0; 8 << 20]).unwrap();
     });
+    // The kernel may grow each buffer to the last figure of its setting.
+    let largest = |name| {
+        let setting = std::fs::read_to_string(format!("/proc/sys/net/ipv4/{name}")).unwrap();
+        setting.split_whitespace().last().unwrap().parse::<usize>().unwrap()
+    };
+    let most = 2 * (largest("tcp_rmem") + largest("tcp_wmem")) + (8 << 20);
     for ([up, down], near, far) in stalled {
         // The kernel's buffers on both legs, and a stream's window.
-        assert!(up.max(down) < 32 << 20, "{up} and {down} bytes were buffered");
+        assert!(up.max(down) < most, "{up} and {down} bytes were buffered");
         [&near, &far].iter().for_each(|one| one.shutdown(Shutdown::Write).unwrap());
         let rest = |mut from: &TcpStream| io::copy(&mut from, &mut io::sink()).unwrap() as usize;
         assert_eq!([rest(&far), rest(&near)], [up, down]);
