@@ -40,9 +40,7 @@ def print_accuracy(qshield: Qshield) -> None:
         print(f"\nMedian error: {median(own):.1%}\n")
         errors += own
     verdict = "met" if median(errors) <= 0.08 else "MISSED"
-    print(
-        f"Median error of all {len(errors)} cases: {median(errors):.1%}, against 8%: {verdict}\n"
-    )
+    print(f"Median error of all {len(errors)} cases: {median(errors):.1%}, against 8%: {verdict}\n")
     counts = list(accuracy.round_trips(qshield))
     misses = [row for row in counts if row.error]
     print(f"Round trips at other segment sizes: {len(counts) - len(misses)} of {len(counts)} exact")
