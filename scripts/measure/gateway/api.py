@@ -1,4 +1,4 @@
-"""The request that every HTTP load sends, and the checks on a proxy before it is measured."""
+"""The requests that the HTTP loads send, and the checks on a proxy before it is measured."""
 
 import json
 from collections.abc import Iterator
@@ -23,6 +23,8 @@ BODY = json.dumps(
         "links": {"self": PATH, "result": f"{PATH}/result"},
     }
 )
+POST_PATH = f"/v1/{TENANT}/jobs"
+POST_BODY = json.dumps({"queue": "standard", "shots": 1024, "circuit": "h 0; cx 0 1; " * 75})
 
 
 def headers(token: str | None) -> list[str]:

@@ -1,14 +1,17 @@
-/* The HTTP/1.1 service behind the proxy: gives every GET the same answer, on loopback. */
+/* The HTTP/1.1 service behind the proxy: gives every GET and POST the same answer, on loopback. */
 #define _GNU_SOURCE
 #include <err.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/socket.h>
 
 #include "server.h"
 
-struct head {
+static const char LENGTH_HEADER[] = "\r\nContent-Length:";
+
+struct request {
     struct connection connection;
     size_t length;
     char text[8192];
@@ -18,21 +21,28 @@ static char *answer;
 static int answer_bytes;
 
 static bool serve(struct connection *connection) {
-    struct head *head = (struct head *)connection;
-    ssize_t moved = recv(connection->fd, head->text + head->length, sizeof head->text - head->length, 0);
+    struct request *request = (struct request *)connection;
+    size_t room = sizeof request->text - 1 - request->length;
+    if (room == 0)
+        errx(1, "a request is over %zu bytes", request->length);
+    ssize_t moved = recv(connection->fd, request->text + request->length, room, 0);
     if (moved <= 0)
         return wait_for(connection, EPOLLIN, moved);
-    head->length += moved;
-    const char *end = memmem(head->text, head->length, "\r\n\r\n", 4);
-    if (!end && head->length == sizeof head->text)
-        errx(1, "a request's head is over %zu bytes", sizeof head->text);
-    if (!end)
+    request->text[request->length += moved] = '\0';
+    const char *head_end = strstr(request->text, "\r\n\r\n");
+    if (!head_end)
         return true;
-    if (memcmp(head->text, "GET ", 4) != 0 || end + 4 != head->text + head->length)
-        errx(1, "received something other than one GET without a body");
-    head->length = 0;
+    const char *declared = strcasestr(request->text, LENGTH_HEADER);
+    size_t body_bytes = declared ? strtoul(declared + strlen(LENGTH_HEADER), NULL, 10) : 0;
+    if (strlen(head_end + 4) < body_bytes)
+        return true;
+    const char *method = body_bytes ? "POST " : "GET ";
+    if (strncmp(request->text, method, strlen(method)) != 0 || strlen(head_end + 4) > body_bytes)
+        errx(1, "received something other than one GET, or one POST with a body");
+    request->length = 0;
     /* One small answer at a time always fits the socket's buffer. */
-    return send(connection->fd, answer, answer_bytes, MSG_NOSIGNAL) == answer_bytes;
+    return send(connection->fd, answer, answer_bytes, MSG_NOSIGNAL) == answer_bytes &&
+           !strcasestr(request->text, "\r\nConnection: close\r\n");
 }
 
 int main(int argc, char **argv) {
@@ -44,5 +54,5 @@ int main(int argc, char **argv) {
                             strlen(argv[1]), argv[1]);
     if (answer_bytes < 0)
         err(1, "asprintf");
-    serve_on_loopback(argv[2], sizeof(struct head), serve);
+    serve_on_loopback(argv[2], sizeof(struct request), serve);
 }

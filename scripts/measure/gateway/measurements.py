@@ -9,7 +9,7 @@ from common.setup import install_peers
 from gateway import api, http1_load, http2_load
 from gateway.credentials import create_credentials, fetch_tokens
 from gateway.handshakes import CLASSICAL, HYBRID, POST_QUANTUM, Handshake
-from gateway.http_proxies import HTTP_PROXIES
+from gateway.http_proxies import HTTP_PROXIES, WITHOUT_REUSE
 from gateway.mutual import measure_pairs
 from gateway.options import Options
 from gateway.proxies import LARGE_BUFFER_PROXIES, QSHIELD, MutualQshield
@@ -24,12 +24,16 @@ GIB = 1 << 30
 WARM_UP_BYTES = 16 * MIB
 IDLE_TRANSFERS_AT_ONCE = 32
 CERTIFICATE_STEPS = 4
+BALANCED_BACKENDS = 3
 
 DOWNLOAD = Metric("Download", "s", 2)
 UPLOAD = Metric("Upload", "s", 2)
 HTTP1 = Metric("HTTP/1.1", "µs", 1)
 HTTP2 = Metric("HTTP/2", "µs", 1)
 HTTP1_TWO_TOKENS = Metric("HTTP/1.1, two tokens in turn", "µs", 1)
+HTTP1_BALANCED = Metric(f"HTTP/1.1, round-robin over {BALANCED_BACKENDS} backends", "µs", 1)
+POST_REUSED = Metric("POST, `reuse_after_body`", "µs", 1)
+POST_NOT_REUSED = Metric("POST, a backend connection each", "µs", 1)
 
 
 def per_connection(handshake: Handshake) -> Metric:
@@ -137,8 +141,10 @@ def measure_requests(toolkit: Toolkit, options: Options) -> Table:
     install_peers("curl", "h2load")
     table = Table(
         title,
-        f"Each request is a GET with a bearer token, which only qshield checks, for "
-        f"{len(api.BODY)} bytes of JSON. {api.IN_FLIGHT} are in flight, on warm connections with "
+        f"Each request has a bearer token, which only qshield checks, and gets "
+        f"{len(api.BODY)} bytes of JSON. It is a GET, or an HTTP/1.1 POST of "
+        f"{len(api.POST_BODY):,} bytes. "
+        f"{api.IN_FLIGHT} are in flight, on warm connections with "
         f"{HYBRID}. An HTTP/1.1 sample is {options.requests:,} on each of {api.IN_FLIGHT} "
         f"connections. An HTTP/2 sample is {options.http2_ms:,} ms of {http2_load.version()} on "
         f"{http2_load.CONNECTIONS} connections.",
@@ -149,14 +155,29 @@ def measure_requests(toolkit: Toolkit, options: Options) -> Table:
     with fresh_rig(toolkit, options, HTTP_PROXIES[QSHIELD], HYBRID, backend) as rig:
         tokens = fetch_tokens(toolkit, rig.service)
     token = tokens[0]
+
+    def gets(rig: Rig, tokens: list[str]) -> float:
+        requests = [http1_load.get(rig, token) for token in tokens]
+        return http1_load.seconds_per_request(rig, requests, options.requests)
+
+    def posts(rig: Rig, reuses_upstream: bool) -> float:
+        return http1_load.seconds_per_request(
+            rig, [http1_load.post(rig, token)], options.requests, reuses_upstream=reuses_upstream
+        )
+
     samplers: dict[Metric, Callable[[Rig], float]] = {
-        HTTP1: lambda rig: http1_load.seconds_per_request(rig, [token], options.requests),
+        HTTP1: lambda rig: gets(rig, [token]),
         HTTP2: lambda rig: http2_load.seconds_per_request(rig, token, options.http2_ms / 1000),
-        HTTP1_TWO_TOKENS: lambda rig: http1_load.seconds_per_request(rig, tokens, options.requests),
+        HTTP1_TWO_TOKENS: lambda rig: gets(rig, list(tokens)),
+        HTTP1_BALANCED: lambda rig: gets(rig, [token]),
+        POST_REUSED: lambda rig: posts(rig, reuses_upstream=True),
+        POST_NOT_REUSED: lambda rig: posts(rig, reuses_upstream=False),
     }
     for proxy in interleaved(table, [p for p in options.proxies if p in HTTP_PROXIES]):
         for metric, sample in samplers.items():
-            with fresh_rig(toolkit, options, HTTP_PROXIES[proxy], HYBRID, backend) as rig:
+            configured = (WITHOUT_REUSE if metric == POST_NOT_REUSED else HTTP_PROXIES)[proxy]
+            backends = BALANCED_BACKENDS if metric == HTTP1_BALANCED else 1
+            with fresh_rig(toolkit, options, configured, HYBRID, backend, backends) as rig:
                 version = "2" if metric == HTTP2 else "1.1"
                 if proxy == QSHIELD:
                     api.expect_refusals(rig, version, token)

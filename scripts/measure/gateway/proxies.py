@@ -24,6 +24,8 @@ class Service:
     leaf: Path
     key: Path
     max_connections: int
+    # Further copies of the backend, for an HTTP proxy to balance over.
+    other_backend_ports: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

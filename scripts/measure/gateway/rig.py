@@ -4,7 +4,7 @@ import select
 import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
 from common import BenchmarkError
@@ -109,12 +109,17 @@ def warmed_up_rig(
 
 @contextmanager
 def fresh_rig(
-    toolkit: Toolkit, options: Options, proxy: Proxy, handshake: Handshake, backend_command: Command
+    toolkit: Toolkit,
+    options: Options,
+    proxy: Proxy,
+    handshake: Handshake,
+    backend_command: Command,
+    backends: int = 1,
 ) -> Iterator[Rig]:
     """Fresh processes on fresh ports, so that no sample meets another's heap or TIME_WAIT."""
     folder = toolkit.scratch / proxy.name
     folder.mkdir(exist_ok=True)
-    port, backend_port = free_ports(2)
+    port, backend_port, *other_ports = free_ports(1 + backends)
     service = Service(
         folder=folder,
         port=port,
@@ -123,6 +128,7 @@ def fresh_rig(
         leaf=handshake.certificate.leaf(toolkit.scratch),
         key=handshake.certificate.key(toolkit.scratch),
         max_connections=max_connections(options),
+        other_backend_ports=tuple(other_ports),
     )
     with (
         started(
@@ -134,8 +140,13 @@ def fresh_rig(
             core=toolkit.proxy_core,
             environment=proxy.environment(toolkit),
         ) as process,
+        ExitStack() as others,
     ):
         try:
+            for other in other_ports:
+                command, log = [*backend_command, other], folder / f"backend-{other}.log"
+                copy = others.enter_context(started(command, log, core=toolkit.load_core))
+                copy.wait_until_listening(other)
             backend.wait_until_listening(backend_port)
             process.wait_until_listening(port)
             yield Rig(toolkit, service, options.suite, process)

@@ -8,6 +8,7 @@ from gateway.handshakes import CLASSICAL, HYBRID, POST_QUANTUM
 from gateway.measurements import (
     DOWNLOAD,
     HTTP1,
+    HTTP1_BALANCED,
     HTTP2,
     UPLOAD,
     idle_after_exchange,
@@ -20,7 +21,6 @@ from gateway.results import Measured, Metric
 Medians = Mapping[Metric, Mapping[Measured, float]]
 
 IDLE_LIMIT_KIB = 12
-REQUEST_COST_LIMIT = 1.2
 RESUMED_BYTES_LIMIT = 5000
 
 
@@ -91,10 +91,9 @@ def _targets(medians: Medians) -> Iterator[Target]:
         subject = f"CPU per GiB, {metric.heading.lower()}"
         yield Target(subject, metric, str(LARGE_BUFFER_HAPROXY), reference)
 
-    for metric in (HTTP1, HTTP2):
-        subject = f"CPU per request, {metric.heading}, at most {REQUEST_COST_LIMIT} times {NGINX}'s"
+    for metric in (HTTP1, HTTP2, HTTP1_BALANCED):
         reference = medians.get(metric, {}).get(NGINX)
-        yield Target(subject, metric, str(NGINX), reference, 1 / REQUEST_COST_LIMIT)
+        yield Target(f"CPU per GET, {metric.heading}", metric, str(NGINX), reference)
 
     for handshake in (HYBRID, POST_QUANTUM):
         for metric in (idle_after_exchange(handshake), idle_after_transfer(handshake)):
