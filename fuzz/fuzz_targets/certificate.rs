@@ -11,7 +11,11 @@ libfuzzer_sys::fuzz_target!(|file: &[u8]| {
     let path = saved("file", file);
     let Ok(found) = Contents::load(&path) else { return };
     found.requests.iter().for_each(|request| drop(request.verify()));
-    let crls = CrlFile::load(&path).and_then(|crls| crls.verify(&found.certificates));
+    let crls = CrlFile::load(&path).and_then(|file| {
+        let held = file.verify(&found.certificates)?;
+        let known = found.certificates.last().map_or(&[][..], std::slice::from_ref);
+        Ok(file.verify_download(known, &held, SystemTime::now()).unwrap_or(held))
+    });
     for one in &found.certificates {
         let _ = (one.names(), one.claims(), one.signature(), one.issuer_id(), one.serial());
         let _ = (one.may_sign_handshakes(), one.may_protect_secrets(), one.subject().to_string());

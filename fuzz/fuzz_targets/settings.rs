@@ -32,6 +32,7 @@ fn flag(text: &str) {
     reads_back::<qshield_fleet::Address>(text);
     reads_back::<qshield_qkd::ManagerUrl>(text);
     reads_back::<qshield_qkd::SaeId>(text);
+    reads_back::<settings::CrlSource>(text);
     reads_back::<qshield_pki::SubjectName>(text);
     reads_back::<qshield_pki::Serial>(text);
     reads_back::<qshield_pki::Label>(text);

@@ -8,7 +8,7 @@ use hyper::body::Incoming;
 use hyper::client::conn::http1 as client;
 use hyper::server::conn::http1 as server;
 use hyper::service::HttpService;
-use hyper::{Request, StatusCode};
+use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 
@@ -37,10 +37,20 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Client<S> {
         request: Request<Full<Bytes>>,
         limit: usize,
     ) -> Result<(StatusCode, Bytes), BoxError> {
+        let response = self.exchange(request, limit).await?;
+        Ok((response.status(), response.into_body()))
+    }
+
+    /// The same, with the response's headers.
+    pub async fn exchange(
+        &mut self,
+        request: Request<Full<Bytes>>,
+        limit: usize,
+    ) -> Result<Response<Bytes>, BoxError> {
         let mut exchange = pin!(async {
             self.sender.ready().await?;
             let (head, body) = self.sender.send_request(request).await?.into_parts();
-            Ok((head.status, Limited::new(body, limit).collect().await?.to_bytes()))
+            Ok(Response::from_parts(head, Limited::new(body, limit).collect().await?.to_bytes()))
         });
         let closed = tokio::select! {
             biased;

@@ -33,7 +33,7 @@ type Read = fn(&mut Contents, &[u8]) -> Result<(), String>;
 
 const KINDS: [(Fits, Read); 5] = [
     (
-        |label| label == pem::CERTIFICATE,
+        |label| pem::CERTIFICATES.contains(&label),
         |found, bytes| Certificate::parse_all(bytes).map(|all| found.certificates = all),
     ),
     (

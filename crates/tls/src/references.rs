@@ -43,6 +43,15 @@ impl KnownCertificates {
         &self.names
     }
 
+    pub(crate) fn has_certificates(&self) -> bool {
+        !self.certificates.is_empty()
+    }
+
+    /// The names that it began with.
+    pub(crate) fn ca_names(&self) -> &[DistinguishedName] {
+        &self.names[..self.names.len() - self.certificates.len()]
+    }
+
     pub(crate) fn get(&self, fingerprint: Fingerprint) -> Option<&SharedCertificate> {
         self.certificates.iter().find(|one| one.fingerprint() == fingerprint)
     }

@@ -9,8 +9,8 @@ use qshield_base::toml_file;
 use qshield_net::address::ListenAddress;
 use qshield_proxy::Source;
 use qshield_proxy::settings::{
-    self, AccessLogTarget, CertificateFiles, Conflict, InitialWindow, IpNet, Limits, Listener,
-    Mode, Mss, Process, Protocol, Revocation, Settings, Switched,
+    self, AccessLogTarget, CertificateFiles, Conflict, CrlSource, InitialWindow, IpNet, Limits,
+    Listener, Mode, Mss, Process, Protocol, Revocation, Settings, Switched,
 };
 use qshield_tls::PolicySource;
 
@@ -92,8 +92,14 @@ pub(crate) struct ListenerFlags {
 #[derive(Args)]
 pub(crate) struct CrlFlags {
     /// Refuse peers that these CRLs list; every CA in a peer's chain must have one
+    #[arg(long, value_name = "FILE|URL")]
+    crl: Vec<CrlSource>,
+    /// An intermediate CA's certificate, for verifying its CRL
     #[arg(long, value_name = "FILE")]
-    crl: Vec<PathBuf>,
+    crl_issuer: Vec<PathBuf>,
+    /// The longest time between fetches of a CRL's URL [default: 1h]
+    #[arg(long, value_name = "TIME", value_parser = toml_file::duration)]
+    crl_refresh: Option<Duration>,
     /// How long a stale CRL is still used before its CA's peers are refused [default: 24h]
     #[arg(long, value_name = "TIME", value_parser = toml_file::duration)]
     crl_grace: Option<Duration>,
@@ -101,7 +107,12 @@ pub(crate) struct CrlFlags {
 
 impl From<CrlFlags> for Revocation {
     fn from(flags: CrlFlags) -> Self {
-        Self { crl: flags.crl, grace: flags.crl_grace }
+        Self {
+            crl: flags.crl,
+            grace: flags.crl_grace,
+            refresh: flags.crl_refresh,
+            issuers: flags.crl_issuer,
+        }
     }
 }
 

@@ -53,8 +53,8 @@ pub(crate) struct FetchFlags {
     #[arg(long, conflicts_with = "ca")]
     system_roots: bool,
     /// Refuse a gateway that these CRLs list
-    #[arg(long, value_name = "FILE", requires = "ca")]
-    crl: Vec<PathBuf>,
+    #[arg(long, value_name = "FILE|URL", requires = "ca")]
+    crl: Vec<settings::CrlSource>,
     /// The name to ask for and to expect in the gateway's certificate [default: the URL's host]
     #[arg(long, value_name = "NAME", value_parser = settings::server_name)]
     server_name: Option<ServerName<'static>>,
@@ -95,7 +95,7 @@ impl TokenCommand {
 impl FetchFlags {
     fn execute(self, home: Option<&Path>) -> Result<()> {
         let Self { gateway, cert, key, ca, system_roots, crl, server_name, policy, .. } = self;
-        let revocation = Revocation { crl, grace: None };
+        let revocation = Revocation { crl, ..Revocation::default() };
         let fetch = Fetch {
             gateway,
             tls: ClientTls {

@@ -1,5 +1,6 @@
 //! The CA, certificates and revocation.
 
 pub mod ca;
+mod crl_urls;
 mod inspect;
 mod revocation;

@@ -2,8 +2,8 @@
 
 use serde_json::json;
 
+use crate::peers::Report;
 use crate::peers::chromium::{self, UNTRUSTED};
-use crate::peers::{Process, Report};
 use crate::support::expect::refused;
 use crate::support::{Gateway, Sandbox, logged};
 
@@ -43,11 +43,6 @@ fn chromium_loads_the_page_with_the_ecdsa_root_in_its_nss_database() {
     sandbox.write("ecdsa.toml", "extends = \"hybrid\"\nsignatures = [\"ECDSA-P256\"]\n");
     let serve = sandbox.serve("--policy ecdsa.toml");
 
-    sandbox.write("root.crt", sandbox.read("home/local-ca/ecdsa-p256.crt"));
-    std::fs::create_dir_all(sandbox.path("user/.pki/nssdb")).unwrap();
-    for action in ["-N --empty-password", "-A -t C,, -n qshield -i root.crt"] {
-        let certutil = sandbox.command("certutil", &format!("-d sql:user/.pki/nssdb {action}"));
-        Process::run(certutil).assert_success();
-    }
+    chromium::trust_in_nss(&sandbox, "home/local-ca/ecdsa-p256.crt");
     assert_page_shows(&chromium::load(&sandbox, serve.address()), &serve, "ECDSA-P256");
 }

@@ -57,6 +57,16 @@ pub fn trust(sandbox: &Sandbox, root_file: &str) {
     Process::run(import).assert_success();
 }
 
+/// As a company's classical root is usually installed.
+#[track_caller]
+pub fn trust_in_nss(sandbox: &Sandbox, root_file: &str) {
+    std::fs::create_dir_all(sandbox.path("user/.pki/nssdb")).unwrap();
+    for action in ["-N --empty-password", &format!("-A -t C,, -n root -i {root_file}")] {
+        let certutil = sandbox.command("certutil", &format!("-d sql:user/.pki/nssdb {action}"));
+        Process::run(certutil).assert_success();
+    }
+}
+
 fn with_flags(sandbox: &Sandbox, server: SocketAddr, mut command: Command) -> Command {
     let only_server =
         format!("--host-resolver-rules=MAP localhost {}, MAP * ~NOTFOUND", server.ip());

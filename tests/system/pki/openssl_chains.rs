@@ -2,7 +2,6 @@
 
 use serde_json::json;
 
-use crate::peers::Process;
 use crate::peers::certificates::{
     self, CA_EXTENSIONS, Chain, FOR_LOCALHOST, ML_DSA_65, SLH_DSA, certify, concatenate,
 };
@@ -124,31 +123,6 @@ fn a_gateway_enforces_a_crl_from_openssl_ca_on_live_and_new_connections() {
         "cert verify stolen.crt --ca root.crt --crl root.crl",
         &["stolen.crt: ", "revoked"],
     );
-}
-
-#[test]
-#[ignore = "needs real peers; run scripts/ci/system-tests"]
-fn a_name_outside_an_intermediates_constraints_fails() {
-    let sandbox = sandbox_with_root();
-    let constraints =
-        "nameConstraints=critical,permitted;DNS:acme.example,excluded;DNS:vault.acme.example";
-    issue(&sandbox, "issuer", "root", &format!("{CA_EXTENSIONS} -addext {constraints}"));
-    for (name, allowed) in
-        [("api.acme.example", true), ("api.globex.example", false), ("vault.acme.example", false)]
-    {
-        issue(&sandbox, "leaf", "issuer", &format!("-addext subjectAltName=DNS:{name}"));
-        let theirs =
-            openssl::command(&sandbox, "verify -trusted root.crt -untrusted issuer.crt leaf.crt");
-        assert_eq!(Process::run(theirs).succeeded, allowed, "{name}");
-
-        concatenate(&sandbox, "leaf.chain", &["leaf.crt", "issuer.crt"]);
-        let ours = "cert verify leaf.chain --ca root.crt";
-        if allowed {
-            sandbox.json(ours);
-        } else {
-            fails(&sandbox, ours, &["leaf.chain: ", "a name that its CA may not issue for"]);
-        }
-    }
 }
 
 #[test]

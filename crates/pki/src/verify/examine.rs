@@ -6,24 +6,13 @@
 use std::time::{Duration, SystemTime};
 
 use qshield_crypto::Algorithm;
-use x509_cert::der::asn1::ObjectIdentifier;
-use x509_cert::der::oid::db::rfc5280;
 
-use crate::x509::public_key::name_of;
 use crate::{Certificate, ChainEntry, ChainSummary, Rejection, SignedCrl, TrustStore, Usage};
 
 /// A leaf, the six intermediates that a handshake allows, and a root.
 const MAX_PATH: usize = 8;
 /// Bounds the signatures checked for one link.
 const MAX_CANDIDATES: usize = 16;
-const UNDERSTOOD: [ObjectIdentifier; 6] = [
-    rfc5280::ID_CE_BASIC_CONSTRAINTS,
-    rfc5280::ID_CE_KEY_USAGE,
-    rfc5280::ID_CE_EXT_KEY_USAGE,
-    rfc5280::ID_CE_SUBJECT_ALT_NAME,
-    rfc5280::ID_CE_NAME_CONSTRAINTS,
-    rfc5280::ID_CE_CRL_DISTRIBUTION_POINTS,
-];
 
 /// What a chain is held to.
 pub struct Expectations {
@@ -151,24 +140,19 @@ impl Examination {
                 &Rejection::invalid("it isn't a CA that may issue this chain"),
             );
         }
-        let critical = certificate.extensions().iter().filter(|one| one.critical && !is_anchor);
-        for unknown in critical.filter(|one| !UNDERSTOOD.contains(&one.extn_id)) {
-            let why = format!(
-                "qshield doesn't understand its critical extension {}",
-                name_of(unknown.extn_id)
-            );
-            self.fault(&certificate, &Rejection::Invalid(why));
+        if let Err(why) = certificate.check_critical_extensions()
+            && !is_anchor
+        {
+            self.problems.push(why.to_string());
         }
     }
 
-    /// Adds name constraints and revocation, by the code that a handshake runs.
+    /// Adds constraints and revocation, by the code that a handshake runs.
     fn check_as_a_gateway(&mut self, mut trust: TrustStore, expected: &Expectations) {
         let leaf = self.path[0].clone();
         if leaf.is_ca() || !leaf.is_version_3() {
-            let mut above = self.path[1..].iter().flat_map(Certificate::extensions);
-            if above.any(|one| one.extn_id == rfc5280::ID_CE_NAME_CONSTRAINTS) {
-                let why = "its CA has name constraints, which are checked only for a version 3 leaf; verify one under it";
-                self.fault(&leaf, &Rejection::invalid(why));
+            if let Err(why) = trust.check_constraints(&Vec::from_iter(&self.path), expected.usage) {
+                self.fault(&leaf, &why);
             }
             let unfit = "TLS takes neither a CA's certificate nor version 1 as a leaf";
             match expected.usage {

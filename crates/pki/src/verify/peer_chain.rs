@@ -43,6 +43,7 @@ pub struct VerifiedChain {
     key: ChainKey,
     certificates: Vec<SharedCertificate>,
     issuers: Vec<SharedCertificate>,
+    leaf_for_webpki: Option<CertificateDer<'static>>,
     not_before: SystemTime,
     pub summary: ChainSummary,
     /// As [`crate::Certificate::names`] gives them.
@@ -87,6 +88,7 @@ impl TrustStore {
             key: ChainKey { chain, roots: self.fingerprint(), usage },
             certificates: certificates.to_vec(),
             issuers: intermediates.iter().filter_map(on_path).collect(),
+            leaf_for_webpki: leaf.for_webpki().cloned(),
             not_before,
             summary: chain_summary,
             names: leaf.names(),
@@ -120,6 +122,7 @@ impl VerifiedChain {
             .iter()
             .map(share)
             .chain(self.names.iter().map(String::len))
+            .chain(self.leaf_for_webpki.iter().map(|copy| copy.len()))
             .chain(roles);
         let bytes = ENTRY_BYTES + items.map(|bytes| bytes + ITEM_BYTES).sum::<usize>();
         CHAINS.insert(self.key, self.clone(), bytes);
@@ -142,17 +145,18 @@ impl VerifiedChain {
         &self.issuers
     }
 
-    pub fn leaf_der(&self) -> &CertificateDer<'static> {
-        &self.certificates[0].der
+    /// The leaf in a form that webpki can take its key and names from. It isn't the signed one.
+    pub fn leaf_for_webpki(&self) -> &CertificateDer<'static> {
+        self.leaf_for_webpki.as_ref().unwrap_or(&self.certificates[0].der)
     }
 
     /// Parses the leaf again, so it is for messages and rare cases.
     pub fn leaf(&self) -> Result<crate::Certificate, Rejection> {
-        parse(self.leaf_der())
+        parse(&self.certificates[0].der)
     }
 
     pub fn is_valid_for(&self, name: &ServerName<'_>) -> bool {
-        is_valid_for(self.leaf_der(), name)
+        is_valid_for(self.leaf_for_webpki(), name)
     }
 
     fn holds(&self, permitted: &dyn Fn(&Algorithm) -> bool, now: SystemTime) -> bool {

@@ -19,9 +19,9 @@ const MAX_DROPPED: usize = 100_000;
 /// A file of CRLs, and of any certificates that are needed to check them.
 #[derive(Clone, Debug)]
 pub struct CrlFile {
-    path: PathBuf,
+    pub(super) path: PathBuf,
     pub(crate) crls: Vec<Arc<Crl>>,
-    certificates: Vec<Certificate>,
+    pub(super) certificates: Vec<Certificate>,
 }
 
 /// A CRL and the CA that signed it. That CA need not be trusted: the list bears only on chains
@@ -51,13 +51,19 @@ pub(crate) struct Revocations {
 }
 
 impl CrlFile {
+    pub const MAX_BYTES: u64 = MAX_FILE_BYTES;
+
     pub fn load(path: &Path) -> Result<Self, Error> {
-        let bytes = files::read(path, MAX_FILE_BYTES)?;
+        Self::parse(path, &files::read(path, MAX_FILE_BYTES)?)
+    }
+
+    /// `path` is for messages.
+    pub fn parse(path: &Path, bytes: &[u8]) -> Result<Self, Error> {
         let parse = || -> Result<_, String> {
-            let crls = pem::decode(&bytes, &[pem::CRL], "CRL", Crl::from_der)?;
+            let crls = pem::decode(bytes, &[pem::CRL], "CRL", Crl::from_der)?;
             let has_certificates =
-                pem::labels(&bytes).iter().any(|label| label == pem::CERTIFICATE);
-            let certificates = has_certificates.then(|| Certificate::parse_all(&bytes));
+                pem::labels(bytes).iter().any(|label| pem::CERTIFICATES.contains(&label.as_str()));
+            let certificates = has_certificates.then(|| Certificate::parse_all(bytes));
             Ok((crls.into_iter().map(Arc::new).collect(), certificates.transpose()?))
         };
         let (crls, certificates) = parse().map_err(|problem| Error::file(path, problem))?;
@@ -67,7 +73,7 @@ impl CrlFile {
     /// Finds each CRL's signer among `known` and the file's own certificates.
     pub fn verify(&self, known: &[Certificate]) -> Result<Vec<SignedCrl>, Error> {
         let verify = |crl: &Arc<Crl>| {
-            let mut problem = "its CA's certificate is missing; add it to this file".to_owned();
+            let mut problem = "its CA's certificate is missing; add it to this file, or name it in a gateway's `crl_issuer`".to_owned();
             for signer in known.iter().chain(&self.certificates).filter(|one| crl.names_issuer(one))
             {
                 match signed::verify(&crl.der, &signer.public_key()) {

@@ -9,8 +9,9 @@ use qshield_crypto::Algorithm;
 use rustls_pki_types::{CertificateDer, TrustAnchor, UnixTime};
 use webpki::{EndEntityCert, ExtendedKeyUsageValidator, KeyPurposeIdIter, KeyUsage, VerifiedPath};
 
-use super::ca_signatures;
 use super::revocation::Revocations;
+use super::webpki_input::WebpkiInput;
+use super::{ca_signatures, name_constraints, policies};
 use crate::x509::signed;
 use crate::{
     Authority, Certificate, ChainEntry, ChainSummary, Error, Fingerprint, IssuerId, NodeId,
@@ -25,6 +26,8 @@ pub struct TrustStore {
     /// The certificate behind each anchor, which keeps no dates of its own.
     roots: Vec<Certificate>,
     root_ids: HashSet<IssuerId>,
+    /// Those of them that a `TRUSTED CERTIFICATE` block rules out for some use.
+    restricted: HashMap<IssuerId, Certificate>,
     fingerprint: Fingerprint,
     revocations: Option<Revocations>,
     removed: HashMap<SerialPrefix, SystemTime>,
@@ -127,18 +130,30 @@ impl TrustStore {
         let (anchors, roots): (_, Vec<_>) = roots
             .into_iter()
             .filter_map(|root| {
-                Some((webpki::anchor_from_trusted_cert(root.der()).ok()?.to_owned(), root))
+                let anchor = webpki::anchor_from_trusted_cert(root.der()).ok()?.to_owned();
+                // They are enforced here, from the certificate.
+                Some((TrustAnchor { name_constraints: None, ..anchor }, root))
             })
             .unzip();
         let root_ids = roots.iter().map(Certificate::issuer_id).collect();
-        let fingerprint =
-            Fingerprint::of_list(roots.iter().map(|root| Fingerprint::of(root.der())));
+        let restricted =
+            Vec::from_iter(roots.iter().filter(|root| !root.distrusted_for.is_empty()));
+        let settings = restricted.iter().map(|root| {
+            let uses = Usage::BOTH.map(|usage| u8::from(root.distrusted_for.contains(&usage)));
+            Fingerprint::of(&[&root.issuer_id().0[..], &uses].concat())
+        });
+        let fingerprint = Fingerprint::of_list(
+            roots.iter().map(|root| Fingerprint::of(root.der())).chain(settings),
+        );
+        let restricted =
+            restricted.into_iter().map(|root| (root.issuer_id(), root.clone())).collect();
         Self {
             origin: origin.to_owned(),
             fingerprint,
             anchors,
             roots,
             root_ids,
+            restricted,
             revocations: None,
             removed: HashMap::new(),
         }
@@ -182,13 +197,15 @@ impl TrustStore {
         if leaf.is_self_issued() && self.roots.iter().any(|root| root.der() == leaf.der()) {
             usage.map_or(Ok(()), |usage| leaf.check_usage(usage))?;
             leaf.check_dates(now)?;
+            self.check_constraints(&[&leaf], usage)?;
             return judge(&leaf, &[], permitted, now);
         }
 
         // webpki tries the next path when this refuses one, but keeps none of our reasons.
         let last_verdict = RefCell::new(None);
+        let input = WebpkiInput::new(leaf_der, intermediates);
         let judge_path = |path: &VerifiedPath<'_>| {
-            let verdict = self.judge_path(&leaf, path, usage, permitted, now);
+            let verdict = self.judge_path(&leaf, (path, &input), usage, permitted, now);
             let outcome = verdict.as_ref().map(|_| ()).map_err(|_| webpki::Error::CertDistrusted);
             last_verdict.replace(Some(verdict));
             outcome
@@ -197,17 +214,19 @@ impl TrustStore {
             UnixTime::since_unix_epoch(now.duration_since(UNIX_EPOCH).unwrap_or_default());
         let (built, bad_half) = signed::with_verifiers(|verifiers| {
             ca_signatures::remembering(verifiers, leaf_der, |verifiers| {
-                EndEntityCert::try_from(leaf_der)?
-                    .verify_for_usage(
-                        verifiers,
-                        &self.anchors,
-                        intermediates,
-                        unix_now,
-                        Purpose(usage),
-                        None,
-                        Some(&judge_path),
-                    )
-                    .map(|_| ())
+                input.on_originals(verifiers, |verifiers| {
+                    EndEntityCert::try_from(&input.shown[0])?
+                        .verify_for_usage(
+                            verifiers,
+                            &self.anchors,
+                            &input.shown[1..],
+                            unix_now,
+                            Purpose(usage),
+                            None,
+                            Some(&judge_path),
+                        )
+                        .map(|_| ())
+                })
             })
         });
         match (built, last_verdict.into_inner(), bad_half) {
@@ -216,7 +235,8 @@ impl TrustStore {
             (_, Some(Err(rejection)), _) => Err(rejection),
             (built, _, _) => {
                 let error = built.err().unwrap_or(webpki::Error::UnknownIssuer);
-                Err(Rejection::explain(error, &leaf, usage))
+                let others = Vec::from_iter(intermediates.iter().filter_map(|one| parse(one).ok()));
+                Err(Rejection::explain(error, &leaf, &others, usage))
             }
         }
     }
@@ -224,12 +244,13 @@ impl TrustStore {
     fn judge_path(
         &self,
         leaf: &Certificate,
-        path: &VerifiedPath<'_>,
+        (path, input): (&VerifiedPath<'_>, &WebpkiInput<'_>),
         usage: Option<Usage>,
         permitted: Permitted<'_>,
         now: SystemTime,
     ) -> Result<Verified, Rejection> {
-        let intermediates = path.intermediate_certificates().map(|one| parse(&one.der()));
+        let intermediates =
+            path.intermediate_certificates().map(|one| parse(&input.original(&one.der()).into()));
         let intermediates = intermediates.collect::<Result<Vec<_>, _>>()?;
         let mut roots = self.anchors.iter().zip(&self.roots);
         let (_, root) = roots
@@ -256,7 +277,42 @@ impl TrustStore {
                 format!("the key usage of \"{}\" doesn't include keyCertSign", unfit.subject());
             return Err(Rejection::Invalid(problem));
         }
-        judge(leaf, &intermediates.iter().chain([root]).collect::<Vec<_>>(), permitted, now)
+        let path = Vec::from_iter([leaf].into_iter().chain(&intermediates).chain([root]));
+        self.check_constraints(&path, usage)?;
+        judge(leaf, &path[1..], permitted, now)
+    }
+
+    /// What webpki isn't shown. `path` runs from the leaf to a root.
+    pub(super) fn check_constraints(
+        &self,
+        path: &[&Certificate],
+        usage: Option<Usage>,
+    ) -> Result<(), Rejection> {
+        self.check_trust_settings(path.iter().map(|one| one.issuer_id()), usage)?;
+        name_constraints::check(path)?;
+        policies::check(path)
+    }
+
+    /// Fails if a `TRUSTED CERTIFICATE` block rules one of these out for this use, or for both.
+    pub fn check_trust_settings(
+        &self,
+        ids: impl Iterator<Item = IssuerId>,
+        usage: Option<Usage>,
+    ) -> Result<(), Rejection> {
+        if self.restricted.is_empty() {
+            return Ok(());
+        }
+        let wanted = usage.as_ref().map_or(&Usage::BOTH[..], std::slice::from_ref);
+        let mut restricted = ids.filter_map(|id| self.restricted.get(&id));
+        match restricted.find(|one| wanted.iter().all(|usage| one.distrusted_for.contains(usage))) {
+            Some(one) => Err(Rejection::Invalid(format!(
+                "the TRUSTED CERTIFICATE block of \"{}\" doesn't trust it for {usage} authentication; \
+                 if it should, run `openssl x509 -clrreject -addtrust {usage}Auth` on it",
+                one.subject(),
+                usage = wanted[0]
+            ))),
+            None => Ok(()),
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use qshield_base::files;
 use qshield_crypto::Algorithm;
 use rustls_pki_types::{CertificateDer, ServerName};
 use x509_cert::certificate::{CertificateInner, Raw, Version};
-use x509_cert::der::asn1::{AnyRef, ObjectIdentifier};
+use x509_cert::der::asn1::ObjectIdentifier;
 use x509_cert::der::oid::AssociatedOid;
 use x509_cert::der::oid::db::rfc5280;
 use x509_cert::der::{self, Decode, Encode};
@@ -19,14 +19,36 @@ use x509_cert::name::Name;
 
 use super::node_id::NODE_CA_PREFIX;
 use super::public_key::{known, name_of};
-use super::{pem, signed};
+use super::{pem, relaxed, signed, trust_settings};
 use crate::{Claims, Error, IssuerId, PublicKey, Rejection, Serial, SubjectName, Usage};
 
+/// Beside those about policies.
+const UNDERSTOOD: [ObjectIdentifier; 6] = [
+    rfc5280::ID_CE_BASIC_CONSTRAINTS,
+    rfc5280::ID_CE_KEY_USAGE,
+    rfc5280::ID_CE_EXT_KEY_USAGE,
+    rfc5280::ID_CE_SUBJECT_ALT_NAME,
+    rfc5280::ID_CE_NAME_CONSTRAINTS,
+    rfc5280::ID_CE_CRL_DISTRIBUTION_POINTS,
+];
+
 /// A parsed certificate. Parsing says nothing about whether it is trusted.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub struct Certificate {
     der: CertificateDer<'static>,
     parsed: CertificateInner<Raw>,
+    /// Encoded once, since handshakes compare it.
+    issuer_der: Box<[u8]>,
+    /// Present if webpki would refuse the original.
+    for_webpki: Option<CertificateDer<'static>>,
+    /// The uses that its `TRUSTED CERTIFICATE` block rules out.
+    pub(crate) distrusted_for: Vec<Usage>,
+}
+
+impl PartialEq for Certificate {
+    fn eq(&self, other: &Self) -> bool {
+        self.der == other.der
+    }
 }
 
 impl Certificate {
@@ -43,14 +65,24 @@ impl Certificate {
             }
             _ => "",
         };
-        pem::decode(bytes, &[pem::CERTIFICATE], "certificate", |der| Self::from_der(der.into()))
+        let parse = |label: &str, der: Vec<u8>| {
+            if label != pem::TRUSTED_CERTIFICATE {
+                return Self::from_der(der.into());
+            }
+            let (der, distrusted_for) = trust_settings::split(&der)?;
+            Ok(Self { distrusted_for, ..Self::from_der(der.to_vec().into())? })
+        };
+        pem::decode_by_label(bytes, &pem::CERTIFICATES, "certificate", parse)
             .map_err(|problem| problem + advice())
     }
 
     pub fn from_der(der: CertificateDer<'static>) -> der::Result<Self> {
-        let parsed = CertificateInner::from_der(&der)
-            .or_else(|error| CertificateInner::from_der(&with_small_arcs(&der).ok_or(error)?))?;
-        Ok(Self { parsed, der })
+        let parsed = CertificateInner::<Raw>::from_der(&der).or_else(|error| {
+            CertificateInner::from_der(&relaxed::with_small_arcs(&der).ok_or(error)?)
+        })?;
+        let issuer_der = parsed.tbs_certificate().issuer().to_der()?.into();
+        let for_webpki = relaxed::for_webpki(&der).map(Into::into);
+        Ok(Self { parsed, issuer_der, for_webpki, der, distrusted_for: Vec::new() })
     }
 
     pub fn der(&self) -> &CertificateDer<'static> {
@@ -71,6 +103,14 @@ impl Certificate {
 
     pub fn issuer(&self) -> &Name {
         self.parsed.tbs_certificate().issuer()
+    }
+
+    pub fn issuer_der(&self) -> &[u8] {
+        &self.issuer_der
+    }
+
+    pub(crate) fn for_webpki(&self) -> Option<&CertificateDer<'static>> {
+        self.for_webpki.as_ref()
     }
 
     pub fn not_before(&self) -> SystemTime {
@@ -106,7 +146,7 @@ impl Certificate {
 
     /// Whether a client that asked for this name would accept the certificate's names.
     pub fn is_valid_for(&self, name: &ServerName<'_>) -> bool {
-        is_valid_for(&self.der, name)
+        is_valid_for(self.for_webpki().unwrap_or(&self.der), name)
     }
 
     pub fn public_key(&self) -> PublicKey {
@@ -242,30 +282,45 @@ impl Certificate {
     }
 
     pub(crate) fn extension<'a, T: Decode<'a> + AssociatedOid>(&'a self) -> Option<T> {
-        Some(self.parsed.tbs_certificate().get_extension().ok()??.1)
+        self.checked_extension().ok()?
+    }
+
+    /// Fails if it is there twice, or can't be read.
+    pub(crate) fn checked_extension<'a, T: Decode<'a> + AssociatedOid>(
+        &'a self,
+    ) -> Result<Option<T>, Rejection> {
+        let found = self.parsed.tbs_certificate().get_extension::<T>();
+        found.map(|found| found.map(|(_, value)| value)).map_err(|_| self.damaged_extension(T::OID))
+    }
+
+    pub(crate) fn damaged_extension(&self, oid: ObjectIdentifier) -> Rejection {
+        let (name, subject) = (name_of(oid), self.subject());
+        Rejection::Invalid(format!(
+            "the extension {name} of \"{subject}\" is malformed; have its CA reissue it"
+        ))
+    }
+
+    /// Fails if it has a critical extension that nothing here enforces.
+    pub(crate) fn check_critical_extensions(&self) -> Result<(), Rejection> {
+        let is_unknown = |one: &&Extension| {
+            !(UNDERSTOOD.contains(&one.extn_id)
+                || relaxed::POLICY_EXTENSIONS.contains(&one.extn_id))
+        };
+        let Some(unknown) = self.extensions().iter().filter(|one| one.critical).find(is_unknown)
+        else {
+            return Ok(());
+        };
+        Err(Rejection::Invalid(format!(
+            "\"{}\" has the critical extension {}, which qshield can't enforce; have its CA reissue it with that not critical",
+            self.subject(),
+            name_of(unknown.extn_id)
+        )))
     }
 }
 
 pub(crate) fn is_valid_for(der: &CertificateDer<'_>, name: &ServerName<'_>) -> bool {
     webpki::EndEntityCert::try_from(der)
         .is_ok_and(|leaf| leaf.verify_is_valid_for_subject_name(name).is_ok())
-}
-
-/// x509-cert refuses an OID with an arc past 32 bits, as those made from a UUID have. This copy
-/// has each such extension under another unknown OID. Signatures are checked on the original.
-fn with_small_arcs(der: &[u8]) -> Option<Vec<u8>> {
-    let parts = |sequence| Vec::<AnyRef<'_>>::from_der(sequence).ok();
-    let fields: Vec<AnyRef<'_>> = parts(der)?.first()?.decode_as().ok()?;
-    let mut copy = der.to_vec();
-    for extension in parts(fields.last()?.value())? {
-        let oid = extension.decode_as::<Vec<AnyRef<'_>>>().ok()?.first()?.value();
-        if ObjectIdentifier::from_bytes(oid).is_err() {
-            let start = der.element_offset(oid.first()?)?;
-            // 2.25.105.105 and so on. One that kept any of the original could become a known OID.
-            copy[start..][..oid.len()].fill(0x69);
-        }
-    }
-    Some(copy)
 }
 
 #[cfg(test)]

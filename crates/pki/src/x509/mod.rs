@@ -10,6 +10,8 @@ pub(crate) mod node_id;
 pub(crate) mod pem;
 pub(crate) mod public_key;
 pub(crate) mod rejection;
+pub(crate) mod relaxed;
 pub(crate) mod request;
 pub(crate) mod signed;
 pub(crate) mod subject;
+mod trust_settings;

@@ -12,6 +12,9 @@ use crate::Error;
 pub(crate) use qshield_crypto::pem::{ENCRYPTED_KEY, PRIVATE_KEY, PUBLIC_KEY};
 
 pub(crate) const CERTIFICATE: &str = "CERTIFICATE";
+/// OpenSSL's, with the uses that it is trusted for after the certificate.
+pub(crate) const TRUSTED_CERTIFICATE: &str = "TRUSTED CERTIFICATE";
+pub(crate) const CERTIFICATES: [&str; 3] = [CERTIFICATE, TRUSTED_CERTIFICATE, "X509 CERTIFICATE"];
 pub(crate) const CRL: &str = "X509 CRL";
 
 /// Empty unless it is PEM.
@@ -26,16 +29,26 @@ pub(crate) fn decode<T, E: Display>(
     what: &str,
     parse: impl Fn(Vec<u8>) -> Result<T, E>,
 ) -> Result<Vec<T>, String> {
+    decode_by_label(bytes, labels, what, |_, der| parse(der))
+}
+
+/// The same, where `parse` also gets the label. A DER file has the first.
+pub(crate) fn decode_by_label<T, E: Display>(
+    bytes: &[u8],
+    labels: &[&str],
+    what: &str,
+    parse: impl Fn(&str, Vec<u8>) -> Result<T, E>,
+) -> Result<Vec<T>, String> {
     let blocks = blocks(bytes);
     if blocks.is_empty() {
-        return parse(bytes.to_vec()).map(|only| vec![only]).map_err(|error| {
+        return parse(labels[0], bytes.to_vec()).map(|only| vec![only]).map_err(|error| {
             format!("not a {what} in PEM (saved as ASCII or UTF-8), and as DER: {error}")
         });
     }
     let wanted = blocks.iter().filter(|block| labels.contains(&block.label()));
     let parsed = wanted.zip(1..).map(|(block, number)| {
         let damaged = || format!("{what} {number} is damaged or cut short; copy it again");
-        parse(block.contents().ok_or_else(damaged)?)
+        parse(block.label(), block.contents().ok_or_else(damaged)?)
             .map_err(|error| format!("can't use {what} {number}: {error}"))
     });
     match parsed.collect::<Result<Vec<_>, _>>()? {

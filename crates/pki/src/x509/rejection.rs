@@ -4,6 +4,7 @@ use humantime::format_rfc3339_seconds as date;
 use qshield_crypto::{Algorithm, Half, SignatureError};
 use rustls_pki_types::UnixTime;
 
+use super::signed;
 use crate::{Certificate, Serial, Usage};
 
 /// Why a chain isn't acceptable.
@@ -58,9 +59,15 @@ impl Rejection {
     }
 
     /// Puts webpki's reason for finding no path into words.
-    pub(crate) fn explain(error: webpki::Error, leaf: &Certificate, usage: Option<Usage>) -> Self {
+    pub(crate) fn explain(
+        error: webpki::Error,
+        leaf: &Certificate,
+        others: &[Certificate],
+        usage: Option<Usage>,
+    ) -> Self {
         use webpki::Error as E;
         let time = |time: UnixTime| UNIX_EPOCH + Duration::from_secs(time.as_secs());
+        let mut sent = [leaf].into_iter().chain(others);
         match (error, usage) {
             (E::UnknownIssuer, _) => Self::UnknownIssuer(leaf.issuer().to_string()),
             (E::MaximumPathDepthExceeded, _) => Self::TooLong,
@@ -75,11 +82,21 @@ impl Rejection {
                 Self::invalid("it is marked as a CA; reissue it with CA:FALSE")
             }
             (E::EndEntityUsedAsCa, _) => Self::invalid("its issuer isn't a CA"),
-            (E::NameConstraintViolation, _) => {
-                Self::invalid("it has a name that its CA may not issue for")
+            (E::UnsupportedCriticalExtension, _)
+                if let Some(why) = sent.find_map(|one| one.check_critical_extensions().err()) =>
+            {
+                why
             }
+            (E::PathLenConstraintViolated, _) => Self::invalid(
+                "a CA in the chain has more CAs below it than its path length allows; reissue it from a CA nearer the root",
+            ),
             (E::UnsupportedSignatureAlgorithmContext(context), _) => {
-                crate::x509::signed::unsupported_signature(&context.signature_algorithm_id)
+                let identifier = &context.signature_algorithm_id[..];
+                let why = signed::unsupported_signature(identifier);
+                match sent.find(|one| signed::identifier(one.der()) == Some(identifier)) {
+                    Some(one) => Self::Invalid(format!("\"{}\": {why}", one.subject())),
+                    None => why,
+                }
             }
             (E::UnsupportedSignatureAlgorithmForPublicKeyContext(_), _) => Self::invalid(
                 "a signature in the chain isn't of a kind that its issuer's key makes",

@@ -6,8 +6,8 @@ use qshield_crypto::algorithm::{self, Algorithm, Purpose};
 use qshield_crypto::{Half, SignatureError};
 use rustls_pki_types::{AlgorithmIdentifier, InvalidSignature, SignatureVerificationAlgorithm};
 use x509_cert::der::asn1::{Any, AnyRef, BitStringRef, ObjectIdentifier};
-use x509_cert::der::oid::db::DB;
-use x509_cert::der::{self, Decode, Encode, Reader, SliceReader};
+use x509_cert::der::oid::db::{DB, rfc5912};
+use x509_cert::der::{self, Decode, Encode, Reader, SliceReader, Tag, TagNumber, Tagged};
 
 use super::public_key::name_of;
 use crate::{PublicKey, Rejection};
@@ -74,7 +74,31 @@ pub(crate) fn unsupported_signature(identifier: &[u8]) -> Rejection {
             .filter(|_| !is_post_quantum(oid))
             .map_or_else(|| name_of(oid), str::to_owned)
     };
-    Rejection::Unsupported(oid.map_or_else(|_| "one with a malformed OID".to_owned(), name))
+    Rejection::Unsupported(match oid {
+        Ok(rfc5912::ID_RSASSA_PSS) => format!(
+            "RSA-PSS with a salt of {} bytes; have the CA sign it again with SHA-256, SHA-384 or SHA-512, the \
+             same hash in MGF1, and a salt as long as the hash (OpenSSL's `-sigopt rsa_pss_saltlen:digest`)",
+            salt_length(identifier).unwrap_or(20)
+        ),
+        Ok(oid @ (rfc5912::SHA_1_WITH_RSA_ENCRYPTION | rfc5912::MD_5_WITH_RSA_ENCRYPTION)) => {
+            format!("{}; have the CA sign it again with SHA-256", name(oid))
+        }
+        Ok(oid) => name(oid),
+        Err(_) => "one with a malformed OID".to_owned(),
+    })
+}
+
+/// Absent where RSA-PSS's parameters leave it at its default.
+fn salt_length(identifier: &[u8]) -> Option<u32> {
+    const SALT: Tag = Tag::ContextSpecific { constructed: true, number: TagNumber(2) };
+    let fields: Vec<AnyRef<'_>> = AnyRef::new(Tag::Sequence, identifier).ok()?.decode_as().ok()?;
+    let parameters: Vec<AnyRef<'_>> = fields.get(1)?.decode_as().ok()?;
+    u32::from_der(parameters.iter().find(|one| one.tag() == SALT)?.value()).ok()
+}
+
+/// The inside of its signature's AlgorithmIdentifier.
+pub(super) fn identifier(der: &[u8]) -> Option<&[u8]> {
+    split(der).ok().map(|(_, identifier, _)| identifier)
 }
 
 fn is_post_quantum(oid: ObjectIdentifier) -> bool {

@@ -56,13 +56,14 @@ impl SubjectName {
             GeneralName::DnsName(host) if !host.as_str().contains(':') => {
                 Some(Self::Dns(host.to_string()))
             }
-            GeneralName::IpAddress(octets) => <[u8; 4]>::try_from(octets.as_bytes())
-                .map(IpAddr::from)
-                .or_else(|_| <[u8; 16]>::try_from(octets.as_bytes()).map(IpAddr::from))
-                .ok()
-                .map(Self::Ip),
+            GeneralName::IpAddress(octets) => Self::ip(octets.as_bytes()),
             _ => None,
         })
+    }
+
+    pub(crate) fn ip(octets: &[u8]) -> Option<Self> {
+        let v4 = <[u8; 4]>::try_from(octets).map(IpAddr::from);
+        v4.or_else(|_| <[u8; 16]>::try_from(octets).map(IpAddr::from)).ok().map(Self::Ip)
     }
 }
 

@@ -1,5 +1,6 @@
 //! What an operator asked for, whether by flags or in a file. Nothing here has been read or bound.
 
+use std::fmt;
 use std::net::IpAddr;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -17,6 +18,7 @@ use super::intercept::{Intercept, Intercepted};
 
 pub use hyper::http::uri::Authority;
 pub use ipnet::IpNet;
+pub use qshield_fetch::Url;
 
 pub use super::balancing::{
     Balance, HealthCheck, Probe, check_count, check_host, check_port, check_time,
@@ -100,8 +102,18 @@ pub struct Route {
 /// The CRLs that go with a list of CAs. With none, revocation isn't checked.
 #[derive(Clone, Default, Eq, Hash, PartialEq)]
 pub struct Revocation {
-    pub crl: Vec<PathBuf>,
+    pub crl: Vec<CrlSource>,
     pub grace: Option<Duration>,
+    /// The longest time between fetches of a URL.
+    pub refresh: Option<Duration>,
+    /// Intermediate CAs that sign some of the CRLs. They gain no trust by it.
+    pub issuers: Vec<PathBuf>,
+}
+
+#[derive(Clone, Eq, Hash, PartialEq)]
+pub enum CrlSource {
+    File(PathBuf),
+    Url(Url),
 }
 
 #[derive(Clone, Default)]
@@ -337,11 +349,21 @@ impl Revocation {
         self.grace.unwrap_or(Duration::from_hours(24))
     }
 
+    pub(crate) fn refresh(&self) -> Duration {
+        self.refresh.unwrap_or(Duration::from_hours(1))
+    }
+
     fn check(&self, has_ca: bool) -> Result<(), Conflict> {
         if !self.crl.is_empty() && !has_ca {
             conflict("crl", "it goes with a CA that you name; give that CA's file as well")
         } else if self.crl.is_empty() && self.grace.is_some() {
             conflict("crl_grace", "there is no CRL; give `crl` as well")
+        } else if self.crl.is_empty() && !self.issuers.is_empty() {
+            conflict("crl_issuer", "there is no CRL; give `crl` as well")
+        } else if self.crl.is_empty() && self.refresh.is_some() {
+            conflict("crl_refresh", "there is no CRL; give its URL in `crl`")
+        } else if self.refresh() < Duration::from_secs(1) {
+            conflict("crl_refresh", "give 1s or more")
         } else {
             Ok(())
         }
@@ -393,6 +415,23 @@ fn check_policy(policy: Option<&PolicySource>, joined: bool) -> Result<(), Confl
 
 pub(crate) fn conflict(key: &'static str, problem: &str) -> Result<(), Conflict> {
     Err(Conflict(key, problem.to_owned()))
+}
+
+impl FromStr for CrlSource {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        if text.contains("://") { text.parse().map(Self::Url) } else { Ok(Self::File(text.into())) }
+    }
+}
+
+impl fmt::Display for CrlSource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::File(path) => path.display().fmt(f),
+            Self::Url(url) => url.fmt(f),
+        }
+    }
 }
 
 impl FromStr for Switched {

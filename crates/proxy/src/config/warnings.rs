@@ -69,7 +69,7 @@ fn no_reset(socket: impl std::fmt::Display) -> String {
     )
 }
 
-/// Where two chains share a name, a client gets the first whose algorithm it knows.
+/// Where two chains share a name, a client that names no CA gets the first whose algorithm it knows.
 pub(crate) fn about_rival_chains(chains: &[&CertifiedKey]) -> Vec<String> {
     let mut warnings = Vec::new();
     for (index, first) in chains.iter().enumerate() {
@@ -80,19 +80,18 @@ pub(crate) fn about_rival_chains(chains: &[&CertifiedKey]) -> Vec<String> {
             };
             let Some(name) = first.leaf().names().into_iter().find(is_shared) else { continue };
             let (one, other) = (first.origin(), second.origin());
-            if first.root_name() != second.root_name() {
+            let is_classical_first = !first.key().algorithm().is_quantum_safe()
+                && second.key().algorithm().is_quantum_safe();
+            let (root, other_root) = (first.root_name(), second.root_name());
+            if root != other_root && !is_classical_first {
                 warnings.push(format!(
-                    "{one} and {other} both serve {name} but have different roots (\"{}\", \"{}\"); a \
-                     hello doesn't say which roots a client trusts, so clients must trust both",
-                    first.root_name(),
-                    second.root_name()
+                    "{one} and {other} both serve {name} but have different roots (\"{root}\", \"{other_root}\"); \
+                     browsers and curl don't say which they trust, and get {one} if they know its algorithm, so \
+                     list first the chain that all of them trust"
                 ));
-            }
-            if !first.key().algorithm().is_quantum_safe()
-                && second.key().algorithm().is_quantum_safe()
-            {
+            } else if root == other_root && is_classical_first {
                 warnings.push(format!(
-                    "{one} comes before {other}, so clients that know both get the classical one for \
+                    "{one} comes before {other} and has the same root, so most clients get the classical one for \
                      {name}; list the post-quantum chain first"
                 ));
             }

@@ -3,6 +3,7 @@
 mod draining;
 mod newest_process;
 mod reloading;
+mod renewals;
 mod serving;
 mod signals;
 mod starting;
@@ -18,6 +19,7 @@ use qshield_sys::WindowHook;
 use tokio::task::JoinHandle;
 use tracing_appender::non_blocking::WorkerGuard;
 
+use self::renewals::Renewals;
 use self::signals::Signals;
 use crate::config::settings::Process;
 use crate::intercept::reconciler::FirewallReconciler;
@@ -52,6 +54,7 @@ struct Daemon {
     old_processes: OldProcesses,
     last_good: Arc<Prepared>,
     schedule: Schedule,
+    renewals: Renewals,
     /// What was last said, so that each retry doesn't say it again.
     refusal: Option<String>,
     _flush_log_at_exit: Option<WorkerGuard>,

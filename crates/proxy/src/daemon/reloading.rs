@@ -144,11 +144,12 @@ impl Daemon {
     }
 
     pub(super) fn announce(
-        &self,
+        &mut self,
         old_warnings: &[String],
         opened: Vec<(ListenAddress, Arc<Service>)>,
     ) {
         self.updates.describe(&self.last_good.description);
+        self.renewals.follow(&self.last_good, &self.shared.metrics);
         self.shared.metrics.hold_crls(self.last_good.cache.crls.in_use(), SystemTime::now());
         let old_warnings = HashSet::<&String>::from_iter(old_warnings);
         for warning in self.last_good.warnings.iter().filter(|new| !old_warnings.contains(new)) {

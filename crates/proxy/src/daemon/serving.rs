@@ -73,6 +73,7 @@ impl Daemon {
                 Some(Request::Reload) => {
                     self.reopen_log().await;
                     self.refusal = None;
+                    self.renewals.wake();
                     self.reload().await?;
                 }
                 Some(Request::Upgrade) if starting.is_some() => {
@@ -137,7 +138,7 @@ impl Daemon {
             systemd::set_main_pid(pid);
         }
 
-        self.old_processes = Default::default();
+        (self.old_processes, self.renewals) = Default::default();
         self.admin.take().inspect(|admin| admin.socket.set_owns_file(false));
         self.gateway.hand_over().await;
         inherited::close_all();

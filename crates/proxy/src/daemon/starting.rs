@@ -90,6 +90,7 @@ impl Daemon {
             old_processes: OldProcesses::default(),
             schedule: Schedule::after_success(files, prepared.renew_at),
             last_good: Arc::new(prepared),
+            renewals: Default::default(),
             refusal: None,
             _flush_log_at_exit,
         };

@@ -1,20 +1,23 @@
 //! Choosing the CRLs to enforce: the newest of each CA and scope, wherever it was seen.
 
 use std::collections::HashMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use humantime::format_rfc3339_seconds as date;
 use qshield_pki::{Certificate, CrlArchive, CrlFile, CrlId, SignedCrl, TrustStore};
 
+use super::crl_download::CrlDownload;
 use super::file_cache::Loader;
-use crate::config::settings::Revocation;
+use crate::config::settings::{CrlSource, Revocation, Url};
 use crate::state::readiness::CrlLapse;
 
 #[derive(Clone, Default)]
 pub(crate) struct Crls {
-    by_file: HashMap<PathBuf, Vec<SignedCrl>>,
+    by_source: HashMap<CrlSource, Vec<SignedCrl>>,
+    downloads: HashMap<Url, CrlDownload>,
+    issuers: HashMap<PathBuf, Vec<Certificate>>,
     /// When one turns stale, or runs out of grace.
     deadlines: Vec<SystemTime>,
     /// Also of CAs that no file has any more, lest an old file bring one back.
@@ -23,7 +26,11 @@ pub(crate) struct Crls {
 
 impl Crls {
     pub(crate) fn in_use(&self) -> impl Iterator<Item = &SignedCrl> {
-        self.by_file.values().flatten()
+        self.by_source.values().flatten()
+    }
+
+    pub(crate) fn downloads(&self) -> impl Iterator<Item = &CrlDownload> {
+        self.downloads.values()
     }
 
     /// Whether one file has an older CRL from a CA than a file that was read after it.
@@ -35,7 +42,7 @@ impl Crls {
 
     /// The first among the CRLs that these settings name.
     pub(crate) fn first_lapse(&self, settings: &Revocation) -> Option<CrlLapse> {
-        let crls = settings.crl.iter().filter_map(|path| self.by_file.get(path)).flatten();
+        let crls = settings.crl.iter().filter_map(|source| self.by_source.get(source)).flatten();
         let lapse = |one: &SignedCrl| CrlLapse {
             at: one.crl.next_update + settings.grace(),
             file: one.file.clone(),
@@ -50,8 +57,15 @@ impl Crls {
     /// Takes whatever is newer from the files, passing over any that is broken. Says if there was any.
     pub(crate) fn catch_up(&mut self, roots: &[Certificate]) -> bool {
         let (mut found, now) = (false, SystemTime::now());
-        for (path, held) in &mut self.by_file {
-            for crl in CrlFile::load(path).and_then(|file| file.verify(roots)).unwrap_or_default() {
+        let known = Vec::from_iter(roots.iter().chain(self.issuers.values().flatten()).cloned());
+        for (source, held) in &mut self.by_source {
+            let offered = match source {
+                CrlSource::File(path) => {
+                    CrlFile::load(path).and_then(|file| file.verify(&known)).ok()
+                }
+                CrlSource::Url(url) => self.downloads.get(url).and_then(CrlDownload::stored),
+            };
+            for crl in offered.unwrap_or_default() {
                 let is_rival = |old: &SignedCrl| old.id() == crl.id();
                 if held.iter().filter(|old| is_rival(old)).all(|old| old.is_older_than(&crl, now)) {
                     held.retain(|old| !is_rival(old));
@@ -71,9 +85,28 @@ impl Loader<'_> {
         settings: &Revocation,
     ) -> Result<TrustStore> {
         let Some(first) = settings.crl.first() else { return Ok(trust) };
+        let mut known = trust.roots().to_vec();
+        for path in &settings.issuers {
+            self.watched.add(path);
+            let held = self.read.crls.issuers.get(path).cloned();
+            let issuers = held.map_or_else(|| Certificate::load_all(path), Ok)?;
+            known.extend_from_slice(&issuers);
+            self.read.crls.issuers.insert(path.clone(), issuers);
+        }
         let mut crls = Vec::new();
-        for path in &settings.crl {
-            crls.extend(self.crl_file(path, trust.roots())?);
+        for source in &settings.crl {
+            let held = self.read.crls.by_source.get(source).cloned();
+            let offered = match source {
+                CrlSource::File(path) => {
+                    self.watched.add(path);
+                    held.map_or_else(|| CrlFile::load(path)?.verify(&known), Ok)?
+                }
+                CrlSource::Url(url) => {
+                    let download = self.download(url, &known, trust.roots(), settings.refresh());
+                    self.downloaded(&download, held)?
+                }
+            };
+            crls.extend(self.take_newest(source, offered)?);
         }
         crls.iter().for_each(|crl| self.watch_freshness(crl, settings.grace()));
 
@@ -83,7 +116,7 @@ impl Loader<'_> {
         ensure!(
             lacking.len() < trust.roots().len(),
             "{}: no CRL is from a CA in {}, so no peer could connect; add the CRL of \"{}\"",
-            first.display(),
+            first,
             trust.origin(),
             lacking.join("\" or \"")
         );
@@ -94,15 +127,61 @@ impl Loader<'_> {
         Ok(trust)
     }
 
-    fn crl_file(&mut self, path: &Path, roots: &[Certificate]) -> Result<Vec<SignedCrl>> {
-        self.watched.add(path);
-        let known = self.read.crls.by_file.get(path).cloned();
-        let offered = known.map_or_else(|| CrlFile::load(path)?.verify(roots), Ok)?;
+    /// Routes that name one URL share its download.
+    fn download(
+        &mut self,
+        url: &Url,
+        known: &[Certificate],
+        roots: &[Certificate],
+        interval: Duration,
+    ) -> CrlDownload {
+        let copy = self.home.map(|home| CrlDownload::copy_in(home, url));
+        let empty =
+            CrlDownload { url: url.clone(), copy, known: Vec::new(), roots: Vec::new(), interval };
+        let download = self.read.crls.downloads.entry(url.clone()).or_insert(empty);
+        for (all, more) in [(&mut download.known, known), (&mut download.roots, roots)] {
+            all.extend(Vec::from_iter(more.iter().filter(|one| !all.contains(one)).cloned()));
+        }
+        download.interval = download.interval.min(interval);
+        download.clone()
+    }
+
+    /// It waits for the server only if there is no copy yet. A check always asks the server first.
+    fn downloaded(
+        &mut self,
+        download: &CrlDownload,
+        held: Option<Vec<SignedCrl>>,
+    ) -> Result<Vec<SignedCrl>> {
+        const NO_COPY: &str = "can't fetch a CRL, and there is no copy from before";
+        if self.dry_run {
+            let fetch = || CrlDownload { copy: None, ..download.clone() }.refresh_and_wait();
+            return held.map_or_else(fetch, Ok).or_else(|error| {
+                self.warnings.push(format!("can't fetch a CRL: {error:#}"));
+                download.stored().ok_or(error).context(NO_COPY)
+            });
+        }
+        let copy = download.copy.as_ref();
+        let copy =
+            copy.context("a CRL's URL needs a home for its copy; pass --home or set QSHIELD_HOME")?;
+        // Fetching comes before watching, or the first copy would count as a change.
+        if held.is_none() && !copy.exists() {
+            download.refresh_and_wait().context(NO_COPY)?;
+        }
+        self.watched.add(copy);
+        let usable = held.or_else(|| download.stored());
+        usable.map_or_else(|| download.refresh_and_wait().context(NO_COPY), Ok)
+    }
+
+    fn take_newest(
+        &mut self,
+        source: &CrlSource,
+        offered: Vec<SignedCrl>,
+    ) -> Result<Vec<SignedCrl>> {
         if self.read.crls.newest.is_empty() {
             self.read.crls.newest.clone_from(&self.in_use.crls.newest);
         }
         let chosen = offered.into_iter().map(|crl| self.newest(crl)).collect::<Result<Vec<_>>>()?;
-        self.read.crls.by_file.insert(path.to_owned(), chosen.clone());
+        self.read.crls.by_source.insert(source.clone(), chosen.clone());
         Ok(chosen)
     }
 

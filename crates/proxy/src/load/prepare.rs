@@ -286,7 +286,12 @@ impl Loader<'_> {
         let alpn = alpn(&tls.alpn, listener.protocol, &[http]);
         let build = if forward.links.is_on { Client::for_links } else { Client::new };
         let all = self.client_settings(tls, &forward.to, listener.resumption, &alpn)?;
-        all.into_iter().map(|one| Ok(Arc::new(build(one, &mut self.warnings)?))).collect()
+        let client = |one| {
+            let client = build(one, &mut self.warnings)?;
+            // The servers of a fleet, or of a local CA, have no chain that their clients don't trust.
+            Ok(Arc::new(if tls.names_no_ca() { client } else { client.naming_its_cas() }))
+        };
+        all.into_iter().map(client).collect()
     }
 
     fn crl_lapse(&self, of_clients: &Revocation, forward: &Forward) -> Option<CrlLapse> {

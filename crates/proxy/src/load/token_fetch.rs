@@ -56,7 +56,7 @@ impl Fetch {
         let gateways = std::slice::from_ref(&self.gateway);
         let mut settings =
             loader.client_settings(&self.tls, gateways, false, &[HTTP1.to_owned()])?;
-        let client = Client::new(settings.swap_remove(0), &mut loader.warnings)?;
+        let client = Client::new(settings.swap_remove(0), &mut loader.warnings)?.naming_its_cas();
 
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let granted = runtime

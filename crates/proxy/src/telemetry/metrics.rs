@@ -16,6 +16,7 @@ use qshield_tls::Session;
 
 use super::node_status::NodeStatus;
 use super::outcome::{CloseReason, Outcome};
+use super::renewals::{SourceMetrics, SourceSeries};
 use super::usage::UsageCounters;
 
 type Labels<const N: usize> = [(&'static str, Value); N];
@@ -41,6 +42,7 @@ pub(crate) struct Metrics {
     downgrades: Family<Labels<2>, Counter>,
     crl_due: Family<Labels<2>, Gauge>,
     crls_stale: Gauge,
+    crl_fetches: Arc<SourceMetrics>,
     reloads: Family<Labels<1>, Counter>,
     settings_current: Gauge,
     old_processes: Gauge,
@@ -186,6 +188,11 @@ impl Metrics {
             ),
             crl_due: add(all, "crl_next_update_timestamp_seconds", "When a CRL in use turns stale"),
             crls_stale: add(all, "crls_stale", "CRLs in use that are past their next update"),
+            crl_fetches: SourceMetrics::register(
+                all,
+                ["crl_fetch_up", "1 if the last fetch of a CRL's URL worked"],
+                ["crl_fetches", "Fetches of a CRL's URL"],
+            ),
             reloads: add(all, "reloads", "Attempts to reload"),
             settings_current: add(all, "settings_current", "0 if the last reload was refused"),
             old_processes: add(
@@ -305,6 +312,10 @@ impl Metrics {
             stale += i64::from(crl.next_update < now);
         }
         self.crls_stale.set(stale);
+    }
+
+    pub(crate) fn crl_fetches(&self, url: &impl ToString) -> SourceSeries {
+        self.crl_fetches.series(vec![("url", url.to_string())])
     }
 
     pub(crate) fn set_memory(&self, MemorySample { used, limit, pauses }: MemorySample) {

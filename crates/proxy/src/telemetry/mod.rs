@@ -7,4 +7,5 @@ pub(crate) mod metrics;
 pub(crate) mod node_status;
 pub(crate) mod outcome;
 pub(crate) mod path_watch;
+pub(crate) mod renewals;
 pub(crate) mod usage;

@@ -13,9 +13,9 @@ use rustls::{ClientConfig, ClientConnection, Connection};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 
 use super::credentials::{self, Presentable};
-use super::flight;
 use super::server_memory::{FullHandshake, ServerMemory};
 use super::verifier::Verifier;
+use super::{ca_names, flight};
 use crate::context::HandshakeContext;
 use crate::groups::{protocols_from, provider};
 use crate::session::group_of;
@@ -109,7 +109,8 @@ impl Client {
         let credentials: Arc<[_]> = credentials.into_iter().map(Presentable::new).collect();
         let oldest = if for_links { Version::Tls13 } else { policy.min_version() };
         let offering = |groups: &[&'static Algorithm], oldest, keeps_tickets| {
-            let memory = Arc::new(ServerMemory::new(keeps_tickets, credentials.clone()));
+            let memory =
+                Arc::new(ServerMemory::new(keeps_tickets, credentials.clone(), Vec::new()));
             let mut config =
                 ClientConfig::builder_with_provider(provider(&policy, groups, for_links))
                     .with_protocol_versions(protocols_from(oldest))?
@@ -135,10 +136,26 @@ impl Client {
         })
     }
 
+    /// Has each hello name the trusted CAs, so that a server with several chains sends one that verifies.
+    pub fn naming_its_cas(self) -> Self {
+        let naming = |offering: &Offering, keeps_tickets, max_bytes| {
+            let names = self.verifier.ca_names(max_bytes);
+            offering.with(Arc::new(ServerMemory::new(
+                keeps_tickets,
+                self.credentials.clone(),
+                names,
+            )))
+        };
+        let usual = naming(&self.usual(), self.resumption, ca_names::MAX_HELLO_BYTES).into();
+        let secondary =
+            self.secondary.as_ref().map(|it| naming(it, false, ca_names::MAX_SMALL_HELLO_BYTES));
+        Self { usual, secondary, ..self }
+    }
+
     /// The same settings for one of the servers that have this name. It takes over what `earlier`
     /// remembers of that server, unless the settings differ in something that tickets depend on.
     pub fn for_one_server(&self, earlier: Option<&Self>) -> Self {
-        let empty = || Arc::new(ServerMemory::new(self.resumption, self.credentials.clone()));
+        let empty = || Arc::new(self.usual().memory.emptied());
         let memory = earlier.and_then(|earlier| self.memory_from(earlier)).unwrap_or_else(empty);
         Self {
             policy: self.policy.clone(),
@@ -159,7 +176,10 @@ impl Client {
                 .credentials()
                 .map(CertifiedKey::fingerprints)
                 .eq(earlier.credentials().map(CertifiedKey::fingerprints));
-        let memory = Some(earlier.usual.lock().memory.clone()).filter(|_| is_alike)?;
+        let (ours, memory) = (self.usual().memory, earlier.usual().memory);
+        let [ours, theirs] =
+            [&ours, &memory].map(|one| one.known.ca_names().iter().map(AsRef::<[u8]>::as_ref));
+        (is_alike && ours.eq(theirs)).then_some(())?;
         // Resuming under a chain that is now refused would fail, where a full handshake may get another.
         let is_admitted = |last: FullHandshake| {
             let certificates = last.server_chain.certificates();
@@ -321,6 +341,12 @@ impl Client {
             let (name, groups) = (self.policy.name(), list(self.policy.key_exchange()));
             let version = self.policy.min_version();
             error.reason += &format!(" (policy {name} offers {groups}, from {version})");
+        }
+        if error.reason.contains("alert HandshakeFailure")
+            && !self.usual().memory.known.ca_names().is_empty()
+        {
+            error.reason +=
+                "; a Java server also sends this if its CA isn't one of those trusted here";
         }
         error
     }

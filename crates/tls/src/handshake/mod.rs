@@ -1,5 +1,6 @@
 //! Both ends of a handshake.
 
+mod ca_names;
 pub(crate) mod client;
 pub(crate) mod credentials;
 pub(crate) mod flight;

@@ -13,15 +13,15 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use super::hello::send_queued_alert;
 use super::tickets::Tickets;
 use super::verifier::Verifier;
-use super::{credentials, flight};
+use super::{ca_names, credentials, flight};
 use crate::context::HandshakeContext;
 use crate::groups::{protocols_from, provider};
 use crate::offload::{SERVER_SIGNING_TIMEOUT, run_step};
 use crate::policy::offer::Choice;
 use crate::references::referred_to;
 use crate::{
-    AllowedName, Error, Failure, Hello, Offer, Peer, Policy, QkdKey, Session, SetupError,
-    TlsStream, Version, link, list, stream,
+    AllowedName, Error, Failure, Hello, Peer, Policy, QkdKey, Session, SetupError, TlsStream,
+    Version, link, list, stream,
 };
 
 pub struct ServerSettings {
@@ -138,8 +138,8 @@ impl Server {
     }
 
     /// The bytes that a full handshake would answer this hello with.
-    pub fn flight_len(&self, offer: &Offer) -> usize {
-        let chosen = self.choose(offer, SystemTime::now());
+    pub fn flight_len<IO>(&self, hello: &Hello<IO>) -> usize {
+        let chosen = self.choose(hello, SystemTime::now());
         chosen.map_or(0, |(chain, (choice, _))| flight::of_server(&chain.credential, choice.group))
     }
 
@@ -185,7 +185,7 @@ impl Server {
             let has_key = connection.negotiated_key_exchange_group().is_some();
             (!has_key || self.verifier.is_some()).then(&wait_for_turn)
         };
-        let (chain, (_, config)) = match self.choose(&hello.offer, SystemTime::now()) {
+        let (chain, (_, config)) = match self.choose(&hello, SystemTime::now()) {
             Ok(chosen) => chosen,
             Err(error) => {
                 let speaks = |version: Version| hello.offer.versions.contains(&version.code());
@@ -216,7 +216,8 @@ impl Server {
         let context = HandshakeContext { qkd_key, ..HandshakeContext::default() };
         let (outcome, context) = context.mixing(pin!(handshake)).await;
         let verified = context.verdict.transpose()?;
-        let ((connection, retried), has_qkd_key) = outcome?;
+        let ((connection, retried), has_qkd_key) =
+            outcome.map_err(|error| self.explain(error, chain))?;
 
         let mut session =
             Session { has_qkd_key, ..Session::of(&connection, Usage::Server, retried)? };
@@ -251,7 +252,22 @@ impl Server {
         session.check_against(&self.policy).map(|()| verified.map(|one| one.peer))
     }
 
-    fn choose(&self, offer: &Offer, now: SystemTime) -> Result<(&Chain, &Configured), Error> {
+    /// A client that refuses a certificate doesn't say which.
+    fn explain(&self, mut error: Error, sent: &Chain) -> Error {
+        if error.failure == Failure::PeerRefused {
+            let sent = &sent.credential;
+            let (origin, key, root) = (sent.origin(), sent.key().algorithm(), sent.root_name());
+            error.reason += &format!("; it was sent {origin} ({key}, under \"{root}\")");
+        }
+        error
+    }
+
+    fn choose<IO>(
+        &self,
+        hello: &Hello<IO>,
+        now: SystemTime,
+    ) -> Result<(&Chain, &Configured), Error> {
+        let offer = &hello.offer;
         let refuse = |problem: String| Error::new(Failure::Policy, problem);
         let choice = offer.choose(&self.policy).map_err(|lack| {
             let advice = match offer.admitted_by() {
@@ -276,7 +292,8 @@ impl Server {
         let mut verifiable = candidates
             .iter()
             .filter(|chain| offer.can_verify(key(chain), &self.policy, choice.version));
-        let Some(chain) = verifiable.clone().find(|chain| now <= chain.not_after) else {
+        let mut usable = verifiable.clone().copied().filter(|chain| now <= chain.not_after);
+        let Some(chain) = self.best_named(hello, usable.clone()).or_else(|| usable.next()) else {
             return Err(refuse(match verifiable.next() {
                 Some(expired) => format!("{} has expired; renew it", expired.credential.origin()),
                 None => format!(
@@ -289,8 +306,25 @@ impl Server {
         };
         let config = chain.configs.iter().find(|(configured, _)| *configured == choice);
         config
-            .map(|config| (*chain, config))
+            .map(|config| (chain, config))
             .ok_or_else(|| refuse(format!("can't use {}", choice.group)))
+    }
+
+    /// Among the chains whose CA the client names. It trusts each of those, so a post-quantum one
+    /// can go first without locking it out, unless the policy itself prefers classical.
+    fn best_named<'a, IO>(
+        &self,
+        hello: &Hello<IO>,
+        chains: impl Iterator<Item = &'a Chain>,
+    ) -> Option<&'a Chain> {
+        let hello = (self.chains.len() > 1).then(|| hello.accepted.client_hello())?;
+        let names = hello.certificate_authorities()?.iter().map(AsRef::as_ref);
+        let prefers_post_quantum = self.policy.signatures().first()?.is_quantum_safe();
+        let named =
+            chains.filter(|chain| ca_names::include_issuer_of(names.clone(), &chain.credential));
+        named.min_by_key(|chain| {
+            prefers_post_quantum && !chain.credential.key().algorithm().is_quantum_safe()
+        })
     }
 }
 

@@ -16,6 +16,7 @@ use rustls::client::{
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{DigitallySignedStruct, DistinguishedName, NamedGroup, SignatureScheme};
 
+use super::ca_names;
 use super::credentials::Presentable;
 use crate::context::HandshakeContext;
 use crate::references::{KnownCertificates, SENDS_REFERENCES, referred_to};
@@ -61,18 +62,29 @@ pub(crate) struct FullHandshake {
 }
 
 impl ServerMemory {
-    pub(crate) fn new(keeps_tickets: bool, credentials: Arc<[Presentable]>) -> Self {
-        let (known, state) = Default::default();
-        Self { keeps_tickets, credentials, known, state }
+    /// Each hello lists `ca_names`.
+    pub(crate) fn new(
+        keeps_tickets: bool,
+        credentials: Arc<[Presentable]>,
+        ca_names: Vec<DistinguishedName>,
+    ) -> Self {
+        let known = KnownCertificates::after(ca_names).into();
+        Self { keeps_tickets, credentials, known, state: Mutex::default() }
+    }
+
+    /// One with the same settings, for another server.
+    pub(crate) fn emptied(&self) -> Self {
+        Self::new(self.keeps_tickets, self.credentials.clone(), self.known.ca_names().to_vec())
     }
 
     /// Starts again with no tickets, knowing these certificates and the server's group.
     pub(crate) fn restarted(&self, certificates: &[SharedCertificate]) -> Self {
         let held = certificates.iter().take(MAX_KNOWN_CERTIFICATES);
+        let first = KnownCertificates::after(self.known.ca_names().to_vec());
         Self {
-            known: held.fold(KnownCertificates::default(), KnownCertificates::with).into(),
+            known: held.fold(first, KnownCertificates::with).into(),
             state: Mutex::new(State { group: self.state.lock().group, ..State::default() }),
-            ..Self::new(self.keeps_tickets, self.credentials.clone())
+            ..self.emptied()
         }
     }
 
@@ -80,7 +92,7 @@ impl ServerMemory {
     pub(crate) fn after_failure(&self, is_alert: bool) -> Option<Self> {
         let mut state = self.state.lock();
         state.failures = state.failures.saturating_add(1);
-        if self.known.names().is_empty() || !(is_alert || state.failures >= MAX_FAILURES) {
+        if !self.known.has_certificates() || !(is_alert || state.failures >= MAX_FAILURES) {
             return None;
         }
         drop(state);
@@ -184,7 +196,11 @@ impl ResolvesClientCert for ServerMemory {
         schemes: &[SignatureScheme],
     ) -> Option<Arc<rustls::sign::CertifiedKey>> {
         let sends_references = schemes.contains(&SENDS_REFERENCES.into());
-        let chosen = self.credentials.iter().find(|one| one.can_sign(schemes));
+        let mut usable = self.credentials.iter().filter(|one| one.can_sign(schemes));
+        let is_named = |one: &&Presentable| {
+            ca_names::include_issuer_of(names.iter().copied(), &one.credential)
+        };
+        let chosen = usable.clone().find(is_named).or_else(|| usable.next());
         HandshakeContext::with(|context| {
             context.sends_references = sends_references;
             context.presented = chosen.map(|one| one.credential.algorithms().clone());

@@ -13,6 +13,7 @@ use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, SignatureScheme};
 
+use super::ca_names;
 use crate::context::HandshakeContext;
 use crate::policy::offer::FOLLOWS_FLEET;
 use crate::references::{KnownCertificates, SENDS_REFERENCES, encode_chain};
@@ -87,6 +88,11 @@ impl Verifier {
 
     pub(crate) fn pinning(self, common_name: Option<String>) -> Self {
         Self { common_name, ..self }
+    }
+
+    /// For a hello.
+    pub(crate) fn ca_names(&self, max_bytes: usize) -> Vec<DistinguishedName> {
+        ca_names::of_trusted(&self.trust, &self.policy, max_bytes)
     }
 
     /// Of the trusted roots.
@@ -190,8 +196,10 @@ impl Verifier {
     /// Its chain must be in date `at` that time, and not revoked `now`.
     pub fn readmit(&self, peer: &Peer, at: SystemTime, now: SystemTime) -> Result<(), Error> {
         let chain_summary = &peer.chain_summary;
+        let issuers = chain_summary.links.iter().map(|link| link.issuer);
         self.trust
             .check_standing(chain_summary, now)
+            .and_then(|()| self.trust.check_trust_settings(issuers, Some(Usage::Client)))
             .and_then(|()| match self.policy.forbidden_in(&chain_summary.algorithms) {
                 Some(link) => Err(Rejection::Forbidden(link)),
                 None if at > chain_summary.not_after => {
@@ -367,7 +375,12 @@ macro_rules! verify_handshake_signatures {
             signature: &DigitallySignedStruct,
         ) -> Result<HandshakeSignatureValid, rustls::Error> {
             let chain = verified_chain()?;
-            crypto::verify_tls12_signature(message, chain.leaf_der(), signature, &self.algorithms)
+            crypto::verify_tls12_signature(
+                message,
+                chain.leaf_for_webpki(),
+                signature,
+                &self.algorithms,
+            )
         }
 
         fn verify_tls13_signature(
@@ -376,7 +389,7 @@ macro_rules! verify_handshake_signatures {
             _leaf: &CertificateDer<'_>,
             signature: &DigitallySignedStruct,
         ) -> Result<HandshakeSignatureValid, rustls::Error> {
-            self.verify_transcript(message, verified_chain()?.leaf_der(), signature)
+            self.verify_transcript(message, verified_chain()?.leaf_for_webpki(), signature)
         }
     };
 }

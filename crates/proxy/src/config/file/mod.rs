@@ -17,8 +17,8 @@ use qshield_tls::PolicySource;
 
 use super::links::Links;
 use super::settings::{
-    self, AccessLogTarget, CertificateFiles, ClientTls, Conflict, Forward, HealthCheck, Limits,
-    Listener, Mode, Process, Protocol, Revocation, Route, ServerTls, Settings,
+    self, AccessLogTarget, CertificateFiles, ClientTls, Conflict, CrlSource, Forward, HealthCheck,
+    Limits, Listener, Mode, Process, Protocol, Revocation, Route, ServerTls, Settings,
 };
 
 type Result<T> = std::result::Result<T, FileError>;
@@ -222,8 +222,15 @@ fn client_tls(table: &mut Table<'_>, inherited: ClientTls, joined: bool) -> Resu
 }
 
 pub(crate) fn revocation(table: &mut Table<'_>, inherited: Revocation) -> Result<Revocation> {
+    let sources = table.list("crl", str::parse)?;
+    let resolve = |source| match source {
+        CrlSource::File(path) => CrlSource::File(table.resolve(&path)),
+        url => url,
+    };
     Ok(Revocation {
-        crl: paths(table, "crl")?.unwrap_or(inherited.crl),
+        crl: sources.map_or(inherited.crl, |all| all.into_iter().map(resolve).collect()),
+        issuers: paths(table, "crl_issuer")?.unwrap_or(inherited.issuers),
+        refresh: table.one("crl_refresh", toml_file::duration)?.or(inherited.refresh),
         grace: table.one("crl_grace", toml_file::duration)?.or(inherited.grace),
     })
 }

@@ -427,7 +427,7 @@ impl Connection {
             };
         let wait_for_turn = || self.shared.handshakes.wait_for_turn(self.record.peer);
         wait_for_turn().await;
-        hello.get_ref().fit_window(|| server.flight_len(hello.offer()));
+        hello.get_ref().fit_window(|| server.flight_len(&hello));
         let mut client = Box::new(server.accept_in_turn(hello, wait_for_turn).await?);
         client.io_mut().handshake_done();
         // With no preamble, only ALPN shows that the client meant to reach PostgreSQL.
