@@ -9,7 +9,7 @@ use pyo3::exceptions::PyUserWarning;
 use pyo3::prelude::*;
 use qshield_crypto::SigningKey;
 use qshield_pki::ca::{self, Ca, KeySource, Plan};
-use qshield_pki::{Claims, Subject, Usage};
+use qshield_pki::{Claims, KeyStorage, Subject, Usage};
 
 use crate::errors::{CertificateError, Refused};
 use crate::keys;
@@ -56,11 +56,14 @@ impl CertificateAuthority {
             name: None,
             root_algorithm: keys::named(root_algorithm, SigningKey::algorithms())?,
             root_lifetime: ca::YEAR * 20,
-            algorithm: keys::named(algorithm, SigningKey::algorithms())?,
-            lifetime: ca::YEAR * 3,
-            passphrase: passphrase.map(Into::into),
+            root_storage: KeyStorage::File(passphrase.map(Into::into)),
+            issuer: ca::IssuerPlan {
+                algorithm: Some(keys::named(algorithm, SigningKey::algorithms())?),
+                lifetime: ca::YEAR * 3,
+                key: None,
+            },
         };
-        detached(py, || Ca::init(&folder, &plan, SystemTime::now()).map(drop))?;
+        detached(py, || Ca::init(&folder, &plan, Default::default(), SystemTime::now()).map(drop))?;
         Self::new(py, folder)
     }
 

@@ -44,23 +44,33 @@ impl Keyring {
 
     /// Starts a ring in a new file, which only its owner can read.
     #[staticmethod]
-    fn create(py: Python<'_>, path: PathBuf, key: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let ring = library::Keyring::new(keys::from_python(key)?);
+    #[pyo3(signature = (path, key, *, passphrase=None))]
+    fn create(
+        py: Python<'_>,
+        path: PathBuf,
+        key: &Bound<'_, PyAny>,
+        passphrase: Option<&str>,
+    ) -> PyResult<Self> {
+        let mut ring = library::Keyring::new(keys::from_python(key)?);
+        ring.set_passphrase(passphrase);
         detached(py, || ring.create(&path))?;
         Ok(Self::of(ring, Some(std::path::absolute(path)?)))
     }
 
     /// Reads a ring's file. Changes by other processes show at the next change or `reload`.
     #[staticmethod]
-    fn from_file(py: Python<'_>, path: PathBuf) -> PyResult<Self> {
-        let ring = detached(py, || library::Keyring::load(&path))?;
+    #[pyo3(signature = (path, *, passphrase=None))]
+    fn from_file(py: Python<'_>, path: PathBuf, passphrase: Option<&str>) -> PyResult<Self> {
+        let ring = detached(py, || library::Keyring::load_with_passphrase(&path, passphrase))?;
         Ok(Self::of(ring, Some(std::path::absolute(path)?)))
     }
 
     /// Reads what `export` wrote.
     #[staticmethod]
-    fn load(py: Python<'_>, data: Encoded) -> PyResult<Self> {
-        detached(py, || library::Keyring::import(data.bytes())).map(|ring| Self::of(ring, None))
+    #[pyo3(signature = (data, *, passphrase=None))]
+    fn load(py: Python<'_>, data: Encoded, passphrase: Option<&str>) -> PyResult<Self> {
+        detached(py, || library::Keyring::import_with_passphrase(data.bytes(), passphrase))
+            .map(|ring| Self::of(ring, None))
     }
 
     /// The id of the key that a sealed message or a signature names. Nothing is verified.
@@ -69,7 +79,7 @@ impl Keyring {
         library::Keyring::key_named_in(&data).map(|id| id.to_string())
     }
 
-    /// The ring as JSON, with its private keys unencrypted.
+    /// The ring as JSON. Its private keys are unencrypted unless it has a passphrase.
     fn export<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
         Ok(PyBytes::new(py, &detached(py, || self.ring().export())?))
     }
@@ -77,7 +87,7 @@ impl Keyring {
     /// Reads the ring's file again, if it has one.
     fn reload(&self, py: Python<'_>) -> PyResult<()> {
         let Some(path) = &self.file else { return Ok(()) };
-        self.replace(py, |_| library::Keyring::load(path))
+        self.replace(py, |ring| library::Keyring::load_with_passphrase(path, ring.passphrase()))
     }
 
     /// A copy without the private keys, for those who only seal or verify.
@@ -219,7 +229,7 @@ impl Keyring {
         step: impl Send + FnOnce(&mut library::Keyring) -> Result<(), Error>,
     ) -> PyResult<()> {
         self.replace(py, |mut ring| match &self.file {
-            Some(path) => library::Keyring::update(path, step),
+            Some(path) => library::Keyring::update_with_passphrase(path, ring.passphrase(), step),
             None => step(&mut ring).map(|()| ring),
         })
     }

@@ -8,7 +8,7 @@ use clap::Args;
 use qshield_base::files;
 use qshield_crypto::keyring::Keyring;
 use qshield_crypto::{Encoding, Error, Key};
-use qshield_pki::ca::Passphrase;
+use qshield_pki::{Passphrase, PassphraseSource};
 use zeroize::Zeroizing;
 
 use super::{passphrase, streams};
@@ -54,18 +54,31 @@ impl Unlock {
     }
 
     fn unlock(&self, bytes: &[u8]) -> Result<(Held, Option<Passphrase>)> {
-        if Keyring::is_in(bytes) {
-            return Ok((Held::Ring(Keyring::import(bytes)?), None));
-        }
-        let (keys, passphrase) = match Key::import_all(bytes, None) {
-            Err(Error::NeedsPassphrase) => {
-                let passphrase = passphrase::read(self.passphrase_file.as_deref(), "the key");
-                let passphrase = passphrase.map_err(|problem| anyhow!(problem))?;
-                (Key::import_all(bytes, Some(&passphrase))?, Some(passphrase))
+        self.trying(|passphrase| match Keyring::is_in(bytes) {
+            true => Keyring::import_with_passphrase(bytes, passphrase).map(Held::Ring),
+            false => {
+                Key::import_all(bytes, passphrase).map(|keys| Held::Keys(keys, Encoding::of(bytes)))
             }
-            read => (read?, None),
-        };
-        Ok((Held::Keys(keys, Encoding::of(bytes)), passphrase))
+        })
+    }
+
+    /// Gets the passphrase only if `open` needs one, and then gives that too.
+    pub(crate) fn trying<T>(
+        &self,
+        open: impl Fn(Option<&str>) -> Result<T, Error>,
+    ) -> Result<(T, Option<Passphrase>)> {
+        match open(None) {
+            Err(Error::NeedsPassphrase) => {
+                let passphrase =
+                    self.source().get("the key").map_err(|problem| anyhow!(problem))?;
+                Ok((open(Some(&passphrase))?, Some(passphrase)))
+            }
+            opened => Ok((opened?, None)),
+        }
+    }
+
+    pub(crate) fn source(&self) -> PassphraseSource {
+        passphrase::source(self.passphrase_file.as_deref())
     }
 }
 
@@ -98,7 +111,11 @@ pub(crate) fn read(path: &Path) -> Result<Zeroizing<Vec<u8>>> {
 pub(crate) fn check_none_is_a_key(arguments: impl Iterator<Item = OsString>) -> Result<()> {
     let marks = ["AGE-SECRET-KEY-", "PRIVATE KEY-----", "\"PRIV\"", "\"QSHIELD_KEYRING\""];
     for argument in arguments.map(|argument| argument.to_string_lossy().to_ascii_uppercase()) {
-        if marks.iter().any(|mark| argument.contains(mark)) {
+        if argument.contains("PKCS11:") && argument.contains("PIN-VALUE") {
+            bail!(
+                "others can see `pin-value` on a command line; put the PIN in a file, and give `pin-source=file:/PATH`"
+            );
+        } else if marks.iter().any(|mark| argument.contains(mark)) {
             bail!(
                 "an argument is a private key, which others can see on a command line; name its file"
             );

@@ -1,23 +1,17 @@
-//! Getting the passphrase of a key. It is never a flag's value, which `ps` would show.
+//! Getting a key's passphrase from a file or the terminal.
 
 use std::io::{self, IsTerminal};
 use std::path::Path;
 
-use qshield_base::files;
-use qshield_pki::ca::Passphrase;
+use qshield_pki::{Passphrase, PassphraseSource};
 
-/// From the first line of the file if there is one, as OpenSSL reads it; else from the terminal.
+/// From the first line of the file if there is one, and else from the terminal.
+pub(crate) fn source(file: Option<&Path>) -> PassphraseSource {
+    PassphraseSource::new(file, Some(ask))
+}
+
 pub(crate) fn read(file: Option<&Path>, whose: &str) -> Result<Passphrase, String> {
-    let Some(path) = file else { return ask(&format!("Passphrase of {whose}: ")) };
-    let text = files::read_text(path, 1 << 20).map_err(|error| error.to_string())?;
-    let line = text.split(['\r', '\n']).next().unwrap_or_default();
-    if line.trim().is_empty() {
-        return Err(format!(
-            "{}: the first line is empty; put the passphrase there",
-            path.display()
-        ));
-    }
-    Ok(line.to_owned().into())
+    source(file).get(whose)
 }
 
 /// Nothing, unless there is a file or the user wants to be asked.
@@ -44,7 +38,7 @@ fn ask(prompt: &str) -> Result<Passphrase, String> {
     // In a pipe the terminal is still there, for messages.
     if !io::stdin().is_terminal() && !io::stderr().is_terminal() {
         return Err(
-            "it takes a passphrase, and there is no terminal; use `--passphrase-file`".to_owned()
+            "it takes a passphrase, and there is no terminal; use `--passphrase-file`, or for an issuing CA `--issuing-passphrase-file`".to_owned()
         );
     }
     let typed = rpassword::prompt_password(prompt);

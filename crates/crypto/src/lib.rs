@@ -22,6 +22,8 @@ mod key_id;
 #[cfg(feature = "keyring")]
 pub mod keyring;
 mod overwrite;
+#[doc(hidden)]
+pub mod passphrase;
 mod signature;
 
 pub use algorithm::Algorithm;

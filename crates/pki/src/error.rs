@@ -10,6 +10,9 @@ pub enum Error {
     File(#[from] FileError),
     #[error("{0}")]
     Key(#[from] qshield_crypto::Error),
+    /// From a PKCS#11 module, or about its URI.
+    #[error("{0}")]
+    Token(String),
     #[error("can't encode the certificate: {0}")]
     Encoding(String),
     #[error(

@@ -10,6 +10,7 @@ use x509_cert::der::Decode;
 use x509_cert::der::asn1::Any;
 use x509_cert::der::oid::db::rfc5912::ID_RSASSA_PSS;
 
+use crate::key::file::find_key;
 use crate::verify::revocation;
 use crate::x509::public_key::{identifying_oid, known, name_of};
 use crate::x509::{pem, request};
@@ -82,7 +83,7 @@ impl Contents {
     }
 
     fn read_private_key(&mut self, bytes: &[u8]) -> Result<(), String> {
-        let (der, is_encrypted) = pem::find_key(bytes)?;
+        let (der, is_encrypted) = find_key(bytes)?;
         let oid = PrivateKeyInfoRef::try_from(&der[..]).ok().map(|info| {
             identifying_oid(info.algorithm.oid, info.algorithm.parameters.map(Any::from).as_ref())
         });
@@ -129,7 +130,7 @@ mod tests {
             BTreeMap::from([(Serial::new(&[1]), (validity.start, "superseded".parse().ok()))]);
         let crl = Crl::sign(root.certificate(), root.credential().key(), &revoked, validity, None)
             .unwrap();
-        let key = leaf.key().export(qshield_crypto::Encoding::Der).unwrap().to_vec();
+        let key = find_key(leaf.to_pem().unwrap().as_bytes()).unwrap().0.to_vec();
         (root.certificate().clone(), [leaf.leaf().der().to_vec(), crl.der, key])
     });
 

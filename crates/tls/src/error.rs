@@ -29,6 +29,8 @@ pub enum Failure {
     Malformed,
     /// Too many handshakes wait for a slow signature.
     Busy,
+    /// Our own key didn't sign, as when its token is away.
+    Signing,
     /// A handshake with a QKD key couldn't be read, as when the two ends' keys differ.
     QkdKey,
     /// The connection ended first.
@@ -81,6 +83,8 @@ impl From<rustls::Error> for Error {
                 "the peer sent no certificate, and one that the policy permits is required"
                     .to_owned(),
             ),
+            // Only our own signers give this.
+            E::General(why) => (Failure::Signing, format!("can't sign: {why}")),
             E::InvalidCertificate(_) => (Failure::Certificate, error.to_string()),
             E::PeerIncompatible(_) | E::NoApplicationProtocol => {
                 (Failure::Policy, error.to_string())

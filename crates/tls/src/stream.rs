@@ -10,7 +10,7 @@ use rustls::{Connection, HandshakeKind};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf, copy, sink};
 use tokio::time::timeout;
 
-use crate::offload::{SERVER_SIGNING_TIMEOUT, run_step};
+use crate::offload::{SERVER_SIGNING_TIMEOUT, Signing, run_step};
 use crate::{Error, Session, Version};
 
 /// The most that one write encrypts, and so the most that a stalled peer can make us hold.
@@ -123,7 +123,7 @@ impl<IO: AsyncRead + Unpin> TlsStream<IO> {
 pub(crate) async fn handshake<IO: AsyncRead + AsyncWrite + Unpin, Turn: Future<Output = ()>>(
     io: &mut IO,
     mut connection: Box<Connection>,
-    signs_slowly: bool,
+    signing: Signing,
     wait_for_turn: impl Fn(&Connection) -> Option<Turn>,
 ) -> Result<(Box<Connection>, bool), Error> {
     let (mut retried, mut has_turn) = (false, false);
@@ -134,10 +134,11 @@ pub(crate) async fn handshake<IO: AsyncRead + AsyncWrite + Unpin, Turn: Future<O
         let patience = if is_client { Duration::MAX } else { SERVER_SIGNING_TIMEOUT };
         let may_sign = is_client || connection.negotiated_key_exchange_group().is_none();
         let processed;
-        (processed, connection) = run_step(signs_slowly && may_sign, patience, move || {
-            (connection.process_new_packets(), connection)
-        })
-        .await?;
+        (processed, connection) =
+            run_step(if may_sign { signing } else { Signing::Quick }, patience, move || {
+                (connection.process_new_packets(), connection)
+            })
+            .await?;
         if let Err(error) = processed {
             let has_alert = connection.wants_write();
             let _ = poll_fn(|cx| poll_send(io, &mut connection, cx)).await;

@@ -70,7 +70,7 @@ impl Rules {
     fn read(&self, home: Option<&Path>) -> Result<Ruleset> {
         let home = home.filter(|home| node::is_enrolled(home));
         let ordered = home.map(node::stored_orders).transpose()?;
-        let settings = Source::File(self.file.clone()).settings(ordered.is_some())?;
+        let settings = Source::File(self.file.clone(), None).settings(ordered.is_some())?;
         let lacks = || format!("{} has no [intercept] table; add one", self.file.display());
         Ok(settings.intercept.with_context(lacks)?.ruleset(&ordered.unwrap_or_default()))
     }

@@ -19,11 +19,11 @@ pub(crate) struct TlsFlags {
     /// One from `qshield policy list`, or a policy file [default: hybrid]
     #[arg(long, value_name = "NAME|FILE")]
     pub(crate) policy: Option<PolicySource>,
-    /// A certificate chain to present, PEM or DER; repeat it, best first, to offer several
+    /// A certificate chain to present, as PEM, DER or PKCS#12; repeat it, best first, to offer several
     #[arg(long, value_name = "FILE")]
     cert: Vec<PathBuf>,
-    /// The key for each --cert, unless the same file holds it
-    #[arg(long, value_name = "FILE")]
+    /// The key for each --cert, unless the same file holds it. A pkcs11: URI names one on an HSM
+    #[arg(long, value_name = "FILE|URI")]
     key: Vec<PathBuf>,
     /// Application protocols to negotiate, best first, such as h2,http/1.1
     #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = settings::alpn)]
@@ -87,6 +87,9 @@ pub(crate) struct ListenerFlags {
     /// Time that open connections get after SIGTERM [default: 25s]
     #[arg(long, value_name = "TIME", value_parser = toml_file::duration, help_heading = "Process")]
     shutdown_timeout: Option<Duration>,
+    /// The passphrase of encrypted keys and PKCS#12 files, on the first line of this file
+    #[arg(long, value_name = "FILE", help_heading = "Process")]
+    passphrase_file: Option<PathBuf>,
 }
 
 #[derive(Args)]
@@ -162,8 +165,15 @@ impl ListenerFlags {
         listener.check(joined)?;
         let initial_window = self.initial_window.unwrap_or_default();
         let max_memory = self.max_memory;
-        let process =
-            Process { workers, max_memory, admin, access_log, shutdown_timeout, initial_window };
+        let process = Process {
+            workers,
+            max_memory,
+            admin,
+            access_log,
+            shutdown_timeout,
+            initial_window,
+            passphrase_file: self.passphrase_file,
+        };
         Ok(Source::Flags(Box::new(Settings {
             process,
             listeners: vec![listener],

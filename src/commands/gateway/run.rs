@@ -17,6 +17,9 @@ pub(crate) struct Run {
     /// Check the file and all that it names, then exit
     #[arg(long)]
     check: bool,
+    /// The passphrase of encrypted keys and PKCS#12 files, on the first line of this file
+    #[arg(long, value_name = "FILE")]
+    passphrase_file: Option<PathBuf>,
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
@@ -25,7 +28,7 @@ pub(crate) struct Run {
 
 impl Run {
     pub(crate) fn execute(self, home: Option<PathBuf>) -> Result<()> {
-        let source = Source::File(self.file);
+        let source = Source::File(self.file, self.passphrase_file);
         if !self.check {
             return start(source, home, self.join);
         }

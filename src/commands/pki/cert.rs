@@ -1,20 +1,38 @@
+use std::io::Write;
 use std::path::PathBuf;
 use std::time::SystemTime;
 
 use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
-use qshield_pki::{Certificate, CrlFile, Examination, Expectations, Usage};
+use qshield_pki::{
+    Certificate, CrlFile, Examination, Expectations, Request, Signer, SubjectName, Usage,
+};
 use qshield_proxy::settings;
 use qshield_tls::{PolicySource, ServerName};
 use serde_json::json;
 
 use super::describe;
+use crate::support::key_file::Unlock;
 use crate::support::output::Output;
 
 #[derive(Subcommand)]
 pub(crate) enum CertCommand {
     /// Check a certificate or chain against a CA, and say why it fails
     Verify(Verify),
+    /// Print a signing request (CSR) for a key, for any CA to sign
+    Request(MakeRequest),
+}
+
+#[derive(Args)]
+pub(crate) struct MakeRequest {
+    /// The key's file, or a pkcs11: URI
+    #[arg(long, value_name = "FILE|URI")]
+    key: PathBuf,
+    /// A DNS name, an IP address or a URI; repeat it for more
+    #[arg(long, value_name = "NAME", required = true, value_delimiter = ',')]
+    name: Vec<SubjectName>,
+    #[command(flatten)]
+    unlock: Unlock,
 }
 
 #[derive(Args)]
@@ -46,7 +64,19 @@ pub(crate) struct Verify {
 
 impl CertCommand {
     pub(crate) fn execute(self) -> Result<()> {
-        let Self::Verify(Verify { file, ca, at, crl, usage, name, policy, output }) = self;
+        match self {
+            Self::Verify(verify) => verify.execute(),
+            Self::Request(MakeRequest { key, name, unlock }) => {
+                let request = Request::sign(&Signer::load(&key, &unlock.source())?, &name)?;
+                Ok(std::io::stdout().write_all(request.as_bytes())?)
+            }
+        }
+    }
+}
+
+impl Verify {
+    fn execute(self) -> Result<()> {
+        let Self { file, ca, at, crl, usage, name, policy, output } = self;
         let given = Certificate::load_all(&file)?;
         let roots = ca
             .iter()

@@ -12,6 +12,7 @@ use qshield_qkd::{KEY_BITS, Manager, ManagerSettings, ManagerUrl, SaeId};
 use qshield_tls::{PolicySource, ServerName};
 use serde_json::json;
 
+use crate::support::key_file::Unlock;
 use crate::support::output::Output;
 
 #[derive(Args)]
@@ -31,6 +32,8 @@ pub(crate) struct Status {
     /// Its key, unless the same file holds it
     #[arg(long, value_name = "FILE")]
     key: Option<PathBuf>,
+    #[command(flatten)]
+    unlock: Unlock,
     /// The name to expect in the key manager's certificate [default: the URL's host]
     #[arg(long, value_name = "NAME", value_parser = settings::server_name)]
     server_name: Option<ServerName<'static>>,
@@ -91,7 +94,11 @@ impl Status {
 
     fn manager(&self) -> Result<Manager> {
         let now = SystemTime::now();
-        let credential = CertifiedKey::load(&self.cert, self.key.as_ref().unwrap_or(&self.cert))?;
+        let credential = CertifiedKey::unlock(
+            &self.cert,
+            self.key.as_ref().unwrap_or(&self.cert),
+            &self.unlock.source(),
+        )?;
         credential.check_usage(Usage::Client)?;
         credential.check_dates(now)?;
         let cas: Vec<_> =

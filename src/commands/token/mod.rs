@@ -43,6 +43,9 @@ pub(crate) struct FetchFlags {
     /// Its key, unless the same file holds it
     #[arg(long, value_name = "FILE")]
     key: Option<PathBuf>,
+    /// The passphrase of an encrypted key, on the first line of this file
+    #[arg(long, value_name = "FILE")]
+    passphrase_file: Option<PathBuf>,
     /// How to prove the certificate
     #[arg(long, value_enum, default_value_t, ignore_case = true)]
     login: LoginFlag,
@@ -106,7 +109,11 @@ impl FetchFlags {
                 revocation,
                 ..ClientTls::default()
             },
-            identity: CertificateFiles { key: key.unwrap_or_else(|| cert.clone()), chain: cert },
+            identity: CertificateFiles {
+                key: key.unwrap_or_else(|| cert.clone()),
+                chain: cert,
+                passphrase_file: self.passphrase_file,
+            },
             login: match self.login {
                 LoginFlag::Challenge => Login::Challenge,
                 LoginFlag::MutualTls => Login::MutualTls,

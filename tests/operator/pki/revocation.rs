@@ -3,7 +3,8 @@
 use std::time::{Duration, SystemTime};
 
 use qshield_crypto::algorithm::ML_DSA_65;
-use qshield_pki::ca::{Ca, Plan, YEAR};
+use qshield_pki::KeyStorage;
+use qshield_pki::ca::{Ca, IssuerPlan, Plan, YEAR};
 
 use crate::support::client::{Client, ping, read_until_reset, tcp};
 use crate::support::{Gateway, Sandbox, assert_says, backend, eventually};
@@ -142,11 +143,10 @@ fn a_crl_from_a_slow_clock_does_not_displace_a_fresh_one() {
         name: None,
         root_algorithm: &ML_DSA_65,
         root_lifetime: YEAR,
-        algorithm: &ML_DSA_65,
-        lifetime: YEAR,
-        passphrase: None,
+        root_storage: KeyStorage::File(None),
+        issuer: IssuerPlan { algorithm: None, lifetime: YEAR, key: None },
     };
-    Ca::init(&sandbox.path("ca"), &plan, days_ago(60)).unwrap();
+    Ca::init(&sandbox.path("ca"), &plan, Default::default(), days_ago(60)).unwrap();
     sandbox.issue("a", "");
     sandbox.ok("ca crl --dir ca");
     let gateway = sandbox.serve_echo(CHECKING);

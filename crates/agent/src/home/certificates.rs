@@ -11,7 +11,7 @@ use qshield_fleet::node::messages::Key;
 use qshield_fleet::revision::Revision;
 use qshield_fleet::rules::{ALGORITHMS, STANDBY};
 use qshield_fleet::sha256;
-use qshield_pki::{BACKDATE, Certificate, CertifiedKey, NodeId, TrustStore, key_pem};
+use qshield_pki::{BACKDATE, Certificate, CertifiedKey, NodeId, TrustStore};
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 use zeroize::Zeroizing;
@@ -92,7 +92,7 @@ impl CertificateStore {
 
     pub(crate) fn export(&self) -> Result<ExportedCertificates> {
         let export = |one: &CertifiedKey| {
-            let (origin, key) = (one.origin().to_owned(), key_pem(one.key())?);
+            let (origin, key) = (one.origin().to_owned(), one.key().to_text(None)?);
             Ok(ExportedCredential { origin, chain: one.chain_pem()?, key })
         };
         let credentials = self.credentials.iter().map(export).collect::<Result<_>>()?;

@@ -71,7 +71,7 @@ impl Chain {
         let key = SigningKey::generate_for(self.0[0])?;
         let names = Vec::from_iter(NAME.parse());
         let subject = Subject { names, usages: Usage::BOTH.into(), claims: Claims::default() };
-        let leaf = issuer.certify(&PublicKey::of(&key)?, &subject, validity)?;
+        let leaf = issuer.certify(&PublicKey::of(key.public_key())?, &subject, validity)?;
         let sent =
             [&leaf].into_iter().chain(authorities[1..].iter().rev().map(Authority::certificate));
         let chain = sent.map(|one| one.to_pem()).collect::<Result<String, _>>()?;

@@ -18,6 +18,8 @@ mod stored;
 use std::fmt;
 use std::time::SystemTime;
 
+use zeroize::Zeroizing;
+
 use crate::algorithm::{self, Algorithm, Family, Purpose};
 use crate::key::encoding::MAX_KEYS;
 use crate::{Error, Key, KeyId};
@@ -29,7 +31,12 @@ pub struct Keyring {
     /// Oldest first, and never empty.
     entries: Vec<Entry>,
     primary: usize,
+    passphrase: Passphrase,
 }
+
+/// What the ring is encrypted with when it is written.
+#[derive(Clone, Default)]
+struct Passphrase(Option<Zeroizing<String>>);
 
 /// A key in a keyring.
 #[derive(Clone, Debug)]
@@ -57,7 +64,21 @@ pub enum State {
 impl Keyring {
     /// Starts with this key as the primary one. With a public key the ring only seals or verifies.
     pub fn new(primary: impl Into<Key>) -> Self {
-        Self { entries: vec![Entry::new(primary.into())], primary: 0 }
+        Self {
+            entries: vec![Entry::new(primary.into())],
+            primary: 0,
+            passphrase: Passphrase::default(),
+        }
+    }
+
+    /// Encrypts the ring with this whenever it is exported or saved. `None` leaves it unencrypted.
+    pub fn set_passphrase(&mut self, passphrase: Option<&str>) {
+        self.passphrase = Passphrase(passphrase.map(|text| text.to_owned().into()));
+    }
+
+    /// The one that it was opened with, or given.
+    pub fn passphrase(&self) -> Option<&str> {
+        self.passphrase.0.as_deref().map(String::as_str)
     }
 
     /// Every key, oldest first.
@@ -78,7 +99,11 @@ impl Keyring {
     /// A copy without the private keys, for those who only seal or verify.
     pub fn to_public(&self) -> Self {
         let public = |entry: &Entry| Entry { key: entry.key.to_public(), ..*entry };
-        Self { entries: self.entries.iter().map(public).collect(), primary: self.primary }
+        Self {
+            entries: self.entries.iter().map(public).collect(),
+            primary: self.primary,
+            passphrase: Passphrase::default(),
+        }
     }
 
     /// Makes a new primary key of the present one's algorithm, or of the default hybrid if that is
@@ -230,5 +255,11 @@ impl fmt::Display for State {
             Self::PostQuantum => "post-quantum",
             Self::Retired => "retired",
         })
+    }
+}
+
+impl fmt::Debug for Passphrase {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.0.is_some(), f)
     }
 }

@@ -11,14 +11,23 @@ use zeroize::Zeroizing;
 
 use super::{Entry, Keyring, State};
 use crate::key::encoding::{MAX_BYTES, der, text_of};
-use crate::{Algorithm, Error, KemKey, SigningKey, algorithm, atomic_file};
+use crate::{Algorithm, Error, KemKey, SigningKey, algorithm, atomic_file, passphrase};
 
 const VERSION: u32 = 1;
+/// A ring of the first version, under a passphrase.
+const ENCRYPTED_VERSION: u32 = 2;
 const LOCK_TIMEOUT: Duration = Duration::from_mins(1);
 
 #[derive(Deserialize)]
 struct Versioned {
     qshield_keyring: u32,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+struct Encrypted {
+    qshield_keyring: u32,
+    encrypted: String,
 }
 
 /// An unknown field is refused, since saving again would lose it.
@@ -51,14 +60,36 @@ impl Keyring {
 
     /// Reads what [`export`](Self::export) wrote.
     pub fn import(bytes: &[u8]) -> Result<Self, Error> {
+        Self::import_with_passphrase(bytes, None)
+    }
+
+    /// The same for a ring that may be encrypted. If it is, it keeps the passphrase.
+    pub fn import_with_passphrase<'a>(
+        bytes: &[u8],
+        passphrase: impl Into<Option<&'a str>>,
+    ) -> Result<Self, Error> {
         if bytes.len() > MAX_BYTES {
             return Err(Error::Refused("larger than 4 MiB, the limit for a keyring".to_owned()));
         } else if !Self::is_in(bytes) {
             return Err(Error::Damaged("it isn't a keyring, or isn't saved as UTF-8".to_owned()));
         }
         let text = text_of(bytes).unwrap_or_default();
-        if parse::<Versioned>(text)?.qshield_keyring != VERSION {
-            return Err(Error::Damaged("a newer qshield wrote this keyring; upgrade".to_owned()));
+        match parse::<Versioned>(text)?.qshield_keyring {
+            VERSION => {}
+            ENCRYPTED_VERSION => {
+                let (Encrypted { encrypted, .. }, passphrase) = (parse(text)?, passphrase.into());
+                let mut ring = Self::import(&passphrase::decrypt(
+                    &encrypted,
+                    passphrase.ok_or(Error::NeedsPassphrase)?,
+                )?)?;
+                ring.set_passphrase(passphrase);
+                return Ok(ring);
+            }
+            _ => {
+                return Err(Error::Damaged(
+                    "a newer qshield wrote this keyring; upgrade".to_owned(),
+                ));
+            }
         }
         let stored: Stored = parse(text)?;
         let offered =
@@ -78,7 +109,7 @@ impl Keyring {
             })
         });
         let first = entries.next().ok_or_else(|| damaged("it has no key"))??;
-        let mut ring = Self { entries: vec![first], primary: 0 };
+        let mut ring = Self { entries: vec![first], primary: 0, passphrase: Default::default() };
         entries.try_for_each(|entry| ring.push(entry?))?;
         let is_primary =
             |entry: &Entry| entry.id.to_string() == stored.primary && !entry.is_retired;
@@ -87,7 +118,7 @@ impl Keyring {
         Ok(ring)
     }
 
-    /// The ring as JSON, with its private keys unencrypted.
+    /// The ring as JSON. Its private keys are unencrypted unless it has a [passphrase](Self::set_passphrase).
     pub fn export(&self) -> Result<Zeroizing<Vec<u8>>, Error> {
         let keys = self.entries.iter().map(StoredKey::of).collect::<Result<Vec<_>, _>>()?;
         // With room for all of it, so that growing leaves no copy behind.
@@ -96,17 +127,32 @@ impl Keyring {
         let stored =
             Stored { qshield_keyring: VERSION, primary: self.primary().id.to_string(), keys };
         serde_json::to_writer_pretty(&mut *text, &stored).map_err(|_| Error::Failed)?;
+        if let Some(passphrase) = self.passphrase() {
+            let encrypted = Encrypted {
+                qshield_keyring: ENCRYPTED_VERSION,
+                encrypted: passphrase::encrypt(&text, passphrase)?,
+            };
+            text = serde_json::to_vec_pretty(&encrypted).map_err(|_| Error::Failed)?.into();
+        }
         text.push(b'\n');
         Ok(text)
     }
 
     /// Reads a keyring's file.
     pub fn load(path: impl AsRef<Path>) -> Result<Self, Error> {
+        Self::load_with_passphrase(path, None)
+    }
+
+    /// The same for a ring that may be encrypted.
+    pub fn load_with_passphrase<'a>(
+        path: impl AsRef<Path>,
+        passphrase: impl Into<Option<&'a str>>,
+    ) -> Result<Self, Error> {
         let file = File::open(path)?;
         let mut bytes =
             Zeroizing::new(Vec::with_capacity(MAX_BYTES.min(file.metadata()?.len() as usize)));
         file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
-        Self::import(&bytes)
+        Self::import_with_passphrase(&bytes, passphrase)
     }
 
     /// Writes a new file that only its owner can read. It never replaces one: see
@@ -125,9 +171,18 @@ impl Keyring {
         path: impl AsRef<Path>,
         change: impl FnOnce(&mut Self) -> Result<T, Error>,
     ) -> Result<Self, Error> {
+        Self::update_with_passphrase(path, None, change)
+    }
+
+    /// The same for a ring that may be encrypted.
+    pub fn update_with_passphrase<'a, T>(
+        path: impl AsRef<Path>,
+        passphrase: impl Into<Option<&'a str>>,
+        change: impl FnOnce(&mut Self) -> Result<T, Error>,
+    ) -> Result<Self, Error> {
         let path = path.as_ref().canonicalize()?;
         let _lock = lock_folder_of(&path, LOCK_TIMEOUT)?;
-        let mut ring = Self::load(&path)?;
+        let mut ring = Self::load_with_passphrase(&path, passphrase)?;
         let in_use = |entry: &&Entry| !entry.is_retired;
         let identity = |entry: &Entry| (entry.id, entry.key.is_private());
         let needed: Vec<_> = ring.entries.iter().filter(in_use).map(identity).collect();

@@ -8,6 +8,8 @@ use aws_lc_rs::signature::{
     PqdsaSigningAlgorithm, RsaEncoding, RsaKeyPair,
 };
 use pkcs8::PrivateKeyInfoRef;
+use pkcs8::der::Decode;
+use pkcs8::der::asn1::OctetStringRef;
 use zeroize::Zeroizing;
 
 use super::composite::{self, Composite};
@@ -92,6 +94,9 @@ impl SigningKey {
         {
             return Self::from_seed(algorithm, info.private_key.as_bytes());
         }
+        if let Some(key) = Self::from_draft_ml_dsa(der) {
+            return Ok(key);
+        }
         let ml_dsa = ML_DSA.iter().filter_map(|(row, set)| {
             Some((*row, Pair::MlDsa(PqdsaKeyPair::from_pkcs8(set, der).ok()?)))
         });
@@ -110,6 +115,28 @@ impl SigningKey {
             })
             .ok_or(Error::BadPrivateKey)?;
         Ok(Self::new(algorithm, pair))
+    }
+
+    /// Before RFC 9881, libraries wrote a bare seed, a bare expanded key, or that and the public key.
+    fn from_draft_ml_dsa(der: &[u8]) -> Option<Self> {
+        let info = PrivateKeyInfoRef::try_from(der).ok()?;
+        let algorithm = algorithm::by_oid(&info.algorithm.oid.to_string())?;
+        let (set, field) = (ml_dsa_set(algorithm)?, info.private_key.as_bytes());
+        let with_public_key = |pair: &[u8]| {
+            let (private, public) =
+                pair.split_at(pair.len().checked_sub(algorithm.public_key_len()?)?);
+            PqdsaKeyPair::from_raw_private_key(set, private)
+                .ok()
+                .filter(|key| key.public_key().as_ref() == public)
+        };
+        let pair = PqdsaKeyPair::from_seed(set, field)
+            .or_else(|_| PqdsaKeyPair::from_raw_private_key(set, field))
+            .ok()
+            .or_else(|| with_public_key(field))
+            .or_else(|| with_public_key(<&OctetStringRef>::from_der(field).ok()?.as_bytes()))?;
+        let key = Self::new(algorithm, Pair::MlDsa(pair));
+        // The parts of an expanded key may disagree.
+        key.public_key.verify(b"", &key.sign(b"").ok()?).is_ok().then_some(key)
     }
 
     /// Reads what [`Self::seed`] gives.

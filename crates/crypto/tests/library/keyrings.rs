@@ -120,7 +120,7 @@ fn a_ring_has_a_limit_and_a_later_format_is_refused() {
     assert_eq!((ring.entries().len(), ring.primary().id()), (255, primary));
     let text = String::from_utf8(ring.export().unwrap().to_vec()).unwrap();
     refused(
-        Keyring::import(text.replace("keyring\": 1", "keyring\": 2").as_bytes()),
+        Keyring::import(text.replace("keyring\": 1", "keyring\": 3").as_bytes()),
         "a newer qshield",
     );
     refused(

@@ -8,9 +8,8 @@ use qshield_base::files::{self, StagedPair};
 use qshield_crypto::{Algorithm, SigningKey};
 
 use super::Ca;
-use crate::issue::certified_key::key_pem;
 use crate::x509::pem;
-use crate::{BACKDATE, Certificate, Error, PublicKey, Request, Subject};
+use crate::{BACKDATE, Certificate, Error, IssuerChain, PublicKey, Request, Subject, key_pem};
 
 /// With more, a certificate's tokens and headers would outgrow a request's head.
 const MAX_ROLES: usize = 64;
@@ -20,6 +19,8 @@ pub enum KeySource<'a> {
     /// A new key, of the issuing CA's algorithm unless given another.
     Generate(Option<&'static Algorithm>),
     Request(&'a Request),
+    /// One that is on a token, or was certified before.
+    Existing(PublicKey),
 }
 
 pub struct Issued {
@@ -38,8 +39,17 @@ impl Ca {
         lifetime: Duration,
         out: &Path,
     ) -> Result<Issued, Error> {
-        let (chain_path, key_path) =
-            (out.with_added_extension("crt"), out.with_added_extension("key"));
+        self.issue_to(key, subject, lifetime, &out.with_added_extension("crt"))
+    }
+
+    pub(super) fn issue_to(
+        &self,
+        key: &KeySource<'_>,
+        subject: &Subject,
+        lifetime: Duration,
+        chain_path: &Path,
+    ) -> Result<Issued, Error> {
+        let (chain_path, key_path) = (chain_path.to_owned(), chain_path.with_extension("key"));
         if subject.claims.roles.len() > MAX_ROLES || subject.names.len() > MAX_NAMES {
             let problem =
                 format!("a certificate takes at most {MAX_NAMES} names and {MAX_ROLES} roles");
@@ -52,8 +62,12 @@ impl Ca {
         check_replaceable(&chain_path)?;
 
         let issuer = self.current_issuer()?;
-        let end = issuer.certificate.not_after();
-        if self.now > end || self.root_crl()?.revoked.contains_key(&issuer.certificate.serial()) {
+        let end = issuer
+            .above
+            .iter()
+            .map(Certificate::not_after)
+            .fold(issuer.certificate.not_after(), Ord::min);
+        if self.now > end || self.revoked_issuers()?.contains_key(&issuer.certificate.serial()) {
             let problem = "this issuing CA has expired or is revoked; if the clock is right, make the next with `qshield ca roll`";
             return Err(Error::file(&issuer.path, problem));
         }
@@ -71,19 +85,39 @@ impl Ca {
             )
         });
 
-        let authority = issuer.unlock()?;
+        let authority = self.unlock(&issuer)?;
         let (public_key, private_key) = match key {
             KeySource::Request(request) => (request.key.clone(), None),
+            KeySource::Existing(key) => (key.clone(), None),
             KeySource::Generate(algorithm) => {
                 let key =
                     SigningKey::generate_for(algorithm.unwrap_or(authority.0.key().algorithm()))?;
-                (PublicKey::of(&key)?, Some(key))
+                (PublicKey::of(key.public_key())?, Some(key))
             }
         };
         let validity = self.now - BACKDATE..end.min(self.now + lifetime);
         let certificate = authority.certify(&public_key, subject, validity)?;
 
-        let chain = certificate.to_pem()? + &issuer.certificate.to_pem()?;
+        let above = IssuerChain {
+            certificates: [&[issuer.certificate][..], &issuer.above].concat(),
+            root: self.root.clone(),
+        };
+        // Another CA may have limited the names and the usage.
+        for usage in subject.usages.iter().filter(|_| self.is_subordinate()) {
+            above.verify(&certificate, Some(*usage), self.now).map_err(|why| {
+                Error::file(
+                    &issuer.path,
+                    format_args!(
+                        "its chain doesn't allow such a certificate, so none was issued: {why}"
+                    ),
+                )
+            })?;
+        }
+        let chain = [&certificate]
+            .into_iter()
+            .chain(&above.certificates)
+            .map(Certificate::to_pem)
+            .collect::<Result<String, _>>()?;
         let secret = private_key.as_ref().map(key_pem).transpose()?;
         let staged = secret.map(|key| StagedPair::new((&key_path, &key), (&chain_path, &chain)));
         let staged = staged.transpose()?;
@@ -95,7 +129,7 @@ impl Ca {
 }
 
 /// A renewal replaces a leaf's chain. Anything else under that name would be lost.
-fn check_replaceable(path: &Path) -> Result<(), Error> {
+pub(super) fn check_replaceable(path: &Path) -> Result<(), Error> {
     if !files::folder_of(path).is_dir() {
         return Err(Error::file(
             path,

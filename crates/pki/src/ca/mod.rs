@@ -7,7 +7,9 @@ mod hierarchy;
 mod issuing;
 pub(crate) mod local;
 mod records;
+mod renewing;
 mod revoking;
+mod subordinate;
 
 use std::fs::File;
 use std::ops::RangeInclusive;
@@ -16,9 +18,9 @@ use std::time::{Duration, SystemTime};
 
 use qshield_base::files;
 
-use crate::{Certificate, Error};
+use crate::{Certificate, Error, PassphraseSource};
 
-pub use hierarchy::{Passphrase, Plan, RootKey};
+pub use hierarchy::{IssuerPlan, Plan, RootKey};
 pub use issuing::{Issued, KeySource};
 pub use records::{Record, Status};
 
@@ -30,6 +32,8 @@ const FORMAT: u32 = 1;
 const ROOT_CERTIFICATE: &str = "root.crt";
 const ROOT_KEY: &str = "root.key";
 const ROOT_CRL: &str = "root.crl";
+/// There if the root is another CA's, which has its key and publishes its CRL.
+const SUBORDINATE: &str = "subordinate";
 const CRLS: &str = "crl.pem";
 const ISSUING: &str = "issuing";
 const ISSUED: &str = "issued";
@@ -44,6 +48,8 @@ pub struct Ca {
     folder: PathBuf,
     root: Certificate,
     now: SystemTime,
+    /// Of the issuing CAs' keys.
+    passphrase: PassphraseSource,
     _lock: File,
 }
 
@@ -61,9 +67,31 @@ impl Ca {
         } else if !files::check_format(folder, FORMAT)? {
             return Err(absent("no CA is here"));
         }
+        if folder.join(SUBORDINATE).exists() && !folder.join(ROOT_CERTIFICATE).exists() {
+            return Err(Error::file(
+                folder,
+                "this CA has no certificate yet; have its request signed, and run `qshield ca import`",
+            ));
+        }
         let root = first_certificate(&folder.join(ROOT_CERTIFICATE))?;
         // The time is read under the lock, so that each CRL is dated after the last.
-        Ok(Self { folder: folder.to_owned(), root, now: clock(), _lock })
+        Ok(Self {
+            folder: folder.to_owned(),
+            root,
+            now: clock(),
+            passphrase: PassphraseSource::default(),
+            _lock,
+        })
+    }
+
+    /// For issuing CAs whose keys are encrypted.
+    pub fn with_passphrase(self, passphrase: PassphraseSource) -> Self {
+        Self { passphrase, ..self }
+    }
+
+    /// Whether it is an intermediate under another CA's root.
+    pub fn is_subordinate(&self) -> bool {
+        self.path(SUBORDINATE).exists()
     }
 
     pub fn root(&self) -> &Certificate {

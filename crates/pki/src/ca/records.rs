@@ -37,14 +37,14 @@ impl Ca {
     }
 
     pub(super) fn with_status(&self, certificates: Vec<Certificate>) -> Result<Vec<Record>, Error> {
-        let (by_root, by_issuers) = (self.root_crl()?, self.revocations()?);
+        let (by_root, by_issuers) = (self.revoked_issuers()?, self.revocations()?);
         let issuers: Vec<_> = self.issuers()?.into_iter().map(|one| one.certificate).collect();
         let record = |certificate: Certificate| {
             let mut above =
                 issuers.iter().filter(|one| **one == certificate || certificate.names_issuer(one));
             let revoked = by_issuers
                 .get(&certificate.serial())
-                .or_else(|| above.find_map(|issuer| by_root.revoked.get(&issuer.serial())));
+                .or_else(|| above.find_map(|issuer| by_root.get(&issuer.serial())));
             let status = match revoked {
                 Some((time, reason)) => Status::Revoked(*time, *reason),
                 None if self.now > certificate.not_after() => Status::Expired,

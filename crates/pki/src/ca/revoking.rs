@@ -17,7 +17,7 @@ impl Ca {
         &self,
         serials: &[Serial],
         reason: Option<Reason>,
-        root_key: &RootKey<'_>,
+        root_key: &RootKey,
     ) -> Result<Vec<Record>, Error> {
         let issuers = self.issuers()?;
         let find = |serial: &Serial| match issuers
@@ -39,14 +39,15 @@ impl Ca {
         let (cas, leaves): (Vec<_>, Vec<_>) = certificates.iter().partition(|one| one.is_ca());
 
         let previous = self.root_crl()?;
-        let mut by_root = previous.revoked.clone();
+        let mut by_root = self.revoked_issuers()?;
         for ca in cas {
             by_root.entry(ca.serial()).or_insert((self.now, reason));
         }
-        let root = (by_root != previous.revoked).then(|| self.unlock_root(root_key)).transpose()?;
+        let root =
+            (by_root != self.revoked_issuers()?).then(|| self.unlock_root(root_key)).transpose()?;
         self.change_crls(|| {
             if let Some(root) = &root {
-                self.write_root_crl(root, &by_root, Some(&previous))?;
+                self.write_root_crl(root, &by_root, previous.as_deref())?;
             }
             leaves.iter().try_for_each(|leaf| self.record_revocation(&leaf.serial(), reason))
         })?;
@@ -65,7 +66,8 @@ impl Ca {
             .unwrap_or(CRL_LIFETIME);
 
         let mut issuers = self.issuers()?;
-        issuers.retain(|issuer| !root_crl.revoked.contains_key(&issuer.certificate.serial()));
+        let by_root = self.revoked_issuers()?;
+        issuers.retain(|issuer| !by_root.contains_key(&issuer.certificate.serial()));
         // By a wrong clock, these CRLs would make gateways refuse every peer.
         let dates = issuers.iter().map(|issuer| {
             issuer.certificate.check_dates(self.now).map_err(|why| (&issuer.path, why))
@@ -92,7 +94,7 @@ impl Ca {
         for (issuer, revoked) in issuers.iter().zip(&lists) {
             let previous = published.iter().find(|crl| crl.names_issuer(&issuer.certificate));
             let validity = self.now..self.now + lifetime;
-            let authority = issuer.unlock()?;
+            let authority = self.unlock(issuer)?;
             crls.push(Arc::new(Crl::sign(
                 authority.certificate(),
                 authority.credential().key(),
@@ -101,8 +103,11 @@ impl Ca {
                 previous.map(Arc::as_ref),
             )?));
         }
-        crls.push(root_crl);
-        let signers = issuers.iter().map(|issuer| &issuer.certificate).chain([&self.root]);
+        crls.extend(root_crl);
+        let signers = issuers
+            .iter()
+            .flat_map(|issuer| [&issuer.certificate].into_iter().chain(&issuer.above))
+            .chain([&self.root]);
         let blocks = crls.iter().map(|crl| crl.to_pem()).chain(signers.map(Certificate::to_pem));
         files::write_public(&self.crl_path(), &blocks.collect::<Result<String, _>>()?)?;
         files::remove(&self.path(CRLS_DUE))?;
@@ -130,9 +135,19 @@ impl Ca {
         self.publish_crls(None).map(drop)
     }
 
-    pub(super) fn root_crl(&self) -> Result<Arc<Crl>, Error> {
+    pub(super) fn revoked_issuers(
+        &self,
+    ) -> Result<BTreeMap<Serial, (SystemTime, Option<Reason>)>, Error> {
+        Ok(self.root_crl()?.map(|crl| crl.revoked.clone()).unwrap_or_default())
+    }
+
+    /// Absent if the root is another CA's.
+    fn root_crl(&self) -> Result<Option<Arc<Crl>>, Error> {
+        if self.is_subordinate() {
+            return Ok(None);
+        }
         let mut signed =
             CrlFile::load(&self.path(ROOT_CRL))?.verify(std::slice::from_ref(&self.root))?;
-        Ok(signed.swap_remove(0).crl)
+        Ok(Some(signed.swap_remove(0).crl))
     }
 }

@@ -24,7 +24,8 @@ use x509_cert::{AlgorithmIdentifier, TbsCertificate};
 
 use crate::x509::public_key::signature_identifier;
 use crate::{
-    Certificate, CertifiedKey, Claims, Error, NodeId, PublicKey, Subject, SubjectName, Usage,
+    Certificate, CertifiedKey, Claims, Error, NodeId, PassphraseSource, PublicKey, Signer, Subject,
+    SubjectName, Usage,
 };
 
 /// The longest common name that X.509 allows.
@@ -52,25 +53,47 @@ impl Authority {
         depth: u8,
         validity: Range<SystemTime>,
     ) -> Result<Self, Error> {
-        let (key, subject) = (SigningKey::generate_for(algorithm)?, name(common_name)?);
+        Self::with_key(
+            parent,
+            SigningKey::generate_for(algorithm)?.into(),
+            common_name,
+            depth,
+            validity,
+        )
+    }
+
+    /// The same with a key that is there already.
+    pub fn with_key(
+        parent: Option<&Self>,
+        key: Signer,
+        common_name: &str,
+        depth: u8,
+        validity: Range<SystemTime>,
+    ) -> Result<Self, Error> {
+        let subject = name(common_name)?;
 
         let issuer = parent.map_or(&subject, |parent| parent.certificate().subject()).clone();
         let signer = parent.map_or(&key, |parent| parent.0.key());
-        let profile = Profile::of_ca(issuer, subject, depth)?;
-        let certificate = sign(profile, None, validity, &PublicKey::of(&key)?, signer)?;
+        let issuer_key_id = parent.and_then(|parent| parent.certificate().key_id());
+        let profile = Profile { issuer_key_id, ..Profile::of_ca(issuer, subject, depth)? };
+        let certificate = sign(profile, None, validity, &PublicKey::of(key.public_key())?, signer)?;
         CertifiedKey::new(common_name.to_owned(), vec![certificate], key).map(Self)
     }
 
     /// Reads a file that holds a CA's key and certificate.
     pub fn load(path: &Path) -> Result<Self, Error> {
-        CertifiedKey::load(path, path).map(Self)
+        Self::unlock(path, &PassphraseSource::default())
+    }
+
+    pub fn unlock(path: &Path, passphrase: &PassphraseSource) -> Result<Self, Error> {
+        CertifiedKey::unlock(path, path, passphrase).map(Self)
     }
 
     /// A stand-in for a root of which only the name and key are known. A trusted certificate's own
     /// signature is never looked at, so a throwaway key makes it.
     pub(crate) fn stand_in(common_name: &str, key: &PublicKey) -> Result<Certificate, Error> {
         let (subject, now) = (name(common_name)?, SystemTime::now());
-        let signer = SigningKey::generate_for(&qshield_crypto::algorithm::ED25519)?;
+        let signer = SigningKey::generate_for(&qshield_crypto::algorithm::ED25519)?.into();
         let profile = Profile::of_ca(subject.clone(), subject, 0)?;
         sign(profile, None, now..now + Duration::from_hours(24), key, &signer)
     }
@@ -90,10 +113,24 @@ impl Authority {
         usage: Usage,
         validity: Range<SystemTime>,
     ) -> Result<CertifiedKey, Error> {
-        let key = SigningKey::generate_for(self.0.key().algorithm())?;
+        self.issue_for(
+            SigningKey::generate_for(self.0.key().algorithm())?.into(),
+            names,
+            usage,
+            validity,
+        )
+    }
+
+    pub fn issue_for(
+        &self,
+        key: Signer,
+        names: &[SubjectName],
+        usage: Usage,
+        validity: Range<SystemTime>,
+    ) -> Result<CertifiedKey, Error> {
         let subject =
             Subject { names: names.to_vec(), usages: vec![usage], claims: Claims::default() };
-        let certificate = self.certify(&PublicKey::of(&key)?, &subject, validity)?;
+        let certificate = self.certify(&PublicKey::of(key.public_key())?, &subject, validity)?;
         CertifiedKey::new(format!("local CA ({})", key.algorithm()), vec![certificate], key)
     }
 
@@ -115,11 +152,7 @@ impl Authority {
         Subject { names, usages, claims }: &Subject,
         validity: Range<SystemTime>,
     ) -> Result<Certificate, Error> {
-        // Peers go by the alternative names. This one is for people, where it fits.
-        let first = names.first().map(ToString::to_string);
-        let subject = name(
-            first.as_deref().filter(|name| name.len() <= MAX_COMMON_NAME).unwrap_or("qshield"),
-        )?;
+        let subject = name_for(names)?;
         let names = names.iter().map(SubjectName::encode).collect::<Result<_, _>>()?;
         let usages = Usage::BOTH.into_iter().filter(|one| usages.contains(one)).map(Usage::oid);
         let constraints = BasicConstraints { ca: false, path_len_constraint: None };
@@ -132,7 +165,9 @@ impl Authority {
         if let Some(attributes) = claims.encode()? {
             extensions.push((false, &attributes).to_extension(&subject, &[])?);
         }
-        let profile = Profile { issuer: self.certificate().subject().clone(), subject, extensions };
+        let (issuer, issuer_key_id) =
+            (self.certificate().subject().clone(), self.certificate().key_id());
+        let profile = Profile { issuer, issuer_key_id, subject, extensions };
         sign(profile, node_id, validity, key, self.0.key())
     }
 }
@@ -143,8 +178,14 @@ pub fn random<const N: usize>() -> Result<[u8; N], Error> {
     Ok(bytes)
 }
 
+/// Peers go by the alternative names. This one is for people, where it fits.
+pub(super) fn name_for(names: &[SubjectName]) -> Result<Name, Error> {
+    let first = names.first().map(ToString::to_string);
+    name(first.as_deref().filter(|name| name.len() <= MAX_COMMON_NAME).unwrap_or("qshield"))
+}
+
 /// Built from parts, so that a comma or a plus in the text stays text.
-fn name(common_name: &str) -> Result<Name, Error> {
+pub(super) fn name(common_name: &str) -> Result<Name, Error> {
     let value = Any::new(Tag::Utf8String, common_name.as_bytes())?;
     let part = RelativeDistinguishedName::try_from(vec![AttributeTypeAndValue {
         oid: COMMON_NAME,
@@ -158,7 +199,7 @@ fn sign(
     node_id: Option<NodeId>,
     validity: Range<SystemTime>,
     subject_key: &PublicKey,
-    issuer_key: &SigningKey,
+    issuer_key: &Signer,
 ) -> Result<Certificate, Error> {
     let serial = match node_id {
         Some(node_id) => node_id.serial(random()?),
@@ -170,8 +211,7 @@ fn sign(
         }
     };
     let validity = Validity::new(validity.start.try_into()?, validity.end.try_into()?);
-    let issuer =
-        Issuer { key: PublicKey::of(issuer_key)?, signature: signature_identifier(issuer_key)? };
+    let issuer = Issuer::of(issuer_key)?;
 
     let serial = SerialNumber::new(&serial)?;
     let mut builder = CertificateBuilder::new(profile, serial, validity, subject_key.0.clone())?;
@@ -182,20 +222,30 @@ fn sign(
 
 struct Profile {
     issuer: Name,
+    /// As its own certificate has it, since another CA may work it out in another way.
+    issuer_key_id: Option<SubjectKeyIdentifier>,
     subject: Name,
     extensions: Vec<Extension>,
 }
 
 impl Profile {
     fn of_ca(issuer: Name, subject: Name, depth: u8) -> Result<Self, Error> {
-        let constraints = BasicConstraints { ca: true, path_len_constraint: Some(depth) };
-        let usage = KeyUsage(KeyUsages::KeyCertSign | KeyUsages::CRLSign);
-        let extensions = vec![
-            (true, &constraints).to_extension(&subject, &[])?,
-            (true, &usage).to_extension(&subject, &[])?,
-        ];
-        Ok(Self { issuer, subject, extensions })
+        Ok(Self {
+            extensions: ca_extensions(&subject, depth)?,
+            issuer_key_id: None,
+            issuer,
+            subject,
+        })
     }
+}
+
+pub(super) fn ca_extensions(subject: &Name, depth: u8) -> Result<Vec<Extension>, Error> {
+    let constraints = BasicConstraints { ca: true, path_len_constraint: Some(depth) };
+    let usage = KeyUsage(KeyUsages::KeyCertSign | KeyUsages::CRLSign);
+    Ok(vec![
+        (true, &constraints).to_extension(subject, &[])?,
+        (true, &usage).to_extension(subject, &[])?,
+    ])
 }
 
 impl BuilderProfile for Profile {
@@ -213,9 +263,12 @@ impl BuilderProfile for Profile {
         issuer_key: SubjectPublicKeyInfoRef<'_>,
         _certificate: &TbsCertificate,
     ) -> builder::Result<Vec<Extension>> {
+        let issuer_key_id = self.issuer_key_id.clone().map_or_else(|| issuer_key.try_into(), Ok)?;
+        let authority =
+            AuthorityKeyIdentifier { key_identifier: Some(issuer_key_id.0), ..Default::default() };
         let key_ids = [
             SubjectKeyIdentifier::try_from(subject_key)?.to_extension(&self.subject, &[])?,
-            AuthorityKeyIdentifier::try_from(issuer_key)?.to_extension(&self.subject, &[])?,
+            authority.to_extension(&self.subject, &[])?,
         ];
         Ok([&self.extensions[..], &key_ids].concat())
     }
@@ -223,9 +276,15 @@ impl BuilderProfile for Profile {
 
 /// Describes the signing key to the certificate builder.
 #[derive(Clone)]
-struct Issuer {
+pub(super) struct Issuer {
     key: PublicKey,
     signature: AlgorithmIdentifier,
+}
+
+impl Issuer {
+    pub(super) fn of(key: &Signer) -> Result<Self, Error> {
+        Ok(Self { key: PublicKey::of(key.public_key())?, signature: signature_identifier(key)? })
+    }
 }
 
 impl signature::Keypair for Issuer {

@@ -3,11 +3,13 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use qshield_base::files;
-use qshield_crypto::{Algorithm, Encoding, SigningKey};
+use qshield_crypto::{Algorithm, VerifyingKey};
 use zeroize::Zeroizing;
 
-use crate::x509::pem;
-use crate::{Certificate, Error, Fingerprint, Rejection, Usage};
+use crate::key::file::{KeyFile, is_pkcs12};
+use crate::{
+    Certificate, Error, Fingerprint, PassphraseSource, Pkcs11Uri, Rejection, Signer, Usage,
+};
 
 /// A TLS handshake message stops at 64 KiB; this leaves room for its framing.
 const MAX_CHAIN_BYTES: usize = 63 << 10;
@@ -18,24 +20,62 @@ pub struct CertifiedKey {
     origin: String,
     chain: Arc<[Certificate]>,
     fingerprints: Arc<[Fingerprint]>,
-    key: Arc<SigningKey>,
+    key: Signer,
     algorithms: Arc<[&'static Algorithm]>,
 }
 
 impl CertifiedKey {
     /// Reads a chain, in any order, and its key. The two may be one file.
     pub fn load(chain_file: &Path, key_file: &Path) -> Result<Self, Error> {
-        let certificates = Certificate::load_all(chain_file)?;
-        Self::pair(certificates, chain_file, load_key(key_file)?, key_file)
+        Self::unlock(chain_file, key_file, &PassphraseSource::default())
+    }
+
+    /// The same for a key that may be encrypted or on a token. A PKCS#12 file may hold both.
+    pub fn unlock(
+        chain_file: &Path,
+        key_file: &Path,
+        passphrase: &PassphraseSource,
+    ) -> Result<Self, Error> {
+        if Pkcs11Uri::is(chain_file) {
+            return Err(Error::Token("a certificate isn't read from a token; give its file as `cert`, and the URI as `key`".to_owned()));
+        }
+        let in_pem = Certificate::load_all(chain_file);
+        let may_be_pkcs12 = || {
+            chain_file == key_file
+                && files::read(chain_file, crate::MAX_FILE_BYTES)
+                    .is_ok_and(|bytes| is_pkcs12(&bytes))
+        };
+        let in_pem = if in_pem.is_err() && may_be_pkcs12() { Vec::new() } else { in_pem? };
+        let key = KeyFile::read(key_file, passphrase)?;
+        let certificates = match &key {
+            KeyFile::Pkcs12(_, all) if in_pem.is_empty() => {
+                let parsed = all.iter().map(|der| Certificate::from_der(der.clone().into()));
+                parsed.collect::<Result<_, _>>().map_err(|why| Error::file(chain_file, why))?
+            }
+            _ => in_pem,
+        };
+        let leaf = certificates
+            .iter()
+            .find(|one| !certificates.iter().any(|other| other != *one && other.names_issuer(one)));
+        let public_key = leaf.and_then(|leaf| {
+            VerifyingKey::from_bytes(leaf.key_algorithm().ok()?, leaf.public_key().bytes()).ok()
+        });
+        Self::pair(certificates, chain_file, key.open(public_key, passphrase)?, key_file)
+    }
+
+    /// With more certificates after its own, for peers that trust a root further up.
+    pub fn with_issuers(&self, issuers: &[Certificate]) -> Result<Self, Error> {
+        Self::new(self.origin.clone(), [&self.chain, issuers].concat(), self.key.clone())
     }
 
     /// The paths are for messages.
     pub fn pair(
         mut certificates: Vec<Certificate>,
         chain_file: &Path,
-        key: SigningKey,
+        key: impl Into<Signer>,
         key_file: &Path,
     ) -> Result<Self, Error> {
+        let key = key.into();
         let leaf = certificates
             .iter()
             .position(|one| one.public_key().bytes() == key.public_key().as_bytes());
@@ -60,11 +100,7 @@ impl CertifiedKey {
         Self::new(chain_file.display().to_string(), chain, key)
     }
 
-    pub(crate) fn new(
-        origin: String,
-        chain: Vec<Certificate>,
-        key: SigningKey,
-    ) -> Result<Self, Error> {
+    pub(crate) fn new(origin: String, chain: Vec<Certificate>, key: Signer) -> Result<Self, Error> {
         let algorithms = chain
             .iter()
             .map(Certificate::key_algorithm)
@@ -72,7 +108,7 @@ impl CertifiedKey {
             .collect::<Result<_, _>>()
             .map_err(|rejection| Error::file(origin.as_ref(), rejection))?;
         let fingerprints = chain.iter().map(|one| Fingerprint::of(one.der())).collect();
-        Ok(Self { origin, fingerprints, chain: chain.into(), key: Arc::new(key), algorithms })
+        Ok(Self { origin, fingerprints, chain: chain.into(), key, algorithms })
     }
 
     pub fn check_dates(&self, now: SystemTime) -> Result<(), Error> {
@@ -107,7 +143,7 @@ impl CertifiedKey {
         &self.fingerprints
     }
 
-    pub fn key(&self) -> &Arc<SigningKey> {
+    pub fn key(&self) -> &Signer {
         &self.key
     }
 
@@ -133,23 +169,14 @@ impl CertifiedKey {
 
     /// The private key and then the chain, as PEM.
     pub fn to_pem(&self) -> Result<Zeroizing<String>, Error> {
-        let key = key_pem(&self.key)?;
+        let key = self.key.to_text(None)?;
         Ok(Zeroizing::new([key.as_str(), &self.chain_pem()?].concat()))
     }
 }
 
-pub fn load_key(path: &Path) -> Result<SigningKey, Error> {
-    pem::decode_key(&files::read(path, crate::MAX_FILE_BYTES)?)
-        .map_err(|why| Error::file(path, why))
-}
-
-pub fn key_pem(key: &SigningKey) -> Result<Zeroizing<String>, Error> {
-    pem::encode(pem::PRIVATE_KEY, &key.export(Encoding::Der)?).map(Zeroizing::new)
-}
-
 /// Puts each issuer after what it issued. A root is dropped: a peer must hold it already, and a
 /// post-quantum one would add kilobytes to every handshake.
-fn order_chain(leaf: Certificate, mut rest: Vec<Certificate>) -> Vec<Certificate> {
+pub(super) fn order_chain(leaf: Certificate, mut rest: Vec<Certificate>) -> Vec<Certificate> {
     rest.retain(|certificate| !certificate.is_self_issued());
     let mut chain = vec![leaf];
     while let Some(last) = chain.last().filter(|_| !rest.is_empty()) {
@@ -166,7 +193,7 @@ fn order_chain(leaf: Certificate, mut rest: Vec<Certificate>) -> Vec<Certificate
 mod tests {
     use std::time::Duration;
 
-    use qshield_crypto::algorithm::{ECDSA, ECDSA_P256, ML_DSA_44};
+    use qshield_crypto::SigningKey;
 
     use super::*;
     use crate::Authority;
@@ -179,7 +206,8 @@ mod tests {
             root.issue(&["a".parse().unwrap()], Usage::Server, validity()).unwrap().leaf().clone()
         });
         let key = SigningKey::generate_for(&ECDSA_P256).unwrap();
-        let credential = CertifiedKey::new(String::new(), vec![classical, stray], key).unwrap();
+        let credential =
+            CertifiedKey::new(String::new(), vec![classical, stray], key.into()).unwrap();
         assert!(credential.algorithms().contains(&&ECDSA));
     }
 }

@@ -2,3 +2,6 @@
 
 pub(crate) mod authority;
 pub(crate) mod certified_key;
+
+pub(crate) mod chain;
+pub(crate) mod request;

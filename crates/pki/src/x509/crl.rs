@@ -5,7 +5,6 @@ use std::ops::Range;
 use std::str::FromStr;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use qshield_crypto::SigningKey;
 use qshield_crypto::algorithm::same_name;
 use x509_cert::Version;
 use x509_cert::certificate::{Raw, Rfc5280};
@@ -22,7 +21,7 @@ use x509_cert::serial_number::SerialNumber;
 use super::crl_scope::CrlScope;
 use super::pem;
 use super::public_key::{name_of, signature_identifier};
-use crate::{Certificate, Error, Serial};
+use crate::{Certificate, Error, Serial, Signer};
 
 /// A parsed CRL. Parsing says nothing about who signed it.
 #[derive(Debug)]
@@ -100,7 +99,7 @@ impl Crl {
     /// Numbers it after `previous` and by the clock, so that they rise even if that one was lost.
     pub(crate) fn sign(
         certificate: &Certificate,
-        key: &SigningKey,
+        key: &Signer,
         revoked: &BTreeMap<Serial, (SystemTime, Option<Reason>)>,
         validity: Range<SystemTime>,
         previous: Option<&Self>,

@@ -2,14 +2,12 @@
 
 use std::fmt::Display;
 
-use qshield_crypto::SigningKey;
 use qshield_crypto::pem::blocks;
 use x509_cert::der::pem::{self, LineEnding};
-use zeroize::Zeroizing;
 
 use crate::Error;
 
-pub(crate) use qshield_crypto::pem::{ENCRYPTED_KEY, PRIVATE_KEY, PUBLIC_KEY};
+pub(crate) use qshield_crypto::pem::{PRIVATE_KEY, PUBLIC_KEY};
 
 pub(crate) const CERTIFICATE: &str = "CERTIFICATE";
 /// OpenSSL's, with the uses that it is trusted for after the certificate.
@@ -61,38 +59,6 @@ pub(crate) fn decode_by_label<T, E: Display>(
     }
 }
 
-/// The one private key in a file as DER, and whether it is encrypted PKCS#8.
-pub(crate) fn find_key(bytes: &[u8]) -> Result<(Zeroizing<Vec<u8>>, bool), String> {
-    let blocks = blocks(bytes);
-    let keys: Vec<_> = blocks.iter().filter(|block| block.label().ends_with(PRIVATE_KEY)).collect();
-    let der = Zeroizing::new(match keys[..] {
-        [] if blocks.is_empty() => bytes.to_vec(),
-        [] => {
-            return Err(
-                "no private key in it; name the key's file with `--key` or `key`".to_owned()
-            );
-        }
-        [key] if key.has_old_encryption() => return Err(ENCRYPTED.to_owned()),
-        [key] => key.contents().ok_or("the private key is damaged or cut short; copy it again")?,
-        _ => return Err(format!("{} private keys in it; keep one to a file", keys.len())),
-    });
-    let is_encrypted = keys.iter().any(|key| key.label() == ENCRYPTED_KEY)
-        || pkcs8::EncryptedPrivateKeyInfoRef::try_from(&der[..]).is_ok();
-    Ok((der, is_encrypted))
-}
-
-const ENCRYPTED: &str = "the key is encrypted; decrypt it with `openssl pkey -in OLD -out NEW`";
-
-pub(crate) fn decode_key(bytes: &[u8]) -> Result<SigningKey, String> {
-    match find_key(bytes)? {
-        (_, true) => Err(ENCRYPTED.to_owned()),
-        (der, false) => SigningKey::from_der(&der).map_err(|error| match labels(bytes)[..] {
-            [] => format!("not PEM (saved as ASCII or UTF-8), and as DER {error}"),
-            _ => error.to_string(),
-        }),
-    }
-}
-
 pub(crate) fn encode(label: &str, der: &[u8]) -> Result<String, Error> {
     pem::encode_string(label, LineEnding::LF, der).map_err(|e| Error::Encoding(e.to_string()))
 }
@@ -108,6 +74,10 @@ mod tests {
 
     use super::*;
     use crate::{Authority, Certificate};
+
+    fn decode_key(bytes: &[u8]) -> Result<(), String> {
+        crate::key::file::KeyFile::parse(bytes, &|| Err("encrypted".to_owned())).map(drop)
+    }
 
     fn key_and_certificate() -> String {
         let now = SystemTime::now();

@@ -2,21 +2,21 @@ use std::fmt;
 
 use aws_lc_rs::digest::{SHA256, digest};
 use qshield_crypto::algorithm::{self, Algorithm, Purpose};
-use qshield_crypto::{Encoding, Key, SignatureError, SigningKey, VerifyingKey};
+use qshield_crypto::{Encoding, Key, SignatureError, VerifyingKey};
 use x509_cert::der::asn1::{Any, ObjectIdentifier, UintRef};
 use x509_cert::der::oid::db::DB;
 use x509_cert::der::oid::db::rfc5912::{self, ID_RSASSA_PSS};
 use x509_cert::der::{Decode, Encode};
 use x509_cert::{AlgorithmIdentifier, SubjectPublicKeyInfo};
 
-use crate::{Error, Rejection};
+use crate::{Error, Rejection, Signer};
 
 /// A public key of any algorithm, known or not.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PublicKey(pub(crate) SubjectPublicKeyInfo);
 
 impl PublicKey {
-    pub fn of(key: &SigningKey) -> Result<Self, Error> {
+    pub fn of(key: &VerifyingKey) -> Result<Self, Error> {
         Self::from_key(&key.clone().into())
     }
 
@@ -98,7 +98,7 @@ pub(crate) fn name_of(oid: ObjectIdentifier) -> String {
 }
 
 /// What `key` writes as the algorithm of its signatures.
-pub(crate) fn signature_identifier(key: &SigningKey) -> Result<AlgorithmIdentifier, Error> {
+pub(crate) fn signature_identifier(key: &Signer) -> Result<AlgorithmIdentifier, Error> {
     if *key.algorithm() == algorithm::RSA {
         return Err(qshield_crypto::Error::Unsupported(key.algorithm()).into());
     }

@@ -46,6 +46,8 @@ pub struct Process {
     pub access_log: Option<AccessLogTarget>,
     pub shutdown_timeout: Option<Duration>,
     pub initial_window: InitialWindow,
+    /// For the encrypted keys that name none of their own.
+    pub passphrase_file: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -157,7 +159,9 @@ pub struct ClientTls {
 #[derive(Clone, Eq, Hash, PartialEq)]
 pub struct CertificateFiles {
     pub chain: PathBuf,
+    /// Or a `pkcs11:` URI.
     pub key: PathBuf,
+    pub passphrase_file: Option<PathBuf>,
 }
 
 /// Each is its default where not given.
@@ -399,7 +403,11 @@ impl CertificateFiles {
             );
             return Err(Conflict("key", problem));
         }
-        Ok(chains.into_iter().zip(keys).map(|(chain, key)| Self { chain, key }).collect())
+        Ok(chains
+            .into_iter()
+            .zip(keys)
+            .map(|(chain, key)| Self { chain, key, passphrase_file: None })
+            .collect())
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use anyhow::Result;
-use qshield_pki::{Certificate, CertifiedKey, TrustStore, Usage};
+use qshield_pki::{Certificate, CertifiedKey, PassphraseSource, TrustStore, Usage};
 use qshield_tls::{Policy, PolicySource};
 
 use super::crls::Crls;
@@ -37,6 +37,7 @@ pub(crate) struct Loader<'a> {
     pub(crate) read: FileCache,
     /// Present on a node of a fleet.
     pub(crate) fleet: Option<FleetConfig>,
+    pub(super) passphrase_file: Option<PathBuf>,
     pub(crate) in_use: &'a FileCache,
     pub(crate) watched: Watched,
     pub(crate) warnings: Vec<String>,
@@ -49,6 +50,7 @@ pub(crate) struct Loader<'a> {
 pub(super) struct Shared {
     trust: HashMap<(Vec<PathBuf>, Revocation), Arc<TrustStore>>,
     system_roots: Option<Arc<TrustStore>>,
+    passphrases: HashMap<Option<PathBuf>, PassphraseSource>,
     /// By their algorithms and names.
     pub(super) local_credentials: HashMap<String, Vec<CertifiedKey>>,
 }
@@ -92,6 +94,7 @@ impl<'a> Loader<'a> {
             dry_run,
             read,
             fleet: None,
+            passphrase_file: None,
             in_use,
             watched,
             warnings,
@@ -177,13 +180,36 @@ impl<'a> Loader<'a> {
     ) -> Result<CertifiedKey> {
         self.watched.add(&files.chain);
         self.watched.add(&files.key);
+        let passphrase_file = files.passphrase_file.clone().or(self.passphrase_file.clone());
         let known = self.read.credentials.get(files).cloned();
-        let credential = known.map_or_else(|| CertifiedKey::load(&files.chain, &files.key), Ok)?;
+        let credential = known.map_or_else(|| self.unlock(files, passphrase_file), Ok)?;
         credential.check_usage(usage)?;
         let old = self.in_use.credentials.get(files).map(CertifiedKey::chain);
         self.check_dates(credential.check_dates(self.now), credential.chain(), old)?;
         self.read.credentials.insert(files.clone(), credential.clone());
         Ok(credential)
+    }
+
+    fn unlock(
+        &mut self,
+        files: &CertificateFiles,
+        passphrase_file: Option<PathBuf>,
+    ) -> Result<CertifiedKey> {
+        let source = self.shared.passphrases.entry(passphrase_file);
+        let source = source.or_insert_with_key(|file| PassphraseSource::new(file.as_deref(), None));
+        let is_unchanged = |old: &&CertifiedKey| {
+            Certificate::load_all(&files.chain).is_ok_and(|chain| chain.contains(old.leaf()))
+        };
+        match CertifiedKey::unlock(&files.chain, &files.key, source) {
+            // A token that is away mustn't hold up every other change.
+            Err(qshield_pki::Error::Token(why))
+                if let Some(old) = self.in_use.credentials.get(files).filter(is_unchanged) =>
+            {
+                self.warnings.push(why);
+                Ok(old.clone())
+            }
+            loaded => Ok(loaded?),
+        }
     }
 
     /// Certificates that ran out while in use get only a warning, or they would hold up every

@@ -20,7 +20,8 @@ const RETRY_AFTER: Duration = Duration::from_secs(5);
 #[derive(Clone)]
 pub enum Source {
     Flags(Box<Settings>),
-    File(PathBuf),
+    /// With the passphrase file from the command line, if any.
+    File(PathBuf, Option<PathBuf>),
 }
 
 /// What `run --check` found in settings that would work.
@@ -81,7 +82,12 @@ impl Source {
     pub fn settings(&self, joined: bool) -> Result<Settings> {
         match self {
             Self::Flags(settings) => Ok((**settings).clone()),
-            Self::File(path) => Ok(file::read(path, joined)?),
+            Self::File(path, passphrase_file) => {
+                let mut settings = file::read(path, joined)?;
+                let in_file = settings.process.passphrase_file.take();
+                settings.process.passphrase_file = passphrase_file.clone().or(in_file);
+                Ok(settings)
+            }
         }
     }
 
@@ -90,11 +96,13 @@ impl Source {
         mut loader: Loader<'_>,
         fleet: Option<FleetConfig>,
     ) -> (Result<Prepared>, Watched) {
-        if let Self::File(path) = self {
+        if let Self::File(path, _) = self {
             loader.watched.add(path);
         }
         let settings = self.settings(fleet.is_some());
         loader.fleet = fleet;
+        loader.passphrase_file =
+            settings.as_ref().ok().and_then(|one| one.process.passphrase_file.clone());
         (settings.and_then(|settings| loader.prepare(settings)), loader.watched)
     }
 }
@@ -162,7 +170,8 @@ mod tests {
             (Some(folder.path()), folder.path().join("q.toml"), folder.path().join("p.toml"));
         std::fs::write(&config, "[[serve]]\nlisten = 0\npolicy = 'p.toml'").unwrap();
         std::fs::write(&policy, "extends = 'cnsa2'").unwrap();
-        let first = Source::File(config.clone()).load(home, &FileCache::default(), None).0.unwrap();
+        let first =
+            Source::File(config.clone(), None).load(home, &FileCache::default(), None).0.unwrap();
         [config, policy].iter().for_each(|path| std::fs::remove_file(path).unwrap());
 
         assert!(renew(&first, home, SystemTime::now()).is_none());

@@ -11,7 +11,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::{Metric, Registry};
 use qshield_fleet::node::usage::PathProblems;
-use qshield_pki::{CertifiedKey, SignedCrl};
+use qshield_pki::{CertifiedKey, SignedCrl, TokenHealth};
 use qshield_tls::Session;
 
 use super::node_status::NodeStatus;
@@ -38,6 +38,9 @@ pub(crate) struct Metrics {
     /// Locked while they are filled and written out.
     upstreams: Mutex<UpstreamFamilies>,
     expiry: Family<Labels<3>, Gauge>,
+    token_up: Family<Labels<1>, Gauge>,
+    /// Of the keys in use that are on a token.
+    tokens: Mutex<Vec<TokenHealth>>,
     requests: Family<Labels<3>, Counter>,
     downgrades: Family<Labels<2>, Counter>,
     crl_due: Family<Labels<2>, Gauge>,
@@ -180,6 +183,12 @@ impl Metrics {
                 ejections: add(all, "upstream_ejections", "Times that an address turned unhealthy"),
             }),
             expiry: add(all, "certificate_expiry_timestamp_seconds", "When a chain in use expires"),
+            token_up: add(
+                all,
+                "pkcs11_up",
+                "1 if a token made the last signature that a key was asked for",
+            ),
+            tokens: Mutex::default(),
             requests: add(all, "http_requests", "HTTP requests that have ended"),
             downgrades: add(
                 all,
@@ -285,7 +294,10 @@ impl Metrics {
         certificates: impl Iterator<Item = (Arc<str>, &'a CertifiedKey)>,
     ) {
         self.expiry.clear();
+        let mut tokens = self.tokens.lock();
+        tokens.clear();
         for (listener, credential) in certificates {
+            tokens.extend(credential.key().token_health());
             let labels = [
                 ("listener", Value::Configured(listener)),
                 ("certificate", Value::Configured(credential.origin().into())),
@@ -327,6 +339,12 @@ impl Metrics {
     pub(crate) fn render(&self, log_lines_dropped: u64, upstreams: Vec<UpstreamSample>) -> String {
         let families = self.upstreams.lock();
         families.fill(upstreams);
+        self.token_up.clear();
+        for token in self.tokens.lock().iter() {
+            self.token_up
+                .get_or_create(&[("key", Value::Configured(token.key.as_str().into()))])
+                .set(token.is_up().into());
+        }
         self.log_lines_dropped
             .inner()
             .fetch_max(log_lines_dropped, std::sync::atomic::Ordering::Relaxed);

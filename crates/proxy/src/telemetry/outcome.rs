@@ -28,6 +28,7 @@ pub(crate) enum Outcome {
     Revoked,
     CompositeHalf,
     PeerRefused,
+    SigningFailed,
     DialFailed,
     DialTimeout,
     LinkLost,
@@ -72,6 +73,7 @@ impl Outcome {
             Self::Revoked => "revoked",
             Self::CompositeHalf => "composite_half",
             Self::PeerRefused => "peer_refused",
+            Self::SigningFailed => "signing_failed",
             Self::DialFailed => "dial_failed",
             Self::DialTimeout => "dial_timeout",
             Self::LinkLost => "link_lost",
@@ -115,6 +117,7 @@ impl From<qshield_tls::Error> for CloseReason {
             Failure::Malformed => Outcome::Malformed,
             Failure::QkdKey => Outcome::WrongQkdKey,
             Failure::Busy => Outcome::OverLimit,
+            Failure::Signing => Outcome::SigningFailed,
             Failure::Closed => Outcome::Abandoned,
         };
         outcome.because(error)

@@ -18,6 +18,7 @@ use super::verifier::Verifier;
 use super::{ca_names, flight};
 use crate::context::HandshakeContext;
 use crate::groups::{protocols_from, provider};
+use crate::offload::Signing;
 use crate::session::group_of;
 use crate::{
     Error, Failure, Policy, QkdKey, Session, SetupError, TlsStream, Version, link, list, stream,
@@ -265,9 +266,9 @@ impl Client {
         };
         let (connection, context) = context.lend_to(|| ClientConnection::new(config, name.clone()));
         let connection = Box::new(Connection::from(connection?));
-        let is_slow = self.credentials().any(credentials::signs_slowly);
+        let signing = self.credentials().map(Signing::of).max().unwrap_or_default();
         let no_turn = |_: &Connection| None::<std::future::Ready<()>>;
-        let handshake = stream::handshake(&mut io, connection, is_slow, no_turn);
+        let handshake = stream::handshake(&mut io, connection, signing, no_turn);
         let mut unfinished = Unfinished { client: self, memory: Some(&memory), is_alert: false };
         let (outcome, context) = HandshakeContext { qkd_key, ..context }.mixing(handshake).await;
         unfinished.memory.take_if(|_| outcome.is_ok());

@@ -38,7 +38,7 @@ pub(crate) fn permitted(
             policy.signature_names()
         )));
     }
-    for credential in kept.iter().filter(|one| signs_slowly(one)) {
+    for credential in kept.iter().filter(|one| SLH_DSA.contains(&one.key().algorithm())) {
         let name = credential.key().algorithm().name();
         warnings.extend(name.strip_suffix('s').map(|set| {
             format!(
@@ -49,11 +49,6 @@ pub(crate) fn permitted(
     }
     warnings.extend(forbidden.into_iter().map(|problem| format!("{problem}; it won't be used")));
     Ok(kept)
-}
-
-/// SLH-DSA takes from milliseconds to seconds.
-pub(crate) fn signs_slowly(credential: &CertifiedKey) -> bool {
-    SLH_DSA.contains(&credential.key().algorithm())
 }
 
 #[derive(Debug)]
@@ -104,7 +99,7 @@ impl ResolvesServerCert for Presentable {
 }
 
 #[derive(Debug)]
-struct Key(Arc<qshield_crypto::SigningKey>);
+struct Key(qshield_pki::Signer);
 
 impl SigningKey for Key {
     fn choose_scheme(&self, offered: &[SignatureScheme]) -> Option<Box<dyn Signer>> {
@@ -119,7 +114,7 @@ impl SigningKey for Key {
 }
 
 #[derive(Debug)]
-struct KeyAndScheme(Arc<qshield_crypto::SigningKey>, SignatureScheme);
+struct KeyAndScheme(qshield_pki::Signer, SignatureScheme);
 
 impl Signer for KeyAndScheme {
     fn sign(&self, message: &[u8]) -> Result<Vec<u8>, rustls::Error> {

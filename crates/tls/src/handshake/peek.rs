@@ -13,6 +13,7 @@ use rustls::{
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::groups::provider;
+use crate::offload::Signing;
 use crate::stream::{self, Polled, pending_if_blocked, poll_send};
 use crate::{Failure, PROBE_MARK, Policy, Session, TlsStream};
 
@@ -65,7 +66,8 @@ pub async fn connect_unverified<IO: AsyncRead + AsyncWrite + Unpin>(
             .with_no_client_auth();
     let connection = Box::new(ClientConnection::new(Arc::new(config), name)?.into());
     let no_turn = |_: &Connection| None::<std::future::Ready<()>>;
-    let (connection, retried) = stream::handshake(&mut io, connection, false, no_turn).await?;
+    let (connection, retried) =
+        stream::handshake(&mut io, connection, Signing::Quick, no_turn).await?;
     let session = Session::of(&connection, Usage::Client, retried)?;
     Ok(TlsStream::new(io, connection, session))
 }

@@ -16,7 +16,7 @@ use super::verifier::Verifier;
 use super::{ca_names, credentials, flight};
 use crate::context::HandshakeContext;
 use crate::groups::{protocols_from, provider};
-use crate::offload::{SERVER_SIGNING_TIMEOUT, run_step};
+use crate::offload::{SERVER_SIGNING_TIMEOUT, Signing, run_step};
 use crate::policy::offer::Choice;
 use crate::references::referred_to;
 use crate::{
@@ -200,13 +200,13 @@ impl Server {
         };
 
         let Hello { mut io, accepted, offer } = hello;
-        let (config, is_slow) = (config.clone(), credentials::signs_slowly(&chain.credential));
+        let (config, signing) = (config.clone(), Signing::of(&chain.credential));
         let handshake = async {
             let begin =
                 || accepted.into_connection(config).map(|one| Box::new(Connection::from(one)));
-            let (error, alert) = match run_step(is_slow, SERVER_SIGNING_TIMEOUT, begin).await? {
+            let (error, alert) = match run_step(signing, SERVER_SIGNING_TIMEOUT, begin).await? {
                 Ok(connection) => {
-                    return stream::handshake(&mut io, connection, is_slow, turn).await;
+                    return stream::handshake(&mut io, connection, signing, turn).await;
                 }
                 Err(failure) => failure,
             };

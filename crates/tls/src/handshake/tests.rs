@@ -60,7 +60,7 @@ impl Pki {
         let key = SigningKey::generate_for(algorithm).unwrap();
         let (names, usages) = (vec![name.parse().unwrap()], Usage::BOTH.into());
         let subject = Subject { names, usages, claims: Claims::default() };
-        let public = PublicKey::of(&key).unwrap();
+        let public = PublicKey::of(key.public_key()).unwrap();
         let leaf =
             self.issuer.certify_node(Some(NodeId::new(NODE)), &public, &subject, lasting(lasts));
         let chain = vec![leaf.unwrap(), self.issuer.certificate().clone()];
@@ -168,7 +168,7 @@ async fn show(
         let no_turn = |_: &_| None::<std::future::Ready<()>>;
         let connection = Box::new(connection.unwrap().into());
         let (mut connection, _) =
-            stream::handshake(&mut near, connection, false, no_turn).await.unwrap();
+            stream::handshake(&mut near, connection, Default::default(), no_turn).await.unwrap();
         std::future::poll_fn(|cx| stream::poll_send(&mut near, &mut connection, cx)).await.unwrap();
         let _ = near.read_u8().await;
     };

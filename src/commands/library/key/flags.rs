@@ -30,6 +30,8 @@ pub(crate) enum KeyCommand {
     Reinstate(Member),
     /// Destroy a retired key; what it sealed can never be opened again
     Remove(Member),
+    /// Give a keyring a passphrase, or change or remove it
+    Passphrase(ChangePassphrase),
     /// List the keys in a keyring or any other file
     List(List),
 }
@@ -87,7 +89,7 @@ pub(crate) struct Convert {
 
 #[derive(Args)]
 pub(super) struct Destination {
-    /// A new file, which only you can read
+    /// A new file, which only you can read. `generate` also takes a pkcs11: URI
     #[arg(short, long, value_name = "FILE", default_value = "-")]
     pub(super) out: PathBuf,
     /// Encrypt it with a passphrase typed at the terminal
@@ -102,6 +104,9 @@ pub(crate) struct Rotate {
     /// As for `generate` [default: the primary key's, or the hybrid if that is classical]
     #[arg(long, value_name = "A", value_parser = choice)]
     pub(super) algorithm: Option<Choice>,
+    /// The ring's passphrase, on the first line of this file. A new ring is encrypted with it
+    #[arg(long, value_name = "FILE")]
+    pub(super) passphrase_file: Option<PathBuf>,
     #[command(flatten)]
     pub(super) output: Output,
 }
@@ -112,7 +117,7 @@ pub(crate) struct Add {
     pub(super) ring: PathBuf,
     #[arg(value_name = "KEY")]
     pub(super) key: PathBuf,
-    /// Add an encrypted key although a keyring has no passphrase
+    /// Add an encrypted key although the keyring has no passphrase
     #[arg(long)]
     pub(super) no_passphrase: bool,
     #[command(flatten)]
@@ -128,6 +133,24 @@ pub(crate) struct Member {
     /// From `qshield key list`
     #[arg(value_name = "ID")]
     pub(super) id: KeyId,
+    #[command(flatten)]
+    pub(super) unlock: Unlock,
+    #[command(flatten)]
+    pub(super) output: Output,
+}
+
+#[derive(Args)]
+pub(crate) struct ChangePassphrase {
+    #[arg(value_name = "KEYRING")]
+    pub(super) ring: PathBuf,
+    #[command(flatten)]
+    pub(super) unlock: Unlock,
+    /// The new one, on the first line of this file [default: ask at the terminal]
+    #[arg(long, value_name = "FILE")]
+    pub(super) new_passphrase_file: Option<PathBuf>,
+    /// Leave the ring unencrypted
+    #[arg(long, conflicts_with = "new_passphrase_file")]
+    pub(super) no_passphrase: bool,
     #[command(flatten)]
     pub(super) output: Output,
 }

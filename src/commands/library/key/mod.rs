@@ -10,7 +10,7 @@ use qshield_base::files;
 use qshield_crypto::jwt::KeySet;
 use qshield_crypto::keyring::Keyring;
 use qshield_crypto::{Encoding, Key};
-use qshield_pki::ca::Passphrase;
+use qshield_pki::{Passphrase, Pkcs11Uri, Signer};
 use serde_json::json;
 
 use crate::support::key_file::Held;
@@ -30,6 +30,7 @@ impl KeyCommand {
             Self::Retire(member) => member.apply(Keyring::retire),
             Self::Reinstate(member) => member.apply(Keyring::reinstate),
             Self::Remove(member) => member.apply(Keyring::remove),
+            Self::Passphrase(change) => change.execute(),
             Self::List(list) => list.execute(),
         }
     }
@@ -39,6 +40,18 @@ impl Generate {
     fn execute(self) -> Result<()> {
         let Self { algorithm: Choice(algorithm, usual), to, passphrase_file, destination, output } =
             self;
+        if Pkcs11Uri::is(&destination.out) {
+            let uri: Pkcs11Uri =
+                destination.out.to_string_lossy().parse().map_err(anyhow::Error::msg)?;
+            let key = Signer::find_or_generate(&uri, algorithm, &passphrase::source(None))?;
+            ensure!(
+                key.algorithm() == algorithm,
+                "{}: the token has a key of {} there, and a key is never overwritten; choose another `object`",
+                uri.name(),
+                key.algorithm()
+            );
+            return output.print_fields(json!({ "uri": uri.to_string(), "algorithm": algorithm.name(), "id": key.public_key().id().to_string() }));
+        }
         let key = Key::generate_for(algorithm)?;
         destination.write(&key, to.map_or(usual, Into::into), passphrase_file.as_deref(), None)?;
         warn_if_classical(&key);
@@ -99,6 +112,10 @@ impl Destination {
         passphrase_file: Option<&Path>,
         kept: Option<Passphrase>,
     ) -> Result<()> {
+        ensure!(
+            !Pkcs11Uri::is(&self.out),
+            "a key can't be copied to a token; make one there with `qshield key generate`"
+        );
         let is_file = !streams::is_standard(&self.out);
         ensure!(
             !is_file || self.out.symlink_metadata().is_err(),

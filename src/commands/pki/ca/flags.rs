@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::{Args, Subcommand};
 use qshield_crypto::SigningKey;
 use qshield_crypto::algorithm::{self, Algorithm};
-use qshield_pki::{Label, Reason, Serial, SubjectName, Usage};
+use qshield_pki::{Label, Pkcs11Uri, Reason, Serial, SubjectName, Usage};
 
 use crate::commands::pki::describe;
 use crate::support::output::Output;
@@ -27,6 +27,10 @@ pub(crate) enum CaCommand {
     List(Common),
     /// Start a new issuing CA; what the old ones signed stays good
     Roll(Roll),
+    /// Replace a certificate in place with a later one for the same key
+    Renew(Renew),
+    /// Take the chain that another CA signed for the request of `init --csr` or `roll`
+    Import(Import),
 }
 
 #[derive(Args)]
@@ -34,6 +38,9 @@ pub(crate) struct Common {
     /// The CA's folder
     #[arg(long, value_name = "DIR")]
     pub(super) dir: PathBuf,
+    /// The issuing CA's passphrase, on the first line of this file. A new one's key is encrypted with it
+    #[arg(long, value_name = "FILE")]
+    pub(super) issuing_passphrase_file: Option<PathBuf>,
     #[command(flatten)]
     pub(super) output: Output,
 }
@@ -63,6 +70,39 @@ pub(crate) struct Init {
     /// Encrypt the root's key with a passphrase typed at the terminal
     #[arg(long, conflicts_with = "passphrase_file")]
     pub(super) ask_passphrase: bool,
+    /// Keep the root's key on a PKCS#11 token. It is generated there unless it exists
+    #[arg(long, value_name = "URI", conflicts_with_all = ["passphrase_file", "ask_passphrase"])]
+    pub(super) root_key: Option<Pkcs11Uri>,
+    /// The same for the issuing CA's key
+    #[arg(long, value_name = "URI", conflicts_with = "issuing_passphrase_file")]
+    pub(super) key: Option<Pkcs11Uri>,
+    /// Make no root, and write a request for another CA to sign, as an intermediate under its root
+    #[arg(long, conflicts_with_all = ["root_algorithm", "root_valid", "valid", "root_key", "passphrase_file", "ask_passphrase"])]
+    pub(super) csr: bool,
+}
+
+#[derive(Args)]
+pub(crate) struct Renew {
+    #[command(flatten)]
+    pub(super) common: Common,
+    /// A chain that this CA issued
+    #[arg(value_name = "FILE")]
+    pub(super) file: PathBuf,
+    /// The new lifetime [default: as before]
+    #[arg(long, value_name = "TIME", value_parser = lifetime)]
+    pub(super) valid: Option<Duration>,
+    /// Do nothing unless it expires within this time
+    #[arg(long, value_name = "TIME", value_parser = lifetime)]
+    pub(super) within: Option<Duration>,
+}
+
+#[derive(Args)]
+pub(crate) struct Import {
+    #[command(flatten)]
+    pub(super) common: Common,
+    /// The signed certificate, those above it and the root, in any order
+    #[arg(value_name = "FILE", required = true)]
+    pub(super) files: Vec<PathBuf>,
 }
 
 #[derive(Args)]
@@ -73,6 +113,9 @@ pub(crate) struct Issue {
     /// The new key's algorithm [default: the issuing CA's]
     #[arg(long, value_name = "A", value_parser = signature)]
     pub(super) algorithm: Option<&'static Algorithm>,
+    /// Keep the key on a PKCS#11 token, and write no PREFIX.key. It is generated there unless it exists
+    #[arg(long, value_name = "URI")]
+    pub(super) key: Option<Pkcs11Uri>,
     #[command(flatten)]
     pub(super) grant: Grant,
 }
@@ -156,6 +199,9 @@ pub(crate) struct Roll {
     /// Its lifetime
     #[arg(long, value_name = "TIME", default_value = "3y", value_parser = lifetime)]
     pub(super) valid: Duration,
+    /// Keep its key at this URI on a PKCS#11 token [default: as the last one's is kept]
+    #[arg(long, value_name = "URI")]
+    pub(super) key: Option<Pkcs11Uri>,
     #[command(flatten)]
     pub(super) root: RootKeyFlags,
 }
@@ -163,7 +209,7 @@ pub(crate) struct Roll {
 #[derive(Args)]
 pub(super) struct RootKeyFlags {
     /// The root's key [default: DIR/root.key]
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE|URI")]
     pub(super) root_key: Option<PathBuf>,
     /// Its passphrase, on the first line of this file [default: ask at the terminal]
     #[arg(long, value_name = "FILE")]

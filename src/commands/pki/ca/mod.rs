@@ -1,13 +1,16 @@
 mod flags;
+mod hierarchy;
 
 use std::collections::BTreeSet;
 use std::time::SystemTime;
 
 use anyhow::{Result, anyhow, ensure};
-use flags::{Common, Grant, Init, Issue, Publish, Revoke, Roll, RootKeyFlags, Sign};
+use flags::{Common, Grant, Issue, Publish, Renew, Revoke, Sign};
 use qshield_base::text::printable;
-use qshield_pki::ca::{Ca, KeySource, Plan, Record, RootKey, Status};
-use qshield_pki::{Certificate, Claims, Reason, Request, Subject, SubjectName};
+use qshield_pki::ca::{Ca, KeySource, Record, Status};
+use qshield_pki::{
+    Certificate, Claims, PassphraseSource, PublicKey, Reason, Request, Signer, Subject, SubjectName,
+};
 use serde_json::{Value, json};
 
 use super::describe;
@@ -16,15 +19,11 @@ use crate::support::passphrase;
 
 pub(crate) use flags::CaCommand;
 
-const ROOT_KEY: &str = "the root's key";
-
 impl CaCommand {
     pub(crate) fn execute(self) -> Result<()> {
         match self {
             Self::Init(init) => init.execute(),
-            Self::Issue(Issue { name, algorithm, grant }) => {
-                grant.issue(name, &KeySource::Generate(algorithm))
-            }
+            Self::Issue(issue) => issue.execute(),
             Self::Sign(sign) => sign.execute(),
             Self::Revoke(revoke) => revoke.execute(),
             Self::Crl(Publish { common, valid }) => {
@@ -36,40 +35,42 @@ impl CaCommand {
                 )
             }
             Self::List(common) => common.print_records(&common.open()?.records()?),
-            Self::Roll(Roll { common, algorithm, valid, root }) => {
-                let ca = common.open()?;
-                root.with(|key| ca.roll(algorithm, valid, key))?;
-                eprintln!(
-                    "Give gateways the new {} before you issue again.",
-                    ca.crl_path().display()
-                );
-                common.print_hierarchy(&ca)
-            }
+            Self::Roll(roll) => roll.execute(),
+            Self::Renew(renew) => renew.execute(),
+            Self::Import(import) => import.execute(),
         }
     }
 }
 
-impl Init {
+impl Issue {
     fn execute(self) -> Result<()> {
-        let Self { common, root_algorithm, algorithm, name, root_valid, valid, .. } = self;
-        let passphrase =
-            passphrase::for_new(ROOT_KEY, self.passphrase_file.as_deref(), self.ask_passphrase);
-        let passphrase = passphrase.map_err(|problem| anyhow!(problem))?;
-        let plan = Plan {
-            name,
-            root_algorithm,
-            root_lifetime: root_valid,
-            algorithm,
-            lifetime: valid,
-            passphrase,
+        let Self { name, algorithm, key, grant } = self;
+        let ca = grant.common.open()?;
+        let key = match key {
+            None => KeySource::Generate(algorithm),
+            Some(uri) => {
+                let algorithm = algorithm
+                    .map_or_else(|| anyhow::Ok(ca.issuing_ca()?.0.public_key().algorithm()?), Ok)?;
+                let key = Signer::find_or_generate(&uri, algorithm, &passphrase::source(None))?;
+                KeySource::Existing(PublicKey::of(key.public_key())?)
+            }
         };
-        let ca = Ca::init(&common.dir, &plan, SystemTime::now())?;
-        eprintln!(
-            "Move {} ({}) offline. Only rolling or revoking an issuing CA needs it.",
-            ca.root_key_path().display(),
-            if plan.passphrase.is_some() { "encrypted" } else { "not encrypted" }
-        );
-        common.print_hierarchy(&ca)
+        grant.issue(&ca, name, &key)
+    }
+}
+
+impl Renew {
+    fn execute(self) -> Result<()> {
+        let renewed = self.common.open()?.renew(&self.file, self.valid, self.within)?;
+        for warning in renewed.iter().flat_map(|issued| &issued.warnings) {
+            eprintln!("warning: {warning}");
+        }
+        let result =
+            json!({ "cert": self.file.display().to_string(), "renewed": renewed.is_some() });
+        self.common.output.print_fields(describe::merge([
+            describe::certificate(&Certificate::load_all(&self.file)?[0]),
+            result,
+        ]))
     }
 }
 
@@ -87,18 +88,19 @@ impl Sign {
                 printable(&request.extras.join(", "))
             );
         }
-        self.grant.issue(names, &KeySource::Request(&request))
+        let ca = self.grant.common.open()?;
+        self.grant.issue(&ca, names, &KeySource::Request(&request))
     }
 }
 
 impl Grant {
-    fn issue(self, names: Vec<SubjectName>, key: &KeySource<'_>) -> Result<()> {
+    fn issue(self, ca: &Ca, names: Vec<SubjectName>, key: &KeySource<'_>) -> Result<()> {
         let subject = Subject {
             names,
             usages: self.usage.concat(),
             claims: Claims { tenant: self.tenant, roles: self.role },
         };
-        let issued = self.common.open()?.issue(key, &subject, self.valid, &self.out)?;
+        let issued = ca.issue(key, &subject, self.valid, &self.out)?;
         for warning in &issued.warnings {
             eprintln!("warning: {warning}");
         }
@@ -129,16 +131,19 @@ impl Revoke {
             );
             serials.extend(named.into_iter().map(Certificate::serial));
         }
-        let revoked =
-            self.root.with(|key| ca.revoke(&Vec::from_iter(serials), self.reason, key))?;
+        let revoked = ca.revoke(&Vec::from_iter(serials), self.reason, &self.root.into())?;
         eprintln!("Gateways enforce this once they have the new {}.", ca.crl_path().display());
         self.common.print_records(&revoked)
     }
 }
 
 impl Common {
+    fn passphrase(&self) -> PassphraseSource {
+        passphrase::source(self.issuing_passphrase_file.as_deref())
+    }
+
     fn open(&self) -> Result<Ca> {
-        let ca = Ca::open(&self.dir, SystemTime::now)?;
+        let ca = Ca::open(&self.dir, SystemTime::now)?.with_passphrase(self.passphrase());
         if let Some(date) = ca.last_crl_if_ahead() {
             eprintln!(
                 "warning: {} is dated {}, in the future; check the clock, and once it is right run `qshield ca crl`",
@@ -150,19 +155,6 @@ impl Common {
             eprintln!("warning: {} is behind the CA's records: {error}", ca.crl_path().display());
         }
         Ok(ca)
-    }
-
-    fn print_hierarchy(&self, ca: &Ca) -> Result<()> {
-        let (issuing, issuing_path) = ca.issuing_ca()?;
-        self.output.print_fields(json!({
-            "root": ca.root_path().display().to_string(),
-            "root_algorithm": ca.root().public_key().to_string(),
-            "root_not_after": describe::time(ca.root().not_after()),
-            "issuing_ca": issuing_path.display().to_string(),
-            "algorithm": issuing.public_key().to_string(),
-            "not_after": describe::time(issuing.not_after()),
-            "crl": ca.crl_path().display().to_string(),
-        }))
     }
 
     fn print_records(&self, records: &[Record]) -> Result<()> {
@@ -177,13 +169,6 @@ impl Common {
         });
         let heading = columns.map(str::to_uppercase);
         self.output.print([heading].into_iter().chain(rows), json!({ "certificates": described }))
-    }
-}
-
-impl RootKeyFlags {
-    fn with<T>(&self, use_key: impl FnOnce(&RootKey<'_>) -> T) -> T {
-        let passphrase = || passphrase::read(self.passphrase_file.as_deref(), ROOT_KEY);
-        use_key(&RootKey { path: self.root_key.as_deref(), passphrase: &passphrase })
     }
 }
 

@@ -4,11 +4,9 @@ use pkcs8::pkcs5::pbes2::{Kdf, Parameters, Pbkdf2Prf};
 use pkcs8::{EncryptedPrivateKeyInfoRef, PrivateKeyInfoRef, SecretDocument};
 
 use crate::Error;
+use crate::passphrase::{ITERATIONS, MAX_ITERATIONS};
 
-/// OWASP's figure for PBKDF2-HMAC-SHA256. OpenSSL refuses scrypt at a comparable cost.
-const ITERATIONS: u32 = 600_000;
-/// A file sets its own cost, so without limits it could take hours or all the memory.
-const MAX_ITERATIONS: u32 = 10_000_000;
+/// A file sets its own cost, so without a limit it could take all the memory.
 const MAX_SCRYPT_BYTES: u128 = 1 << 30;
 
 /// With PBKDF2-HMAC-SHA256 and AES-256-CBC.

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use qshield_base::files::FileError;
 use qshield_base::toml_file::{self, Table};
 use qshield_net::address::{ListenAddress, UpstreamAddress};
-use qshield_pki::SubjectName;
+use qshield_pki::{Pkcs11Uri, SubjectName};
 use qshield_tls::PolicySource;
 
 use super::links::Links;
@@ -38,6 +38,7 @@ fn parse(mut root: Table<'_>, joined: bool) -> Result<Settings> {
             other => other,
         }),
         shutdown_timeout: root.one("shutdown_timeout", toml_file::duration)?,
+        passphrase_file: passphrase_file(&mut root)?,
         initial_window: root.one("initial_window", str::parse)?.unwrap_or_default(),
     };
     let servers = root.tables("serve")?.into_iter().map(|table| (table, true));
@@ -236,9 +237,24 @@ pub(crate) fn revocation(table: &mut Table<'_>, inherited: Revocation) -> Result
 }
 
 pub(crate) fn certificates(table: &mut Table<'_>) -> Result<Option<Vec<CertificateFiles>>> {
-    let (chains, keys) = (paths(table, "cert")?, paths(table, "key")?);
+    let chains = paths(table, "cert")?;
+    let keys = table.list("key", |key| Ok::<_, Infallible>(PathBuf::from(key)))?;
+    let place = |key: PathBuf| if Pkcs11Uri::is(&key) { key } else { table.resolve(&key) };
+    let keys = keys.map(|keys| keys.into_iter().map(place).collect());
     let pairs = CertificateFiles::pair(chains.unwrap_or_default(), keys.unwrap_or_default());
-    Ok(Some(locate(table, pairs)?).filter(|pairs| !pairs.is_empty()))
+    let (mut pairs, passphrase_file) = (locate(table, pairs)?, passphrase_file(table)?);
+    if pairs.is_empty() && passphrase_file.is_some() {
+        return Err(table.error_at(
+            "passphrase_file",
+            "put it beside `cert`, or at the top of the file for every key",
+        ));
+    }
+    pairs.iter_mut().for_each(|pair| pair.passphrase_file.clone_from(&passphrase_file));
+    Ok(Some(pairs).filter(|pairs| !pairs.is_empty()))
+}
+
+fn passphrase_file(table: &mut Table<'_>) -> Result<Option<PathBuf>> {
+    Ok(table.one("passphrase_file", str::parse::<PathBuf>)?.map(|path| table.resolve(&path)))
 }
 
 pub(crate) fn policy(table: &mut Table<'_>) -> Result<Option<PolicySource>> {
