@@ -11,7 +11,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| match first_line(input) {
         block_on(messages::check(&[&(json.len() as u32).to_be_bytes(), json].concat()));
     }
     ("evidence", json) =>
-        assert!(evidence::verify(&String::from_utf8_lossy(json), &[7; 32]).is_err()),
+        assert!(evidence::verify(&String::from_utf8_lossy(json), &[vec![7; 32]]).is_err()),
     ("qkd", body) => qshield_qkd::fuzzing::answer(body, &"peer".parse().unwrap()),
     _ => {}
 });

@@ -140,6 +140,7 @@ impl Sidecar {
             addresses: self.control_plane,
             control_key: hex::decode(&self.control_key).context("--control-key")?,
             revision_key: hex::decode(&self.revision_key).context("--revision-key")?,
+            first_key: None,
             secret: files::read_text(&self.token_file, MAX_TOKEN_FILE_BYTES)?
                 .trim()
                 .to_owned()

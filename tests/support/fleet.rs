@@ -152,6 +152,20 @@ impl Fleet {
         self.json("history")["revisions"][0]["revision"].as_u64().unwrap()
     }
 
+    /// Makes `root.key`, of an algorithm that signs quickly.
+    pub fn add_root(&self) {
+        self.sandbox.ok("key generate --algorithm ML-DSA-65 --out root.key");
+        self.json("add-root --root-key root.key");
+    }
+
+    /// Gives the new generation's number.
+    #[track_caller]
+    pub fn rotate(&self, flags: &str) -> u64 {
+        self.json(&format!("rotate-keys --root-key root.key --timeout 30s {flags}"))["generation"]
+            .as_u64()
+            .unwrap()
+    }
+
     /// Freezes a node, and leaves a rollout standing at the first step that needs it.
     pub fn stall(&self, frozen: &Gateway, apply: &str) -> String {
         frozen.signal(Signal::STOP);

@@ -1,3 +1,4 @@
+use std::ffi::OsString;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
@@ -12,6 +13,8 @@ pub struct Sandbox {
     folder: tempfile::TempDir,
     has_own_clock: bool,
     keeps_timers: bool,
+    /// For every command.
+    pub environment: Vec<(&'static str, OsString)>,
 }
 
 #[derive(Debug)]
@@ -39,7 +42,12 @@ impl Finished {
 
 impl Sandbox {
     pub fn new() -> Self {
-        Self { folder: tempfile::tempdir().unwrap(), has_own_clock: false, keeps_timers: false }
+        Self {
+            folder: tempfile::tempdir().unwrap(),
+            has_own_clock: false,
+            keeps_timers: false,
+            environment: Vec::new(),
+        }
     }
 
     /// Its qshields take their time from libfaketime, so that no test waits a limit out.
@@ -99,7 +107,7 @@ impl Sandbox {
             .args(arguments.split_whitespace())
             .current_dir(self.folder.path())
             .stdin(Stdio::null());
-        command.env("QSHIELD_HOME", self.path("home"));
+        command.env("QSHIELD_HOME", self.path("home")).envs(self.environment.clone());
         command
     }
 

@@ -49,7 +49,14 @@ fn run_guide(page: &str) {
 fn each_command_works_and_prints_what_the_guide_quotes() {
     in_own_network("", || {
         run_guide("docs/getting-started/first-migration.md");
-        for page in ["protect-a-service", "mtls", "run-a-ca", "canary-rollout", "run-replicas"] {
+        for page in [
+            "protect-a-service",
+            "mtls",
+            "run-a-ca",
+            "canary-rollout",
+            "run-replicas",
+            "rotate-fleet-keys",
+        ] {
             run_guide(&format!("docs/how-to/{page}.md"));
         }
     });

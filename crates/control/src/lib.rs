@@ -3,7 +3,7 @@
 //! All that it knows is in its database and its key folder, so any replica can do any job, and one
 //! that is killed loses nothing. Its home has copies of what a restore mustn't undo.
 //!
-//! Its layers are `home`, `store`, `state`, `rollout`, `telemetry`, `policy`, `membership`, `flows`,
+//! Its layers are `home`, `store`, `state`, `rollout`, `telemetry`, `policy`, `membership`, `rotation`, `flows`,
 //! `kubernetes`, `evidence`, `dashboard`, `api` and `server`. Each imports only those before it.
 
 mod api;
@@ -16,12 +16,14 @@ mod kubernetes;
 mod membership;
 mod policy;
 mod rollout;
+mod rotation;
 mod server;
 mod state;
 mod store;
 mod telemetry;
 
 pub use home::ControlHome;
+pub use home::new_keys::NextKeys;
 pub use server::serve;
 pub use state::{KubernetesSettings, Settings, Unattended};
 pub use store::backup::back_up;

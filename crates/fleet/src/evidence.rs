@@ -1,7 +1,7 @@
 //! A signed report, and the audit log's chain within it. Checking them needs no control plane.
 
 use anyhow::{Context, Result, ensure};
-use qshield_crypto::SigningKey;
+use qshield_pki::Signer;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -47,7 +47,7 @@ impl Entry {
     }
 }
 
-pub fn sign(report: Value, key: &SigningKey) -> Result<Value> {
+pub fn sign(report: Value, key: &Signer) -> Result<Value> {
     let signature = base64::encode(&key.sign_with_context(report.to_string().as_bytes(), CONTEXT)?);
     Ok(serde_json::to_value(Document {
         schema: FORMAT,
@@ -57,16 +57,18 @@ pub fn sign(report: Value, key: &SigningKey) -> Result<Value> {
     })?)
 }
 
-/// Gives the report, if `key` signed it and its audit log's chain is whole.
-pub fn verify(text: &str, key: &[u8]) -> Result<Value> {
+/// Gives the report and which of `keys` signed it, if one did and its audit log's chain is whole.
+pub fn verify(text: &str, keys: &[Vec<u8>]) -> Result<(Value, usize)> {
     let document: Document = serde_json::from_str(text)
         .context("not evidence as `control evidence --out` writes it (JSON in UTF-8)")?;
     ensure!(document.schema == FORMAT, "it has format {}; upgrade qshield", document.schema);
-    ensure!(document.key == hex::encode(key), "it names another fleet's key than the one given");
+    let index = keys.iter().position(|key| document.key == hex::encode(key));
+    let index = index.context("it names another fleet's key than the one given, or a later key; get the fleet's present revision.pub")?;
     let signature = base64::decode(&document.signature).unwrap_or_default();
     let signed = document.report.to_string();
     let holds =
-        qshield_crypto::verify(STANDBY, key, signed.as_bytes(), CONTEXT, &signature).is_ok();
+        qshield_crypto::verify(STANDBY, &keys[index], signed.as_bytes(), CONTEXT, &signature)
+            .is_ok();
     // A parser drops a repeated or unknown field, which a reader of the file would still see.
     let bare = |text: &str| text.replace([' ', '\t', '\r', '\n'], "");
     ensure!(
@@ -81,10 +83,12 @@ pub fn verify(text: &str, key: &[u8]) -> Result<Value> {
         is_chained && entries.first().is_none_or(|first| first.hash == first.computed_hash()),
         "its audit log's chain is broken"
     );
-    Ok(document.report)
+    Ok((document.report, index))
 }
 
-/// A fleet's public revision key, from its hex.
-pub fn parse_key(text: &str) -> Option<Vec<u8>> {
-    hex::decode(text.trim()).ok().filter(|key| Some(key.len()) == STANDBY.public_key_len())
+/// A fleet's public revision keys, from a line of hex for each, the newest first.
+pub fn parse_keys(text: &str) -> Option<Vec<Vec<u8>>> {
+    let parse =
+        |line| hex::decode(line).ok().filter(|key| Some(key.len()) == STANDBY.public_key_len());
+    text.split_whitespace().map(parse).collect::<Option<Vec<_>>>().filter(|keys| !keys.is_empty())
 }

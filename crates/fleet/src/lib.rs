@@ -7,6 +7,7 @@ pub mod clock;
 pub mod evidence;
 pub mod flow;
 pub mod intercept;
+pub mod keys;
 pub mod member;
 pub mod mesh;
 pub mod names;

@@ -8,6 +8,7 @@ use qshield_pki::{PublicKey, TrustStore};
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
+use crate::keys::{KeyUpdate, RevisionKey};
 use crate::names::MAX_ADDRESSES;
 use crate::rules::STANDBY;
 use crate::{Address, sha256};
@@ -29,6 +30,9 @@ pub struct Token {
     pub control_key: Vec<u8>,
     #[serde(rename = "r", with = "crate::base64")]
     pub revision_key: Vec<u8>,
+    /// The fleet's first revision key, once that has been replaced.
+    #[serde(rename = "f", default, skip_serializing_if = "Option::is_none")]
+    pub first_key: Option<RevisionKey>,
     #[serde(rename = "s")]
     pub secret: Zeroizing<String>,
 }
@@ -54,6 +58,19 @@ impl Token {
         Ok(format!("{PREFIX}{body}{}", &sha256(&body)[..CHECK_DIGITS]))
     }
 
+    /// With the keys that have replaced those in it, if the fleet's root key vouches for them.
+    pub fn updated(&self, update: &KeyUpdate) -> Option<Self> {
+        let set = update
+            .follow(None, &self.revision_key)
+            .filter(|set| set.revision_key() != self.revision_key)?;
+        Some(Self {
+            revision_key: set.revision_key().to_vec(),
+            first_key: set.revision_keys.first().cloned(),
+            control_key: set.control_key,
+            ..self.clone()
+        })
+    }
+
     pub fn trust(&self) -> Result<TrustStore> {
         let name = ca_name("control plane", STANDBY, &self.revision_key);
         Ok(TrustStore::pinned("the token", &name, &PublicKey::new(STANDBY, &self.control_key)?)?)
@@ -62,7 +79,11 @@ impl Token {
 
 /// Trust stores confuse roots that share a name, so each fleet's names end in a hash of its key.
 pub fn ca_name(kind: &str, algorithm: &qshield_crypto::Algorithm, revision_key: &[u8]) -> String {
-    format!("qshield {kind} CA {algorithm} {}", &sha256(revision_key)[..8])
+    format!("qshield {kind} CA {algorithm} {}", ca_suffix(revision_key))
+}
+
+pub fn ca_suffix(revision_key: &[u8]) -> String {
+    sha256(revision_key)[..8].to_owned()
 }
 
 impl FromStr for Token {
@@ -108,6 +129,7 @@ mod tests {
             addresses: vec!["control.example:7443".parse().unwrap()],
             control_key: vec![1; 32],
             revision_key: vec![2; 32],
+            first_key: None,
             secret: "secret".to_owned().into(),
         };
         token.encode().unwrap()

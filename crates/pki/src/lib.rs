@@ -9,12 +9,12 @@ mod key;
 mod verify;
 mod x509;
 
+pub use ca::chain::IssuerChain;
 pub use ca::local::LocalCa;
 pub use error::Error;
 pub use inspect::Contents;
 pub use issue::authority::{Authority, random};
 pub use issue::certified_key::CertifiedKey;
-pub use issue::chain::IssuerChain;
 pub use key::file::{key_pem, load_key};
 pub use key::passphrase::{Passphrase, PassphraseSource, Prompt};
 pub use key::pkcs11::{Pkcs11Uri, TokenHealth};

@@ -52,14 +52,24 @@ impl Evidence {
                 .or_else(own)
                 .context("give --key, with the revision.pub that the fleet's owner gave you")?;
             let (key, text) = (read_key(&key)?, files::read_text(file, evidence::MAX_BYTES)?);
-            let report =
+            let (report, newer_keys) =
                 evidence::verify(&text, &key).with_context(|| file.display().to_string())?;
+            let is_replaced = newer_keys > 0;
+            if is_replaced {
+                eprintln!(
+                    "note: its key has since been replaced; if that one was stolen, only a copy from before the theft proves anything"
+                );
+            }
             let lines = [
                 vec!["verified: the fleet signed this, and it is unaltered".to_owned()],
                 summary(&report)?,
             ]
             .concat();
-            return print(&self.output, lines, json!({ "verified": true, "report": report }));
+            return print(
+                &self.output,
+                lines,
+                json!({ "verified": true, "key_replaced": is_replaced, "report": report }),
+            );
         }
 
         if let Some(file) = &self.out {
@@ -80,11 +90,11 @@ impl Evidence {
 }
 
 /// From the hex itself, or from a file that holds it.
-fn read_key(given: &Path) -> Result<Vec<u8>> {
-    if let Some(key) = given.to_str().and_then(evidence::parse_key) {
+fn read_key(given: &Path) -> Result<Vec<Vec<u8>>> {
+    if let Some(key) = given.to_str().and_then(evidence::parse_keys) {
         return Ok(key);
     }
-    evidence::parse_key(&files::read_text(given, 1 << 20)?).with_context(|| {
+    evidence::parse_keys(&files::read_text(given, 1 << 20)?).with_context(|| {
         format!(
             "{}: not a fleet's public key; give revision.pub from its key folder",
             given.display()

@@ -27,6 +27,16 @@ pub(super) struct Follow {
 }
 
 impl Follow {
+    /// For a revision that has no steps of its own. Gives its last state, finished or not.
+    pub(super) async fn until_confirmed(&self, client: &mut Client) -> Result<Progress> {
+        self.watch(
+            async || client.rollout(RETRY).await,
+            |state| (state.revision, state.step, state.confirmed),
+            |state| Ok(state.finished),
+        )
+        .await
+    }
+
     /// Gives its last state, finished or not. `describe` names a step.
     pub(super) async fn until_done(
         &self,
@@ -71,7 +81,7 @@ impl Follow {
 
     /// Waits for the nodes that are online, and briefly for those that just were.
     /// Gives the names of all that haven't got this revision.
-    pub(super) async fn until_revoked(
+    pub(super) async fn until_nodes_have(
         &self,
         client: &mut Client,
         revision: u32,

@@ -88,7 +88,7 @@ impl Remove {
         let mut answer = serde_json::to_value(&removal)?;
         removal.unseen.iter().for_each(|note| eprintln!("note: {}", printable(note)));
         if !removal.removed.is_empty() {
-            let unconfirmed = self.follow.until_revoked(client, removal.revision).await?;
+            let unconfirmed = self.follow.until_nodes_have(client, removal.revision).await?;
             if !unconfirmed.is_empty() {
                 eprintln!(
                     "warning: these nodes still trust it until they confirm: {}",

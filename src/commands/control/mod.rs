@@ -5,6 +5,7 @@ mod change;
 mod evidence;
 mod flows;
 mod follow;
+mod keys;
 mod members;
 mod observe;
 mod period;
@@ -20,6 +21,7 @@ use qshield_control::ControlHome;
 use tokio::runtime::Runtime;
 
 use crate::support::output::Output;
+use crate::support::passphrase;
 
 #[derive(Args)]
 pub(crate) struct Control {
@@ -27,6 +29,9 @@ pub(crate) struct Control {
     /// QSHIELD_TOKEN [default: the one in the home, as its administrator]
     #[arg(long, global = true, value_name = "FILE")]
     token_file: Option<PathBuf>,
+    /// The passphrase of the key folder, on the first line of this file. New keys are encrypted with it
+    #[arg(long, global = true, value_name = "FILE")]
+    passphrase_file: Option<PathBuf>,
     #[command(subcommand)]
     command: Command,
 }
@@ -37,6 +42,12 @@ enum Command {
     Serve(Box<serve::Serve>),
     #[command(flatten)]
     Call(Call),
+    /// Give the fleet a root key, which stays offline and signs each later set of keys
+    AddRoot(keys::AddRoot),
+    /// Replace the fleet's CAs and its revision key, with no failed connection
+    RotateKeys(Box<keys::RotateKeys>),
+    /// Print a signing request for one of the nodes' CAs, to put it under a company's root
+    CaRequest(keys::CaRequest),
     /// Copy the SQLite database while it is in use
     Backup(serve::Backup),
 }
@@ -58,6 +69,10 @@ enum Call {
     Rollback(change::Rollback),
     /// Show the latest rollout, and the last day's alerts
     Status(Output),
+    /// Show the generation of the fleet's keys, and its root key
+    Keys(Output),
+    /// Have nodes show the chain that another CA signed for `ca-request`
+    CaImport(keys::CaImport),
     /// List the revisions
     History(observe::History),
     /// Show what was negotiated, by service and tenant
@@ -86,12 +101,19 @@ impl Control {
     pub(crate) fn execute(self, home: Option<PathBuf>) -> Result<()> {
         let home =
             || home.as_deref().context("give the control plane's home with --home or QSHIELD_HOME");
+        let passphrase = passphrase::source(self.passphrase_file.as_deref());
+        let folder =
+            || home().map(|home| ControlHome::of(home).with_passphrase(passphrase.clone()));
         let command = match self.command {
-            Command::Serve(serve) => return serve.execute(home()?),
+            Command::Serve(serve) => return serve.execute(home()?, passphrase),
+            Command::AddRoot(add) => return runtime()?.block_on(add.execute(folder()?)),
+            Command::RotateKeys(rotate) => return runtime()?.block_on(rotate.execute(folder()?)),
+            Command::CaRequest(request) => return request.execute(&folder()?),
             Command::Backup(backup) => return backup.execute(home()?),
             Command::Call(command) => command,
         };
-        runtime()?.block_on(command.execute(home(), connect(self.token_file.as_deref(), home())))
+        runtime()?
+            .block_on(command.execute(home(), connect_to(self.token_file.as_deref(), folder())))
     }
 }
 
@@ -109,6 +131,8 @@ impl Call {
             Self::Apply(apply) => apply.execute(client).await,
             Self::Rollback(rollback) => rollback.execute(&mut client.await?).await,
             Self::Status(output) => observe::status(&mut client.await?, &output).await,
+            Self::Keys(output) => keys::status(&mut client.await?, &output).await,
+            Self::CaImport(import) => import.execute(&mut client.await?).await,
             Self::History(history) => history.execute(&mut client.await?).await,
             Self::Traffic(traffic) => traffic.execute(&mut client.await?).await,
             Self::Inventory(inventory) => inventory.execute(&mut client.await?).await,
@@ -129,15 +153,29 @@ pub(crate) fn runtime() -> Result<Runtime> {
 }
 
 pub(crate) async fn connect(token_file: Option<&Path>, home: Result<&Path>) -> Result<Client> {
-    let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
+    connect_to(
+        token_file,
+        home.map(|home| ControlHome::of(home).with_passphrase(passphrase::source(None))),
+    )
+    .await
+}
+
+async fn connect_to(token_file: Option<&Path>, home: Result<ControlHome>) -> Result<Client> {
     if let Some(file) = token_file {
         return Client::with_token(read_token(file)?);
     } else if let Some(text) = variable("QSHIELD_TOKEN") {
         return Client::with_token(text.parse().map_err(|why| anyhow!("QSHIELD_TOKEN: {why}"))?);
     }
+    as_administrator(home?).await
+}
+
+async fn as_administrator(home: ControlHome) -> Result<Client> {
     let uid = || format!("uid-{}", rustix::process::getuid().as_raw());
     let user = variable("SUDO_USER").or_else(|| variable("USER")).unwrap_or_else(uid);
-    let home = ControlHome::of(home?);
-    let keys = wait_for_startup(async || home.administrator()).await?;
-    Client::as_administrator(keys, Box::new(move || home.addresses()), &user)
+    wait_for_startup(async || home.check_has_keys()).await?;
+    Client::as_administrator(home.administrator()?, Box::new(move || home.addresses()), &user)
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
 }

@@ -14,6 +14,7 @@ use qshield_fleet::rollout::{
     MAX_CERTIFICATE_LIFETIME, MAX_EXPIRED_GRACE, MAX_REPLICA_CERTIFICATE_LIFETIME,
 };
 use qshield_net::address::ListenAddress;
+use qshield_pki::{PassphraseSource, Pkcs11Uri};
 use qshield_proxy::settings::{CertificateFiles, Conflict, IpNet, network};
 use serde_json::{Value, json};
 
@@ -42,6 +43,9 @@ pub(super) struct Serve {
     /// The key for each --cert, unless the same file holds it
     #[arg(long, value_name = "FILE")]
     key: Vec<PathBuf>,
+    /// Make a new fleet's keys on this PKCS#11 token, as pkcs11:token=LABEL?module-path=FILE&pin-source=file:FILE
+    #[arg(long, value_name = "URI")]
+    pkcs11: Option<Pkcs11Uri>,
     /// How long a node's certificates last, at most 7d; it renews them at half that
     #[arg(long, value_name = "TIME", default_value = "7d", value_parser = lifetime)]
     certificate_lifetime: Duration,
@@ -92,7 +96,7 @@ struct KubernetesFlags {
 
 #[derive(Args)]
 pub(super) struct Backup {
-    /// The new file. The key folder is apart, and never changes: copy it once
+    /// The new file. The key folder is apart: copy it once, and after each key rotation
     #[arg(value_name = "FILE")]
     file: PathBuf,
     #[command(flatten)]
@@ -100,7 +104,7 @@ pub(super) struct Backup {
 }
 
 impl Serve {
-    pub(super) fn execute(self, home: &Path) -> Result<()> {
+    pub(super) fn execute(self, home: &Path, passphrase: PassphraseSource) -> Result<()> {
         let Self {
             listen,
             advertise,
@@ -126,6 +130,8 @@ impl Serve {
         let _flush_at_exit = logging::start();
         qshield_control::serve(Settings {
             home,
+            passphrase,
+            token: self.pkcs11,
             listen,
             advertise,
             database,

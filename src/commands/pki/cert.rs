@@ -18,7 +18,7 @@ use crate::support::output::Output;
 #[derive(Subcommand)]
 pub(crate) enum CertCommand {
     /// Check a certificate or chain against a CA, and say why it fails
-    Verify(Verify),
+    Verify(Box<Verify>),
     /// Print a signing request (CSR) for a key, for any CA to sign
     Request(MakeRequest),
 }

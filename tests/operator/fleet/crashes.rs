@@ -80,7 +80,9 @@ fn nodes_restart_and_work_while_the_control_plane_is_away() {
 #[test]
 fn a_damaged_database_is_named_with_what_to_do() {
     let mut fleet = Fleet::new();
+    fleet.json("backup backup.db");
     fleet.kill_plane();
+    fleet.restore_backup();
     let whole = fleet.sandbox.bytes(super::DATABASE);
     let overwritten = [&whole[..4096], &vec![0xa5; whole.len() - 4096]].concat();
     for damaged in [b"not a database, but long enough to have a header".repeat(4), overwritten] {

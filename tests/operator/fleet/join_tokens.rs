@@ -1,6 +1,5 @@
 //! The limits of join tokens, what a replica can prove, and the enroller role.
 
-use std::fs;
 use std::io::Write;
 use std::sync::Arc;
 
@@ -12,7 +11,6 @@ use qshield_tls::{Client, ClientSettings, Policy};
 use serde_json::{Value, json};
 use tokio::io::AsyncReadExt;
 
-use super::DATABASE;
 use super::api::call;
 use super::channel::{CONTROL_PLANE, Channel};
 use super::replicas::public_echo;
@@ -87,7 +85,7 @@ fn an_expired_used_up_revoked_or_out_of_network_token_is_refused_with_the_reason
     fleet.sandbox.fails("control invite --name web --replicas --max-uses 0", 2, "--max-uses");
 
     fleet.kill_plane();
-    fs::copy(fleet.sandbox.path("backup.db"), fleet.sandbox.path(DATABASE)).unwrap();
+    fleet.restore_backup();
     fleet.start_plane();
     for token in [&used_up, &closed] {
         fleet.sandbox.fails(&format!("{JOIN} {token}"), 1, "was revoked");

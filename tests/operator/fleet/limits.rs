@@ -299,7 +299,12 @@ fn of_2000_findings_a_fleet_orders_500_flows_each_from_16_addresses(plane: &Admi
 fn nodes_are_told_of_16_addresses(plane: &Administered) {
     let others =
         json!(Vec::from_iter((1..=16).map(|port| format!("{}:{port}", plane.fleet.address.ip()))));
-    plane.insert(1, &format!("INSERT INTO replicas SELECT n, '{others}', {NOW} FROM numbers"));
+    plane.insert(
+        1,
+        &format!(
+            "INSERT INTO replicas (id, addresses, seen_at) SELECT n, '{others}', {NOW} FROM numbers"
+        ),
+    );
     let known = || items(&plane.fleet.sandbox.read_json("home/control/addresses.json")).len();
     eventually("it learns of the other replica", || known() > 1);
     assert_eq!(known(), 16);

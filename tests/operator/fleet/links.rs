@@ -7,7 +7,7 @@ use crate::support::http::{ask, bearer};
 use crate::support::qkd::Simulator;
 use crate::support::{Fleet, Load, Pair, assert_says, backend, each, echoes, eventually};
 
-fn linked(fleet: &Fleet, serving: &str, dialling: &str) -> Pair {
+pub fn linked(fleet: &Fleet, serving: &str, dialling: &str) -> Pair {
     let server = fleet.serve("db", &format!("--link --to {} {serving}", backend::echo()));
     let to = format!("--to {} --server-name db", server.address());
     let client = fleet.join("app", &format!("connect --listen 0 --admin 0 --link {to} {dialling}"));

@@ -16,6 +16,8 @@ mod preview;
 mod replicas;
 mod restore;
 mod rollout;
+mod rotation;
+mod rotation_after_theft;
 mod stolen_keys;
 mod stored;
 mod tampering;
@@ -40,6 +42,12 @@ impl Fleet {
         let client = Client::new(&self.sandbox, Abilities { ca: NODE_CA, ..abilities });
         let mut stream = client.handshake(tcp(address), name)?;
         ping(&mut stream).map(|()| stream)
+    }
+
+    /// As the guide says. A kill may leave a journal, which SQLite would apply to the backup.
+    fn restore_backup(&self) {
+        std::fs::copy(self.sandbox.path("backup.db"), self.sandbox.path(DATABASE)).unwrap();
+        let _ = std::fs::remove_file(self.sandbox.path(&format!("{DATABASE}-journal")));
     }
 
     /// Runs these in one transaction on the control plane's database. Gives each row's first number.

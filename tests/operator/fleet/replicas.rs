@@ -1,7 +1,5 @@
 //! Services with replicas that come and go.
 
-use std::fs;
-
 use rustix::process::Signal;
 use rustls::crypto::aws_lc_rs::kx_group::X25519;
 use serde_json::json;
@@ -243,7 +241,7 @@ fn replicas_outlast_a_restore_to_before_their_token_and_can_still_be_revoked() {
     fleet.json("backup backup.db");
     let mut replica = fleet.replica(&fleet.invite("web --replicas --label zone=a"), &public_echo());
     fleet.kill_plane();
-    fs::copy(fleet.sandbox.path("backup.db"), fleet.sandbox.path(super::DATABASE)).unwrap();
+    fleet.restore_backup();
     fleet.start_plane();
     eventually("it is back", || fleet.node(&replica.listed_name())["labels"]["zone"] == "a");
     fleet.json("remove web");
@@ -327,7 +325,7 @@ fn a_leaked_token_revokes_its_replicas_even_if_a_restore_forgot_them() {
     let mut replica = fleet.replica(&token, &public_echo());
     replica.signal(Signal::STOP);
     fleet.kill_plane();
-    fs::copy(fleet.sandbox.path("backup.db"), fleet.sandbox.path(super::DATABASE)).unwrap();
+    fleet.restore_backup();
     fleet.start_plane();
     assert_says(
         &fleet.fails(&format!("remove --join-token {}", &token[..200])),

@@ -2,15 +2,11 @@
 
 use std::fs;
 
-use super::{DATABASE, LAST_REVISION};
+use super::LAST_REVISION;
 use crate::support::client::Abilities;
 use crate::support::{Fleet, Tokens, assert_says, each, echoes, eventually};
 
 const REVOKED_TOKENS: &str = "home/control/revoked-tokens.json";
-
-fn restore(fleet: &Fleet) {
-    fs::copy(fleet.sandbox.path("backup.db"), fleet.sandbox.path(DATABASE)).unwrap();
-}
 
 #[test]
 fn restoring_the_database_alone_takes_no_revision_back() {
@@ -23,7 +19,7 @@ fn restoring_the_database_alone_takes_no_revision_back() {
     eventually("the home has it", || fleet.sandbox.read(LAST_REVISION).contains("\"revision\":4"));
     let before = jiff::Timestamp::now();
     fleet.kill_plane();
-    restore(&fleet);
+    fleet.restore_backup();
     fleet.start_plane();
     assert_eq!(each(&fleet.json("history")["revisions"], "revision"), ["5", "2", "1"]);
     assert_eq!(fleet.json("status")["policy"], "hqc for the fleet");
@@ -58,7 +54,7 @@ fn a_restore_revives_no_token_and_keeps_those_that_were_valid() {
     // Twice, since the first restore mustn't use the record up.
     for _ in 0..2 {
         fleet.kill_plane();
-        restore(&fleet);
+        fleet.restore_backup();
         fleet.start_plane();
         tokens.assert_ended_stay_so(&fleet);
     }
@@ -78,7 +74,7 @@ fn a_restore_on_a_new_host_revokes_every_token() {
     fleet.sandbox.write(REVOKED_TOKENS, "{");
     fleet.sandbox.fails("control serve --listen 0", 1, "revoked-tokens.json is damaged");
 
-    restore(&fleet);
+    fleet.restore_backup();
     for file in [REVOKED_TOKENS, LAST_REVISION] {
         fs::remove_file(fleet.sandbox.path(file)).unwrap();
     }
@@ -101,7 +97,7 @@ fn a_node_shows_that_the_whole_home_was_restored_and_every_token_is_revoked() {
     tokens.end_some(&fleet);
     fleet.json("remove used");
     fleet.kill_plane();
-    restore(&fleet);
+    fleet.restore_backup();
     saved.iter().for_each(|(file, text)| fleet.sandbox.write(file, text));
     fleet.start_plane();
     fleet.plane.wait_for("took up revision 2");
@@ -120,7 +116,7 @@ fn on_a_new_host_the_nodes_bring_back_the_policy_the_removals_and_themselves() {
     assert_eq!(fleet.json("apply new.toml")["revision"], 3);
 
     fleet.kill_plane();
-    restore(&fleet);
+    fleet.restore_backup();
     fs::remove_file(fleet.sandbox.path(LAST_REVISION)).unwrap();
     fleet.start_plane();
     eventually("both are back", || each(&fleet.json("nodes")["nodes"], "name") == ["db", "late"]);
@@ -147,7 +143,7 @@ fn a_policy_applied_before_the_nodes_are_back_still_reaches_them() {
         .for_each(|policy| drop(fleet.json(&format!("apply {policy}"))));
     drop(node);
     fleet.kill_plane();
-    restore(&fleet);
+    fleet.restore_backup();
     fs::remove_file(fleet.sandbox.path(LAST_REVISION)).unwrap();
     fleet.start_plane();
 

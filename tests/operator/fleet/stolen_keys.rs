@@ -26,8 +26,8 @@ fn as_control_plane(fleet: &Fleet, ca: &str) -> CertifiedKey {
 }
 
 /// What the API answers to this certificate, over X25519MLKEM768.
-fn status_for(fleet: &Fleet, identity: &str) -> u16 {
-    ask(&mut api_as(fleet, identity), "GET /v1/nodes", "").unwrap().code
+pub fn status_for(fleet: &Fleet, identity: &str) -> Option<u16> {
+    ask(&mut api_as(fleet, identity), "GET /v1/nodes", "").ok().map(|answer| answer.code)
 }
 
 fn api_as(fleet: &Fleet, identity: &str) -> crate::support::client::Tls {
@@ -44,12 +44,12 @@ pub fn attach(fleet: &Fleet, node: &str, held: &Value) -> Value {
     json!({ "attach": { "member": member(fleet, node), "held": held } })
 }
 
-fn certify(proof: Value) -> Value {
+pub fn certify(proof: Value) -> Value {
     let key = SigningKey::generate_for(&ML_DSA_65).unwrap();
     json!({ "certify": { "keys": [{ "algorithm": "ML-DSA-65", "public": Base64::encode_string(key.public_key().as_bytes()) }], "proof": proof } })
 }
 
-fn proof(credential: &CertifiedKey, bound_to: &Channel) -> Value {
+pub fn proof(credential: &CertifiedKey, bound_to: &Channel) -> Value {
     let exported = bound_to.stream.exporter(b"EXPORTER-qshield-renewal").unwrap();
     let signature = credential
         .key()
@@ -122,7 +122,10 @@ fn no_certificate_of_a_node_or_an_administrator_passes_for_the_control_planes() 
         .into_iter()
         .chain([as_control_plane(&fleet, "node-ca")])
     {
-        let refusal = Impostor::at(fleet.address, shown).accept().err().unwrap();
+        let impostor = Impostor::at(fleet.address, shown);
+        // After each refusal the node asks for newer keys, over a group that the impostor lacks.
+        let mut refusals = std::iter::repeat_with(|| impostor.accept().err().unwrap());
+        let refusal = refusals.find(|one| !one.reason.contains("offered X25519HQC3")).unwrap();
         assert_says(&refusal.reason, "the peer sent the alert");
     }
 }
@@ -133,7 +136,10 @@ fn a_node_is_neither_an_administrator_nor_another_node() {
     let other = fleet.serve("other", "");
     drop(fleet.serve("a --label tier=tin", ""));
     let own = "a/node/ml-dsa-65.key";
-    assert_eq!((status_for(&fleet, own), status_for(&fleet, ADMINISTRATOR)), (403, 200));
+    assert_eq!(
+        (status_for(&fleet, own), status_for(&fleet, ADMINISTRATOR)),
+        (Some(403), Some(200))
+    );
 
     let attach = |member: Value| json!({ "attach": { "member": member } });
     let mut promoted = member(&fleet, "a");
@@ -243,7 +249,7 @@ fn an_algorithm_that_some_nodes_ban_carries_no_command() {
     assert_eq!(code(&mut api_as(&fleet, ADMINISTRATOR), "GET /v1/rollout"), 421);
     // The command comes again over the fallbacks.
     fleet.json("rollback");
-    assert_eq!(status_for(&fleet, ADMINISTRATOR), 200);
+    assert_eq!(status_for(&fleet, ADMINISTRATOR), Some(200));
 }
 
 #[test]

@@ -55,12 +55,15 @@ fn an_encrypted_key_stays_encrypted_unless_that_is_waived() {
     let locked = qshield_crypto::Key::import(&sandbox.bytes("b"));
     assert!(matches!(locked, Err(qshield_crypto::Error::NeedsPassphrase)));
     assert_eq!(sandbox.json("key list b --passphrase-file phrase")["keys"][0]["id"], id);
+    sandbox.ok("key add e a --passphrase-file phrase");
+    sandbox.fails("key list e", 1, "it takes a passphrase");
+    sandbox.ok("key rotate d --algorithm encryption");
     for command in ["key convert a --to jwk -o c", "key add d a"] {
         sandbox.fails(&format!("{command} --passphrase-file phrase"), 1, "add `--no-passphrase`");
         sandbox.ok(&format!("{command} --passphrase-file phrase --no-passphrase"));
     }
-    for file in ["c", "d"] {
-        assert_eq!(sandbox.json(&format!("key list {file}"))["keys"][0]["id"], id);
+    for (file, index) in [("c", 0), ("d", 1)] {
+        assert_eq!(sandbox.json(&format!("key list {file}"))["keys"][index]["id"], id);
     }
 }
 
@@ -141,4 +144,31 @@ fn rotations_at_once_each_add_their_key() {
     let rotate = |_| sandbox.spawn_quietly("key rotate ring --algorithm age");
     assert!([(); 8].map(rotate).iter_mut().all(|child| child.wait().unwrap().success()));
     assert_eq!(sandbox.json("key list ring")["keys"].as_array().unwrap().len(), 8);
+}
+
+#[test]
+fn a_keyring_stays_encrypted_through_every_change() {
+    let sandbox = Sandbox::new();
+    sandbox.write("phrase", "a long walk\r\n");
+    sandbox.write("other", "a short walk");
+    let first =
+        sandbox.json("key rotate ring --algorithm encryption --passphrase-file phrase")["keys"][0]
+            ["id"]
+            .take();
+    sandbox.write("ring.pub", sandbox.ok("key public ring --passphrase-file phrase"));
+    sandbox.fails("key rotate ring", 1, "it takes a passphrase");
+    sandbox.fails("key rotate ring --passphrase-file other", 1, "the passphrase is wrong");
+    sandbox.ok("key rotate ring --passphrase-file phrase");
+    sandbox.ok(&format!("key retire ring {} --passphrase-file phrase", first.as_str().unwrap()));
+    sandbox.ok("key passphrase ring --passphrase-file phrase --new-passphrase-file other");
+    assert_eq!(
+        Vec::from_iter(sandbox.read_json("ring").as_object().unwrap().keys()),
+        ["qshield_keyring", "encrypted"]
+    );
+    sandbox.fails("key list ring --passphrase-file phrase", 1, "the passphrase is wrong");
+
+    sandbox.ok("key passphrase ring --passphrase-file other --no-passphrase");
+    assert_eq!(sandbox.json("key list ring")["keys"][0]["state"], "retired");
+    assert_eq!(sandbox.json("key list ring.pub")["keys"][0]["id"], first);
+    sandbox.fails("key rotate ring --passphrase-file phrase", 1, "the keyring has no passphrase");
 }

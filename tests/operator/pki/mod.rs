@@ -3,4 +3,5 @@
 pub mod ca;
 mod crl_urls;
 mod inspect;
+mod renewal;
 mod revocation;

@@ -19,6 +19,7 @@ impl Hosts {
         let mut fleet = Fleet::with(sandbox, "");
         fleet.kill_plane();
         std::fs::remove_file(fleet.sandbox.path("home/control/control.db")).unwrap();
+        drop(std::fs::remove_file(fleet.sandbox.path("home/control/control.db-journal")));
         drop(std::fs::remove_file(fleet.sandbox.path("home/control/last-revision.json")));
         fleet.sandbox.set_clock("+0");
         fleet.sandbox.write("node-clock", "+0");

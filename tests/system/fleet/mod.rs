@@ -10,4 +10,5 @@ mod postgres;
 mod preview;
 mod restore;
 mod rollout;
+mod rotation;
 mod stored;

@@ -68,6 +68,17 @@ impl Release {
             .kubectl(&format!("-n qshield delete pod {} --force --ignore-not-found", replica.pod));
     }
 
+    /// As `kubectl exec -i` would run it, with the fleet's root key as its input.
+    fn control(&self, replica: &Replica, host: &Host, arguments: &str) {
+        let pod = self.cluster.get(&format!("-n qshield pod {}", replica.pod));
+        let mut container = pod["spec"]["containers"][0].clone();
+        container["args"] =
+            format!("control {arguments} --root-key /dev/stdin").split(' ').collect();
+        let mut command = self.image.command(&self.cluster, &pod, &container, &service_at(host));
+        command.stdin(std::fs::File::open(self.cluster.sandbox.path("root.key")).unwrap());
+        succeeded(host.run(|| Finished::run(command)));
+    }
+
     /// The pod as the API server would store it, or why it refuses to.
     fn admit(&self, namespace: &str, label: &str) -> Result<Value, String> {
         let labels =
@@ -92,9 +103,13 @@ impl Release {
         self.cluster.kubectl(&format!("-n shop run {name} --image app"));
         self.cluster.run_pod("shop", name, host.ips[0], false);
         let pod = self.cluster.get(&format!("-n shop pod {name}"));
-        let hosts = format!("{} qshield.qshield.svc\n", control_plane.ips[0]);
-        let command =
-            self.image.command(&self.cluster, &pod, &pod["spec"]["initContainers"][1], &hosts);
+
+        let command = self.image.command(
+            &self.cluster,
+            &pod,
+            &pod["spec"]["initContainers"][1],
+            &service_at(control_plane),
+        );
         let sidecar = host.run(|| Gateway::spawn(command));
         let flags = format!("-fs --noproxy * http://{}:15304/readyz", host.ips[0]);
         patiently("the sidecar is ready", || {
@@ -114,6 +129,11 @@ impl Release {
         let done = self.helm(verb, flags);
         assert!(done.code != 0 && done.stderr.contains(message), "{done:?}");
     }
+}
+
+/// The containers share one `/etc/hosts`.
+fn service_at(control_plane: &Host) -> String {
+    format!("{} qshield.qshield.svc\n", control_plane.ips[0])
 }
 
 fn only_labelled_pods_get_a_sidecar(release: &Release) {
@@ -233,15 +253,27 @@ fn with_postgresql_the_charts_replicas_share_keys_that_outlast_the_release() {
                 .contains(&format!("\"{}\"", one.ips[0]))
         });
         patiently("the API server knows", || (0..5).all(|_| release.admit("shop", "").is_ok()));
-        let _enrolled = release.enrol("web", &app, &two);
+        let enrolled = release.enrol("web", &app, &two);
         release.roll_out_the_example_policy();
+
+        let third = release.start_replica(&one);
+        cluster.sandbox.ok("key generate --algorithm ML-DSA-65 --out root.key");
+        release.control(&second, &two, "add-root");
+        release.control(&second, &two, "rotate-keys --timeout 30s");
+        third.process.wait_for("took up generation 2");
+        enrolled.wait_for("took generation 2");
+        assert_ne!(release.sidecar()["args"], sidecar["args"]);
+        release.stop(third);
+        let from_the_secret = release.start_replica(&one);
+        release.sidecar();
+        release.stop(from_the_secret);
         assert_not_allowed(
             cluster,
             &["get secrets/database -n qshield", "list secrets -n qshield"],
         );
 
         let keys = cluster.get("-n qshield secret qshield-keys")["data"].take();
-        assert!(keys.is_object());
+        assert!(keys["gen2-revision.key"].is_string() && keys["revision.key"].is_null());
         release.refuses("upgrade", "--reset-values", "set database.secret as before");
         succeeded(release.helm("upgrade", &format!("{flags} --set replicas=3")));
         release.stop(second);

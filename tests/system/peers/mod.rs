@@ -7,6 +7,7 @@ pub mod openssl;
 pub mod postgres;
 mod process;
 pub mod python;
+pub mod token;
 
 use std::path::PathBuf;
 

@@ -41,13 +41,17 @@ fn ml_dsa_keys_serve_as_seed_expanded_or_both() {
     let sandbox = sandbox_with_root();
     for kind in [ML_DSA_44, ML_DSA_65, ML_DSA_87] {
         make_leaf(&sandbox, kind.recipe);
-        let sizes = ["seed-only", "priv-only", "seed-priv"].map(|form| {
-            let as_form = format!("-provparam ml-dsa.output_formats={form}");
-            openssl::run(&sandbox, &format!("pkey -in leaf.key -out form.key {as_form}"));
-            assert_serves(&sandbox, "--cert leaf.crt --key form.key", kind, "root.crt");
-            sandbox.read("form.key").len()
-        });
-        assert!(sizes.is_sorted_by(|a, b| a < b), "OpenSSL didn't write three forms: {sizes:?}");
+        let sizes = ["bare-seed", "seed-only", "bare-priv", "priv-only", "seed-priv", "oqskeypair"]
+            .map(|form| {
+                let as_form = format!("-provparam ml-dsa.output_formats={form}");
+                openssl::run(&sandbox, &format!("pkey -in leaf.key -out form.key {as_form}"));
+                assert_serves(&sandbox, "--cert leaf.crt --key form.key", kind, "root.crt");
+                sandbox.read("form.key").len()
+            });
+        assert!(
+            sizes.is_sorted_by(|a, b| a <= b) && sizes[0] < sizes[5],
+            "OpenSSL didn't write those forms: {sizes:?}"
+        );
     }
 }
 
@@ -144,15 +148,55 @@ fn however_the_pem_is_laid_out_the_chain_goes_leaf_first_without_its_root() {
 
 #[test]
 #[ignore = "needs real peers; run scripts/ci/system-tests"]
-fn an_encrypted_key_is_named_at_start() {
+fn encrypted_keys_and_pkcs12_serve_with_their_passphrase() {
     let sandbox = sandbox_with_root();
-    make_leaf(&sandbox, P256.recipe);
-    for form in ["", "-traditional"] {
-        let encrypt = format!("-aes256 -passout pass:secret {form}");
-        openssl::run(&sandbox, &format!("pkey -in leaf.key -out locked.key {encrypt}"));
-        let error = ["locked.key: the key is encrypted", "openssl pkey"];
-        serve_wont_start(&sandbox, "--cert leaf.crt --key locked.key", &error);
+    sandbox.write("phrase", "\u{feff}sécret\r\nnot this line\r\n");
+    sandbox.write("wrong", "secret\n");
+    for (kind, pkcs12_form) in
+        [(ML_DSA_65, ""), (RSA, "-keypbe PBE-SHA1-3DES -certpbe PBE-SHA1-3DES -macalg sha1")]
+    {
+        make_leaf(&sandbox, kind.recipe);
+        openssl::run(&sandbox, "pkey -in leaf.key -out locked.key -aes256 -passout pass:sécret");
+        let export =
+            format!("pkcs12 -export -in leaf.crt -inkey leaf.key -certfile root.crt {pkcs12_form}");
+        openssl::run(&sandbox, &format!("{export} -out leaf.p12 -passout pass:sécret"));
+        openssl::run(&sandbox, &format!("{export} -out open.p12 -passout pass:"));
+        for files in [
+            "--cert leaf.crt --key locked.key",
+            "--cert leaf.p12",
+            "--cert leaf.crt --key leaf.p12",
+        ] {
+            assert_serves(&sandbox, &format!("{files} --passphrase-file phrase"), kind, "root.crt");
+            serve_wont_start(&sandbox, files, &["the key is encrypted; give `--passphrase-file`"]);
+            serve_wont_start(
+                &sandbox,
+                &format!("{files} --passphrase-file wrong"),
+                &["the passphrase is wrong"],
+            );
+        }
+        assert_serves(&sandbox, "--cert open.p12", kind, "root.crt");
     }
+    let listeners = "[[serve]]\nlisten = 1\ncert = 'leaf.p12'\n[[connect]]\nlisten = 2\nto = 3\nca = 'root.crt'\ncert = 'leaf.p12'\n";
+    sandbox.write("q.toml", listeners);
+    sandbox.ok("run q.toml --check --passphrase-file phrase");
+    sandbox.write(
+        "q.toml",
+        format!(
+            "passphrase_file = 'wrong'\n{}",
+            listeners.replace("p12'", "p12'\npassphrase_file = 'phrase'")
+        ),
+    );
+    sandbox.ok("run q.toml --check");
+
+    openssl::run(
+        &sandbox,
+        "pkey -in leaf.key -out locked.key -aes256 -passout pass:secret -traditional",
+    );
+    serve_wont_start(
+        &sandbox,
+        "--cert leaf.crt --key locked.key",
+        &["locked.key: the key is encrypted", "openssl pkey"],
+    );
 }
 
 #[test]

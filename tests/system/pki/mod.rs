@@ -8,4 +8,6 @@ mod key_files;
 mod local_ca;
 mod openssl_chains;
 mod signing_requests;
+mod subordinate;
+mod tokens;
 mod two_roots;

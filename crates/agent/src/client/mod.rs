@@ -24,9 +24,11 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::dialler::Dialler;
+use crate::dialler::{Dialler, fetch_keys, is_untrusted};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(120);
+/// The control plane closes a connection that is idle for twice as long.
+const MAX_IDLE: Duration = Duration::from_secs(5);
 const STARTUP_TIMEOUT: Duration = Duration::from_secs(5);
 const STARTUP_POLL: Duration = Duration::from_millis(50);
 const RECOVERY_POLL: Duration = Duration::from_millis(500);
@@ -35,9 +37,12 @@ pub struct Client {
     dialler: Dialler,
     /// For a control plane that accepts only lattice-free algorithms.
     fallback: Option<Dialler>,
+    /// A grant, until the keys that it pins have been looked at for a rotation.
+    token: Option<Token>,
     endpoints: Endpoints,
     header: Option<(&'static str, String)>,
-    connection: Option<http1::Client<TlsStream<TcpStream>>>,
+    /// With when it was last used.
+    connection: Option<(http1::Client<TlsStream<TcpStream>>, Instant)>,
     has_connected: bool,
     /// How many addresses to pass over, since their replicas were out of order.
     skipped: usize,
@@ -78,13 +83,18 @@ impl Client {
         );
         let header = (AUTHORIZATION.as_str(), format!("Bearer {}", token.encode()?));
         let dialler = Dialler::lattice_free(Arc::new(token.trust()?), &[HTTP])?;
-        Ok(Self::new(dialler, Box::new(move || Ok(token.addresses.clone())), Some(header)))
+        let addresses = token.addresses.clone();
+        Ok(Self {
+            token: Some(token),
+            ..Self::new(dialler, Box::new(move || Ok(addresses.clone())), Some(header))
+        })
     }
 
     fn new(dialler: Dialler, endpoints: Endpoints, header: Option<(&'static str, String)>) -> Self {
         Self {
             dialler,
             fallback: None,
+            token: None,
             endpoints,
             header,
             connection: None,
@@ -136,8 +146,8 @@ impl Client {
         body: Bytes,
     ) -> Result<(StatusCode, Bytes)> {
         let mut connection = match self.connection.take() {
-            Some(connection) => connection,
-            None => self.connect().await.context(Unreachable)?,
+            Some((connection, used)) if used.elapsed() < MAX_IDLE => connection,
+            _ => self.connect().await.context(Unreachable)?,
         };
         let mut request = Request::builder().method(method).uri(path).header(HOST, CONTROL_PLANE);
         if let Some((name, value)) = &self.header {
@@ -145,7 +155,7 @@ impl Client {
         }
         let request = request.header(CONTENT_TYPE, "application/json").body(body.into())?;
         let response = send(&mut connection, request).await?;
-        self.connection = Some(connection);
+        self.connection = Some((connection, Instant::now()));
         Ok(response)
     }
 
@@ -157,7 +167,19 @@ impl Client {
             addresses.rotate_left(first);
             self.dialler.dial_any(&addresses).await
         };
-        let stream = if is_first { wait_for_startup(dial).await } else { dial().await };
+        let mut stream = if is_first { wait_for_startup(dial).await } else { dial().await };
+        if let Some(token) = self.token.take_if(|_| stream.as_ref().is_err_and(is_untrusted)) {
+            for address in &token.addresses {
+                let Some(token) =
+                    fetch_keys(address).await.ok().and_then(|update| token.updated(&update))
+                else {
+                    continue;
+                };
+                self.dialler = Dialler::lattice_free(Arc::new(token.trust()?), &[HTTP])?;
+                stream = self.dialler.dial(address).await;
+                break;
+            }
+        }
         Ok(http1::Client::new(stream.context("is `qshield control serve` running?")?).await?)
     }
 }

@@ -45,6 +45,23 @@ impl Client {
         self.call(Method::POST, "/v1/rollback", Some(request)).await
     }
 
+    pub async fn keys(&mut self) -> Result<KeyStatus> {
+        self.call(Method::GET, "/v1/keys", NO_BODY).await
+    }
+
+    /// Takes up the root key that was put in the replica's key folder.
+    pub async fn add_root(&mut self) -> Result<KeysChanged> {
+        self.call(Method::POST, "/v1/keys/root", NO_BODY).await
+    }
+
+    pub async fn rotate_keys(&mut self, request: &RotateRequest) -> Result<KeysChanged> {
+        self.call(Method::POST, "/v1/keys/rotate", Some(request)).await
+    }
+
+    pub async fn import_chain(&mut self, request: &ChainRequest) -> Result<KeysChanged> {
+        self.call(Method::POST, "/v1/keys/chains", Some(request)).await
+    }
+
     pub async fn alerts(&mut self) -> Result<Alerts> {
         self.call(Method::GET, "/v1/alerts", NO_BODY).await
     }

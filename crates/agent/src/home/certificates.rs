@@ -112,7 +112,7 @@ impl CertificateStore {
         Ok(self.roots.iter().map(|(_, root)| root.to_pem()).collect::<Result<_, _>>()?)
     }
 
-    /// Adds the new CAs that a signed revision lists. The channel alone isn't trusted for that.
+    /// Adds the new CAs that a signed revision or key set lists. The channel alone isn't trusted for that.
     pub(crate) fn add_roots(
         &mut self,
         folder: Option<&NodeHome>,
@@ -129,6 +129,14 @@ impl CertificateStore {
             files::write_public(&folder.path(ROOTS), &self.roots_pem()?)?;
         }
         Ok(())
+    }
+
+    /// Those of earlier generations, unless they are listed or one of its certificates is from them.
+    pub(crate) fn forget_roots(&mut self, is_listed: impl Fn(&String) -> bool) {
+        let is_issuer = |root: &Certificate| {
+            self.credentials.iter().any(|one| one.leaf().issuer() == root.subject())
+        };
+        self.roots.retain(|(digest, root)| is_listed(digest) || is_issuer(root));
     }
 
     /// Stores the certificates for these keys, if all are sound. A renewal drops whatever it didn't renew.
@@ -183,6 +191,10 @@ impl CertificateStore {
     /// Cheapest first.
     pub(crate) fn all(&self) -> Vec<CertifiedKey> {
         ALGORITHMS.into_iter().filter_map(|algorithm| self.get(algorithm).cloned()).collect()
+    }
+
+    pub(crate) fn standby_digest(&self) -> Option<String> {
+        self.get(STANDBY).map(|standby| sha256(standby.key().public_key().as_bytes()))
     }
 
     pub(crate) fn has_roots(&self, revision: &Revision) -> bool {

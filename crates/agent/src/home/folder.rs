@@ -5,8 +5,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use qshield_base::{distinct, files};
+use qshield_fleet::keys::{KeySet, KeyUpdate, RevisionKey};
 use qshield_fleet::member::Member;
+use qshield_fleet::token::ca_suffix;
 use qshield_fleet::{Address, Token, sha256};
+use qshield_pki::CertifiedKey;
 use serde::{Deserialize, Serialize};
 
 const FORMAT: u32 = 1;
@@ -16,7 +19,7 @@ const REPLICAS: &str = "replicas.json";
 #[derive(Clone)]
 pub(crate) struct NodeHome(PathBuf);
 
-/// What enrolment fixed. Nothing that the channel says later changes it.
+/// What enrolment fixed. Only the fleet's root key can change its keys later, and nothing else changes.
 #[derive(Clone, Deserialize, Serialize)]
 pub(crate) struct Identity {
     pub(crate) member: Member,
@@ -27,11 +30,49 @@ pub(crate) struct Identity {
     pub(crate) invite: String,
     /// As PEM.
     pub(crate) control_roots: String,
+    /// The latest. Absent until the fleet has a root key.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) key_set: Option<KeySet>,
 }
 
 impl Identity {
     pub(crate) fn came_from(&self, token: &Token) -> bool {
         self.invite == sha256(&*token.secret)
+    }
+
+    /// One for each generation of the fleet's keys that it knows of.
+    pub(crate) fn revision_keys(&self) -> Vec<RevisionKey> {
+        self.key_set.as_ref().map_or_else(
+            || vec![RevisionKey(self.revision_key.clone())],
+            |set| set.revision_keys.clone(),
+        )
+    }
+
+    pub(crate) fn generation(&self) -> u32 {
+        self.key_set.as_ref().map_or(1, KeySet::generation)
+    }
+
+    /// Of the CA that issued it.
+    pub(crate) fn generation_of(&self, credential: &CertifiedKey) -> u32 {
+        let Some(set) = &self.key_set else { return 1 };
+        let issuer = credential.root_name();
+        set.revision_keys
+            .iter()
+            .zip(1..)
+            .find_map(|(key, generation)| {
+                issuer.ends_with(&ca_suffix(&key.0)).then_some(generation)
+            })
+            .unwrap_or(1)
+    }
+
+    /// Absent unless the update takes it further.
+    pub(crate) fn updated(&self, update: &KeyUpdate) -> Option<Self> {
+        let set = update.follow(self.key_set.as_ref(), &self.revision_key)?;
+        Some(Self {
+            key_set: Some(set),
+            control_roots: update.control_roots.clone(),
+            ..self.clone()
+        })
     }
 }
 
@@ -79,7 +120,10 @@ impl NodeHome {
     pub(crate) fn check_same_fleet(&self, identity: &Identity, token: &Token) -> Result<()> {
         let (name, folder) = (&identity.member.name, self.0.display());
         ensure!(
-            token.revision_key == identity.revision_key,
+            identity
+                .revision_keys()
+                .iter()
+                .any(|key| key.0 == token.revision_key || Some(key) == token.first_key.as_ref()),
             "the invite is from another control plane than the one that enrolled this home as {name}. To \
              move the node, run `qshield control remove {name}` at the old control plane if it still \
              exists, delete {folder}, and run this again. To stay in the old fleet, leave the invite out"

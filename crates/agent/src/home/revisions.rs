@@ -10,13 +10,14 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use qshield_base::files;
+use qshield_fleet::keys::RevisionKey;
 use qshield_fleet::node::messages::Directive;
 use qshield_fleet::revision::Position;
 use qshield_fleet::rollout::StoredRevision;
 use qshield_fleet::sha256;
 use serde::{Deserialize, Serialize};
 
-use super::folder::NodeHome;
+use super::folder::{Identity, NodeHome};
 
 #[derive(Clone)]
 pub(crate) struct RevisionStore {
@@ -45,9 +46,9 @@ enum State {
 
 impl RevisionStore {
     /// Gives no revision unless it is sure that the node confirmed no later one.
-    pub(crate) fn open(folder: &NodeHome, revision_key: &[u8]) -> (Self, Option<StoredRevision>) {
+    pub(crate) fn open(folder: &NodeHome, identity: &Identity) -> (Self, Option<StoredRevision>) {
         let mut paths = ["revision.0", "revision.1"].map(|name| folder.path(name));
-        let entries = paths.each_ref().map(|path| read(path, revision_key));
+        let entries = paths.each_ref().map(|path| read(path, &identity.revision_keys()));
         let chosen = choose(
             entries
                 .each_ref()
@@ -105,14 +106,13 @@ fn choose(entries: [Option<(State, Position)>; 2]) -> Option<usize> {
     (0..2).filter(can_be_used).max_by_key(|index| entries[*index].map(|entry| entry.1))
 }
 
-fn read(path: &Path, revision_key: &[u8]) -> Option<(State, StoredRevision)> {
+fn read(path: &Path, keys: &[RevisionKey]) -> Option<(State, StoredRevision)> {
     let bytes = fs::read(path).ok()?;
     let mut lines = bytes.split(|byte| *byte == b'\n');
     let (digest, json) = (lines.next()?, lines.next()?);
     let Entry { directive: Directive { position, signed }, state } =
         serde_json::from_slice(json).ok()?;
-    let verified =
-        signed.filter(|_| sha256(json).as_bytes() == digest)?.verify(revision_key).ok()?;
+    let verified = signed.filter(|_| sha256(json).as_bytes() == digest)?.verify(keys).ok()?;
     Some((state, StoredRevision::new(Arc::new(verified), position.step)))
 }
 

@@ -9,10 +9,12 @@ use qshield_base::backoff::{Backoff, jitter};
 use qshield_base::distinct;
 use qshield_base::text::sanitize;
 use qshield_fleet::intercept::can_be_intercepted;
+use qshield_fleet::keys::KeySet;
 use qshield_fleet::mesh::table::PendingChanges;
 use qshield_fleet::names::MAX_ADDRESSES;
 use qshield_fleet::node::messages::{
-    self, Description, Directive, Endpoint, FromControlPlane, FromNode, HANDSHAKE_TIMEOUT, Request,
+    self, Description, Directive, Endpoint, FromControlPlane, FromNode, HANDSHAKE_TIMEOUT,
+    HeldKeys, Request,
 };
 use qshield_fleet::rollout::StoredRevision;
 use qshield_fleet::rules::STANDBY;
@@ -25,7 +27,7 @@ use tracing::{info, warn};
 use super::enrol::FIRST_CONTACT_TIMEOUT;
 use super::state::Node;
 use super::{Removed, reports};
-use crate::dialler::Channel;
+use crate::dialler::{Channel, is_untrusted};
 
 /// How long a start waits to hear of a newer revision before it opens on the stored one.
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(2);
@@ -131,7 +133,22 @@ impl Node<'_> {
         }
     }
 
+    /// After a key rotation that it missed, neither end trusts the other at first.
     async fn attach(&mut self) -> Result<(Channel, Directive)> {
+        let mut attached = Box::pin(self.attach_as_it_is()).await;
+        if attached.as_ref().is_err_and(is_untrusted) && Box::pin(self.ask_for_keys()).await? {
+            attached = Box::pin(self.attach_as_it_is()).await;
+        }
+        if attached.as_ref().is_err_and(|error| !error.is::<Removed>())
+            && self.has_certificates_before(self.identity.generation())
+        {
+            Box::pin(self.renew()).await?;
+            attached = Box::pin(self.attach_as_it_is()).await;
+        }
+        attached
+    }
+
+    async fn attach_as_it_is(&mut self) -> Result<(Channel, Directive)> {
         if self.certificates.is_out_of_date() {
             self.renew().await?;
         }
@@ -147,15 +164,23 @@ impl Node<'_> {
         }
     }
 
-    async fn ask_to_attach(&self) -> Result<(Channel, FromControlPlane)> {
+    async fn ask_to_attach(&mut self) -> Result<(Channel, FromControlPlane)> {
         let mut channel = self.dial(self.certificates.all()).await?;
         let (member, held) =
             (self.identity.member.clone(), self.held.as_ref().map(StoredRevision::directive));
+        let keys = Some(HeldKeys {
+            set: self.identity.key_set.as_ref().map_or(0, KeySet::generation),
+            standby_key: self.certificates.standby_digest().filter(|_| !member.is_replica()),
+        });
         channel
-            .send(&Request::Attach { member, held, table: self.gateway.table_version() })
+            .send(&Request::Attach { member, held, table: self.gateway.table_version(), keys })
             .await?;
-        let answer = timeout(HANDSHAKE_TIMEOUT, channel.receive()).await.context("no answer")??;
-        Ok((channel, answer))
+        loop {
+            match timeout(HANDSHAKE_TIMEOUT, channel.receive()).await.context("no answer")?? {
+                FromControlPlane::Keys(update) => self.take_keys(update).await?,
+                answer => return Ok((channel, answer)),
+            }
+        }
     }
 
     async fn follow(&mut self, mut channel: Channel) -> Result<DisconnectReason> {
@@ -208,6 +233,7 @@ impl Node<'_> {
                 message = channel.receive() => {
                     match message? {
                         FromControlPlane::Directive(directive) if !is_stopping => keeping_alive(&mut channel, self.apply_directive(directive)).await?,
+                        FromControlPlane::Keys(update) => keeping_alive(&mut channel, self.take_keys(update)).await?,
                         FromControlPlane::Ping(addresses) => {
                             channel.send(&FromNode::Pong).await?;
                             self.update_replicas(addresses).await;

@@ -19,7 +19,7 @@ use qshield_tls::Failure;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
-use crate::dialler::Dialler;
+use crate::dialler::{Dialler, fetch_keys, is_untrusted};
 use crate::home::certificates::{self, CertificateStore};
 use crate::home::folder::{IDENTITY, Identity, NodeHome};
 use crate::home::revisions::RevisionStore;
@@ -66,7 +66,7 @@ impl Enrolment {
             folder.path(IDENTITY).display()
         );
         let certificates = CertificateStore::load(&folder, &identity.member)?;
-        let (revisions, held) = RevisionStore::open(&folder, &identity.revision_key);
+        let (revisions, held) = RevisionStore::open(&folder, &identity);
         match held.as_ref().map(|held| revisions.reset(held)) {
             Some(Ok(())) => {}
             Some(Err(error)) => warn!("can't repair the stored revision's second copy: {error:#}"),
@@ -111,7 +111,7 @@ pub(super) async fn enrol(token: &Token, folder: &NodeHome) -> Result<()> {
     };
     let (identity, issued, held) = request_enrolment(token, &request).await?;
     first_certificates(Some(&staging), &identity, vec![key], &issued)?;
-    RevisionStore::open(&staging, &token.revision_key).0.reset(&held)?;
+    RevisionStore::open(&staging, &identity).0.reset(&held)?;
     staging.store_identity(&identity)?;
     folder.replace_with(&staging)?;
     files::remove(&folder.path("enrolling.key"))?;
@@ -145,24 +145,28 @@ async fn request_enrolment(
     token: &Token,
     request: &Request,
 ) -> Result<(Identity, Issued, StoredRevision)> {
-    let (member, control_roots, issued, directive) = match ask(token, request).await? {
-        FromControlPlane::Enrolled { member, control_roots, issued, directive } => {
-            (member, control_roots, issued, directive)
+    let (answer, token) = ask(token.clone(), request).await?;
+    let (member, control_roots, issued, directive, keys) = match answer {
+        FromControlPlane::Enrolled { member, control_roots, issued, directive, keys } => {
+            (member, control_roots, issued, directive, keys)
         }
         FromControlPlane::Refused(why) => {
             bail!("the control plane refused to enrol {}: {}", token.name, sanitize(&why, 1000))
         }
         _ => bail!("the control plane's answer makes no sense"),
     };
-    let verified = directive.signed.context("no revision came")?.verify(&token.revision_key);
-    let verified = Arc::new(verified.context("refused the fleet's revision")?);
+
     let identity = Identity {
         member,
         addresses: token.addresses.clone(),
         revision_key: token.revision_key.clone(),
         invite: sha256(&*token.secret),
         control_roots,
+        key_set: None,
     };
+    let identity = keys.and_then(|update| identity.updated(&update)).unwrap_or(identity);
+    let verified = directive.signed.context("no revision came")?.verify(&identity.revision_keys());
+    let verified = Arc::new(verified.context("refused the fleet's revision")?);
     Ok((identity, issued, StoredRevision::new(verified, directive.position.step)))
 }
 
@@ -178,25 +182,32 @@ fn first_certificates(
     certificates.add(folder, &identity.member, keys, &issued.certificates, true)
 }
 
-async fn ask(token: &Token, request: &Request) -> Result<FromControlPlane> {
-    let dialler = Dialler::lattice_free(
-        Arc::new(token.trust()?),
-        &[messages::ALPN, messages::ENROLMENT_ALPN],
-    )?;
+/// Also gives the token with the keys that it pins now, if those in it have been rotated.
+async fn ask(mut token: Token, request: &Request) -> Result<(FromControlPlane, Token)> {
+    let alpn = [messages::ALPN, messages::ENROLMENT_ALPN];
     let (deadline, mut has_warned) = (Instant::now() + FIRST_CONTACT_TIMEOUT, false);
     let (mut handshake_failures, mut backoff) = (0, Backoff::new(FIRST_PAUSE, LONGEST_PAUSE));
     // So that replicas that start together spread over the control plane's.
     let first = usize::from(qshield_pki::random::<1>()?[0]);
-    for address in token.addresses.iter().cycle().skip(first) {
+    for address in token.addresses.clone().iter().cycle().skip(first) {
+        let dialler = Dialler::lattice_free(Arc::new(token.trust()?), &alpn)?;
         let attempt = async {
             let mut channel = Framed::new(dialler.dial(address).await?, framed::MAX_BYTES);
             channel.send(request).await?;
             timeout(HANDSHAKE_TIMEOUT, channel.receive()).await?
         };
         let error = match attempt.await {
-            Ok(answer) => return Ok(answer),
+            Ok(answer) => return Ok((answer, token)),
             Err(error) => error,
         };
+        if is_untrusted(&error)
+            && Instant::now() < deadline
+            && let Some(updated) =
+                fetch_keys(address).await.ok().and_then(|update| token.updated(&update))
+        {
+            (token, handshake_failures) = (updated, 0);
+            continue;
+        }
         let tls = error.downcast_ref::<qshield_tls::Error>();
         handshake_failures = if tls.is_some_and(|tls| tls.failure != Failure::Closed) {
             handshake_failures + 1

@@ -77,7 +77,7 @@ impl<'a> Node<'a> {
             }
             None => {
                 let folder = NodeHome::of(home.context("a node needs a home")?);
-                let (revisions, _) = RevisionStore::open(&folder, &identity.revision_key);
+                let (revisions, _) = RevisionStore::open(&folder, &identity);
                 NodeKind::Single { folder, revisions }
             }
         };
@@ -118,8 +118,10 @@ impl<'a> Node<'a> {
 impl Enforced {
     fn open(&self) -> Result<(CertificateStore, StoredRevision, Option<StoredRevision>)> {
         let verify = |Directive { position, signed }: &Directive| {
-            let verified =
-                signed.clone().context("no revision came")?.verify(&self.identity.revision_key)?;
+            let verified = signed
+                .clone()
+                .context("no revision came")?
+                .verify(&self.identity.revision_keys())?;
             anyhow::Ok(StoredRevision::new(Arc::new(verified), position.step))
         };
         let wanted = self.wanted.as_ref().map(verify).transpose()?;

@@ -3,6 +3,7 @@
 mod connection;
 mod enrol;
 mod handover;
+mod keys;
 mod renewal;
 mod reports;
 mod state;
@@ -89,7 +90,7 @@ pub fn stored_orders(home: &Path) -> Result<Addresses> {
     let identity = folder.identity()?;
     // The name chooses the orders, and this checks it.
     CertificateStore::load(&folder, &identity.member)?;
-    let (_, held) = RevisionStore::open(&folder, &identity.revision_key);
+    let (_, held) = RevisionStore::open(&folder, &identity);
     let held = held
         .with_context(|| format!("{}; run the node, to get another", folder.damaged_revision()))?;
     held.verified.revision.orders(&identity.member.name, held.step)
@@ -164,7 +165,7 @@ fn needs_enrolment(folder: &NodeHome, token: Option<&Token>) -> Result<bool> {
     let identity = folder.identity()?;
     let Err(conflict) = folder.check_same_fleet(&identity, token) else { return Ok(false) };
     // A node that its own fleet has removed is free to join another.
-    let (_, held) = RevisionStore::open(folder, &identity.revision_key);
+    let (_, held) = RevisionStore::open(folder, &identity);
     let is_removed =
         held.is_some_and(|held| held.verified.revision.has_removed(identity.member.node_id()));
     if is_removed { Ok(true) } else { Err(conflict) }

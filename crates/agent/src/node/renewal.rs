@@ -11,6 +11,7 @@ use qshield_fleet::node::messages::{
 };
 use qshield_fleet::rollout::StoredRevision;
 use qshield_fleet::rules::{Algorithms, STANDBY};
+use qshield_pki::CertifiedKey;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout};
 use tracing::info;
@@ -27,7 +28,6 @@ impl Node<'_> {
         let needs =
             |held: &StoredRevision| held.verified.revision.needs(&self.identity.member, held.step);
         self.certify(self.held.as_ref().map_or(vec![STANDBY], needs), true).await?;
-        self.certified_until = Instant::now() + self.certificates.time_left();
         info!(
             "renewed its certificates until {}",
             clock::date(clock::of(self.certificates.expires()))
@@ -42,6 +42,9 @@ impl Node<'_> {
     pub(super) fn missing(&self, held: &StoredRevision) -> Algorithms {
         let revision = &held.verified.revision;
         let mut needs = revision.needs(&self.identity.member, held.step);
+        if self.has_certificates_before(revision.keys.issuing()) {
+            return needs;
+        }
         let for_roots = needs.last().copied().filter(|_| !self.certificates.has_roots(revision));
         needs.retain(|one| self.certificates.get(one).is_none() || Some(*one) == for_roots);
         needs
@@ -72,7 +75,7 @@ impl Node<'_> {
                 FromControlPlane::Directive(Directive { signed: Some(signed), .. })
                     if signed
                         .clone()
-                        .verify(&self.identity.revision_key)?
+                        .verify(&self.identity.revision_keys())?
                         .revision
                         .has_removed(self.identity.member.node_id()) =>
                 {
@@ -84,13 +87,18 @@ impl Node<'_> {
                 FromControlPlane::Refused(why) if is_proof && !self.has_started() => {
                     bail!(Removed(sanitize(&why, 1000)))
                 }
+                // It would run on, and no peer would accept it.
+                FromControlPlane::Refused(why)
+                    if self.identity.member.is_replica()
+                        && self.has_certificates_before(self.identity.generation()) =>
+                {
+                    bail!(Removed(sanitize(&why, 1000)))
+                }
                 FromControlPlane::Refused(why) => bail!(sanitize(&why, 1000)),
                 _ => bail!("the control plane's answer makes no sense"),
             };
         let (mut certificates, folder) = (self.certificates.clone(), self.kind.folder().cloned());
-        let known = self.held.iter().chain(&self.wanted);
-        let listed: Vec<String> =
-            known.flat_map(|one| one.verified.revision.roots.clone()).collect();
+        let listed = self.listed_roots(&self.identity);
         let store = move || {
             let folder = folder.as_ref();
             certificates.add_roots(folder, &issued.roots, |digest| listed.contains(digest))?;
@@ -100,19 +108,31 @@ impl Node<'_> {
             ))
         };
         (self.certificates, self.identity.member) = spawn_blocking(store).await??;
+        if is_renewal {
+            self.certified_until = Instant::now() + self.certificates.time_left();
+        }
         Ok(())
     }
 
     async fn single_request(&self, keys: Vec<Key>) -> Result<(Channel, Request)> {
         let standby = self.certificates.get(STANDBY).cloned();
-        if let Some(expired) = standby.clone().filter(|_| self.certificates.is_out_of_date()) {
+        let standby_key = self.certificates.standby_digest();
+        let is_replaced =
+            |one: &CertifiedKey| self.identity.generation_of(one) < self.identity.generation();
+        if let Some(expired) =
+            standby.clone().filter(|one| self.certificates.is_out_of_date() || is_replaced(one))
+        {
             let channel = self.dial(Vec::new()).await?;
             let (certificate, binding) =
                 (expired.chain_pem()?, messages::renewal_binding(&channel.stream)?);
             let signature = spawn_blocking(move || expired.key().sign(&binding)).await??;
             return Ok((
                 channel,
-                Request::Certify { keys, proof: Some(Proof { certificate, signature }) },
+                Request::Certify {
+                    keys,
+                    proof: Some(Proof { certificate, signature }),
+                    standby_key,
+                },
             ));
         }
         let shown = match standby {
@@ -121,7 +141,7 @@ impl Node<'_> {
             }
             _ => self.certificates.all(),
         };
-        Ok((self.dial(shown).await?, Request::Certify { keys, proof: None }))
+        Ok((self.dial(shown).await?, Request::Certify { keys, proof: None, standby_key }))
     }
 
     async fn replica_request(

@@ -1,8 +1,9 @@
 //! A node's state, and how a revision or a renewal changes it.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use qshield_fleet::member::Member;
 use qshield_fleet::names::Labels;
 use qshield_fleet::node::messages::{self, Directive, Status};
@@ -10,7 +11,7 @@ use qshield_fleet::revision::Verified;
 use qshield_fleet::rollout::StoredRevision;
 use qshield_fleet::{Address, clock};
 use qshield_net::framed::{self, Framed};
-use qshield_pki::{Certificate, CertifiedKey, TrustStore};
+use qshield_pki::{CertifiedKey, TrustStore};
 use qshield_proxy::node::{FleetConfig, GatewayHandle, NodeStatus, UsageCounters};
 use qshield_tls::Policy;
 use tokio::task::spawn_blocking;
@@ -42,7 +43,7 @@ pub(super) struct Node<'a> {
     pub(super) wanted: Option<StoredRevision>,
     refused: Option<(u32, String)>,
     enforced: Option<FleetConfig>,
-    control_roots: Arc<TrustStore>,
+    pub(super) control_roots: Arc<TrustStore>,
 }
 
 impl<'a> Node<'a> {
@@ -51,8 +52,6 @@ impl<'a> Node<'a> {
         gateway: &'a mut GatewayHandle,
         reports: ReportQueue,
     ) -> Result<Self> {
-        let roots = Certificate::parse_all(identity.control_roots.as_bytes())
-            .map_err(anyhow::Error::msg)?;
         let mut replicas =
             kind.folder().map_or(identity.addresses.clone(), |folder| folder.replicas(&identity));
         // So that nodes spread over the replicas.
@@ -62,7 +61,7 @@ impl<'a> Node<'a> {
             certified_until: Instant::now() + certificates.time_left(),
             certificates,
             reports,
-            control_roots: Arc::new(TrustStore::of("the control plane's CAs", roots)),
+            control_roots: super::keys::control_trust(&identity)?,
             is_attached: false,
             wanted: None,
             refused: None,
@@ -141,7 +140,7 @@ impl<'a> Node<'a> {
         let is_meant = |one: &Arc<Verified>| one.revision.number == position.revision;
         let verified = match signed {
             Some(signed) => {
-                Some(Arc::new(signed.verify(&self.identity.revision_key)?)).filter(is_meant)
+                Some(Arc::new(signed.verify(&self.identity.revision_keys())?)).filter(is_meant)
             }
             None => self
                 .wanted
@@ -151,6 +150,10 @@ impl<'a> Node<'a> {
                 .find(is_meant),
         };
         let verified = verified.context("its signed text is missing, or was refused")?;
+        ensure!(
+            verified.revision.keys.generation >= self.identity.generation(),
+            "it is signed with keys that have been replaced"
+        );
         let offered = StoredRevision::new(verified, position.step);
         match &self.held {
             Some(held) => held.followed_by(offered),
@@ -184,7 +187,15 @@ impl<'a> Node<'a> {
         }
 
         let missing = self.missing(&held);
-        if !missing.is_empty() {
+        let issuing = revision.keys.issuing();
+        if self.has_certificates_before(issuing) {
+            let needs = revision.needs(member, held.step);
+            self.certify(needs, true).await.context("can't get certificates from the new CAs")?;
+            ensure!(
+                !self.has_certificates_before(issuing),
+                "the control plane still issues from the old CAs"
+            );
+        } else if !missing.is_empty() {
             self.certify(missing, false)
                 .await
                 .context("can't get the certificates that it needs")?;
@@ -282,7 +293,7 @@ impl<'a> Node<'a> {
 pub(super) fn stored_config(folder: &NodeHome) -> Result<Option<FleetConfig>> {
     let identity = folder.identity()?;
     let certificates = CertificateStore::load(folder, &identity.member)?;
-    let (_, held) = RevisionStore::open(folder, &identity.revision_key);
+    let (_, held) = RevisionStore::open(folder, &identity);
     Ok(held.and_then(|held| {
         fleet_config(&held, None, &identity.member, &certificates, Arc::default()).ok()
     }))
@@ -300,10 +311,10 @@ pub(super) fn fleet_config(
     let removed = [held].into_iter().chain(refused).flat_map(|one| &one.verified.revision.removed);
     let removed = removed.map(|(node_id, time)| Ok((node_id.parse()?, clock::system_time(*time))));
     let credential = |algorithm| {
-        certificates
+        let own = certificates
             .get(algorithm)
-            .cloned()
-            .ok_or_else(|| anyhow!("no {algorithm} certificate is here"))
+            .ok_or_else(|| anyhow!("no {algorithm} certificate is here"))?;
+        Ok(revision.chained(own, held.step, SystemTime::now()).unwrap_or_else(|| own.clone()))
     };
     Ok(FleetConfig {
         credentials: node_policy.certificates.into_iter().map(credential).collect::<Result<_>>()?,

@@ -12,7 +12,8 @@ use anyhow::Result;
 use axum::body::{Body, Bytes};
 use axum::extract::{Request, State};
 use axum::http::header::{
-    AUTHORIZATION, CACHE_CONTROL, CONNECTION, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS,
+    AUTHORIZATION, CACHE_CONTROL, CONNECTION, CONTENT_TYPE, WWW_AUTHENTICATE,
+    X_CONTENT_TYPE_OPTIONS,
 };
 use axum::http::{HeaderValue, Method, StatusCode};
 use axum::middleware::{self, Next};
@@ -33,7 +34,7 @@ use tokio::time::Instant;
 use tracing::error;
 
 use crate::error::Refused;
-use crate::membership::certificates::as_node;
+use crate::home::keys::public_bundle;
 use crate::membership::grants::{Caller, authenticate};
 use crate::policy::apply::WouldCutOff;
 use crate::state::ControlPlane;
@@ -44,7 +45,7 @@ const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 /// So that no connection outlives a ban on its algorithms for long.
 const CONNECTION_LIFETIME: Duration = Duration::from_mins(2);
 
-/// What a connection's client certificate was.
+/// What a connection's client certificate says that it is.
 #[derive(Clone)]
 enum ClientCertificate {
     Absent,
@@ -83,11 +84,10 @@ pub(crate) fn router(plane: Arc<ControlPlane>) -> Router {
         .with_state(plane)
 }
 
-pub(crate) async fn serve(plane: &ControlPlane, router: Router, stream: TlsStream<TcpStream>) {
+pub(crate) async fn serve(router: Router, stream: TlsStream<TcpStream>) {
     let certificate = match stream.session().peer.as_deref() {
         None => ClientCertificate::Absent,
-        // Only the control plane's CAs are left, and of their certificates only these are for clients.
-        Some(peer) if as_node(plane, peer).is_none() && peer.identity == ADMINISTRATOR => {
+        Some(peer) if peer.identity == ADMINISTRATOR => {
             ClientCertificate::Administrator(Arc::new(stream.session().clone()))
         }
         Some(_) => ClientCertificate::Node,
@@ -136,6 +136,10 @@ async fn run(plane: &ControlPlane, request: Request, next: Next) -> Result<Respo
             StatusCode::SERVICE_UNAVAILABLE,
             ErrorBody { error, try_another_replica: true, preview: None },
         ));
+    }
+    if let Some(pem) = trust_bundle(plane, &request) {
+        return Ok(([(CONTENT_TYPE, "application/x-pem-file"), (CONNECTION, "close")], pem?)
+            .into_response());
     }
     let (mut head, body) = request.into_parts();
     let mut caller = authorize(plane, &head).await?;
@@ -186,6 +190,12 @@ async fn authorize(
     let caller = match head.extensions.get().unwrap_or(&ClientCertificate::Absent) {
         ClientCertificate::Node => {
             return Err(forbidden("a node's certificate gives no right to the API"));
+        }
+        // At each request, since a rotation ends an open connection's rights.
+        ClientCertificate::Administrator(session) if !is_from_newest_control_ca(plane, session) => {
+            return Err(forbidden(
+                "this certificate isn't from the control plane's present CAs; after a key rotation, run the command again",
+            ));
         }
         ClientCertificate::Administrator(session)
             if !plane.head().revision().permits_everywhere(session) && !is_following(session) =>
@@ -240,6 +250,30 @@ async fn authorize(
             Err(forbidden("an enroller's token only makes invites"))
         }
         Role::Administrator | Role::ReadOnly | Role::Scanner | Role::Enroller => Ok(caller),
+    }
+}
+
+fn is_from_newest_control_ca(plane: &ControlPlane, session: &Session) -> bool {
+    let issuer = session
+        .peer
+        .as_ref()
+        .and_then(|peer| peer.chain_summary.links.first())
+        .map(|link| link.issuer);
+    plane.keys().newest.control_cas.iter().any(|ca| Some(ca.certificate().issuer_id()) == issuer)
+}
+
+/// The CAs that outside clients should trust now. They are public, so this takes no token.
+fn trust_bundle(plane: &ControlPlane, request: &Request) -> Option<Result<String>> {
+    let keys = plane.keys();
+    let trusted = keys.trusted(plane.head().revision().keys);
+    match (request.method(), request.uri().path()) {
+        (&Method::GET, "/v1/trust/node-ca.crt") => {
+            Some(public_bundle(trusted.flat_map(|one| &one.node_cas)))
+        }
+        (&Method::GET, "/v1/trust/control-ca.crt") => {
+            Some(public_bundle(trusted.flat_map(|one| &one.control_cas)))
+        }
+        _ => None,
     }
 }
 

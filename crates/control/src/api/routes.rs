@@ -10,10 +10,10 @@ use axum::response::{Html, IntoResponse, Response};
 use axum::routing::{delete, get, post, put};
 use axum::{Extension, Json, Router};
 use qshield_fleet::api::{
-    Alerts, Applied, ChangeRequest, EnrollerScope, FindingsStored, FindingsUpload, Flows,
-    FlowsChanged, Grant, GrantRequest, History, Inventory, Invite, InviteRequest, PeriodQuery,
-    Preview, Progress, ProtectRequest, Removal, RemoveRequest, Revoked, Role, RollbackRequest,
-    TargetList, TargetRequest, Traffic, UnprotectRequest,
+    Alerts, Applied, ChainRequest, ChangeRequest, EnrollerScope, FindingsStored, FindingsUpload,
+    Flows, FlowsChanged, Grant, GrantRequest, History, Inventory, Invite, InviteRequest, KeyStatus,
+    KeysChanged, PeriodQuery, Preview, Progress, ProtectRequest, Removal, RemoveRequest, Revoked,
+    Role, RollbackRequest, TargetList, TargetRequest, Traffic, UnprotectRequest,
 };
 use qshield_fleet::clock::{self, DAY};
 use qshield_fleet::names::{self, Labels};
@@ -37,7 +37,7 @@ use crate::store::{self, Page, findings};
 use crate::telemetry::alerts::raise_alerts;
 use crate::telemetry::collect::collect;
 use crate::telemetry::targets::{self, Targets};
-use crate::{dashboard, flows, membership, policy};
+use crate::{dashboard, flows, membership, policy, rotation};
 
 pub(crate) const PREVIEW: &str = "/v1/preview";
 pub(crate) const ROLLOUT: &str = "/v1/rollout";
@@ -60,6 +60,10 @@ pub(crate) fn all() -> Router<Arc<ControlPlane>> {
         .route("/v1/apply", post(apply))
         .route("/v1/rollback", post(rollback))
         .route(ROLLOUT, get(rollout))
+        .route("/v1/keys", get(keys))
+        .route("/v1/keys/root", post(add_root))
+        .route("/v1/keys/rotate", post(rotate_keys))
+        .route("/v1/keys/chains", post(import_chain))
         .route("/v1/history", get(history))
         .route("/v1/alerts", get(alerts))
         .route("/v1/traffic", get(traffic))
@@ -195,6 +199,34 @@ async fn rollout(State(plane): Shared, params: Params<WaitQuery>) -> Answer<Prog
     let mut heads = plane.head.subscribe();
     let _ = tokio::time::timeout(wait, heads.wait_for(|head| head.is_finished)).await.is_ok();
     answer(progress::progress(&plane).await?)
+}
+
+async fn keys(State(plane): Shared) -> Answer<KeyStatus> {
+    answer(rotation::status(&plane).await?)
+}
+
+async fn add_root(
+    State(plane): Shared,
+    Extension(caller): Extension<Caller>,
+) -> Answer<KeysChanged> {
+    answer(rotation::add_root(&plane, &caller.actor).await?)
+}
+
+async fn rotate_keys(
+    State(plane): Shared,
+    Extension(caller): Extension<Caller>,
+    body: Bytes,
+) -> Answer<KeysChanged> {
+    answer(rotation::rotate(&plane, &caller.actor, &parse(&body)?).await?)
+}
+
+async fn import_chain(
+    State(plane): Shared,
+    Extension(caller): Extension<Caller>,
+    body: Bytes,
+) -> Answer<KeysChanged> {
+    let ChainRequest { certificates } = parse(&body)?;
+    answer(rotation::chains::import(&plane, &caller.actor, &certificates).await?)
 }
 
 async fn history(State(plane): Shared, params: Params<PageQuery>) -> Answer<History> {

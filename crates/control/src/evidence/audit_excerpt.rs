@@ -27,7 +27,8 @@ pub(crate) async fn excerpt(
     from: Millis,
     to: Millis,
 ) -> Result<Excerpt> {
-    let mut excerpt = Excerpt::default();
+    // Old keys may have been stolen, so they seal nothing after newer ones have, and never the last entry.
+    let (mut excerpt, mut generation) = (Excerpt::default(), 1);
     // An entry happened no later than those after it, whatever its clock said. So a period is one stretch of the chain.
     let mut corrections = audit::corrections(&mut *store.read().await?).await?;
     for index in (1..corrections.len()).rev() {
@@ -35,7 +36,7 @@ pub(crate) async fn excerpt(
     }
     loop {
         let rows = audit::page(&mut *store.read().await?, keys, excerpt.last_sequence).await?;
-        if rows.is_empty() && excerpt.last_sequence > 0 {
+        if rows.is_empty() && excerpt.last_sequence > 0 && generation == keys.generation() {
             return Ok(excerpt);
         }
         let broken = |after: i64| {
@@ -44,12 +45,14 @@ pub(crate) async fn excerpt(
             ))
         };
         if rows.is_empty() {
-            return broken(0);
+            return broken(excerpt.last_sequence);
         }
         for row in rows {
-            let row =
-                row.filter(|(_, entry)| entry.follows(excerpt.last_sequence, &excerpt.last_hash));
-            let Some((at, entry)) = row else { return broken(excerpt.last_sequence) };
+            let row = row.filter(|(_, sealed_by, entry)| {
+                *sealed_by >= generation && entry.follows(excerpt.last_sequence, &excerpt.last_hash)
+            });
+            let Some((at, sealed_by, entry)) = row else { return broken(excerpt.last_sequence) };
+            generation = sealed_by;
             (excerpt.last_sequence, excerpt.last_hash) = (entry.sequence, entry.hash.clone());
             let next = corrections
                 .get(corrections.partition_point(|(sequence, _)| *sequence <= entry.sequence));

@@ -36,7 +36,7 @@ pub(crate) async fn signed_report(
     raise_alerts(plane).await?;
     collect(plane).await?;
     let latest = plane.head().revision().number;
-    let log = audit_excerpt::excerpt(&plane.store, &plane.keys, from, to).await?;
+    let log = audit_excerpt::excerpt(&plane.store, &plane.keys(), from, to).await?;
     if let Some(missing) = log.timeline.first_missing(latest) {
         return refuse(format!(
             "revision {missing} was cut from the audit log, so nothing is signed; restore a backup"
@@ -117,7 +117,7 @@ pub(crate) async fn signed_report(
             last_hash: log.last_hash,
         },
     })?;
-    tokio::task::block_in_place(|| evidence::sign(report, &plane.keys.revision))
+    tokio::task::block_in_place(|| evidence::sign(report, &plane.keys().newest.revision))
 }
 
 async fn records_of(
@@ -129,7 +129,7 @@ async fn records_of(
     for (index, logged) in rollouts.iter().enumerate() {
         let stored = revisions::get(
             &mut *plane.store.read().await?,
-            &plane.keys,
+            &plane.keys(),
             logged.revision.try_into()?,
         )
         .await?;

@@ -1,135 +1,130 @@
-//! The key folder. It is made whole at the first start and never changes, so one backup is enough.
+//! The fleet's keys, as a replica holds them.
 
-use std::fs;
 use std::ops::Range;
-use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::sync::Arc;
+use std::time::SystemTime;
 
-use anyhow::{Context, Result, bail};
+use anyhow::Result;
 use aws_lc_rs::hmac;
-use qshield_base::files;
-use qshield_crypto::{Algorithm, SigningKey};
+use qshield_crypto::Algorithm;
+use qshield_fleet::keys::{KeySet, KeyState, KeyUpdate, RevisionKey, SignedKeySet};
 use qshield_fleet::member::Member;
 use qshield_fleet::mesh::spiffe_id;
-use qshield_fleet::names::ADMINISTRATOR;
-use qshield_fleet::rules::{ALGORITHMS, STANDBY};
+use qshield_fleet::rules::STANDBY;
 use qshield_fleet::sha256;
-use qshield_fleet::token::ca_name;
-use qshield_pki::{
-    Authority, BACKDATE, Certificate, CertifiedKey, Claims, PublicKey, Subject, SubjectName,
-    TrustStore, Usage, key_pem, load_key,
-};
+use qshield_pki::{Authority, Certificate, Claims, PublicKey, Signer, Subject, SubjectName, Usage};
 use serde_json::Value;
-use zeroize::Zeroizing;
 
-pub(crate) const PUBLIC_KEY: &str = "revision.pub";
-const FORMAT: u32 = 1;
-const LIFETIME: Duration = Duration::from_hours(24 * 366 * 25);
-const NODE_CA: &str = "node-ca";
-pub(crate) const CONTROL_CA: &str = "control-ca";
+#[derive(Clone)]
+pub(crate) struct Keys {
+    pub(crate) newest: Arc<Generation>,
+    /// Present until a rotation is done.
+    pub(crate) previous: Option<Arc<Generation>>,
+    /// The newest generation's. Absent until the fleet has a root key.
+    pub(crate) set: Option<KeySet>,
+    /// Oldest first.
+    pub(crate) signed_sets: Vec<SignedKeySet>,
+    /// Each generation's. They authenticate rows that someone with access to the database mustn't be able to forge.
+    pub(crate) seals: Vec<hmac::Key>,
+}
 
 /// Nodes have CAs of their own, so no certificate of a node can pass for the control plane's or an
 /// administrator's. Those two share CAs and differ in usage.
-pub(crate) struct Keys {
-    pub(crate) revision: SigningKey,
+pub(crate) struct Generation {
+    pub(crate) number: u32,
+    pub(crate) revision: Signer,
     pub(crate) node_cas: Vec<Authority>,
     pub(crate) control_cas: Vec<Authority>,
-    /// Authenticates rows that someone with access to the database mustn't be able to forge.
-    seal: hmac::Key,
 }
 
 impl Keys {
-    pub(crate) fn create(folder: &Path) -> Result<()> {
-        make_whole(folder, Self::write_new)
+    pub(crate) fn generation(&self) -> u32 {
+        self.newest.number
     }
 
-    fn write_new(staging: &Path) -> Result<()> {
-        files::mark_format(staging, FORMAT)?;
-        let revision = SigningKey::generate_for(STANDBY)?;
-        files::write_secret(&staging.join("revision.key"), &key_pem(&revision)?)?;
-        files::write_public(
-            &staging.join(PUBLIC_KEY),
-            &format!("{}\n", hex::encode(revision.public_key().as_bytes())),
-        )?;
-        files::write_secret(
-            &staging.join("seal.key"),
-            &Zeroizing::new(hex::encode(qshield_pki::random::<32>()?)),
-        )?;
-
-        let validity = || SystemTime::now() - BACKDATE..SystemTime::now() + LIFETIME;
-        for (kind, prefix) in [("node", NODE_CA), ("control plane", CONTROL_CA)] {
-            let mut bundle = String::new();
-            for algorithm in ALGORITHMS {
-                let ca = Authority::root(
-                    algorithm,
-                    &ca_name(kind, algorithm, revision.public_key().as_bytes()),
-                    validity(),
-                )?;
-                let (path, certificate) =
-                    (key_path(staging, prefix, algorithm), ca.certificate().to_pem()?);
-                files::write_secret(&path, &ca.credential().to_pem()?)?;
-                files::write_public(&path.with_extension("crt"), &certificate)?;
-                // Some clients refuse a bundle that has SLH-DSA.
-                bundle.extend((algorithm != STANDBY).then_some(certificate));
-                if prefix == CONTROL_CA && algorithm.is_quantum_safe() {
-                    let name = SubjectName::Dns(ADMINISTRATOR.to_owned());
-                    let credential = ca.issue(&[name], Usage::Client, validity())?;
-                    files::write_secret(
-                        &key_path(staging, "administrator", algorithm),
-                        &credential.to_pem()?,
-                    )?;
-                }
-            }
-            files::write_public(&staging.join(prefix).with_extension("crt"), &bundle)?;
-        }
-        Ok(())
+    /// The generation of its key set, or 0 if there is none.
+    pub(crate) fn version(&self) -> u32 {
+        self.set.as_ref().map_or(0, KeySet::generation)
     }
 
-    pub(crate) fn load(folder: &Path) -> Result<Self> {
-        files::check_format(folder, FORMAT)?;
-        let load = || {
-            let cas = |prefix| {
-                ALGORITHMS
-                    .into_iter()
-                    .map(move |one| Authority::load(&key_path(folder, prefix, one)))
-            };
-            let Ok(seal) =
-                hex::decode(files::read(&folder.join("seal.key"), 1 << 20)?.trim_ascii())
-            else {
-                bail!("seal.key is damaged")
-            };
-            Ok(Self {
-                revision: load_key(&folder.join("revision.key"))?,
-                node_cas: cas(NODE_CA).collect::<Result<_, _>>()?,
-                control_cas: cas(CONTROL_CA).collect::<Result<_, _>>()?,
-                seal: hmac::Key::new(hmac::HMAC_SHA256, &Zeroizing::new(seal)),
-            })
-        };
-        load().with_context(|| {
-            format!("{} isn't whole; copy it again from a replica or a backup", folder.display())
+    pub(crate) fn revision_keys(&self) -> Vec<RevisionKey> {
+        self.set.as_ref().map_or_else(
+            || vec![RevisionKey(self.newest.revision_key().to_vec())],
+            |set| set.revision_keys.clone(),
+        )
+    }
+
+    /// Newest first.
+    pub(crate) fn trusted(&self, state: KeyState) -> impl Iterator<Item = &Generation> + Clone {
+        let previous = self.previous.as_deref().filter(|previous| state.trusts(previous.number));
+        [&*self.newest].into_iter().chain(previous)
+    }
+
+    /// The one whose certificates nodes and browsers get.
+    pub(crate) fn issuing(&self, state: KeyState) -> &Generation {
+        self.previous
+            .as_deref()
+            .filter(|previous| previous.number >= state.issuing())
+            .unwrap_or(&self.newest)
+    }
+
+    /// Of every generation that it holds, as PEM.
+    pub(crate) fn node_roots(&self) -> Result<String> {
+        bundle([&self.newest].into_iter().chain(&self.previous).flat_map(|one| &one.node_cas))
+    }
+
+    /// For whoever has the key set of generation `known`.
+    pub(crate) fn update_after(&self, known: u32) -> Result<KeyUpdate> {
+        let is_news =
+            |signed: &&SignedKeySet| signed.unverified().is_ok_and(|set| set.generation() > known);
+        let sets = self.signed_sets.iter().filter(is_news).cloned().collect();
+        Ok(KeyUpdate {
+            sets,
+            control_roots: bundle(&self.newest.control_cas)?,
+            node_roots: self.node_roots()?,
         })
     }
 
-    /// Differs if any key does.
+    /// Differs if any key of the newest generation does.
     pub(crate) fn fingerprint(&self) -> String {
-        let cas =
-            self.node_cas.iter().chain(&self.control_cas).map(|ca| sha256(ca.certificate().der()));
-        self.seal(&cas.chain([hex::encode(self.revision.public_key().as_bytes())]).collect())
+        let cas = self.newest.node_cas.iter().chain(&self.newest.control_cas).map(digest);
+        self.newest_seal(&cas.chain([hex::encode(self.newest.revision_key())]).collect())
     }
 
+    /// With the first generation's key, so it never changes. After a rotation it grants nothing alone.
     pub(crate) fn seal(&self, facts: &Value) -> String {
-        hex::encode(hmac::sign(&self.seal, facts.to_string().as_bytes()))
+        seal_with(self.seals.first(), facts)
+    }
+
+    /// One that nobody with only older keys can make.
+    pub(crate) fn newest_seal(&self, facts: &Value) -> String {
+        seal_with(self.seals.last(), facts)
     }
 
     /// An ID that only the control plane can work out from these facts.
     pub(crate) fn derive_id(&self, facts: &Value) -> [u8; 6] {
-        let tag = hmac::sign(&self.seal, facts.to_string().as_bytes());
-        tag.as_ref().first_chunk().copied().unwrap_or_default()
+        hex::decode(self.seal(facts))
+            .ok()
+            .and_then(|tag| tag.first_chunk().copied())
+            .unwrap_or_default()
     }
 
     pub(crate) fn is_sealed(&self, facts: &Value, seal: &str) -> bool {
-        hex::decode(seal)
-            .is_ok_and(|tag| hmac::verify(&self.seal, facts.to_string().as_bytes(), &tag).is_ok())
+        self.sealed_by(facts, seal).is_some()
+    }
+
+    /// The generation whose key made this seal.
+    pub(crate) fn sealed_by(&self, facts: &Value, seal: &str) -> Option<u32> {
+        let (facts, tag) = (facts.to_string(), hex::decode(seal).ok()?);
+        self.seals.iter().zip(1..).find_map(|(key, generation)| {
+            hmac::verify(key, facts.as_bytes(), &tag).ok().map(|()| generation)
+        })
+    }
+}
+
+impl Generation {
+    pub(crate) fn revision_key(&self) -> &[u8] {
+        self.revision.public_key().as_bytes()
     }
 
     pub(crate) fn node_ca(&self, algorithm: &Algorithm) -> Option<&Authority> {
@@ -138,11 +133,7 @@ impl Keys {
 
     /// What a revision lists them by.
     pub(crate) fn root_digests(&self, algorithms: &[&Algorithm]) -> Vec<String> {
-        algorithms
-            .iter()
-            .filter_map(|one| self.node_ca(one))
-            .map(|ca| sha256(ca.certificate().der()))
-            .collect()
+        algorithms.iter().filter_map(|one| self.node_ca(one)).map(digest).collect()
     }
 
     pub(crate) fn pinned_key(&self) -> Vec<u8> {
@@ -151,29 +142,8 @@ impl Keys {
     }
 }
 
-/// The folder appears only once `fill` has written all of it.
-pub(super) fn make_whole(folder: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-    let staging = folder.with_extension("new");
-    if staging.exists() {
-        fs::remove_dir_all(&staging)?;
-    }
-    files::make_folder(&staging)?;
-    fill(&staging)?;
-    fs::rename(&staging, folder)?;
-    Ok(fs::File::open(files::folder_of(folder))?.sync_all()?)
-}
-
-pub(crate) fn administrator(folder: &Path) -> Result<(TrustStore, Vec<CertifiedKey>)> {
-    files::check_format(folder, FORMAT)?;
-    let (mut roots, mut credentials) = (Vec::new(), Vec::new());
-    for algorithm in ALGORITHMS.into_iter().filter(|one| one.is_quantum_safe()) {
-        roots.extend(Certificate::load_all(
-            &key_path(folder, CONTROL_CA, algorithm).with_extension("crt"),
-        )?);
-        let path = key_path(folder, "administrator", algorithm);
-        credentials.push(CertifiedKey::load(&path, &path)?);
-    }
-    Ok((TrustStore::of("the control plane's CAs", roots), credentials))
+fn seal_with(key: Option<&hmac::Key>, facts: &Value) -> String {
+    key.map(|key| hex::encode(hmac::sign(key, facts.to_string().as_bytes()))).unwrap_or_default()
 }
 
 pub(crate) fn certify_node(
@@ -195,14 +165,19 @@ pub(crate) fn certify_node(
     Ok(ca.certify_node(Some(member.node_id()), key, &subject, validity)?)
 }
 
-pub(crate) fn bundle(cas: &[Authority]) -> Result<String> {
-    Ok(cas.iter().map(|ca| ca.certificate().to_pem()).collect::<Result<_, _>>()?)
+pub(crate) fn bundle<'a>(cas: impl IntoIterator<Item = &'a Authority>) -> Result<String> {
+    Ok(cas.into_iter().map(|ca| ca.certificate().to_pem()).collect::<Result<_, _>>()?)
+}
+
+/// For outside clients, some of which refuse a bundle that has SLH-DSA.
+pub(crate) fn public_bundle<'a>(cas: impl IntoIterator<Item = &'a Authority>) -> Result<String> {
+    bundle(cas.into_iter().filter(|ca| algorithm_of(ca) != STANDBY))
+}
+
+pub(crate) fn digest(ca: &Authority) -> String {
+    sha256(ca.certificate().der())
 }
 
 pub(crate) fn algorithm_of(ca: &Authority) -> &'static Algorithm {
     ca.credential().key().algorithm()
-}
-
-pub(crate) fn key_path(folder: &Path, prefix: &str, algorithm: &Algorithm) -> PathBuf {
-    folder.join(format!("{prefix}-{}.key", algorithm.name().to_lowercase()))
 }

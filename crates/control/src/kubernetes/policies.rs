@@ -181,7 +181,7 @@ impl Reconciler<'_> {
                 let mut tx = self.plane.store.write().await?;
                 audit::append(
                     &mut tx,
-                    &self.plane.keys,
+                    &self.plane.keys(),
                     &actor,
                     "adopt",
                     json!({ "revision": number }),

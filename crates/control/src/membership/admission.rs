@@ -12,16 +12,24 @@ use crate::error::refuse;
 use crate::rollout::recovery::{head_to_build_on, refresh};
 use crate::state::ControlPlane;
 use crate::store::sessions::Attachment;
-use crate::store::{self, audit, invites, nodes};
+use crate::store::{self, audit, invites, nodes, standby_keys};
 
-pub(crate) fn check_claim(plane: &ControlPlane, node: &NodePeer, member: &Member) -> Result<()> {
+pub(crate) async fn check_claim(
+    plane: &ControlPlane,
+    node: &NodePeer,
+    member: &Member,
+) -> Result<()> {
     if member.name != node.name || member.node_id() != node.node_id {
         return refuse(format!(
             "{}'s certificate isn't for the name and labels that it claims",
             node.name
         ));
     }
-    if member.is_replica() { replicas::verify(plane, member).map(drop) } else { Ok(()) }
+    if member.is_replica() {
+        replicas::verify(plane, &plane.keys(), member).await.map(drop)
+    } else {
+        Ok(())
+    }
 }
 
 /// Takes back a node that enrolled after the last backup, and a replica that was dropped. A removed node
@@ -30,11 +38,14 @@ pub(crate) async fn admit(
     plane: &ControlPlane,
     node: &NodePeer,
     member: &Member,
-    held: Option<Position>,
+    (held, standby_key): (Option<Position>, Option<String>),
     attachment: &Attachment<'_>,
 ) -> Result<()> {
     let (node_id, mut tx) = (node.node_id.to_string(), plane.store.write().await?);
     let head = head_to_build_on(plane, &mut tx).await?;
+    // A certificate from the old CAs may be forged, so it changes nothing that is on record.
+    let keys = plane.keys();
+    let is_current = node.generation == keys.generation();
     if !head.revision().has_removed(node.node_id) {
         match nodes::get(&mut tx, &member.listed_name()).await? {
             Some(known) if known.node_id == node_id => {}
@@ -44,13 +55,22 @@ pub(crate) async fn admit(
                     node.name
                 ));
             }
-            None if member.is_replica() => replicas::insert(plane, &mut tx, member).await?,
+            None if !is_current => {
+                return refuse(format!(
+                    "{} isn't on record, and its certificate is from the old CAs",
+                    node.name
+                ));
+            }
+            None if member.is_replica() => replicas::insert(&keys, &mut tx, member).await?,
             None => {
-                nodes::insert(&mut tx, &plane.keys, member, clock::of(node.expires)).await?;
+                nodes::insert(&mut tx, &plane.keys(), member, clock::of(node.expires)).await?;
                 invites::delete(&mut tx, &node.name).await?;
                 let detail = json!({ "name": member.name, "labels": member.labels });
-                audit::append(&mut tx, &plane.keys, audit::SELF, "readmit", detail).await?;
+                audit::append(&mut tx, &plane.keys(), audit::SELF, "readmit", detail).await?;
             }
+        }
+        if let Some(digest) = standby_key.filter(|_| is_current && !member.is_replica()) {
+            standby_keys::record(&mut tx, &keys, member, &[digest]).await?;
         }
         let holds = held.unwrap_or(Position { revision: 1, step: Step::Certify });
         store::sessions::attach(&mut tx, &node_id, attachment, holds).await?;

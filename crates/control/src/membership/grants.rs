@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 use crate::error::{refusal, refuse};
 use crate::state::ControlPlane;
 use crate::store::grants::{self, GrantRow};
-use crate::store::{audit, join_tokens};
+use crate::store::{audit, current_tokens, join_tokens};
 
 #[derive(Clone)]
 pub(crate) struct Caller {
@@ -58,7 +58,7 @@ pub(crate) async fn grant(
     let (token, expires_at) = (plane.new_token(Kind::Grant, &name)?, now + clock::span(lifetime));
     let stored_scope =
         if role == Role::Enroller { serde_json::to_string(&scope)? } else { String::new() };
-    let seal = plane.keys.seal(&sealed_fields(&token, role.name(), expires_at, &stored_scope));
+    let seal = plane.keys().seal(&sealed_fields(&token, role.name(), expires_at, &stored_scope));
     let mut tx = plane.store.write().await?;
     let row = GrantRow { role: role.name().to_owned(), expires_at, seal, scope: stored_scope };
     if !grants::insert(&mut tx, &name, &row, now).await? {
@@ -66,9 +66,10 @@ pub(crate) async fn grant(
             "{name} has a grant already; revoke it first, or choose another name"
         ));
     }
+    current_tokens::insert(&mut tx, &plane.keys(), &row.seal).await?;
     let granted =
         Grant { name, role: row.role, expires: clock::date(expires_at), scope, token: None };
-    audit::append(&mut tx, &plane.keys, actor, "grant", &granted).await?;
+    audit::append(&mut tx, &plane.keys(), actor, "grant", &granted).await?;
     tx.commit().await?;
     Ok(Grant { token: Some(token.encode()?), ..granted })
 }
@@ -78,7 +79,7 @@ pub(crate) async fn revoke_grant(plane: &ControlPlane, actor: &str, name: &str) 
     if !grants::revoke(&mut tx, &name).await? {
         return refuse(format!("{name} has no grant; `qshield control grants` lists them"));
     }
-    audit::append(&mut tx, &plane.keys, actor, "revoke", json!({ "name": name })).await?;
+    audit::append(&mut tx, &plane.keys(), actor, "revoke", json!({ "name": name })).await?;
     let open_join_tokens = join_tokens::open_by(&mut tx, &name, clock::now()).await?;
     tx.commit().await?;
     plane.save_revocations().await;
@@ -95,10 +96,13 @@ pub(crate) async fn authenticate(plane: &ControlPlane, text: &str) -> Result<Opt
     let mut db = plane.store.read().await?;
     let row = grants::get(&mut db, &sanitize(&token.name, 64), clock::now()).await?;
     let row = row.filter(|GrantRow { role, expires_at, seal, scope }| {
-        plane.keys.is_sealed(&sealed_fields(&token, role, *expires_at, scope), seal)
+        plane.keys().is_sealed(&sealed_fields(&token, role, *expires_at, scope), seal)
             && !plane.revocations.has(seal)
     });
-    Ok(row.and_then(|row| {
+    let is_current =
+        current_tokens::has(&mut db, &plane.keys(), row.as_ref().map_or("", |row| &row.seal))
+            .await?;
+    Ok(row.filter(|_| is_current).and_then(|row| {
         let role = Role::deserialize(Value::from(row.role)).ok()?;
         Some(Caller {
             actor: token.name.clone(),

@@ -14,14 +14,13 @@ use qshield_fleet::token::Kind;
 use serde_json::{Value, json};
 use tracing::info;
 
-use super::certificates::{issue_certificates, usable_keys};
+use super::certificates::{issue_certificates, usable_keys, welcome};
 use crate::error::{refusal, refuse};
-use crate::home::keys;
 use crate::rollout::recovery::head_to_build_on;
 use crate::state::ControlPlane;
 use crate::store::invites::{self, InviteRow};
 use crate::store::nodes::{self, NodeRow};
-use crate::store::{audit, join_tokens};
+use crate::store::{audit, current_tokens, join_tokens};
 
 const MAX_LIFETIME: Duration = Duration::from_hours(30 * 24);
 
@@ -36,7 +35,7 @@ pub(crate) async fn invite(
     check_lifetime(lifetime)?;
     let (token, expires_at) = (plane.new_token(Kind::Invite, &name)?, now + clock::span(lifetime));
     let stored_labels = serde_json::to_string(&labels)?;
-    let seal = plane.keys.seal(&sealed_fields(&name, &stored_labels, expires_at, &token.secret));
+    let seal = plane.keys().seal(&sealed_fields(&name, &stored_labels, expires_at, &token.secret));
 
     let mut tx = plane.store.write().await?;
     let is_node = nodes::get(&mut tx, &name).await?.is_some();
@@ -56,8 +55,9 @@ pub(crate) async fn invite(
     }
     let row = InviteRow { labels: stored_labels, expires_at, seal, used_by: None };
     invites::replace(&mut tx, &name, &row).await?;
+    current_tokens::insert(&mut tx, &plane.keys(), &row.seal).await?;
     let invited = Invite { name, labels, expires: clock::date(expires_at), id: None, token: None };
-    audit::append(&mut tx, &plane.keys, actor, "invite", &invited).await?;
+    audit::append(&mut tx, &plane.keys(), actor, "invite", &invited).await?;
     tx.commit().await?;
     Ok(Invite { token: Some(token.encode()?), ..invited })
 }
@@ -80,20 +80,23 @@ pub(crate) async fn enrol(
     let row = invites::get(&mut tx, &name).await?.filter(
         |InviteRow { labels, expires_at, seal, used_by }| {
             let is_revived = used_by.is_none() && plane.revocations.has(seal);
-            plane.keys.is_sealed(&sealed_fields(&name, labels, *expires_at, secret), seal)
+            plane.keys().is_sealed(&sealed_fields(&name, labels, *expires_at, secret), seal)
                 && !is_revived
         },
     );
-    let Some(InviteRow { labels, expires_at, used_by, .. }) = row else {
+    let head = head_to_build_on(plane, &mut tx).await?;
+    let fleet_keys = plane.keys();
+    let is_current =
+        current_tokens::has(&mut tx, &fleet_keys, row.as_ref().map_or("", |row| &row.seal)).await?;
+    let Some(InviteRow { labels, expires_at, used_by, .. }) = row.filter(|_| is_current) else {
         return refuse(
             "the token has been used, was withdrawn or is unknown here; get a new one from `qshield control invite`",
         );
     };
     let enrolled = nodes::get(&mut tx, &name).await?;
     // From the secret, so that a token which a restore revives makes the node that was removed.
-    let nonce = plane.keys.seal(&json!(["nonce", secret]));
+    let nonce = plane.keys().seal(&json!(["nonce", secret]));
     let member = Member { name, labels: serde_json::from_str(&labels)?, nonce, replica: None };
-    let head = head_to_build_on(plane, &mut tx).await?;
     let is_removed = head.revision().has_removed(member.node_id());
     match (used_by, enrolled) {
         (None, None) if expires_at <= now => {
@@ -106,14 +109,14 @@ pub(crate) async fn enrol(
             invites::mark_used(&mut tx, &member.name, &digest).await?;
             nodes::insert(
                 &mut tx,
-                &plane.keys,
+                &plane.keys(),
                 &member,
                 now + clock::span(plane.settings.certificate_lifetime),
             )
             .await?;
             let detail =
                 json!({ "name": member.name, "labels": member.labels, "address": address });
-            audit::append(&mut tx, &plane.keys, audit::SELF, "enrol", detail).await?;
+            audit::append(&mut tx, &plane.keys(), audit::SELF, "enrol", detail).await?;
         }
         // A retry: the node never got the first answer.
         (Some(first), Some(NodeRow { seen_at: None, .. }))
@@ -128,14 +131,12 @@ pub(crate) async fn enrol(
     tx.commit().await?;
     plane.save_revocations().await;
 
-    let issued = issue_certificates(plane, member.clone(), keys).await?;
+    // Otherwise it tells its key when it attaches, which shows that its release can follow a rotation.
+    let standby_key = (fleet_keys.generation() > 1).then_some(digest);
+    let issued =
+        issue_certificates(plane, fleet_keys.clone(), member.clone(), keys, standby_key).await?;
     info!("enrolled {} from {address}", member.name);
-    Ok(FromControlPlane::Enrolled {
-        member,
-        control_roots: keys::bundle(&plane.keys.control_cas)?,
-        issued,
-        directive,
-    })
+    welcome(&fleet_keys, member, issued, directive)
 }
 
 pub(super) fn check_lifetime(lifetime: Duration) -> Result<()> {

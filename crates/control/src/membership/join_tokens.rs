@@ -11,7 +11,6 @@ use qshield_fleet::clock::{self, Millis};
 use qshield_fleet::member::{Member, Replica};
 use qshield_fleet::names::Labels;
 use qshield_fleet::node::messages::{FromControlPlane, Key};
-
 use qshield_fleet::sha256;
 use qshield_fleet::token::Kind;
 use qshield_pki::JoinTokenId;
@@ -26,7 +25,7 @@ use crate::home::keys::Keys;
 use crate::rollout::recovery::head_to_build_on;
 use crate::state::ControlPlane;
 use crate::store::join_tokens::{self, JoinTokenRow, Terms};
-use crate::store::{audit, nodes};
+use crate::store::{audit, current_tokens, nodes};
 
 /// For one service.
 const MAX_OPEN: i64 = 256;
@@ -54,7 +53,7 @@ pub(crate) async fn create(
         ));
     }
     let (token, now) = (plane.new_token(Kind::Replicas, &name)?, clock::now());
-    let id = id_of(&plane.keys, &token.secret).to_string();
+    let id = id_of(&plane.keys(), &token.secret).to_string();
     let terms = Terms {
         name: name.clone(),
         labels: serde_json::to_string(&labels)?,
@@ -64,8 +63,8 @@ pub(crate) async fn create(
     };
     let expires = clock::date(terms.expires_at);
     let row = JoinTokenRow {
-        seal: plane.keys.seal(&sealed_fields(&terms, &token.secret)),
-        name_seal: plane.keys.seal(&sealed_name(&id, &name)),
+        seal: plane.keys().seal(&sealed_fields(&terms, &token.secret)),
+        name_seal: plane.keys().seal(&sealed_name(&id, &name)),
         uses: 0,
         is_closed: false,
         terms,
@@ -77,10 +76,11 @@ pub(crate) async fn create(
         ));
     }
     join_tokens::insert(&mut tx, &id, &row, actor).await?;
+    current_tokens::insert(&mut tx, &plane.keys(), &row.seal).await?;
     let invited = Invite { name, labels, expires, id: Some(id), token: None };
     let mut detail = serde_json::to_value(&invited)?;
     (detail["max_uses"], detail["networks"]) = (json!(max_uses), json!(networks));
-    audit::append(&mut tx, &plane.keys, actor, "invite", detail).await?;
+    audit::append(&mut tx, &plane.keys(), actor, "invite", detail).await?;
     tx.commit().await?;
     Ok(Invite { token: Some(token.encode()?), ..invited })
 }
@@ -94,15 +94,17 @@ pub(crate) async fn enrol(
 ) -> Result<FromControlPlane> {
     let keys = usable_keys(keys)?;
     replicas::check_renewal_key(&renewal_key)?;
-    let token_id = id_of(&plane.keys, secret);
+    let token_id = id_of(&plane.keys(), secret);
     // From the key, so that a retry after a lost answer is the same replica and the same use.
-    let instance = plane.keys.derive_id(&json!(["instance", secret, sha256(&renewal_key.public)]));
+    let instance =
+        plane.keys().derive_id(&json!(["instance", secret, sha256(&renewal_key.public)]));
     let (id, node_id, now) = (token_id.to_string(), token_id.replica(instance), clock::now());
 
     let mut tx = plane.store.write().await?;
-    let row = join_tokens::get(&mut tx, &id).await?;
+    let head = head_to_build_on(plane, &mut tx).await?;
+    let (fleet_keys, row) = (plane.keys(), join_tokens::get(&mut tx, &id).await?);
     let Some(row) =
-        row.filter(|row| plane.keys.is_sealed(&sealed_fields(&row.terms, secret), &row.seal))
+        row.filter(|row| plane.keys().is_sealed(&sealed_fields(&row.terms, secret), &row.seal))
     else {
         return refuse(format!("the join token is unknown here, or expired long ago; {ADVICE}"));
     };
@@ -112,12 +114,13 @@ pub(crate) async fn enrol(
         nonce: String::new(),
         replica: Some(Replica { node_id, renewal_key: renewal_key.public, expires: 0, pod: None }),
     };
-    let member = replicas::renewed(plane, member);
-    let head = head_to_build_on(plane, &mut tx).await?;
+    let member = replicas::renewed(plane, &fleet_keys, member);
     let known = nodes::get(&mut tx, &member.listed_name()).await?;
     let state = TokenState {
         is_removed: head.revision().has_removed(node_id),
-        is_closed: row.is_closed || plane.revocations.has(&row.seal),
+        is_closed: row.is_closed
+            || plane.revocations.has(&row.seal)
+            || !current_tokens::has(&mut tx, &fleet_keys, &row.seal).await?,
         uses: row.uses,
         is_retry: known.as_ref().is_some_and(|known| known.seen_at.is_none()),
     };
@@ -129,12 +132,12 @@ pub(crate) async fn enrol(
         if known.is_some() {
             return refuse("a replica has enrolled with this key already");
         }
-        replicas::insert(plane, &mut tx, &member).await?;
+        replicas::insert(&fleet_keys, &mut tx, &member).await?;
         join_tokens::count_use(&mut tx, &id, now).await?;
         // The audit log is never pruned, so it has only a token's first use.
         if row.uses == 0 {
             let detail = json!({ "name": member.listed_name(), "labels": member.labels, "address": source, "join_token": id });
-            audit::append(&mut tx, &plane.keys, audit::SELF, "enrol", detail).await?;
+            audit::append(&mut tx, &plane.keys(), audit::SELF, "enrol", detail).await?;
         }
     }
     if is_last {
@@ -146,7 +149,7 @@ pub(crate) async fn enrol(
     }
 
     info!("enrolled {} from {source} with the join token {id}", member.listed_name());
-    replicas::enrolled(plane, &head, member, keys).await
+    replicas::enrolled(plane, fleet_keys, &head, member, keys).await
 }
 
 /// What has happened to a token since it was made.

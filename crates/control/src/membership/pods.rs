@@ -31,28 +31,30 @@ pub(crate) async fn enrol(
     let EnrolledPod { pod, node_name, labels } =
         cluster(plane)?.check_token(token).await?.map_err(refusal)?;
     // The pod stands in for a join token, so one entry revokes each sidecar that it has had or will have.
-    let pod_id = JoinTokenId::new(plane.keys.derive_id(&json!(["pod", pod.uid])));
-    let instance = plane.keys.derive_id(&json!(["instance", pod.uid, sha256(&renewal_key.public)]));
+    let pod_id = JoinTokenId::new(plane.keys().derive_id(&json!(["pod", pod.uid])));
+    let instance =
+        plane.keys().derive_id(&json!(["instance", pod.uid, sha256(&renewal_key.public)]));
     let (node_id, name) = (pod_id.replica(instance), format!("{}/{}", pod.namespace, pod.name));
     let replica =
         Replica { node_id, renewal_key: renewal_key.public, expires: 0, pod: Some(pod.into()) };
     let member = Member { name: node_name, labels, nonce: String::new(), replica: Some(replica) };
-    let member = replicas::renewed(plane, member);
 
     let mut tx = plane.store.write().await?;
     let head = head_to_build_on(plane, &mut tx).await?;
+    let fleet_keys = plane.keys();
+    let member = replicas::renewed(plane, &fleet_keys, member);
     if head.revision().has_removed(node_id) {
         return refuse(format!("the pod {name} was removed from the fleet; delete it"));
     }
     match nodes::get(&mut tx, &member.listed_name()).await? {
-        None => replicas::insert(plane, &mut tx, &member).await?,
+        None => replicas::insert(&fleet_keys, &mut tx, &member).await?,
         // It never got the answer.
         Some(known) if known.seen_at.is_none() => {}
         Some(_) => return refuse("a replica has enrolled with this key already"),
     }
     tx.commit().await?;
     info!("enrolled the pod {name} as {} from {source}", member.listed_name());
-    replicas::enrolled(plane, &head, member, keys).await
+    replicas::enrolled(plane, fleet_keys, &head, member, keys).await
 }
 
 /// Otherwise a key that was stolen from a pod would outlast it for ever.

@@ -86,7 +86,7 @@ pub(crate) async fn remove(
         match effect {
             Effect::Removed => removed.push(name),
             Effect::Withdrawn => {
-                audit::append(&mut tx, &plane.keys, actor, "withdraw", json!({ "name": name }))
+                audit::append(&mut tx, &plane.keys(), actor, "withdraw", json!({ "name": name }))
                     .await?;
                 withdrawn.push(name);
             }
@@ -167,7 +167,7 @@ impl Remover<'_> {
         }
         let row = join_tokens::get(self.db, id).await?;
         if row.as_ref().is_some_and(|row| {
-            !self.plane.keys.is_sealed(&sealed_name(id, &row.terms.name), &row.name_seal)
+            !self.plane.keys().is_sealed(&sealed_name(id, &row.terms.name), &row.name_seal)
         }) {
             return refuse(format!(
                 "the row of the join token {id} was changed in the database, so nothing was removed; delete the row"
@@ -190,7 +190,7 @@ impl Remover<'_> {
     }
 
     fn checked_id(&self, name: &str, node_id: &str, seal: &str) -> Result<NodeId> {
-        let is_sealed = self.plane.keys.is_sealed(&json!(["node", name, node_id]), seal);
+        let is_sealed = self.plane.keys().is_sealed(&json!(["node", name, node_id]), seal);
         let node_id =
             node_id.parse().ok().filter(|id| is_sealed && !self.head.revision().has_removed(*id));
         node_id.ok_or_else(|| {
@@ -204,7 +204,7 @@ impl Remover<'_> {
 /// Whoever finds a leaked token has that, and not its ID.
 fn join_token_id(plane: &ControlPlane, text: &str) -> Result<String> {
     let id = match text.parse::<Token>() {
-        Ok(token) => Some(id_of(&plane.keys, &token.secret)),
+        Ok(token) => Some(id_of(&plane.keys(), &token.secret)),
         Err(_) => text.trim().parse::<JoinTokenId>().ok(),
     };
     id.map(|id| id.to_string()).ok_or_else(|| {

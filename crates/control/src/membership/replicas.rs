@@ -3,24 +3,27 @@
 //! A replica carries its own record under the control plane's seal. So its row can be deleted as soon as
 //! it goes quiet, and one that was only cut off gets the row back.
 
-use anyhow::Result;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
 use qshield_fleet::clock::{self, SECOND};
 use qshield_fleet::member::{Member, Replica};
 use qshield_fleet::node::messages::{FromControlPlane, Key};
 use qshield_fleet::rollout::MAX_REPLICA_EXPIRED_GRACE;
 use qshield_fleet::rules::STANDBY;
+use qshield_fleet::sha256;
 use qshield_pki::PublicKey;
 use serde_json::{Value, json};
 use tracing::info;
 
-use super::certificates::{issue_certificates, usable_keys};
+use super::certificates::{issue_certificates, usable_keys, welcome};
 use crate::error::{refusal, refuse};
-use crate::home::keys::bundle;
+use crate::home::keys::Keys;
 use crate::rollout::recovery::head_to_build_on;
 use crate::state::ControlPlane;
 use crate::state::head::Head;
 use crate::store::nodes::{self, Absence};
-use crate::store::{Connection, audit, dropped_replicas, participants};
+use crate::store::{Connection, audit, dropped_replicas, key_sets, participants, standby_keys};
 
 /// For one service, so that a leaked join token can't fill the database.
 const MAX_REPLICAS: i64 = 10_000;
@@ -39,42 +42,53 @@ pub(super) fn check_renewal_key(key: &Key) -> Result<()> {
 /// The answer to a new replica, with certificates for those of its keys that it needs now.
 pub(super) async fn enrolled(
     plane: &ControlPlane,
+    fleet_keys: Arc<Keys>,
     head: &Head,
     member: Member,
     mut keys: Vec<PublicKey>,
 ) -> Result<FromControlPlane> {
     let needs = head.revision().needs(&member, head.current.step);
     keys.retain(|key| key.algorithm().is_ok_and(|one| needs.contains(&one)));
-    let issued = issue_certificates(plane, member.clone(), keys).await?;
-    let (control_roots, directive) = (bundle(&plane.keys.control_cas)?, head.current.directive());
-    Ok(FromControlPlane::Enrolled { member, control_roots, issued, directive })
+    let issued = issue_certificates(plane, fleet_keys.clone(), member.clone(), keys, None).await?;
+    welcome(&fleet_keys, member, issued, head.current.directive())
 }
 
 /// With the expiry of the certificates that it is about to get, and sealed.
-pub(super) fn renewed(plane: &ControlPlane, mut member: Member) -> Member {
+pub(super) fn renewed(plane: &ControlPlane, keys: &Keys, mut member: Member) -> Member {
     if let Some(replica) = &mut member.replica {
         // In whole seconds, as a certificate has it.
         let end = plane.clock.present() + clock::span(plane.settings.replica_certificate_lifetime);
         replica.expires = end - end % SECOND;
     }
-    Member { nonce: plane.keys.seal(&sealed_fields(&member)), ..member }
+    Member { nonce: keys.newest_seal(&sealed_fields(&member)), ..member }
 }
 
-pub(super) fn verify<'a>(plane: &ControlPlane, member: &'a Member) -> Result<&'a Replica> {
-    let replica = member
-        .replica
-        .as_ref()
-        .filter(|_| plane.keys.is_sealed(&sealed_fields(member), &member.nonce));
-    replica.ok_or_else(|| {
-        refusal("this fleet enrolled no replica with that name, those labels and that key")
-    })
-}
-
-pub(super) async fn insert(
+/// Whoever stole an older generation's keys can seal anything, so such a seal counts only for a replica on record.
+pub(super) async fn verify<'a>(
     plane: &ControlPlane,
-    db: &mut Connection,
-    member: &Member,
-) -> Result<()> {
+    keys: &Keys,
+    member: &'a Member,
+) -> Result<&'a Replica> {
+    let sealed = member.replica.as_ref().zip(keys.sealed_by(&sealed_fields(member), &member.nonce));
+    let Some((replica, generation)) = sealed else {
+        key_sets::check_not_replaced(&mut *plane.store.read().await?, keys).await?;
+        return refuse("this fleet enrolled no replica with that name, those labels and that key");
+    };
+    if generation < keys.generation() {
+        let mut db = plane.store.read().await?;
+        if !standby_keys::has(&mut db, keys, member, &sha256(&replica.renewal_key)).await? {
+            key_sets::check_not_replaced(&mut db, keys).await?;
+            return refuse(format!(
+                "{} was away while the fleet's keys were rotated; start it again with a join token",
+                member.listed_name()
+            ));
+        }
+    }
+    Ok(replica)
+}
+
+/// For one that has been verified.
+pub(super) async fn insert(keys: &Keys, db: &mut Connection, member: &Member) -> Result<()> {
     if member.is_pod()
         && !nodes::make_room(db, &member.name, member.node_id(), MAX_REPLICAS_PER_POD).await?
     {
@@ -88,7 +102,9 @@ pub(super) async fn insert(
             member.name
         ));
     }
-    nodes::insert(db, &plane.keys, member, verify(plane, member)?.expires).await
+    let replica = member.replica.as_ref().context("it is no replica")?;
+    nodes::insert(db, keys, member, replica.expires).await?;
+    standby_keys::record(db, keys, member, &[sha256(&replica.renewal_key)]).await
 }
 
 /// `binding` is what its renewal key had to sign.
@@ -99,7 +115,9 @@ pub(crate) async fn certify(
     binding: &[u8],
     signature: &[u8],
 ) -> Result<FromControlPlane> {
-    let (replica, keys, name) = (verify(plane, &member)?, usable_keys(keys)?, member.listed_name());
+    let fleet_keys = plane.keys();
+    let (replica, keys, name) =
+        (verify(plane, &fleet_keys, &member).await?, usable_keys(keys)?, member.listed_name());
     qshield_crypto::verify(STANDBY, &replica.renewal_key, binding, b"", signature).map_err(
         |_| refusal(format!("the request isn't signed by the key that {name} enrolled with")),
     )?;
@@ -126,13 +144,14 @@ pub(crate) async fn certify(
         }
         Some(_) => {}
         // So that nothing holds a new certificate without being listed.
-        None => insert(plane, &mut tx, &member).await?,
+        None => insert(&fleet_keys, &mut tx, &member).await?,
     }
     tx.commit().await?;
-    let member = renewed(plane, member);
-    let (expires, seal) = (verify(plane, &member)?.expires, member.nonce.clone());
+    let member = renewed(plane, &fleet_keys, member);
+    let (expires, seal) =
+        (member.replica.as_ref().map_or(0, |one| one.expires), member.nonce.clone());
     Ok(FromControlPlane::IssuedToReplica {
-        issued: issue_certificates(plane, member, keys).await?,
+        issued: issue_certificates(plane, fleet_keys, member, keys, None).await?,
         expires,
         seal,
     })
@@ -165,7 +184,7 @@ pub(crate) async fn drop_vanished(plane: &ControlPlane) -> Result<()> {
         if !unconfirmed.is_empty() {
             let detail =
                 json!({ "revision": head.revision().number, "unconfirmed_nodes": unconfirmed });
-            audit::append(&mut tx, &plane.keys, audit::SELF, "drop", detail).await?;
+            audit::append(&mut tx, &plane.keys(), audit::SELF, "drop", detail).await?;
         }
         tx.commit().await?;
         let timeout = humantime::format_duration(plane.settings.replica_timeout);

@@ -48,7 +48,7 @@ async fn revision_before(plane: &ControlPlane, revision: &Revision) -> Result<Re
 }
 
 async fn stored_revision(plane: &ControlPlane, number: u32) -> Result<Revision> {
-    let found = revisions::get(&mut *plane.store.read().await?, &plane.keys, number).await?;
+    let found = revisions::get(&mut *plane.store.read().await?, &plane.keys(), number).await?;
     let found = found.map(|found| found.revision);
     found.ok_or_else(|| refusal(format!("there is no revision {number}; {ADVICE}")))
 }

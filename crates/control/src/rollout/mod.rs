@@ -3,8 +3,10 @@
 pub(crate) mod progress;
 pub(crate) mod recovery;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use qshield_base::distinct;
 use qshield_fleet::clock;
+use qshield_fleet::keys::{KeyState, Phase};
 use qshield_fleet::node::NodeRecord;
 use qshield_fleet::revision::{Revision, Signed};
 use qshield_fleet::rollout::planning::{self, ChangeInfo};
@@ -12,15 +14,18 @@ use qshield_fleet::rollout::preview::some_of;
 use qshield_fleet::rollout::{REPLICA_ABSENCE, Rollout, has_settled};
 use qshield_fleet::rules::{Rules, first_policy};
 use qshield_net::framed;
+use qshield_pki::Certificate;
 use serde_json::{Value, json};
 use tracing::info;
 
 use crate::error::refuse;
-use crate::home::keys::Keys;
+use crate::home::keys::{Keys, algorithm_of, digest};
 use crate::state::ControlPlane;
 use crate::state::head::Head;
 use crate::store::nodes::Absence;
-use crate::store::{Connection, audit, dropped_replicas, participants, replicas, revisions};
+use crate::store::{
+    Connection, audit, dropped_replicas, key_sets, participants, replicas, revisions,
+};
 
 const MAX_OPEN_ROLLOUTS: usize = 8;
 
@@ -35,12 +40,14 @@ pub(crate) struct RolloutOptions {
 pub(crate) async fn create_fleet(db: &mut Connection, keys: &Keys) -> Result<()> {
     replicas::create_fleet(db, &keys.fingerprint()).await?;
     let (rules, now) = (Rules::of(first_policy()?), clock::now());
-    let (roots, summary) = (keys.root_digests(&rules.algorithms()), rules.describe());
-    let first = planning::first(
+    let (roots, summary) = (keys.newest.root_digests(&rules.algorithms()), rules.describe());
+    let mut first = planning::first(
         rules,
         roots,
         ChangeInfo { actor: audit::SELF, action: "create", summary, now },
     );
+    // The database was lost, and the nodes will bring back how far a rotation had come.
+    first.keys = KeyState { generation: keys.generation(), phase: Phase::Trust };
     let rollout = Rollout { finished_at: Some(now), ..Rollout::new(first.start(), false, now) };
     sign_and_store(db, keys, first, rollout, json!({})).await
 }
@@ -52,7 +59,7 @@ pub(crate) fn next_rollout(
     change: ChangeInfo<'_>,
     options: RolloutOptions,
 ) -> Result<Revision> {
-    let roots = plane.keys.root_digests(&rules.algorithms());
+    let roots = plane.keys().newest.root_digests(&rules.algorithms());
     let next = head.state().changed(rules, roots, options.now, change);
     if next.from.len() > MAX_OPEN_ROLLOUTS && !options.now {
         return refuse(format!(
@@ -89,7 +96,7 @@ pub(crate) async fn force_if_asked(
     if options.force && !head.is_finished && !head.is_forced {
         let number = head.revision().number;
         revisions::force(db, number).await?;
-        audit::append(db, &plane.keys, actor, "force", json!({ "revision": number })).await?;
+        audit::append(db, &plane.keys(), actor, "force", json!({ "revision": number })).await?;
     }
     Ok(())
 }
@@ -98,6 +105,18 @@ pub(crate) async fn force_if_asked(
 pub(crate) async fn issue(
     plane: &ControlPlane,
     db: &mut Connection,
+    next: Revision,
+    is_forced: bool,
+    detail: Value,
+) -> Result<()> {
+    issue_under(plane, &plane.keys(), db, next, is_forced, detail).await
+}
+
+/// The same with keys that this replica takes up only once `db` is committed.
+pub(crate) async fn issue_under(
+    plane: &ControlPlane,
+    keys: &Keys,
+    db: &mut Connection,
     mut next: Revision,
     is_forced: bool,
     detail: Value,
@@ -105,12 +124,16 @@ pub(crate) async fn issue(
     next.forget_old_removals(plane.clock.at_least());
     info!("revision {} by {}: {} {}", next.number, next.actor, next.action, next.summary);
     let rollout = Rollout::new(next.start(), is_forced, clock::now());
-    sign_and_store(db, &plane.keys, next, rollout, detail).await?;
-    advance(plane, db).await
+    sign_and_store(db, keys, next, rollout, detail).await?;
+    advance_under(plane, keys, db).await
 }
 
 /// Takes every step that the confirmations allow.
 pub(crate) async fn advance(plane: &ControlPlane, db: &mut Connection) -> Result<()> {
+    advance_under(plane, &plane.keys(), db).await
+}
+
+async fn advance_under(plane: &ControlPlane, keys: &Keys, db: &mut Connection) -> Result<()> {
     let mut rollout = revisions::head(db).await?.rollout;
     if rollout.finished_at.is_some() {
         return Ok(());
@@ -136,7 +159,7 @@ pub(crate) async fn advance(plane: &ControlPlane, db: &mut Connection) -> Result
             if !dropped.is_empty() {
                 detail["dropped_replicas"] = dropped.into();
             }
-            return audit::append(db, &plane.keys, audit::SELF, "finish", detail).await;
+            return audit::append(db, keys, audit::SELF, "finish", detail).await;
         }
     }
 }
@@ -144,11 +167,22 @@ pub(crate) async fn advance(plane: &ControlPlane, db: &mut Connection) -> Result
 async fn sign_and_store(
     db: &mut Connection,
     keys: &Keys,
-    revision: Revision,
+    mut revision: Revision,
     rollout: Rollout,
     mut detail: Value,
 ) -> Result<()> {
-    let verified = tokio::task::block_in_place(|| revision.sign(&keys.revision))?;
+    ensure!(
+        revision.keys.generation == keys.generation(),
+        "the database is from before the last key rotation; restore a later backup"
+    );
+    if keys.previous.is_none() {
+        revision.keys.phase = Phase::Done;
+    }
+    if keys.generation() > 1 {
+        keep_to_trusted_cas(keys, &mut revision);
+    }
+    key_sets::store(db, keys).await?;
+    let verified = tokio::task::block_in_place(|| revision.sign(&keys.newest.revision))?;
     check_size(&verified.signed)?;
     // Nodes get their time to confirm from when it is signed.
     revisions::insert(db, &verified, &Rollout { moved_at: clock::now(), ..rollout }).await?;
@@ -158,6 +192,24 @@ async fn sign_and_store(
     detail["summary"] = revision.summary.as_str().into();
     detail["digest"] = verified.digest.as_str().into();
     audit::append(db, keys, &revision.actor, &revision.action, detail).await
+}
+
+/// Each algorithm that it has, from each generation that its phase trusts.
+fn keep_to_trusted_cas(keys: &Keys, revision: &mut Revision) {
+    let held = [&keys.newest].into_iter().chain(&keys.previous).flat_map(|one| &one.node_cas);
+    let listed = held.filter(|ca| revision.roots.contains(&digest(ca))).map(algorithm_of);
+    let algorithms = distinct(
+        listed.chain(revision.from.iter().chain([&revision.rules]).flat_map(Rules::algorithms)),
+    );
+    let trusted = keys.trusted(revision.keys);
+    revision.roots = trusted.clone().flat_map(|one| one.root_digests(&algorithms)).collect();
+    let cas = Vec::from_iter(
+        trusted.flat_map(|one| &one.node_cas).map(|ca| ca.certificate().issuer_id()),
+    );
+    revision.chains.retain(|pem| {
+        Certificate::parse_all(pem.as_bytes())
+            .is_ok_and(|chain| cas.contains(&chain[0].issuer_id()))
+    });
 }
 
 /// A node sends it back when it attaches, beside its name and labels.

@@ -48,7 +48,7 @@ pub(crate) async fn history(
     for row in rows {
         // A connection for each, so that a rollout can get in between.
         let stored =
-            revisions::get(&mut *plane.store.read().await?, &plane.keys, row.position.revision)
+            revisions::get(&mut *plane.store.read().await?, &plane.keys(), row.position.revision)
                 .await?;
         let state = if row.is_latest { row.position.step.name() } else { "superseded" };
         records.extend(stored.map(|stored| {

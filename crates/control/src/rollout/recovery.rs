@@ -56,6 +56,9 @@ pub(crate) async fn refresh(plane: &ControlPlane) -> Result<()> {
         new = head_to_build_on(plane, &mut tx).await?;
         tx.commit().await?;
     }
+    if new.revision().keys != old.revision().keys {
+        plane.publish_keys(new.revision().keys).await;
+    }
     plane.head.send_replace(new);
     Ok(())
 }
@@ -71,12 +74,14 @@ pub(crate) async fn hear_of(
         if sha256(&signed.body) == head.current.verified.digest {
             head.current.verified.clone()
         } else {
-            let verified = signed.verify(plane.keys.revision.public_key().as_bytes());
+            let verified = signed.verify(&plane.keys().revision_keys());
             Arc::new(verified.map_err(|why| {
                 refusal(format!("refused the revision that {source} holds: {why:#}"))
             })?)
         };
-    if head.is_behind(&held, position.step, source, plane) {
+    // This replica may have new keys, and not yet the first revision under them.
+    let is_replaced = held.revision.keys.generation < plane.keys().generation();
+    if !is_replaced && head.is_behind(&held, position.step, source, plane) {
         let mut tx = plane.store.write().await?;
         let head = head_to_build_on(plane, &mut tx).await?;
         recover(plane, &mut tx, head, &held, position.step, source).await?;
@@ -128,7 +133,7 @@ async fn recover(
     }
     if matches!(source, RevisionSource::Node(_)) {
         // This replica didn't have the revision either, so its list of revoked tokens is as old.
-        plane.revocations.revoke_all(db, &plane.keys).await?;
+        plane.revocations.revoke_all(db, &plane.keys()).await?;
     }
     // With no later step to hold back, it waits for no node that is away.
     let forced = head.is_forced || next.first_step == Step::Require;

@@ -72,7 +72,7 @@ async fn check(plane: &ControlPlane, sessions: &Sessions) -> Result<()> {
                 BTreeSet::from_iter(one.latest_source.iter().chain([&one.source]).cloned());
             warn!("{}: {}", one.name, earlier_sessions::describe_conflict(&sources));
             let detail = json!({ "name": one.name, "addresses": sources });
-            audit::append(&mut tx, &plane.keys, audit::SELF, "conflict", detail).await?;
+            audit::append(&mut tx, &plane.keys(), audit::SELF, "conflict", detail).await?;
         }
     }
     for one in all.iter().filter(has_expired) {

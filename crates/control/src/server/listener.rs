@@ -21,7 +21,7 @@ use tracing::warn;
 use super::pre_auth::{PreAuthPermit, Stage};
 use super::requests;
 use super::sessions::Sessions;
-use super::tls::TlsServers;
+use super::tls::{Issuers, TlsServers};
 use crate::api;
 use crate::state::ControlPlane;
 
@@ -55,7 +55,7 @@ pub(crate) async fn accept(
     };
     let handle = |(socket, peer, permit): (_, _, PreAuthPermit)| {
         let tls = servers
-            .refresh(&plane.keys, &plane.settings, plane.head().channel(), Instant::now())
+            .refresh(&Issuers::of(&plane), plane.head().channel(), Instant::now())
             .map(|()| [servers.channel.clone(), servers.web.clone()]);
         let (plane, sessions, router, warnings) =
             (plane.clone(), sessions.clone(), router.clone(), warnings.clone());
@@ -121,7 +121,7 @@ async fn serve(
         permit.reach(Stage::ShowedCertificate);
     }
     if stream.alpn() != Some(messages::ALPN.as_bytes()) {
-        Box::pin(api::serve(plane, router, stream)).await;
+        Box::pin(api::serve(router, stream)).await;
         return Ok(());
     }
     let limit = if stream.session().peer.is_some() {

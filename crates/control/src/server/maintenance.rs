@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use qshield_base::distinct;
-use qshield_fleet::clock;
 use qshield_fleet::names::MAX_ADDRESSES;
+use qshield_fleet::{base64, clock};
 use tokio::time::{Instant, sleep};
 
 use crate::membership::replicas::drop_vanished;
@@ -78,7 +78,14 @@ pub(crate) async fn save_last_revision(plane: Arc<ControlPlane>) {
 pub(crate) async fn heartbeat(plane: &ControlPlane) -> Result<()> {
     let (own, now, mut tx) =
         (&plane.settings.advertise, clock::now(), plane.store.write_own_rows().await?);
-    let others = replicas::heartbeat(&mut tx, &plane.replica, own, now).await?;
+    let others = replicas::heartbeat(
+        &mut tx,
+        &plane.replica,
+        own,
+        &base64::encode(plane.delivery_key.public_key().as_bytes()),
+        now,
+    )
+    .await?;
     tx.commit().await?;
     let mut all = distinct(own.iter().cloned().chain(others));
     all.truncate(MAX_ADDRESSES);

@@ -5,6 +5,7 @@ mod database_watch;
 mod enrolment_queue;
 mod listener;
 mod maintenance;
+mod opening;
 mod pre_auth;
 mod requests;
 mod session;
@@ -17,11 +18,12 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
-use qshield_crypto::algorithm::ML_DSA_65;
+use qshield_crypto::KemKey;
+use qshield_crypto::algorithm::{ML_DSA_65, X_WING};
 use qshield_fleet::names::MAX_ADDRESSES;
-use qshield_kubernetes::{Cluster, KeysSecret};
+use qshield_kubernetes::Cluster;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Semaphore, mpsc, watch};
@@ -29,19 +31,19 @@ use tokio::time::Instant;
 use tracing::info;
 
 use self::sessions::Sessions;
-use self::tls::TlsServers;
+use self::tls::{Issuers, TlsServers};
 use crate::error::Refused;
 use crate::flows::unattended;
-use crate::home::keys::{self, Keys};
-use crate::home::{ControlHome, shared_keys};
+use crate::home::ControlHome;
+use crate::home::key_folder::CONTROL_CA;
+use crate::kubernetes;
 use crate::rollout::recovery::{RevisionSource, hear_of};
 use crate::state::clock::TrustedClock;
-use crate::state::head::Head;
+use crate::state::key_changes::KeySources;
 use crate::state::revocations::Revocations;
 use crate::state::{ControlPlane, Settings};
-use crate::store::{Store, replicas, schema};
+use crate::store::Store;
 use crate::telemetry::ingest;
-use crate::{kubernetes, rollout};
 
 /// The kernel lowers this to its own limit.
 const BACKLOG: u32 = 65_535;
@@ -64,7 +66,7 @@ async fn run(mut settings: Settings) -> Result<()> {
         signal(SignalKind::user_defined1())?,
         signal(SignalKind::user_defined2())?,
     ];
-    let folder = ControlHome::of(&settings.home);
+    let folder = ControlHome::of(&settings.home).with_passphrase(settings.passphrase.clone());
     let _lock = folder.lock()?;
     let socket =
         bind(settings.listen).with_context(|| format!("can't listen on {}", settings.listen))?;
@@ -85,8 +87,12 @@ async fn run(mut settings: Settings) -> Result<()> {
         Some(_) => Some(Cluster::new(qshield_kubernetes::connect(None, None).await?)),
         None => None,
     };
-    let secret = settings.kubernetes.as_ref().and_then(|one| one.keys_secret.as_deref());
-    let (keys, head) = open_fleet(&store, &folder, cluster.as_ref().zip(secret)).await?;
+    let sources = KeySources {
+        folder: folder.keys(),
+        delivery: None,
+        secret: cluster.as_ref().zip(settings.keys_secret()),
+    };
+    let (keys, head) = opening::open_fleet(&store, &folder, &sources, &settings).await?;
     let revocations = Revocations::open(&store, &folder, &keys).await?;
     let clock = TrustedClock::new(crate::store::clock::trusted(&mut *store.read().await?).await?);
     let (reports, deliveries) = mpsc::channel(ingest::QUEUE);
@@ -102,7 +108,9 @@ async fn run(mut settings: Settings) -> Result<()> {
         new_findings: Default::default(),
         signing: Semaphore::new(cores()),
 
-        keys: Arc::new(keys),
+        keys: Mutex::new(Arc::new(keys)),
+        changing_keys: Default::default(),
+        delivery_key: KemKey::generate_for(&X_WING)?,
         settings,
         folder,
         store,
@@ -116,10 +124,11 @@ async fn run(mut settings: Settings) -> Result<()> {
         }
         heard => heard?,
     }
+    plane.publish_keys(plane.head().revision().keys).await;
     plane.sync_revocations().await?;
     plane.check_clock().await?;
     maintenance::heartbeat(&plane).await?;
-    let servers = TlsServers::new(&plane.keys, &plane.settings, plane.head().channel())?;
+    let servers = TlsServers::new(&Issuers::of(&plane), &plane.settings, plane.head().channel())?;
 
     tokio::spawn(sessions::write_confirmations(plane.clone(), sessions.clone()));
     tokio::spawn(database_watch::run(plane.clone()));
@@ -156,59 +165,16 @@ fn serve_cluster(plane: &Arc<ControlPlane>) -> Result<()> {
     Ok(())
 }
 
-/// Makes the keys and the first revision if there are none, and refuses keys of another fleet.
-async fn open_fleet(
-    store: &Store,
-    folder: &ControlHome,
-    secret: Option<(&Cluster, &str)>,
-) -> Result<(Keys, Arc<Head>)> {
-    let (path, mut tx) = (folder.keys(), store.write().await?);
-    schema::migrate(&mut tx, schema::MIGRATIONS).await?;
-    let fleet = replicas::fleet_keys(&mut tx).await?;
-    let advice = "copy control/keys from the home of one of its replicas, or from the backup";
-    // Under the writers' lock, so only one replica finds the Secret empty.
-    let secret: Option<KeysSecret> = match secret.filter(|_| !path.exists()) {
-        Some((cluster, name)) => Some(cluster.keys_secret(name).await?),
-        None => None,
-    };
-    secret.iter().try_for_each(|secret| shared_keys::fetch(secret, &path))?;
-    if !path.exists() {
-        ensure!(
-            fleet.is_none(),
-            "the database has a fleet, and {} is missing; {advice}",
-            path.display()
-        );
-        Keys::create(&path)?;
-        if let Some(secret) = secret {
-            shared_keys::share(secret, &path).await?;
-        }
-        info!(
-            "made the fleet's keys in {}; back that folder up, and keep it secret",
-            path.display()
-        );
-    }
-    let keys = Keys::load(&path)?;
-    match fleet {
-        Some(fingerprint) if fingerprint == keys.fingerprint() => {}
-        Some(_) => {
-            bail!("the keys in {} aren't those of the database's fleet; {advice}", path.display())
-        }
-        None => rollout::create_fleet(&mut tx, &keys).await?,
-    }
-    if !store.is_shared {
-        replicas::clear(&mut tx).await?;
-    }
-    let head = Head::read(&mut tx, &keys, None).await?;
-    tx.commit().await?;
-    Ok((keys, head))
-}
-
 fn log_start(plane: &ControlPlane) {
     let head = plane.head();
     if plane.settings.certificates.is_empty() {
-        let root = keys::key_path(&plane.folder.keys(), keys::CONTROL_CA, &ML_DSA_65)
-            .with_extension("crt");
+        let root = plane.folder.keys().root_path(CONTROL_CA, &ML_DSA_65);
         info!("for Chromium, import {} at chrome://certificate-manager", root.display());
+    }
+    if plane.keys().set.is_none() {
+        info!(
+            "the fleet has no root key; add one with `qshield control add-root`, so that stolen keys can be replaced"
+        );
     }
     info!(
         "the dashboard is at https://{}/; its password is a token from `qshield control grant --name YOU`",

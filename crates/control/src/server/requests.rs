@@ -9,7 +9,7 @@ use super::pre_auth::PreAuthPermit;
 use super::session::{Channel, attach};
 use super::sessions::Sessions;
 use crate::error::{Refused, refusal};
-use crate::membership::certificates::{as_node, certify, certify_expired};
+use crate::membership::certificates::{as_node, certify, certify_by_proof};
 use crate::membership::invites::enrol;
 use crate::membership::{join_tokens, pods, replicas};
 use crate::state::ControlPlane;
@@ -61,18 +61,20 @@ async fn answer(
             let binding = messages::renewal_binding(&channel.stream)?;
             Box::pin(replicas::certify(plane, member, &keys, &binding, &signature)).await?
         }
-        Request::Certify { keys, proof: None } => {
-            FromControlPlane::Issued(Box::pin(certify(plane, &node()?, &keys)).await?)
+        Request::Keys => FromControlPlane::Keys(plane.keys().update_after(0)?),
+        Request::Certify { keys, proof: None, standby_key } => {
+            FromControlPlane::Issued(Box::pin(certify(plane, &node()?, &keys, standby_key)).await?)
         }
-        Request::Certify { keys, proof: Some(proof) } => {
+        Request::Certify { keys, proof: Some(proof), standby_key } => {
             let verifier = server.verifier().context("no verifier")?;
             FromControlPlane::Issued(
-                Box::pin(certify_expired(
+                Box::pin(certify_by_proof(
                     plane,
                     verifier,
                     &proof,
                     &messages::renewal_binding(&channel.stream)?,
                     &keys,
+                    standby_key,
                 ))
                 .await?,
             )
@@ -80,8 +82,9 @@ async fn answer(
         Request::Attach { member, .. } if member.is_replica() && !has_certificate => {
             FromControlPlane::NeedsStandby
         }
-        Request::Attach { member, held, table } => {
-            return attach(plane, sessions, node()?, member, (held, table), channel, permit).await;
+        Request::Attach { member, held, table, keys } => {
+            return attach(plane, sessions, node()?, member, (held, table, keys), channel, permit)
+                .await;
         }
     };
     channel.send(&answer).await

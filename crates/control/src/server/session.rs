@@ -10,7 +10,9 @@ use qshield_base::text::sanitize;
 use qshield_fleet::member::Member;
 use qshield_fleet::mesh::history::History;
 use qshield_fleet::mesh::table::Version;
-use qshield_fleet::node::messages::{self, Directive, FromControlPlane, FromNode, Status};
+use qshield_fleet::node::messages::{
+    self, Directive, FromControlPlane, FromNode, HeldKeys, Status,
+};
 use qshield_fleet::revision::{Position, Step, fits};
 use qshield_fleet::rules::STANDBY;
 use qshield_fleet::{clock, sha256};
@@ -61,6 +63,8 @@ struct Session<'a> {
     /// The digest of the revision that the node has, and the last position that it was sent.
     has: String,
     sent: Option<Position>,
+    /// The generation of its key set. Absent if its release takes none.
+    key_set: Option<u32>,
     /// The version of the mesh's table that a pod has.
     table: Option<Version>,
     confirmed: Option<Position>,
@@ -76,7 +80,7 @@ pub(super) async fn attach(
     sessions: &Sessions,
     node: NodePeer,
     member: Member,
-    (held, table): (Option<Directive>, Option<Version>),
+    (held, table, keys): (Option<Directive>, Option<Version>, Option<HeldKeys>),
     channel: &mut Channel,
     permit: PreAuthPermit,
 ) -> Result<()> {
@@ -85,7 +89,7 @@ pub(super) async fn attach(
     let position = held.as_ref().map(|held| held.position);
     // Before its row is looked up: what it holds may be its own removal.
     Box::pin(hear_of(plane, held, RevisionSource::Node(&node.name))).await?;
-    check_claim(plane, &node, &member)?;
+    Box::pin(check_claim(plane, &node, &member)).await?;
     let source = channel.stream.get_ref().peer_addr()?.ip().to_canonical();
     let handle = sessions.open(node.node_id)?;
     let mut session = Session {
@@ -98,6 +102,7 @@ pub(super) async fn attach(
         end: SessionEnd::Detached { heard_at: clock::now() },
         has: has.unwrap_or_default(),
         sent: None,
+        key_set: keys.as_ref().map(|keys| keys.set),
         table,
         confirmed: None,
         // A call for reports may have gone out while it was away.
@@ -108,7 +113,14 @@ pub(super) async fn attach(
         postponements: 0,
     };
     let attachment = Attachment { replica: &plane.replica, session: handle.id, source };
-    Box::pin(admit(plane, &session.node, &session.member, position, &attachment)).await?;
+    Box::pin(admit(
+        plane,
+        &session.node,
+        &session.member,
+        (position, keys.and_then(|keys| keys.standby_key)),
+        &attachment,
+    ))
+    .await?;
     drop(permit);
     session.run().await
 }
@@ -206,7 +218,11 @@ impl Session<'_> {
     }
 
     async fn send_head(&mut self, head: &Head) -> Result<()> {
-        let position = head.current.position();
+        let (position, keys) = (head.current.position(), self.plane.keys());
+        if let Some(known) = self.key_set.filter(|known| *known < keys.version()) {
+            self.channel.send(&FromControlPlane::Keys(keys.update_after(known)?)).await?;
+            self.key_set = Some(keys.version());
+        }
         if self.has != head.current.verified.digest {
             self.channel.send_framed(&head.frame).await?;
             self.has.clone_from(&head.current.verified.digest);
@@ -293,7 +309,7 @@ impl Session<'_> {
         Ok(())
     }
 
-    /// A session on a banned algorithm ends once the rollout is over, so as not to slow it. Gives
+    /// A session on a banned algorithm or a dropped CA ends once the rollout is over, so as not to slow it. Gives
     /// when to look again if it drags on.
     fn plan_rekey(&mut self, head: &Head) -> Option<Instant> {
         let overdue = head.since.max(self.began) + REKEY_TIMEOUT;
@@ -309,7 +325,9 @@ impl Session<'_> {
             }
             _ => head.channel(),
         };
-        if !fits(self.channel.stream.session(), &policy) {
+        if !fits(self.channel.stream.session(), &policy)
+            || !head.revision().keys.trusts(self.node.generation)
+        {
             let is_slow = head.revision().rules.certificates_for(&self.member.labels).first()
                 == Some(&STANDBY);
             let others = u32::try_from(self.sessions.count_nodes()).unwrap_or(u32::MAX);

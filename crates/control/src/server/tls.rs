@@ -1,23 +1,27 @@
 //! The control plane's TLS settings: the channel's, which follow the fleet's, and those for browsers.
 
 use std::net::{Ipv4Addr, Ipv6Addr};
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use qshield_base::distinct;
 use qshield_crypto::Algorithm;
 use qshield_fleet::Address;
+use qshield_fleet::keys::KeyState;
 use qshield_fleet::names::{CONTROL_PLANE, HTTP};
 use qshield_fleet::node::messages;
 use qshield_fleet::rules::STANDBY;
-use qshield_pki::{BACKDATE, CertifiedKey, SubjectName, TrustStore, Usage};
+use qshield_pki::{BACKDATE, CertifiedKey, PassphraseSource, SubjectName, TrustStore, Usage};
 use qshield_tls::{ClientAuth, Policy, Server, ServerSettings};
+use tokio::task::block_in_place;
 use tokio::time::Instant;
 use tracing::warn;
 
-use crate::home::keys::{Keys, algorithm_of};
-use crate::state::Settings;
+use crate::home::keys::{Generation, Keys, algorithm_of};
+use crate::state::{ControlPlane, Settings};
 
 const LIFETIME: Duration = Duration::from_hours(7 * 24);
 /// Also how soon a renewed `--cert` is taken up.
@@ -28,78 +32,146 @@ pub(crate) struct TlsServers {
     credentials: Vec<CertifiedKey>,
     pub(crate) channel: Arc<Server>,
     pub(crate) web: Arc<Server>,
+    web_settings: Arc<WebSettings>,
+    /// The newest generation and the phase that they were made for.
+    made_for: (u32, KeyState),
     renew_at: Instant,
+    /// On a thread, since the CAs may be on a slow token.
+    renewal: Option<JoinHandle<Renewed>>,
 }
+
+/// The keys, and which of them are in force.
+#[derive(Clone)]
+pub(crate) struct Issuers(Arc<Keys>, KeyState);
+
+struct WebSettings {
+    certificates: Vec<(PathBuf, PathBuf)>,
+    passphrase: PassphraseSource,
+    names: Vec<SubjectName>,
+}
+
+/// Each on its own, or a broken `--cert` would let the channel's run out, and cut off every node.
+type Renewed = (Result<Vec<CertifiedKey>>, Result<Arc<Server>>);
 
 impl TlsServers {
     /// `policy` is the channel's.
-    pub(crate) fn new(keys: &Keys, settings: &Settings, policy: Policy) -> Result<Self> {
-        let (credentials, web) = (channel_credentials(keys)?, web(keys, settings)?);
-        let channel = channel(keys, policy, &credentials)?;
-        Ok(Self { credentials, channel, web, renew_at: Instant::now() + RENEWAL })
+    pub(crate) fn new(issuers: &Issuers, settings: &Settings, policy: Policy) -> Result<Self> {
+        let web_settings = Arc::new(WebSettings {
+            certificates: settings.certificates.clone(),
+            passphrase: settings.passphrase.clone(),
+            names: own_names(settings),
+        });
+        let (credentials, web) = issuers.renew(&web_settings);
+        let (credentials, web) = (credentials?, web?);
+        let channel = issuers.channel(policy, &credentials)?;
+        Ok(Self {
+            credentials,
+            channel,
+            web,
+            web_settings,
+            made_for: issuers.version(),
+            renew_at: Instant::now() + RENEWAL,
+            renewal: None,
+        })
     }
 
     pub(crate) fn refresh(
         &mut self,
-        keys: &Keys,
-        settings: &Settings,
+        issuers: &Issuers,
         policy: Policy,
         now: Instant,
     ) -> Result<()> {
         // The clock may have jumped.
         let is_valid =
             self.credentials.iter().all(|one| one.check_dates(SystemTime::now()).is_ok());
-        let is_due = now >= self.renew_at || !is_valid;
-        if is_due {
+        let renewed = if !is_valid || self.made_for != issuers.version() {
+            (self.renewal, self.renew_at) = (None, now + RENEWAL);
+            let (credentials, web) = block_in_place(|| issuers.renew(&self.web_settings));
+            Some((Ok(credentials?), web))
+        } else {
+            self.renewal
+                .take_if(|thread| thread.is_finished())
+                .and_then(|thread| thread.join().ok())
+        };
+        if now >= self.renew_at && self.renewal.is_none() {
+            let (issuers, settings) = (issuers.clone(), self.web_settings.clone());
             self.renew_at = now + RENEWAL;
-            // Each on its own, or a broken `--cert` would let the channel's run out, and cut off every node.
-            let renewals = [
-                channel_credentials(keys).map(|new| self.credentials = new),
-                web(keys, settings).map(|new| self.web = new),
-            ];
-            for error in renewals.into_iter().filter_map(Result::err) {
+            self.renewal = Some(thread::Builder::new().spawn(move || issuers.renew(&settings))?);
+        }
+        let is_stale = renewed.is_some() || policy != **self.channel.policy();
+        if let Some((credentials, web)) = renewed {
+            for error in
+                [credentials.map(|new| self.credentials = new), web.map(|new| self.web = new)]
+                    .into_iter()
+                    .filter_map(Result::err)
+            {
                 warn!("can't renew the control plane's certificates: {error:#}");
             }
         }
-        if is_due || policy != **self.channel.policy() {
-            self.channel = channel(keys, policy, &self.credentials)?;
+        if is_stale {
+            (self.channel, self.made_for) =
+                (issuers.channel(policy, &self.credentials)?, issuers.version());
         }
         Ok(())
     }
 }
 
-fn channel_credentials(keys: &Keys) -> Result<Vec<CertifiedKey>> {
-    issue(keys, &[SubjectName::Dns(CONTROL_PLANE.to_owned())], Algorithm::is_quantum_safe)
-}
-
-fn channel(keys: &Keys, policy: Policy, credentials: &[CertifiedKey]) -> Result<Arc<Server>> {
-    let cas = keys.node_cas.iter().chain(&keys.control_cas);
-    let trust = Arc::new(TrustStore::of("the fleet's CAs", cas.map(|ca| ca.certificate().clone())));
-    let clients = ClientAuth { trust, allow: Vec::new(), required: false };
-    server(policy, credentials.to_vec(), Some(clients), &[messages::ALPN, HTTP])
-}
-
-fn web(keys: &Keys, settings: &Settings) -> Result<Arc<Server>> {
-    let own = settings.certificates.iter().map(|(chain, key)| CertifiedKey::load(chain, key));
-    let mut credentials = own.collect::<Result<Vec<_>, _>>()?;
-    if credentials.is_empty() {
-        credentials = issue(keys, &own_names(settings), |one| one != STANDBY)?;
+impl Issuers {
+    pub(crate) fn of(plane: &ControlPlane) -> Self {
+        Self(plane.keys(), plane.head().revision().keys)
     }
-    for credential in &credentials {
-        credential.check_usage(Usage::Server).and(credential.check_dates(SystemTime::now()))?;
+
+    fn version(&self) -> (u32, KeyState) {
+        (self.0.generation(), self.1)
     }
-    server(Policy::default(), credentials, None, &[HTTP])
+
+    /// Nodes and commands follow new CAs at once. Outside clients get the time that the nodes' peers do.
+    fn renew(&self, settings: &WebSettings) -> Renewed {
+        (
+            issue(
+                &self.0.newest,
+                &[SubjectName::Dns(CONTROL_PLANE.to_owned())],
+                Algorithm::is_quantum_safe,
+            ),
+            self.web(settings),
+        )
+    }
+
+    fn channel(&self, policy: Policy, credentials: &[CertifiedKey]) -> Result<Arc<Server>> {
+        let cas =
+            self.0.trusted(self.1).flat_map(|one| &one.node_cas).chain(&self.0.newest.control_cas);
+        let trust =
+            Arc::new(TrustStore::of("the fleet's CAs", cas.map(|ca| ca.certificate().clone())));
+        let clients = ClientAuth { trust, allow: Vec::new(), required: false };
+        server(policy, credentials.to_vec(), Some(clients), &[messages::ALPN, HTTP])
+    }
+
+    fn web(&self, settings: &WebSettings) -> Result<Arc<Server>> {
+        let own = settings
+            .certificates
+            .iter()
+            .map(|(chain, key)| CertifiedKey::unlock(chain, key, &settings.passphrase));
+        let mut credentials = own.collect::<Result<Vec<_>, _>>()?;
+        if credentials.is_empty() {
+            credentials = issue(self.0.issuing(self.1), &settings.names, |one| one != STANDBY)?;
+        }
+        for credential in &credentials {
+            credential.check_usage(Usage::Server).and(credential.check_dates(SystemTime::now()))?;
+        }
+        server(Policy::default(), credentials, None, &[HTTP])
+    }
 }
 
 /// An API server verifies only classical certificates, and an older one has no hybrid key exchange.
-pub(super) fn webhook(keys: &Keys, settings: &Settings) -> Result<Arc<Server>> {
+pub(super) fn webhook(keys: &Generation, settings: &Settings) -> Result<Arc<Server>> {
     let credentials = issue(keys, &own_names(settings), |one| !one.is_quantum_safe())?;
     server(Policy::named("compatible").map_err(anyhow::Error::msg)?, credentials, None, &[HTTP])
 }
 
-pub(super) fn webhook_ca(keys: &Keys) -> Result<String> {
-    let classical = keys.control_cas.iter().filter(|ca| !algorithm_of(ca).is_quantum_safe());
-    Ok(classical.map(|ca| ca.certificate().to_pem()).collect::<Result<_, _>>()?)
+pub(super) fn webhook_ca(keys: &Generation) -> Result<String> {
+    crate::home::keys::bundle(
+        keys.control_cas.iter().filter(|ca| !algorithm_of(ca).is_quantum_safe()),
+    )
 }
 
 fn own_names(settings: &Settings) -> Vec<SubjectName> {
@@ -112,7 +184,7 @@ fn own_names(settings: &Settings) -> Vec<SubjectName> {
 }
 
 fn issue(
-    keys: &Keys,
+    keys: &Generation,
     names: &[SubjectName],
     is_wanted: fn(&Algorithm) -> bool,
 ) -> Result<Vec<CertifiedKey>> {
@@ -134,20 +206,23 @@ fn server(
 
 #[cfg(test)]
 mod tests {
-
     use super::*;
+    use crate::home::ControlHome;
 
     #[test]
     fn a_broken_certificate_for_browsers_does_not_hold_up_the_channels_renewal() {
         let home = tempfile::tempdir().unwrap();
-        let (folder, file) = (home.path().join("keys"), home.path().join("web.pem"));
-        Keys::create(&folder).unwrap();
-        let keys = Keys::load(&folder).unwrap();
+        let (keys, file) = (
+            ControlHome::of(home.path()).keys().create(None).unwrap(),
+            home.path().join("web.pem"),
+        );
         let names = [SubjectName::Dns("control.example".to_owned())];
-        let own = issue(&keys, &names, |one| !one.is_quantum_safe()).unwrap();
+        let own = issue(&keys.newest, &names, |one| !one.is_quantum_safe()).unwrap();
         qshield_base::files::write_secret(&file, &own[0].to_pem().unwrap()).unwrap();
         let settings = Settings {
             home: home.path().to_owned(),
+            passphrase: PassphraseSource::default(),
+            token: None,
             listen: (Ipv4Addr::LOCALHOST, 0).into(),
             advertise: Vec::new(),
             database: None,
@@ -160,16 +235,20 @@ mod tests {
             unattended: Default::default(),
             kubernetes: None,
         };
-        let policy = || Policy::control_channel([]);
+        let (issuers, policy) =
+            (Issuers(Arc::new(keys), KeyState::default()), || Policy::control_channel([]));
         let serial =
             |server: &Server| server.credentials().next().unwrap().leaf().serial().to_string();
-        let mut servers = TlsServers::new(&keys, &settings, policy()).unwrap();
+        let mut servers = TlsServers::new(&issuers, &settings, policy()).unwrap();
         let (channel, web) = (serial(&servers.channel), serial(&servers.web));
-
         std::fs::remove_file(file).unwrap();
-        servers.refresh(&keys, &settings, policy(), Instant::now()).unwrap();
-        assert_eq!(serial(&servers.channel), channel);
-        servers.refresh(&keys, &settings, policy(), Instant::now() + RENEWAL).unwrap();
+        servers.refresh(&issuers, policy(), Instant::now()).unwrap();
+        assert!(servers.renewal.is_none());
+        servers.refresh(&issuers, policy(), Instant::now() + RENEWAL).unwrap();
+        while servers.renewal.is_some() {
+            thread::yield_now();
+            servers.refresh(&issuers, policy(), Instant::now()).unwrap();
+        }
         assert_ne!(serial(&servers.channel), channel);
         assert_eq!(serial(&servers.web), web);
     }

@@ -10,22 +10,26 @@ use hyper::body::{Body, Incoming};
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
+use qshield_base::distinct;
 use qshield_kubernetes::Injector;
 use qshield_net::accept::{self, Limit};
 use qshield_net::http1;
 use qshield_tls::{Hello, Server};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
+use tokio::task::block_in_place;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::pre_auth::{PreAuthLimiter, PreAuthPermit, Stage};
 use super::tls;
+use crate::home::keys::Generation;
 use crate::state::failure_log::FailureLog;
 use crate::state::{ControlPlane, KubernetesSettings};
 
 /// The API server's own default.
 const TIME_LIMIT: Duration = Duration::from_secs(10);
 const CA_CHECK_INTERVAL: Duration = Duration::from_secs(5);
+const OLD_CA_KEPT: Duration = Duration::from_mins(1);
 const MAX_BODY_BYTES: usize = 1 << 20;
 /// Anyone can send a body, so only a few above this size are read at once.
 const SMALL_BODY_BYTES: u64 = 64 << 10;
@@ -33,7 +37,6 @@ const LARGE_BODIES: usize = 16;
 
 struct Webhook {
     plane: Arc<ControlPlane>,
-    injector: Injector,
     large_bodies: Semaphore,
 }
 
@@ -43,43 +46,54 @@ pub(super) fn start(
     settings: &KubernetesSettings,
     listener: TcpListener,
 ) -> Result<()> {
-    let injector = Injector {
-        image: settings.sidecar_image.clone(),
-        resources: settings.sidecar_resources.clone(),
-        trust_domain: plane.settings.trust_domain.clone(),
-        control_plane: plane.settings.advertise.clone(),
-        control_key: plane.keys.pinned_key(),
-        revision_key: plane.keys.revision.public_key().as_bytes().to_vec(),
-    };
-    let webhook =
-        Webhook { plane: plane.clone(), injector, large_bodies: Semaphore::new(LARGE_BODIES) };
-    let (server, ca) = (tls::webhook(&plane.keys, &plane.settings)?, tls::webhook_ca(&plane.keys)?);
-    tokio::spawn(publish_ca(plane.clone(), settings.webhook_configuration.clone(), ca));
+    let webhook = Webhook { plane: plane.clone(), large_bodies: Semaphore::new(LARGE_BODIES) };
+    let (renewals, server) = watch::channel(tls::webhook(&plane.keys().newest, &plane.settings)?);
+    tokio::spawn(keep_certificate(plane.clone(), settings.webhook_configuration.clone(), renewals));
     tracing::info!("the webhook is on {}", listener.local_addr()?);
     tokio::spawn(accept_all(Arc::new(webhook), listener, server));
     Ok(())
 }
 
-/// Again and again, since a tool that syncs the configuration may clear it.
-async fn publish_ca(plane: Arc<ControlPlane>, configuration: String, ca: String) {
-    let mut failures = FailureLog::new("give the API server the webhook's CA");
+/// Publishes the CA again and again, since a tool that syncs the configuration may clear it. After a key
+/// rotation, the API server gets the new CA well before it sees a certificate from it.
+async fn keep_certificate(
+    plane: Arc<ControlPlane>,
+    configuration: String,
+    server: watch::Sender<Arc<Server>>,
+) {
+    let (mut publishing, mut renewing) = (
+        FailureLog::new("give the API server the webhook's CA"),
+        FailureLog::new("renew the webhook's certificate"),
+    );
+    let (mut serving, mut issued) = (plane.keys().newest.clone(), Instant::now());
+    // Other replicas may still serve under it.
+    let mut replaced: Option<Arc<Generation>> = None;
     while let Some(cluster) = &plane.cluster {
-        failures.note(cluster.publish_webhook_ca(&configuration, &ca).await);
+        let keys = plane.keys();
+        replaced.take_if(|_| issued.elapsed() > OLD_CA_KEPT);
+        let cas = [&keys.newest, &serving].into_iter().chain(&keys.previous).chain(&replaced);
+        let bundle = distinct(cas.filter_map(|one| tls::webhook_ca(one).ok())).concat();
+        let is_published =
+            publishing.note(cluster.publish_webhook_ca(&configuration, &bundle).await);
         sleep(CA_CHECK_INTERVAL).await;
+        let next = if is_published { keys.newest.clone() } else { serving.clone() };
+        if next.number != serving.number || issued.elapsed() >= tls::RENEWAL {
+            let renewed = block_in_place(|| tls::webhook(&next, &plane.settings));
+            if renewing.note(renewed.map(|new| drop(server.send_replace(new)))) {
+                (replaced, issued) = (Some(std::mem::replace(&mut serving, next)), Instant::now());
+            }
+        }
     }
 }
 
-async fn accept_all(webhook: Arc<Webhook>, listener: TcpListener, mut server: Arc<Server>) {
-    let (limiter, mut issued) = (PreAuthLimiter::default(), Instant::now());
-    let mut failures = FailureLog::new("renew the webhook's certificate");
+async fn accept_all(
+    webhook: Arc<Webhook>,
+    listener: TcpListener,
+    server: watch::Receiver<Arc<Server>>,
+) {
+    let limiter = PreAuthLimiter::default();
     let handle = |(socket, peer): (TcpStream, std::net::SocketAddr)| {
-        if issued.elapsed() >= tls::RENEWAL {
-            issued = Instant::now();
-            failures.note(
-                tls::webhook(&webhook.plane.keys, &webhook.plane.settings).map(|new| server = new),
-            );
-        }
-        let (webhook, server) = (webhook.clone(), server.clone());
+        let (webhook, server) = (webhook.clone(), server.borrow().clone());
         let permit = limiter.admit(peer.ip(), Instant::now().into_std());
         async move {
             let permit = permit?;
@@ -91,6 +105,20 @@ async fn accept_all(webhook: Arc<Webhook>, listener: TcpListener, mut server: Ar
 }
 
 impl Webhook {
+    /// With the fleet's present keys.
+    fn injector(&self) -> Option<Injector> {
+        let (settings, keys) = (&self.plane.settings, self.plane.keys());
+        let kubernetes = settings.kubernetes.as_ref()?;
+        Some(Injector {
+            image: kubernetes.sidecar_image.clone(),
+            resources: kubernetes.sidecar_resources.clone(),
+            trust_domain: settings.trust_domain.clone(),
+            control_plane: settings.advertise.clone(),
+            control_key: keys.newest.pinned_key(),
+            revision_key: keys.newest.revision_key().to_vec(),
+        })
+    }
+
     async fn serve(
         &self,
         socket: TcpStream,
@@ -133,7 +161,9 @@ impl Webhook {
                 let review = serde_json::from_slice(&body.to_bytes());
                 let review = review
                     .map_err(|_| (StatusCode::BAD_REQUEST, "send an AdmissionReview, as JSON"))?;
-                Ok(("application/json", self.injector.review(&review).to_string()))
+                let injector =
+                    self.injector().ok_or((StatusCode::NOT_FOUND, "it serves no cluster"))?;
+                Ok(("application/json", injector.review(&review).to_string()))
             }
             _ => Err((StatusCode::NOT_FOUND, "try POST /inject, GET /healthz or GET /readyz")),
         }

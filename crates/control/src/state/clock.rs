@@ -96,7 +96,7 @@ impl ControlPlane {
         store::clock::correct_dates(&mut tx, self.clock.present()).await?;
         audit::append(
             &mut tx,
-            &self.keys,
+            &self.keys(),
             audit::SELF,
             audit::CLOCK,
             json!({ "reached": reached }),

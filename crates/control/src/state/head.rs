@@ -31,10 +31,10 @@ impl Head {
     /// Reuses what it can of `known`, so that a revision is read and verified only once.
     pub(crate) async fn read(
         db: &mut Connection,
+        HeadRow { rollout, digest, collect, .. }: HeadRow,
         keys: &Keys,
         known: Option<&Arc<Self>>,
     ) -> Result<Arc<Self>> {
-        let HeadRow { rollout, digest, collect } = revisions::head(db).await?;
         let (position, is_forced, is_finished) =
             (rollout.position, rollout.is_forced, rollout.finished_at.is_some());
         let known = known.filter(|known| known.current.verified.digest == digest);

@@ -3,6 +3,7 @@
 pub(crate) mod clock;
 pub(crate) mod failure_log;
 pub(crate) mod head;
+pub(crate) mod key_changes;
 pub(crate) mod revocations;
 pub(crate) mod weak_map;
 
@@ -14,10 +15,12 @@ use std::time::Duration;
 use anyhow::Result;
 use ipnet::IpNet;
 use parking_lot::Mutex;
+use qshield_crypto::KemKey;
 use qshield_fleet::clock::Millis;
 use qshield_fleet::token::Kind;
 use qshield_fleet::{Address, Token};
 use qshield_kubernetes::Cluster;
+use qshield_pki::{PassphraseSource, Pkcs11Uri};
 use tokio::sync::{Notify, Semaphore, watch};
 use tokio::time::Instant;
 
@@ -27,10 +30,14 @@ use self::revocations::Revocations;
 use crate::home::ControlHome;
 use crate::home::keys::Keys;
 use crate::store::database_url::DatabaseUrl;
-use crate::store::{Connection, Store};
+use crate::store::{Connection, Store, revisions};
 
 pub struct Settings {
     pub home: PathBuf,
+    /// Of the key folder, and of `certificates`' keys.
+    pub passphrase: PassphraseSource,
+    /// Where a new fleet's keys are made.
+    pub token: Option<Pkcs11Uri>,
     pub listen: SocketAddr,
     /// Empty for the address that it listens on.
     pub advertise: Vec<Address>,
@@ -69,7 +76,11 @@ pub struct Unattended {
 pub(crate) struct ControlPlane {
     pub(crate) settings: Settings,
     pub(crate) folder: ControlHome,
-    pub(crate) keys: Arc<Keys>,
+    /// They never go back to an earlier generation.
+    pub(crate) keys: Mutex<Arc<Keys>>,
+    pub(crate) changing_keys: tokio::sync::Mutex<()>,
+    /// Another replica encrypts new keys to it. It is never stored.
+    pub(crate) delivery_key: KemKey,
     pub(crate) store: Store,
     /// Random at each start. A node's row names the replica that it is attached to.
     pub(crate) replica: String,
@@ -94,7 +105,11 @@ impl ControlPlane {
     }
 
     pub(crate) async fn read_head(&self, db: &mut Connection) -> Result<Arc<Head>> {
-        Head::read(db, &self.keys, Some(&self.head())).await
+        let row = revisions::head(db).await?;
+        if row.key_version > self.keys().version() {
+            Box::pin(self.catch_up_on_keys(db, row.key_version)).await?;
+        }
+        Head::read(db, row, &self.keys(), Some(&self.head())).await
     }
 
     pub(crate) fn is_ready(&self) -> bool {
@@ -124,12 +139,14 @@ impl ControlPlane {
     }
 
     pub(crate) fn new_token(&self, kind: Kind, name: &str) -> Result<Token> {
+        let keys = self.keys();
         Ok(Token {
             kind,
             name: name.to_owned(),
             addresses: self.addresses(),
-            control_key: self.keys.pinned_key(),
-            revision_key: self.keys.revision.public_key().as_bytes().to_vec(),
+            control_key: keys.newest.pinned_key(),
+            revision_key: keys.newest.revision_key().to_vec(),
+            first_key: keys.revision_keys().into_iter().next().filter(|_| keys.generation() > 1),
             secret: hex::encode(qshield_pki::random::<32>()?).into(),
         })
     }

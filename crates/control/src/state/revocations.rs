@@ -86,7 +86,7 @@ impl ControlPlane {
         lost.retain(|seal, expires_at| *expires_at >= oldest && !all.contains_key(seal));
         revocations::insert(&mut tx, &lost).await?;
         let why = "the database has tokens that had been revoked or used, as after a restore";
-        delete_revoked(&mut tx, &self.keys, why).await?;
+        delete_revoked(&mut tx, &self.keys(), why).await?;
         let now = revocations::summary(&mut tx).await?;
         tx.commit().await?;
 

@@ -25,6 +25,7 @@ pub(crate) async fn append(
     action: &str,
     detail: impl Serialize,
 ) -> Result<()> {
+    super::key_sets::check_not_replaced(db, keys).await?;
     let last: Option<(i64, Millis, String)> =
         fetch_optional!(db, "SELECT sequence, at, hash FROM audit ORDER BY sequence DESC LIMIT 1");
     let (sequence, last_at, previous) = last.unwrap_or_default();
@@ -42,7 +43,7 @@ pub(crate) async fn append(
         hash: String::new(),
     };
     entry.hash = entry.computed_hash();
-    let seal = keys.seal(&json!(["audit", at, entry.hash]));
+    let seal = keys.newest_seal(&json!(["audit", at, entry.hash]));
     execute!(
         db,
         "INSERT INTO audit VALUES ($1, $2, $3, $4, $5)",
@@ -75,12 +76,12 @@ pub(crate) async fn corrections(db: &mut Connection) -> Result<Vec<(i64, Millis)
     ))
 }
 
-/// The next entries after a sequence number, each with its time. One whose seal is wrong is `None`.
+/// The next entries after a sequence number, each with its time and the generation that sealed it. One whose seal is wrong is `None`.
 pub(crate) async fn page(
     db: &mut Connection,
     keys: &Keys,
     after: i64,
-) -> Result<Vec<Option<(Millis, Entry)>>> {
+) -> Result<Vec<Option<(Millis, u32, Entry)>>> {
     let rows: Vec<(Millis, String, String)> = fetch_all!(
         db,
         "SELECT at, entry, seal FROM audit WHERE sequence > $1 ORDER BY sequence LIMIT $2",
@@ -89,7 +90,7 @@ pub(crate) async fn page(
     );
     let entries = rows.into_iter().map(|(at, text, seal)| {
         let entry: Entry = serde_json::from_str(&text).ok()?;
-        keys.is_sealed(&json!(["audit", at, entry.hash]), &seal).then_some((at, entry))
+        Some((at, keys.sealed_by(&json!(["audit", at, entry.hash]), &seal)?, entry))
     });
     Ok(entries.collect())
 }

@@ -44,14 +44,16 @@ pub(crate) async fn heartbeat(
     db: &mut Connection,
     id: &str,
     own: &[Address],
+    delivery_key: &str,
     now: Millis,
 ) -> Result<Vec<Address>> {
     execute!(
         db,
-        "INSERT INTO replicas VALUES ($1, $2, $3) ON CONFLICT (id) DO UPDATE SET seen_at = $3",
+        "INSERT INTO replicas VALUES ($1, $2, $3, $4) ON CONFLICT (id) DO UPDATE SET seen_at = $3, delivery_key = $4",
         id,
         serde_json::to_string(own)?,
-        now
+        now,
+        delivery_key
     );
 
     let rows: Vec<(String,)> = fetch_all!(
@@ -67,7 +69,7 @@ pub(crate) async fn heartbeat(
 
 pub(super) async fn prune(db: &mut Connection, now: Millis) -> Result<()> {
     execute!(db, "DELETE FROM replicas WHERE seen_at < $1", now - ADDRESS_KEPT);
-    Ok(())
+    super::key_sets::prune(db).await
 }
 
 pub(crate) async fn clear(db: &mut Connection) -> Result<()> {

@@ -7,6 +7,7 @@ use super::{Connection, dropped_replicas, findings, join_tokens, peers, replicas
 
 pub(crate) async fn prune(db: &mut Connection, now: Millis) -> Result<()> {
     db.allow_long_calls();
+    super::current_tokens::prune(db).await?;
     replicas::prune(db, now).await?;
     traffic::age(db, now).await?;
     execute!(db, "DELETE FROM grants WHERE expires_at < $1", now);

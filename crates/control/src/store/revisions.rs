@@ -14,6 +14,8 @@ pub(crate) struct HeadRow {
     pub(crate) digest: String,
     /// The number of the last request for reports.
     pub(crate) collect: u32,
+    /// As [`Keys::version`].
+    pub(crate) key_version: u32,
 }
 
 pub(crate) struct HistoryRow {
@@ -77,7 +79,7 @@ pub(crate) async fn force(db: &mut Connection, number: u32) -> Result<()> {
 }
 
 pub(crate) async fn head(db: &mut Connection) -> Result<HeadRow> {
-    let (rank, forced, moved_at, steps, finished_at, digest, collect): (
+    let (rank, forced, moved_at, steps, finished_at, digest, collect, key_version): (
         _,
         i64,
         _,
@@ -85,9 +87,10 @@ pub(crate) async fn head(db: &mut Connection) -> Result<HeadRow> {
         _,
         _,
         i64,
+        i64,
     ) = fetch_one!(
         db,
-        "SELECT position, forced, moved_at, steps, finished_at, digest, collect FROM progress \
+        "SELECT position, forced, moved_at, steps, finished_at, digest, collect, key_version FROM progress \
          JOIN revisions ON number = revision CROSS JOIN fleet ORDER BY revision DESC LIMIT 1"
     );
     let position = Position::of_rank(rank).context("the database has a damaged revision")?;
@@ -98,7 +101,12 @@ pub(crate) async fn head(db: &mut Connection) -> Result<HeadRow> {
         steps: serde_json::from_str(&steps)?,
         finished_at,
     };
-    Ok(HeadRow { rollout, digest, collect: collect.try_into()? })
+    Ok(HeadRow {
+        rollout,
+        digest,
+        collect: collect.try_into()?,
+        key_version: key_version.try_into()?,
+    })
 }
 
 /// Verifies it, so that write access to the database isn't enough to make a revision.
@@ -109,7 +117,7 @@ pub(crate) async fn get(db: &mut Connection, keys: &Keys, number: u32) -> Result
         i64::from(number)
     );
     let verify = |(body, signature)| {
-        let verified = Signed { body, signature }.verify(keys.revision.public_key().as_bytes())?;
+        let verified = Signed { body, signature }.verify(&keys.revision_keys())?;
         anyhow::ensure!(verified.revision.number == number, "it is signed under another number");
         Ok(verified)
     };

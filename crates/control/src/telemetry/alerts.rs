@@ -85,7 +85,7 @@ pub(crate) async fn raise_alerts(plane: &ControlPlane) -> Result<()> {
         if alerts::insert(&mut tx, (rollout, service, kind, 0), now, &message).await? {
             audit::append(
                 &mut tx,
-                &plane.keys,
+                &plane.keys(),
                 audit::SELF,
                 "alert",
                 json!({ "message": message }),

@@ -76,7 +76,7 @@ pub(crate) async fn set_target(
     let new =
         [0, 1].map(|index| given[index].map_or(old[index], |share| (share * 100.0).round() as i64));
     targets::set(&mut tx, &tenant, new).await?;
-    audit::append(&mut tx, &plane.keys, actor, "target", describe(&tenant, new)).await?;
+    audit::append(&mut tx, &plane.keys(), actor, "target", describe(&tenant, new)).await?;
     tx.commit().await
 }
 

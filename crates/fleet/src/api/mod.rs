@@ -3,6 +3,7 @@
 
 mod evidence;
 mod flows;
+mod keys;
 mod membership;
 mod policy;
 mod telemetry;
@@ -11,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::evidence::*;
 pub use self::flows::*;
+pub use self::keys::*;
 pub use self::membership::*;
 pub use self::policy::*;
 pub use self::telemetry::*;

@@ -11,6 +11,7 @@ use zeroize::Zeroizing;
 use super::usage::{Chain, ObservedPeer, PathProblems, UsageKey};
 use crate::clock::Millis;
 use crate::intercept::Enforcement;
+use crate::keys::KeyUpdate;
 use crate::member::Member;
 use crate::mesh::table::{TableUpdate, Version};
 use crate::revision::{Position, Signed};
@@ -56,11 +57,16 @@ pub enum Request {
         #[serde(with = "base64")]
         signature: Vec<u8>,
     },
-    /// `proof` is for a node whose certificate no handshake would take any more.
+    /// `proof` is for a node whose certificate has expired, or is from CAs that have been replaced.
     Certify {
         keys: Vec<Key>,
         proof: Option<Proof>,
+        /// A digest of the standby key that it has now.
+        #[serde(default)]
+        standby_key: Option<String>,
     },
+    /// For whoever doesn't know the control plane's present CAs. The answer is public, and signed.
+    Keys,
     /// With the revision that it holds, in case the control plane has lost it.
     Attach {
         member: Member,
@@ -68,7 +74,18 @@ pub enum Request {
         /// The table that a pod has.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         table: Option<Version>,
+        /// Absent from a release that can't follow a key rotation.
+        #[serde(default)]
+        keys: Option<HeldKeys>,
     },
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct HeldKeys {
+    /// The generation of its key set, or 0 if it has none.
+    pub set: u32,
+    /// A digest of a single node's standby key, by which it is known after a rotation.
+    pub standby_key: Option<String>,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -92,7 +109,12 @@ pub enum FromControlPlane {
         control_roots: String,
         issued: Issued,
         directive: Directive,
+        /// Absent until the fleet has a root key.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        keys: Option<Box<KeyUpdate>>,
     },
+    /// It comes before any revision that needs it.
+    Keys(KeyUpdate),
     Issued(Issued),
     /// With its member's new expiry and seal.
     IssuedToReplica {

@@ -3,17 +3,18 @@
 mod flows;
 
 use std::collections::BTreeMap;
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 use qshield_base::distinct;
-use qshield_crypto::SigningKey;
-use qshield_pki::NodeId;
+use qshield_pki::{Certificate, CertifiedKey, NodeId, Signer};
 use qshield_tls::{Policy, Session};
 use serde::{Deserialize, Serialize};
 
 use crate::clock::Millis;
 use crate::flow::Undone;
 use crate::intercept::Addresses;
+use crate::keys::{KeyState, Phase, RevisionKey};
 use crate::member::Member;
 use crate::names::Labels;
 use crate::rules::{Algorithms, NodePolicy, Rules, STANDBY};
@@ -42,13 +43,18 @@ pub struct Revision {
     pub from: Vec<Rules>,
     pub first_step: Step,
     pub at_once: bool,
-    /// Digests of the CAs to trust. None is ever removed: a policy bans a broken algorithm.
+    /// Digests of the CAs to trust. Only a key rotation removes any: a policy bans a broken algorithm.
     pub roots: Vec<String>,
     /// The IDs of the nodes and join tokens that could still be used, and when each was removed.
     pub removed: BTreeMap<String, Millis>,
     /// The latest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub undone: Vec<Undone>,
+    #[serde(default, skip_serializing_if = "KeyState::is_first")]
+    pub keys: KeyState,
+    /// Another CA's certificates for the nodes' CAs, each with those above it, as PEM.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub chains: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, Ord, PartialEq, PartialOrd, Serialize)]
@@ -85,7 +91,7 @@ pub struct Verified {
 }
 
 impl Revision {
-    pub fn sign(self, key: &SigningKey) -> Result<Verified> {
+    pub fn sign(self, key: &Signer) -> Result<Verified> {
         let body = serde_json::to_string(&self)?;
         let signature = crate::base64::encode(&key.sign_with_context(body.as_bytes(), CONTEXT)?);
         Ok(Verified { revision: self, digest: sha256(&body), signed: Signed { body, signature } })
@@ -119,6 +125,29 @@ impl Revision {
         NodePolicy { policy: policies[0].bridging(policies[1..].iter().copied()), certificates }
     }
 
+    /// With another CA's chain after it, unless that would expire first, or a policy would refuse it for that.
+    pub fn chained(
+        &self,
+        credential: &CertifiedKey,
+        step: Step,
+        now: SystemTime,
+    ) -> Option<CertifiedKey> {
+        let mut chains =
+            self.chains.iter().filter_map(|pem| Certificate::parse_all(pem.as_bytes()).ok());
+        let chain = chains.find(|chain| chain[0].subject() == credential.leaf().issuer())?;
+        let chained = credential.with_issuers(&chain).ok()?;
+        let mut policies =
+            self.in_force(step).into_iter().chain([&self.rules]).flat_map(Rules::policies);
+        let is_refused = policies.any(|policy| {
+            policy.forbidden_in(credential.algorithms()).is_none()
+                && policy.forbidden_in(chained.algorithms()).is_some()
+        });
+        (!is_refused
+            && chained.not_after() == credential.not_after()
+            && chained.check_dates(now).is_ok())
+        .then_some(chained)
+    }
+
     /// The certificates that a node must have.
     pub fn needs(&self, member: &Member, step: Step) -> Algorithms {
         let coming = self.rules.certificates_for(&member.labels);
@@ -145,6 +174,10 @@ impl Revision {
         let target = self.rules.node_policy(labels);
         self.from.iter().any(|rules| rules.node_policy(labels) != target)
             || orders(Step::Certify) != orders(Step::Require)
+            // Any policy may change which chains it shows.
+            || !self.chains.is_empty()
+            // A rotation's next phase goes by every node having confirmed the latest revision.
+            || self.keys.phase != Phase::Done
     }
 
     /// What the control plane accepts on its channel.
@@ -170,15 +203,24 @@ pub fn fits(session: &Session, policy: &Policy) -> bool {
 }
 
 impl Signed {
-    pub fn verify(self, key: &[u8]) -> Result<Verified> {
+    /// `keys` has one for each generation, and it says which of them signed it.
+    pub fn verify(self, keys: &[RevisionKey]) -> Result<Verified> {
+        #[derive(Default, Deserialize)]
+        struct SignedWith {
+            keys: KeyState,
+        }
         #[derive(Deserialize)]
         struct Format {
             format: u32,
         }
         let signature = crate::base64::decode(&self.signature).unwrap_or_default();
-        qshield_crypto::verify(STANDBY, key, self.body.as_bytes(), CONTEXT, &signature)
-            .ok()
-            .context("its signature isn't the fleet's revision key's")?;
+        let SignedWith { keys: claimed } = serde_json::from_str(&self.body).unwrap_or_default();
+        let key = (claimed.generation as usize).checked_sub(1).and_then(|index| keys.get(index));
+        key.filter(|key| {
+            qshield_crypto::verify(STANDBY, &key.0, self.body.as_bytes(), CONTEXT, &signature)
+                .is_ok()
+        })
+        .context("its signature isn't the fleet's revision key's")?;
         let Format { format } = serde_json::from_str(&self.body)?;
         ensure!(format == FORMAT, "it has format {format}; upgrade qshield");
         let revision =

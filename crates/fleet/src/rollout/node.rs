@@ -30,7 +30,13 @@ impl StoredRevision {
     /// What a node that has this revision takes, when it is sent `offered`.
     pub fn followed_by(&self, offered: Self) -> Result<Self> {
         let (ours, theirs) = (&self.verified.revision, &offered.verified.revision);
-        let is_later = theirs.number > ours.number && theirs.decided_at >= ours.decided_at;
+        // Whoever stole the old keys may have sent it ahead of any number.
+        if theirs.keys.generation > ours.keys.generation {
+            return Ok(offered);
+        }
+        let is_later = theirs.number > ours.number
+            && theirs.decided_at >= ours.decided_at
+            && theirs.keys >= ours.keys;
         ensure!(
             is_later || self.verified.digest == offered.verified.digest,
             "this node has revision {}, and never goes back",

@@ -43,6 +43,8 @@ pub fn first(rules: Rules, roots: Vec<String>, change: ChangeInfo<'_>) -> Revisi
         roots,
         removed: Default::default(),
         undone: Vec::new(),
+        keys: Default::default(),
+        chains: Vec::new(),
     }
 }
 
@@ -111,7 +113,12 @@ impl RolloutState<'_> {
         let is_kept = |(node_id, time): (&String, &Millis)| {
             now - time >= REMOVAL_LASTS - DAY || ours.removed.contains_key(node_id)
         };
+        // Whoever stole the old keys may have signed it.
+        if ours.keys.generation > other.keys.generation {
+            return true;
+        }
         ours.number > other.number
+            && ours.keys >= other.keys
             && ours.decided_at >= other.decided_at
             && other.removed.iter().all(is_kept)
             && other.rules.flows.iter().all(|one| ours.knows(one))
@@ -119,6 +126,10 @@ impl RolloutState<'_> {
 
     /// Above both, with the later decision's policies, and every removal and protected flow of either.
     pub fn merged(self, lost: RolloutState<'_>, change: ChangeInfo<'_>) -> Revision {
+        let number = self.revision.number.max(lost.revision.number).saturating_add(1);
+        if lost.revision.keys.generation > self.revision.keys.generation {
+            return Revision { number, rollout: number, earlier: None, ..lost.continued(change) };
+        }
         let (now, is_lost_later) =
             (change.now, lost.revision.decided_at > self.revision.decided_at);
         let is_same_rollout = lost.revision.decided_at == self.revision.decided_at;
@@ -126,7 +137,7 @@ impl RolloutState<'_> {
         if is_same_rollout {
             next.first_step = self.step.max(lost.step);
         }
-        next.number = self.revision.number.max(lost.revision.number).saturating_add(1);
+        (next.number, next.keys) = (number, self.revision.keys.max(lost.revision.keys));
         if is_lost_later {
             (next.rollout, next.earlier) = (next.number, None);
         } else if !is_same_rollout && self.step < Step::Require {
@@ -157,6 +168,7 @@ mod tests {
 
     use super::*;
     use crate::flow::{Flow, Protection, Undone};
+    use crate::keys::{KeyState, Phase};
 
     fn info(now: Millis) -> ChangeInfo<'static> {
         ChangeInfo { actor: "", action: "", summary: String::new(), now }
@@ -275,6 +287,24 @@ mod tests {
         assert!(at(&undone, Step::Require).covers(&protected, 30));
         let merged = at(&protected, Step::Require).merged(at(&undone, Step::Require), info(30));
         assert!(merged.rules.flows.is_empty() && merged.undone == undone.undone);
+    }
+
+    #[test]
+    fn nothing_that_old_keys_signed_outranks_what_new_ones_did() {
+        let keys = KeyState { generation: 2, phase: Phase::Trust };
+        let rotated = Revision { number: 2, keys, ..start() };
+        let mut forged =
+            Revision { number: 99, ..change(at(&start(), Step::Require), "compatible", 50) };
+        forged.removed.insert("a".to_owned(), 50);
+        assert!(
+            at(&rotated, Step::Require).covers(&forged, 60)
+                && !at(&forged, Step::Require).covers(&rotated, 60)
+        );
+        let merged = at(&forged, Step::Require).merged(at(&rotated, Step::Require), info(60));
+        assert_eq!(
+            (merged.number, merged.keys, &merged.rules, merged.removed.len()),
+            (100, keys, &rotated.rules, 0)
+        );
     }
 
     #[test]

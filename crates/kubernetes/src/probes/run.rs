@@ -69,7 +69,13 @@ impl Probe {
             let socket = TcpStream::connect(address).await?;
             let response = match url.scheme() {
                 "http" => send(socket, request).await?,
-                "https" => match qshield_tls::connect_unverified(socket, address.ip().into()).await
+                "https" => match qshield_tls::connect_unverified(
+                    socket,
+                    address.ip().into(),
+                    &qshield_tls::Policy::named("compatible").map_err(anyhow::Error::msg)?,
+                    &[],
+                )
+                .await
                 {
                     Ok(stream) => send(stream, request).await?,
                     // The kubelet repeats a hook without TLS if the program doesn't speak it.

@@ -3,6 +3,7 @@
 //! Every fact is a file of its own, written whole or not at all under the folder's lock. A
 //! certificate is on record before anyone can hold it.
 
+pub(crate) mod chain;
 mod hierarchy;
 mod issuing;
 pub(crate) mod local;

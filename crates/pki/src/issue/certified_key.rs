@@ -176,7 +176,7 @@ impl CertifiedKey {
 
 /// Puts each issuer after what it issued. A root is dropped: a peer must hold it already, and a
 /// post-quantum one would add kilobytes to every handshake.
-pub(super) fn order_chain(leaf: Certificate, mut rest: Vec<Certificate>) -> Vec<Certificate> {
+pub(crate) fn order_chain(leaf: Certificate, mut rest: Vec<Certificate>) -> Vec<Certificate> {
     rest.retain(|certificate| !certificate.is_self_issued());
     let mut chain = vec![leaf];
     while let Some(last) = chain.last().filter(|_| !rest.is_empty()) {
@@ -194,6 +194,8 @@ mod tests {
     use std::time::Duration;
 
     use qshield_crypto::SigningKey;
+
+    use qshield_crypto::algorithm::{ECDSA, ECDSA_P256, ML_DSA_44};
 
     use super::*;
     use crate::Authority;

@@ -3,5 +3,4 @@
 pub(crate) mod authority;
 pub(crate) mod certified_key;
 
-pub(crate) mod chain;
 pub(crate) mod request;

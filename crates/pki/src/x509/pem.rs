@@ -72,7 +72,6 @@ mod tests {
     use proptest::test_runner::RngSeed;
     use qshield_crypto::algorithm;
 
-    use super::*;
     use crate::{Authority, Certificate};
 
     fn decode_key(bytes: &[u8]) -> Result<(), String> {

@@ -24,9 +24,9 @@ pub struct FleetConfig {
 impl FleetConfig {
     /// Whether a gateway would act the same under both.
     pub fn is_like(&self, other: &Self) -> bool {
-        let leaves = self.credentials.iter().map(CertifiedKey::leaf);
+        let chains = self.credentials.iter().map(CertifiedKey::chain);
         self.policy == other.policy
-            && leaves.eq(other.credentials.iter().map(CertifiedKey::leaf))
+            && chains.eq(other.credentials.iter().map(CertifiedKey::chain))
             && self.trust.is_like(&other.trust)
             && self.orders == other.orders
     }

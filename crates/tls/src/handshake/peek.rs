@@ -1,4 +1,4 @@
-//! Unverified handshakes, for the scanner and the kubelet's probes alone.
+//! Unverified handshakes, for the scanner, the kubelet's probes, and a fleet's signed key sets.
 
 use std::io::{Read, Write};
 use std::sync::{Arc, OnceLock};
@@ -15,7 +15,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use crate::groups::provider;
 use crate::offload::Signing;
 use crate::stream::{self, Polled, pending_if_blocked, poll_send};
-use crate::{Failure, PROBE_MARK, Policy, Session, TlsStream};
+use crate::{PROBE_MARK, Policy, Session, TlsStream};
 
 /// Keeps the chain, and verifies nothing.
 #[derive(Debug)]
@@ -50,20 +50,21 @@ pub async fn peek_at_answer(
     exchange(io, name, group, Arc::new(collector), request).await
 }
 
-/// To a program in the caller's own pod, whatever its certificate.
+/// Whatever the server's certificate: for a program in the caller's own pod, or an answer that is signed.
 pub async fn connect_unverified<IO: AsyncRead + AsyncWrite + Unpin>(
     mut io: IO,
     name: ServerName<'static>,
+    policy: &Policy,
+    alpn: &[&str],
 ) -> Result<TlsStream<IO>, crate::Error> {
-    let policy =
-        Policy::named("compatible").map_err(|why| crate::Error::new(Failure::Policy, why))?;
     let collector = Collector { takes_post_quantum: true, finishes: true, chain: OnceLock::new() };
-    let config =
-        ClientConfig::builder_with_provider(provider(&policy, policy.key_exchange(), false))
+    let mut config =
+        ClientConfig::builder_with_provider(provider(policy, policy.key_exchange(), false))
             .with_safe_default_protocol_versions()?
             .dangerous()
             .with_custom_certificate_verifier(Arc::new(collector))
             .with_no_client_auth();
+    config.alpn_protocols = alpn.iter().map(|name| name.as_bytes().to_vec()).collect();
     let connection = Box::new(ClientConnection::new(Arc::new(config), name)?.into());
     let no_turn = |_: &Connection| None::<std::future::Ready<()>>;
     let (connection, retried) =

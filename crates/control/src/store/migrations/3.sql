@@ -71,3 +71,24 @@ CREATE TABLE IF NOT EXISTS finding_counts (
 );
 DELETE FROM finding_counts;
 INSERT INTO finding_counts SELECT tenant, risk, status, COUNT(*) FROM findings GROUP BY 1, 2, 3;
+
+-- The generation of the fleet's latest key set, or 0 until it has a root key.
+ALTER TABLE fleet ADD COLUMN key_version BIGINT NOT NULL DEFAULT 0;
+CREATE TABLE IF NOT EXISTS key_sets (
+    generation BIGINT PRIMARY KEY,
+    signed TEXT NOT NULL
+);
+-- A key that a replica holds in memory alone, and the next generation's files encrypted to it.
+ALTER TABLE replicas ADD COLUMN delivery_key TEXT NOT NULL DEFAULT '';
+CREATE TABLE IF NOT EXISTS key_deliveries (
+    replica TEXT PRIMARY KEY,
+    files TEXT NOT NULL
+);
+-- After a rotation, a token is valid only with the newest generation's seal on its own.
+CREATE TABLE IF NOT EXISTS current_tokens (
+    seal TEXT PRIMARY KEY,
+    newest_seal TEXT NOT NULL
+);
+-- Digests of the keys by which a node is known once its CAs have been replaced.
+ALTER TABLE nodes ADD COLUMN standby_keys TEXT NOT NULL DEFAULT '';
+ALTER TABLE nodes ADD COLUMN standby_seal TEXT NOT NULL DEFAULT '';

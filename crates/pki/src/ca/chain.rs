@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use super::certified_key::order_chain;
+use crate::issue::certified_key::order_chain;
 use crate::{Certificate, PublicKey, Rejection, TrustStore, Usage};
 
 /// Our CA's certificate from another CA, checked up to that one's root.

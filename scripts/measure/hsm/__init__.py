@@ -1,0 +1,1 @@
+"""Handshakes with a key on a PKCS#11 token."""

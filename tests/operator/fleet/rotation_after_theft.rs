@@ -1,0 +1,200 @@
+//! What a copy of the old key folder is good for, during a rotation and after it.
+
+use std::fs;
+use std::time::{Duration, SystemTime};
+
+use aws_lc_rs::hmac;
+use base64ct::{Base64, Encoding};
+use qshield_crypto::algorithm::{ML_DSA_65, SLH_DSA_SHA2_128F};
+use qshield_crypto::{Algorithm, SigningKey};
+use qshield_fleet::member::Member;
+use qshield_pki::{Authority, PublicKey, Subject, Usage, key_pem, load_key};
+use serde_json::{Value, json};
+
+use super::channel::{Channel, credential, stored_directive};
+use super::stolen_keys::{attach, certify, proof, status_for};
+use crate::support::client::Abilities;
+use crate::support::{Fleet, Gateway, Tokens, assert_says, backend, echoes, eventually};
+
+const LOOT: &str = "thief/control/keys";
+
+fn steal(fleet: &Fleet) {
+    for file in fs::read_dir(fleet.sandbox.path("home/control/keys")).unwrap().flatten() {
+        fleet.sandbox.write(
+            &format!("{LOOT}/{}", file.file_name().display()),
+            fs::read(file.path()).unwrap(),
+        );
+    }
+}
+
+/// Writes a key, and a certificate from the stolen CA with the name and the ID of the node `app`.
+fn forge(fleet: &Fleet, algorithm: &'static Algorithm, file: &str) {
+    let identity = fleet.sandbox.read_json("app/node/identity.json");
+    let member: Member = serde_json::from_value(identity["member"].clone()).unwrap();
+    let ca = Authority::load(
+        &fleet.sandbox.path(&format!("{LOOT}/node-ca-{}.key", algorithm.name().to_lowercase())),
+    )
+    .unwrap();
+    let (key, now, hour) =
+        (SigningKey::generate_for(algorithm).unwrap(), SystemTime::now(), Duration::from_hours(1));
+    let subject = Subject {
+        names: vec!["app".parse().unwrap()],
+        usages: Usage::BOTH.to_vec(),
+        claims: Default::default(),
+    };
+    let certificate = ca.certify_node(
+        Some(member.node_id()),
+        &PublicKey::of(key.public_key()).unwrap(),
+        &subject,
+        now - hour..now + hour,
+    );
+    fleet.sandbox.write(
+        file,
+        format!("{}{}", *key_pem(&key).unwrap(), certificate.unwrap().to_pem().unwrap()),
+    );
+}
+
+/// Asks for a certificate as a replica of `app`, with a record under the stolen seal key.
+fn as_made_up_replica(fleet: &Fleet) -> Value {
+    let (key, mut channel) =
+        (SigningKey::generate_for(&SLH_DSA_SHA2_128F).unwrap(), Channel::to(fleet, None));
+    let expires = jiff::Timestamp::now().as_millisecond() + 3_600_000;
+    let replica = json!({ "node_id": "4".repeat(24), "renewal_key": Base64::encode_string(key.public_key().as_bytes()), "expires": expires });
+    let seal_key = hmac::Key::new(
+        hmac::HMAC_SHA256,
+        &hex::decode(fleet.sandbox.read(&format!("{LOOT}/seal.key"))).unwrap(),
+    );
+    let nonce = hex::encode(hmac::sign(
+        &seal_key,
+        json!(["replica", "app", {}, replica]).to_string().as_bytes(),
+    ));
+    let signature = key
+        .sign(&qshield_fleet::node::messages::renewal_binding(&channel.stream).unwrap())
+        .unwrap();
+    let member = json!({ "name": "app", "labels": {}, "nonce": nonce, "replica": replica });
+    let keys = certify(Value::Null)["certify"]["keys"].take();
+    channel.send(&json!({ "certify_replica": { "member": member, "keys": keys, "signature": Base64::encode_string(&signature) } }));
+    channel.receive()
+}
+
+/// A far later revision with another policy, under the stolen revision key.
+fn forged_directive(fleet: &Fleet, from: &Value) -> Value {
+    let mut body: Value = from["signed"]["body"].as_str().unwrap().parse().unwrap();
+    (body["number"], body["decided_at"]) = (json!(99), json!(i64::MAX / 2));
+    body["rules"]["fleet"] =
+        serde_json::to_value(qshield_tls::Policy::named("compatible").unwrap()).unwrap();
+    let key = load_key(&fleet.sandbox.path(&format!("{LOOT}/revision.key"))).unwrap();
+    let signature =
+        key.sign_with_context(body.to_string().as_bytes(), b"qshield revision").unwrap();
+    json!({ "position": { "revision": 99, "step": "require" }, "signed": { "body": body.to_string(), "signature": Base64::encode_string(&signature) } })
+}
+
+fn poses_as_app(fleet: &Fleet, server: &Gateway) -> bool {
+    fleet
+        .visit(
+            server.address(),
+            "db",
+            Abilities { identity: Some("forged.key"), ..Abilities::default() },
+        )
+        .is_ok()
+}
+
+fn assert_gets_no_certificate(fleet: &Fleet) {
+    let mut channel = Channel::to(fleet, None);
+    channel.send(&certify(proof(&credential(&fleet.sandbox, "forged-standby.key"), &channel)));
+    assert_says(&channel.receive().to_string(), "wasn't known by this key");
+    assert_says(&as_made_up_replica(fleet).to_string(), "while the fleet's keys were rotated");
+}
+
+#[test]
+fn the_old_keys_get_nothing_from_the_new_and_then_pass_for_no_node() {
+    let fleet = Fleet::new();
+    let pair = fleet.pair("db", "app");
+    fleet.add_root();
+    steal(&fleet);
+    forge(&fleet, &ML_DSA_65, "forged.key");
+    forge(&fleet, &SLH_DSA_SHA2_128F, "forged-standby.key");
+    let (administrator, forged) = (
+        format!("{LOOT}/administrator-ml-dsa-65.key"),
+        forged_directive(&fleet, &stored_directive(&fleet.sandbox, "app")),
+    );
+    // All of it works at first, so what follows can fail.
+    assert!(poses_as_app(&fleet, &pair.server));
+    assert_eq!(status_for(&fleet, &administrator), Some(200));
+    assert!(as_made_up_replica(&fleet).get("issued_to_replica").is_some());
+    fleet.json(&format!("remove app/{}", "4".repeat(12)));
+
+    fleet.rotate("--pause");
+    assert_gets_no_certificate(&fleet);
+    assert_says(
+        &Channel::to(&fleet, Some("forged.key")).refusal_of(&certify(Value::Null)),
+        "from the old CAs renews nothing",
+    );
+    assert_eq!(status_for(&fleet, &administrator), None);
+    let mut planting = Channel::to(&fleet, Some("forged.key"));
+    planting.send(&attach(&fleet, "app", &forged));
+    assert!(planting.receive_a("directive")["position"]["revision"].as_u64() < Some(99));
+    drop(planting);
+
+    fleet.json("rotate-keys --timeout 30s");
+    assert_gets_no_certificate(&fleet);
+    assert!(
+        !poses_as_app(&fleet, &pair.server)
+            && Channel::to(&fleet, Some("forged.key")).receive().is_null()
+    );
+    let mut planting = Channel::to(&fleet, Some("app/node/ml-dsa-65.key"));
+    planting.send(&attach(&fleet, "app", &forged));
+    planting.receive_a("directive");
+    assert_eq!(fleet.json("status")["policy"], "post-quantum for the fleet");
+    echoes(pair.client.address()).unwrap();
+}
+
+#[test]
+fn a_control_plane_on_the_old_keys_moves_no_node_and_no_token_outlasts_a_theft() {
+    let mut fleet = Fleet::new();
+    let command = format!("serve --listen 0 --admin 0 --public --to {}", backend::echo());
+    let node = fleet.join("web", &command);
+    let tokens = Tokens::make(&fleet);
+    fleet.json("backup thief.db");
+    steal(&fleet);
+    fleet.add_root();
+    assert_eq!(fleet.rotate("--stolen"), 2);
+    tokens.assert_all_ended(&fleet);
+    // Even for a thief who can write to the database, and put the rows back.
+    fleet.kill_plane();
+
+    fleet.sandbox.write("home/control/revoked-tokens.json", "{}");
+    let put_back = format!(
+        "ATTACH '{}' AS old; DELETE FROM revocations; INSERT INTO grants SELECT * FROM old.grants; \
+         INSERT INTO invites SELECT * FROM old.invites WHERE used_by IS NULL",
+        fleet.sandbox.path("thief.db").display()
+    );
+    fleet.sql(put_back.leak());
+    fleet.start_plane();
+    tokens.assert_all_ended(&fleet);
+    fleet.sandbox.write("new.token", fleet.grant("new"));
+    fleet.json("status --token-file new.token");
+
+    // The thief takes the control plane's place, and rotates twice under a root key of their own.
+    fleet.kill_plane();
+    fs::rename(fleet.sandbox.path("thief.db"), fleet.sandbox.path("thief/control/control.db"))
+        .unwrap();
+    let thief =
+        fleet.sandbox.start(&format!("control serve --home thief --listen {}", fleet.address));
+    fleet.sandbox.ok("key generate --algorithm ML-DSA-44 --out thief.key");
+    fleet.json("add-root --home thief --root-key thief.key --timeout 100ms");
+    fleet.json("remove web --home thief --timeout 100ms");
+    for _ in 0..2 {
+        fleet.json("rotate-keys --home thief --root-key thief.key");
+    }
+    let refusals = || thief.log().matches("it doesn't trust the CA of our certificate").count();
+    let before = refusals();
+    eventually("the node has seen the thief's keys", || refusals() > before + 1);
+    assert!(node.standing()["control_plane"].is_null());
+    assert!(!node.log().contains("took generation 3"));
+    drop(thief);
+    fleet.start_plane();
+    eventually("the node is back", || {
+        fleet.node("web")["online"] == true && !node.standing()["control_plane"].is_null()
+    });
+}
