@@ -1,4 +1,4 @@
-//! Certificates, requests, CRLs and keys, as PEM or DER.
+//! Certificates, requests, CRLs and keys, as PEM or DER; and PKCS#12 and PKCS#11 URIs.
 
 #![no_main]
 
@@ -9,6 +9,8 @@ use qshield_pki::{Contents, CrlFile, Examination, Expectations, TrustStore};
 
 libfuzzer_sys::fuzz_target!(|file: &[u8]| {
     let path = saved("file", file);
+    // It opens no token.
+    let _ = qshield_pki::load_key(&path);
     let Ok(found) = Contents::load(&path) else { return };
     found.requests.iter().for_each(|request| drop(request.verify()));
     let crls = CrlFile::load(&path).and_then(|file| {

@@ -3,6 +3,7 @@
 #![no_main]
 
 use qshield_fleet::evidence;
+use qshield_fleet::keys::KeyUpdate;
 use qshield_fuzz::{block_on, first_line, messages};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| match first_line(input) {
@@ -12,6 +13,10 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| match first_line(input) {
     }
     ("evidence", json) =>
         assert!(evidence::verify(&String::from_utf8_lossy(json), &[vec![7; 32]]).is_err()),
+    ("keys", json) => {
+        let update = serde_json::from_slice::<KeyUpdate>(json).unwrap_or_default();
+        assert!(update.follow(None, &[7; 32]).is_none());
+    }
     ("qkd", body) => qshield_qkd::fuzzing::answer(body, &"peer".parse().unwrap()),
     _ => {}
 });

@@ -49,3 +49,14 @@ def test_threads_lose_no_key(tmp_path, in_file):
         sealed = list(pool.map(rotate_and_seal, range(16)))
     assert len(ring.entries) == 17
     assert {ring.open(one) for one in sealed} == {b"message"}
+
+
+def test_a_ring_keeps_its_passphrase_through_changes(tmp_path):
+    ring = qshield.Keyring.create(tmp_path / "ring", qshield.KemKey.generate(), passphrase="a walk")
+    sealed = ring.seal(b"old")
+    ring.rotate()
+    ring.reload()
+    with pytest.raises(qshield.QshieldError, match="give its passphrase"):
+        qshield.Keyring.from_file(tmp_path / "ring")
+    again = qshield.Keyring.load((tmp_path / "ring").read_bytes(), passphrase="a walk")
+    assert (len(again.entries), again.open(sealed)) == (2, b"old")

@@ -145,5 +145,11 @@ def messages(policy: dict[str, Any]) -> Iterator[tuple[str, bytes]]:
         | {"rules": rules, "from": [], "first_step": "accept", "at_once": False}
         | {"roots": [], "removed": {}},
     )
+    key = {"algorithm": "ML-DSA-44", "public": "AAAA"}
+    key_set = {"root": key, "revision_keys": ["BwcH" * 10 + "Bwc="], "follows_theft": False}
+    key_set |= {"control_key": "AAAA", "control_roots": "a", "node_roots": [], "files": "a"}
+    signed = {"format": 1, "body": json.dumps(key_set), "root_signature": "", "own_signature": ""}
+    update = {"sets": [signed], "control_roots": "", "node_roots": ""}
+    yield "message", b"keys\n" + json.dumps(update).encode()
     for message in examples:
         yield "message", b"fleet\n" + json.dumps(message, separators=(",", ":")).encode()

@@ -47,6 +47,7 @@ def seeds(binary: Path, folder: Path) -> Seeds:
     issued = [*folder.glob("leaf.*"), *folder.glob("ca/root.crt"), *folder.glob("ca/crl.pem")]
     yield "certificate", b"".join(file.read_bytes() for file in issued)
     yield "certificate", ssl.PEM_cert_to_DER_cert((folder / "ca/root.crt").read_text())
+    yield "certificate", b"pkcs11:token=a%20b;id=%01?module-path=/m&pin-source=file:/p\n"
     yield "settings", b"token-keys\n%s\n--\nqs1.e30.AAAA" % (folder / "token.keys").read_bytes()
     yield "scanned_file", b"a\n" + leaf
     yield "scan_input", b"scan\n" + qshield("scan files ca --format json")

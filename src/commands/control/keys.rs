@@ -57,7 +57,7 @@ pub(super) struct RotateKeys {
     /// Go on without the nodes that don't confirm
     #[arg(long)]
     force: bool,
-    /// Go on even if nodes would have to enrol again, or the new CAs lack a company's chain
+    /// Go on even if that cuts off outside clients, or nodes would have to enrol again
     #[arg(long)]
     cut_off: bool,
     #[command(flatten)]
@@ -204,11 +204,14 @@ impl RotateKeys {
             if !waiting.is_empty() {
                 eprintln!("warning: went on without {waiting}; each catches up when it can");
             }
+            let next = "give outside clients the new node-ca.crt and control-ca.crt, and then run `qshield control rotate-keys` again";
             if self.pause && phase == Phase::Trust {
-                eprintln!(
-                    "Give outside clients the new node-ca.crt and control-ca.crt, and then run `qshield control rotate-keys` again."
-                );
+                eprintln!("paused; {next}");
                 break;
+            } else if changed.has_outside_clients && !self.cut_off && !self.stolen {
+                bail!(
+                    "stopped, since the next phase would cut off clients outside the fleet; {next}"
+                );
             } else if phase == Phase::Done {
                 eprintln!(
                     "The old keys are deleted. Back up the key folder and the database again."

@@ -6,6 +6,7 @@ use anyhow::Result;
 use clap::{ArgGroup, Args};
 use qshield_agent::Client;
 use qshield_fleet::api::{self, ServiceTraffic, TargetRequest, TenantFindings, TenantTraffic};
+use qshield_fleet::keys::Phase;
 use qshield_pki::Label;
 use serde_json::json;
 
@@ -188,6 +189,13 @@ pub(super) async fn status(client: &mut Client, output: &Output) -> Result<()> {
     ];
     if !state.waiting.is_empty() {
         lines.push(format!("not confirmed by {}", follow::waiting(&state)));
+    }
+    let keys = client.keys().await?;
+    if keys.phase != Phase::Done {
+        lines.push(format!(
+            "a key rotation stands at {}; `qshield control rotate-keys` goes on with it",
+            keys.phase.describe()
+        ));
     }
     lines.extend(alerts.iter().map(|alert| format!("alert at {}: {}", alert.time, alert.message)));
     let mut answer = serde_json::to_value(state)?;

@@ -113,10 +113,17 @@ fn outside_clients_get_the_new_bundle_before_they_need_it() {
     fleet.add_root();
     let tokens = Tokens::make(&fleet);
     fleet.sandbox.write("old-ca.crt", fleet.sandbox.read(NODE_CA));
-    let mut before = fleet.api();
-    assert_eq!(fleet.rotate("--pause"), 2);
-    assert_eq!(fleet.json("keys")["phase"], "trust");
-    let bundle = ask(&mut before, "GET /v1/trust/node-ca.crt", "").unwrap().body;
+
+    assert!(fleet.visit(web.address(), "web", Abilities::default()).is_ok());
+    assert_says(
+        &fleet.fails("rotate-keys --root-key root.key --timeout 30s"),
+        "would cut off clients outside the fleet",
+    );
+    assert_says(
+        &fleet.run("status").stdout,
+        "a key rotation stands at trusting the old CAs and the new",
+    );
+    let bundle = ask(&mut fleet.api(), "GET /v1/trust/node-ca.crt", "").unwrap().body;
     assert_eq!(
         (
             bundle == fleet.sandbox.read(NODE_CA),

@@ -124,10 +124,8 @@ fn a_client_that_trusts_only_the_companys_root_reaches_a_node_through_a_rotation
     fleet.json("apply post-quantum --cut-off --timeout 30s");
     assert!(reaches("new-corp") && !reaches("corp"));
     fleet.add_root();
-    assert_says(
-        &fleet.fails("rotate-keys --root-key root.key --timeout 30s"),
-        "hasn't signed the new",
-    );
+    fleet.rotate("--pause");
+    assert_says(&fleet.fails("rotate-keys --timeout 30s"), "hasn't signed the new");
     have_signed("new-corp", "");
     fleet.json("ca-import signed.crt new-corp.crt");
     assert_eq!(fleet.json("rotate-keys --timeout 30s")["chains"].as_array().unwrap().len(), 1);

@@ -6,8 +6,10 @@ use anyhow::{Context, Result};
 use qshield_fleet::api::{KeyStatus, KeysChanged, RotateRequest};
 use qshield_fleet::clock;
 use qshield_fleet::keys::{KeyState, Phase};
+use qshield_fleet::node::usage::ObservedPeer;
 use qshield_fleet::revision::Revision;
 use qshield_fleet::rollout::planning::ChangeInfo;
+use qshield_fleet::rollout::preview::some_of;
 use serde_json::{Value, json};
 use tokio::task::block_in_place;
 
@@ -19,7 +21,10 @@ use crate::rollout::{RolloutOptions, force_if_asked, issue_under};
 use crate::state::ControlPlane;
 use crate::state::head::Head;
 use crate::state::key_changes::encrypt_for;
-use crate::store::{Connection, current_tokens, key_sets, participants, revocations, standby_keys};
+use crate::store::{
+    Connection, current_tokens, key_sets, nodes, participants, peers, revocations, standby_keys,
+};
+use crate::telemetry::collect::collect;
 
 const ROTATE: &str = "rotate-keys";
 
@@ -71,6 +76,8 @@ pub(crate) async fn rotate(
     let new_keys = (wanted.generation > plane.keys().generation())
         .then(|| prepared(plane, wanted.generation))
         .transpose()?;
+    let public_nodes =
+        if new_keys.is_some() { nodes_with_outside_clients(plane).await? } else { Vec::new() };
     let mut tx = plane.store.write().await?;
     let head = head_to_build_on(plane, &mut tx).await?;
     let (present, old_keys) = (head.revision().keys, plane.keys());
@@ -84,7 +91,7 @@ pub(crate) async fn rotate(
         )
         .await?;
         tx.commit().await?;
-        return Ok(KeysChanged { revision: head.revision().number, notes: Vec::new() });
+        return Ok(KeysChanged { revision: head.revision().number, ..Default::default() });
     }
     check_is_next(&head, wanted)?;
     let mut notes = Vec::new();
@@ -92,6 +99,12 @@ pub(crate) async fn rotate(
         notes = hand_over(plane, &mut tx, &old_keys, new_keys).await?;
     } else if wanted.phase == Phase::Reissue && !request.cut_off {
         chains::check_carried_over(head.revision(), &old_keys)?;
+    }
+    if !public_nodes.is_empty() {
+        let names = some_of(&Vec::from_iter(public_nodes.iter().map(String::as_str)));
+        notes.push(format!(
+            "clients outside the fleet have used these nodes, and need the new node-ca.crt: {names}"
+        ));
     }
     let summary = format!("generation {}: {}", wanted.generation, wanted.phase.describe());
     let next = Revision { keys: wanted, ..head.state().continued(change(actor, ROTATE, summary)) };
@@ -114,7 +127,32 @@ pub(crate) async fn rotate(
     if let Err(cause) = share(plane).await {
         notes.push(format!("the Secret still has the last phase's files: {cause:#}"));
     }
-    Ok(KeysChanged { notes, ..changed })
+    Ok(KeysChanged { notes, has_outside_clients: !public_nodes.is_empty(), ..changed })
+}
+
+/// Those that have lately shown the fleet's certificates to a client that isn't a node.
+async fn nodes_with_outside_clients(plane: &ControlPlane) -> Result<Vec<String>> {
+    collect(plane).await?;
+    let (mut db, since) = (plane.store.read().await?, clock::now() - peers::KEPT);
+    let (with_peers, mut names) = (peers::nodes(&mut db).await?, Vec::new());
+    for node in nodes::services(&mut db).await? {
+        let shows_fleets =
+            node.endpoints.iter().any(|endpoint| endpoint.serves && endpoint.chains.is_empty());
+        let is_outside_client = |peer: &ObservedPeer| {
+            peer.negotiated.is_some()
+                && peer.offer.as_ref().is_some_and(|offer| !offer.follows_fleet())
+        };
+        if shows_fleets
+            && with_peers.contains(&node.name)
+            && peers::at_node(&mut db, &node.name, since, since)
+                .await?
+                .iter()
+                .any(|seen| is_outside_client(&seen.observed))
+        {
+            names.push(node.name);
+        }
+    }
+    Ok(qshield_base::distinct(names))
 }
 
 fn check_is_next(head: &Head, wanted: KeyState) -> Result<()> {
@@ -216,7 +254,7 @@ async fn send_to_all(
     is_forced: bool,
     detail: Value,
 ) -> Result<KeysChanged> {
-    let changed = KeysChanged { revision: next.number, notes: Vec::new() };
+    let changed = KeysChanged { revision: next.number, ..Default::default() };
     participants::set(db, None).await?;
     issue_under(plane, keys, db, next, is_forced, detail).await.map(|()| changed)
 }

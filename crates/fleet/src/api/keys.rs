@@ -43,9 +43,11 @@ pub struct ChainRequest {
     pub certificates: String,
 }
 
-#[derive(Deserialize, Serialize)]
+#[derive(Default, Deserialize, Serialize)]
 pub struct KeysChanged {
     pub revision: u32,
 
     pub notes: Vec<String>,
+    /// Whether a rotation that this began would cut off clients outside the fleet, unless they get the new CAs.
+    pub has_outside_clients: bool,
 }
