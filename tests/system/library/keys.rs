@@ -86,14 +86,14 @@ fn each_opens_the_others_encrypted_keys_and_an_old_scheme_is_named() {
             &format!("pkcs8 -topk8 -in theirs -passout file:phrase -out locked {scheme}"),
         )
     };
-    for scheme in ["-v2 aes256", "-v2 aes128 -outform DER", "-scrypt"] {
+    for scheme in ["-v2 aes256", "-v2 aes128 -outform DER", "-v2 des3", "-scrypt"] {
         lock(scheme);
         assert_eq!(
             sandbox.run("key public locked --passphrase-file phrase").stdout,
             sandbox.read("theirs.pub")
         );
     }
-    for scheme in ["-v2 des3", "-v2 aes256 -v2prf hmacWithSHA1"] {
+    for scheme in ["-v1 PBE-SHA1-3DES", "-v2 aes256 -v2prf hmacWithSHA1"] {
         lock(scheme);
         fails(&sandbox, "key public locked --passphrase-file phrase", &["`openssl pkey -aes256`"]);
     }

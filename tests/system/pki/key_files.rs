@@ -188,15 +188,14 @@ fn encrypted_keys_and_pkcs12_serve_with_their_passphrase() {
     );
     sandbox.ok("run q.toml --check");
 
-    openssl::run(
-        &sandbox,
-        "pkey -in leaf.key -out locked.key -aes256 -passout pass:secret -traditional",
-    );
-    serve_wont_start(
-        &sandbox,
-        "--cert leaf.crt --key locked.key",
-        &["locked.key: the key is encrypted", "openssl pkey"],
-    );
+    for convert in ["pkey -aes256 -traditional", "pkcs8 -topk8 -v2 camellia256"] {
+        openssl::run(
+            &sandbox,
+            &format!("{convert} -in leaf.key -out locked.key -passout pass:sécret"),
+        );
+        let files = "--cert leaf.crt --key locked.key --passphrase-file phrase";
+        serve_wont_start(&sandbox, files, &["locked.key: the key is", "`openssl pkey -aes256"]);
+    }
 }
 
 #[test]

@@ -48,8 +48,12 @@ impl KeyFile {
             return read_pkcs12(bytes, passphrase);
         }
         let key = match find_key(bytes)? {
-            (der, true) => SigningKey::import_with_passphrase(&der, &passphrase()?)
-                .map_err(|error| error.to_string()),
+            (der, true) => {
+                // With its label, a key under an unknown cipher is reported as such.
+                let pem = encrypted_pem(&der).map_err(|error| error.to_string())?;
+                SigningKey::import_with_passphrase(pem.as_bytes(), &passphrase()?)
+                    .map_err(|error| error.to_string())
+            }
             (der, false) => SigningKey::from_der(&der).map_err(|error| match blocks(bytes)[..] {
                 [] => format!("not PEM (saved as ASCII or UTF-8), and as DER {error}"),
                 _ => error.to_string(),

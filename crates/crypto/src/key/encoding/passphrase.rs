@@ -45,7 +45,7 @@ pub(super) fn decrypt(
 
 pub(super) fn unusable_scheme() -> Error {
     Error::NotAKey(format!(
-        "the key is damaged, or isn't encrypted with AES under PBKDF2 (SHA-2, at most {MAX_ITERATIONS} \
+        "the key is damaged, or isn't encrypted with AES or 3DES under PBKDF2 (SHA-2, at most {MAX_ITERATIONS} \
          rounds) or scrypt (at most 1 GiB); encrypt it again with `openssl pkey -aes256`"
     ))
 }
