@@ -13,6 +13,7 @@ static POLICIES: LazyLock<[Policy; 6]> = LazyLock::new(Policy::built_in);
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| block_on(async {
     fuzzing::proxy_header(bytes).await;
+    fuzzing::interim_responses(bytes);
     fuzzing::postgres_preamble(bytes).await;
     if let Ok(hello) = Hello::read(tokio::io::join(bytes, tokio::io::sink()), &[]).await {
         let offer = hello.offer();

@@ -16,8 +16,12 @@ use crate::{http, link};
 pub async fn proxy_header(bytes: &[u8]) {
     let mut unread = bytes;
     if proxy_protocol::read(&mut unread).await.is_ok() {
-        let length = usize::from(u16::from_be_bytes([bytes[14], bytes[15]]));
-        assert_eq!(unread, &bytes[16 + length..]);
+        let line_end = bytes.windows(2).position(|pair| pair == b"\r\n");
+        let length = match line_end.filter(|_| bytes.starts_with(b"PROXY")) {
+            Some(line) => line + 2,
+            None => 16 + usize::from(u16::from_be_bytes([bytes[14], bytes[15]])),
+        };
+        assert_eq!(unread, &bytes[length..]);
     }
 }
 
@@ -35,6 +39,11 @@ pub async fn postgres_preamble(bytes: &[u8]) {
 
 pub async fn link_notice(bytes: &[u8]) {
     link::fuzzing::notice(bytes).await;
+}
+
+/// As a service's first bytes.
+pub fn interim_responses(bytes: &[u8]) {
+    http::fuzzing::interim_responses(bytes);
 }
 
 pub fn request(request: Request<()>) {

@@ -77,6 +77,10 @@ WRITTEN = {
     "opening": [
         PROXY + b"\x21\x11\0\x10" + bytes(12) + b"\x04\0\x01a",
         PROXY + b"\x21\x21\0\x24" + bytes(36),
+        PROXY + b"\x21\x11\0\x13" + bytes(12) + b"\x03\0\x04" + bytes(4),
+        b"PROXY TCP4 192.0.2.1 192.0.2.2 1 2\r\n",
+        b"PROXY TCP6 ::1 2001:db8::1 1 2\r\n",
+        b"HTTP/1.1 103 Early Hints\r\nLink: </a>\r\n\r\nHTTP/1.1 200 OK\r\n\r\n",
         b"\0\0\0\x08\x04\xd2\x16\x30\0\0\0\x08\x04\xd2\x16\x2f" + STARTUP,
         b"R\0\0\0\x2a\0\0\0\x0aSCRAM-SHA-256-PLUS\0SCRAM-SHA-256\0\0",
     ],
@@ -85,6 +89,7 @@ WRITTEN = {
             b"GET /a/%C3%A9;b?c\nhost: [::1]:1\nconnection: upgrade\nupgrade: websocket\ncookie: a\n"
             b"cookie: b\nauthorization: Bearer qs1.a\ntransfer-encoding: chunked\nx_qshield_a: b"
         ),
+        b"GET /a/..%2F%252e//b\\%c0%ae%u002e.\nx-forwarded-for: 192.0.2.1:1, [::1]:2, 10.0.0.2",
         b"CONNECT upstream:0\nqshield-source: 10.0.0.1:1\nqshield-destination: [::1]:2",
         b"POST https://link/rekey\nqshield-epoch: 1\nqshield-key-id: a\n--\n" + bytes(9),
         b"GET /api/v1/keys/b/enc_keys?number=1&size=256",

@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use clap::Args;
 use qshield_net::address::{ListenAddress, UpstreamAddress};
 use qshield_proxy::Source;
-use qshield_proxy::settings::{self, ClientTls, Conflict, Forward, Mode};
+use qshield_proxy::settings::{self, ClientTls, Conflict, Forward, Mode, RedirectFrom};
 use qshield_tls::ServerName;
 
 use super::balance_flags::BalanceFlags;
@@ -66,6 +66,7 @@ impl Connect {
         self.listener.source(
             self.listen,
             Mode::Connect { forward: Box::new(forward), public: self.public },
+            RedirectFrom::default(),
             joined,
         )
     }

@@ -10,7 +10,7 @@ use qshield_net::address::ListenAddress;
 use qshield_proxy::Source;
 use qshield_proxy::settings::{
     self, AccessLogTarget, CertificateFiles, Conflict, CrlSource, InitialWindow, IpNet, Limits,
-    Listener, Mode, Mss, Process, Protocol, Revocation, Settings, Switched,
+    Listener, Mode, Mss, Process, Protocol, RedirectFrom, Revocation, Settings, Switched,
 };
 use qshield_tls::PolicySource;
 
@@ -35,13 +35,13 @@ pub(crate) struct TlsFlags {
 #[derive(Args)]
 #[command(next_help_heading = "Connections")]
 pub(crate) struct ListenerFlags {
-    /// postgres speaks PostgreSQL's preamble before TLS [default: tcp]
-    #[arg(long, value_name = "tcp|postgres")]
-    protocol: Option<Protocol>,
+    /// postgres speaks PostgreSQL's preamble before TLS; http, for `serve`, is a reverse proxy [default: tcp]
+    #[arg(long, value_name = "tcp|postgres|http")]
+    pub(crate) protocol: Option<Protocol>,
     /// Send a PROXY v2 header upstream, with the client's address, algorithms and identity
     #[arg(long)]
     pub(crate) send_proxy: bool,
-    /// Require a PROXY v2 header from these sources, and from no others
+    /// Require a PROXY header, v1 or v2, from these sources, and from no others
     #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = settings::network)]
     accept_proxy: Vec<IpNet>,
     /// Make every handshake a full one
@@ -130,15 +130,10 @@ impl ListenerFlags {
         self,
         listen: ListenAddress,
         mode: Mode,
+        redirect: RedirectFrom,
         joined: bool,
     ) -> Result<Source, Conflict> {
         let protocol = self.protocol.unwrap_or_default();
-        if protocol == Protocol::Http {
-            return Err(Conflict(
-                "protocol",
-                "HTTP takes rules, which live in a file for `qshield run`".to_owned(),
-            ));
-        }
         let Self {
             handshake_timeout, dial_timeout, idle_timeout, keepalive, max_connections, ..
         } = self;
@@ -163,6 +158,9 @@ impl ListenerFlags {
             mode,
         };
         listener.check(joined)?;
+        // Flags give an HTTP listener no rules that could say who is admitted.
+        listener.check_admission(joined)?;
+        let redirect = redirect.listener_for(&listener)?;
         let initial_window = self.initial_window.unwrap_or_default();
         let max_memory = self.max_memory;
         let process = Process {
@@ -176,7 +174,7 @@ impl ListenerFlags {
         };
         Ok(Source::Flags(Box::new(Settings {
             process,
-            listeners: vec![listener],
+            listeners: [listener].into_iter().chain(redirect).collect(),
             intercept: None,
         })))
     }

@@ -2,6 +2,7 @@
 
 pub(crate) mod balance_flags;
 pub(crate) mod connect;
+pub(crate) mod http_flags;
 pub(crate) mod intercept;
 pub(crate) mod join;
 pub(crate) mod link_flags;

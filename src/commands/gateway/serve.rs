@@ -8,6 +8,7 @@ use qshield_proxy::settings::{Conflict, Forward, Mode, Protocol, Route, ServerTl
 use qshield_tls::AllowedName;
 
 use super::balance_flags::BalanceFlags;
+use super::http_flags::HttpFlags;
 use super::join::JoinFlags;
 use super::link_flags::LinkFlags;
 use super::listener_flags::{ListenerFlags, TlsFlags};
@@ -43,6 +44,8 @@ pub(crate) struct Serve {
     links: LinkFlags,
     #[command(flatten)]
     listener: ListenerFlags,
+    #[command(flatten)]
+    http: Box<HttpFlags>,
 }
 
 impl Serve {
@@ -60,8 +63,13 @@ impl Serve {
         };
         let forward =
             Forward { send_proxy: self.listener.send_proxy, ..self.balance.forward(self.to) };
-        let route = Route { tls, forward, ..Route::default() };
-        route.check(Protocol::Tcp, joined)?;
-        self.listener.source(self.listen, Mode::Serve(vec![route]), joined)
+        let (http, redirect) = self.http.settings();
+        let mut route = Route { tls, forward, http, ..Route::default() };
+        let protocol = self.listener.protocol.unwrap_or_default();
+        if protocol == Protocol::Http {
+            route.allow_every_request(joined);
+        }
+        route.check(protocol, joined)?;
+        self.listener.source(self.listen, Mode::Serve(vec![route]), redirect, joined)
     }
 }

@@ -19,11 +19,14 @@ crl = ['ca/crl.pem', 'legacy/crl.pem']
 tokens = { keys = 'keys', audience = 'jobs' }
 rule = [
     { public = true, methods = 'GET', paths = '/status' },
-    { roles = ['viewer', 'submitter'], methods = 'GET', paths = '/v1/{tenant}/jobs/**' },
+    { roles = ['viewer', 'submitter'], methods = 'GET', paths = ['/v1/{tenant}/jobs', '/v1/{tenant}/jobs/*'] },
+    { roles = 'viewer', methods = 'GET', paths = '/v1/{tenant}/files/**' },
+    { public = true, methods = 'GET', paths = '/site/**' },
     { roles = 'submitter', methods = 'POST', paths = '/v1/{tenant}/jobs' },
     { roles = 'admin', tenants = 'acme', methods = '*', paths = '/admin/*' },
     { roles = 'viewer', methods = 'GET', paths = '/v1/devices', legacy = true },
 ]
+path = [{ prefix = '/v1/acme/jobs/7' }, { prefix = '/site/app' }]
 
 [[serve.route]]
 sni = 'strict.test'
@@ -283,11 +286,47 @@ fn each_caller_gets_what_the_rules_allow_and_no_more() {
         (Certificate("viewer"), lax, jobs, "Host: localhost\r\nHost: strict.test\r\n", bad),
         (Certificate("admin"), lax, "CONNECT localhost:22", "Host: localhost:22\r\n", bad),
     ];
-    let hidden = [
-        "../../../admin/queue", "./7", "/7", "7//", "%2e%2e/%2e%2e/%2E%2E/admin/queue", ".%2e/x", "..%2f..%2f..%2fadmin",
-        "%252e%252e/x", "..;/..;/..;/admin/queue", "..\\..\\admin", "..%5cadmin", "%c0%ae%c0%ae/x", "7%00", "%u002e", "%37",
-    ].map(|tail| format!("GET /v1/acme/jobs/{tail}"));
-    let hidden = hidden.iter().map(|asked| (Certificate("viewer"), lax, asked.as_str(), "", bad));
+    // Each could be read as leaving any rule.
+    let climbing = [
+        "../../../admin/queue", "%2e%2e/%2e%2e/%2E%2E/admin/queue", ".%2e/x", "..%2f..%2f..%2fadmin",
+        "%252e%252e/x", "..;/..;/..;/admin/queue", "..\\..\\admin", "..%5cadmin", "%c0%ae%c0%ae/x", "7%00", "%u002e",
+        ".%FF./x", "..%20/x", "%252%2545%252e/x", "a%2F..%2F..%2Fjobs%2F7", ".%09./x",
+    ];
+    let mut paths = Vec::new();
+    for tail in climbing {
+        paths.extend(["jobs", "files"].map(|part| (Certificate("viewer"), format!("/v1/acme/{part}/{tail}"), bad)));
+    }
+    // These stay below `files/**` however they are read, but not below `jobs/*` or on one upstream.
+    for (tail, as_a_job) in [("./7", bad), ("/7", bad), ("7//", forbidden), ("%37", bad), ("8%2F9", bad), ("7;x", bad), ("7%FF", bad)] {
+        paths.push((Certificate("viewer"), format!("/v1/acme/jobs/{tail}"), as_a_job));
+        paths.push((Certificate("viewer"), format!("/v1/acme/files/{tail}"), "200"));
+        paths.push((Certificate("rival"), format!("/v1/acme/files/{tail}"), forbidden));
+        paths.push((Nobody, format!("/v1/acme/files/{tail}"), stranger));
+    }
+    // From a public rule to a stricter one, to another tenant, or to another upstream.
+    paths.extend([
+        (Nobody, "/site/a%2Fb//100%25used/%E9", "200"),
+        (Nobody, "/site/app/a%2Fb", "200"),
+        (Nobody, "/site/..%2Fadmin/queue", bad),
+        (Nobody, "/site/%2e%2e/admin/queue", bad),
+        (Nobody, "//site/admin/queue", bad),
+        (Nobody, "/site%2Fa", bad),
+        (Nobody, "/status%2F..%2Fadmin%2Fqueue", bad),
+        (Nobody, "/site//app", bad),
+        (Nobody, "/site/app%2Fa", bad),
+        (Nobody, "/site/app%252Fa", bad),
+        (Nobody, "/site/app\\a", bad),
+        (Nobody, "/site/app;a=b/c", bad),
+        (Nobody, "/site/app./a", bad),
+        (Nobody, "/site/%61pp", bad),
+        (Nobody, "/site/app/../a", bad),
+        (Nobody, "/site/a/../app", bad),
+        (Certificate("viewer"), "/v1/acme/files/..%2F..%2Fglobex/files/a", bad),
+        (Certificate("viewer"), "/v1/%61cme/files/a", bad),
+        (Certificate("admin"), "/admin/queue%2Fall", bad),
+    ].map(|(who, path, expected)| (who, path.to_owned(), expected)));
+    paths.iter_mut().for_each(|(_, path, _)| path.insert_str(0, "GET "));
+    let hidden = paths.iter().map(|(who, asked, expected)| (*who, lax, asked.as_str(), "", *expected));
 
     for (who, host, asked, headers, expected) in table.into_iter().chain(hidden) {
         let before = world.service.requests();

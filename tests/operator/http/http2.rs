@@ -1,14 +1,15 @@
 //! HTTP/2 on either side. `connect` carries the client's bytes, and presents its certificate.
 
 use std::convert::Infallible;
-
-use std::net::SocketAddr;
-use std::sync::LazyLock;
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
 use http_body_util::channel::Channel;
 use http_body_util::combinators::BoxBody;
-use http_body_util::{BodyExt, Empty};
+use http_body_util::{BodyExt, Empty, Full};
 use hyper::body::Incoming;
 use hyper::client::conn::http2::{SendRequest, handshake};
 use hyper::service::service_fn;
@@ -19,7 +20,9 @@ use tokio::runtime::Runtime;
 use crate::http::proxy::{ENDLESS, PUBLIC, request_line, upload_until_stalled};
 use crate::support::backend::{self, Manual};
 use crate::support::client::read_until_reset;
-use crate::support::http::{ANY_CLIENT, Mirror, TRUST, ask, read_head, read_through, send};
+use crate::support::http::{
+    ANY_CLIENT, Mirror, TRUST, ask, read_answer, read_head, read_through, send,
+};
 use crate::support::{Gateway, PATIENCE, Sandbox};
 
 type Body = BoxBody<Bytes, std::io::Error>;
@@ -70,7 +73,7 @@ fn no_body() -> Body {
     Empty::new().map_err(|never| match never {}).boxed()
 }
 
-fn wait<T>(future: impl Future<Output = T>) -> T {
+pub fn wait<T>(future: impl Future<Output = T>) -> T {
     RUNTIME.block_on(async { tokio::time::timeout(PATIENCE, future).await.unwrap() })
 }
 
@@ -88,26 +91,66 @@ fn hold_unread(request: Body) -> Body {
 
 /// Speaks only HTTP/2, takes two streams on a connection, and answers with the request's own body.
 pub fn echo() -> SocketAddr {
-    backend::with(|stream| {
-        stream.set_nonblocking(true).unwrap();
-        let answer = service_fn(|request: Request<Incoming>| async {
-            let answer = Response::builder()
-                .header("x-asked", format!("{} {:?}", request.uri(), request.headers().get("te")));
-            let padding = request.headers().get("x-pad").map(|bytes| bytes.to_str().unwrap());
-            let answer =
-                answer.header("x-pad", "a".repeat(padding.unwrap_or("0").parse().unwrap()));
-            let stalls = request.headers().contains_key("x-stall");
-            let body = request.into_body().map_err(std::io::Error::other).boxed();
-            Ok::<_, Infallible>(answer.body(if stalls { hold_unread(body) } else { body }).unwrap())
-        });
-        let _ = RUNTIME.block_on(async {
-            let io = TokioIo::new(tokio::net::TcpStream::from_std(stream).unwrap());
-            hyper::server::conn::http2::Builder::new(TokioExecutor::new())
-                .max_concurrent_streams(2)
-                .serve_connection(io, answer)
-                .await
-        });
-    })
+    backend::with(serve_echo)
+}
+
+fn serve_echo(stream: TcpStream) {
+    stream.set_nonblocking(true).unwrap();
+    let answer = service_fn(|request: Request<Incoming>| async {
+        let answer = Response::builder()
+            .header("x-asked", format!("{} {:?}", request.uri(), request.headers().get("te")));
+        let padding = request.headers().get("x-pad").map(|bytes| bytes.to_str().unwrap());
+        let answer = answer.header("x-pad", "a".repeat(padding.unwrap_or("0").parse().unwrap()));
+        let stalls = request.headers().contains_key("x-stall");
+        let body = request.into_body().map_err(std::io::Error::other).boxed();
+        Ok::<_, Infallible>(answer.body(if stalls { hold_unread(body) } else { body }).unwrap())
+    });
+    let _ = RUNTIME.block_on(async {
+        let io = TokioIo::new(tokio::net::TcpStream::from_std(stream).unwrap());
+        hyper::server::conn::http2::Builder::new(TokioExecutor::new())
+            .max_concurrent_streams(2)
+            .serve_connection(io, answer)
+            .await
+    });
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Disown {
+    GoAway,
+    RefusedStream,
+    /// Not a promise that the request was left alone.
+    InternalError,
+}
+
+/// Its first connections turn each request away once its body has come, and later ones echo. Also
+/// gives the number of connections.
+fn disowning(how: Disown, times: usize) -> (SocketAddr, Arc<AtomicUsize>) {
+    let connections = Arc::<AtomicUsize>::default();
+    let counter = connections.clone();
+    let address = backend::with(move |mut stream| {
+        if counter.fetch_add(1, Ordering::SeqCst) >= times {
+            return serve_echo(stream);
+        }
+        stream.read_exact(&mut [0; 24]).unwrap();
+        // Empty settings.
+        stream.write_all(&[0, 0, 0, 4, 0, 0, 0, 0, 0]).unwrap();
+        let mut head = [0; 9];
+        while stream.read_exact(&mut head).is_ok() {
+            let length = u32::from_be_bytes([0, head[0], head[1], head[2]]);
+            let _ = stream.read_exact(&mut vec![0; length as usize]);
+            let (kind, ends_stream, id) = (head[3], head[4] & 1 == 1, &head[5..]);
+            let reset = |code| [&[0, 0, 4, 3, 0], id, &[0, 0, 0, code]].concat();
+            let more_window = |id: &[u8]| [&[0, 0, 4, 8, 0], id, &length.to_be_bytes()].concat();
+            let _ = stream.write_all(&match how {
+                _ if kind == 0 && !ends_stream => [more_window(&[0; 4]), more_window(id)].concat(),
+                _ if kind > 1 || !ends_stream => continue,
+                Disown::GoAway => [&[0, 0, 8, 7, 0][..], &[0; 12]].concat(),
+                Disown::RefusedStream => reset(7),
+                Disown::InternalError => reset(2),
+            });
+        }
+    });
+    (address, connections)
 }
 
 const GRPC: [(&str, &str); 2] = [("content-type", "application/grpc"), ("te", "trailers")];
@@ -121,9 +164,13 @@ fn a_request_over_http2_reaches_an_http1_service_in_its_terms() {
     let seen = client
         .ask(&[("cookie", "a=1"), ("cookie", "b=2"), ("x-qshield-identity", "evil")])
         .into_body();
-    for line in
-        ["POST /call HTTP/1.1", "host: localhost", "cookie: a=1; b=2", "x-qshield-identity: a.test"]
-    {
+    for line in [
+        "POST /call HTTP/1.1",
+        "host: localhost",
+        "cookie: a=1; b=2",
+        "x-qshield-identity: a.test",
+        "via: 2 qshield",
+    ] {
         assert!(seen.lines().any(|found| found == line) && !seen.contains("evil"), "{seen}");
     }
     assert_eq!(client.ask(&[("host", "other.test")]).status(), 400);
@@ -137,6 +184,8 @@ fn a_request_over_http2_reaches_an_http1_service_in_its_terms() {
     assert!(answer.status() == 401 && wait(answer.collect()).unwrap().to_bytes().is_empty());
     let refused = stranger.ask(&GRPC);
     assert!(refused.headers()["grpc-status"] == "16" && refused.body().is_empty(), "{refused:?}");
+    assert_eq!(refused.status(), 200);
+    assert_eq!(gateway.json_line(1, "\"outcome\":\"unauthenticated\"")["code"], 401);
 }
 
 #[test]
@@ -158,6 +207,84 @@ fn grpc_streams_keep_their_trailers_and_outnumber_one_upstream_connection() {
         assert_eq!(wait(answer.collect()).unwrap().trailers(), Some(&trailers));
     }
     gateway.wait_for_metric("qshield_http_requests_total", "\"ok\"", 5);
+}
+
+#[test]
+fn a_request_that_the_service_disowns_is_sent_again_with_up_to_64_kib_of_body() {
+    let sandbox = Sandbox::new();
+    for (how, times, bytes, code, connections) in [
+        (Disown::GoAway, 2, 0, 200, 3),
+        (Disown::GoAway, 1, 64 << 10, 200, 2),
+        (Disown::RefusedStream, 1, 5, 200, 2),
+        (Disown::GoAway, 1, (64 << 10) + 1, 503, 1),
+        (Disown::GoAway, 9, 5, 503, 3),
+        (Disown::InternalError, 1, 5, 502, 1),
+    ] {
+        let (service, dialled) = disowning(how, times);
+        let gateway = sandbox.serve_http(service, &format!("upstream_http = 2\n{PUBLIC}"));
+        let mut client = sandbox.open(&gateway, None);
+        let body = String::from_iter(('a'..='w').cycle().take(bytes));
+        send(&mut client, "POST /", &format!("Content-Length: {bytes}\r\n")).unwrap();
+        client.write_all(body.as_bytes()).unwrap();
+        let answer = read_answer(&mut client).unwrap();
+        let seen = (answer.code, dialled.load(Ordering::SeqCst));
+        assert_eq!(seen, (code, connections), "{how:?} {times} times, with {bytes} bytes");
+        assert!(code != 200 || answer.body == body, "{}", answer.head);
+    }
+}
+
+#[test]
+fn an_http2_client_is_reset_if_a_disowned_call_cant_be_sent_again() {
+    let sandbox = Sandbox::new();
+    for (bytes, reset) in [(5, None), (100_000, Some(h2::Reason::REFUSED_STREAM))] {
+        let gateway = sandbox.serve_http(disowning(Disown::GoAway, 1).0, PUBLIC);
+        let mut client = Client::new(&sandbox, &gateway, "");
+        let body = Full::from(vec![7; bytes]).map_err(|never| match never {}).boxed();
+        match wait(client.start(&GRPC, body)).unwrap() {
+            Ok(answer) => {
+                assert!(reset.is_none() && wait(answer.collect()).unwrap().to_bytes() == vec![7; 5])
+            }
+            Err(error) => {
+                let cause = std::error::Error::source(&error).unwrap().downcast_ref::<h2::Error>();
+                assert_eq!(cause.unwrap().reason(), Some(reset.unwrap()));
+            }
+        }
+    }
+}
+
+#[test]
+fn an_upload_that_was_answered_early_is_discarded_and_then_reset() {
+    let (sandbox, service) = (Sandbox::new(), Mirror::new());
+    let gateway = sandbox.serve_http(service.address, "");
+    let mut client = Client::new(&sandbox, &gateway, "");
+    let (mut sender, body) = Channel::new(1);
+    assert_eq!(wait(client.start(&[], body.boxed())).unwrap().unwrap().status(), 401);
+    wait(async {
+        while sender.send_data("more".into()).await.is_ok() {
+            tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+        }
+    });
+    assert_eq!(client.ask(&[]).status(), 401);
+}
+
+#[test]
+fn an_early_error_keeps_its_body_whether_that_is_short_long_or_slow() {
+    let (sandbox, service) = (Sandbox::new(), Manual::new());
+    let gateway = sandbox.serve_http(service.address, PUBLIC);
+    let mut client = Client::new(&sandbox, &gateway, "");
+    for (at_once, after_the_head) in [(9, 0), (100_000, 0), (9, 9)] {
+        let (_open, body) = Channel::new(1);
+        let answer = client.start(&[], body.boxed());
+        let mut upstream = service.accept();
+        read_head(&mut upstream).unwrap();
+        let length = at_once + after_the_head;
+        let head = format!("HTTP/1.1 413 Too Large\r\ncontent-length: {length}\r\n\r\n");
+        upstream.write_all((head + &"a".repeat(at_once)).as_bytes()).unwrap();
+        let answer = wait(answer).unwrap().unwrap();
+        upstream.write_all(&vec![b'a'; after_the_head]).unwrap();
+        assert_eq!(answer.status(), 413);
+        assert_eq!(wait(answer.collect()).unwrap().to_bytes(), vec![b'a'; length]);
+    }
 }
 
 #[test]

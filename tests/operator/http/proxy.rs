@@ -66,8 +66,7 @@ fn the_service_hears_who_called_and_only_from_the_gateway() {
         lines.sort();
         lines.join("; ")
     };
-    let anonymous =
-        "host: localhost; x-forwarded-for: 127.0.0.1; x-forwarded-proto: https; x-kept: 1";
+    let anonymous = "host: localhost; via: 1.1 qshield; x-forwarded-for: 127.0.0.1; x-forwarded-proto: https; x-kept: 1";
     let named = format!(
         "{anonymous}; x-qshield-authentication: quantum-safe; x-qshield-identity: a.test; x-qshield-roles: a,b; x-qshield-tenant: acme"
     );
@@ -150,6 +149,12 @@ fn a_request_has_one_length_by_the_time_the_service_sees_it() {
         "Transfer-Encoding: gzip, chunked\r\n",
         "Content-Length: 1\r\nContent-Length: 2\r\n",
         "A : b\r\n",
+        "Transfer-Encoding: chunked\r\nTransfer-Encoding: identity\r\n",
+        "Transfer-Encoding: chunked\r\nTransfer-Encoding: chunked\r\n",
+        "Transfer-Encoding: xchunked\r\nContent-Length: 1\r\n",
+        "Transfer-Encoding:\r\n chunked\r\n",
+        "Content-Length: +1\r\n",
+        "A: b\rContent-Length: 1\r\n",
     ] {
         let answer = ask(&mut open.sandbox.open(&open.gateway, None), "POST /", headers).unwrap();
         assert_eq!(answer.code, 400, "{headers}");
@@ -313,7 +318,7 @@ fn a_websocket_opens_only_when_both_ends_agree() {
     let (mut client, mut service, _) = open.start("GET /", WEBSOCKET);
     service.write_all(EMPTY_OK).unwrap();
     read_answer(&mut client).unwrap();
-    assert_eq!(ask(&mut client, "GET /a/../b", "").unwrap().code, 400);
+    assert_eq!(ask(&mut client, "GET /../b", "").unwrap().code, 400);
 }
 
 #[test]
@@ -388,5 +393,4 @@ fn http_settings_that_cant_mean_what_they_say_are_refused() {
     // Rules that a TCP listener ignored would leave the service open.
     sandbox.write("q.toml", format!("[[serve]]\nlisten = 0\nto = 1\n{PUBLIC}"));
     sandbox.fails("run q.toml --check", 1, "give the listener protocol = \"http\"");
-    sandbox.fails("serve --protocol http --to 1", 2, "qshield run");
 }

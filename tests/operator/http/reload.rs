@@ -112,7 +112,7 @@ fn a_stop_closes_idle_connections_at_once_and_lets_requests_finish() {
     let (sandbox, service) = (Sandbox::new(), Manual::new());
     let mut gateway = sandbox.serve_http(service.address, PUBLIC);
     let [mut idle, mut busy] = [(); 2].map(|()| sandbox.open(&gateway, None));
-    ask(&mut idle, "GET //", "").unwrap();
+    ask(&mut idle, "GET /..", "").unwrap();
     send(&mut busy, "GET /", "").unwrap();
     let mut upstream = service.accept();
     read_head(&mut upstream).unwrap();

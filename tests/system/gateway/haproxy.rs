@@ -1,4 +1,4 @@
-//! HAProxy as an independent reader and writer of PROXY protocol version 2.
+//! HAProxy as an independent reader and writer of the PROXY protocol, and as a load balancer in front.
 
 use std::net::{SocketAddr, TcpListener};
 use std::os::fd::OwnedFd;
@@ -62,8 +62,10 @@ fn haproxy_reads_the_header_that_serve_sends() {
 fn serve_reads_the_header_that_haproxy_sends() {
     let sandbox = Sandbox::new();
     let serve = sandbox.serve_echo("--accept-proxy 127.0.0.1/32");
-    for (index, options) in ["", "proxy-v2-options crc32c"].into_iter().enumerate() {
-        let server = format!("{} send-proxy-v2 {options}", serve.address());
+    let headers =
+        ["send-proxy", "send-proxy-v2", "send-proxy-v2 proxy-v2-options crc32c,unique-id"];
+    for (index, header) in headers.into_iter().enumerate() {
+        let server = format!("{} {header}", serve.address());
         let (mut haproxy, front) = haproxy(&sandbox, "", &server);
         assert!(echo_from_client_ip(&sandbox, front));
 
@@ -77,11 +79,11 @@ fn serve_reads_the_header_that_haproxy_sends() {
 
 #[test]
 #[ignore = "needs real peers; run scripts/ci/system-tests"]
-fn serve_refuses_a_header_that_is_missing_outdated_or_from_a_stranger() {
+fn serve_refuses_a_header_that_is_missing_or_from_a_stranger() {
     let (sandbox, echo) = (Sandbox::new(), backend::echo());
     for (trusted, sends, reason) in [
-        ("127.0.0.1/32", "", "must send a PROXY version 2 header"),
-        ("127.0.0.1/32", "send-proxy", "a PROXY version 1 header came"),
+        ("127.0.0.1/32", "", "must send a PROXY header"),
+        ("127.0.0.2/32", "send-proxy", "isn't speaking TLS"),
         ("127.0.0.2/32", "send-proxy-v2", "isn't speaking TLS"),
     ] {
         let serve = sandbox.serve(&format!("--to {echo} --accept-proxy {trusted}"));
@@ -108,4 +110,23 @@ fn haproxy_follows_readiness_with_a_header_on_its_checks() {
     haproxy.wait_for("is DOWN, reason: Layer7 wrong status, code: 503");
     let _service = TcpListener::bind(service).unwrap();
     haproxy.wait_for("is UP, reason: Layer7 check passed, code: 200");
+}
+
+/// Its default check is `OPTIONS / HTTP/1.0`, with neither a host nor a server name.
+#[test]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
+fn haproxys_default_http_check_passes_through_an_http_listener_and_its_redirect() {
+    let (sandbox, service) = (Sandbox::new(), backend::http(String::new()));
+    let serve = sandbox.serve(&format!(
+        "--protocol http --public --policy compatible --to {service} --accept-proxy 127.0.0.1 \
+         --redirect-from 0 --redirect-port 443"
+    ));
+    for (server, code) in [
+        (format!("{} check-ssl verify none send-proxy", serve.address()), 200),
+        (format!("{} send-proxy-v2 proxy-v2-options crc32c", serve.listener(1)), 308),
+    ] {
+        let checks = "check check-send-proxy inter 1s\noption httpchk\noption log-health-checks";
+        let (mut haproxy, _front) = haproxy(&sandbox, "", &format!("{server} {checks}"));
+        haproxy.wait_for(&format!("Layer7 check passed, code: {code}"));
+    }
 }

@@ -137,17 +137,20 @@ fn a_large_download_arrives_whole() {
 fn expect_100_continue_is_answered_only_if_the_request_is_allowed() {
     let listener = strict_listener(QUICK_ROOT);
     let hash = make_large_file(&listener);
-    let upload = format!(
-        "--http1.1 {} --upload-file large --header Expect:100-continue --expect100-timeout 600 \
-         --write-out sent=%{{size_upload}};",
-        presenting("client")
-    );
-    curl(&listener, "/v1/acme/file", &upload).assert_success().assert_says("< HTTP/1.1 100");
-    logged(&answer(&listener), json!({"sha256": hash}));
-    curl(&listener, "/v1/globex/file", &upload)
-        .assert_says("< HTTP/1.1 403")
-        .assert_never_says("< HTTP/1.1 100")
-        .assert_says("sent=0;");
+    for (version, flag) in VERSIONS {
+        let upload = format!(
+            "{flag} {} --upload-file large --header Expect:100-continue --expect100-timeout 600 \
+             --write-out sent=%{{size_upload}};",
+            presenting("client")
+        );
+        let go_on = format!("< HTTP/{version} 100");
+        curl(&listener, "/v1/acme/file", &upload).assert_success().assert_says(&go_on);
+        logged(&answer(&listener), json!({"sha256": hash}));
+        curl(&listener, "/v1/globex/file", &upload)
+            .assert_says(&format!("< HTTP/{version} 403"))
+            .assert_never_says(&go_on)
+            .assert_says("sent=0;");
+    }
 }
 
 /// Closing on a client that is still sending resets the connection, which can lose the answer.

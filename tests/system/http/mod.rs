@@ -3,5 +3,6 @@
 mod challenge;
 mod curl;
 mod grpc;
+mod programs;
 mod quantum_api;
 mod websocket;

@@ -32,7 +32,12 @@ pub struct Service {
 
 impl Service {
     pub fn start(sandbox: &Sandbox, script: &str) -> Self {
-        let mut process = Process::spawn(command(sandbox, script, "serve"));
+        Self::spawn(command(sandbox, script, "serve"))
+    }
+
+    /// Any program that prints its address, and then " is open".
+    pub fn spawn(command: Command) -> Self {
+        let mut process = Process::spawn(command);
         process.wait_for(" is open");
         let address = process.output().split(' ').next().unwrap().parse().unwrap();
         Self { address, _process: process }

@@ -13,7 +13,7 @@ LARGEST = 4 << 20
 
 
 def greet_and_echo(socket):
-    socket.send(socket.request.headers["X-Qshield-Identity"])
+    socket.send(socket.request.headers.get("X-Qshield-Identity", "anonymous"))
     for message in socket:
         socket.send(message)
 

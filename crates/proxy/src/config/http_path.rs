@@ -1,14 +1,18 @@
-//! The host and path that a request is for. One that a backend could read in another way than the
-//! rules do is refused, never repaired.
+//! The host and path that a request is for.
 
 use std::borrow::Cow;
 use std::net::Ipv6Addr;
 
 use hyper::header::{HOST, HeaderValue};
-use hyper::{HeaderMap, Uri};
+use hyper::{HeaderMap, Uri, Version};
 use percent_encoding::percent_decode_str;
 
-/// The request's `LinkOrigin`, with its port.
+/// HTTP/1.0 needs none, and load balancers' health checks often give none.
+pub(crate) fn may_lack_host(version: Version, uri: &Uri, headers: &HeaderMap) -> bool {
+    version == Version::HTTP_10 && uri.authority().is_none() && !headers.contains_key(HOST)
+}
+
+/// The request's host, with its port.
 pub(crate) fn authority(uri: &Uri, headers: &HeaderMap) -> Result<HeaderValue, &'static str> {
     let mut given = headers.get_all(HOST).iter();
     match (uri.authority().map(|authority| authority.as_str()), given.next(), given.next()) {
@@ -41,7 +45,8 @@ pub(crate) fn host(authority: &HeaderValue) -> Result<&str, &'static str> {
     (name.len() <= 253 && name.split('.').all(is_label)).then_some(name).ok_or(BAD_HOST)
 }
 
-/// A path's segments, decoded. A final slash gives an empty last one.
+/// A path's segments, decoded. A final slash gives an empty last one. An error says why servers
+/// would disagree on them.
 pub(crate) fn segments(path: &str) -> Result<Vec<Cow<'_, str>>, &'static str> {
     let rest = path.strip_prefix('/').ok_or("the path must start with a slash")?;
     if path.contains("//") {
@@ -50,8 +55,8 @@ pub(crate) fn segments(path: &str) -> Result<Vec<Cow<'_, str>>, &'static str> {
     rest.split('/').map(segment).collect()
 }
 
-fn segment(raw: &str) -> Result<Cow<'_, str>, &'static str> {
-    for escape in raw.split('%').skip(1).map(escaped_byte) {
+pub(super) fn segment(raw: &str) -> Result<Cow<'_, str>, &'static str> {
+    for escape in raw.split('%').skip(1).map(|rest| escaped_byte(rest.as_bytes())) {
         match escape {
             None => return Err("the path has a broken percent-escape"),
             // A backend that doesn't decode would see another path than the one that was allowed.
@@ -64,7 +69,8 @@ fn segment(raw: &str) -> Result<Cow<'_, str>, &'static str> {
     let decoded = percent_decode_str(raw).decode_utf8().map_err(|_| "the path isn't UTF-8")?;
     // Java servers drop what follows a semicolon, and Windows drops final dots and spaces.
     let name = decoded.split(';').next().unwrap_or_default().trim_matches(['.', ' ']);
-    let is_escape = |rest: &str| escaped_byte(rest).is_some() || rest.starts_with(['u', 'U']);
+    let is_escape =
+        |rest: &str| escaped_byte(rest.as_bytes()).is_some() || rest.starts_with(['u', 'U']);
     if name.is_empty() && !decoded.is_empty() {
         Err("the path has a dot segment")
     } else if decoded
@@ -79,10 +85,9 @@ fn segment(raw: &str) -> Result<Cow<'_, str>, &'static str> {
 }
 
 /// The byte that the text after a percent sign stands for.
-fn escaped_byte(rest: &str) -> Option<u8> {
-    let digits =
-        rest.get(..2).filter(|digits| digits.bytes().all(|byte| byte.is_ascii_hexdigit()))?;
-    u8::from_str_radix(digits, 16).ok()
+pub(super) fn escaped_byte(rest: &[u8]) -> Option<u8> {
+    let digit = |at: usize| char::from(*rest.get(at)?).to_digit(16);
+    Some((digit(0)? << 4 | digit(1)?) as u8)
 }
 
 #[cfg(test)]

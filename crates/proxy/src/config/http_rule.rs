@@ -6,7 +6,7 @@ use std::str::FromStr;
 use hyper::Method;
 use qshield_pki::{Claims, Label};
 
-use super::http_path;
+use super::{http_ambiguity, http_path};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Rule {
@@ -29,6 +29,23 @@ pub(crate) enum Admits {
 
 #[derive(Clone, Debug)]
 pub(crate) struct PathPattern(Vec<Part>);
+
+/// A path and all below it, by whole segments.
+#[derive(Clone, Debug)]
+pub(crate) struct Prefix {
+    pub(crate) text: String,
+    pattern: PathPattern,
+}
+
+/// Which paths some segments stand for.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Extent {
+    Exact,
+    /// A pattern must match every path that starts with them.
+    AllBelow,
+    /// A pattern must match some path that starts with them.
+    AnyBelow,
+}
 
 #[derive(Clone, Debug, PartialEq)]
 enum Part {
@@ -55,6 +72,7 @@ pub(crate) fn decide(
     is_legacy: bool,
     method: &Method,
     path: &[Cow<'_, str>],
+    extent: Extent,
 ) -> Verdict {
     let tenant = claims.and_then(|claims| claims.tenant.as_ref());
     let verdict = |rule: &Rule| {
@@ -74,12 +92,18 @@ pub(crate) fn decide(
         rule.methods
             .iter()
             .any(|one| one.as_ref().is_none_or(|one| one == method || is_head_of(one)))
-            && rule.paths.iter().any(|pattern| pattern.matches(path, tenant))
+            && rule.paths.iter().any(|pattern| pattern.matches(path, extent, tenant))
     };
     rules.iter().filter(covers).map(verdict).max().unwrap_or(Verdict::Denied)
 }
 
 impl Rule {
+    /// Every method and path, for every client that the route's policy accepts.
+    pub(crate) fn for_everything(admits: Admits) -> Self {
+        let (methods, paths) = (vec![None], vec![PathPattern(vec![Part::Rest])]);
+        Self { admits, tenants: Vec::new(), methods, paths, legacy: true }
+    }
+
     fn is_for(&self, roles: &[Option<Label>], claims: &Claims) -> bool {
         roles.iter().any(|role| role.as_ref().is_none_or(|role| claims.roles.contains(role)))
             && (self.tenants.is_empty()
@@ -92,12 +116,12 @@ impl PathPattern {
         self.0.contains(&Part::Tenant)
     }
 
-    fn matches(&self, path: &[Cow<'_, str>], tenant: Option<&Label>) -> bool {
+    fn matches(&self, path: &[Cow<'_, str>], extent: Extent, tenant: Option<&Label>) -> bool {
         let mut segments = path.iter();
         for part in &self.0 {
             let fits = match (part, segments.next()) {
                 (Part::Rest, _) => return true,
-                (_, None) => false,
+                (_, None) => return extent == Extent::AnyBelow,
                 (Part::Literal(text), Some(segment)) => text == segment,
                 (Part::One, Some(segment)) => !segment.is_empty(),
                 (Part::Tenant, Some(segment)) => tenant.is_some_and(|own| own.as_str() == segment),
@@ -106,7 +130,48 @@ impl PathPattern {
                 return false;
             }
         }
-        segments.next().is_none()
+        segments.next().is_none() && extent != Extent::AllBelow
+    }
+}
+
+impl Prefix {
+    pub(crate) fn matches(&self, path: &[Cow<'_, str>], extent: Extent) -> bool {
+        self.pattern.matches(path, extent, None)
+    }
+
+    pub(crate) fn depth(&self) -> usize {
+        self.pattern.0.len()
+    }
+}
+
+impl PartialEq for Prefix {
+    fn eq(&self, other: &Self) -> bool {
+        self.pattern.0 == other.pattern.0
+    }
+}
+
+impl FromStr for Prefix {
+    type Err = String;
+
+    fn from_str(given: &str) -> Result<Self, String> {
+        let text = given.strip_suffix("/**").or(given.strip_suffix('/')).unwrap_or(given);
+        if text.is_empty() {
+            return Err("this is every path; put these keys on the listener or route itself".into());
+        }
+        let segments = http_path::segments(text).map_err(|why| format!("{given:?}: {why}"))?;
+        let is_plain = |segment: &Cow<'_, str>| {
+            !segment.is_empty()
+                && !segment.contains(['*', '{', '}'])
+                && http_ambiguity::is_certain(segment)
+        };
+        if !segments.iter().all(is_plain) {
+            return Err(format!("{given:?}: a prefix is plain segments, such as /api/v2"));
+        }
+        let parts = segments.into_iter().map(|segment| Part::Literal(segment.into_owned()));
+        Ok(Self {
+            text: text.to_owned(),
+            pattern: PathPattern(parts.chain([Part::Rest]).collect()),
+        })
     }
 }
 
@@ -174,7 +239,7 @@ mod tests {
             let (parsed, segments) =
                 (pattern.parse::<PathPattern>().unwrap(), http_path::segments(path).unwrap());
             assert_eq!(
-                parsed.matches(&segments, "acme".parse().ok().as_ref()),
+                parsed.matches(&segments, Extent::Exact, "acme".parse().ok().as_ref()),
                 expected,
                 "{pattern} against {path}"
             );

@@ -3,6 +3,8 @@
 pub(crate) mod balancing;
 pub(crate) mod file;
 pub(crate) mod http;
+pub(crate) mod http_ambiguity;
+pub(crate) mod http_headers;
 pub(crate) mod http_path;
 pub(crate) mod http_quota;
 pub(crate) mod http_rule;

@@ -13,15 +13,19 @@ use qshield_net::address::{ListenAddress, UpstreamAddress};
 use qshield_pki::SubjectName;
 use qshield_tls::{AllowedName, PolicySource, ServerName};
 
-use super::http::Http;
 use super::intercept::{Intercept, Intercepted};
 
+pub use hyper::header::{HeaderName, HeaderValue};
 pub use hyper::http::uri::Authority;
 pub use ipnet::IpNet;
 pub use qshield_fetch::Url;
 
 pub use super::balancing::{
     Balance, HealthCheck, Probe, check_count, check_host, check_port, check_time,
+};
+pub use super::http::{Forwarding, Http, RedirectFrom, UpstreamHttp};
+pub use super::http_headers::{
+    Header, HeaderEdits, header_to_remove, header_to_set, upgrade_protocol,
 };
 pub use super::links::{Links, ManagerUrl, Qkd, QkdMode, QkdPeer, kme_id};
 
@@ -90,6 +94,8 @@ pub enum Mode {
     Serve(Vec<Route>),
     /// Cleartext in. `public` lets it listen beyond loopback.
     Connect { forward: Box<Forward>, public: bool },
+    /// Cleartext HTTP in, and a redirect out: to the listener before this one, at `port`.
+    Redirect { port: u16 },
 }
 
 #[derive(Clone, Default)]
@@ -257,8 +263,9 @@ impl Listener {
 
     pub(crate) fn forwards(&self) -> Vec<&Forward> {
         match &self.mode {
-            Mode::Serve(routes) => routes.iter().map(|route| &route.forward).collect(),
+            Mode::Serve(routes) => routes.iter().flat_map(Route::forwards).collect(),
             Mode::Connect { forward, .. } => vec![forward],
+            Mode::Redirect { .. } => Vec::new(),
         }
     }
 
@@ -275,21 +282,24 @@ impl Listener {
             conflict("protocol", "`connect` carries HTTP as it is; leave this out")
         } else if !self.accept_proxy.is_empty() && matches!(self.listen, ListenAddress::Unix(_)) {
             conflict("accept_proxy", "a Unix socket's clients have no address; listen on TCP")
+        } else if self.protocol == Protocol::Http {
+            // Its rules say who is admitted.
+            self.limits.check()
         } else {
             self.check_admission(joined).and_then(|()| self.limits.check())
         }
     }
 
-    /// A service sees the gateway's address, and often trusts it. HTTP has rules of its own.
-    fn check_admission(&self, joined: bool) -> Result<(), Conflict> {
-        if self.listen.is_local() || self.protocol == Protocol::Http {
+    /// A service sees the gateway's address, and often trusts it.
+    pub fn check_admission(&self, joined: bool) -> Result<(), Conflict> {
+        if self.listen.is_local() {
             return Ok(());
         }
         let is_open = |route: &&Route| {
             !(route.forward.to.is_empty() || route.tls.public || route.tls.verifies_clients(joined))
         };
         let problem = match &self.mode {
-            Mode::Connect { public: true, .. } => None,
+            Mode::Connect { public: true, .. } | Mode::Redirect { .. } => None,
             Mode::Connect { .. } => Some(
                 "other hosts could send cleartext here, and use this gateway's identity; listen on \
                  loopback, or give `--public` (`public = true` in a file)"

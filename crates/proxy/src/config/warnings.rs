@@ -36,7 +36,9 @@ pub(crate) fn about_settings(settings: &Settings) -> Vec<String> {
 
 fn about_http(http: &Http) -> Option<&'static str> {
     if http.rules.is_empty() {
-        Some("a route with no rule, which denies every request; add a `rule` table")
+        Some(
+            "a route with no rule, which denies every request; add a `rule` table, such as rule = { public = true, methods = \"*\", paths = \"/**\" } for anyone",
+        )
     } else if http.quotas.iter().any(|quota| quota.rate.is_none()) {
         Some(
             "a limit with no `rate`; a client that cancels its requests can start work past `concurrent`",

@@ -166,8 +166,7 @@ impl Daemon {
                     info!("{hint}");
                 }
             }
-            let routes: Vec<String> = service.routes.iter().map(|route| route.describe()).collect();
-            info!("listening on {address} ({})", routes.join("; "));
+            info!("listening on {address} ({})", service.describe().join("; "));
         }
     }
 }

@@ -3,23 +3,40 @@
 use std::pin::Pin;
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http_body_util::{Either, Full};
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use qshield_net::BoxError;
+use tokio::time::{Sleep, sleep};
 
 use super::backlog::{Backlog, Chunk};
 use super::exchange::{Exchange, Sending};
 use super::headers;
+use super::http2_body::Http2Body;
 use crate::io::memory::Charge;
 use crate::telemetry::outcome::{Outcome, cause};
 use crate::upstream::http_pool::{MAX_BUFFER_BYTES, STREAM_WINDOW};
 
+/// Some services ignore `Expect`, and wait for the body.
+const CONTINUE_TIMEOUT: Duration = Duration::from_secs(1);
+
+pub(super) type ClientBody = Either<Incoming, Http2Body>;
+
+/// When a client that awaits `100 Continue` gets it.
+pub(super) enum Continue {
+    NotAwaited,
+    AtOnce,
+    /// The timer starts once the request's head has been sent.
+    AfterService(Option<Pin<Box<Sleep>>>),
+}
+
 /// A request's body. It ends with the answer, or a service that stopped reading would keep the request
 /// open for ever.
 pub(super) struct Upload {
-    source: Incoming,
+    source: ClientBody,
+    awaited: Continue,
     exchange: Weak<Exchange>,
     /// For what hyper may have buffered, unless it is known to have nothing.
     unread: Charge,
@@ -33,9 +50,9 @@ pub(super) struct Download {
 }
 
 impl Upload {
-    pub(super) fn new(source: Incoming, exchange: &Arc<Exchange>) -> Self {
+    pub(super) fn new(source: ClientBody, awaited: Continue, exchange: &Arc<Exchange>) -> Self {
         let unread = exchange.connection.downstream.account.charge(most_unread(&source));
-        Self { source, exchange: Arc::downgrade(exchange), unread }
+        Self { source, awaited, exchange: Arc::downgrade(exchange), unread }
     }
 }
 
@@ -43,9 +60,17 @@ impl Download {
     pub(super) fn new(source: Either<Incoming, Full<Bytes>>, exchange: Arc<Exchange>) -> Self {
         Self { source, backlog: Backlog::new(exchange.connection.downstream.clone()), exchange }
     }
+
+    pub(super) fn precedes_end_of_request(&self) -> bool {
+        self.exchange.is_sending()
+    }
+
+    pub(super) fn empty_chunk(&self) -> Chunk {
+        self.backlog.add(Bytes::new())
+    }
 }
 
-fn most_unread(body: &Incoming) -> usize {
+fn most_unread(body: &ClientBody) -> usize {
     let buffers = u64::from(STREAM_WINDOW) + MAX_BUFFER_BYTES as u64;
     body.size_hint().upper().map_or(buffers, |left| left.min(buffers)) as usize
 }
@@ -58,21 +83,34 @@ impl Body for Upload {
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let Self { source, exchange, unread } = self.get_mut();
+        let Self { source, awaited, exchange, unread } = self.get_mut();
         let Some(exchange) = exchange.upgrade() else {
             return Poll::Ready(Some(Err("the answer ended before the request did".into())));
         };
-        let Poll::Ready(frame) = Pin::new(&mut *source).poll_frame(cx) else {
+        if let Continue::AfterService(timer) = awaited
+            && exchange.interims.poll_agreed(cx).is_pending()
+        {
+            let timer = timer.get_or_insert_with(|| Box::pin(sleep(CONTINUE_TIMEOUT)));
+            ready!(timer.as_mut().poll(cx));
+        }
+        if !matches!(std::mem::replace(awaited, Continue::NotAwaited), Continue::NotAwaited) {
+            exchange.ask_for_body();
+        }
+        let Poll::Ready(mut frame) = Pin::new(&mut *source).poll_frame(cx) else {
             exchange.set_sending(Sending::AwaitsClient);
             unread.set(0);
             return Poll::Pending;
         };
         unread.set(most_unread(source));
-        let mut frame = frame.map(|frame| frame.map_err(BoxError::from));
         match &mut frame {
             Some(Ok(frame)) => match frame.trailers_mut() {
                 // Some backends merge trailers into the headers.
-                Some(trailers) => headers::remove_reserved(trailers),
+                Some(trailers) => {
+                    headers::remove_reserved(trailers);
+                    if let Some(forwarding) = exchange.forwarding() {
+                        headers::remove_edited(trailers, &forwarding.request_headers);
+                    }
+                }
                 None => exchange.count_in(length(frame)),
             },
             Some(Err(error)) => exchange.fail(Outcome::ClientAborted.because(cause(&**error))),

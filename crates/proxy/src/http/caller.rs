@@ -1,18 +1,17 @@
 //! A client that has proved itself, and whether it may make a request.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use hyper::StatusCode;
 use hyper::header::{HeaderName, HeaderValue};
-use hyper::{Method, StatusCode};
 use qshield_crypto::Algorithm;
 use qshield_tls::{Peer, Server};
 
 use super::headers;
 use super::refusal::{Refusal, header_text};
 use crate::auth::token::{Token, TokenIssuer};
-use crate::config::http_rule::{self, Rule, Verdict};
+use crate::config::http_rule::Verdict;
 use crate::telemetry::outcome::{CloseReason, Outcome};
 
 pub(super) struct Caller {
@@ -93,20 +92,8 @@ impl Caller {
 }
 
 /// Says whether the backend may be told who called.
-pub(super) fn authorize(
-    rules: &[Rule],
-    caller: Option<&Caller>,
-    is_legacy: bool,
-    method: &Method,
-    path: &[Cow<'_, str>],
-) -> Result<bool, Refusal> {
-    match http_rule::decide(
-        rules,
-        caller.map(|caller| &caller.peer.claims),
-        is_legacy,
-        method,
-        path,
-    ) {
+pub(super) fn authorize(verdict: Verdict, caller: Option<&Caller>) -> Result<bool, Refusal> {
+    match verdict {
         Verdict::Identified => Ok(true),
         Verdict::Anonymous => Ok(false),
         Verdict::OnlyQuantumSafe => Err(Refusal::forbidden(

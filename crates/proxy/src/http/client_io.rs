@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Sleep, sleep};
 
+use super::interim::Queue;
 use crate::io::memory::{self, Account, Charge};
 use crate::io::socket::{Stream, read_at_most};
 use crate::upstream::http_pool::MAX_BUFFER_BYTES;
@@ -26,6 +27,9 @@ pub(super) struct ClientIo {
     unsent: Charge,
     is_blocked: bool,
     has_had_turn: bool,
+    /// HTTP/1.1 interim responses, and those of them that are being written.
+    interims: Arc<Queue<u8>>,
+    started: Vec<u8>,
 }
 
 #[derive(Clone, Copy)]
@@ -38,7 +42,11 @@ pub(super) struct Activity {
 }
 
 impl ClientIo {
-    pub(super) fn new(stream: Stream, account: &Arc<Account>) -> (Self, Arc<Mutex<Activity>>) {
+    pub(super) fn new(
+        stream: Stream,
+        account: &Arc<Account>,
+        interims: Arc<Queue<u8>>,
+    ) -> (Self, Arc<Mutex<Activity>>) {
         let activity = Arc::new(Mutex::new(Activity {
             bytes: (0, 0),
             last_moved: Instant::now(),
@@ -53,6 +61,8 @@ impl ClientIo {
                 unsent,
                 is_blocked,
                 has_had_turn,
+                interims,
+                started: Vec::new(),
             },
             activity,
         )
@@ -66,6 +76,19 @@ impl ClientIo {
             self.unsent.set(if self.is_blocked { 2 * MAX_BUFFER_BYTES } else { 0 });
         }
         write
+    }
+
+    fn poll_write_interims(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        while !self.started.is_empty() {
+            let write = Pin::new(&mut self.stream).poll_write(cx, &self.started);
+            let written = ready!(self.note_blocked(write))?;
+            if written == 0 {
+                return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
+            }
+            self.count(0, written);
+            self.started.drain(..written);
+        }
+        Poll::Ready(Ok(()))
     }
 
     /// hyper reads all that it can before it starts the requests, and only they are charged.
@@ -112,13 +135,18 @@ impl AsyncWrite for ClientIo {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
+        ready!(self.poll_write_interims(cx))?;
         let write = Pin::new(&mut self.stream).poll_write(cx, bytes);
         let written = ready!(self.note_blocked(write))?;
         self.count(0, written);
         Poll::Ready(Ok(written))
     }
 
+    /// hyper flushes only once it has written all that it holds, so interim responses can go between.
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let mut interims = self.interims.take();
+        self.started.append(&mut interims);
+        ready!(self.poll_write_interims(cx))?;
         let flush = Pin::new(&mut self.stream).poll_flush(cx);
         self.note_blocked(flush)
     }

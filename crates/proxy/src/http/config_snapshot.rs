@@ -1,25 +1,28 @@
 //! A connection as one set of settings sees it: its route, and who showed a certificate.
 
-use std::sync::{Arc, LazyLock};
+use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hyper::StatusCode;
 use hyper::header::RETRY_AFTER;
+use qshield_net::address::source_of;
 use qshield_tls::{Peer, Server, Session};
 
 use super::caller::Caller;
 use super::exchange::RequestHead;
 use super::refusal::Refusal;
-use crate::auth::rate_limit::{LimitExceeded, Permit};
-use crate::config::http_path;
+use crate::auth::rate_limit::{AccountId, LimitExceeded, Permit};
+use crate::config::http::Forwarding;
+use crate::config::http_ambiguity::{self, Decision};
 use crate::config::http_quota::Quota;
+use crate::config::{http_path, http_rule};
 use crate::state::listener::ListenerState;
 use crate::state::recheck::{ClientSide, UpstreamSide, Violation};
 use crate::state::service::{HttpRoute, Route, Service};
 use crate::telemetry::metrics::ListenerMetrics;
 use crate::telemetry::outcome::Outcome;
-
-static ANONYMOUS: LazyLock<Arc<str>> = LazyLock::new(|| "anonymous clients".into());
+use crate::upstream::Upstreams;
 
 pub(super) struct ConfigSnapshot {
     pub(super) service: Arc<Service>,
@@ -102,9 +105,31 @@ impl ConfigSnapshot {
     }
 }
 
-impl ResolvedRoute<'_> {
+impl<'a> ResolvedRoute<'a> {
+    pub(super) fn destination(&self, path_route: Option<usize>) -> (&'a Upstreams, &'a Forwarding) {
+        match path_route.and_then(|index| self.http.paths.get(index)) {
+            Some(path) => (&path.upstreams, &path.forwarding),
+            None => (&self.route.upstreams, &self.http.forwarding),
+        }
+    }
+
+    /// What the rules say of a request, and where it would go.
+    pub(super) fn decide(
+        &self,
+        head: &RequestHead,
+        caller: Option<&Caller>,
+        is_legacy: bool,
+    ) -> Result<Decision, Refusal> {
+        let claims = caller.map(|caller| &caller.peer.claims);
+        let prefixes = self.http.paths.iter().map(|path| &path.prefix);
+        let decision = http_ambiguity::decide(head.uri.path(), prefixes, |path, extent| {
+            http_rule::decide(&self.http.rules, claims, is_legacy, &head.method, path, extent)
+        });
+        decision.map_err(Refusal::bad_request)
+    }
+
     /// The handshake met this route's policy and no other's, so the request must stay on it.
-    pub(super) fn check_host<'a>(&self, head: &'a RequestHead) -> Result<&'a str, Refusal> {
+    pub(super) fn check_host<'h>(&self, head: &'h RequestHead) -> Result<&'h str, Refusal> {
         let host = head.authority.as_ref().map_err(|why| *why).and_then(http_path::host);
         let host = host.map_err(Refusal::bad_request)?;
         if self.service.route(Some(host)).is_some_and(|route| std::ptr::eq(route, self.route)) {
@@ -115,12 +140,17 @@ impl ResolvedRoute<'_> {
         Err(Refusal::new(StatusCode::MISDIRECTED_REQUEST, Outcome::Misdirected.because(reason)))
     }
 
+    /// An anonymous request counts against its `client` address.
     pub(super) fn take_quota(
         &self,
         caller: Option<&Caller>,
+        client: Option<IpAddr>,
         now: Instant,
     ) -> Result<Permit, Refusal> {
-        let account = caller.map_or(&*ANONYMOUS, |caller| &caller.account);
+        let account = || match caller {
+            Some(caller) => AccountId::Named(caller.account.clone()),
+            None => AccountId::Address(client.map(source_of)),
+        };
         let quota = Quota::find(
             &self.http.quotas,
             caller.and_then(|caller| caller.peer.claims.tenant.as_ref()),
@@ -130,14 +160,14 @@ impl ResolvedRoute<'_> {
             Refusal::new(StatusCode::TOO_MANY_REQUESTS, Outcome::RateLimited.because(reason))
                 .with(RETRY_AFTER, seconds.into())
         };
-        let permit =
-            self.http.rate_limiter.take(account, quota, self.service.limits.max_connections(), now);
+        let quota = quota.map(|quota| (quota, account()));
+        let permit = self.http.rate_limiter.take(quota, self.service.limits.max_connections(), now);
         permit.map_err(|exceeded| match exceeded {
             LimitExceeded::Rate(wait) => {
-                limited(format!("over the rate limit for {account}; slow down"), wait)
+                limited(format!("over the rate limit for {}; slow down", account()), wait)
             }
             LimitExceeded::Concurrent(limit) => limited(
-                format!("{limit} requests are open for {account}; wait for one to end"),
+                format!("{limit} requests are open for {}; wait for one to end", account()),
                 Duration::ZERO,
             ),
             LimitExceeded::Route => Refusal::new(

@@ -15,7 +15,6 @@ use super::config_snapshot::{ConfigSnapshot, ResolvedRoute};
 use super::exchange::{Exchange, RequestHead};
 use super::login::LoginState;
 use super::refusal::{Refusal, header_text};
-use crate::config::http_path;
 use crate::io::memory::Account;
 use crate::state::context::GatewayContext;
 use crate::state::listener::{ListenerHandle, ListenerState};
@@ -83,6 +82,11 @@ impl ConnectionState {
         &self.session
     }
 
+    /// For a request that names none. Either one selects the route that the handshake did.
+    pub(super) fn default_host(&self) -> HeaderValue {
+        header_text(self.session.server_name.as_deref().unwrap_or("127.0.0.1"))
+    }
+
     pub(super) fn is_handed_over(&self) -> bool {
         self.listener.state.borrow().is_handed_over
     }
@@ -106,20 +110,16 @@ impl ConnectionState {
     ) -> Result<(), Refusal> {
         let (head, at) = (&exchange.head, exchange.time);
         self.should_close.fetch_or(resolved.is_outdated, Ordering::Relaxed);
-        let path = http_path::segments(head.uri.path()).map_err(Refusal::bad_request)?;
         let caller = self.identify(head, &exchange.snapshot, resolved)?;
         let is_legacy = exchange.identify(caller.clone());
         if let Some(caller) = &caller {
             self.check(caller, resolved, at, at)?;
         }
-        let is_named = caller::authorize(
-            &resolved.http.rules,
-            caller.as_deref(),
-            is_legacy,
-            &head.method,
-            &path,
-        )?;
-        exchange.admit(resolved.take_quota(caller.as_deref(), exchange.started)?, is_named);
+        let decision = resolved.decide(head, caller.as_deref(), is_legacy)?;
+        exchange.set_path_route(decision.path_route);
+        let is_named = caller::authorize(decision.verdict, caller.as_deref())?;
+        let permit = resolved.take_quota(caller.as_deref(), exchange.client(), exchange.started)?;
+        exchange.admit(permit, is_named);
         self.state.lock().open.push(Arc::downgrade(exchange));
         Ok(())
     }
@@ -171,25 +171,22 @@ impl ConnectionState {
                 caller.check(resolved.server, exchange.time, SystemTime::now())?;
             }
             resolved.check_host(head)?;
-            let path = http_path::segments(head.uri.path()).map_err(Refusal::bad_request)?;
-            let is_named = caller::authorize(
-                &resolved.http.rules,
-                caller.as_deref(),
-                exchange.is_downgrade(),
-                &head.method,
-                &path,
-            )?;
-            let lost_its_name = exchange.is_named() && !is_named;
-            if lost_its_name {
+            let decision = resolved.decide(head, caller.as_deref(), exchange.is_downgrade())?;
+            let is_named = caller::authorize(decision.verdict, caller.as_deref())?;
+            let (upstreams, forwarding) = resolved.destination(decision.path_route);
+            if exchange.is_named() && !is_named {
                 Err(Refusal::forbidden("it would now be anonymous"))
+            } else if !exchange.may_upgrade_by(&forwarding.allow_upgrade) {
+                Err(Refusal::forbidden("its protocol is no longer in `allow_upgrade`"))
             } else {
-                Ok(())
+                Ok(upstreams)
             }
         };
-        admitted().map_err(|refusal| Violation::new(refusal.ending, resolved.server.policy()))?;
+        let upstreams = admitted()
+            .map_err(|refusal| Violation::new(refusal.ending, resolved.server.policy()))?;
         let Some(pooled) = exchange.pooled() else { return Ok(()) };
         let session = pooled.session.as_ref();
-        let upstream = UpstreamSide::Direct { session, name: Some(&pooled.name) };
+        let upstream = UpstreamSide::Request { session, name: &pooled.name, upstreams };
         resolved.service.recheck(ClientSide::Checked(&self.session), upstream).map(drop)
     }
 

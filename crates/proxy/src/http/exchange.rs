@@ -1,23 +1,28 @@
 //! One request and its answer, from the first byte to its line in the log.
 
-use std::sync::Arc;
+use std::net::IpAddr;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, OnceLock};
 use std::time::{Instant, SystemTime};
 
-use hyper::header::HeaderValue;
-use hyper::{HeaderMap, Method, StatusCode, Uri, Version};
+use hyper::header::{CONTENT_LENGTH, HeaderValue};
+use hyper::{HeaderMap, Method, Response, StatusCode, Uri, Version};
 use parking_lot::Mutex;
 
 use super::caller::Caller;
 use super::config_snapshot::ConfigSnapshot;
 use super::connection_state::ConnectionState;
 use super::headers;
+use super::interim::Interims;
 use super::request_line::RequestLine;
+use crate::auth::forwarded_for::ForwardedFor;
 use crate::auth::rate_limit::Permit;
+use crate::config::http::Forwarding;
 use crate::io::memory::Charge;
 use crate::telemetry::access_line::verdict;
 use crate::telemetry::outcome::{CloseReason, Outcome};
 use crate::upstream::http_pool::{Lease, PooledConnection};
+use crate::upstream::interim::InterimSink;
 use crate::upstream::selection::Selection;
 
 /// The answer's body holds this, so it is dropped, and logged, when that ends.
@@ -27,6 +32,13 @@ pub(super) struct Exchange {
     pub(super) head: RequestHead,
     pub(super) started: Instant,
     pub(super) time: SystemTime,
+    /// Present if trusted proxies named the client.
+    pub(super) proxied: Option<ForwardedFor>,
+    pub(super) interims: Interims,
+    /// Among the paths of its snapshot's route.
+    path_route: OnceLock<usize>,
+    /// Unless it is WebSocket, which is always allowed.
+    upgrade: OnceLock<HeaderValue>,
     progress: Mutex<Progress>,
     _charge: Charge,
 }
@@ -37,6 +49,7 @@ pub(super) struct RequestHead {
     pub(super) uri: Uri,
     pub(super) version: Version,
     pub(super) is_grpc: bool,
+    pub(super) expects_continue: bool,
     pub(super) authority: Result<HeaderValue, &'static str>,
     pub(super) token: Option<HeaderValue>,
 }
@@ -71,20 +84,67 @@ impl Exchange {
     pub(super) fn new(
         connection: Arc<ConnectionState>,
         head: RequestHead,
+        fields: &HeaderMap,
         _charge: Charge,
     ) -> Arc<Self> {
         let progress =
             Progress { is_downgrade: connection.session().is_downgrade(), ..Progress::default() };
         let (snapshot, started, time) = (connection.snapshot(), Instant::now(), SystemTime::now());
+        let trusted = snapshot.resolved().map_or(&[][..], |it| &it.http.trusted_proxies);
+        let proxied = connection.peer.filter(|_| !trusted.is_empty()).and_then(|peer| {
+            ForwardedFor::read(peer.ip(), fields.get_all(&headers::FORWARDED_FOR).iter(), trusted)
+        });
         Arc::new(Self {
             connection,
             snapshot,
             head,
             started,
             time,
+            proxied,
+            interims: Interims::default(),
+            path_route: OnceLock::new(),
+            upgrade: OnceLock::new(),
             progress: Mutex::new(progress),
             _charge,
         })
+    }
+
+    pub(super) fn client(&self) -> Option<IpAddr> {
+        let proxied = self.proxied.as_ref().map(|proxied| proxied.client);
+        proxied.or(self.connection.peer.map(|peer| peer.ip()))
+    }
+
+    pub(super) fn forwarded_for(&self) -> Option<&HeaderValue> {
+        let proxied = self.proxied.as_ref().map(|proxied| &proxied.header);
+        proxied.or(self.connection.forwarded_for.as_ref())
+    }
+
+    pub(super) fn set_path_route(&self, index: Option<usize>) {
+        let _ = index.map(|index| self.path_route.set(index));
+    }
+
+    pub(super) fn path_route(&self) -> Option<usize> {
+        self.path_route.get().copied()
+    }
+
+    /// Its path's once that is known, and until then its route's.
+    pub(super) fn forwarding(&self) -> Option<&Forwarding> {
+        Some(self.snapshot.resolved().ok()?.destination(self.path_route()).1)
+    }
+
+    pub(super) fn note_upgrade(&self, protocol: &HeaderValue) {
+        let _ = self.upgrade.set(protocol.clone());
+    }
+
+    pub(super) fn may_upgrade_by(&self, allowed: &[HeaderValue]) -> bool {
+        self.upgrade.get().is_none_or(|protocol| allowed.contains(protocol))
+    }
+
+    /// Comes before the first read of the body. Over HTTP/1.1, that read has hyper send the 100.
+    pub(super) fn ask_for_body(&self) {
+        if self.head.expects_continue && self.head.version == Version::HTTP_2 {
+            self.interims.send_continue();
+        }
     }
 
     /// Notes who called, and says whether the request relies on anything classical.
@@ -142,6 +202,10 @@ impl Exchange {
         }
     }
 
+    pub(super) fn is_sending(&self) -> bool {
+        self.progress.lock().sending != Sending::Done
+    }
+
     /// Whether the upstream is waiting for more of the request's body.
     pub(super) fn awaits_client(&self) -> bool {
         self.progress.lock().awaits_client()
@@ -152,8 +216,8 @@ impl Exchange {
         self.progress.lock().sending == Sending::AwaitsService
     }
 
-    pub(super) fn use_connection(&self, pooled: Arc<PooledConnection>) {
-        pooled.send_to(&self.connection.downstream);
+    pub(super) fn use_connection(self: &Arc<Self>, pooled: Arc<PooledConnection>) {
+        pooled.send_to(&self.connection.downstream, Arc::<Self>::downgrade(self));
         self.progress.lock().pooled = Some(pooled);
     }
 
@@ -197,6 +261,22 @@ impl Exchange {
     /// The first cause is kept, since later ones follow from it.
     pub(super) fn fail(&self, ending: CloseReason) {
         self.progress.lock().ending.get_or_insert(ending);
+    }
+}
+
+impl InterimSink for Exchange {
+    fn receive(&self, mut interim: Response<()>) {
+        if interim.status() == StatusCode::CONTINUE {
+            self.interims.agree();
+        } else if self.head.version > Version::HTTP_10 {
+            let fields = interim.headers_mut();
+            headers::remove_hop_by_hop(fields);
+            fields.remove(CONTENT_LENGTH);
+            if let Some(forwarding) = self.forwarding() {
+                headers::remove_edited(fields, &forwarding.response_headers);
+            }
+            self.interims.send(interim);
+        }
     }
 }
 

@@ -1,9 +1,28 @@
 //! For the targets in fuzz/.
 
-use hyper::Request;
+use std::sync::Arc;
+
+use hyper::{Method, Request, Response};
 
 use super::headers;
-use crate::config::http_path;
+use crate::auth::forwarded_for::ForwardedFor;
+use crate::config::http_rule::{self, Admits, Prefix, Rule};
+use crate::config::settings::IpNet;
+use crate::config::{http_ambiguity, http_path};
+use crate::upstream::interim::{InterimSink, InterimWatch};
+
+struct OnlyInterim;
+
+impl InterimSink for OnlyInterim {
+    fn receive(&self, interim: Response<()>) {
+        assert!(interim.status().is_informational() && interim.status() != 101);
+    }
+}
+
+pub(crate) fn interim_responses(bytes: &[u8]) {
+    let sink: Arc<dyn InterimSink> = Arc::new(OnlyInterim);
+    bytes.chunks(11).try_fold(InterimWatch::new(Arc::downgrade(&sink)), InterimWatch::after);
+}
 
 pub(crate) fn request(request: Request<()>) {
     let (mut head, ()) = request.into_parts();
@@ -15,8 +34,18 @@ pub(crate) fn request(request: Request<()>) {
     for segment in http_path::segments(head.uri.path()).unwrap_or_default() {
         assert!(segment != "." && segment != ".." && !segment.contains(['/', '\\', '\0']));
     }
+    let (path, rules) = (head.uri.path(), [Rule::for_everything(Admits::Anyone)]);
+    let prefixes = Vec::from_iter("/a".parse::<Prefix>());
+    let decided = http_ambiguity::decide(path, prefixes.iter(), |path, extent| {
+        http_rule::decide(&rules, None, false, &Method::GET, path, extent)
+    });
+    if let Ok(decided) = decided {
+        assert_eq!(decided.path_route.is_some(), path == "/a" || path.starts_with("/a/"));
+    }
+    let hops = head.headers.get_all(&headers::FORWARDED_FOR).iter();
+    ForwardedFor::read([10, 0, 0, 1].into(), hops, &[IpNet::default()]);
+    let _ = (headers::upgrade(&head, &[]), headers::is_grpc(&head.headers));
     let fields = &mut head.headers;
-    let _ = (headers::is_websocket(fields), headers::is_grpc(fields));
     let _ = (headers::check_framing(fields), headers::take_token(fields));
     headers::join_cookies(fields);
     headers::remove_hop_by_hop(fields);

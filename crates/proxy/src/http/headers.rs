@@ -1,9 +1,11 @@
 //! Which headers cross the gateway, and which it adds.
 
-use hyper::HeaderMap;
 use hyper::header::{self, HeaderName, HeaderValue};
+use hyper::http::request::Parts;
+use hyper::{HeaderMap, Method, Version};
 
 use crate::auth::token;
+use crate::config::http_headers::{HOP_BY_HOP, HeaderEdits};
 
 pub(super) static IDENTITY: HeaderName = HeaderName::from_static("x-qshield-identity");
 pub(super) static TENANT: HeaderName = HeaderName::from_static("x-qshield-tenant");
@@ -12,17 +14,7 @@ pub(super) static AUTHENTICATION: HeaderName = HeaderName::from_static("x-qshiel
 pub(super) static FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 pub(super) static FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
 
-const HOP_BY_HOP: [&str; 9] = [
-    "connection",
-    "keep-alive",
-    "proxy-connection",
-    "proxy-authenticate",
-    "proxy-authorization",
-    "te",
-    "transfer-encoding",
-    "upgrade",
-    "http2-settings",
-];
+pub(super) static WEBSOCKET: HeaderValue = HeaderValue::from_static("websocket");
 
 /// Backends take these for a proxy's word: on who called, or on the method and path that they
 /// should use in place of those that the rules saw.
@@ -45,20 +37,34 @@ pub(super) fn remove_hop_by_hop(headers: &mut HeaderMap) {
     remove(headers, |name| HOP_BY_HOP.contains(&name.as_str()) || listed.contains(name));
 }
 
-/// Removes what only the gateway may tell a backend. CGI and its heirs read any punctuation in a
-/// name as an underscore, so `X_Qshield_Roles` goes too.
+/// Removes what only the gateway may tell a backend.
 pub(super) fn remove_reserved(headers: &mut HeaderMap) {
     remove(headers, |name| {
-        let name = name.as_str().as_bytes();
-        let starts_with = |known: &&str| {
-            let same = |(ours, theirs): (u8, &u8)| {
-                ours == *theirs || (ours == b'-' && !theirs.is_ascii_alphanumeric())
-            };
-            name.len() >= known.len() && known.bytes().zip(name).all(same)
-        };
-        RESERVED_PREFIXES.iter().any(starts_with)
-            || RESERVED.iter().filter(|known| known.len() == name.len()).any(starts_with)
+        RESERVED_PREFIXES.iter().any(|known| starts_like(name, known))
+            || RESERVED.iter().any(|known| is_like(name, known))
     });
+}
+
+pub(super) fn edit(headers: &mut HeaderMap, edits: &HeaderEdits) {
+    remove_edited(headers, edits);
+    for (name, value) in &edits.set {
+        headers.append(name, value.clone());
+    }
+}
+
+/// Removes those that the operator sets or removes.
+pub(super) fn remove_edited(headers: &mut HeaderMap, edits: &HeaderEdits) {
+    if edits.names().next().is_some() {
+        remove(headers, |name| edits.names().any(|edited| is_like(name, edited.as_str())));
+    }
+}
+
+pub(super) fn via(version: Version) -> HeaderValue {
+    match version {
+        Version::HTTP_2 => const { HeaderValue::from_static("2 qshield") },
+        Version::HTTP_11 => const { HeaderValue::from_static("1.1 qshield") },
+        _ => const { HeaderValue::from_static("1.0 qshield") },
+    }
 }
 
 /// Takes out an `Authorization` header with one of our tokens. Any other is the backend's.
@@ -83,13 +89,32 @@ pub(super) fn lists(headers: &HeaderMap, name: &HeaderName, item: &str) -> bool 
     items(headers, name).any(|one| one.eq_ignore_ascii_case(item))
 }
 
-pub(super) fn is_websocket(headers: &HeaderMap) -> bool {
-    lists(headers, &header::UPGRADE, "websocket") && lists(headers, &header::CONNECTION, "upgrade")
+/// The first protocol that a request asks for and may have.
+pub(super) fn upgrade<'a>(head: &Parts, allowed: &'a [HeaderValue]) -> Option<&'a HeaderValue> {
+    let fields = &head.headers;
+    if head.version != Version::HTTP_11 || !lists(fields, &header::CONNECTION, "upgrade") {
+        return None;
+    }
+    items(fields, &header::UPGRADE).find_map(|asked| {
+        let is_asked = |one: &&HeaderValue| one.as_bytes().eq_ignore_ascii_case(asked.as_bytes());
+        match Some(&WEBSOCKET).filter(is_asked) {
+            Some(websocket) => (head.method == Method::GET).then_some(websocket),
+            None => allowed.iter().find(is_asked),
+        }
+    })
 }
 
-pub(super) fn ask_for_websocket(headers: &mut HeaderMap) {
+/// Whether a response names this protocol, and no other.
+pub(super) fn switches_to(headers: &HeaderMap, protocol: &HeaderValue) -> bool {
+    let mut named = items(headers, &header::UPGRADE).peekable();
+    named.peek().is_some()
+        && named.all(|one| one.as_bytes().eq_ignore_ascii_case(protocol.as_bytes()))
+        && lists(headers, &header::CONNECTION, "upgrade")
+}
+
+pub(super) fn ask_for_upgrade(headers: &mut HeaderMap, protocol: &HeaderValue) {
     headers.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
-    headers.insert(header::UPGRADE, HeaderValue::from_static("websocket"));
+    headers.insert(header::UPGRADE, protocol.clone());
 }
 
 pub(super) fn is_grpc(headers: &HeaderMap) -> bool {
@@ -119,6 +144,19 @@ pub(super) fn join_cookies(headers: &mut HeaderMap) {
     {
         headers.insert(header::COOKIE, joined);
     }
+}
+
+fn is_like(name: &HeaderName, known: &str) -> bool {
+    name.as_str().len() == known.len() && starts_like(name, known)
+}
+
+/// CGI and its heirs read any punctuation in a name as an underscore, so to them `X_Qshield_Roles` is
+/// `X-Qshield-Roles`.
+fn starts_like(name: &HeaderName, known: &str) -> bool {
+    let same = |(ours, theirs): (u8, u8)| {
+        ours == theirs || !(ours.is_ascii_alphanumeric() || theirs.is_ascii_alphanumeric())
+    };
+    name.as_str().len() >= known.len() && known.bytes().zip(name.as_str().bytes()).all(same)
 }
 
 fn items<'a>(headers: &'a HeaderMap, name: &HeaderName) -> impl Iterator<Item = &'a str> {

@@ -1,20 +1,21 @@
-//! A client's connection while it speaks HTTP, and after it turns into a WebSocket.
+//! A client's connection while it speaks HTTP, and after it upgrades to another protocol.
 
 use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
+use http_body_util::Either;
 use hyper::body::Incoming;
-use hyper::server::conn::{http1, http2};
+use hyper::server::conn::http1;
 use hyper::service::Service as HyperService;
 use hyper::upgrade::Upgraded;
 use hyper::{Request, Response};
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use qshield_sys::unsent_bytes;
 use qshield_tls::TlsStream;
@@ -25,6 +26,8 @@ use super::client_io::{Activity, ClientIo};
 use super::connection_state::ConnectionState;
 use super::exchange::Exchange;
 use super::forward::{self, Upgrade, UpgradeSlot};
+use super::http2_server::Http2Server;
+use super::interim::Queue;
 use super::login::LoginState;
 use crate::auth::challenge::EXPORTER_LABEL;
 use crate::config::http::HTTP2;
@@ -39,7 +42,7 @@ use crate::state::recheck::{Supervised, Violation};
 use crate::state::service::Service;
 use crate::telemetry::access_line::Traffic;
 use crate::telemetry::outcome::{CloseReason, Outcome, cause};
-use crate::upstream::http_pool::{MAX_BUFFER_BYTES, MAX_STREAMS, STREAM_WINDOW, connection_window};
+use crate::upstream::http_pool::MAX_BUFFER_BYTES;
 use crate::upstream::upstream_io::UpstreamIo;
 
 const MAX_HEAD_BYTES: u32 = 32 << 10;
@@ -64,13 +67,20 @@ pub(crate) struct HttpConnection {
 
 enum Stage {
     Http1(Pin<Box<http1::UpgradeableConnection<TokioIo<ClientIo>, Handler>>>),
-    Http2(Pin<Box<http2::Connection<TokioIo<ClientIo>, Handler, TokioExecutor>>>),
-    /// hyper has finished, and may have left a WebSocket.
+    Http2(Http2Server),
+    /// hyper has finished, and may have left an upgrade.
     Switching(Option<Upgrade>, Option<Box<Upgraded>>),
     Tunnel(Box<Relay>, Arc<Exchange>),
 }
 
-struct Handler(Arc<ConnectionState>, UpgradeSlot);
+/// Answers HTTP/1 requests.
+struct Handler(Arc<Http1Shared>);
+
+struct Http1Shared {
+    connection: Arc<ConnectionState>,
+    slot: UpgradeSlot,
+    interims: Arc<Queue<u8>>,
+}
 
 impl HttpConnection {
     /// `first` is the settings that the handshake ran under.
@@ -100,23 +110,18 @@ impl HttpConnection {
             UpgradeSlot::default(),
         );
         let socket = client.get_ref().raw_fd();
-        let (io, activity) = ClientIo::new(Stream::Tls(client), &account);
-        let (io, handler) = (TokioIo::new(io), Handler(connection.clone(), slot.clone()));
+        let interims = Arc::<Queue<u8>>::default();
+        let (io, activity) = ClientIo::new(Stream::Tls(client), &account, interims.clone());
         let stage = if is_http2 {
-            let connection = http2::Builder::new(TokioExecutor::new())
-                .max_header_list_size(MAX_HEAD_BYTES)
-                .max_concurrent_streams(MAX_STREAMS)
-                .max_send_buf_size(MAX_BUFFER_BYTES)
-                .initial_stream_window_size(STREAM_WINDOW)
-                .initial_connection_window_size(connection_window())
-                .serve_connection(io, handler);
-            Stage::Http2(Box::pin(connection))
+            Stage::Http2(Http2Server::new(io, connection.clone(), MAX_HEAD_BYTES))
         } else {
+            let shared =
+                Http1Shared { connection: connection.clone(), slot: slot.clone(), interims };
             let connection = http1::Builder::new()
                 .max_header_size(MAX_HEAD_BYTES as usize)
                 .max_buf_size(MAX_BUFFER_BYTES)
                 .header_read_timeout(None)
-                .serve_connection(io, handler);
+                .serve_connection(TokioIo::new(io), Handler(Arc::new(shared)));
             Stage::Http1(Box::pin(connection.with_upgrades()))
         };
         let (responses, requests) = Default::default();
@@ -152,7 +157,7 @@ impl HttpConnection {
                 .map_or(wake, |limit| wake.min(Instant::now() + Stall::interval(limit)));
             tokio::select! {
                 biased;
-                ended = poll_fn(|cx| self.poll_hyper(cx)) => return ended.or_else(|error| self.explain(&error)),
+                ended = poll_fn(|cx| self.poll_server(cx)) => return ended,
                 () = tokio::time::sleep_until(wake.into()) => {}
             }
         }
@@ -186,10 +191,16 @@ impl HttpConnection {
             .map_or(unused, |limit| unused.min((self.activity.lock().last_moved + limit, limit)))
     }
 
-    fn poll_hyper(&mut self, cx: &mut Context<'_>) -> Poll<hyper::Result<()>> {
+    fn poll_server(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), CloseReason>> {
         let poll = match &mut self.stage {
-            Stage::Http1(connection) => connection.as_mut().poll(cx),
-            Stage::Http2(connection) => connection.as_mut().poll(cx),
+            Stage::Http1(connection) => {
+                let poll = connection.as_mut().poll(cx);
+                poll.map(|ended| ended.or_else(|error| self.explain(&error)))
+            }
+            Stage::Http2(server) => server.poll(cx).map(|ended| match ended {
+                Err(error) if error.is_io() => self.client_left(cause(&error)),
+                ended => ended.map_err(|error| Outcome::Malformed.because(cause(&error))),
+            }),
             _ => return Poll::Ready(Ok(())),
         };
         if poll.is_pending()
@@ -197,12 +208,11 @@ impl HttpConnection {
             && self.connection.should_close.load(Ordering::Relaxed)
         {
             self.shut_down_gracefully();
-            return self.poll_hyper(cx);
+            return self.poll_server(cx);
         }
         poll
     }
 
-    /// Most clients leave without close_notify, which between requests cuts nothing short.
     fn explain(&self, error: &hyper::Error) -> Result<(), CloseReason> {
         let reason = cause(error);
         let is_io =
@@ -216,14 +226,20 @@ impl HttpConnection {
             Err(Outcome::UpstreamAborted.because(reason))
         } else if !is_io && !error.is_incomplete_message() {
             Err(Outcome::Malformed.because(reason))
-        } else if self.connection.idle_since().is_none() {
-            Err(Outcome::ClientAborted.because(reason))
         } else {
-            Ok(())
+            self.client_left(reason)
         }
     }
 
-    /// Takes both streams back from hyper, so that a WebSocket is relayed like any other bytes.
+    /// Most clients leave without close_notify, which between requests cuts nothing short.
+    fn client_left(&self, reason: String) -> Result<(), CloseReason> {
+        match self.connection.idle_since() {
+            Some(_) => Ok(()),
+            None => Err(Outcome::ClientAborted.because(reason)),
+        }
+    }
+
+    /// Takes both streams back from hyper, so that the new protocol is relayed like any other bytes.
     async fn open_tunnel(&mut self) -> Result<(), CloseReason> {
         let Stage::Switching(Some(upgrade), upstream) = &mut self.stage else { return Ok(()) };
         let failed = |error: hyper::Error| Outcome::UpstreamAborted.because(cause(&error));
@@ -301,7 +317,7 @@ impl Supervised for HttpConnection {
         self.is_shutting_down = true;
         match &mut self.stage {
             Stage::Http1(connection) => connection.as_mut().graceful_shutdown(),
-            Stage::Http2(connection) => connection.as_mut().graceful_shutdown(),
+            Stage::Http2(server) => server.shut_down_gracefully(),
             _ => {}
         }
     }
@@ -313,8 +329,14 @@ impl HyperService<Request<Incoming>> for Handler {
     type Future = Pin<Box<dyn Future<Output = Result<Self::Response, Self::Error>> + Send>>;
 
     fn call(&self, request: Request<Incoming>) -> Self::Future {
-        let charge = self.0.downstream.account.charge(REQUEST_BYTES);
-        Box::pin(forward::handle(self.0.clone(), self.1.clone(), request, charge))
+        let (shared, (head, body)) = (self.0.clone(), request.into_parts());
+        let charge = shared.connection.downstream.account.charge(REQUEST_BYTES);
+        let (exchange, received) =
+            forward::begin(shared.connection.clone(), head, Either::Left(body), charge);
+        Box::pin(async move {
+            let answer = pin!(forward::answer(&exchange, received, Some(&shared.slot)));
+            Ok(exchange.interims.write_until(answer, &shared.interims).await)
+        })
     }
 }
 

@@ -6,12 +6,12 @@ use std::time::{Duration, Instant, SystemTime};
 
 use bytes::Bytes;
 use http_body_util::BodyExt;
-use hyper::body::Incoming;
 use hyper::header::{ALLOW, HeaderValue};
 use hyper::{Method, Response, StatusCode};
 use qshield_pki::Certificate;
 use qshield_tls::{Peer, ServerName};
 
+use super::body::ClientBody;
 use super::caller::Caller;
 use super::config_snapshot::ResolvedRoute;
 use super::exchange::Exchange;
@@ -42,7 +42,7 @@ pub(super) async fn answer(
     exchange: &Exchange,
     resolved: ResolvedRoute<'_>,
     host: &str,
-    body: Incoming,
+    body: ClientBody,
 ) -> Result<Response<Bytes>, Refusal> {
     let (path, connection) = (exchange.head.uri.path(), &exchange.connection);
     let token_issuer = resolved
@@ -76,7 +76,7 @@ pub(super) async fn answer(
     let now = SystemTime::now();
     exchange.identify(Some(caller.clone()));
     connection.check(&caller, resolved, now, now)?;
-    exchange.admit(resolved.take_quota(Some(&caller), Instant::now())?, true);
+    exchange.admit(resolved.take_quota(Some(&caller), None, Instant::now())?, true);
     connection.login.lock().attempts = 0;
     Ok(json(&token_issuer.seal(&caller.peer, connection.session().group, now)))
 }
@@ -85,10 +85,11 @@ async fn prove(
     exchange: &Exchange,
     resolved: ResolvedRoute<'_>,
     host: &str,
-    body: Incoming,
+    body: ClientBody,
 ) -> Result<Peer, Refusal> {
     // Taken first, so that a connection can have only one proof on its way in.
     let (nonce, exporter) = exchange.connection.login.lock().redeem(exchange.started)?;
+    exchange.ask_for_body();
     let read =
         tokio::time::timeout(resolved.service.limits.handshake_timeout(), read_proof(body)).await;
     let bytes = read.ok().flatten().ok_or_else(|| {
@@ -131,7 +132,7 @@ async fn prove(
 }
 
 /// Copies each frame, since even a tiny one pins the whole buffer that it was read into.
-async fn read_proof(mut body: Incoming) -> Option<Vec<u8>> {
+async fn read_proof(mut body: ClientBody) -> Option<Vec<u8>> {
     let mut bytes = Vec::new();
     while let Some(frame) = body.frame().await {
         let data = frame.ok()?.into_data().unwrap_or_default();

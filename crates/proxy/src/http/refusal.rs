@@ -13,7 +13,13 @@ pub(super) struct Refusal {
     pub(super) status: StatusCode,
     pub(super) ending: CloseReason,
     pub(super) header: Option<(HeaderName, HeaderValue)>,
+    is_unprocessed: bool,
 }
+
+/// Marks the answer to a request that the service never acted on. HTTP/2 says so with a reset, which
+/// has the client send it again.
+#[derive(Clone)]
+pub(super) struct Unprocessed;
 
 impl Refusal {
     pub(super) fn new(status: StatusCode, ending: CloseReason) -> Self {
@@ -23,7 +29,15 @@ impl Refusal {
         };
         let header = (status == StatusCode::UNAUTHORIZED)
             .then(|| (header::WWW_AUTHENTICATE, HeaderValue::from_static(challenge)));
-        Self { status, ending, header }
+        Self { status, ending, header, is_unprocessed: false }
+    }
+
+    pub(super) fn unprocessed(code: h2::Reason) -> Self {
+        let ending = Outcome::UpstreamAborted.because(format_args!(
+            "the service turned the request away with {code:?}, and didn't act on it; send it again"
+        ));
+        let refusal = Self::new(StatusCode::SERVICE_UNAVAILABLE, ending);
+        Self { is_unprocessed: true, ..refusal.with(header::RETRY_AFTER, 1.into()) }
     }
 
     pub(super) fn bad_request(reason: impl ToString) -> Self {
@@ -57,8 +71,12 @@ impl Refusal {
         } else {
             json(&serde_json::json!({ "error": self.ending.outcome.name(), "message": message }))
         };
-        *response.status_mut() = self.status;
+        // Given any other status, a gRPC client may not read `grpc-status`.
+        *response.status_mut() = if is_grpc { StatusCode::OK } else { self.status };
         response.headers_mut().extend(self.header.clone());
+        if self.is_unprocessed {
+            response.extensions_mut().insert(Unprocessed);
+        }
         response
     }
 }

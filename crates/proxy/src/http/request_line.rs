@@ -1,6 +1,6 @@
 //! What the access log says of a request. Its fields are a promise to whoever parses them.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Instant;
 
 use hyper::Version;
@@ -20,6 +20,8 @@ pub(super) struct RequestLine<'a> {
     time: String,
     listener: &'a str,
     peer: Option<SocketAddr>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    client: Option<IpAddr>,
     outcome: &'static str,
     #[serde(skip_serializing_if = "Option::is_none")]
     reason: Option<&'a str>,
@@ -65,6 +67,7 @@ impl<'a> RequestLine<'a> {
             time: timestamp(),
             listener: &exchange.snapshot.metrics.label,
             peer: exchange.connection.peer,
+            client: exchange.proxied.as_ref().map(|proxied| proxied.client),
             outcome: progress.outcome().name(),
             reason: progress.ending.as_ref().map(|ending| ending.reason.as_str()),
             http: match head.version {

@@ -4,36 +4,48 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use h2::Reason;
 use hyper::body::Incoming;
-use hyper::{Request, Response, StatusCode, header};
+use hyper::{Request, Response, StatusCode, Version, header};
 
-use super::config_snapshot::ResolvedRoute;
 use super::exchange::Exchange;
 use super::headers;
 use super::refusal::Refusal;
+use super::replay::Replay;
 use crate::state::recheck::Violation;
+use crate::state::service::Service;
 use crate::telemetry::outcome::{CloseReason, Outcome, cause};
+use crate::upstream::Upstreams;
 use crate::upstream::attempts::Attempts;
 use crate::upstream::health::{CallerId, Fault};
-use crate::upstream::http_pool::{LeaseRequest, RequestBody};
+use crate::upstream::http_pool::{LeaseRequest, RequestBody, http2_cause};
 use crate::upstream::link_pool::Fallback;
 
 const GRPC_UNAVAILABLE: &str = "14";
+/// Of a request that an HTTP/2 service turns away. The last is on a connection of its own, since a
+/// service may take only the first few requests of each.
+const MAX_RESENDS: usize = 2;
 
 /// A request moves on for as long as no connection can be had. After that it gets one more try, and
-/// only if it never left or can do no harm twice.
+/// only if it never left or can do no harm twice. One that the service disowns counts as never sent.
 pub(super) async fn send(
-    exchange: &Exchange,
-    resolved: ResolvedRoute<'_>,
-    is_http2: bool,
+    exchange: &Arc<Exchange>,
+    service: &Service,
+    upstreams: &Upstreams,
     time_limit: Option<Duration>,
     mut request: Request<RequestBody>,
 ) -> Result<Response<Incoming>, Refusal> {
-    let (upstreams, context) =
-        (&resolved.route.upstreams, resolved.service.dial_context(&exchange.snapshot.metrics));
-    let caller = || CallerId::new(exchange.account().as_deref(), exchange.connection.peer);
+    let context = service.dial_context(&exchange.snapshot.metrics);
+    let is_http2 = request.version() == Version::HTTP_2;
+    let replay = (is_http2 && request.body().0.is_some()).then(|| {
+        Replay::record(request.body_mut(), exchange.connection.downstream.account.charge(0))
+    });
+    let caller = || {
+        let address = exchange.client().map(|client| (client, 0).into());
+        CallerId::new(exchange.account().as_deref(), address)
+    };
     let mut attempts = Attempts::new(upstreams, context, caller);
-    let (mut is_retry, mut now) = (false, exchange.started);
+    let (mut is_retry, mut resends, mut now) = (false, 0, exchange.started);
     loop {
         let (target, selection) = attempts.next().await.map_err(bad_gateway)?;
         let (backend, is_trial) = (selection.backend.clone(), selection.is_trial);
@@ -45,6 +57,7 @@ pub(super) async fn send(
         let wanted = LeaseRequest { upstreams, target, backend: &backend, context, is_fresh, now };
         let lease = match is_http2 {
             // Boxed, so that a request over HTTP/1 doesn't pay for its size.
+            true if resends == MAX_RESENDS => Box::pin(wanted.http2_alone()).await,
             true => Box::pin(wanted.http2(exchange.account())).await,
             false => wanted.http1().await,
         };
@@ -73,8 +86,8 @@ pub(super) async fn send(
         let may_retry = !is_retry && (lease.is_reused || can_move_on);
         let method = request.method();
         let is_harmless = if lease.is_reused { method.is_idempotent() } else { method.is_safe() };
-        let mut spare =
-            (may_retry && is_harmless && request.body().0.is_none()).then(|| copy_of(&request));
+        let may_repeat = may_retry && is_harmless && request.body().0.is_none();
+        let mut spare = (may_repeat || is_http2).then(|| copy_of(&request));
         let is_last = headers::lists(request.headers(), &header::CONNECTION, "close");
         let sent = tokio::select! {
             biased;
@@ -89,7 +102,8 @@ pub(super) async fn send(
                     None => selection.answered(),
                 });
                 // The client shouldn't pay for a trial that qshield chose to make.
-                let Some((reason, again)) = failure.zip(spare.take_if(|_| is_trial && can_move_on))
+                let Some((reason, again)) =
+                    failure.zip(spare.take_if(|_| may_repeat && is_trial && can_move_on))
                 else {
                     if !is_last {
                         exchange.hold(lease);
@@ -102,8 +116,30 @@ pub(super) async fn send(
             }
             Err(mut failure) => {
                 let why = cause(failure.error());
-                let again =
-                    failure.take_message().or(spare.filter(|_| !failure.error().is_parse()));
+                let unsent = failure.take_message();
+                let refusal = http2_cause(failure.error()).filter(|cause| disowns_request(cause));
+                // Other requests can use a connection up before this one leaves, even a new one.
+                let missed_it = is_http2 && unsent.is_some() && resends < MAX_RESENDS;
+                if refusal.is_some() || missed_it {
+                    if refusal.is_none_or(h2::Error::is_go_away) {
+                        lease.pooled.take_no_more();
+                    }
+                    if !lease.is_reused {
+                        exchange.judge(|selection| selection.failed(Fault::Error, &why));
+                        if can_move_on {
+                            attempts.failed(&backend, Outcome::UpstreamAborted.because(&why));
+                        }
+                    }
+                    let code = refusal.and_then(h2::Error::reason).unwrap_or(Reason::NO_ERROR);
+                    let give_up = || Refusal::unprocessed(code);
+                    request = spare.filter(|_| resends < MAX_RESENDS).ok_or_else(give_up)?;
+                    if let Some(replay) = &replay {
+                        *request.body_mut() = replay.again().ok_or_else(give_up)?;
+                    }
+                    (resends, now) = (resends + 1, Instant::now());
+                    continue;
+                }
+                let again = unsent.or(spare.filter(|_| may_repeat && !failure.error().is_parse()));
                 let again = again.filter(|_| may_retry);
                 let was_stale = lease.is_reused && again.is_some();
                 if !was_stale && !failure.error().is_user() {
@@ -116,6 +152,11 @@ pub(super) async fn send(
         };
         (is_retry, now) = (true, Instant::now());
     }
+}
+
+/// h2 gives a GOAWAY's error only to the streams that come after the last one that it names.
+fn disowns_request(error: &h2::Error) -> bool {
+    error.is_remote() && (error.is_go_away() || error.reason() == Some(Reason::REFUSED_STREAM))
 }
 
 /// Other errors, such as a 500, are about the request.

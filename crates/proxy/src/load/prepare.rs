@@ -19,7 +19,7 @@ use super::file_cache::{FileCache, Loader, Shared};
 use super::fleet_config::FleetConfig;
 use super::window_advice;
 use crate::auth::token::TokenIssuer;
-use crate::config::http::{HTTP1, HTTP2, Tokens};
+use crate::config::http::{HTTP1, HTTP2, PathRoute, Tokens};
 use crate::config::links::{Links, QkdMode};
 use crate::config::settings::{
     self, ClientTls, Forward, Listener, Mode, Protocol, Revocation, Settings,
@@ -28,7 +28,9 @@ use crate::config::warnings;
 use crate::intercept::ruleset::Ruleset;
 use crate::io::postgres;
 use crate::state::readiness::CrlLapse;
-use crate::state::service::{HttpRoute, InFleet, LinkServer, Route, Service};
+use crate::state::service::{
+    HttpRoute, InFleet, LinkServer, PathUpstreams, Redirect, Route, Service,
+};
 use crate::upstream::Upstreams;
 use crate::upstream::mesh::MeshUpstreams;
 use crate::upstream::qkd::Qkd;
@@ -86,11 +88,15 @@ impl Loader<'_> {
 
     fn services(&mut self, listeners: &[Listener]) -> Result<Vec<Arc<Service>>> {
         self.shared = Shared::default();
-        listeners.iter().map(|listener| self.service(listener).map(Arc::new)).collect()
+        let mut services = Vec::new();
+        for listener in listeners {
+            services.push(Arc::new(self.service(listener, services.last())?));
+        }
+        Ok(services)
     }
 
-    fn service(&mut self, listener: &Listener) -> Result<Service> {
-        let mut local_root = None;
+    fn service(&mut self, listener: &Listener, previous: Option<&Arc<Service>>) -> Result<Service> {
+        let (mut local_root, mut redirect) = (None, None);
         let routes = match &listener.mode {
             Mode::Serve(routes) => routes
                 .iter()
@@ -111,21 +117,15 @@ impl Loader<'_> {
                         link,
                         upstreams,
                         http,
-                        crl_lapse: self.crl_lapse(&route.tls.revocation, &route.forward),
+                        crl_lapse: self.crl_lapse(&route.tls.revocation, route.forwards()),
                     })
                 })
                 .collect::<Result<_>>()?,
-            Mode::Connect { forward, .. } => {
-                let upstreams = self.upstreams(forward, listener)?;
-                let crl_lapse = self.crl_lapse(&Revocation::default(), forward);
-                vec![Route {
-                    sni: Vec::new(),
-                    server: None,
-                    link: None,
-                    upstreams,
-                    http: None,
-                    crl_lapse,
-                }]
+            Mode::Connect { forward, .. } => vec![self.cleartext_route(forward, listener)?],
+            Mode::Redirect { port } => {
+                let to = previous.context("a redirect needs a listener to lead to")?.clone();
+                redirect = Some(Redirect { to, port: *port });
+                vec![self.cleartext_route(&Forward::default(), listener)?]
             }
         };
         let Listener { label, listen, intercepts, protocol, accept_proxy, limits, .. } =
@@ -144,8 +144,15 @@ impl Loader<'_> {
             routes,
             local_root,
             fleet,
+            redirect,
             upstream_index: Default::default(),
         })
+    }
+
+    fn cleartext_route(&mut self, forward: &Forward, listener: &Listener) -> Result<Route> {
+        let upstreams = self.upstreams(forward, listener)?;
+        let crl_lapse = self.crl_lapse(&Revocation::default(), [forward]);
+        Ok(Route { sni: Vec::new(), server: None, link: None, upstreams, http: None, crl_lapse })
     }
 
     fn server(&mut self, route: &settings::Route, listener: &Listener) -> Result<Server> {
@@ -237,7 +244,11 @@ impl Loader<'_> {
         let token_issuer = http.tokens.clone().map(|Tokens { keys, audience, lifetime }| {
             self.token_keys(&keys).map(|keys| TokenIssuer { keys, audience, lifetime })
         });
+        let paths = http.paths.iter().cloned().map(|PathRoute { prefix, forward, forwarding }| {
+            Ok(PathUpstreams { prefix, upstreams: self.upstreams(&forward, listener)?, forwarding })
+        });
         Ok(HttpRoute {
+            paths: paths.collect::<Result<_>>()?,
             rules: http.rules.clone(),
             quotas: http.quotas.clone(),
             rate_limiter: self.rate_limiter(format!(
@@ -247,9 +258,8 @@ impl Loader<'_> {
                 route.sni.first()
             )),
             token_issuer: token_issuer.transpose()?,
-            upstream_http: http.upstream_http.unwrap_or_default(),
-            reuses_after_body: http.reuse_after_body.unwrap_or(false),
-            response_timeout: http.response_timeout(),
+            trusted_proxies: http.trusted_proxy.clone(),
+            forwarding: http.forwarding.clone(),
         })
     }
 
@@ -294,8 +304,13 @@ impl Loader<'_> {
         all.into_iter().map(client).collect()
     }
 
-    fn crl_lapse(&self, of_clients: &Revocation, forward: &Forward) -> Option<CrlLapse> {
-        let both = forward.tls.iter().map(|tls| &tls.revocation).chain([of_clients]);
+    fn crl_lapse<'a>(
+        &self,
+        of_clients: &'a Revocation,
+        forwards: impl IntoIterator<Item = &'a Forward>,
+    ) -> Option<CrlLapse> {
+        let upstreams = forwards.into_iter().flat_map(|forward| &forward.tls);
+        let both = upstreams.map(|tls| &tls.revocation).chain([of_clients]);
         both.filter_map(|settings| self.read.crls.first_lapse(settings)).min()
     }
 

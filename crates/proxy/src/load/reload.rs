@@ -40,7 +40,7 @@ pub fn check(source: &Source, home: Option<&Path>, fleet: Option<FleetConfig>) -
         ensure!(has_folder, "{}: the access log's folder doesn't exist; make it", log.display());
     }
     let routes = prepared.services.iter().flat_map(|service| {
-        service.routes.iter().map(|route| (service.listen.to_string(), route.describe()))
+        service.describe().into_iter().map(|route| (service.listen.to_string(), route))
     });
     Ok(Checked { routes: routes.collect(), warnings: prepared.warnings })
 }

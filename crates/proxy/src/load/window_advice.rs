@@ -7,7 +7,7 @@ use tracing::warn;
 
 use crate::config::settings::InitialWindow;
 use crate::io::window::install_hook;
-use crate::state::service::Service;
+use crate::state::service::{Route, Service};
 
 /// Linux's own window, and the payload of a segment on Ethernet.
 const USUAL_SEGMENTS: usize = 10;
@@ -44,8 +44,9 @@ pub(crate) fn warnings(
 
 /// A link's handshake is made once, so its client's doesn't count.
 fn largest_flight(service: &Service) -> usize {
-    let dialling = service.routes.iter().filter(|route| !route.upstreams.is_linked);
-    dialling.map(|route| route.upstreams.flight_len()).fold(service.largest_answer(), Ord::max)
+    let destinations = service.routes.iter().flat_map(Route::destinations);
+    let dialling = destinations.filter(|one| !one.upstreams.is_linked);
+    dialling.map(|one| one.upstreams.flight_len()).fold(service.largest_answer(), Ord::max)
 }
 
 fn mss(service: &Service) -> u32 {

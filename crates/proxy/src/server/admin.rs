@@ -17,6 +17,7 @@ use crate::io::socket::Socket;
 use crate::io::{memory, proxy_protocol};
 use crate::state::context::GatewayContext;
 use crate::state::listener::ListenerState;
+use crate::state::service::Destination;
 use crate::telemetry::metrics::{AddressSample, UpstreamSample};
 use crate::upstream::backend::Backend;
 
@@ -39,9 +40,9 @@ pub(crate) async fn serve(listener: Arc<ListenSocket>, shared: Arc<GatewayContex
 /// often come from the same network.
 async fn answer(socket: Socket, peer: Option<SocketAddr>, shared: &GatewayContext) -> Option<()> {
     let (mut reader, writer) = tokio::io::split(socket);
-    let first = [reader.read_u8().await.ok()?];
+    let first = reader.read_u16().await.ok()?.to_be_bytes();
     let mut reader = first.chain(reader);
-    if proxy_protocol::starts_header(first[0]) && peer.is_some_and(|peer| shared.is_proxy(peer)) {
+    if proxy_protocol::starts_header(first) && peer.is_some_and(|peer| shared.is_proxy(peer)) {
         proxy_protocol::read(&mut reader).await.ok()?;
     }
     let io = tokio::io::join(reader, writer);
@@ -95,13 +96,14 @@ fn sample_upstreams(listeners: &[ListenerState]) -> Vec<UpstreamSample> {
     let mut samples = Vec::new();
     for listener in listeners.iter().filter(|one| one.service.intercepts.is_none()) {
         for route in &listener.service.routes {
-            samples.extend(route.upstreams.targets().iter().map(|target| {
+            let name = route.sni.first().map_or("", String::as_str);
+            samples.extend(route.targets().map(|(Destination { prefix, .. }, target)| {
                 let members = target.set().members.borrow().clone();
                 let is_name = matches!(target.set().address, UpstreamAddress::Named(..));
                 let resolves = members.lookup_error.is_none() && !members.backends.is_empty();
                 UpstreamSample {
                     listener: listener.metrics.label.clone(),
-                    route: route.sni.first().map_or("", String::as_str).into(),
+                    route: format!("{name}{prefix}").into(),
                     upstream: target.name.clone(),
                     resolves: is_name.then_some(resolves),
                     addresses: members.backends.iter().map(sample_address).collect(),

@@ -13,8 +13,9 @@ use crate::config::http::UpstreamHttp;
 use crate::link::pool_supply::{PoolOwner, maintain_pool};
 use crate::state::context::GatewayContext;
 use crate::state::listener::{ListenerHandle, ListenerState};
-use crate::state::service::{Route, Service};
+use crate::state::service::{Destination, Route, Service};
 use crate::telemetry::outcome::Outcome;
+use crate::upstream::Upstreams;
 use crate::upstream::backend::{Backend, BackendSet};
 use crate::upstream::health::Health;
 use crate::upstream::probe::Prober;
@@ -55,8 +56,16 @@ impl UpstreamChanges {
         let mut changes = Self { added: Vec::new(), removed: Vec::new() };
         for route in &new.routes {
             let old = names_of(route).find_map(|name| old_routes[*by_name.get(name)?].take());
-            let (added, removed) = route.upstreams.inherit(old.map(|old| &old.upstreams));
-            changes.removed.extend(removed);
+            let old = old.into_iter().flat_map(Route::destinations);
+            let mut old: HashMap<_, _> = old.map(|one| (one.prefix, one.upstreams)).collect();
+            let mut added = Vec::new();
+            for Destination { prefix, upstreams, .. } in route.destinations() {
+                let (new, removed) = upstreams.inherit(old.remove(prefix));
+                added.extend(new);
+                changes.removed.extend(removed);
+            }
+            let gone = old.into_values().flat_map(Upstreams::targets);
+            changes.removed.extend(gone.map(|target| target.set().clone()));
             for set in added {
                 let name = match &set.address {
                     UpstreamAddress::Named(host, _) => Some(shared.resolver.watch(host)),
@@ -65,8 +74,8 @@ impl UpstreamChanges {
                 changes.added.push((set, name));
             }
         }
-        let gone = old_routes.iter().flatten().flat_map(|route| route.upstreams.targets());
-        changes.removed.extend(gone.map(|target| target.set().clone()));
+        let gone = old_routes.iter().flatten().flat_map(|route| route.targets());
+        changes.removed.extend(gone.map(|(_, target)| target.set().clone()));
         changes
     }
 
@@ -200,7 +209,7 @@ impl Owner {
         loop {
             let settings = current.borrow_and_update().clone();
             let found = settings.service.find_upstream(&self.set);
-            if let Some((_, target)) = found.filter(|(route, _)| route.http.is_some()) {
+            if let Some((_, target)) = found.filter(|(to, _)| to.forwarding.is_some()) {
                 backend.http.sweep(target).await;
                 let _ = timeout(POOL_SWEEP_INTERVAL, current.changed()).await;
             } else {
@@ -228,10 +237,11 @@ impl Owner {
     }
 
     fn prober<'a>(&self, settings: &'a ListenerState, backend: &'a Backend) -> Option<Prober<'a>> {
-        let (route, target) = settings.service.find_upstream(&self.set)?;
-        let version = route.http.as_ref().map(|http| http.upstream_http);
+        let (Destination { upstreams, forwarding, .. }, target) =
+            settings.service.find_upstream(&self.set)?;
+        let version = forwarding.and_then(|forwarding| forwarding.upstream_http);
         Some(Prober {
-            upstreams: &route.upstreams,
+            upstreams,
             target,
             backend,
             context: settings.service.dial_context(&settings.metrics),

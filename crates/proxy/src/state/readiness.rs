@@ -7,7 +7,7 @@ use humantime::format_rfc3339_seconds as date;
 use qshield_pki::CertifiedKey;
 
 use super::listener::ListenerState;
-use super::service::Route;
+use super::service::{Destination, Route};
 
 pub(crate) struct Readiness {
     pub(crate) is_ready: bool,
@@ -27,23 +27,32 @@ impl Readiness {
         Self { is_ready: false, problems: vec![reason.to_owned()] }
     }
 
-    /// A listener can serve while any of its routes can. Otherwise one service's outage would take
+    /// A listener can serve while any of its routes or paths can. Otherwise one service's outage would take
     /// every gateway, and so every other service, out of the load balancer.
     pub(crate) fn of(listeners: &[ListenerState], now: SystemTime) -> Self {
         let mut readiness = Self { is_ready: true, problems: Vec::new() };
         for ListenerState { service, metrics, .. } in listeners {
-            let before = readiness.problems.len();
+            let mut can_serve = false;
             for route in &service.routes {
-                // A sidecar's addresses are other programs', and it isn't theirs to take out.
-                let upstreams =
-                    || route.upstreams.why_down().filter(|_| service.intercepts.is_none());
-                if let Some(problem) = why_untrusted(route, now).or_else(upstreams) {
-                    let name = route.sni.first().map(|name| format!(", route {name}"));
-                    let name = name.unwrap_or_default();
+                let mut report = |prefix: &str, problem: String| {
+                    let name = route.sni.first().map_or("", String::as_str).to_owned() + prefix;
+                    let name = if name.is_empty() { name } else { format!(", route {name}") };
                     readiness.problems.push(format!("listener {}{name}: {problem}", metrics.label));
+                };
+                if let Some(problem) = why_untrusted(route, now) {
+                    report("", problem);
+                    continue;
+                }
+                for Destination { prefix, upstreams, .. } in route.destinations() {
+                    // A sidecar's addresses are other programs', and it isn't theirs to take out.
+                    let why_down = || upstreams.why_down().filter(|_| service.intercepts.is_none());
+                    match why_expired(upstreams.credentials(), now).or_else(why_down) {
+                        Some(problem) => report(prefix, problem),
+                        None => can_serve = true,
+                    }
                 }
             }
-            readiness.is_ready &= readiness.problems.len() - before < service.routes.len();
+            readiness.is_ready &= can_serve;
         }
         readiness
     }
@@ -55,9 +64,7 @@ fn why_untrusted(route: &Route, now: SystemTime) -> Option<String> {
     let lapsed = |CrlLapse { at, file }: &CrlLapse| {
         format!("the CRL in {} lapsed at {}; publish a new one", file.display(), date(*at))
     };
-    why_expired(serving, now)
-        .or_else(|| why_expired(route.upstreams.credentials(), now))
-        .or_else(|| lapse.map(lapsed))
+    why_expired(serving, now).or_else(|| lapse.map(lapsed))
 }
 
 /// Any chain that is in date will do.

@@ -7,7 +7,7 @@ use qshield_tls::{Peer, Policy, Server, Session};
 use super::service::{LinkServer, Route, Service};
 use crate::config::settings::Timeouts;
 use crate::telemetry::outcome::{CloseReason, Outcome};
-use crate::upstream::LinkClient;
+use crate::upstream::{LinkClient, Upstreams};
 
 const LINKS_OFF: &str = "links were turned off";
 
@@ -32,6 +32,8 @@ pub(crate) enum UpstreamSide<'a> {
     None,
     /// `session` is absent for cleartext.
     Direct { session: Option<&'a Session>, name: Option<&'a str> },
+    /// A request's, with the upstreams that its path now leads to.
+    Request { session: Option<&'a Session>, name: &'a str, upstreams: &'a Upstreams },
     /// A link itself, at its client.
     Link(&'a Session),
 }
@@ -85,9 +87,14 @@ impl Service {
         };
         match upstream {
             UpstreamSide::None => {}
-            UpstreamSide::Link(session) => check_upstream(route, Some(session))?,
+            UpstreamSide::Link(session) => check_upstream(&route.upstreams, Some(session))?,
             UpstreamSide::Direct { session, name } => {
+                check_upstream(&route.upstreams, session)?;
                 self.check_direct_upstream(route, client.session(), session, name)?;
+            }
+            UpstreamSide::Request { session, name, upstreams } => {
+                check_upstream(upstreams, session)?;
+                self.check_direct_upstream(route, client.session(), session, Some(name))?;
             }
         }
         Ok((route, peer))
@@ -139,20 +146,21 @@ impl Service {
         upstream: Option<&Session>,
         name: Option<&str>,
     ) -> Result<(), Violation> {
-        check_upstream(route, upstream)?;
         let qkd = route.upstreams.link_client().and_then(|ours| ours.qkd);
         if qkd.is_some_and(|qkd| qkd.is_required) {
             return Err(self.violation("a QKD key is now required, and only a link has one"));
         }
         // The client picked its SNI. If its upstream is now behind other routes only, their
         // rules guard it.
-        let lists_it = |route: &&Route| name.is_some_and(|name| route.upstreams.lists(name));
+        let lists_it = |route: &&Route| {
+            name.is_some_and(|name| route.destinations().any(|one| one.upstreams.lists(name)))
+        };
         let guards = self.routes.iter().filter(|_| !lists_it(&route)).filter(lists_it);
         let verdicts = guards.map(|guard| match guard.http {
             Some(_) => Err(self.violation("its upstream moved to another route")),
-            None => {
-                self.check_on_route(guard, client).and_then(|_| check_upstream(guard, upstream))
-            }
+            None => self
+                .check_on_route(guard, client)
+                .and_then(|_| check_upstream(&guard.upstreams, upstream)),
         });
         verdicts.reduce(Result::or).unwrap_or(Ok(()))
     }
@@ -191,10 +199,10 @@ fn check_client(server: &Server, client: &Session) -> Result<Option<Peer>, Viola
 }
 
 /// A connection stays with its upstream even if that is no longer listed, while it complies.
-fn check_upstream(route: &Route, upstream: Option<&Session>) -> Result<(), Violation> {
+fn check_upstream(upstreams: &Upstreams, upstream: Option<&Session>) -> Result<(), Violation> {
     // A pod's connection to anything that isn't meshed is cleartext under any settings.
-    let is_passed = route.upstreams.mesh.is_some() && upstream.is_none();
-    let Some((client, server_name)) = route.upstreams.tls().filter(|_| !is_passed) else {
+    let is_passed = upstreams.mesh.is_some() && upstream.is_none();
+    let Some((client, server_name)) = upstreams.tls().filter(|_| !is_passed) else {
         return Ok(());
     };
     upstream

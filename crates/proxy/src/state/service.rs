@@ -13,9 +13,9 @@ use qshield_tls::{Policy, Server, matches_dns};
 use super::readiness::CrlLapse;
 use crate::auth::rate_limit::RateLimiter;
 use crate::auth::token::TokenIssuer;
-use crate::config::http::UpstreamHttp;
+use crate::config::http::Forwarding;
 use crate::config::http_quota::Quota;
-use crate::config::http_rule::Rule;
+use crate::config::http_rule::{Prefix, Rule};
 use crate::config::intercept::Intercepted;
 use crate::config::settings::{IpNet, Limits, Listener, Protocol};
 use crate::io::memory;
@@ -41,6 +41,8 @@ pub(crate) struct Service {
     /// The root that a modern client needs, if some route's certificate comes from the local CA.
     pub(crate) local_root: Option<&'static Algorithm>,
     pub(crate) fleet: Option<InFleet>,
+    /// Present if that is all that it does.
+    pub(crate) redirect: Option<Redirect>,
     /// Each upstream's route, by the address of its `BackendSet`. Made once those are settled.
     pub(crate) upstream_index: OnceLock<HashMap<usize, usize>>,
 }
@@ -71,9 +73,33 @@ pub(crate) struct HttpRoute {
     pub(crate) quotas: Vec<Quota>,
     pub(crate) rate_limiter: Arc<RateLimiter>,
     pub(crate) token_issuer: Option<TokenIssuer>,
-    pub(crate) upstream_http: UpstreamHttp,
-    pub(crate) reuses_after_body: bool,
-    pub(crate) response_timeout: Option<Duration>,
+    pub(crate) trusted_proxies: Vec<IpNet>,
+    pub(crate) forwarding: Forwarding,
+    /// The longest prefix is first.
+    pub(crate) paths: Vec<PathUpstreams>,
+}
+
+/// Where the requests under a prefix go.
+pub(crate) struct PathUpstreams {
+    pub(crate) prefix: Prefix,
+    pub(crate) upstreams: Upstreams,
+    pub(crate) forwarding: Forwarding,
+}
+
+/// A route's own upstreams, or those of one of its paths.
+#[derive(Clone, Copy)]
+pub(crate) struct Destination<'a> {
+    /// Empty for the route's own.
+    pub(crate) prefix: &'a str,
+    pub(crate) upstreams: &'a Upstreams,
+    /// On an HTTP route.
+    pub(crate) forwarding: Option<&'a Forwarding>,
+}
+
+/// Where a cleartext listener sends its clients.
+pub(crate) struct Redirect {
+    pub(crate) to: Arc<Service>,
+    pub(crate) port: u16,
 }
 
 /// A route's settings for the links that it takes.
@@ -155,17 +181,26 @@ impl Service {
             .or_else(|| self.routes.iter().find(|route| route.sni.is_empty()))
     }
 
-    pub(crate) fn find_upstream(&self, set: &Arc<BackendSet>) -> Option<(&Route, &Target)> {
+    pub(crate) fn find_upstream(
+        &self,
+        set: &Arc<BackendSet>,
+    ) -> Option<(Destination<'_>, &Target)> {
         let index = self.upstream_index.get_or_init(|| {
             let each = self.routes.iter().enumerate().flat_map(|(index, route)| {
-                let targets = route.upstreams.targets().iter();
-                targets.map(move |target| (Arc::as_ptr(target.set()).addr(), index))
+                route.targets().map(move |(_, target)| (Arc::as_ptr(target.set()).addr(), index))
             });
             each.collect()
         });
         let route = self.routes.get(*index.get(&Arc::as_ptr(set).addr())?)?;
-        let mut targets = route.upstreams.targets().iter();
-        Some((route, targets.find(|target| Arc::ptr_eq(target.set(), set))?))
+        route.targets().find(|(_, target)| Arc::ptr_eq(target.set(), set))
+    }
+
+    /// One line for each route.
+    pub(crate) fn describe(&self) -> Vec<String> {
+        match &self.redirect {
+            Some(Redirect { port, .. }) => vec![format!("redirects to HTTPS on port {port}")],
+            None => self.routes.iter().map(Route::describe).collect(),
+        }
     }
 
     /// How long connections may live once their route or listener is gone.
@@ -177,12 +212,29 @@ impl Service {
     pub(crate) fn credentials(&self) -> impl Iterator<Item = &CertifiedKey> {
         self.routes.iter().flat_map(|route| {
             let serving = route.server.iter().flat_map(Server::credentials);
-            serving.chain(route.upstreams.credentials())
+            serving.chain(route.destinations().flat_map(|one| one.upstreams.credentials()))
         })
     }
 }
 
 impl Route {
+    /// Its own comes first.
+    pub(crate) fn destinations(&self) -> impl Iterator<Item = Destination<'_>> {
+        let forwarding = self.http.as_ref().map(|http| &http.forwarding);
+        let own = Destination { prefix: "", upstreams: &self.upstreams, forwarding };
+        let paths = self.http.iter().flat_map(|http| &http.paths).map(|path| Destination {
+            prefix: &path.prefix.text,
+            upstreams: &path.upstreams,
+            forwarding: Some(&path.forwarding),
+        });
+        [own].into_iter().chain(paths)
+    }
+
+    pub(crate) fn targets(&self) -> impl Iterator<Item = (Destination<'_>, &Target)> {
+        self.destinations()
+            .flat_map(|one| one.upstreams.targets().iter().map(move |target| (one, target)))
+    }
+
     /// The policy toward clients, or toward the upstream where clients speak cleartext.
     pub(crate) fn policy(&self) -> Option<&Arc<Policy>> {
         self.server.as_ref().map(Server::policy).or_else(|| self.upstreams.policy())
@@ -193,8 +245,7 @@ impl Route {
         self.link.iter().flat_map(|link| &link.qkd).any(|qkd| qkd.is_required)
     }
 
-    /// One line for the operator.
-    pub(crate) fn describe(&self) -> String {
+    fn describe(&self) -> String {
         let names = match &self.sni[..] {
             [] => String::new(),
             names => format!("for {}: ", names.join(", ")),
@@ -209,6 +260,7 @@ impl Route {
             |server| format!("{speaks} (policy {})", server.policy().name()),
         );
         let http = if self.http.is_some() { "HTTP over " } else { "" };
-        format!("{names}{http}{front} to {}", self.upstreams.describe())
+        let to = |one: Destination<'_>| format!("{} to {}", one.prefix, one.upstreams.describe());
+        format!("{names}{http}{front}{}", Vec::from_iter(self.destinations().map(to)).join(", "))
     }
 }

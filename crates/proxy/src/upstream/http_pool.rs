@@ -1,6 +1,7 @@
 //! Connections to one address, kept between requests and across reloads.
 
 use std::collections::{HashMap, VecDeque};
+use std::error::Error;
 use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::pin::Pin;
@@ -22,8 +23,9 @@ use qshield_tls::{Client, Session};
 use tokio::task::AbortHandle;
 
 use super::backend::Backend;
+use super::interim::{InterimSink, InterimWatch};
 use super::target::Target;
-use super::upstream_io::{Downstream, Reader, UpstreamIo};
+use super::upstream_io::{Downstream, Reader, Requester, UpstreamIo};
 use super::{DialContext, DialMode, Upstreams};
 use crate::config::http::HTTP2;
 use crate::io::memory;
@@ -46,6 +48,11 @@ const LEAST_STREAM_WINDOW: u32 = 64 << 10;
 pub(crate) fn connection_window() -> u32 {
     let share = u32::try_from(memory::limit() / 64).unwrap_or(u32::MAX);
     share.clamp(LEAST_STREAM_WINDOW * MAX_STREAMS, STREAM_WINDOW * MAX_STREAMS)
+}
+
+/// The HTTP/2 error behind one of hyper's, if there is one.
+pub(crate) fn http2_cause<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a h2::Error> {
+    std::iter::successors(Some(error), |error| (*error).source()).find_map(|it| it.downcast_ref())
 }
 
 /// Absent if the request has none, and then it can be sent again.
@@ -94,7 +101,7 @@ pub(crate) struct PooledConnection {
     allowed_by: Option<Mutex<Arc<Client>>>,
     opened: Instant,
     is_shared: bool,
-    /// New settings wouldn't make it, so it takes no more requests.
+    /// New settings wouldn't make it, or the service has sent GOAWAY, so it takes no more requests.
     is_outdated: AtomicBool,
     /// It has a stream that will never end, so it takes no more and closes after its last request.
     is_broken: AtomicBool,
@@ -146,14 +153,7 @@ impl LeaseRequest<'_> {
         if let Some(found) = self.find_http2(&account).map(Ok).or(failure.clone().map(Err)) {
             return found;
         }
-        let started = async {
-            let (stream, pooled) = self.dial(true).await?;
-            if matches!(&stream, Stream::Tls(tls) if tls.alpn() != Some(HTTP2.as_bytes())) {
-                return Err(Outcome::DialFailed.because("it doesn't offer HTTP/2"));
-            }
-            start_http2(stream, pooled, account.clone()).await
-        };
-        let new = started.await.inspect_err(|why| {
+        let new = self.dial_http2(account.clone()).await.inspect_err(|why| {
             *failure = Some(why.clone());
             pool.http2_dials.lock().remove(&account);
         })?;
@@ -162,6 +162,19 @@ impl LeaseRequest<'_> {
             open.pop_front();
         }
         Ok(open.push_back_mut(new).lease(false))
+    }
+
+    /// A connection that no other request shares.
+    pub(crate) async fn http2_alone(self) -> Result<Lease, CloseReason> {
+        Ok(self.dial_http2(None).await?.lease(false))
+    }
+
+    async fn dial_http2(&self, account: Option<Arc<str>>) -> Result<Multiplexed, CloseReason> {
+        let (stream, pooled) = self.dial(true).await?;
+        if matches!(&stream, Stream::Tls(tls) if tls.alpn() != Some(HTTP2.as_bytes())) {
+            return Err(Outcome::DialFailed.because("it doesn't offer HTTP/2"));
+        }
+        start_http2(stream, pooled, account).await
     }
 
     fn find_http2(&self, account: &Option<Arc<str>>) -> Option<Lease> {
@@ -338,11 +351,17 @@ impl PooledConnection {
         })
     }
 
-    /// Has its reads keep pace with this client.
-    pub(crate) fn send_to(&self, client: &Arc<Downstream>) {
+    /// Has its reads keep pace with this client, and passes on the next request's 1xx responses.
+    pub(crate) fn send_to(&self, client: &Arc<Downstream>, interims: Weak<dyn InterimSink>) {
         if !self.is_shared {
-            *self.reader.lock() = Arc::downgrade(client);
+            let interims = Some(InterimWatch::new(interims));
+            *self.reader.lock() = Requester { client: Arc::downgrade(client), interims };
         }
+    }
+
+    /// Requests that are open go on.
+    pub(crate) fn take_no_more(&self) {
+        self.is_outdated.store(true, Ordering::Relaxed);
     }
 
     /// Gives up a request in the middle. hyper alone would first wait to send what it holds.

@@ -8,6 +8,7 @@ pub(crate) mod backend;
 mod balance;
 pub(crate) mod health;
 pub(crate) mod http_pool;
+pub(crate) mod interim;
 pub(crate) mod link_pool;
 pub(crate) mod mesh;
 pub(crate) mod probe;

@@ -9,6 +9,7 @@ use std::task::{Context, Poll, ready};
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
+use super::interim::InterimWatch;
 use crate::io::memory::{self, Account};
 use crate::io::socket::{Stream, read_at_most};
 
@@ -26,7 +27,14 @@ pub(crate) struct Downstream {
 }
 
 /// Whose request a connection has now. It stays empty on one that clients share.
-pub(super) type Reader = Arc<Mutex<Weak<Downstream>>>;
+pub(super) type Reader = Arc<Mutex<Requester>>;
+
+#[derive(Default)]
+pub(super) struct Requester {
+    pub(super) client: Weak<Downstream>,
+    /// Taken by the first read after the request.
+    pub(super) interims: Option<InterimWatch>,
+}
 
 impl Downstream {
     pub(crate) fn is_behind(&self) -> bool {
@@ -40,11 +48,12 @@ pub(crate) struct UpstreamIo {
     pub(crate) stream: Stream,
     write_failure: Option<io::ErrorKind>,
     reader: Reader,
+    interims: Option<InterimWatch>,
 }
 
 impl UpstreamIo {
     pub(super) fn new(stream: Stream, reader: Reader) -> Self {
-        Self { stream, write_failure: None, reader }
+        Self { stream, write_failure: None, reader, interims: None }
     }
 
     fn unless_gone<T>(
@@ -72,13 +81,18 @@ impl AsyncRead for UpstreamIo {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let before = buffer.filled().len();
-        let reader = self.reader.lock().upgrade();
+        let (reader, interims) = {
+            let mut requester = self.reader.lock();
+            (requester.client.upgrade(), requester.interims.take())
+        };
+        self.interims = interims.or(self.interims.take());
         ready!(memory::poll_room(reader.as_ref().map(|reader| &*reader.account), cx));
         if reader.is_some_and(|reader| reader.is_behind()) {
             ready!(read_at_most::<SLOWED_READ_BYTES>(&mut self.stream, cx, buffer))?;
         } else {
             ready!(Pin::new(&mut self.stream).poll_read(cx, buffer))?;
         }
+        self.interims = self.interims.take().and_then(|it| it.after(&buffer.filled()[before..]));
         // The write used up the socket's error, so the end would look clean.
         let failure = self.write_failure.filter(|_| buffer.filled().len() == before);
         Poll::Ready(failure.map_or(Ok(()), |kind| Err(kind.into())))

@@ -18,7 +18,8 @@ use qshield_tls::PolicySource;
 use super::links::Links;
 use super::settings::{
     self, AccessLogTarget, CertificateFiles, ClientTls, Conflict, CrlSource, Forward, HealthCheck,
-    Limits, Listener, Mode, Process, Protocol, Revocation, Route, ServerTls, Settings,
+    Limits, Listener, Mode, Process, Protocol, RedirectFrom, Revocation, Route, ServerTls,
+    Settings,
 };
 
 type Result<T> = std::result::Result<T, FileError>;
@@ -50,15 +51,19 @@ fn parse(mut root: Table<'_>, joined: bool) -> Result<Settings> {
     let mut listeners: Vec<Listener> = Vec::new();
     let (mut addresses, mut labels) = (HashSet::new(), HashSet::new());
     for (mut table, serves) in servers.chain(connectors) {
-        let new = listener(&mut table, serves, joined)?;
-        if !new.listen.is_ephemeral() && !addresses.insert(new.listen.clone()) {
-            let problem = "another listener has this address; to share a port, use [[serve.route]]";
-            return Err(table.error_at("listen", problem));
+        let (main, redirect) = listener(&mut table, serves, joined)?;
+        let redirect = redirect.map(|redirect| ("redirect_from", redirect));
+        for (key, new) in [("listen", main)].into_iter().chain(redirect) {
+            if !new.listen.is_ephemeral() && !addresses.insert(new.listen.clone()) {
+                let problem =
+                    "another listener has this address; to share a port, use [[serve.route]]";
+                return Err(table.error_at(key, problem));
+            }
+            if new.label.clone().is_some_and(|label| !labels.insert(label)) {
+                return Err(table.error_at("label", "another listener has this label"));
+            }
+            listeners.push(new);
         }
-        if new.label.clone().is_some_and(|label| !labels.insert(label)) {
-            return Err(table.error_at("label", "another listener has this label"));
-        }
-        listeners.push(new);
     }
     if listeners.is_empty() && intercept.is_none() {
         return Err(
@@ -68,13 +73,23 @@ fn parse(mut root: Table<'_>, joined: bool) -> Result<Settings> {
     Ok(Settings { process, listeners, intercept })
 }
 
-fn listener(table: &mut Table<'_>, serves: bool, joined: bool) -> Result<Listener> {
+/// With the one that redirects to it, if any.
+fn listener(
+    table: &mut Table<'_>,
+    serves: bool,
+    joined: bool,
+) -> Result<(Listener, Option<Listener>)> {
     let listen = listen_address(table, "listen")?;
     let label = table.one("label", label)?;
     let protocol = table.one("protocol", str::parse)?.unwrap_or_default();
     let accept_proxy = table.list("accept_proxy", settings::network)?.unwrap_or_default();
     let resumption = table.one("resumption", switch)?.unwrap_or(true);
     let limits = limits(table)?;
+    let mut redirect = RedirectFrom::default();
+    if serves {
+        redirect.listen = listen_address(table, "redirect_from")?;
+        redirect.port = table.one("redirect_port", settings::check_port)?;
+    }
     let mode = if serves { serve(table, protocol, joined)? } else { connect(table, joined)? };
 
     let listen =
@@ -91,7 +106,8 @@ fn listener(table: &mut Table<'_>, serves: bool, joined: bool) -> Result<Listene
         mode,
     };
     locate(table, listener.check(joined))?;
-    Ok(listener)
+    let redirect = locate(table, redirect.listener_for(&listener))?;
+    Ok((listener, redirect))
 }
 
 pub(crate) fn limits(table: &mut Table<'_>) -> Result<Limits> {
@@ -131,6 +147,9 @@ fn serve(table: &mut Table<'_>, protocol: Protocol, joined: bool) -> Result<Mode
     if routes.is_empty() || !defaults.forward.to.is_empty() {
         locate(table, defaults.check(protocol, joined))?;
         routes.push(defaults);
+    } else if !defaults.http.paths.is_empty() {
+        let problem = "routes don't inherit these; write [[serve.route.path]] under each route";
+        return Err(table.error_at("path", problem));
     }
     Ok(Mode::Serve(routes))
 }
@@ -170,19 +189,25 @@ fn route(table: &mut Table<'_>, inherited: &Route, joined: bool) -> Result<Route
         alpn: table.list("alpn", settings::alpn)?.unwrap_or(tls.alpn),
         links: links::read(table, tls.links)?,
     };
+    let forward = self::forward(table, forward, joined)?;
+    let http = http::read(table, http, &forward, joined)?;
+    Ok(Route { sni: Vec::new(), tls, forward, http })
+}
+
+/// Reads the keys about an upstream. What is left out comes from `forward`.
+fn forward(table: &mut Table<'_>, forward: Forward, joined: bool) -> Result<Forward> {
     let upstream_tls = table.table("upstream_tls")?.map(|mut table| {
         let tls = client_tls(&mut table, forward.tls.clone().unwrap_or_default(), joined)?;
         table.finish().map(|()| tls)
     });
-    let forward = Forward {
+    Ok(Forward {
         to: upstreams(table)?.unwrap_or(forward.to),
         balance: table.one("balance", str::parse)?.unwrap_or(forward.balance),
         health_check: balancing::health_check(table, forward.health_check)?,
         tls: upstream_tls.transpose()?.or(forward.tls),
         send_proxy: table.one("send_proxy", switch)?.unwrap_or(forward.send_proxy),
         links: Links::default(),
-    };
-    Ok(Route { sni: Vec::new(), tls, forward, http: http::read(table, http)? })
+    })
 }
 
 fn connect(table: &mut Table<'_>, joined: bool) -> Result<Mode> {

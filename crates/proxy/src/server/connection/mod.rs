@@ -11,12 +11,14 @@ use std::sync::Arc;
 
 use qshield_net::address::canonical;
 use qshield_tls::{Hello, TlsStream};
+use tokio::io::AsyncReadExt;
 use tokio::sync::watch;
 
 use self::cancel::CancelRequest;
 use self::supervision::{Drain, Relayed};
 use super::page;
 use crate::config::settings::{Protocol, Timeouts};
+use crate::http::cleartext;
 use crate::http::http_connection::HttpConnection;
 use crate::io::link_state::Link;
 use crate::io::memory::Account;
@@ -46,6 +48,8 @@ use crate::upstream::target::Target;
 
 /// A guess, kept low so that a stream that is known to be stalled is dropped first.
 const UNREAD_BYTES: usize = 64 << 10;
+/// Enough for most hellos, so that looking at the first byte costs no further read.
+const FIRST_READ_BYTES: usize = 2 << 10;
 
 pub(crate) struct Connection {
     record: Record,
@@ -71,7 +75,7 @@ enum Ready {
     Link(Box<(TlsStream<Socket>, ListenerState, Option<SocketAddr>)>),
     Relay(Box<Relayed>),
     Http(Box<HttpConnection>),
-    /// A cancel request, which has been forwarded and logged.
+    /// A cancel request or a redirect, which has been handled and logged.
     Done,
 }
 
@@ -79,6 +83,8 @@ enum Admission<'a> {
     Client(Admitted<'a>),
     /// All that a TLS listener takes in cleartext.
     Cancel(CancelRequest),
+    /// With the bytes read and written.
+    Redirected((u64, u64)),
 }
 
 /// A client that is ready for its upstream.
@@ -197,6 +203,10 @@ impl Connection {
                         let routes = service.routes.iter().filter(|route| !route.requires_qkd());
                         let routes = Vec::from_iter(routes);
                         Box::pin(self.forward_cancel(request, &routes, &first)).await?;
+                        return Ok(Ready::Done);
+                    }
+                    Ok(Admission::Redirected(bytes)) => {
+                        self.log(Some(Traffic { front: None, back: None, bytes }), None);
                         return Ok(Ready::Done);
                     }
                     Err(ending) => Err(ending),
@@ -357,6 +367,10 @@ impl Connection {
             self.record.via = self.record.peer.replace(source);
             dialled = Some(destination);
         }
+        if let Some(redirect) = &service.redirect {
+            let redirected = Box::pin(cleartext::redirect(socket, redirect, &self.account)).await;
+            return redirected.map(Admission::Redirected);
+        }
         let is_postgres = service.protocol == Protocol::Postgres;
 
         if let Some(route) = service.route(None).filter(|route| route.server.is_none()) {
@@ -390,6 +404,12 @@ impl Connection {
                     let client = Stream::Plain(socket);
                     return Ok(Admission::Cancel(CancelRequest { client, packet, dialled }));
                 }
+            }
+        } else if service.protocol == Protocol::Http {
+            start.reserve_exact(FIRST_READ_BYTES);
+            socket.read_buf(&mut start).await?;
+            if cleartext::starts_request(&start) {
+                return Err(Box::pin(cleartext::ask_for_tls(socket, &start, &self.account)).await);
             }
         }
         let hello = Hello::read_noting_probe(socket, &start, &mut self.record.is_probe).await?;
