@@ -139,7 +139,7 @@ fn a_proxy_header_is_required_from_named_sources_and_refused_from_others() {
     let sandbox = Sandbox::new();
     let named = sandbox.serve("--accept-proxy 127.0.0.1");
     assert!(Client::modern(&sandbox).connect(named.address()).is_err());
-    named.wait_for("must send a PROXY version 2 header");
+    named.wait_for("must send a PROXY header");
 
     let elsewhere = sandbox.serve("--accept-proxy 192.0.2.0/24");
     let mut socket = tcp(elsewhere.address());
