@@ -34,9 +34,9 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Put post-quantum TLS in front of a service
-    Serve(serve::Serve),
+    Serve(Box<serve::Serve>),
     /// Carry a cleartext client to a server over post-quantum TLS
-    Connect(connect::Connect),
+    Connect(Box<connect::Connect>),
     /// Run the listeners in a TOML file
     Run(run::Run),
     /// Manage the firewall rules that hand unchanged programs' traffic to a sidecar

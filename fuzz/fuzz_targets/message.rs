@@ -1,4 +1,4 @@
-//! JSON from a node, a control plane or a QKD key manager, and evidence.
+//! JSON from a node, a control plane, a QKD key manager or an ACME client, and evidence.
 
 #![no_main]
 
@@ -17,6 +17,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| match first_line(input) {
         let update = serde_json::from_slice::<KeyUpdate>(json).unwrap_or_default();
         assert!(update.follow(None, &[7; 32]).is_none());
     }
+    ("acme", body) => qshield_acme::server::fuzz_request(body),
     ("qkd", body) => qshield_qkd::fuzzing::answer(body, &"peer".parse().unwrap()),
     _ => {}
 });

@@ -35,6 +35,7 @@ fn flag(text: &str) {
     reads_back::<settings::CrlSource>(text);
     reads_back::<qshield_pki::SubjectName>(text);
     reads_back::<qshield_pki::Serial>(text);
+    reads_back::<qshield_acme::server::PermittedName>(text);
     reads_back::<qshield_pki::Label>(text);
     reads_back::<qshield_crypto::KeyId>(text);
     macro_rules! parse {

@@ -3,6 +3,7 @@
 
 mod support;
 
+mod acme;
 mod bench;
 mod cli;
 mod fleet;

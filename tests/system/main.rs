@@ -3,6 +3,7 @@
 
 mod support;
 
+mod acme;
 mod docs;
 mod fleet;
 mod gateway;

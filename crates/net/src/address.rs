@@ -72,6 +72,14 @@ impl UpstreamAddress {
     }
 }
 
+/// A listening address that can't be a Unix socket.
+pub fn tcp_listener(text: &str) -> Result<SocketAddr, String> {
+    match text.parse()? {
+        ListenAddress::Tcp(address) => Ok(address),
+        ListenAddress::Unix(_) => Err("this listens on TCP; give IP:PORT".to_owned()),
+    }
+}
+
 /// Shows an IPv4 client of a dual-stack socket as IPv4.
 pub fn canonical(address: SocketAddr) -> SocketAddr {
     SocketAddr::new(address.ip().to_canonical(), address.port())

@@ -32,7 +32,7 @@ pub use x509::crl::{Crl, Reason};
 pub use x509::crl_scope::DistributionPoint;
 pub use x509::fingerprint::Fingerprint;
 pub use x509::node_id::{JoinTokenId, NodeId, SerialPrefix};
-pub use x509::public_key::PublicKey;
+pub use x509::public_key::{PublicKey, algorithm_for_new_key};
 pub use x509::rejection::Rejection;
 pub use x509::request::Request;
 pub use x509::subject::{Subject, SubjectName, Usage};

@@ -39,7 +39,7 @@ pub(crate) fn for_listener(
     let local = routes
         .iter()
         .zip(&service.routes)
-        .filter(|(route, ready)| route.tls.certificates.is_empty() && !ready.requires_qkd());
+        .filter(|(route, ready)| route.tls.names_no_certificate() && !ready.requires_qkd());
     let first = local.min_by_key(|(route, _)| !route.sni.is_empty());
     let Some((route, Some(server))) = first.map(|(route, ready)| (route, &ready.server)) else {
         return hints;

@@ -14,6 +14,7 @@ mod stream;
 pub use context::QkdKey;
 pub use error::{Error, Failure, SetupError};
 pub use groups::{exchange_keys, prefer_hybrid_in_libraries};
+pub use handshake::acme;
 pub use handshake::client::{Client, ClientSettings};
 pub use handshake::hello::Hello;
 pub use handshake::peek::{connect_unverified, peek_at_answer, peek_at_chain};

@@ -68,6 +68,10 @@ WRITTEN = {
         b'claims\n{"alg":"ML-DSA-44"}\n--\n{"iss":"issuer","aud":["audience"],"nbf":1,"exp":9e9}'
     ],
     "message": [
+        (
+            b'acme\n{"payload":"e30","signature":"","protected":"eyJhbGciOiJFZERTQSIsInVybCI6IiIsImp3ayI6'
+            b'eyJrdHkiOiJPS1AiLCJjcnYiOiJFZDI1NTE5IiwieCI6IiJ9fQ"}'
+        ),
         b'qkd\n{"keys":[{"key_ID":"bc490419-7d60-487f-adc1-4ddcc177c139","key":"%s="}]}'
         % (b"A" * 43),
         b'qkd\n{"message":"no","details":[{"a":"b"}],"key_size":256,"stored_key_count":1}',

@@ -1,5 +1,6 @@
 //! The commands that run a gateway, and the flags that they share.
 
+mod acme_flags;
 pub(crate) mod balance_flags;
 pub(crate) mod connect;
 pub(crate) mod http_flags;

@@ -7,6 +7,7 @@ use qshield_proxy::Source;
 use qshield_proxy::settings::{Conflict, Forward, Mode, Protocol, Route, ServerTls};
 use qshield_tls::AllowedName;
 
+use super::acme_flags::AcmeFlags;
 use super::balance_flags::BalanceFlags;
 use super::http_flags::HttpFlags;
 use super::join::JoinFlags;
@@ -24,7 +25,7 @@ pub(crate) struct Serve {
     to: Vec<UpstreamAddress>,
     #[command(flatten)]
     tls: TlsFlags,
-    /// A name for the automatic certificate, beside localhost
+    /// A name for --acme, or else for the local CA's certificate beside localhost
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     name: Vec<SubjectName>,
     /// Require a client certificate from a CA in this file
@@ -38,6 +39,8 @@ pub(crate) struct Serve {
     public: bool,
     #[command(flatten)]
     pub(crate) join: JoinFlags,
+    #[command(flatten)]
+    acme: AcmeFlags,
     #[command(flatten)]
     balance: BalanceFlags,
     #[command(flatten)]
@@ -53,6 +56,7 @@ impl Serve {
         let tls = ServerTls {
             certificates: self.tls.certificates()?,
             policy: self.tls.policy,
+            acme: self.acme.into(),
             names: self.name,
             client_ca: self.client_ca,
             revocation: self.tls.crls.into(),

@@ -3,7 +3,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use clap::{Args, value_parser};
-use qshield_net::address::ListenAddress;
+use qshield_net::address::tcp_listener as tcp;
 use qshield_net::prepare_process;
 use qshield_proxy::settings::Conflict;
 use qshield_qkd::SaeId;
@@ -63,13 +63,6 @@ impl Simulate {
         };
         let _flush_at_exit = logging::start();
         prepare_process(Some(1))?.block_on(simulator::run(settings, home))
-    }
-}
-
-fn tcp(text: &str) -> Result<SocketAddr, String> {
-    match text.parse()? {
-        ListenAddress::Tcp(address) => Ok(address),
-        ListenAddress::Unix(_) => Err("a key manager listens on TCP; give IP:PORT".to_owned()),
     }
 }
 

@@ -128,6 +128,27 @@ fn each_kind_of_name_constraint_gives_openssls_verdict() {
 
 #[test]
 #[ignore = "needs real peers; run scripts/ci/system-tests"]
+fn names_times_constraints_stop_at_the_limit() {
+    let sandbox = sandbox_with_root();
+    let list = |prefix: &str, count: usize| {
+        Vec::from_iter((0..count).map(|n| format!("{prefix}:{n}.example"))).join(",")
+    };
+    issue(
+        &sandbox,
+        "upper",
+        "root",
+        "/CN=upper",
+        &format!("nameConstraints={}", list("permitted;DNS", 500)),
+    );
+    // The subject counts as a name.
+    issue(&sandbox, "leaf", "upper", "/CN=a", &format!("subjectAltName={}", list("DNS", 499)));
+    sandbox.json("cert verify leaf.crt --ca upper.crt");
+    issue(&sandbox, "leaf", "upper", "/CN=a", &format!("subjectAltName={}", list("DNS", 500)));
+    fails(&sandbox, "cert verify leaf.crt --ca upper.crt", &["over 250000 comparisons"]);
+}
+
+#[test]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn policy_extensions_give_openssls_verdict() {
     let sandbox = sandbox_with_root();
     let [any, a, b] = ["anyPolicy", "1.2.3.1", "1.2.3.2"]
@@ -272,6 +293,31 @@ fn a_trusted_certificate_block_counts_for_the_uses_that_openssl_gives_it() {
     serve.wait_for("reloaded");
     assert!(!Visit::to(&sandbox, &serve, &shown).was_echoed());
     serve.assert_outcome("refused_certificate", "doesn't trust it for client authentication");
+}
+
+#[test]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
+fn a_ca_whose_key_is_for_pss_alone_verifies() {
+    let sandbox = Sandbox::new();
+    certificates::key(&sandbox, "leaf", ED25519.recipe);
+    let restricted = ["md:sha384", "mgf1_md:sha384", "saltlen:48"]
+        .map(|one| format!("-pkeyopt rsa_pss_keygen_{one}"));
+    for (limits, signing) in
+        [("", "-sigopt rsa_pss_saltlen:digest"), (&restricted.join(" "), "-sha384")]
+    {
+        certificates::key(&sandbox, "root", &format!("RSA-PSS -pkeyopt bits:2048 {limits}"));
+        openssl::run(
+            &sandbox,
+            &format!(
+                "req -x509 -key root.key -subj /CN=root -out root.crt {CA_EXTENSIONS} {signing}"
+            ),
+        );
+        certify(&sandbox, "leaf", "root", &format!("{FOR_LOCALHOST} {signing}"));
+        sandbox.json("cert verify leaf.crt --ca root.crt --usage server");
+        openssl::run(&sandbox, "x509 -in leaf.crt -outform DER -out leaf.der");
+        sandbox.write("flipped.der", with_flipped_bit(&sandbox.bytes("leaf.der"), 1));
+        fails(&sandbox, "cert verify flipped.der --ca root.crt", &["signature doesn't verify"]);
+    }
 }
 
 #[test]

@@ -176,6 +176,26 @@ impl Certificate {
         self.extension()
     }
 
+    pub fn authority_key_id(&self) -> Option<Vec<u8>> {
+        Some(self.extension::<AuthorityKeyIdentifier>()?.key_identifier?.as_bytes().to_vec())
+    }
+
+    /// Whether it has no other alternative name, of any kind.
+    pub fn has_only_name(&self, name: &SubjectName) -> bool {
+        let count = self.extension::<SubjectAltName>().map(|all| all.0.len());
+        let is_same = |own: &SubjectName| {
+            own.to_string().eq_ignore_ascii_case(&name.to_string())
+                && matches!(own, SubjectName::Ip(_)) == matches!(name, SubjectName::Ip(_))
+        };
+        count == Some(1) && self.subject_names().iter().any(is_same)
+    }
+
+    /// The value of the extension with this dotted OID, if it is critical.
+    pub fn critical_extension(&self, oid: &str) -> Option<&[u8]> {
+        let found = self.extensions().iter().find(|one| one.extn_id.to_string() == oid);
+        found.filter(|one| one.critical).map(|one| one.extn_value.as_bytes())
+    }
+
     pub fn issuer_id(&self) -> IssuerId {
         let mut hash = Context::new(&SHA256);
         hash.update(&self.subject().to_der().unwrap_or_default());

@@ -8,6 +8,7 @@ pub(crate) mod crl_scope;
 pub(crate) mod fingerprint;
 pub(crate) mod node_id;
 pub(crate) mod pem;
+mod pss_keys;
 pub(crate) mod public_key;
 pub(crate) mod rejection;
 pub(crate) mod relaxed;

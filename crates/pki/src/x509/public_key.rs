@@ -81,6 +81,17 @@ impl fmt::Display for PublicKey {
     }
 }
 
+/// The signature algorithm that an operator named.
+pub fn algorithm_for_new_key(name: &str) -> Result<&'static Algorithm, String> {
+    let choices = qshield_crypto::SigningKey::algorithms();
+    // The curve's own name belongs to the key exchange.
+    let found = algorithm::by_name(&format!("ECDSA-{name}")).or_else(|| algorithm::by_name(name));
+    found.filter(|found| choices.clone().any(|one| one == *found)).ok_or_else(|| {
+        let names = Vec::from_iter(choices.map(Algorithm::name));
+        format!("unsupported algorithm for a new key; choose from {}", names.join(", "))
+    })
+}
+
 /// For an elliptic curve key that is the curve's.
 pub(crate) fn identifying_oid(oid: ObjectIdentifier, parameters: Option<&Any>) -> ObjectIdentifier {
     let curve = parameters.filter(|_| oid == rfc5912::ID_EC_PUBLIC_KEY);

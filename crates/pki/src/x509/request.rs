@@ -33,12 +33,20 @@ pub struct Request {
 impl Request {
     /// Reads a file with one request, which its own key must have signed.
     pub fn load(path: &Path) -> Result<Self, Error> {
-        let bytes = files::read(path, crate::MAX_FILE_BYTES)?;
-        let parse = || match <[Self; 1]>::try_from(Self::parse_all(&bytes)?) {
+        Self::parse(&files::read(path, crate::MAX_FILE_BYTES)?)
+            .map_err(|why| Error::file(path, why))
+    }
+
+    /// The same from PEM or DER in memory.
+    pub fn parse(bytes: &[u8]) -> Result<Self, String> {
+        match <[Self; 1]>::try_from(Self::parse_all(bytes)?) {
             Ok([request]) => request.verify().map(|()| request).map_err(|why| why.to_string()),
             Err(several) => Err(format!("{} requests in it; keep one to a file", several.len())),
-        };
-        parse().map_err(|problem| Error::file(path, problem))
+        }
+    }
+
+    pub fn der(&self) -> &[u8] {
+        &self.der
     }
 
     pub(crate) fn parse_all(bytes: &[u8]) -> Result<Vec<Self>, String> {
@@ -46,6 +54,7 @@ impl Request {
     }
 
     pub fn verify(&self) -> Result<(), Rejection> {
+        self.key.signing_algorithm()?;
         signed::verify(&self.der, &self.key)
     }
 

@@ -9,6 +9,7 @@ use x509_cert::der::asn1::{Any, AnyRef, BitStringRef, ObjectIdentifier};
 use x509_cert::der::oid::db::{DB, rfc5912};
 use x509_cert::der::{self, Decode, Encode, Reader, SliceReader, Tag, TagNumber, Tagged};
 
+use super::pss_keys;
 use super::public_key::name_of;
 use crate::{PublicKey, Rejection};
 
@@ -44,13 +45,17 @@ pub(crate) fn with_verifiers<T>(
         .collect();
     let mut all = webpki::ALL_VERIFICATION_ALGS.to_vec();
     all.extend(ours.iter().map(|one| one as &dyn SignatureVerificationAlgorithm));
+    all.extend(pss_keys::VERIFIERS.iter().map(|one| one as &dyn SignatureVerificationAlgorithm));
     (verify(&all), bad_half.get().copied())
 }
 
 /// Verifies the bytes as they came, since encoding them again could change them.
 pub(crate) fn verify(der: &[u8], signer: &PublicKey) -> Result<(), Rejection> {
     let (message, identifier, signature) = split(der).map_err(Rejection::invalid)?;
-    signer.signing_algorithm()?;
+    // Such a key can be a CA's, though not a TLS peer's.
+    if signer.0.algorithm.oid != rfc5912::ID_RSASSA_PSS {
+        signer.signing_algorithm()?;
+    }
     let key_identifier = Any::encode_from(&signer.0.algorithm).map_err(Rejection::invalid)?;
     let (verdict, bad_half) = with_verifiers(|all| {
         let mut fitting =

@@ -20,6 +20,7 @@ pub use hyper::http::uri::Authority;
 pub use ipnet::IpNet;
 pub use qshield_fetch::Url;
 
+pub use super::acme::Acme;
 pub use super::balancing::{
     Balance, HealthCheck, Probe, check_count, check_host, check_port, check_time,
 };
@@ -96,6 +97,8 @@ pub enum Mode {
     Connect { forward: Box<Forward>, public: bool },
     /// Cleartext HTTP in, and a redirect out: to the listener before this one, at `port`.
     Redirect { port: u16 },
+    /// Cleartext HTTP in, for ACME's challenges alone.
+    AcmeHttp,
 }
 
 #[derive(Clone, Default)]
@@ -127,8 +130,9 @@ pub enum CrlSource {
 #[derive(Clone, Default)]
 pub struct ServerTls {
     pub policy: Option<PolicySource>,
-    /// Empty to use the local CA.
+    /// Empty to use the local CA, or ACME alone.
     pub certificates: Vec<CertificateFiles>,
+    pub acme: Acme,
     pub names: Vec<SubjectName>,
     pub client_ca: Vec<PathBuf>,
     pub revocation: Revocation,
@@ -265,7 +269,7 @@ impl Listener {
         match &self.mode {
             Mode::Serve(routes) => routes.iter().flat_map(Route::forwards).collect(),
             Mode::Connect { forward, .. } => vec![forward],
-            Mode::Redirect { .. } => Vec::new(),
+            Mode::Redirect { .. } | Mode::AcmeHttp => Vec::new(),
         }
     }
 
@@ -299,7 +303,7 @@ impl Listener {
             !(route.forward.to.is_empty() || route.tls.public || route.tls.verifies_clients(joined))
         };
         let problem = match &self.mode {
-            Mode::Connect { public: true, .. } | Mode::Redirect { .. } => None,
+            Mode::Connect { public: true, .. } | Mode::Redirect { .. } | Mode::AcmeHttp => None,
             Mode::Connect { .. } => Some(
                 "other hosts could send cleartext here, and use this gateway's identity; listen on \
                  loopback, or give `--public` (`public = true` in a file)"
@@ -324,6 +328,7 @@ impl Route {
     pub fn check(&self, protocol: Protocol, joined: bool) -> Result<(), Conflict> {
         let Self { tls, forward, .. } = self;
         tls.revocation.check(!tls.client_ca.is_empty())?;
+        self.check_acme()?;
         self.check_http(protocol, joined)?;
         forward.check_health_check(protocol)?;
         tls.links.check_serving(tls, protocol, joined)?;
@@ -335,9 +340,9 @@ impl Route {
                 "allow",
                 "names prove nothing without a CA; give the clients' CA as well, or join a fleet",
             )
-        } else if joined && !tls.names.is_empty() {
+        } else if joined && !tls.names.is_empty() && !tls.acme.is_on() {
             conflict("name", "a node of a fleet has the name in its invite; leave this out")
-        } else if !tls.names.is_empty() && !tls.certificates.is_empty() {
+        } else if !tls.names.is_empty() && !tls.certificates.is_empty() && !tls.acme.is_on() {
             conflict(
                 "name",
                 "it adds names to the automatic certificate, and can't go with your own",
@@ -353,6 +358,11 @@ impl Route {
 }
 
 impl ServerTls {
+    /// Whether its certificates come from the fleet, or else the local CA.
+    pub(crate) fn names_no_certificate(&self) -> bool {
+        self.certificates.is_empty() && !self.acme.is_on()
+    }
+
     pub(crate) fn verifies_clients(&self, joined: bool) -> bool {
         !self.client_ca.is_empty() || (joined && !self.public)
     }

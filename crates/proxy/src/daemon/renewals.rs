@@ -1,8 +1,10 @@
-//! The tasks that keep files in the home fresh: CRLs from URLs. Only the newest process runs them.
+//! The tasks that keep files in the home fresh: CRLs from URLs, and certificates from ACME. Only the
+//! newest process runs them.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use qshield_acme::client::ManagedName;
 use qshield_base::backoff::Backoff;
 use qshield_base::text::sanitize;
 use tokio::sync::watch;
@@ -21,6 +23,7 @@ const MAX_ERROR_CHARS: usize = 1000;
 #[derive(Default)]
 pub(super) struct Renewals {
     crls: Tasks<CrlDownload>,
+    certificates: Tasks<ManagedName>,
     wake: watch::Sender<()>,
 }
 
@@ -32,6 +35,10 @@ impl Renewals {
         let downloads = || settings.cache.crls.downloads();
         self.crls
             .follow(downloads(), |job| refresh_crl(job, metrics.clone(), self.wake.subscribe()));
+        self.certificates.follow(settings.acme.iter(), |job| {
+            let series = metrics.acme_attempts(&job.name, &job.settings.directory);
+            job.keep_fresh(move |worked| series.record(worked), self.wake.subscribe())
+        });
     }
 
     /// Has each task try now.

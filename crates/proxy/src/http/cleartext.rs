@@ -1,13 +1,16 @@
-//! The two answers that go out in cleartext: a redirect to HTTPS, and a word to a client that forgot TLS.
+//! The answers that go out in cleartext: a redirect to HTTPS, an ACME challenge, and a word to a
+//! client that forgot TLS.
 
 use std::convert::Infallible;
 use std::sync::Arc;
 
+use futures_util::FutureExt;
 use hyper::body::Incoming;
 use hyper::header::{CONTENT_TYPE, HeaderValue, LOCATION};
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
 use parking_lot::Mutex;
+use qshield_acme::{ChallengeKind, HTTP_PATH};
 use qshield_net::http1;
 use qshield_tls::{Server, ServerName};
 use tokio::io::AsyncReadExt;
@@ -17,7 +20,7 @@ use super::refusal::Refusal;
 use crate::config::http_path;
 use crate::io::memory::Account;
 use crate::io::socket::{Socket, Stream};
-use crate::state::service::Redirect;
+use crate::state::service::{Redirect, Service};
 use crate::telemetry::outcome::{CloseReason, Outcome, cause};
 
 /// Every method starts with a capital letter, and no TLS record does.
@@ -32,32 +35,73 @@ pub(crate) async fn ask_for_tls(
     account: &Arc<Account>,
 ) -> CloseReason {
     let advice = "This port speaks HTTPS. Use https:// in the address, and not http://.";
-    let _ = answer_once(socket, start, account, |_| text(StatusCode::BAD_REQUEST, advice)).await;
+    let respond = |_| std::future::ready(text(StatusCode::BAD_REQUEST, advice));
+    let _ = answer_once(socket, start, account, respond).await;
     Outcome::Malformed.because("the client isn't speaking TLS; have it use https://")
 }
 
 /// Gives the bytes read and written. The caller sets the timeout.
-pub(crate) async fn redirect(
+pub(crate) async fn answer(
     socket: Socket,
-    redirect: &Redirect,
+    service: &Service,
     account: &Arc<Account>,
 ) -> Result<(u64, u64), CloseReason> {
-    let refused = Mutex::new(None);
-    let respond = |request: &Request<Incoming>| match location(request, redirect) {
-        Ok(location) => {
-            // After a 301, a client may turn any method into GET.
-            let status = match *request.method() {
-                Method::GET | Method::HEAD => StatusCode::MOVED_PERMANENTLY,
-                _ => StatusCode::PERMANENT_REDIRECT,
-            };
-            let mut response = text(status, "This site is served over HTTPS.");
-            response.headers_mut().insert(LOCATION, location);
-            response
-        }
-        Err(Refusal { status, ending, .. }) => text(status, &refused.lock().insert(ending).reason),
+    let ending = &Mutex::new(None);
+    let respond = |request: Request<Incoming>| async move {
+        let token =
+            request.uri().path().strip_prefix(HTTP_PATH).filter(|_| !service.acme.is_empty());
+        let answered = match (token, &service.redirect) {
+            (None, Some(redirect)) => redirection(&request, redirect),
+            (token, _) => challenge(&request, token, service).await.map(|(body, done)| {
+                *ending.lock() = Some(done);
+                Response::new(body)
+            }),
+        };
+        answered.unwrap_or_else(|refusal| {
+            text(refusal.status, &ending.lock().insert(refusal.ending).reason)
+        })
     };
     let answered = answer_once(socket, &[], account, respond).await;
-    refused.into_inner().map_or(answered, Err)
+    ending.lock().take().map_or(answered, Err)
+}
+
+/// Gives the key authorization, and what to log.
+async fn challenge(
+    request: &Request<Incoming>,
+    token: Option<&str>,
+    service: &Service,
+) -> Result<(String, CloseReason), Refusal> {
+    let authority = http_path::authority(request.uri(), request.headers()).ok();
+    let host = authority.as_ref().and_then(|authority| http_path::host(authority).ok());
+    if let Some((token, host)) = token.zip(host) {
+        for managed in service.acme.iter().filter(|one| one.is_asked_for(host)) {
+            if let Some(body) =
+                managed.pending(ChallengeKind::Http).await.and_then(|it| it.for_token(token))
+            {
+                let done = Outcome::AcmeChallenge
+                    .because(format_args!("answered http-01 for {}", managed.name));
+                return Ok((body, done));
+            }
+        }
+    }
+    Err(Refusal::new(
+        StatusCode::NOT_FOUND,
+        Outcome::NoRoute.because("no such ACME challenge is pending here"),
+    ))
+}
+
+fn redirection(
+    request: &Request<Incoming>,
+    redirect: &Redirect,
+) -> Result<Response<String>, Refusal> {
+    // After a 301, a client may turn any method into GET.
+    let status = match *request.method() {
+        Method::GET | Method::HEAD => StatusCode::MOVED_PERMANENTLY,
+        _ => StatusCode::PERMANENT_REDIRECT,
+    };
+    let mut response = text(status, "This site is served over HTTPS.");
+    response.headers_mut().insert(LOCATION, location(request, redirect)?);
+    Ok(response)
 }
 
 /// Only ever to a name that the HTTPS listener has a certificate for.
@@ -89,15 +133,15 @@ fn location(request: &Request<Incoming>, redirect: &Redirect) -> Result<HeaderVa
     format!("https://{host}{port}{path}{query}").try_into().map_err(Refusal::bad_request)
 }
 
-async fn answer_once(
+async fn answer_once<Answer: Future<Output = Response<String>>>(
     socket: Socket,
     start: &[u8],
     account: &Arc<Account>,
-    respond: impl Fn(&Request<Incoming>) -> Response<String>,
+    respond: impl Fn(Request<Incoming>) -> Answer,
 ) -> Result<(u64, u64), CloseReason> {
     let (io, activity) = ClientIo::new(Stream::Plain(socket), account, Arc::default());
     let (reader, writer) = tokio::io::split(io);
-    let service = service_fn(|request| std::future::ready(Ok::<_, Infallible>(respond(&request))));
+    let service = service_fn(|request| respond(request).map(Ok::<_, Infallible>));
     let served = http1::serve_once(tokio::io::join(start.chain(reader), writer), service).await;
     let bytes = activity.lock().bytes;
     match served {

@@ -18,10 +18,9 @@ pub(crate) struct CrlDownload {
     pub(crate) url: Url,
     /// Absent where nothing may be written.
     pub(crate) copy: Option<PathBuf>,
-    /// The CAs that a CRL may be from, or under.
+    /// The CAs that a CRL may be from, or under. An HTTPS server's certificate may be from them too.
     pub(crate) known: Vec<Certificate>,
-    /// Beside the system's roots, for an HTTPS server.
-    pub(crate) roots: Vec<Certificate>,
+
     /// The longest time between fetches.
     pub(crate) interval: Duration,
 }
@@ -62,7 +61,7 @@ impl CrlDownload {
     }
 
     fn trust(&self) -> Arc<TrustStore> {
-        let own = TrustStore::of("the CA file", self.roots.clone());
+        let own = TrustStore::of("the CA file", self.known.clone());
         Arc::new(TrustStore::union(TrustStore::system().into_iter().chain([own]).collect()))
     }
 

@@ -102,7 +102,7 @@ impl Loader<'_> {
                     held.map_or_else(|| CrlFile::load(path)?.verify(&known), Ok)?
                 }
                 CrlSource::Url(url) => {
-                    let download = self.download(url, &known, trust.roots(), settings.refresh());
+                    let download = self.download(url, &known, settings.refresh());
                     self.downloaded(&download, held)?
                 }
             };
@@ -128,20 +128,12 @@ impl Loader<'_> {
     }
 
     /// Routes that name one URL share its download.
-    fn download(
-        &mut self,
-        url: &Url,
-        known: &[Certificate],
-        roots: &[Certificate],
-        interval: Duration,
-    ) -> CrlDownload {
+    fn download(&mut self, url: &Url, known: &[Certificate], interval: Duration) -> CrlDownload {
         let copy = self.home.map(|home| CrlDownload::copy_in(home, url));
-        let empty =
-            CrlDownload { url: url.clone(), copy, known: Vec::new(), roots: Vec::new(), interval };
+        let empty = CrlDownload { url: url.clone(), copy, known: Vec::new(), interval };
         let download = self.read.crls.downloads.entry(url.clone()).or_insert(empty);
-        for (all, more) in [(&mut download.known, known), (&mut download.roots, roots)] {
-            all.extend(Vec::from_iter(more.iter().filter(|one| !all.contains(one)).cloned()));
-        }
+        let new = Vec::from_iter(known.iter().filter(|one| !download.known.contains(one)).cloned());
+        download.known.extend(new);
         download.interval = download.interval.min(interval);
         download.clone()
     }

@@ -25,7 +25,11 @@ impl Loader<'_> {
                     endpoints.push(Endpoint {
                         route: route.sni.first().cloned(),
                         serves: true,
-                        chains: self.chains(&route.tls.certificates, Usage::Server)?,
+                        chains: self
+                            .own_credentials(route)?
+                            .iter()
+                            .map(|one| chain(one.algorithms()))
+                            .collect(),
                         roots: self.roots(&route.tls.client_ca)?,
                         ..named.clone()
                     });

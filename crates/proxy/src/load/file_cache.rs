@@ -9,6 +9,7 @@ use anyhow::Result;
 use qshield_pki::{Certificate, CertifiedKey, PassphraseSource, TrustStore, Usage};
 use qshield_tls::{Policy, PolicySource};
 
+use super::acme::AcmeFiles;
 use super::crls::Crls;
 use super::fleet_config::FleetConfig;
 use super::watched::Watched;
@@ -23,6 +24,7 @@ pub(crate) struct FileCache {
     cas: HashMap<PathBuf, TrustStore>,
     token_keys: HashMap<PathBuf, Arc<Keys>>,
     pub(crate) crls: Crls,
+    pub(super) acme: AcmeFiles,
     /// By the route that each counts for.
     rate_limiters: HashMap<String, Arc<RateLimiter>>,
     /// Rises with each reading of the operator's settings. What a fleet changes leaves it as it is.
@@ -65,13 +67,13 @@ impl FileCache {
     pub(crate) fn next_expiry(&self, now: SystemTime) -> Option<SystemTime> {
         let ends =
             self.credentials.values().map(CertifiedKey::not_after).chain(self.crls.deadlines());
-        ends.filter(|end| *end >= now).min()
+        ends.chain(self.acme.expiries()).filter(|end| *end >= now).min()
     }
 
-    /// Takes newer CRLs and token keys, and nothing else, from the files. Says if there were any.
-    pub(crate) fn catch_up_on_revocations(&mut self) -> bool {
+    /// Takes newer CRLs, token keys and ACME certificates, and nothing else. Says if there were any.
+    pub(crate) fn catch_up(&mut self) -> bool {
         let roots: Vec<_> = self.cas.values().flat_map(TrustStore::roots).cloned().collect();
-        let mut found = self.crls.catch_up(&roots);
+        let mut found = self.crls.catch_up(&roots) | self.acme.catch_up();
         for (path, held) in &mut self.token_keys {
             if let Some(keys) = Keys::load(path).ok().filter(|keys| !keys.is_same_as(held)) {
                 (*held, found) = (Arc::new(keys), true);

@@ -1,5 +1,6 @@
 //! Turning settings into services, by reading the files that they name.
 
+pub(crate) mod acme;
 pub(crate) mod crl_download;
 pub(crate) mod crls;
 pub(crate) mod deadline;

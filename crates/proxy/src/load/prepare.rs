@@ -1,10 +1,12 @@
 //! Turns settings into services by reading every file that they name.
 
+use std::collections::HashSet;
 use std::net::Ipv4Addr;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use qshield_acme::client::ManagedName;
 use qshield_crypto::Algorithm;
 use qshield_net::address::UpstreamAddress;
 use qshield_pki::{CertifiedKey, LocalCa, SubjectName, TrustStore, Usage};
@@ -24,7 +26,7 @@ use crate::config::links::{Links, QkdMode};
 use crate::config::settings::{
     self, ClientTls, Forward, Listener, Mode, Protocol, Revocation, Settings,
 };
-use crate::config::warnings;
+use crate::config::{acme, warnings};
 use crate::intercept::ruleset::Ruleset;
 use crate::io::postgres;
 use crate::state::readiness::CrlLapse;
@@ -44,6 +46,7 @@ pub(crate) struct Prepared {
     pub(crate) description: NodeDescription,
     pub(crate) ruleset: Option<Ruleset>,
     pub(crate) services: Vec<Arc<Service>>,
+    pub(crate) acme: Arc<[ManagedName]>,
     pub(crate) warnings: Vec<String>,
     /// When to prepare again: to renew from the local CA, or since a chain or a CRL has run out.
     pub(crate) renew_at: Deadline,
@@ -57,15 +60,17 @@ impl Loader<'_> {
         if !ordered.is_empty() && enforcement.permission.is_none() {
             self.warnings.push("the control plane's flows for this node aren't protected, since it has no `orders = true` in [intercept]".to_owned());
         }
-        let mut listeners = settings.listeners.clone();
+        let mut listeners =
+            [settings.listeners.clone(), acme::challenge_listeners(&settings.listeners)].concat();
+        let acme = self.managed_names(&listeners)?;
         if let Some((intercept, ruleset)) = settings.intercept.as_ref().zip(ruleset.as_ref()) {
             listeners.extend(intercept.listeners(ruleset));
             self.warnings.extend(ruleset.warnings());
         }
 
-        let mut services = self.services(&listeners)?;
+        let mut services = self.services(&listeners, &acme)?;
         if self.read.crls.disagree(self.now) {
-            services = self.services(&listeners)?;
+            services = self.services(&listeners, &acme)?;
         }
         let endpoints = if self.fleet.is_some() { self.endpoints(&listeners)? } else { Vec::new() };
         let description = NodeDescription { endpoints, enforcement };
@@ -83,14 +88,38 @@ impl Loader<'_> {
             .then(|| LocalCa::renewal_time(now));
         let due_at = renewal.into_iter().chain(cache.next_expiry(now)).min();
         let renew_at = Deadline { set_at: now, due_at };
-        Ok(Prepared { settings, cache, fleet, description, ruleset, services, warnings, renew_at })
+        Ok(Prepared {
+            settings,
+            cache,
+            fleet,
+            description,
+            ruleset,
+            services,
+            acme,
+            warnings,
+            renew_at,
+        })
     }
 
-    fn services(&mut self, listeners: &[Listener]) -> Result<Vec<Arc<Service>>> {
+    fn services(
+        &mut self,
+        listeners: &[Listener],
+        acme: &Arc<[ManagedName]>,
+    ) -> Result<Vec<Arc<Service>>> {
         self.shared = Shared::default();
         let mut services = Vec::new();
+        let acme_routes = listeners.iter().flat_map(Listener::acme_routes);
+        let for_http01: HashSet<_> =
+            acme_routes.filter_map(|route| route.tls.acme.http.as_ref()).collect();
         for listener in listeners {
-            services.push(Arc::new(self.service(listener, services.last())?));
+            let mut service = self.service(listener, services.last())?;
+            let is_cleartext = matches!(listener.mode, Mode::Redirect { .. } | Mode::AcmeHttp);
+            if listener.acme_routes().next().is_some()
+                || (is_cleartext && for_http01.contains(&listener.listen))
+            {
+                service.acme = acme.clone();
+            }
+            services.push(Arc::new(service));
         }
         Ok(services)
     }
@@ -102,7 +131,7 @@ impl Loader<'_> {
                 .iter()
                 .map(|route| {
                     let server = self.server(route, listener)?;
-                    if route.tls.certificates.is_empty() && self.fleet.is_none() {
+                    if route.tls.names_no_certificate() && self.fleet.is_none() {
                         local_root = local_root
                             .or(server.credentials().next().map(|first| first.key().algorithm()));
                     }
@@ -122,6 +151,7 @@ impl Loader<'_> {
                 })
                 .collect::<Result<_>>()?,
             Mode::Connect { forward, .. } => vec![self.cleartext_route(forward, listener)?],
+            Mode::AcmeHttp => vec![self.cleartext_route(&Forward::default(), listener)?],
             Mode::Redirect { port } => {
                 let to = previous.context("a redirect needs a listener to lead to")?.clone();
                 redirect = Some(Redirect { to, port: *port });
@@ -145,6 +175,8 @@ impl Loader<'_> {
             local_root,
             fleet,
             redirect,
+            is_for_acme_alone: matches!(listener.mode, Mode::AcmeHttp),
+            acme: Arc::default(),
             upstream_index: Default::default(),
         })
     }
@@ -158,13 +190,13 @@ impl Loader<'_> {
     fn server(&mut self, route: &settings::Route, listener: &Listener) -> Result<Server> {
         let tls = &route.tls;
         let policy = self.policy(tls.policy.as_ref())?;
-        let credentials = if let (Some(fleet), []) = (&self.fleet, &tls.certificates[..]) {
+        let credentials = if !tls.names_no_certificate() {
+            self.own_credentials(route)?
+        } else if let Some(fleet) = &self.fleet {
             fleet.credentials.clone()
-        } else if tls.certificates.is_empty() {
+        } else {
             let routed = route.sni.iter().cloned().map(SubjectName::Dns);
             self.local_credentials(&policy, &routed.chain(tls.names.clone()).collect::<Vec<_>>())?
-        } else {
-            self.credentials(&tls.certificates, Usage::Server)?
         };
         let client_auth = self.client_auth(route, listener)?;
         let alpn = alpn(&tls.alpn, listener.protocol, &[HTTP2, HTTP1]);

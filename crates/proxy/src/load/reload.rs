@@ -46,14 +46,14 @@ pub fn check(source: &Source, home: Option<&Path>, fleet: Option<FleetConfig>) -
 }
 
 /// Prepares the same settings from the same materials, with new certificates from the local CA and
-/// any newer CRLs or token keys. Gives nothing if none is called for.
+/// any newer CRLs, token keys or ACME certificates. Gives nothing if none is called for.
 pub(crate) fn renew(
     last_good: &Prepared,
     home: Option<&Path>,
     now: SystemTime,
 ) -> Option<Result<Prepared>> {
     let mut cache = last_good.cache.clone();
-    let is_due = cache.catch_up_on_revocations() || last_good.renew_at.is_due(now);
+    let is_due = cache.catch_up() || last_good.renew_at.is_due(now);
     is_due.then(|| prepare_again(last_good, home, cache, last_good.fleet.clone()))
 }
 

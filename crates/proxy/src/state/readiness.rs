@@ -39,7 +39,7 @@ impl Readiness {
                     let name = if name.is_empty() { name } else { format!(", route {name}") };
                     readiness.problems.push(format!("listener {}{name}: {problem}", metrics.label));
                 };
-                if let Some(problem) = why_untrusted(route, now) {
+                if let Some(problem) = why_untrusted(route, !service.acme.is_empty(), now) {
                     report("", problem);
                     continue;
                 }
@@ -58,8 +58,9 @@ impl Readiness {
     }
 }
 
-fn why_untrusted(route: &Route, now: SystemTime) -> Option<String> {
-    let serving = route.server.iter().flat_map(|server| server.credentials());
+/// With ACME, a load balancer must let the validator through to cure an expired certificate.
+fn why_untrusted(route: &Route, has_acme: bool, now: SystemTime) -> Option<String> {
+    let serving = route.server.iter().filter(|_| !has_acme).flat_map(|server| server.credentials());
     let lapse = route.crl_lapse.as_ref().filter(|lapse| lapse.at < now);
     let lapsed = |CrlLapse { at, file }: &CrlLapse| {
         format!("the CRL in {} lapsed at {}; publish a new one", file.display(), date(*at))

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use qshield_acme::client::ManagedName;
 use qshield_crypto::Algorithm;
 use qshield_net::address::ListenAddress;
 use qshield_pki::CertifiedKey;
@@ -43,6 +44,9 @@ pub(crate) struct Service {
     pub(crate) fleet: Option<InFleet>,
     /// Present if that is all that it does.
     pub(crate) redirect: Option<Redirect>,
+    /// The names whose ACME challenges it answers.
+    pub(crate) acme: Arc<[ManagedName]>,
+    pub(crate) is_for_acme_alone: bool,
     /// Each upstream's route, by the address of its `BackendSet`. Made once those are settled.
     pub(crate) upstream_index: OnceLock<HashMap<usize, usize>>,
 }
@@ -199,6 +203,7 @@ impl Service {
     pub(crate) fn describe(&self) -> Vec<String> {
         match &self.redirect {
             Some(Redirect { port, .. }) => vec![format!("redirects to HTTPS on port {port}")],
+            None if self.is_for_acme_alone => vec!["answers ACME's challenges".to_owned()],
             None => self.routes.iter().map(Route::describe).collect(),
         }
     }

@@ -46,6 +46,7 @@ pub(crate) struct Metrics {
     crl_due: Family<Labels<2>, Gauge>,
     crls_stale: Gauge,
     crl_fetches: Arc<SourceMetrics>,
+    acme_attempts: Arc<SourceMetrics>,
     reloads: Family<Labels<1>, Counter>,
     settings_current: Gauge,
     old_processes: Gauge,
@@ -202,6 +203,11 @@ impl Metrics {
                 ["crl_fetch_up", "1 if the last fetch of a CRL's URL worked"],
                 ["crl_fetches", "Fetches of a CRL's URL"],
             ),
+            acme_attempts: SourceMetrics::register(
+                all,
+                ["acme_up", "1 if a name's last exchange with its CA worked"],
+                ["acme_attempts", "Orders, and requests for renewal information"],
+            ),
             reloads: add(all, "reloads", "Attempts to reload"),
             settings_current: add(all, "settings_current", "0 if the last reload was refused"),
             old_processes: add(
@@ -328,6 +334,15 @@ impl Metrics {
 
     pub(crate) fn crl_fetches(&self, url: &impl ToString) -> SourceSeries {
         self.crl_fetches.series(vec![("url", url.to_string())])
+    }
+
+    pub(crate) fn acme_attempts(
+        &self,
+        name: &impl ToString,
+        directory: &impl ToString,
+    ) -> SourceSeries {
+        self.acme_attempts
+            .series(vec![("name", name.to_string()), ("directory", directory.to_string())])
     }
 
     pub(crate) fn set_memory(&self, MemorySample { used, limit, pauses }: MemorySample) {

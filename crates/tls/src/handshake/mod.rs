@@ -1,5 +1,6 @@
 //! Both ends of a handshake.
 
+pub mod acme;
 mod ca_names;
 pub(crate) mod client;
 pub(crate) mod credentials;

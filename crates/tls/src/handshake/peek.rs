@@ -1,4 +1,4 @@
-//! Unverified handshakes, for the scanner, the kubelet's probes, and a fleet's signed key sets.
+//! Unverified handshakes, for the scanner, the kubelet's probes, a fleet's signed key sets, and ACME's validation.
 
 use std::io::{Read, Write};
 use std::sync::{Arc, OnceLock};

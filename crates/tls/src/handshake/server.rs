@@ -296,6 +296,7 @@ impl Server {
         let Some(chain) = self.best_named(hello, usable.clone()).or_else(|| usable.next()) else {
             return Err(refuse(match verifiable.next() {
                 Some(expired) => format!("{} has expired; renew it", expired.credential.origin()),
+                None if self.chains.is_empty() => "there is no certificate here yet".to_owned(),
                 None => format!(
                     "the certificates here are {}, and the client offered {} over {}; add one that it can verify",
                     list(candidates.iter().map(|chain| key(chain))),

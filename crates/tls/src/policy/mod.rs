@@ -203,7 +203,7 @@ impl Policy {
     }
 
     /// Its signatures for a message, with each large family as one entry.
-    pub(crate) fn signature_names(&self) -> String {
+    pub fn signature_names(&self) -> String {
         let (mut rest, mut names) = (&self.signatures[..], Vec::new());
         for (family, name) in
             [(&LATTICE_SIGNATURES[..], "ML-DSA, a composite"), (&SLH_DSA, "SLH-DSA")]

@@ -4,11 +4,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Subcommand};
-use qshield_crypto::SigningKey;
-use qshield_crypto::algorithm::{self, Algorithm};
+use qshield_crypto::Algorithm;
+use qshield_pki::algorithm_for_new_key as signature;
 use qshield_pki::{Label, Pkcs11Uri, Reason, Serial, SubjectName, Usage};
 
-use crate::commands::pki::describe;
+use super::acme::AcmeCommand;
 use crate::support::output::Output;
 
 #[derive(Subcommand)]
@@ -31,6 +31,9 @@ pub(crate) enum CaCommand {
     Renew(Renew),
     /// Take the chain that another CA signed for the request of `init --csr` or `roll`
     Import(Import),
+    /// Serve ACME, so that hosts get their own certificates
+    #[command(subcommand)]
+    Acme(AcmeCommand),
 }
 
 #[derive(Args)]
@@ -216,19 +219,7 @@ pub(super) struct RootKeyFlags {
     pub(super) passphrase_file: Option<PathBuf>,
 }
 
-fn signature(name: &str) -> Result<&'static Algorithm, String> {
-    let choices = SigningKey::algorithms();
-    // The curve's own name belongs to the key exchange.
-    let found = algorithm::by_name(&format!("ECDSA-{name}")).or_else(|| algorithm::by_name(name));
-    found.filter(|found| choices.clone().any(|one| one == *found)).ok_or_else(|| {
-        format!(
-            "unsupported algorithm for a new key; choose from {}",
-            describe::texts(choices).join(", ")
-        )
-    })
-}
-
-fn usages(text: &str) -> Result<&'static [Usage], String> {
+pub(super) fn usages(text: &str) -> Result<&'static [Usage], String> {
     Ok(match (!text.eq_ignore_ascii_case("both")).then(|| text.parse()).transpose()? {
         Some(Usage::Server) => &[Usage::Server],
         Some(Usage::Client) => &[Usage::Client],
@@ -245,7 +236,7 @@ fn prefix(text: &str) -> Result<PathBuf, &'static str> {
     }
 }
 
-fn lifetime(text: &str) -> Result<Duration, &'static str> {
+pub(super) fn lifetime(text: &str) -> Result<Duration, &'static str> {
     let parsed = humantime::parse_duration(text).ok();
     parsed
         .filter(|time| qshield_pki::ca::LIFETIMES.contains(time))

@@ -1,3 +1,4 @@
+mod acme;
 mod flags;
 mod hierarchy;
 
@@ -38,6 +39,7 @@ impl CaCommand {
             Self::Roll(roll) => roll.execute(),
             Self::Renew(renew) => renew.execute(),
             Self::Import(import) => import.execute(),
+            Self::Acme(command) => command.execute(),
         }
     }
 }

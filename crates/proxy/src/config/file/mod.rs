@@ -1,5 +1,6 @@
 //! The file that `qshield run` takes.
 
+mod acme;
 mod balancing;
 mod http;
 mod intercept;
@@ -158,6 +159,7 @@ fn serve(table: &mut Table<'_>, protocol: Protocol, joined: bool) -> Result<Mode
 fn route(table: &mut Table<'_>, inherited: &Route, joined: bool) -> Result<Route> {
     let Route { tls, forward, http, .. } = inherited.clone();
     let own_certificates = certificates(table)?;
+    let acme = acme::read(table, tls.acme.clone(), own_certificates.is_some())?;
     let names = if own_certificates.is_some() { Vec::new() } else { tls.names.clone() };
     let (allow, client_ca) = (table.list("allow", str::parse)?, paths(table, "client_ca")?);
     // These are one choice, so a route that makes it drops what it inherited of the other.
@@ -181,6 +183,7 @@ fn route(table: &mut Table<'_>, inherited: &Route, joined: bool) -> Result<Route
     let tls = ServerTls {
         policy: policy(table)?.or(tls.policy),
         certificates: own_certificates.unwrap_or(tls.certificates),
+        acme,
         names: table.list("name", str::parse)?.unwrap_or(names),
         client_ca: client_ca.unwrap_or(tls.client_ca),
         revocation: revocation(table, tls.revocation)?,

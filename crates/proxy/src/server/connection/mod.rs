@@ -1,6 +1,7 @@
 //! One connection, from accept to its line in the log.
 
 mod cancel;
+mod challenge;
 mod first_answer;
 mod mesh;
 pub(crate) mod supervision;
@@ -85,6 +86,8 @@ enum Admission<'a> {
     Cancel(CancelRequest),
     /// With the bytes read and written.
     Redirected((u64, u64)),
+    /// An ACME validator, which has had its answer. Its handshake isn't counted.
+    Validator(CloseReason),
 }
 
 /// A client that is ready for its upstream.
@@ -209,6 +212,7 @@ impl Connection {
                         self.log(Some(Traffic { front: None, back: None, bytes }), None);
                         return Ok(Ready::Done);
                     }
+                    Ok(Admission::Validator(ending)) => return Err(ending),
                     Err(ending) => Err(ending),
                 };
                 self.count_handshake(&service, admitted.as_ref().map(|one| &one.client));
@@ -367,8 +371,8 @@ impl Connection {
             self.record.via = self.record.peer.replace(source);
             dialled = Some(destination);
         }
-        if let Some(redirect) = &service.redirect {
-            let redirected = Box::pin(cleartext::redirect(socket, redirect, &self.account)).await;
+        if service.redirect.is_some() || service.is_for_acme_alone {
+            let redirected = Box::pin(cleartext::answer(socket, service, &self.account)).await;
             return redirected.map(Admission::Redirected);
         }
         let is_postgres = service.protocol == Protocol::Postgres;
@@ -413,6 +417,12 @@ impl Connection {
             }
         }
         let hello = Hello::read_noting_probe(socket, &start, &mut self.record.is_probe).await?;
+        let validated = challenge::asked_for(&hello, service);
+        if !validated.is_empty() {
+            self.record.offer = Some(hello.offer().clone());
+            self.shared.handshakes.wait_for_turn(self.record.peer).await;
+            return Ok(Admission::Validator(Box::pin(challenge::answer(hello, &validated)).await));
+        }
         let offer = self.record.offer.insert(hello.offer().clone());
         let Some(route @ Route { server: Some(server), .. }) = service.route(offer.server_name())
         else {
