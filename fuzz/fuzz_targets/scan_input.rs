@@ -26,7 +26,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| match first_line(input) {
 fn report_on(scan: &Scan) {
     let changes = scan.changes_since(&assess(Inventory::default()));
     assert!(!report::html(scan, Some(&changes)).contains("<script"));
-    let _ = (report::cbom(scan), report::sarif(scan));
+    let _ = (report::cbom_1_7(scan), report::sarif(scan), report::csv(scan));
     let json = report::json(scan, Some(&changes)).unwrap();
     Scan::load(&saved("again.json", json.as_bytes())).unwrap();
 }

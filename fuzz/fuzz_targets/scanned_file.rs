@@ -4,7 +4,7 @@
 
 use std::sync::LazyLock;
 
-use qshield_discover::files::{FileOrigin, Files, Rules};
+use qshield_discover::files::{Files, Rules, Selection};
 use qshield_fuzz::{assess, first_line, saved};
 
 static RULES: LazyLock<Rules> = LazyLock::new(|| Rules::load(&[]).unwrap());
@@ -14,7 +14,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "._-".contains(letter);
     if name.len() < 40 && name.starts_with(char::is_alphabetic) && name.chars().all(is_plain) {
         let (files, path) = (Files::new(&RULES, None, None), saved(name, content));
-        files.read_file(&path, FileOrigin::Named);
+        files.read(std::slice::from_ref(&path), &Selection::default()).unwrap();
         std::fs::remove_file(path).unwrap();
         assess(files.finish());
     }

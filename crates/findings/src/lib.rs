@@ -9,4 +9,4 @@ pub mod report;
 
 pub use assess::{Profile, RiskTimeline, SensitivePattern, Sites, Threshold, Years};
 pub use finding::*;
-pub use inventory::{Change, Inventory, Scan};
+pub use inventory::{Change, Endpoint, Inventory, Scan};

@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import ssl
 import subprocess
 from collections.abc import Iterator
@@ -50,6 +51,11 @@ def seeds(binary: Path, folder: Path) -> Seeds:
     yield "certificate", b"pkcs11:token=a%20b;id=%01?module-path=/m&pin-source=file:/p\n"
     yield "settings", b"token-keys\n%s\n--\nqs1.e30.AAAA" % (folder / "token.keys").read_bytes()
     yield "scanned_file", b"a\n" + leaf
+    for form in ("tar", "gztar", "xztar", "zip"):
+        archive = Path(shutil.make_archive(str(folder / "packed"), form, folder / "ca"))
+        yield "scanned_file", b"a\n" + archive.read_bytes()
+    yield "scanned_file", b"A.class\n\xca\xfe\xba\xbe\0\0\0\x3d\0\3\1\0\3MD5\x08\0\1"
+    yield "scanned_file", b"a\n\x7fELF" + bytes(64) + b"libssl.so.3\0ssl/ssl_lib.c\0"
     yield "scan_input", b"scan\n" + qshield("scan files ca --format json")
     for capture in public("captures/*.pcap*"):
         scan = qshield(f"scan capture {capture} --format json")

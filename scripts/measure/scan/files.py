@@ -44,7 +44,8 @@ def scan(binary: Path, tree: Path, output: Path, rounds: int) -> tuple[Cost, int
         [binary, "scan", "files", tree, "--no-ignore", "--format", "json"], output, rounds
     )
     result = json.loads(output.read_text())
-    files, findings = result["files"], len(result["findings"]) + result["left_out"]
+    files = result["files"]
+    findings = sum(one.get("count", 1) for one in result["findings"]) + result["left_out"]
     print(
         f"  {files['read']:,} files, {files['source_lines']:,} lines of source, "
         f"{findings:,} findings: {cost.seconds:.1f} s, {cost.peak_mib:.0f} MiB",

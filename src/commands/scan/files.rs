@@ -12,7 +12,7 @@ use crate::support::passphrase;
 
 #[derive(Args)]
 pub(crate) struct FilesCommand {
-    /// Files and folders [default: the working folder, unless there is --pkcs11]
+    /// Files, folders, archives and images [default: the working folder, unless there is --pkcs11]
     #[arg(value_name = "PATH")]
     paths: Vec<PathBuf>,
     /// What to call this tree or host. A later scan with the name replaces this one in an inventory
@@ -27,9 +27,12 @@ pub(crate) struct FilesCommand {
     /// Leave out what this fits, written as in .gitignore
     #[arg(long, value_name = "PATTERN")]
     exclude: Vec<String>,
-    /// Also read the source and dependencies that .gitignore leaves out, and all that .qshieldignore does
+    /// Also read the source and dependencies that .gitignore leaves out or an archive bundles, and all that .qshieldignore does
     #[arg(long)]
     no_ignore: bool,
+    /// Also search each folder's git history for private keys that were committed and removed
+    #[arg(long)]
+    git_history: bool,
     /// A passphrase to try on PKCS#12 files and encrypted keys
     #[arg(long, value_name = "FILE")]
     passphrase_file: Option<PathBuf>,
@@ -69,10 +72,13 @@ impl FilesCommand {
         } else if self.paths.is_empty() {
             self.paths.push(".".into());
         }
-        files.read(
-            &self.paths,
-            &Selection { reads_ignored: self.no_ignore, excluded: self.exclude },
-        )?;
+        let selection = Selection { reads_ignored: self.no_ignore, excluded: self.exclude };
+        files.read(&self.paths, &selection)?;
+        if self.git_history {
+            for folder in &self.paths {
+                files.read_history(folder, &selection)?;
+            }
+        }
         let mut scan = files.finish().into_scan(|one| sites.assess(one));
         baseline.into_iter().for_each(|baseline| baseline.mark(&mut scan, &self.paths));
         sink.deliver(&scan, None)

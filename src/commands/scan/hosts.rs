@@ -17,7 +17,7 @@ pub(crate) struct HostsCommand {
     /// A host, host:port, URL such as smtp://mail:2525, or network such as 10.0.0.0/24
     #[arg(value_name = "TARGET", required_unless_present = "targets")]
     named: Vec<String>,
-    /// A file of targets: a list, or CSV with a header; - is standard input
+    /// A file of targets: a list, CSV with a header, or nmap's or masscan's output; - is standard input
     #[arg(long, value_name = "FILE")]
     targets: Vec<PathBuf>,
     /// For targets that name no port, such as 22,443,8000-8010

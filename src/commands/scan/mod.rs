@@ -7,18 +7,17 @@ mod live;
 mod output;
 mod table;
 
-use std::io::BufReader;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
+use output::{OutputFlags, RiskFlags};
 use qshield_discover::logs::{Field, Logs};
 use qshield_discover::passive::Captures;
 use qshield_findings::{Finding, Inventory, Scan, SensitivePattern};
 
 use crate::support::streams::{name, open};
-use output::{OutputFlags, RiskFlags};
 
 #[derive(Subcommand)]
 pub(crate) enum ScanCommand {
@@ -28,9 +27,9 @@ pub(crate) enum ScanCommand {
     Capture(CaptureCommand),
     /// Watch an interface
     Live(live::LiveCommand),
-    /// Read JSON access logs, qshield's or another proxy's
+    /// Read access logs of qshield, nginx, HAProxy, Caddy, Traefik, Zeek or AWS's load balancers
     Logs(LogsCommand),
-    /// Read keys, settings, source code and lock files, or a PKCS#11 module
+    /// Read keys, settings, source code, programs, archives and images, or a PKCS#11 module
     Files(files::FilesCommand),
     /// List a cluster's workloads that aren't meshed, its TLS secrets and its ingress settings
     Kubernetes(kubernetes::KubernetesCommand),
@@ -58,7 +57,7 @@ struct PatternFlags {
 
 #[derive(Args)]
 pub(crate) struct LogsCommand {
-    /// With one JSON object to a line; - is standard input
+    /// Plain or compressed; - is standard input
     #[arg(value_name = "FILE", required = true)]
     files: Vec<PathBuf>,
     /// Where another proxy's lines keep a field, as in key_exchange=tls.group
@@ -100,9 +99,7 @@ impl ScanCommand {
             Self::Logs(LogsCommand { files, field, risk, output }) => {
                 let (sites, mut sink) = (risk.sites(Vec::new())?, output.open(home)?);
                 let mut logs = Logs::new(field);
-                files
-                    .iter()
-                    .try_for_each(|path| logs.read(&name(path), BufReader::new(open(path)?)))?;
+                files.iter().try_for_each(|path| logs.read(&name(path), open(path)?))?;
                 sink.deliver(&logs.finish().into_scan(|one| sites.assess(one)), None)
             }
         }

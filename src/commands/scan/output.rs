@@ -51,7 +51,7 @@ pub(super) struct OutputFlags {
     #[arg(long, short, value_name = "FILE")]
     out: Option<PathBuf>,
     /// Add a column to the table for compliance with this guidance
-    #[arg(long, value_name = "cnsa2|nist|bsi")]
+    #[arg(long, value_name = "cnsa2|nist|bsi|us-federal|eu")]
     profile: Option<&'static Profile>,
     /// Exit with 3 if a finding is this bad: critical, moderate, unknown, low, cleartext, classical, or fails a profile. What couldn't be judged fails every level
     #[arg(long, value_name = "LEVEL", value_delimiter = ',')]
@@ -73,6 +73,10 @@ enum ReportFormat {
     Json,
     /// CycloneDX 1.6
     Cbom,
+    /// CycloneDX 1.7
+    #[value(name = "cbom-1.7")]
+    Cbom17,
+    Csv,
     /// SARIF 2.1.0
     Sarif,
     Html,
@@ -177,6 +181,7 @@ impl OutputFlags {
             (".sarif", ReportFormat::Sarif),
             (".sarif.json", ReportFormat::Sarif),
             (".json", ReportFormat::Json),
+            (".csv", ReportFormat::Csv),
             (".html", ReportFormat::Html),
         ];
         let by_name = endings
@@ -212,6 +217,8 @@ impl ReportSink {
             ReportFormat::Table => table::render(scan, changes, self.flags.profile),
             ReportFormat::Json => report::json(scan, changes)?,
             ReportFormat::Cbom => serde_json::to_string_pretty(&report::cbom(scan))? + "\n",
+            ReportFormat::Cbom17 => serde_json::to_string_pretty(&report::cbom_1_7(scan))? + "\n",
+            ReportFormat::Csv => report::csv(scan)?,
             ReportFormat::Sarif => serde_json::to_string_pretty(&report::sarif(scan))? + "\n",
             ReportFormat::Html => report::html(scan, changes),
         };

@@ -1,7 +1,11 @@
 //! A scan for a terminal.
 
+use std::collections::HashMap;
+
 use qshield_base::text::printable;
-use qshield_findings::{Change, Finding, Outcome, Profile, Risk, Scan};
+use qshield_findings::{
+    Change, Endpoint, FileFinding, Finding, Kind, Outcome, Profile, Risk, Scan,
+};
 
 use crate::support::output::table;
 
@@ -11,8 +15,9 @@ const EVIDENCE_WIDTH: usize = 48;
 
 pub(super) fn render(scan: &Scan, changes: Option<&[Change]>, profile: Option<&Profile>) -> String {
     let mut parts = Vec::new();
-    let (files, endpoints): (Vec<_>, Vec<_>) =
-        scan.findings.iter().partition(|one| one.file().is_some());
+    let files = Vec::from_iter(scan.findings.iter().filter(|one| one.file().is_some()));
+    let entries = scan.endpoints();
+    let endpoints = Vec::from_iter(entries.iter().map(|entry| entry.worst));
     if !endpoints.is_empty() {
         let heading = [
             "RISK",
@@ -26,11 +31,15 @@ pub(super) fn render(scan: &Scan, changes: Option<&[Change]>, profile: Option<&P
             "",
         ];
         let mut rows = vec![heading.map(str::to_owned)];
-        rows.extend(endpoints.iter().filter_map(|finding| row(finding, profile)));
+        rows.extend(entries.iter().filter_map(|entry| {
+            let mut cells = row(entry.worst, profile)?;
+            cells[2] = names(entry);
+            Some(cells)
+        }));
         [rows[0][7], rows[0][8]] = optional_headings(&endpoints, profile);
         parts.push(table(&rows));
     }
-    let at_risk = || endpoints.iter().copied().filter(|one| one.risk != Risk::None);
+    let at_risk = || entries.iter().filter(|one| one.risk != Risk::None);
     parts.extend(at_risk().take(EXPLAINED).filter_map(explain));
     if at_risk().count() > EXPLAINED {
         parts.push("--format json and --format html say the same of the rest.\n".to_owned());
@@ -57,6 +66,14 @@ pub(super) fn one_line(finding: &Finding) -> String {
         .join("  ")
 }
 
+fn names(entry: &Endpoint<'_>) -> String {
+    let first = entry.worst.name().or(entry.names.first().copied()).unwrap_or("-");
+    match entry.names.len() {
+        0 | 1 => printable(first),
+        count => format!("{} and {} more", printable(first), count - 1),
+    }
+}
+
 fn row(finding: &Finding, profile: Option<&Profile>) -> Option<[String; 9]> {
     let network = finding.network()?;
     let or_dash =
@@ -68,13 +85,14 @@ fn row(finding: &Finding, profile: Option<&Profile>) -> Option<[String; 9]> {
     };
     let signature = network.signature.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
     let also = if network.accepts_cleartext() { " or cleartext" } else { "" };
+    let strength = if network.weakness().is_some() { " (weak)" } else { "" };
     let cells = [
         finding.risk.name().to_owned(),
         network.server.clone(),
         or_dash(network.host_name()),
         or_dash(Some(&protocol)),
         or_dash(network.key_exchange.as_deref()),
-        format!("{}{also}", network.status.name()),
+        format!("{}{also}{strength}", network.status.name()),
         format!("{}{signature}", network.authentication.name()),
         verdict(finding, profile),
         finding.tenant.clone().unwrap_or_default(),
@@ -90,40 +108,85 @@ fn optional_headings(all: &[&Finding], profile: Option<&Profile>) -> [String; 2]
 fn verdict(finding: &Finding, profile: Option<&Profile>) -> String {
     let Some(verdict) = profile.map(|profile| profile.check(finding)) else { return String::new() };
     match verdict.outcome {
-        Outcome::Fails => format!("fails: {}", verdict.parts.join(", ").replace('_', " ")),
+        Outcome::Fails => {
+            let (parts, deadline) =
+                (verdict.parts.join(", "), verdict.deadline.unwrap_or_default());
+            format!("fails: {} (by {deadline})", parts.replace('_', " "))
+        }
         other => other.name().to_owned(),
     }
 }
 
-/// Those that no baseline has.
-fn in_files(all: &[&Finding], profile: Option<&Profile>) -> Option<String> {
-    let first_tree = all.first()?.tree();
-    let has_several_trees = all.iter().any(|one| one.tree() != first_tree);
-    let row = |finding: &&Finding| {
-        let file = finding.file().filter(|_| !finding.is_in_baseline())?;
-        let next_step = file.replacement.as_ref().or(file.reason.as_ref());
-        let strength = if file.weak { " (weak)" } else { "" };
-        let algorithm = file.sized_algorithm().unwrap_or("-".to_owned());
+/// Those that no baseline has. Each archive gets a table of its own, with its paths from the archive.
+fn in_files(all: &[&Finding], profile: Option<&Profile>) -> Vec<String> {
+    let has_several_trees = all.iter().any(|one| one.tree() != all[0].tree());
+    let [guidance, tenant] = optional_headings(all, profile);
+    let tree = if has_several_trees { "SCAN" } else { "" };
+    // Tables come in the order of their worst findings.
+    let (mut tables, mut places) = (Vec::<(Option<&str>, Vec<_>)>::new(), HashMap::new());
+    for finding in all.iter().filter(|one| !one.is_in_baseline()) {
+        let Some(file) = finding.file() else { continue };
+        let archive = file.archive.as_deref();
+        let place = *places.entry(archive).or_insert(tables.len());
+        if place == tables.len() {
+            let heading = [
+                "RISK",
+                "PLACE",
+                "KIND",
+                "ALGORITHM",
+                "EVIDENCE",
+                "MOVE TO",
+                &guidance,
+                &tenant,
+                tree,
+            ];
+            tables.push((archive, vec![heading.map(str::to_owned)]));
+        }
+        let [place_cell, kind, algorithm, evidence, next_step] = file_cells(finding, file);
         let cells = [
             finding.risk.name(),
-            &finding.place(),
-            file.kind.name(),
-            &format!("{algorithm}{strength}"),
-            &shortened(&file.evidence),
-            next_step.map_or("-", String::as_str),
+            &place_cell,
+            &kind,
+            &algorithm,
+            &evidence,
+            &next_step,
             &verdict(finding, profile),
             finding.tenant.as_deref().unwrap_or_default(),
             &finding.tree().filter(|_| has_several_trees).unwrap_or_default(),
         ];
-        Some(cells.map(printable))
+        tables[place].1.push(cells.map(printable));
+    }
+    let titled = |(archive, rows): (Option<&str>, Vec<_>)| {
+        archive.map(|name| format!("In {}:\n", printable(name))).unwrap_or_default() + &table(&rows)
     };
-    let [guidance, tenant] = optional_headings(all, profile);
-    let tree = if has_several_trees { "SCAN" } else { "" };
-    let heading =
-        ["RISK", "PLACE", "KIND", "ALGORITHM", "EVIDENCE", "MOVE TO", &guidance, &tenant, tree];
-    let rows: Vec<_> =
-        [heading.map(str::to_owned)].into_iter().chain(all.iter().filter_map(row)).collect();
-    (rows.len() > 1).then(|| table(&rows))
+    tables.into_iter().map(titled).collect()
+}
+
+fn file_cells(finding: &Finding, file: &FileFinding) -> [String; 5] {
+    let whole = finding.place();
+    let inside =
+        file.archive.as_ref().and_then(|archive| whole.strip_prefix(archive)?.strip_prefix('/'));
+    let origin = file.origin().filter(|_| file.count.is_none()).unwrap_or_default();
+    // A layer's number is enough here.
+    let origin = origin.split(" (").next().filter(|origin| !origin.is_empty());
+    let place = inside.unwrap_or(&whole).to_owned()
+        + &origin.map(|one| format!(" ({one})")).unwrap_or_default();
+    let is_leaked = file.kind == Kind::PrivateKey && file.removed_in.is_some();
+    let owner = if file.is_ca_key { " (a CA's)" } else { "" };
+    let strength = if file.weak { " (weak)" } else { "" };
+    let next_step = file.replacement.as_ref().or(file.reason.as_ref()).map_or("-", String::as_str);
+    [
+        place,
+        format!("{}{owner}", file.kind.name()),
+        format!("{}{strength}", file.sized_algorithm().unwrap_or("-".to_owned())),
+        shortened(&file.evidence),
+        if is_leaked {
+            "a new key: this one was removed, but can still be read"
+        } else {
+            next_step
+        }
+        .to_owned(),
+    ]
 }
 
 /// Both ends of a long name say more than its middle.
@@ -135,7 +198,8 @@ fn shortened(text: &str) -> String {
     format!("{}…{}", &text[..text.floor_char_boundary(EVIDENCE_WIDTH / 3 - 1)], &text[tail..])
 }
 
-fn explain(finding: &Finding) -> Option<String> {
+fn explain(entry: &Endpoint<'_>) -> Option<String> {
+    let finding = entry.worst;
     let network = finding.network()?;
     let supported = network.supported.iter().map(|all| {
         format!("supports {} with {}", all.versions.join(", "), all.key_exchanges.join(", "))
@@ -143,6 +207,7 @@ fn explain(finding: &Finding) -> Option<String> {
     let weakest =
         network.weakest_link.iter().map(|link| format!("the weakest link in its chain is {link}"));
     let facts = finding.reasons_and_notes().cloned().chain(supported).chain(weakest);
+    let facts = facts.chain(entry.also_seen().into_iter().take(EXPLAINED));
     let steps =
         finding.advice.iter().cloned().chain(network.commands().map(|line| format!("  {line}")));
     let lines = facts
@@ -161,10 +226,11 @@ fn changed(changes: &[Change]) -> String {
     if changes.is_empty() {
         return "Nothing has changed since the earlier scan.\n".to_owned();
     }
-    let rows = changes.iter().map(|Change { server, name, change, before, after }| {
+    let rows = changes.iter().map(|one @ Change { server, change, before, after, .. }| {
         let [before, after] =
             [before, after].map(|state| state.as_ref().map_or("-".to_owned(), ToString::to_string));
-        [change.name(), server, name.as_deref().unwrap_or("-"), &before, &after].map(printable)
+        [change.name(), server, one.full_name().as_deref().unwrap_or("-"), &before, &after]
+            .map(printable)
     });
     table(
         &[["CHANGE", "SERVER", "NAME", "BEFORE", "NOW"].map(str::to_owned)]

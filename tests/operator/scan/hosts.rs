@@ -78,13 +78,9 @@ fn bad_targets_are_refused_before_any_is_probed() {
     let (sandbox, service) = (Sandbox::new(), backend::Manual::new());
     sandbox.write("list", format!("{}\n\ndb..example\n", service.address));
     let (ip, port) = (service.address.ip(), service.address.port());
-    sandbox.write("masscan", format!("#masscan\nopen tcp {port} {ip} 1798600000\n"));
-    sandbox.write("gnmap", format!("Host: {ip} ()\tPorts: {port}/open/tcp/////\n"));
-    sandbox.write("xml", format!("<?xml version='1.0'?>\n<nmaprun>\n<address addr='{ip}'/>\n"));
+    sandbox.write("gnmap", format!("Host: {ip} ()\tPorts: {port}/closed/tcp/////\n"));
     for (arguments, code, expected) in [
-        ("--targets masscan", 1, "nmap's or masscan's output"),
-        ("--targets gnmap", 1, "nmap's or masscan's output"),
-        ("--targets xml", 1, "nmap's or masscan's output"),
+        ("--targets gnmap", 1, "found no open TCP port"),
         ("--targets list", 1, "list:3: \"db..example\" isn't a host"),
         ("--targets missing", 1, "missing: can't read it"),
         (
@@ -100,6 +96,15 @@ fn bad_targets_are_refused_before_any_is_probed() {
         assert!(!done.stderr.contains("hunter2"), "{done:?}");
     }
     assert!(!service.was_dialled());
+}
+
+#[test]
+fn a_port_scans_open_ports_are_probed() {
+    let sandbox = Sandbox::new();
+    let server = sandbox.serve_echo("");
+    let (ip, port) = (server.address().ip(), server.address().port());
+    sandbox.write("masscan", format!("#masscan\nopen tcp {port} {ip} 1798600000\n"));
+    assert_eq!(sandbox.probe("--targets masscan")["status"], "quantum-safe");
 }
 
 #[test]

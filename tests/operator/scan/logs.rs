@@ -124,3 +124,66 @@ fn an_empty_log_or_an_entry_that_wasnt_read_cant_pass() {
     // Its authentication isn't in the log, so the profile isn't known to be met.
     sandbox.fails("scan logs log --fail-on nist", 3, "couldn't be judged");
 }
+
+#[test]
+fn the_usual_formats_of_other_programs_need_no_flags_even_gzipped() {
+    let sandbox = Sandbox::new();
+    let nginx = |agent: &str, rest: &str| {
+        format!(
+            r#"192.0.2.1 - - [05/Jan/2026:08:00:00 +0100] "GET / HTTP/1.1" 200 2 "-" "{agent}" {rest}"#
+        )
+    };
+    let haproxy = |frontend: &str, rest: &str| {
+        format!(
+            r#"lb haproxy[7]: 192.0.2.1:4000 [05/Jan/2026:07:00:00.120] {frontend} app/a 0/0/1/2/3 200 90 - - ---- 1/1/0/0/0 0/0 "GET / HTTP/1.1"{rest}"#
+        )
+    };
+    let balancer = |kind: &str, tls: &str| {
+        format!(
+            r#"{kind} 2026-01-05T07:00:00.1Z app/a/1 192.0.2.1:4000 10.0.0.1:80 0 0 0 200 200 1 1 "GET {kind}://a.example:8443/ HTTP/1.1" "a \" b" {tls} arn "Root=1" "-""#
+        )
+    };
+    let caddy = |tls| {
+        json!({"logger": "http.log.access.log0", "request": {"host": "a:1", "tls": tls}})
+            .to_string()
+    };
+    let zeek = "#separator \\x09\n#fields\tts\tid.resp_h\tid.resp_p\tversion\tcurve\testablished\n";
+    for (line, expected) in [
+        (nginx("-", "TLSv1.3 TLS_AES_128_GCM_SHA256 0x11ec"), "log TLSv1.3 quantum-safe"),
+        (nginx("-", "\"TLSv1.2/ECDHE-RSA-AES128-GCM-SHA256\""), "log TLSv1.2 classical"),
+        (nginx("X25519MLKEM768", "\"a X25519MLKEM768\" TLSv1.3 -"), "log TLSv1.3 unknown"),
+        (nginx("-", "\"X25519MLKEM768\" TLSv1.3 X25519"), "log TLSv1.3 unknown"),
+        (nginx("TLSv1.3", "- - -"), "log null cleartext"),
+        (haproxy("in~", " 0/0000000000000000/0/0/0 -/TLSv1.2/AES128-SHA"), "in TLSv1.2 classical"),
+        (haproxy("in~", ""), "in null unknown"),
+        (haproxy("in", ""), "in null cleartext"),
+        ("192.0.2.1:4000 [05/Jan/2026:07:00:00.120] in/1: SSL handshake failure".to_owned(), ""),
+        (balancer("https", "AES128-SHA TLSv1"), "app/a/1:8443 TLSv1.0 classical"),
+        (balancer("http", "- -"), "app/a/1:8443 null cleartext"),
+        (
+            "tls 2.0 2026-01-05T07:00:00 net/a/1 b 192.0.2.1:4000 10.0.0.1:443 5 2 9 9 - arn - TLS_AES_128_GCM_SHA256 tlsv13 X25519MLKEM768 a -".to_owned(),
+            "10.0.0.1:443 TLSv1.3 quantum-safe",
+        ),
+        (caddy(json!({"version": 771, "cipher_suite": 49199})), "a:1 TLSv1.2 classical"),
+        (caddy(json!(null)), "a:1 null cleartext"),
+        (
+            json!({"RequestScheme": "https", "RequestHost": "a", "RequestPort": "-", "TLSVersion": "1.3"}).to_string(),
+            "a TLSv1.3 unknown",
+        ),
+        (format!("{zeek}1.5\t::1\t443\tTLSv13\tx25519\tT"), "[::1]:443 TLSv1.3 classical"),
+        (format!("{zeek}1.5\t::1\t443\t-\t-\tT"), "[::1]:443 null unknown"),
+        (json!({"id.resp_h": "::1", "established": false}).to_string(), ""),
+    ] {
+        let mut gzipped = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+        std::io::Write::write_all(&mut gzipped, line.as_bytes()).unwrap();
+        for bytes in [format!("\u{feff}{line}\r\n").into_bytes(), gzipped.finish().unwrap()] {
+            sandbox.write("log", bytes);
+            let found = rows(&sandbox.json("scan logs log")["findings"], &["server", "version", "status"]);
+            assert_eq!(found.join(", "), expected, "{line}");
+        }
+    }
+    sandbox.write("log", nginx("-", "TLSv1.2"));
+    assert_eq!(sandbox.json("scan logs log")["findings"][0]["first_seen"], "2026-01-05T07:00:00Z");
+    sandbox.write("log", nginx("TLSv1.3", ""));
+    sandbox.fails("scan logs log", 1, "add $ssl_protocol");
+}

@@ -177,3 +177,108 @@ fn a_scanner_sends_findings_and_no_more_and_the_dashboard_shows_them_by_tenant()
     assert_says(&page, "&lt;script&gt;");
     assert!(!page.contains("<script") && !page.contains("bank"));
 }
+
+#[test]
+fn since_shows_regressions_within_a_status_and_no_change_of_assumptions() {
+    let sandbox = Sandbox::new();
+    let tls = |version: &str| json!({"server": "a:1", "status": "classical", "version": version});
+    let rsa = |bits: u32| {
+        let leaf = json!({"subject": "a", "issuer": "b", "key_bits": bits, "signature": "RSA", "sha256": ""});
+        json!({"server": "a:1", "status": "classical", "chain": [leaf]})
+    };
+    let of = |tenant: Option<&str>, status: &str, risk: &str| json!({"server": "a:1", "tenant": tenant, "status": status, "risk": risk});
+    let unsafe_bank = of(Some("bank"), "classical", "moderate");
+    for (before, after, expected) in [
+        (json!([tls("TLSv1.3")]), json!([tls("TLSv1.0")]), "worse null"),
+        (json!([tls("TLSv1.3")]), json!([tls("TLSv1.3"), tls("TLSv1.2")]), "worse null"),
+        (json!([rsa(2048)]), json!([rsa(1024)]), "worse null"),
+        (json!([rsa(2048)]), json!([rsa(3072)]), "better null"),
+        (
+            json!([unsafe_bank, of(Some("acme"), "quantum-safe", "low")]),
+            json!([unsafe_bank, of(Some("acme"), "classical", "moderate")]),
+            "worse acme",
+        ),
+        (json!([of(None, "classical", "critical")]), json!([unsafe_bank]), ""),
+    ] {
+        sandbox.write("before", json!({"schema": 1, "findings": before}).to_string());
+        sandbox.write("after", json!({"schema": 1, "findings": after}).to_string());
+        let changes =
+            rows(&sandbox.json("report after --since before")["changes"], &["change", "tenant"]);
+        assert_eq!(changes.join(", "), expected, "{before} to {after}");
+    }
+    for (scan, groups, uses) in [("before", "X25519", 1), ("after", "X25519MLKEM768", 10)] {
+        sandbox.write("tree/a.conf", format!("ssl_ecdh_curve {groups};"));
+        sandbox.write("tree/a.py", format!("import hashlib\n{}", "hashlib.md5()\n".repeat(uses)));
+        sandbox.ok(&format!("scan files tree --format json --out {scan}"));
+    }
+    let changes =
+        rows(&sandbox.json("report after --since before")["changes"], &["change", "name"]);
+    assert_eq!(changes, ["worse MD5 (code)", "better nginx ssl_ecdh_curve (setting)"]);
+}
+
+#[test]
+fn an_endpoint_is_one_row_and_what_is_weak_today_comes_first() {
+    let sandbox = Sandbox::new();
+    let findings = json!([
+        {"server": "a:1", "status": "unknown", "sources": ["hosts"]},
+        {"server": "a:1", "status": "cleartext", "protocol": "redis", "transport": "tcp", "sources": ["capture"]},
+        {"server": "b:1", "status": "classical", "key_exchange": "dhe1024", "sources": ["hosts"]},
+    ]);
+    sandbox.write("scan", json!({"schema": 1, "findings": findings}).to_string());
+    let report = sandbox.json("report scan --data-lifetime 5");
+    assert_eq!(
+        rows(&report["endpoints"], &["server", "findings", "sources"]),
+        ["b:1 [0] [hosts]", "a:1 [1,2] [hosts,capture]"]
+    );
+    assert_eq!(report["findings"][0]["risk_reasons"][0], "it is weak today: it uses dhe1024");
+    let table = sandbox.ok("report scan --data-lifetime 5");
+    assert_eq!(table.lines().take_while(|line| !line.is_empty()).count(), 3, "{table}");
+    assert_says(&table, "also seen by hosts: unknown");
+}
+
+#[test]
+fn a_profile_gives_each_failing_finding_its_deadline() {
+    let sandbox = Sandbox::new();
+    sandbox.write("a.conf", "ssl_ecdh_curve X25519;");
+    sandbox.ok("key generate --algorithm Ed25519 --out key");
+    for (arguments, federal, european) in
+        [("a.conf", 2030, 2035), ("a.conf --data-lifetime 10", 2030, 2030), ("key", 2031, 2035)]
+    {
+        let deadline = |year| json!({"deadline": format!("{year}-12-31")});
+        let scan = sandbox.json(&format!("scan files {arguments}"));
+        assert_has(
+            &scan["findings"][0]["profiles"],
+            json!({"us-federal": deadline(federal), "eu": deadline(european)}),
+        );
+    }
+}
+
+#[test]
+fn a_sites_absolute_path_matches_under_the_working_folder() {
+    let sandbox = Sandbox::new();
+    sandbox.write("a/a.conf", "ssl_ecdh_curve X25519;");
+    sandbox.write(
+        "sites.toml",
+        format!(
+            "[[site]]\npaths = {:?}\ntenant = 'acme'",
+            sandbox.path("a").canonicalize().unwrap()
+        ),
+    );
+    assert_eq!(sandbox.json("scan files a --sites sites.toml")["findings"][0]["tenant"], "acme");
+}
+
+#[test]
+fn a_csv_cell_stays_text_and_every_sarif_result_has_a_file_and_a_line() {
+    let sandbox = Sandbox::new();
+    write_log(&sandbox, 1, &[("=cmd|a", "X25519", "a\",\n;@SUM(1)")]);
+    sandbox.ok("scan logs log --out a.csv");
+    let csv = sandbox.read("a.csv");
+    assert_eq!(csv.lines().count(), 2);
+    assert_says(&csv, "\"moderate\",\"classical\",\"'=cmd|a\",\"a\"\",");
+    assert_says(&csv, ";'@SUM(1)\"");
+    sandbox.ok("scan logs log --out a.sarif");
+    assert_has(
+        &sandbox.read_json("a.sarif")["runs"][0]["results"][0]["locations"][0]["physicalLocation"],
+        json!({"artifactLocation": {"uri": "endpoints/%3Dcmd%7Ca"}, "region": {"startLine": 1}}),
+    );
+}

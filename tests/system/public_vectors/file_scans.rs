@@ -123,10 +123,12 @@ fn sarif_and_cboms_of_files_are_valid_whether_full_or_empty() {
     let schemas = data::path("cyclonedx").display().to_string();
     for (command, is_empty) in [("report files.json hosts.json", false), ("scan files empty", true)]
     {
-        for (file, script, first) in
-            [("a.sarif", "validate_sarif.py", ""), ("a.cdx.json", "validate_cbom.py", &schemas)]
-        {
-            sandbox.ok(&format!("{command} --out {file}"));
+        for (file, script, first) in [
+            ("sarif", "validate_sarif.py", ""),
+            ("cbom", "validate_cbom.py", &schemas),
+            ("cbom-1.7", "validate_cbom.py", &schemas),
+        ] {
+            sandbox.ok(&format!("{command} --format {file} --out {file}"));
             let report =
                 Process::run(python::command(&sandbox, script, &format!("{first} {file}")));
             assert_eq!(report.assert_success().output.starts_with("0 "), is_empty);

@@ -1,6 +1,7 @@
 //! `qshield scan`.
 
 mod advice;
+mod archives;
 mod files;
 mod hosts;
 mod live;

@@ -61,7 +61,9 @@ pub(super) fn fingerprint(path: &Path, findings: &mut [FileFinding]) {
     let mut alike = HashMap::<String, usize>::new();
     for file in findings {
         let what = identity_of(file);
-        let identity = format!("\0{what}\0{}", file.scope.as_deref().unwrap_or_default());
+        // A key in git's history is another finding than the one that replaced it.
+        let scope = file.scope.as_ref().or(file.commit.as_ref());
+        let identity = format!("\0{what}\0{}", scope.map_or("", String::as_str));
         let ordinal = alike.entry(identity.clone()).or_default();
         *ordinal += 1;
         let parts =

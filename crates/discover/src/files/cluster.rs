@@ -4,6 +4,7 @@ use std::path::Path;
 
 use qshield_findings::{ClusterItem, Exposure, Inventory, Kind, Use};
 
+use super::contents::Contents;
 use super::detection::{AlgorithmInfo, Detection, Detections};
 use super::{Files, keys, settings};
 
@@ -33,7 +34,9 @@ impl Files<'_> {
                 (path, Vec::new())
             }
         };
-        self.record_as(Path::new(&path), &text, found, true);
+        let mut contents = Contents::of(&text, found);
+        contents.findings.iter_mut().for_each(|(_, one)| one.is_in_cluster = true);
+        self.record_at(Path::new(&path), contents, None);
     }
 
     /// An unnamed cluster gets no tree ID, so its findings go by the time of their scan.

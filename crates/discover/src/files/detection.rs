@@ -30,6 +30,8 @@ pub(super) struct Detection {
     /// The reason, if its status is unknown.
     pub(super) note: Option<String>,
     pub(super) certificate: Option<Box<ChainLink>>,
+    /// See [`FileFinding::key_id`].
+    pub(super) key_id: Option<u64>,
 }
 
 /// Those of one file.
@@ -102,7 +104,16 @@ impl AlgorithmInfo {
 impl Detection {
     pub(super) fn new(kind: Kind, info: AlgorithmInfo, evidence: impl AsRef<str>) -> Self {
         let evidence = text(evidence.as_ref().as_bytes());
-        Self { offset: None, kind, info, evidence, scope: None, note: None, certificate: None }
+        Self {
+            offset: None,
+            kind,
+            info,
+            evidence,
+            scope: None,
+            note: None,
+            certificate: None,
+            key_id: None,
+        }
     }
 
     pub(super) fn unknown(kind: Kind, evidence: impl AsRef<str>, reason: &str) -> Self {
@@ -117,9 +128,9 @@ impl Detection {
         Self { note: Some(note.into()), ..self }
     }
 
-    /// With no fingerprint yet.
-    pub(super) fn into_finding(self, path: &str, line: Option<usize>) -> FileFinding {
-        let Self { kind, info, evidence, scope, mut note, certificate, .. } = self;
+    /// With no path or fingerprint yet.
+    pub(super) fn into_finding(self, line: Option<usize>) -> FileFinding {
+        let Self { kind, info, evidence, scope, mut note, certificate, key_id, .. } = self;
         let usual = info.usual_replacement().map(str::to_owned);
         let AlgorithmInfo { name, status, purpose, is_weak, replacement, bits } = info;
         let reason = (status == Status::Unknown).then(|| {
@@ -127,7 +138,7 @@ impl Detection {
         });
         let draft = name.as_deref().filter(|name| is_kyber_draft(name)).map(kyber_note);
         FileFinding {
-            path: path.to_owned(),
+            path: String::new(),
             line,
             kind,
             algorithm: name,
@@ -146,6 +157,13 @@ impl Detection {
             notes: note.into_iter().chain(draft).collect(),
             certificate: certificate.map(|link| *link),
             is_in_cluster: false,
+            archive: None,
+            layer: None,
+            commit: None,
+            removed_in: None,
+            count: None,
+            is_ca_key: false,
+            key_id,
         }
     }
 }

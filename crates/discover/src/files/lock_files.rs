@@ -11,7 +11,7 @@ use super::detection::{AlgorithmInfo, Detection, Detections};
 use super::rules::short_text;
 use crate::pattern::{Pattern, group};
 
-const ECOSYSTEMS: [&str; 6] = ["pypi", "npm", "cargo", "go", "maven", "conan"];
+const ECOSYSTEMS: [&str; 8] = ["pypi", "npm", "cargo", "go", "maven", "conan", "deb", "apk"];
 
 // Programs write most of these files, each in one layout, so a pattern is enough and gives the line.
 static TOML: Pattern =
@@ -53,10 +53,10 @@ enum Package {
 }
 
 #[derive(Clone)]
-struct Release {
-    text: String,
+pub(super) struct Release {
+    pub(super) text: String,
     /// With no zeros at the end, so that 1.24 is 1.24.0.
-    numbers: Vec<u64>,
+    pub(super) numbers: Vec<u64>,
 }
 
 impl Packages {
@@ -86,10 +86,41 @@ impl Packages {
         self.0.extend(names.iter().map(|name| ((ecosystem, folded(name)), package.clone())));
         Ok(())
     }
+
+    /// Nothing for a package that has no rule, or is new enough.
+    pub(super) fn judge(
+        &self,
+        ecosystem: &'static str,
+        name: &str,
+        version: &str,
+    ) -> Option<Detection> {
+        classify(name, version, self.0.get(&(ecosystem, folded(name)))?)
+    }
+
+    /// The package's first release with `algorithm`, if `version` is older.
+    pub(super) fn first_with(
+        &self,
+        algorithm: &str,
+        ecosystem: &'static str,
+        name: &str,
+        version: &str,
+    ) -> Option<&str> {
+        let Package::Since { release, offers } = self.0.get(&(ecosystem, folded(name)))? else {
+            return None;
+        };
+        let is_older = Release::parse(version)?.numbers < release.numbers;
+        (is_older && offers == algorithm).then_some(&release.text)
+    }
+
+    /// With its group.
+    pub(super) fn maven_name(&self, artifact: &str) -> Option<&str> {
+        let ending = format!(":{}", folded(artifact));
+        self.0.keys().map(|(_, name)| name.as_str()).filter(|name| name.ends_with(&ending)).min()
+    }
 }
 
 impl Release {
-    fn parse(text: &str) -> Option<Self> {
+    pub(super) fn parse(text: &str) -> Option<Self> {
         // What follows a release may be a URL with a password in it.
         let is_foreign = |letter: char| !letter.is_ascii_alphanumeric() && !".+-".contains(letter);
         let text = text.trim().trim_start_matches('v').split(is_foreign).next()?;

@@ -1,13 +1,22 @@
-//! The keys, settings, code and dependencies in a tree of files.
+//! The keys, settings, code, programs and dependencies in a tree of files.
 
+mod archives;
 mod baseline;
+mod class_file;
 mod cluster;
 mod content;
+mod contents;
 mod detection;
+mod disk;
+mod fold;
+mod history;
+mod installed;
 mod keys;
 mod lock_files;
 mod pkcs11;
+mod programs;
 mod rules;
+mod scope;
 mod settings;
 mod source;
 mod suppression;
@@ -17,22 +26,27 @@ mod tree_id;
 mod unread;
 mod walk;
 
+use std::collections::{BTreeMap, HashSet};
+use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use jiff::Timestamp;
 use parking_lot::{Mutex, MutexGuard};
-use qshield_findings::{Finding, Found, Inventory, Kind, TreeSummary};
+use qshield_findings::{FileFinding, Finding, Found, Inventory, Kind, TreeSummary};
 
-use detection::{Detection, Detections, MAX_IN_A_FILE};
-use suppression::Suppressions;
+use archives::Budget;
+use content::Reader;
+use contents::{Contents, MAX_IN_AN_ARCHIVE, joined};
+use detection::{Detections, MAX_IN_A_FILE};
 use tree_id::TreeId;
 
 pub use baseline::Baseline;
-pub use content::FileOrigin;
 pub use pkcs11::TokenLogin;
 pub use rules::Rules;
 pub use walk::Selection;
+
+const MAX_PRIVATE_KEYS: usize = 1_000_000;
 
 pub struct Files<'a> {
     rules: &'a Rules,
@@ -40,6 +54,7 @@ pub struct Files<'a> {
     passphrase: Option<&'a str>,
     time: Timestamp,
     working_folder: PathBuf,
+    hasher: RandomState,
     results: Mutex<Results>,
 }
 
@@ -48,6 +63,11 @@ struct Results {
     inventory: Inventory,
     tree: TreeSummary,
     id: TreeId,
+    /// The files and folders that the user named.
+    roots: Vec<PathBuf>,
+    /// Holds the programs on disk until all their libraries have been read.
+    waiting: Contents,
+    private_keys: HashSet<u64>,
 }
 
 impl<'a> Files<'a> {
@@ -59,6 +79,7 @@ impl<'a> Files<'a> {
             passphrase,
             time: Timestamp::now(),
             working_folder: std::env::current_dir().unwrap_or_default(),
+            hasher: RandomState::new(),
             results: Mutex::new(results),
         }
     }
@@ -69,14 +90,18 @@ impl<'a> Files<'a> {
         pkcs11::read(module, login, &mut found)?;
         // Two hosts have the same module, and other keys on its tokens.
         self.results().id.add(module, self.time.to_string().as_bytes());
-        self.record(module, b"", found);
+        self.record_at(&self.shown(module), Contents::of(b"", found), None);
         Ok(())
     }
 
     pub fn finish(self) -> Inventory {
-        let Results { mut inventory, tree, id } = self.results.into_inner();
-        if tree.name.is_none() {
-            inventory.set_tree_id(&id.to_string());
+        let mut programs = std::mem::take(&mut self.results().waiting);
+        programs.judge_programs();
+        self.record_at(Path::new(""), programs, None);
+        let Results { mut inventory, tree, id, roots, .. } = std::mem::take(&mut *self.results());
+        for mut file in fold::fold(inventory.take_files(), &roots) {
+            file.tree_id = tree.name.is_none().then(|| id.to_string());
+            inventory.add(self.dated(file));
         }
         inventory.tree = Some(tree);
         inventory
@@ -84,6 +109,12 @@ impl<'a> Files<'a> {
 
     fn results(&self) -> MutexGuard<'_, Results> {
         self.results.lock()
+    }
+
+    /// For a file of this size.
+    fn reader(&self, size: u64) -> Reader<'_> {
+        let Self { rules, passphrase, .. } = *self;
+        Reader { rules, passphrase, reads_all: false, budget: Budget::for_size(size) }
     }
 
     /// One spelling for each file, so that a baseline fits however its folder was named.
@@ -96,59 +127,62 @@ impl<'a> Files<'a> {
         }
     }
 
+    /// What is inside a folder is shown from the working folder, even if that is the folder itself.
+    fn shown_within(&self, folder: &Path, inner: &Path) -> PathBuf {
+        match folder == self.working_folder {
+            true => self.shown(inner),
+            false => joined(folder, inner),
+        }
+    }
+
     fn warn_of(&self, path: &Path, problem: impl std::fmt::Display) {
         self.results().inventory.warn(format!("{}: {problem}", self.shown(path).display()));
     }
 
     /// `what` names the kind of file.
     fn record_unread(&self, path: &Path, what: &str, reason: &str) {
-        let mut found = Detections::default();
-        found.push(Detection::unknown(Kind::Unread, what, reason));
-        self.record(path, b"", found);
+        self.record_at(&self.shown(path), Contents::unread(what, reason), None);
     }
 
-    fn record(&self, path: &Path, text: &[u8], found: Detections) {
-        if !found.kept.is_empty() {
-            self.record_as(&self.shown(path), text, found, false);
+    /// `archive` is `shown` again, if the paths of the contents lead into a file.
+    fn record_at(&self, shown: &Path, contents: Contents, archive: Option<&Path>) {
+        let Contents { findings, counts, left_out, .. } = contents;
+        let mut by_path = BTreeMap::<PathBuf, Vec<FileFinding>>::new();
+        for (inner, mut file) in findings {
+            file.archive = archive.filter(|_| inner != *"").map(|one| one.display().to_string());
+            by_path.entry(self.shown_within(shown, &inner)).or_default().push(file);
         }
-    }
-
-    fn record_as(&self, path: &Path, text: &[u8], found: Detections, is_in_cluster: bool) {
-        let Detections { mut kept, left_out } = found;
-        if left_out > 0 {
-            let warning =
-                format!("{}: only its first {MAX_IN_A_FILE} findings are kept", path.display());
-            self.results().inventory.warn(warning);
-        }
-        kept.sort_by_key(|one| one.offset);
-        let suppressions = Suppressions::in_text(text);
-        let (shown, mut lines) = (path.to_string_lossy(), Lines::of(text));
-        let mut findings: Vec<_> = kept
-            .into_iter()
-            .map(|one| {
-                let line = one.offset.map(|offset| lines.at(offset));
-                one.into_finding(&shown, line)
-            })
-            .collect();
-        let seen = findings.len();
-        findings.retain(|one| !suppressions.cover(one));
-        baseline::fingerprint(path, &mut findings);
+        by_path.iter_mut().for_each(|(path, files)| baseline::fingerprint(path, files));
 
         let mut results = self.results();
-        results.tree.suppressed += (seen - findings.len()) as u64;
-        results.inventory.left_out += left_out;
-        let seen = Some(self.time);
-        for mut file in findings {
-            file.scan_name.clone_from(&results.tree.name);
-            file.is_in_cluster = is_in_cluster;
-            let found = Found::File(file.into());
-            results.inventory.add(Finding {
-                found,
-                first_seen: seen,
-                last_seen: seen,
-                ..Finding::default()
-            });
+        if left_out > 0 {
+            results.inventory.warn(format!(
+                "{}: only its first {MAX_IN_A_FILE} findings are kept, or {MAX_IN_AN_ARCHIVE} in an archive",
+                shown.display()
+            ));
         }
+        results.tree.add(&counts);
+        results.inventory.left_out += left_out;
+        for (path, files) in by_path {
+            for mut file in files {
+                if file.kind == Kind::PrivateKey && results.private_keys.len() < MAX_PRIVATE_KEYS {
+                    results.private_keys.insert(self.identity_of(&path, &file));
+                }
+                file.path = path.to_string_lossy().into_owned();
+                file.scan_name.clone_from(&results.tree.name);
+                results.inventory.add(self.dated(file));
+            }
+        }
+    }
+
+    /// Tells one private key from another: by the key, or else by its place and kind.
+    fn identity_of(&self, path: &Path, key: &FileFinding) -> u64 {
+        key.key_id.unwrap_or_else(|| self.hasher.hash_one((path, &key.algorithm, &key.evidence)))
+    }
+
+    fn dated(&self, file: FileFinding) -> Finding {
+        let (found, seen) = (Found::File(file.into()), Some(self.time));
+        Finding { found, first_seen: seen, last_seen: seen, ..Finding::default() }
     }
 }
 

@@ -25,9 +25,10 @@ static BUILD_FILE: Pattern = Pattern::new(
 static INLINE_SCRIPT: Pattern = Pattern::new(r"(?is)<script\b.*?(?:</script|\z)");
 static LFS_POINTER: Pattern =
     Pattern::new(r"(?m)\Aversion https://git-lfs\.\S+\s[^\x00]{0,900}^size (?<size>\d+)$");
-/// Finder's settings, time zones and gettext's translations.
-static PLAIN_DATA: Pattern =
-    Pattern::new(r"\A(?:\x00\x00\x00\x01Bud1|TZif|\xde\x12\x04\x95|\x95\x04\x12\xde)");
+/// Finder's settings, time zones, gettext's translations and the dynamic linker's cache.
+static PLAIN_DATA: Pattern = Pattern::new(
+    r"\A(?:\x00\x00\x00\x01Bud1|TZif|glibc-ld\.so\.cache|ld\.so-1\.7|\xde\x12\x04\x95|\x95\x04\x12\xde)",
+);
 /// A longer run is base64 or a hash, in which any short word turns up by chance.
 static WORD: Pattern = Pattern::new(r"[A-Za-z0-9+/]{60,}|(?<word>[\w-]+)");
 static CRYPTO_LIBRARY: Pattern = Pattern::new(r"(?i)crypt|ssl|security|cipher");
@@ -51,9 +52,12 @@ pub(super) fn binary(path: &Path, head: &[u8], size: u64, is_ignored: bool) -> O
         Some(MatcherType::Archive)
             if !infer::archive::is_ar(head) && !infer::archive::is_pdf(head) =>
         {
-            ("archive", "it isn't opened; unpack it, and scan what it holds")
+            ("archive", "its format isn't opened; unpack it, and scan what it holds")
         }
-        _ if is_ignored => return None,
+        // Python compiles these from the source beside them.
+        _ if is_ignored || path.parent().is_some_and(|one| one.ends_with("__pycache__")) => {
+            return None;
+        }
         Some(MatcherType::App) => {
             ("compiled code", "it isn't read; scan its source, or exclude it")
         }

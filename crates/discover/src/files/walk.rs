@@ -1,6 +1,6 @@
 //! Choosing the files to read, and counting those that can't be.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -10,7 +10,9 @@ use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use ignore::{DirEntry, WalkBuilder, WalkState};
 use parking_lot::Mutex;
 
-use super::{FileOrigin, Files};
+use super::Files;
+use super::archives::is_layout;
+use super::disk::FileOrigin;
 
 const OWN_IGNORE_FILE: &str = ".qshieldignore";
 const BLOCKED: &str =
@@ -31,12 +33,13 @@ impl Files<'_> {
             path.metadata().with_context(|| format!("can't open {}", path.display()))?;
         }
         let roots = Vec::from_iter(paths.iter().filter_map(|path| path.canonicalize().ok()));
+        self.results().roots.extend(paths.iter().map(|path| self.shown(path)));
         for path in paths {
             if path.is_dir() {
                 // The walker reads `-` as standard input.
                 self.read_folder(&self.working_folder.join(path), &roots, selection)?;
             } else {
-                self.read_file(path, FileOrigin::Named);
+                self.read_file(path, FileOrigin::Named, selection);
             }
         }
         Ok(())
@@ -61,10 +64,18 @@ impl Files<'_> {
             let is_kept = selection.reads_ignored || kept.contains(&hasher.hash_one(path));
             if is_kept { FileOrigin::Walked } else { FileOrigin::Ignored }
         };
+        // An image's blobs are read together, once they are all known.
+        let layouts = Mutex::new(BTreeMap::<PathBuf, Vec<PathBuf>>::new());
         let blocked = walk(folder, selection, false, |entry| match entry {
-            Ok(entry) => self.visit(&entry, origin_of(entry.path()), roots),
+            Ok(entry) => match layout_of(&entry) {
+                Some(layout) => layouts.lock().entry(layout).or_default().push(entry.into_path()),
+                None => self.visit(&entry, origin_of(entry.path()), roots, selection),
+            },
             Err(error) => self.record_error(&error, folder),
         })?;
+        for (layout, blobs) in layouts.into_inner() {
+            self.read_layout(&layout, &blobs, origin_of(&layout), selection);
+        }
         for file in blocked {
             self.results().tree.skipped.unreadable += 1;
             self.warn_of(&file, BLOCKED);
@@ -73,15 +84,21 @@ impl Files<'_> {
         Ok(())
     }
 
-    fn visit(&self, entry: &DirEntry, origin: FileOrigin, roots: &[PathBuf]) {
+    fn visit(
+        &self,
+        entry: &DirEntry,
+        origin: FileOrigin,
+        roots: &[PathBuf],
+        selection: &Selection,
+    ) {
         let Some(kind) = entry.file_type().filter(|kind| !kind.is_dir()) else { return };
         if !kind.is_symlink() {
-            return self.read_file(entry.path(), origin);
+            return self.read_file(entry.path(), origin, selection);
         }
         let is_stored =
             |target: &PathBuf| !KERNEL_FOLDERS.iter().any(|one| target.starts_with(one));
         match entry.path().canonicalize().ok().filter(is_stored) {
-            Some(target) if target.is_file() => self.read_file(entry.path(), origin),
+            Some(target) if target.is_file() => self.read_file(entry.path(), origin, selection),
             target => {
                 self.results().tree.skipped.links += 1;
                 let is_elsewhere =
@@ -102,6 +119,24 @@ impl Files<'_> {
         self.results().tree.skipped.unreadable += 1;
         self.record_unread(path, "folder", &format!("it can't be read: {cause}"));
     }
+}
+
+/// The OCI image layout that has this file as `blobs/ALGORITHM/DIGEST`.
+fn layout_of(entry: &DirEntry) -> Option<PathBuf> {
+    let blobs = entry.path().ancestors().nth(2).filter(|folder| folder.ends_with("blobs"))?;
+    let is_blob = entry.depth() >= 3 && entry.file_type()?.is_file();
+    blobs.parent().filter(|layout| is_blob && is_layout(layout)).map(Path::to_owned)
+}
+
+/// For paths within the folder, which need not exist: whether `--exclude` or its `.qshieldignore` has them.
+pub(super) fn is_left_out(folder: &Path, selection: &Selection) -> Result<impl Fn(&Path) -> bool> {
+    let (excluded, file) = (exclusions(folder, &selection.excluded)?, folder.join(OWN_IGNORE_FILE));
+    let ignored = (!selection.reads_ignored && file.is_file()).then(|| Gitignore::new(file).0);
+    Ok(move |path: &Path| {
+        // The matcher panics on a path with a root, which only a forged repository has.
+        let mut lists = ignored.iter().chain([&excluded]).filter(|_| path.is_relative());
+        lists.any(|list| list.matched_path_or_any_parents(path, false).is_ignore())
+    })
 }
 
 /// Gives the ignore files whose folders couldn't be entered.

@@ -6,6 +6,7 @@ use anyhow::{Result, anyhow, bail, ensure};
 use qshield_base::csv_file::{Sheet, heading, normalised};
 use qshield_base::files::read_text_or_stdin;
 
+use super::port_scan::open_ports;
 use super::ports::Ports;
 use super::target::{Target, without_password};
 
@@ -26,24 +27,18 @@ const PROTOCOL: [&str; 3] = ["protocol", "scheme", "starttls"];
 
 pub fn read_targets(path: &Path) -> Result<Vec<Target>> {
     let (name, text) = (path.display(), read_text_or_stdin(path, MAX_BYTES)?);
-    ensure!(
-        !is_a_port_scan(&text),
-        "{name} is nmap's or masscan's output, which isn't read; write its open ports as host:port, one to a line"
-    );
+    if let Some(open) = open_ports(&text) {
+        ensure!(!open.is_empty(), "{name} is a port scan that found no open TCP port");
+        return open
+            .iter()
+            .map(|one| one.to_string().parse().map_err(|why: String| anyhow!(why)))
+            .collect();
+    }
     let targets = parse(&text).map_err(|(line, problem)| anyhow!("{name}:{line}: {problem}"))?;
     if targets.is_empty() {
         bail!("{name} has no targets; write one to a line, such as db.example:5432");
     }
     Ok(targets)
-}
-
-fn is_a_port_scan(text: &str) -> bool {
-    let starts = ["<nmaprun", "Nmap scan report for ", "Discovered open port ", "open tcp "];
-    text.lines().any(|line| {
-        starts.iter().any(|start| line.starts_with(start))
-            || (line.contains("Host: ") && line.contains("\tPorts: "))
-            || line.contains("\"ports\": [")
-    })
 }
 
 fn parse(text: &str) -> Result<Vec<Target>, (u64, String)> {

@@ -5,6 +5,7 @@ pub mod fuzzing;
 mod hello;
 mod identify;
 mod list;
+mod port_scan;
 mod ports;
 mod probe;
 mod starttls;

@@ -1,8 +1,9 @@
-//! Reading access logs with one JSON object to a line: qshield's own, and other proxies'.
+//! Reading access logs: qshield's own, and other proxies'.
 
 mod entry;
+mod formats;
 
-use std::io::{BufRead, Read};
+use std::io::{BufRead, BufReader, Read};
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
@@ -12,8 +13,10 @@ use qshield_crypto::algorithm;
 use qshield_findings::{Finding, Inventory, NetworkFinding, Source, text};
 use serde_json::Value;
 
+use crate::compression::decompressed;
 use crate::pattern::Pattern;
 use entry::{code, logged, own_findings, text_of, tls_finding, was_refused};
+use formats::TextFormats;
 
 const MAX_LINE_BYTES: u64 = 1 << 20;
 
@@ -74,20 +77,31 @@ impl Logs {
         Self { fields, ..Self::default() }
     }
 
-    pub fn read(&mut self, name: &str, mut file: impl BufRead) -> Result<()> {
-        let (mut line, mut used) = (Vec::new(), 0u64);
+    pub fn read(&mut self, name: &str, file: impl Read) -> Result<()> {
+        let mut file =
+            BufReader::new(decompressed(file).with_context(|| format!("can't read {name}"))?);
+        let (mut line, mut used, mut formats) = (Vec::new(), 0u64, TextFormats::default());
         let (mut unread, mut entries_lost) = (LineCount::default(), LineCount::default());
         for number in 1u64.. {
             line.clear();
-            let length = (&mut file).take(MAX_LINE_BYTES + 1).read_until(b'\n', &mut line);
-            let is_too_long = match length.with_context(|| format!("can't read {name}"))? as u64 {
-                0 => break,
-                length => length > MAX_LINE_BYTES && !line.ends_with(b"\n"),
-            };
+            let is_too_long =
+                match (&mut file).take(MAX_LINE_BYTES + 1).read_until(b'\n', &mut line) {
+                    Ok(0) => break,
+                    Ok(length) => length as u64 > MAX_LINE_BYTES && !line.ends_with(b"\n"),
+                    Err(error) if used > 0 => {
+                        let problem = format!("it can't be read past line {number}: {error}");
+                        self.inventory.add(NetworkFinding::unread(name, Source::Logs, problem));
+                        break;
+                    }
+                    Err(error) => return Err(error).with_context(|| format!("can't read {name}")),
+                };
             if is_too_long {
                 file.skip_until(b'\n')?;
                 line.clear();
-            } else if decode(&line).is_some_and(|text| text.trim_ascii().is_empty()) {
+            }
+            let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line);
+            let is_blank = decode(line).is_some_and(|text| text.trim_ascii().is_empty());
+            if !is_too_long && (is_blank || formats.take_header(line)) {
                 continue;
             }
             // A journal or a container's runtime may put a time before the object.
@@ -95,18 +109,25 @@ impl Logs {
             let object = start.and_then(|start| serde_json::from_slice(&line[start..]).ok());
             let is_broken =
                 object.is_none() && start.is_some_and(|at| line[at..].starts_with(b"{\""));
-            if object.and_then(|object: Value| self.take(&object, name)).is_some() {
+            let entry = match object {
+                Some(object) if self.fields.is_empty() => {
+                    formats::from_json(&object).or(Some(object))
+                }
+                Some(object) => Some(object),
+                None => formats.read(line),
+            };
+            if entry.and_then(|entry| self.take(&entry, name)).is_some() {
                 used += 1;
                 continue;
             }
             unread.add(number);
-            if is_too_long || is_broken || may_be_an_entry(&line) {
+            if is_too_long || is_broken || may_be_an_entry(line) {
                 entries_lost.add(number);
             }
         }
         ensure!(
             used > 0 || unread.count == 0,
-            "{name} has no line that is one JSON object with a TLS version or key exchange; unpack it if it is compressed, put each object on a line of its own, and say where those are, as in --field key_exchange=tls.group"
+            "{name} has no line with a TLS version or key exchange. For nginx, add $ssl_protocol $ssl_cipher $ssl_curve to log_format. For JSON, put each object on a line of its own, and say where those are, as in --field key_exchange=tls.group"
         );
         if let LineCount { count: count @ 1.., first } = unread {
             self.inventory.warn(format!(
@@ -155,7 +176,8 @@ impl Logs {
             return Some(());
         }
         // A proxy leaves these empty for a request that came without TLS.
-        let is_cleartext = field("version").is_some() && tls.iter().all(Option::is_none);
+        let is_cleartext =
+            field("version").is_some() && tls.iter().all(Option::is_none) && line["tls"] != true;
         let mut finding =
             if is_cleartext { NetworkFinding::cleartext(None) } else { tls_finding(tls) };
         let server =

@@ -9,6 +9,9 @@ use crate::finding::{FileFinding, Kind, NetworkFinding, Source, Status, Transpor
 impl FileFinding {
     pub(super) fn advice(&self) -> Option<String> {
         match &self.replacement {
+            _ if self.kind == Kind::PrivateKey && self.removed_in.is_some() => {
+                Some("Revoke this key, and make a new one.".to_owned())
+            }
             Some(replacement) => Some(format!("Move to {replacement}.")),
             None if self.kind == Kind::Unread => {
                 Some("Check it by hand, and then exclude it or add it to a baseline.".to_owned())
@@ -56,6 +59,12 @@ impl NetworkFinding {
             Status::Classical | Status::Cleartext if self.transport == Some(Transport::Udp) => advice.push(
                 "qshield carries only TCP. Move this to a stack that offers X25519MLKEM768, or into a post-quantum tunnel.",
             ),
+            Status::Classical if self.supported.as_ref().is_some_and(|all| all.tolerates_large_hello == Some(false)) => {
+                advice.push(
+                    "Fix the path first: a post-quantum ClientHello didn't get through. Scan again from the server's own \
+                     network, and then update the firewall or load balancer in between, or check its MTU.",
+                );
+            }
             Status::Classical | Status::Cleartext => {
                 let mut supported = self.supported.iter().flat_map(|all| &all.key_exchanges);
                 if supported.any(|name| algorithms::is_quantum_safe(name)) {
@@ -82,6 +91,9 @@ impl NetworkFinding {
                     });
                 }
             }
+        }
+        if self.weakness().is_some() {
+            advice.insert(0, "Turn off what is weak today, before anything post-quantum.");
         }
         if self.key_exchange.as_deref() == Some(RSA_TRANSPORT) {
             advice.push("Turn off RSA key transport: one broken key opens every recorded session.");

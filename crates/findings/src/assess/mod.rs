@@ -5,6 +5,7 @@ mod commands;
 mod profiles;
 mod risk;
 mod sites;
+mod weakness;
 
 pub use profiles::Profile;
 pub use risk::{RiskTimeline, Threshold, Years};

@@ -5,7 +5,7 @@ use std::str::FromStr;
 use qshield_crypto::algorithm::{self, Algorithm, Family, Purpose};
 
 use crate::algorithms;
-use crate::finding::{FileFinding, Finding, Found, NetworkFinding, Outcome, Status, Verdict};
+use crate::finding::{FileFinding, Finding, Found, NetworkFinding, Outcome, Status, Use, Verdict};
 
 pub struct Profile {
     pub id: &'static str,
@@ -17,6 +17,8 @@ pub struct Profile {
     allows_exchange: fn(&Algorithm) -> bool,
     allows_signature: fn(&Algorithm) -> bool,
     needs_aes_256: bool,
+    /// The last year for a classical key exchange, given the data's lifetime, and for a classical signature.
+    last_years: fn(f64) -> [u16; 2],
 }
 
 impl Profile {
@@ -30,6 +32,7 @@ impl Profile {
             allows_exchange: |row| has_ml_kem(row) && row.category() == 5,
             allows_signature: |row| *row == algorithm::ML_DSA_87,
             needs_aes_256: true,
+            last_years: |_| [2031, 2031],
         },
         Self {
             id: "nist",
@@ -40,6 +43,7 @@ impl Profile {
             allows_exchange: has_ml_kem,
             allows_signature: |row| has_part(row, &["mldsa", "slhdsa"]),
             needs_aes_256: false,
+            last_years: |_| [2035, 2035],
         },
         Self {
             id: "bsi",
@@ -57,15 +61,46 @@ impl Profile {
                 row.category() >= 3 && (is_composite || has_part(row, &["slhdsa"]))
             },
             needs_aes_256: false,
+            last_years: |_| [2031, 2035],
+        },
+        Self {
+            id: "us-federal",
+            title: "US federal",
+            source: "Executive Order 14412 and OMB M-26-15, June 2026",
+            asks: "ML-KEM, and ML-DSA or SLH-DSA",
+            deadlines: "For high-value and high-impact systems, key exchange by the end of 2030 and signatures by the end of 2031; for others, 2035",
+            allows_exchange: has_ml_kem,
+            allows_signature: |row| has_part(row, &["mldsa", "slhdsa"]),
+            needs_aes_256: false,
+            last_years: |_| [2030, 2031],
+        },
+        Self {
+            id: "eu",
+            title: "EU roadmap",
+            source: "NIS Cooperation Group, coordinated roadmap, version 1.1, June 2025",
+            asks: "standardised post-quantum algorithms, preferably in a hybrid",
+            deadlines: "High-risk uses, such as data that must stay secret for 10 years, by the end of 2030; others by the end of 2035",
+            allows_exchange: has_ml_kem,
+            allows_signature: |row| has_part(row, &["mldsa", "slhdsa"]),
+            needs_aes_256: false,
+            last_years: |lifetime| [if lifetime >= 10.0 { 2030 } else { 2035 }, 2035],
         },
     ];
 
     /// By the state that it asks for in the end, whatever today's date.
     pub fn check(&self, finding: &Finding) -> Verdict {
-        match &finding.found {
+        let mut verdict = match &finding.found {
             Found::Network(network) => self.check_network(network),
             Found::File(file) => verdict(&[("algorithm", self.allows_in_file(file))]),
-        }
+        };
+        let only_signs = match finding.file() {
+            Some(file) => matches!(file.purpose, Use::Signature | Use::Hash),
+            None => verdict.parts == ["authentication"],
+        };
+        let years = (self.last_years)(finding.data_lifetime_years.unwrap_or_default());
+        verdict.deadline = (verdict.outcome == Outcome::Fails)
+            .then(|| format!("{}-12-31", years[usize::from(only_signs)]));
+        verdict
     }
 
     fn check_network(&self, finding: &NetworkFinding) -> Verdict {
@@ -142,10 +177,10 @@ fn verdict(parts: &[(&str, Option<bool>)]) -> Verdict {
         .map(|(outcome, sign)| {
             let parts =
                 parts.iter().filter(|(_, met)| *met == sign).map(|(part, _)| (*part).to_owned());
-            Verdict { outcome, parts: parts.collect() }
+            Verdict { outcome, parts: parts.collect(), deadline: None }
         })
         .find(|verdict| !verdict.parts.is_empty())
-        .unwrap_or(Verdict { outcome: Outcome::Meets, parts: Vec::new() })
+        .unwrap_or(Verdict { outcome: Outcome::Meets, parts: Vec::new(), deadline: None })
 }
 
 impl FromStr for &'static Profile {
@@ -153,7 +188,7 @@ impl FromStr for &'static Profile {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let found = Profile::ALL.iter().find(|profile| profile.id.eq_ignore_ascii_case(text));
-        found.ok_or_else(|| "write cnsa2, nist or bsi".to_owned())
+        found.ok_or_else(|| "write cnsa2, nist, bsi, us-federal or eu".to_owned())
     }
 }
 
@@ -188,7 +223,7 @@ mod tests {
                 "use": "public-key", "weak": false, "evidence": "", "fingerprint": "",
             });
             let finding: Finding = serde_json::from_value(finding).unwrap();
-            let outcomes = Profile::ALL.iter().map(|one| one.check(&finding).outcome.name());
+            let outcomes = Profile::ALL[..3].iter().map(|one| one.check(&finding).outcome.name());
             assert_eq!(Vec::from_iter(outcomes).join(" "), expected, "{name}");
         }
     }

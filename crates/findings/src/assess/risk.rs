@@ -66,10 +66,31 @@ impl RiskTimeline {
                 "its data must stay secret for {lifetime} and migrating takes {migration}, but a quantum computer is {quantum} away"
             ));
         }
-        let risk = if reasons.is_empty() { risk } else { Risk::Critical };
+        let mut risk = if reasons.is_empty() { risk } else { Risk::Critical };
+        if let Some(problem) = problem_today(finding) {
+            risk = risk.max(Risk::Moderate);
+            reasons.push(problem);
+        }
         reasons.push(reason.to_owned());
         finding.risk = risk;
         (finding.risk_reasons, finding.data_lifetime_years) = (reasons, Some(lifetime.0));
+    }
+}
+
+/// What makes it moderate at the least, whatever its algorithm.
+fn problem_today(finding: &Finding) -> Option<String> {
+    match &finding.found {
+        Found::Network(one) => Some(format!("it is weak today: {}", one.weakness()?)),
+        Found::File(key) if key.kind != Kind::PrivateKey => None,
+        Found::File(key) => match (&key.removed_in, key.origin()) {
+            (Some(later), Some(origin)) => {
+                Some(format!("{later} removed it, but anyone can still read it in {origin}"))
+            }
+            _ => (key.is_ca_key && key.status == Status::Classical).then(|| {
+                "it is a CA's private key, so every certificate under that CA rests on it"
+                    .to_owned()
+            }),
+        },
     }
 }
 
@@ -103,6 +124,9 @@ fn file_risk(file: &FileFinding) -> (Risk, &str) {
         (Status::Cleartext, _) => (Risk::Moderate, READABLE_TODAY),
         (Status::QuantumSafe, _) if is_draft => {
             (Risk::Low, "it is quantum-safe, but not the standard")
+        }
+        (Status::QuantumSafe, _) if file.kind == Kind::Program => {
+            (Risk::None, "it can do a post-quantum key exchange")
         }
         (Status::QuantumSafe, _) => (Risk::None, "it is quantum-safe"),
         _ if file.kind == Kind::Mechanism => {

@@ -19,6 +19,8 @@ pub struct Sites {
     pub timeline: RiskTimeline,
     pub patterns: Vec<SensitivePattern>,
     sites: Vec<SiteConfig>,
+    /// Where relative paths start, in the file and in findings.
+    working_folder: PathBuf,
 }
 
 #[derive(Clone)]
@@ -26,7 +28,7 @@ struct SiteConfig {
     networks: Vec<IpNet>,
     /// A leading `*.` stands for any number of labels.
     names: Vec<String>,
-    /// Files and folders, spelled as findings spell them.
+    /// Files and folders.
     paths: Vec<PathBuf>,
     tenant: Option<String>,
     data_lifetime: Option<Years>,
@@ -53,6 +55,7 @@ impl Sites {
             Ok(Self {
                 timeline,
                 patterns,
+                working_folder: std::env::current_dir().unwrap_or_default(),
                 sites: tables.into_iter().map(site).collect::<Result<_, _>>()?,
             })
         })
@@ -69,7 +72,7 @@ impl Sites {
         let mut fitting: Vec<_> = self
             .sites
             .iter()
-            .filter_map(|site| Some((site.fit(address, &names, path)?, site)))
+            .filter_map(|site| Some((site.fit(address, &names, path, &self.working_folder)?, site)))
             .collect();
         fitting.sort_by_key(|(fit, _)| std::cmp::Reverse(*fit));
         let tenant = fitting.iter().find_map(|(_, site)| site.tenant.clone());
@@ -101,6 +104,7 @@ impl SiteConfig {
         address: Option<IpAddr>,
         names: &[String],
         path: Option<&Path>,
+        working_folder: &Path,
     ) -> Option<(u8, usize)> {
         let networks =
             self.networks.iter().filter(|network| address.is_some_and(|ip| network.contains(&ip)));
@@ -110,8 +114,10 @@ impl SiteConfig {
             }
             None => names.contains(pattern).then_some((2, 0)),
         });
+        let whole = path.map(|path| working_folder.join(path));
+        let folders = self.paths.iter().map(|own| working_folder.join(own));
         let folders =
-            self.paths.iter().filter(|own| path.is_some_and(|path| path.starts_with(own)));
+            folders.filter(|own| whole.as_ref().is_some_and(|path| path.starts_with(own)));
         let by_path = folders.map(|own| (3, own.iter().count()));
         networks.map(|network| (0, network.prefix_len().into())).chain(by_name).chain(by_path).max()
     }

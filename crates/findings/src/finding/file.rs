@@ -31,6 +31,27 @@ pub struct FileFinding {
     /// Tells one unnamed tree from another. Two checkouts of the same files have the same.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tree_id: Option<String>,
+    /// The file on disk that `path` leads into.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub archive: Option<String>,
+    /// Its number in the image, from 1, and the start of its digest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub layer: Option<String>,
+    /// The one that added it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub commit: Option<String>,
+    /// What deleted or replaced it, though it can still be read.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub removed_in: Option<String>,
+    /// How many findings were folded into this one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub count: Option<u64>,
+    /// Whether the scan found a CA's certificate for this private key.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_ca_key: bool,
+    /// For a private key or a CA's certificate: tells one key from another, within one process.
+    #[serde(skip)]
+    pub key_id: Option<u64>,
 
     // In JSON, these are in the fields that a network finding has for them.
     #[serde(skip)]
@@ -64,6 +85,12 @@ pub enum Kind {
     Code,
     Dependency,
     Mechanism,
+    /// A compiled program, a TLS library or a runtime.
+    Program,
+    /// Many roots, in one file or folder.
+    TrustStore,
+    /// The findings in another project's code.
+    Vendored,
     /// The pods of one controller in a Kubernetes cluster.
     Workload,
     /// A file or a folder that wasn't read.
@@ -127,8 +154,14 @@ impl FileFinding {
         Some(format!("{}{bits}", self.algorithm.as_ref()?))
     }
 
+    /// Such as `layer 2 (5f70bf18a086)`, if it is in an image or in git's history.
+    pub fn origin(&self) -> Option<String> {
+        let layer = self.layer.as_ref().map(|layer| format!("layer {layer}"));
+        layer.or(self.commit.as_ref().map(|commit| format!("commit {commit}")))
+    }
+
     /// Whether what it protects today could be read later.
-    pub(crate) fn may_guard_secrets(&self) -> bool {
+    pub fn may_guard_secrets(&self) -> bool {
         self.kind != Kind::Mechanism
             && matches!(self.purpose, Use::KeyExchange | Use::PublicKey | Use::Protocol)
     }
@@ -149,6 +182,9 @@ impl Kind {
             Self::Code => "code",
             Self::Dependency => "dependency",
             Self::Mechanism => "mechanism",
+            Self::Program => "program",
+            Self::TrustStore => "trust-store",
+            Self::Vendored => "vendored",
             Self::Workload => "workload",
             Self::Unread => "unread",
         }
@@ -170,26 +206,23 @@ impl Use {
 }
 
 impl TreeSummary {
-    pub(crate) fn plus(self, other: Self) -> Self {
-        let (own, more) = (self.skipped, other.skipped);
-        Self {
-            name: None,
-            read: self.read.saturating_add(other.read),
-            ignored: self.ignored.saturating_add(other.ignored),
-            source_lines: self.source_lines.saturating_add(other.source_lines),
-            suppressed: self.suppressed.saturating_add(other.suppressed),
-            objects: [self.objects, other.objects]
-                .into_iter()
-                .flatten()
-                .reduce(u64::saturating_add),
-            skipped: Skipped {
-                unreadable: own.unreadable.saturating_add(more.unreadable),
-                binary: own.binary.saturating_add(more.binary),
-                too_large: own.too_large.saturating_add(more.too_large),
-                links: own.links.saturating_add(more.links),
-                special: own.special.saturating_add(more.special),
-            },
+    /// Adds the other's counts.
+    pub fn add(&mut self, other: &Self) {
+        let (own, more) = (&mut self.skipped, &other.skipped);
+        for (sum, count) in [
+            (&mut self.read, other.read),
+            (&mut self.ignored, other.ignored),
+            (&mut self.source_lines, other.source_lines),
+            (&mut self.suppressed, other.suppressed),
+            (&mut own.unreadable, more.unreadable),
+            (&mut own.binary, more.binary),
+            (&mut own.too_large, more.too_large),
+            (&mut own.links, more.links),
+            (&mut own.special, more.special),
+        ] {
+            *sum = sum.saturating_add(count);
         }
+        self.objects = self.objects.into_iter().chain(other.objects).reduce(u64::saturating_add);
     }
 }
 

@@ -103,6 +103,9 @@ pub struct Verdict {
     pub outcome: Outcome,
     /// The parts that fail, or else those that weren't seen.
     pub parts: Vec<String>,
+    /// The date by which the first part that fails must be fixed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub deadline: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
@@ -111,6 +114,19 @@ pub enum Outcome {
     Meets,
     Fails,
     Unknown,
+}
+
+impl Source {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Hosts => "hosts",
+            Self::Capture => "capture",
+            Self::Live => "live",
+            Self::Logs => "logs",
+            Self::Files => "files",
+            Self::Kubernetes => "kubernetes",
+        }
+    }
 }
 
 impl Outcome {
@@ -181,6 +197,21 @@ impl Finding {
             Found::File(file) => {
                 format!("{}\n{}", self.tree().unwrap_or_default(), file.fingerprint)
             }
+        }
+    }
+
+    /// Orders findings of the same risk. Higher comes first.
+    pub(crate) fn urgency(&self) -> u8 {
+        match &self.found {
+            Found::Network(one) => 5 * u8::from(one.weakness().is_some()),
+            Found::File(one) => match one.kind {
+                Kind::Vendored | Kind::TrustStore => 0,
+                Kind::PrivateKey if one.removed_in.is_some() => 6,
+                Kind::Code => 1 + u8::from(one.weak),
+                _ if one.weak => 5,
+                Kind::PrivateKey => 3 + u8::from(one.is_ca_key),
+                _ => 2,
+            },
         }
     }
 

@@ -60,7 +60,7 @@ pub struct NetworkFinding {
     pub is_midstream: bool,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Transport {
     Tcp,

@@ -1,6 +1,7 @@
 //! Findings without duplicates, and the file that they are saved in.
 
 mod changes;
+mod endpoints;
 mod merge;
 
 use std::cmp::Reverse;
@@ -12,9 +13,12 @@ use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::finding::{Finding, Found, MAX_CLIENTS, NetworkFinding, Source, Status, TreeSummary};
+use crate::finding::{
+    FileFinding, Finding, Found, MAX_CLIENTS, NetworkFinding, Source, Status, TreeSummary,
+};
 
 pub use changes::Change;
+pub use endpoints::Endpoint;
 
 const SCHEMA: u64 = 1;
 const MAX_FINDINGS: usize = 50_000;
@@ -119,7 +123,11 @@ impl Inventory {
     pub fn merged(mut scans: Vec<Scan>) -> Self {
         drop_rescanned_files(&mut scans);
         let trees = scans.iter_mut().filter_map(|scan| scan.files.take());
-        let mut all = Self { tree: trees.reduce(TreeSummary::plus), ..Self::default() };
+        let tree = trees.reduce(|mut sum, tree| {
+            sum.add(&tree);
+            TreeSummary { name: None, ..sum }
+        });
+        let mut all = Self { tree, ..Self::default() };
         // A scan that was made without the sites has the same findings, with no tenants.
         let owned = scans
             .iter()
@@ -195,14 +203,11 @@ impl Inventory {
         }
     }
 
-    /// The ID is known only once every file has been read.
-    pub fn set_tree_id(&mut self, id: &str) {
-        for (_, mut finding) in std::mem::take(&mut self.findings) {
-            if let Found::File(file) = &mut finding.found {
-                file.tree_id = Some(id.to_owned());
-            }
-            self.findings.insert(tenant_key(&finding), finding);
-        }
+    /// For a scan of files, to revise its findings once every file has been read.
+    pub fn take_files(&mut self) -> Vec<FileFinding> {
+        let all = std::mem::take(&mut self.findings).into_values();
+        all.filter_map(|one| if let Found::File(file) = one.found { Some(*file) } else { None })
+            .collect()
     }
 
     /// `assess` gives each finding its risk.
@@ -225,7 +230,7 @@ impl Inventory {
             let address = one.network().and_then(|one| one.server.parse::<SocketAddr>().ok());
             let (kinds, connections) = exposure(one);
             (
-                Reverse((one.risk, kinds, one.status(), connections)),
+                Reverse((one.risk, kinds, one.urgency(), one.status(), connections)),
                 address,
                 one.file().map(|file| (file.path.clone(), file.line)),
                 one.key(),

@@ -1,4 +1,4 @@
-//! A cryptographic bill of materials, in CycloneDX 1.6.
+//! A cryptographic bill of materials, in CycloneDX 1.6 or 1.7.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -60,6 +60,41 @@ pub fn cbom(scan: &Scan) -> Value {
     }))
 }
 
+/// Version 1.7 has types for QUIC and DTLS, and one list in place of the fields that refer to other assets.
+pub fn cbom_1_7(scan: &Scan) -> Value {
+    const REFERENCES: [(&str, &str); 4] = [
+        ("signatureAlgorithmRef", "algorithm"),
+        ("subjectPublicKeyRef", "publicKey"),
+        ("algorithmRef", "algorithm"),
+        ("cryptoRefArray", "algorithm"),
+    ];
+    let mut document = cbom(scan);
+    document["specVersion"] = "1.7".into();
+    for component in document["components"].as_array_mut().into_iter().flatten() {
+        let name = component["name"].as_str().unwrap_or_default().to_ascii_lowercase();
+        let all = component.get_mut("cryptoProperties").and_then(Value::as_object_mut);
+        for (field, properties) in all.into_iter().flatten() {
+            let Value::Object(properties) = properties else { continue };
+            let mut related = Vec::new();
+            for (old, kind) in REFERENCES {
+                let references = match properties.shift_remove(old) {
+                    Some(Value::Array(all)) => all,
+                    one => Vec::from_iter(one),
+                };
+                related.extend(references.iter().map(|one| json!({ "type": kind, "ref": one })));
+            }
+            if !related.is_empty() {
+                properties.insert("relatedCryptographicAssets".to_owned(), related.into());
+            }
+            let protocol = ["quic", "dtls"].into_iter().find(|kind| name.starts_with(kind));
+            if let Some(kind) = protocol.filter(|_| field == "protocolProperties") {
+                properties.insert("type".to_owned(), kind.into());
+            }
+        }
+    }
+    document
+}
+
 fn serial_number() -> Option<String> {
     let mut id = [0; 16];
     aws_lc_rs::rand::fill(&mut id).ok()?;
@@ -74,6 +109,7 @@ fn protocol_properties(version: &str) -> Value {
     let kind = match version.get(..3) {
         Some("TLS") => "tls",
         Some("SSH") => "ssh",
+        Some("IKE") => "ike",
         _ => "other",
     };
     let number = version.trim_start_matches(|letter: char| !letter.is_ascii_digit());
@@ -167,6 +203,12 @@ impl Assets {
                 let mut parts = file.evidence.split(' ');
                 let library = json!({ "name": parts.next(), "version": parts.next() });
                 self.add(format!("library/{}", file.evidence), library, place);
+                return;
+            }
+            (Kind::Program | Kind::Vendored, _) => {
+                let name = file.path.rsplit('/').next();
+                let library = json!({ "name": name, "description": file.evidence });
+                self.add(format!("library/{}", key.trim().replace('\n', "/")), library, place);
                 return;
             }
             (_, Some(version)) if file.purpose == Use::Protocol => {

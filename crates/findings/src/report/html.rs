@@ -10,7 +10,7 @@ use super::roadmap::PHASES;
 use crate::algorithms::exchange_status;
 use crate::assess::Profile;
 use crate::finding::{Finding, Found, NetworkFinding, Outcome, Risk, Status};
-use crate::inventory::{Change, Scan};
+use crate::inventory::{Change, Endpoint, Scan};
 
 const MAX_FINDINGS: usize = 2000;
 const MAX_BARS: usize = 8;
@@ -25,7 +25,7 @@ pub fn html(scan: &Scan, changes: Option<&[Change]>) -> String {
     let body = html! {
         p.note {
             "Made by qshield" @if let Some(time) = scan.time { " on " (time.strftime("%Y-%m-%d at %H:%M UTC")) } ". "
-            "A finding is one way in which one endpoint was spoken to, or one use of an algorithm in a file. Only what was scanned is here."
+            "A finding is one way in which an endpoint was spoken to, or one use of an algorithm in a file. Only what was scanned is here."
             @if scan.closed_ports > 0 { " Closed ports: " (scan.closed_ports) "." }
             @if let Some(tree) = &scan.files { " " (tree) }
         }
@@ -34,7 +34,7 @@ pub fn html(scan: &Scan, changes: Option<&[Change]>) -> String {
         @if !all.is_empty() { (charts(all)) }
         (roadmap(all))
         @if let Some(changes) = changes { (changed(changes)) }
-        @if files < all.len() || files == 0 { (on_the_network(all)) }
+        @if files < all.len() || files == 0 { (on_the_network(&scan.endpoints())) }
         @if files > 0 { (in_files(all)) }
         (profiles(all))
     };
@@ -139,10 +139,10 @@ fn roadmap(all: &[Finding]) -> Markup {
 }
 
 fn changed(changes: &[Change]) -> Markup {
-    let rows = changes.iter().map(|Change { server, name, change, before, after }| {
+    let rows = changes.iter().map(|one @ Change { server, change, before, after, .. }| {
         html! {
             td { (badge(change.name())) }
-            td { (endpoint(server, name.as_deref())) }
+            td { (endpoint(server, one.full_name().as_deref())) }
             @for state in [before, after] { td { @if let Some(state) = state { bdi { (state) } } } }
         }
     });
@@ -150,15 +150,16 @@ fn changed(changes: &[Change]) -> Markup {
     section("changes", "Since the earlier scan", &columns, rows, "Nothing has changed.")
 }
 
-fn on_the_network(all: &[Finding]) -> Markup {
-    let rows = all.iter().filter_map(|one| Some((one, one.network()?))).map(|(finding, one)| {
+fn on_the_network(all: &[Endpoint<'_>]) -> Markup {
+    let rows = all.iter().filter_map(|entry| Some((entry, entry.worst.network()?))).map(|(entry, one)| {
+        let finding = entry.worst;
         html! {
             td { (badge(finding.risk.name())) }
             td { (endpoint(&one.server, one.host_name())) (under(finding.tenant.as_deref())) }
             td { bdi { (one.full_protocol()) } (under(one.version.as_deref())) }
             td { (badge(one.status.name())) (under(one.key_exchange.as_deref())) }
             td { (badge(one.authentication.name())) (under(one.signature.as_deref())) }
-            td { (explanation(finding)) }
+            td { (explanation(finding)) @for line in entry.also_seen() { (under(Some(&line))) } }
         }
     });
     let columns =
@@ -170,7 +171,7 @@ fn on_the_network(all: &[Finding]) -> Markup {
 fn in_files(all: &[Finding]) -> Markup {
     let rows = all.iter().filter_map(|one| Some((one, one.file()?))).map(|(one, file)| html! {
         td { (badge(one.risk.name())) (under(one.is_in_baseline().then_some("in the baseline"))) }
-        td { (endpoint(&one.place(), one.name())) (under(one.tenant.as_deref())) }
+        td { (endpoint(&one.place(), one.name())) (under(file.origin().as_deref())) (under(one.tenant.as_deref())) }
         td { (file.kind.name()) (under(Some(&file.evidence))) }
         td { (badge(file.status.name())) (under(file.sized_algorithm().as_deref())) }
         td { (explanation(one)) }

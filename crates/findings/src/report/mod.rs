@@ -1,28 +1,32 @@
 //! A scan in the forms that people and other tools read.
 
 mod cbom;
+mod csv;
 mod html;
 mod roadmap;
 mod sarif;
 
-pub use cbom::cbom;
+pub use cbom::{cbom, cbom_1_7};
+pub use csv::csv;
 pub use html::html;
 pub use sarif::sarif;
 
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::inventory::{Change, Scan};
+use crate::inventory::{Change, Endpoint, Scan};
 
 pub fn json(scan: &Scan, changes: Option<&[Change]>) -> serde_json::Result<String> {
     #[derive(Serialize)]
     struct Document<'a> {
         #[serde(flatten)]
         scan: &'a Scan,
+        endpoints: Vec<Endpoint<'a>>,
         #[serde(skip_serializing_if = "Option::is_none")]
         changes: Option<&'a [Change]>,
     }
-    Ok(serde_json::to_string_pretty(&Document { scan, changes })? + "\n")
+    Ok(serde_json::to_string_pretty(&Document { scan, endpoints: scan.endpoints(), changes })?
+        + "\n")
 }
 
 /// The schemas have no nulls: what isn't known is left out.

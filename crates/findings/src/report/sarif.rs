@@ -2,25 +2,50 @@
 
 use std::collections::BTreeMap;
 
+use aws_lc_rs::digest::{SHA256, digest};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 
 use super::without_nulls;
-use crate::finding::{BaselineState, FileFinding, Finding, Found, Risk};
+use crate::finding::{BaselineState, Finding, Found, Risk};
 use crate::inventory::Scan;
 
 const ESCAPED_IN_PATHS: &AsciiSet =
     &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_').remove(b'~');
 
+/// GitHub refuses a run with more.
+const MAX_RESULTS: usize = 25_000;
+const HELP: &str = "A quantum computer could break classical public-key algorithms, and read traffic that was \
+    recorded before it existed. Each result says why it matters, and what to move to.";
+
 pub fn sarif(scan: &Scan) -> Value {
-    let at_risk = || scan.findings.iter().filter(|one| one.risk != Risk::None);
-    let rules: BTreeMap<String, String> = at_risk().map(rule).collect();
-    let rules = rules.into_iter().map(|(id, title)| {
-        let title = message(&title);
-        json!({ "id": id, "shortDescription": title, "properties": { "tags": ["security", "cryptography"] } })
+    let all = scan.findings.iter().filter(|one| one.risk != Risk::None);
+    let at_risk = || all.clone().take(MAX_RESULTS);
+    // The worst come first, and set their rule's severity.
+    let mut rules = BTreeMap::new();
+    for (finding, (id, title)) in at_risk().map(|one| (one, rule(one))) {
+        rules.entry(id).or_insert((title, finding.risk));
+    }
+    let rules = rules.into_iter().map(|(id, (title, risk))| {
+        let severity = match risk {
+            Risk::Critical => "9.1",
+            Risk::Moderate | Risk::Unknown => "5.0",
+            Risk::Low | Risk::None => "2.0",
+        };
+        json!({
+            "id": id,
+            "shortDescription": message(&title),
+            "fullDescription": message(&format!("{title}, as found by `qshield scan`.")),
+            "help": { "text": HELP },
+            "properties": { "tags": ["security", "cryptography"], "security-severity": severity },
+        })
     });
-    let warnings =
-        scan.warnings.iter().map(|text| json!({ "level": "warning", "message": message(text) }));
+    let cut = all
+        .clone()
+        .nth(MAX_RESULTS)
+        .map(|_| format!("only the worst {MAX_RESULTS} findings are listed"));
+    let warnings = scan.warnings.iter().chain(&cut);
+    let warnings = warnings.map(|text| json!({ "level": "warning", "message": message(text) }));
     json!({
         "$schema": "https://json.schemastore.org/sarif-2.1.0.json",
         "version": "2.1.0",
@@ -55,20 +80,25 @@ fn result(finding: &Finding) -> Value {
             .map_or(file.evidence.clone(), |name| format!("{name} in {}", file.evidence)),
         Found::Network(one) => format!("{} on {}", one.full_protocol(), one.server),
     };
+    let inside =
+        file.and_then(|file| file.archive.as_ref()).map(|_| format!(" at {}", finding.place()));
+    let subject = subject + &inside.unwrap_or_default();
     let reasons = Vec::from_iter(finding.reasons_and_notes().map(String::as_str));
     let text = format!("{subject}: {}. {}", reasons.join("; "), finding.advice.join(" "));
     let state = file.and_then(|file| file.baseline).map(|state| match state {
         BaselineState::New => "new",
         BaselineState::Known => "unchanged",
     });
-    let endpoint =
-        || json!({ "logicalLocations": [{ "name": finding.place(), "kind": "resource" }] });
+    let fingerprint = file.map_or_else(
+        || hex::encode(&digest(&SHA256, finding.key().as_bytes()).as_ref()[..16]),
+        |file| file.fingerprint.clone(),
+    );
     without_nulls(json!({
         "ruleId": rule(finding).0,
         "level": level,
         "message": message(text.trim()),
-        "locations": [file.map_or_else(endpoint, location)],
-        "partialFingerprints": file.map(|file| json!({ "qshield/v1": file.fingerprint })),
+        "locations": [location(finding)],
+        "partialFingerprints": { "qshield/v1": fingerprint, "primaryLocationLineHash": fingerprint },
         "baselineState": state,
         "properties": {
             "risk": finding.risk,
@@ -78,15 +108,31 @@ fn result(finding: &Finding) -> Value {
     }))
 }
 
-fn location(file: &FileFinding) -> Value {
-    let path = utf8_percent_encode(&file.path, ESCAPED_IN_PATHS);
-    let artifact = match file.path.starts_with('/') {
-        true => json!({ "uri": format!("file://{path}") }),
-        false => json!({ "uri": path.to_string(), "uriBaseId": "%SRCROOT%" }),
+/// GitHub needs a path and a region for every result, so an endpoint gets a path that no file has.
+fn location(finding: &Finding) -> Value {
+    let (path, line, logical) = match &finding.found {
+        Found::Network(one) => {
+            let logical = json!({ "name": one.server, "kind": "resource" });
+            (format!("endpoints/{}", one.server.replace('/', "_")), None, Some(logical))
+        }
+        Found::File(file) => match &file.archive {
+            Some(archive) => (archive.clone(), None, Some(json!({ "name": finding.place() }))),
+            None => (
+                file.path.clone(),
+                file.line,
+                file.scope.as_ref().map(|name| json!({ "name": name })),
+            ),
+        },
     };
+    let (uri, line) = (utf8_percent_encode(&path, ESCAPED_IN_PATHS), line.unwrap_or(1));
+    let artifact = match path.starts_with('/') {
+        true => json!({ "uri": format!("file://{uri}") }),
+        false => json!({ "uri": uri.to_string(), "uriBaseId": "%SRCROOT%" }),
+    };
+    let region = json!({ "startLine": line, "startColumn": 1, "endLine": line, "endColumn": 2 });
     json!({
-        "physicalLocation": { "artifactLocation": artifact, "region": file.line.map(|line| json!({ "startLine": line })) },
-        "logicalLocations": file.scope.as_ref().map(|name| [json!({ "name": name })]),
+        "physicalLocation": { "artifactLocation": artifact, "region": region },
+        "logicalLocations": logical.map(|one| [one]),
     })
 }
 

@@ -1,5 +1,6 @@
 //! `qshield scan files`.
 
+mod archives;
 mod ci;
 mod lock_files;
 mod settings;

@@ -211,14 +211,14 @@ fn a_users_rules_add_symbols_words_and_packages() {
     assert!(sandbox.findings_in("").is_empty());
     let found = sandbox.findings_in("--rules rules.toml");
     assert_has(
-        &found[0],
+        &found[1],
         json!({
             "path": "a.py", "line": 3, "kind": "code", "algorithm": "RSA", "use": "key-exchange", "scope": "f",
             "evidence": "acme.vault.seal_file", "replacement": "acme.vault.hybrid", "sources": ["files"],
         }),
     );
     assert_has(
-        &found[1],
+        &found[0],
         json!({ "algorithm": "Skipjack", "weak": true, "replacement": "AES-256-GCM" }),
     );
     assert_has(

@@ -6,7 +6,7 @@ use qshield_pki::Certificate;
 use x509_cert::der::asn1::{AnyRef, ObjectIdentifier};
 use x509_cert::der::{Decode, Encode, Tag, Tagged};
 
-use super::{bits_of, container};
+use super::{bits_of, container, key_id};
 use crate::files::detection::{AlgorithmInfo, Detection, MAX_IN_A_FILE};
 use crate::wire::chain::link;
 
@@ -59,6 +59,22 @@ pub(in crate::files) fn curve(parameters: &[u8]) -> Option<AlgorithmInfo> {
 }
 
 fn single(object: AnyRef<'_>, passphrase: Option<&str>) -> Option<Detection> {
+    let mut found = by_shape(object, passphrase)?;
+    if found.kind == Kind::PrivateKey {
+        let der = object.to_der().ok()?;
+        // Deriving a post-quantum public key can take a second, and no risk depends on it.
+        let key = (found.info.status == Status::Classical).then(|| id_of(&der)).flatten();
+        found.key_id = key.or(Some(key_id(&der)));
+    }
+    Some(found)
+}
+
+/// The same for a private key and its public key.
+fn id_of(der: &[u8]) -> Option<u64> {
+    Key::import(der).ok().map(|key| key_id(key.id().to_string().as_bytes()))
+}
+
+fn by_shape(object: AnyRef<'_>, passphrase: Option<&str>) -> Option<Detection> {
     use Tag::{BitString, Integer, OctetString, Sequence};
     let parts = fields(object)?;
     let tags: Vec<Tag> = parts.iter().map(Tagged::tag).collect();
@@ -106,12 +122,16 @@ fn signed(whole: AnyRef<'_>, body: AnyRef<'_>, signer: &Identifier<'_>) -> Optio
     }
     let der = whole.to_der().ok()?;
     let parsed = Certificate::from_der(der.clone().into()).ok();
+    let is_ca = parsed.as_ref().is_some_and(Certificate::is_ca);
     let only_signs = parsed.is_some_and(|parsed| parsed.is_ca() || !parsed.may_protect_secrets());
     let key = if only_signs { key.used_for(Use::Signature) } else { key };
     let details = link(&der).map(Box::new);
     let subject = details.as_ref().map_or("X.509", |link| &link.subject);
     let mut detection = named(Kind::Certificate, key, subject, &oid);
     detection.certificate = details;
+    if is_ca {
+        detection.key_id = id_of(&parts[place].to_der().ok()?).or(Some(key_id(&der)));
+    }
 
     // Nobody checks a root's signature on itself.
     let (issuer, subject) = (parts.get(place.checked_sub(3)?), parts.get(place - 1));

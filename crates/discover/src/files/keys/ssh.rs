@@ -4,7 +4,7 @@ use qshield_crypto::algorithm::{self, Algorithm};
 use qshield_findings::algorithms::signature_status;
 use qshield_findings::{Kind, Status, Use};
 
-use super::bits_of;
+use super::{bits_of, key_id};
 use crate::files::detection::{AlgorithmInfo, Detection};
 use crate::wire::ByteReader;
 
@@ -57,5 +57,6 @@ pub(super) fn private_key(bytes: &[u8]) -> Option<Detection> {
     let mut reader = ByteReader(bytes.strip_prefix(b"openssh-key-v1\0")?);
     let (_cipher, _derivation, _options) = (reader.sized(4)?, reader.sized(4)?, reader.sized(4)?);
     let _count = reader.number(4)?;
-    Some(Detection { kind: Kind::PrivateKey, ..public_key(reader.sized(4)?.0)? })
+    let public = reader.sized(4)?.0;
+    Some(Detection { kind: Kind::PrivateKey, key_id: Some(key_id(public)), ..public_key(public)? })
 }

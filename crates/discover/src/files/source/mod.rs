@@ -3,7 +3,7 @@
 mod imports;
 mod language;
 mod outline;
-mod strings;
+pub(super) mod strings;
 
 use std::collections::HashSet;
 use std::ops::ControlFlow;

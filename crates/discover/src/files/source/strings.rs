@@ -15,7 +15,7 @@ static WRAPPED: Pattern = Pattern::new(
 
 /// Each algorithm that the string names, with the part that names it. Those parts are made of known
 /// words, so they hold no secret.
-pub(super) fn algorithms<'a>(
+pub(in crate::files) fn algorithms<'a>(
     string: &'a [u8],
     vocabulary: &Vocabulary,
     is_crypto_code: bool,
