@@ -119,13 +119,16 @@ impl RotateKeys {
         );
         // A rotation that was begun earlier has keys that this command didn't choose, and that may be stolen too.
         let is_begun = keys.phase != Phase::Done || home.has_prepared(keys.generation + 1)?;
+        let wants_more = self.new_root_key.is_some() || self.pkcs11.is_some() || self.stolen;
         if is_begun || self.root_key.is_none() {
             let generation = keys.generation + u32::from(is_begun && keys.phase == Phase::Done);
             ensure!(generation > 1, "give the fleet's root key with --root-key");
             let first = if generation > keys.generation { Phase::Trust } else { keys.phase };
             eprintln!(
                 "{}",
-                if is_begun {
+                if is_begun && wants_more {
+                    "finishing the rotation that was begun; these flags apply to the one that follows it"
+                } else if is_begun {
                     "going on with the rotation that was begun"
                 } else {
                     "no rotation is under way; --root-key begins one"
@@ -134,7 +137,6 @@ impl RotateKeys {
             client = self.carry_out(&home, client, generation, first).await?;
             keys = client.keys().await?;
         }
-        let wants_more = self.new_root_key.is_some() || self.pkcs11.is_some() || self.stolen;
         if self.root_key.is_some() && keys.phase == Phase::Done && (!is_begun || wants_more) {
             self.prepare(&home, &keys)?;
             client = self.carry_out(&home, client, keys.generation + 1, Phase::Trust).await?;
@@ -161,6 +163,7 @@ impl RotateKeys {
             root = new;
         }
         home.prepare_rotation(NextKeys {
+            generation: keys.generation + 1,
             root,
             new_root,
             token: self.pkcs11.clone(),
@@ -195,7 +198,7 @@ impl RotateKeys {
             let (what, waiting) = (phase.describe(), printable(&follow::waiting(&state)));
             ensure!(
                 state.finished,
-                "stopped at {what}, for {waiting}; run `qshield control rotate-keys` again once they are back or removed, or with --force"
+                "stopped at {what}, for {waiting}; run the same command again once they are back or removed, or add --force"
             );
             eprintln!(
                 "revision {}: {what}; {} of {} nodes confirmed it in {} ms",

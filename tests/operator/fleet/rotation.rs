@@ -51,6 +51,28 @@ fn request(token: &str, phase: Phase, force: bool) {
         .unwrap();
 }
 
+/// Writes the second generation, as the command does.
+fn prepare(fleet: &Fleet) -> Result<(), String> {
+    let root = Signer::load(&fleet.sandbox.path("root.key"), &Default::default()).unwrap();
+    let next = NextKeys { generation: 2, root, new_root: None, token: None, follows_theft: false };
+    ControlHome::of(&fleet.sandbox.path("home"))
+        .prepare_rotation(next)
+        .map_err(|why| why.to_string())
+}
+
+#[test]
+fn a_second_command_replaces_no_key_of_the_first() {
+    let mut fleet = Fleet::new();
+    fleet.add_root();
+    prepare(&fleet).unwrap();
+    assert_says(&prepare(&fleet).unwrap_err(), "another command has begun");
+    assert_eq!(fleet.rotate(""), 2);
+    assert_says(&prepare(&fleet).unwrap_err(), "another command has begun");
+    fleet.kill_plane();
+    fleet.start_plane();
+    assert_eq!(fleet.json("keys")["generation"], 2);
+}
+
 #[test]
 fn a_rotation_fails_no_connection_with_a_node_off_and_a_kill_at_each_step() {
     let mut fleet = Fleet::new();
@@ -68,9 +90,7 @@ fn a_rotation_fails_no_connection_with_a_node_off_and_a_kill_at_each_step() {
     ping(&mut lasting).unwrap();
 
     // As if the command were killed once the root key had signed.
-    let root = Signer::load(&fleet.sandbox.path("root.key"), &Default::default()).unwrap();
-    let next = NextKeys { root, new_root: None, token: None, follows_theft: false };
-    ControlHome::of(&fleet.sandbox.path("home")).prepare_rotation(next).unwrap();
+    prepare(&fleet).unwrap();
     fleet.kill_plane();
     fleet.start_plane();
     assert_eq!(fleet.json("keys")["generation"], 1);

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use aws_lc_rs::hmac;
 use base64ct::{Base64, Encoding};
-use qshield_crypto::algorithm::{ML_DSA_65, SLH_DSA_SHA2_128F};
+use qshield_crypto::algorithm::{ED25519, ML_DSA_65, SLH_DSA_SHA2_128F};
 use qshield_crypto::{Algorithm, SigningKey};
 use qshield_fleet::member::Member;
 use qshield_pki::{Authority, PublicKey, Subject, Usage, key_pem, load_key};
@@ -31,8 +31,9 @@ fn steal(fleet: &Fleet) {
 fn forge(fleet: &Fleet, algorithm: &'static Algorithm, file: &str) {
     let identity = fleet.sandbox.read_json("app/node/identity.json");
     let member: Member = serde_json::from_value(identity["member"].clone()).unwrap();
+    let issuer = if algorithm.is_quantum_safe() { algorithm } else { &ML_DSA_65 };
     let ca = Authority::load(
-        &fleet.sandbox.path(&format!("{LOOT}/node-ca-{}.key", algorithm.name().to_lowercase())),
+        &fleet.sandbox.path(&format!("{LOOT}/node-ca-{}.key", issuer.name().to_lowercase())),
     )
     .unwrap();
     let (key, now, hour) =
@@ -78,15 +79,15 @@ fn as_made_up_replica(fleet: &Fleet) -> Value {
 }
 
 /// A far later revision with another policy, under the stolen revision key.
-fn forged_directive(fleet: &Fleet, from: &Value) -> Value {
+fn forged_directive(fleet: &Fleet, from: &Value, number: u32) -> Value {
     let mut body: Value = from["signed"]["body"].as_str().unwrap().parse().unwrap();
-    (body["number"], body["decided_at"]) = (json!(99), json!(i64::MAX / 2));
+    (body["number"], body["decided_at"]) = (json!(number), json!(i64::MAX / 2));
     body["rules"]["fleet"] =
         serde_json::to_value(qshield_tls::Policy::named("compatible").unwrap()).unwrap();
     let key = load_key(&fleet.sandbox.path(&format!("{LOOT}/revision.key"))).unwrap();
     let signature =
         key.sign_with_context(body.to_string().as_bytes(), b"qshield revision").unwrap();
-    json!({ "position": { "revision": 99, "step": "require" }, "signed": { "body": body.to_string(), "signature": Base64::encode_string(&signature) } })
+    json!({ "position": { "revision": number, "step": "require" }, "signed": { "body": body.to_string(), "signature": Base64::encode_string(&signature) } })
 }
 
 fn poses_as_app(fleet: &Fleet, server: &Gateway) -> bool {
@@ -116,7 +117,7 @@ fn the_old_keys_get_nothing_from_the_new_and_then_pass_for_no_node() {
     forge(&fleet, &SLH_DSA_SHA2_128F, "forged-standby.key");
     let (administrator, forged) = (
         format!("{LOOT}/administrator-ml-dsa-65.key"),
-        forged_directive(&fleet, &stored_directive(&fleet.sandbox, "app")),
+        forged_directive(&fleet, &stored_directive(&fleet.sandbox, "app"), 99),
     );
     // All of it works at first, so what follows can fail.
     assert!(poses_as_app(&fleet, &pair.server));
@@ -197,4 +198,69 @@ fn a_control_plane_on_the_old_keys_moves_no_node_and_no_token_outlasts_a_theft()
     eventually("the node is back", || {
         fleet.node("web")["online"] == true && !node.standing()["control_plane"].is_null()
     });
+}
+
+/// Attaches as `app` with the certificate in `shown`, and says that the key in `claimed` is its standby key.
+fn claim_standby_key(fleet: &Fleet, shown: &str, claimed: &str) -> Value {
+    let digest =
+        qshield_fleet::sha256(credential(&fleet.sandbox, claimed).key().public_key().as_bytes());
+    let mut request = attach(fleet, "app", &Value::Null);
+    request["attach"]["keys"] = json!({ "set": 1, "standby_key": digest });
+    let mut channel = Channel::to(fleet, Some(shown));
+    channel.send(&request);
+    channel.receive()
+}
+
+fn proof_refusal(fleet: &Fleet, file: &str) -> String {
+    let channel = Channel::to(fleet, None);
+    let request = certify(proof(&credential(&fleet.sandbox, file), &channel));
+    channel.refusal_of(&request)
+}
+
+#[test]
+fn only_a_nodes_standby_key_can_put_another_on_record() {
+    let mut fleet = Fleet::new();
+    let command = format!("serve --listen 0 --admin 0 --public --to {}", backend::echo());
+    drop(fleet.join("app", &command));
+    fleet.add_root();
+    steal(&fleet);
+    forge(&fleet, &SLH_DSA_SHA2_128F, "other.key");
+    assert_eq!(claim_standby_key(&fleet, "app/node/ml-dsa-65.key", "other.key"), "needs_standby");
+
+    // As after a restore: the node puts its record right, and so follows the rotation.
+    fleet.kill_plane();
+    fleet.sql("UPDATE nodes SET standby_keys = 'earlier'");
+    fleet.start_plane();
+    let _node = fleet.restart("app", &command);
+    fleet.converge();
+    assert_eq!(fleet.rotate(""), 2);
+    assert_says(&proof_refusal(&fleet, "other.key"), "wasn't known by this key");
+}
+
+#[test]
+fn the_bytes_of_a_key_on_record_prove_nothing_as_a_classical_key() {
+    let fleet = Fleet::new();
+    drop(fleet.serve("app", ""));
+    fleet.add_root();
+    steal(&fleet);
+    // Both algorithms' keys have 32 bytes. This stands in for finding the Ed25519 key with an SLH-DSA key's.
+    forge(&fleet, &ED25519, "classical.key");
+    let answer = claim_standby_key(&fleet, "app/node/slh-dsa-sha2-128f.key", "classical.key");
+    assert!(answer.get("directive").is_some(), "{answer:.200}");
+    fleet.rotate("--force");
+    assert_says(&proof_refusal(&fleet, "classical.key"), "isn't signed by the key of a node's");
+}
+
+#[test]
+fn a_stolen_key_cant_use_up_the_revision_numbers_to_prevent_a_rotation() {
+    let fleet = Fleet::new();
+    drop(fleet.serve("app", ""));
+    fleet.add_root();
+    steal(&fleet);
+    let last = forged_directive(&fleet, &stored_directive(&fleet.sandbox, "app"), u32::MAX - 1);
+    let mut planting = Channel::to(&fleet, Some("app/node/ml-dsa-65.key"));
+    planting.send(&attach(&fleet, "app", &last));
+    planting.receive_a("directive");
+    drop(planting);
+    assert_eq!(fleet.rotate("--stolen --force"), 2);
 }

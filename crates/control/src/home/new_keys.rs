@@ -22,6 +22,7 @@ const LIFETIME: Duration = Duration::from_hours(24 * 366 * 25);
 
 /// What `control rotate-keys` asks for.
 pub struct NextKeys {
+    pub generation: u32,
     pub root: Signer,
     /// To sign the generations after this one.
     pub new_root: Option<Signer>,
@@ -60,7 +61,8 @@ impl KeyFolder {
     pub(super) fn prepare_rotation(&self, next: NextKeys) -> Result<()> {
         let (_lock, keys) = (files::lock(&self.path)?, self.load()?);
         let (present, number) =
-            (keys.set.as_ref().context("this replica has no root key yet")?, keys.generation() + 1);
+            (keys.set.as_ref().context("this replica has no root key yet")?, next.generation);
+        self.check_is_next(number)?;
         let given = RootKey::of(&next.root)?;
         ensure!(
             given == present.root,
@@ -76,8 +78,20 @@ impl KeyFolder {
             ..key_set(&generation, Some(&keys), root, &all)?
         };
         let signed = set.sign(&next.root, &generation.revision)?;
+        // Another replica may have sent its own meanwhile.
+        self.check_is_next(number)?;
         self.store(&all)?;
         self.store_pending_set(&signed)
+    }
+
+    /// Writing a generation twice would replace the only copy of keys that a control plane may have taken up.
+    fn check_is_next(&self, number: u32) -> Result<()> {
+        // In this order, since a pending set is removed after it is put to use.
+        ensure!(
+            self.pending_set(number)?.is_none() && self.generation()? + 1 == number,
+            "another command has begun a rotation, or this replica lacks the latest keys; see `qshield control keys`, and run this again"
+        );
+        Ok(())
     }
 
     fn storage(&self, token: Option<Pkcs11Uri>) -> Result<KeyStorage> {

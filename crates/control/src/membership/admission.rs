@@ -14,6 +14,13 @@ use crate::state::ControlPlane;
 use crate::store::sessions::Attachment;
 use crate::store::{self, audit, invites, nodes, standby_keys};
 
+#[derive(PartialEq)]
+pub(crate) enum Admission {
+    Attached,
+    /// Its standby key isn't on record, as after a restore. Renewing that certificate puts it there.
+    NeedsStandby,
+}
+
 pub(crate) async fn check_claim(
     plane: &ControlPlane,
     node: &NodePeer,
@@ -40,7 +47,7 @@ pub(crate) async fn admit(
     member: &Member,
     (held, standby_key): (Option<Position>, Option<String>),
     attachment: &Attachment<'_>,
-) -> Result<()> {
+) -> Result<Admission> {
     let (node_id, mut tx) = (node.node_id.to_string(), plane.store.write().await?);
     let head = head_to_build_on(plane, &mut tx).await?;
     // A certificate from the old CAs may be forged, so it changes nothing that is on record.
@@ -70,6 +77,14 @@ pub(crate) async fn admit(
             }
         }
         if let Some(digest) = standby_key.filter(|_| is_current && !member.is_replica()) {
+            // A key on record gets every certificate, so a forged lattice certificate mustn't name one.
+            let is_believed = node.is_lattice_free
+                || standby_keys::has(&mut tx, &keys, member, &digest).await?
+                || (keys.generation() == 1 && !standby_keys::has_any(&mut tx, member).await?);
+            if !is_believed {
+                tx.commit().await?;
+                return Ok(Admission::NeedsStandby);
+            }
             standby_keys::record(&mut tx, &keys, member, &[digest]).await?;
         }
         let holds = held.unwrap_or(Position { revision: 1, step: Step::Certify });
@@ -78,8 +93,7 @@ pub(crate) async fn admit(
     tx.commit().await?;
     // A starting node opens its listeners on the first step that it is sent.
     if head.current.position() != plane.head().current.position() {
-        refresh(plane).await
-    } else {
-        Ok(())
+        refresh(plane).await?;
     }
+    Ok(Admission::Attached)
 }

@@ -27,7 +27,7 @@ pub(crate) struct NodePeer {
     pub(crate) node_id: NodeId,
     pub(crate) expires: SystemTime,
     /// Whether it showed its standby certificate.
-    is_lattice_free: bool,
+    pub(super) is_lattice_free: bool,
     /// Of its CA.
     pub(crate) generation: u32,
 }
@@ -128,7 +128,9 @@ async fn certify_by_known_key(
 ) -> Result<Issued> {
     let (key, name) =
         (leaf.public_key(), leaf.names().first().and_then(|name| node_name(name).ok()));
+    // The record has only the key's bytes, which a weaker algorithm could take for a key of its own.
     let claim = name
+        .filter(|_| key.algorithm() == Ok(STANDBY))
         .zip(NodeId::of(&leaf.serial()))
         .filter(|_| key.verify(binding, &proof.signature).is_ok());
     let (name, node_id) = claim

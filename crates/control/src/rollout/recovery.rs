@@ -18,6 +18,10 @@ use crate::state::ControlPlane;
 use crate::state::head::Head;
 use crate::store::{Connection, audit, join_tokens, nodes, participants};
 
+/// No fleet gets this far. A stolen revision key could go on to the end, and leave no room for a rotation.
+const MAX_RECOVERED_NUMBER: u32 = 1_000_000_000;
+const MAX_RECOVERED_TIME: clock::Millis = 1 << 62;
+
 /// Who holds a revision.
 #[derive(Clone, Copy)]
 pub(crate) enum RevisionSource<'a> {
@@ -81,7 +85,10 @@ pub(crate) async fn hear_of(
         };
     // This replica may have new keys, and not yet the first revision under them.
     let is_replaced = held.revision.keys.generation < plane.keys().generation();
-    if !is_replaced && head.is_behind(&held, position.step, source, plane) {
+    let leaves_room = matches!(source, RevisionSource::Replica)
+        || (held.revision.number <= MAX_RECOVERED_NUMBER
+            && held.revision.decided_at <= MAX_RECOVERED_TIME);
+    if !is_replaced && leaves_room && head.is_behind(&held, position.step, source, plane) {
         let mut tx = plane.store.write().await?;
         let head = head_to_build_on(plane, &mut tx).await?;
         recover(plane, &mut tx, head, &held, position.step, source).await?;

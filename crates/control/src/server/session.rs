@@ -27,7 +27,7 @@ use super::pre_auth::PreAuthPermit;
 use super::sessions::{SessionEnd, SessionHandle, SessionState, Sessions};
 use crate::error::refuse;
 use crate::kubernetes::sidecars;
-use crate::membership::admission::{admit, check_claim};
+use crate::membership::admission::{Admission, admit, check_claim};
 use crate::membership::certificates::NodePeer;
 use crate::rollout::recovery::{RevisionSource, hear_of};
 use crate::state::ControlPlane;
@@ -113,7 +113,7 @@ pub(super) async fn attach(
         postponements: 0,
     };
     let attachment = Attachment { replica: &plane.replica, session: handle.id, source };
-    Box::pin(admit(
+    let admission = Box::pin(admit(
         plane,
         &session.node,
         &session.member,
@@ -121,6 +121,9 @@ pub(super) async fn attach(
         &attachment,
     ))
     .await?;
+    if admission == Admission::NeedsStandby {
+        return session.channel.send(&FromControlPlane::NeedsStandby).await;
+    }
     drop(permit);
     session.run().await
 }

@@ -45,6 +45,15 @@ pub(crate) async fn has(
     }))
 }
 
+pub(crate) async fn has_any(db: &mut Connection, member: &Member) -> Result<bool> {
+    let row: Option<(String,)> = fetch_optional!(
+        db,
+        "SELECT standby_keys FROM nodes WHERE holder = $1",
+        member.node_id().to_string()
+    );
+    Ok(row.is_some_and(|(digests,)| !digests.is_empty()))
+}
+
 pub(crate) async fn carry_over(db: &mut Connection, old: &Keys, new: &Keys) -> Result<()> {
     let rows: Vec<(String, String, String, String, String)> =
         fetch_all!(db, "SELECT holder, name, labels, standby_keys, standby_seal FROM nodes");

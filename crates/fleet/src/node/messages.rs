@@ -122,7 +122,7 @@ pub enum FromControlPlane {
         expires: Millis,
         seal: String,
     },
-    /// To a replica whose certificates have been banned since it was last attached.
+    /// To a replica whose certificates have been banned since it was last attached, or a node whose standby key isn't on record.
     NeedsStandby,
     Directive(Directive),
     /// With the addresses of all replicas.

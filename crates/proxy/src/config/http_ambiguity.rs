@@ -57,7 +57,14 @@ pub(crate) fn decide<'a>(
         path_route: path_route(segments, extent),
     };
     match http_path::segments(path) {
-        // Tidying such a path takes it out of no rule, but may bring it under a prefix.
+        // A proxy that decodes it may cut it there, which can take it out of a rule.
+        Ok(plain) if plain.iter().any(|segment| segment.contains(['?', '#'])) => {
+            if_unanimous(path, decision)?.ok_or_else(|| {
+                "the path has an encoded ? or #, and not every way of reading it gets the same rule and upstream"
+                    .to_owned()
+            })
+        }
+        // Tidying any other takes it out of no rule, but may bring it under a prefix.
         Ok(plain) => {
             let decided = decision(&plain, Extent::Exact);
             let is_settled = prefixes.len() == 0
@@ -292,6 +299,17 @@ mod tests {
         assert_eq!(Site::new(&["/a/*", "/a/*/*"], &[]).passes("/a/b%2Fc"), Some(None));
         assert_eq!(Site::new(&["/a/*"], &[]).passes("/a/b%2Fc"), None);
         assert_eq!(Site::new(&["/a/*/*"], &[]).passes("/a/b%2Fc"), None);
+    }
+
+    #[test]
+    fn a_path_must_stay_in_its_rule_if_cut_at_an_encoded_query() {
+        let site = Site::new(&["/users/*/avatar", "/search/*", "/wiki/**"], &[]);
+        for path in ["/users/alice%3F/avatar", "/users/alice%23/avatar"] {
+            assert_eq!(site.passes(path), None, "{path}");
+        }
+        for path in ["/users/alice/avatar", "/search/why%3F", "/wiki/C%23/history"] {
+            assert_eq!(site.passes(path), Some(None), "{path}");
+        }
     }
 
     #[test]
