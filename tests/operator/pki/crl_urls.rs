@@ -4,6 +4,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 
+use base64ct::{Base64, Encoding};
 use rustix::process::Signal;
 
 use crate::support::client::{Client, ping, read_until_reset};
@@ -144,4 +145,36 @@ fn with_no_copy_and_no_server_it_doesnt_start_and_a_check_writes_nothing() {
     );
     sandbox.ok("run q.toml --check");
     assert!(!sandbox.path("home/crl-downloads").exists());
+}
+
+#[test]
+fn a_forged_expired_root_doesnt_excuse_dropping_the_crl_that_revokes_a_trusted_ca() {
+    let sandbox = Sandbox::with_ca();
+    let issuers_own = blocks(&sandbox)[0].clone();
+    sandbox.ok("ca roll --dir ca");
+    sandbox.ok("ca revoke --dir ca --cert ca/issuing/1.crt");
+    let is_crl = |block: &String| block.starts_with("-----BEGIN X509 CRL");
+    let roots = blocks(&sandbox).into_iter().rfind(is_crl).unwrap();
+
+    let root = sandbox.read("ca/root.crt");
+    let mut der =
+        Base64::decode_vec(&String::from_iter(root.lines().filter(|line| !line.starts_with('-'))))
+            .unwrap();
+    let not_after = der
+        .windows(15)
+        .position(|time| time.starts_with(b"\x17\x0d") && time.ends_with(b"Z"))
+        .unwrap()
+        + 15;
+    let year: &[u8] = if der[not_after] == 0x17 { b"20" } else { b"2020" };
+    der[not_after + 2..][..year.len()].copy_from_slice(year);
+    let forged = format!(
+        "-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n",
+        Base64::encode_string(&der)
+    );
+
+    let server = CrlServer::with([issuers_own.as_str(), &roots, &forged].concat().as_bytes());
+    let gateway = sandbox.serve_echo(&server.flags().replace("root.crt", "issuing/1.crt"));
+    server.answer("200 OK", issuers_own.as_bytes());
+    gateway.signal(Signal::HUP);
+    gateway.wait_for("is no longer there");
 }

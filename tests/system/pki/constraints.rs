@@ -60,6 +60,8 @@ fn each_kind_of_name_constraint_gives_openssls_verdict() {
                 ("/CN=a", "DNS:API.corp.example,URI:spiffe://any/a", None),
                 ("/CN=a", "DNS:api.corp.example,DNS:notcorp.example", outside),
                 ("/CN=a", "DNS:a.vault.corp.example", excluded),
+                ("/CN=a.other.example", "IP:10.0.0.1", outside),
+                ("/CN=a.other.example", "DNS:a.corp.example", None),
             ],
         ),
         (
@@ -283,6 +285,12 @@ fn a_trusted_certificate_block_counts_for_the_uses_that_openssl_gives_it() {
             assert_eq!(ours.code == 0, is_trusted, "{settings} {usage}: {ours:?}");
         }
     }
+
+    mark("root", "-addreject clientAuth");
+    sandbox.write("first.crt", sandbox.read("marked.crt"));
+    mark("root", "-addreject serverAuth");
+    concatenate(&sandbox, "twice.crt", &["first.crt", "marked.crt"]);
+    fails(&sandbox, "cert verify leaf.chain --ca twice.crt --usage client", &["doesn't trust it"]);
 
     // A reload that changes only the settings gets past the chain cache.
     mark("root", "-addtrust clientAuth");

@@ -34,7 +34,7 @@ impl CrlFile {
                         &format!("is older than the last, of {when}; check for a stale cache"),
                     );
                 }
-                None if !may_go(old, &offered, now) => {
+                None if revokes_one_of(old, known) || !may_go(old, &offered, now) => {
                     return fault(old, &format!("of {when} is no longer there; check the URL"));
                 }
                 _ => {}
@@ -59,6 +59,14 @@ impl CrlFile {
         }
         related
     }
+}
+
+/// Nothing else keeps out a CA that is trusted directly. The signer's dates can't excuse losing such a
+/// CRL, since they come from a certificate that anyone could have written.
+fn revokes_one_of(crl: &SignedCrl, known: &[Certificate]) -> bool {
+    known
+        .iter()
+        .any(|ca| ca.names_issuer(&crl.signer) && crl.crl.revoked.contains_key(&ca.serial()))
 }
 
 /// Whether its CA has moved on: it lapsed, expired, was revoked, or has a new key.

@@ -45,7 +45,13 @@ pub(super) fn check(path: &[&Certificate]) -> Result<(), Rejection> {
             if index > 0 && certificate.subject() == certificate.issuer() {
                 continue;
             }
-            let names = names_of(certificate)?;
+            let mut names = names_of(certificate)?;
+            // As in OpenSSL, a leaf's common name counts if it is its only host name.
+            if index == 0 && !names.iter().any(|name| matches!(name, Name::Dns(_))) {
+                let host =
+                    certificate.common_name().filter(|name| name.contains('.') && is_host(name));
+                names.extend(host.map(|name| Name::Dns(name.to_ascii_lowercase())));
+            }
             comparisons += names.len() * (permitted.len() + excluded.len());
             if comparisons > MAX_COMPARISONS {
                 return Err(Rejection::Invalid(format!(

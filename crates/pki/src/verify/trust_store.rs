@@ -145,15 +145,19 @@ impl TrustStore {
         let fingerprint = Fingerprint::of_list(
             roots.iter().map(|root| Fingerprint::of(root.der())).chain(settings),
         );
-        let restricted =
-            restricted.into_iter().map(|root| (root.issuer_id(), root.clone())).collect();
+        // Of two blocks for one CA, neither lifts what the other rejects.
+        let mut merged = HashMap::<_, Certificate>::new();
+        for root in restricted {
+            let first = merged.entry(root.issuer_id()).or_insert_with(|| root.clone());
+            first.distrusted_for.extend(&root.distrusted_for);
+        }
         Self {
             origin: origin.to_owned(),
             fingerprint,
             anchors,
             roots,
             root_ids,
-            restricted,
+            restricted: merged,
             revocations: None,
             removed: HashMap::new(),
         }
