@@ -145,7 +145,8 @@ impl Gateway {
     }
 
     pub fn wait_for_exit(&mut self) -> i32 {
-        let ended = self.wait_while(|log| !log.ended).ended;
+        // A command that derives a dozen keys from a passphrase is slow on a busy machine.
+        let ended = (0..4).any(|_| self.wait_while(|log| !log.ended).ended);
         assert!(ended, "still running:\n{}", self.log());
         self.child.wait().unwrap().code().unwrap()
     }

@@ -7,6 +7,6 @@ mod finding;
 mod inventory;
 pub mod report;
 
-pub use assess::{Profile, RiskTimeline, SensitivePattern, Sites, Threshold, Years};
+pub use assess::{Profile, RiskTimeline, SensitivePattern, Sites, Threshold, Years, network};
 pub use finding::*;
 pub use inventory::{Change, Endpoint, Inventory, Scan};

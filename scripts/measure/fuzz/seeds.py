@@ -89,7 +89,8 @@ def from_files(issued: list[Path]) -> Seeds:
         )
     yield from (("library", b"age\n" + file.read_bytes()) for file in public("age/*"))
     yield from (("certificate", file.read_bytes()) for file in public("pqc-certificates/**/*.der"))
-    yield from (("capture", file.read_bytes()) for file in public("captures/*.pcap*"))
+    captures = [*public("captures/*.pcap*"), *REPOSITORY.glob("tests/operator/scan/captures/*")]
+    yield from (("capture", file.read_bytes()) for file in captures)
 
     plan = [
         (REPOSITORY / "examples/plan" / name).read_bytes()

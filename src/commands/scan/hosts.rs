@@ -29,6 +29,9 @@ pub(crate) struct HostsCommand {
     /// List every suite from before TLS 1.3, and not one for each kind of key exchange
     #[arg(long)]
     all_ciphers: bool,
+    /// Start each connection with a PROXY protocol v2 header, for servers that require one
+    #[arg(long)]
+    proxy_protocol: bool,
     /// Endpoints to probe at once, with one connection each
     #[arg(long, value_name = "N", default_value_t = 128, value_parser = value_parser!(u16).range(1..=1000))]
     concurrency: u16,
@@ -62,6 +65,7 @@ impl HostsCommand {
             timeout: self.timeout,
             server_name: self.server_name.map(|name| name.to_str().into_owned()),
             all_ciphers: self.all_ciphers,
+            sends_proxy_header: self.proxy_protocol,
         };
         let is_terminal = stderr().is_terminal();
         let inventory = scan_hosts(&targets, settings, |done, total| {

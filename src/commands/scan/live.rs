@@ -7,8 +7,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use clap::Args;
+use ipnet::IpNet;
 use qshield_base::text::printable;
-use qshield_discover::passive::Live;
+use qshield_discover::hosts::Ports;
+use qshield_discover::passive::{Filter, Live};
 use qshield_findings::{Inventory, Sites};
 use qshield_proxy::settings;
 use signal_hook::consts::{SIGINT, SIGTERM};
@@ -24,6 +26,12 @@ pub(crate) struct LiveCommand {
     /// Also take packets for other hosts, as on a mirror port
     #[arg(long, requires = "interface")]
     promiscuous: bool,
+    /// Only connections with one of these ports, such as 443,8000-8010
+    #[arg(long, short, value_name = "PORTS")]
+    ports: Option<Ports>,
+    /// Only connections with an end in this network, such as 10.0.0.0/8
+    #[arg(long, value_name = "NETWORK", value_delimiter = ',', value_parser = qshield_findings::network)]
+    network: Vec<IpNet>,
     /// Stop after this long [default: at SIGINT or SIGTERM]
     #[arg(long, value_name = "TIME", value_parser = settings::timeout)]
     duration: Option<Duration>,
@@ -42,7 +50,12 @@ impl LiveCommand {
     pub(super) fn execute(self, home: Option<&Path>) -> Result<ExitCode> {
         let (sites, mut sink) = (self.risk.sites(self.patterns.pattern)?, self.output.open(home)?);
         let interface = self.interface.filter(|name| name != "any");
-        let mut live = Live::open(interface.as_deref(), self.promiscuous, &sites.patterns)?;
+        let mut live = Live::open(
+            interface.as_deref(),
+            self.promiscuous,
+            &sites.patterns,
+            Filter { ports: self.ports, networks: self.network },
+        )?;
         let (is_signalled, began) = (Arc::<AtomicBool>::default(), Instant::now());
         for signal in [SIGINT, SIGTERM] {
             signal_hook::flag::register(signal, is_signalled.clone())?;

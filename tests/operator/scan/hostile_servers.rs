@@ -33,7 +33,8 @@ fn a_server_that_drips_floods_or_is_silent_costs_a_bounded_number_of_probes() {
     for (start, manner, probes, reason) in [
         (&[22, 3, 3, 0x40, 0][..], drip, 1, "too slow or too long"),
         (&[], flood, 1, "too slow or too long"),
-        (&[], silence, 2, "stayed silent"),
+        // Two hellos, and Redis's PING.
+        (&[], silence, 3, "stayed silent"),
     ] {
         let (sandbox, count) = (Sandbox::new(), Arc::new(AtomicUsize::new(0)));
         let counted = count.clone();

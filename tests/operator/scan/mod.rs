@@ -3,6 +3,7 @@
 mod files;
 mod hostile_servers;
 mod hosts;
+mod ike;
 mod logs;
 mod reports;
 mod starttls;

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::peers::certificates::{Chain, FOR_LOCALHOST, ML_DSA_65, ML_DSA_87, P256, RSA};
 use crate::peers::openssl::Server;
 use crate::peers::postgres::Postgres;
-use crate::peers::{Process, chromium, openssh};
+use crate::peers::{Process, chromium, openssh, python};
 use crate::support::expect::scanned;
 use crate::support::{Sandbox, backend, column, in_own_network, logged};
 
@@ -164,4 +164,63 @@ fn the_report_loads_nothing_and_hostile_names_stay_text_in_a_browser() {
         page["markup"].take()
     });
     assert_eq!(markup[0], markup[1]);
+}
+
+#[test]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
+fn a_quic_server_is_probed_with_or_without_a_retry() {
+    in_own_network("", || {
+        let sandbox = Sandbox::new();
+        let files = format!("{0}.chain {0}.key", Chain::uniform(&sandbox, P256).name);
+        let hybrid =
+            json!({"protocol": "quic", "transport": "udp", "key_exchange": "X25519MLKEM768"});
+        for (port, protocol, retry, expected) in [
+            (1001, "h3", "", hybrid.clone()),
+            (1002, "h3", "retry", hybrid),
+            (1003, "other", "", json!({"status": "unknown"})),
+        ] {
+            let arguments = format!("127.0.0.1 {port} {protocol} {files} {retry}");
+            let mut server =
+                Process::spawn(python::command(&sandbox, "quic_server.py", &arguments));
+            server.wait_for("listening");
+            logged(&probe(&sandbox, format!("quic://127.0.0.1:{port} --timeout 30s")), expected);
+        }
+        logged(
+            &probe(&sandbox, "quic://127.0.0.1:1004"),
+            json!({"reason": "can't reach it: connection refused"}),
+        );
+    });
+}
+
+#[test]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
+fn redis_is_known_on_any_port_and_haproxy_answers_after_a_proxy_header() {
+    in_own_network("", || {
+        let sandbox = Sandbox::new();
+        let mut redis =
+            Process::spawn(sandbox.command("redis-server", "--port 1001 --requirepass a"));
+        redis.wait_for("Ready to accept connections");
+        logged(
+            &probe(&sandbox, "127.0.0.1:1001"),
+            json!({"protocol": "redis", "status": "cleartext"}),
+        );
+
+        let name = Chain::uniform(&sandbox, P256).name;
+        sandbox.write(
+            "both.pem",
+            sandbox.read(&format!("{name}.chain")) + &sandbox.read(&format!("{name}.key")),
+        );
+        sandbox.write("haproxy.cfg", "global\n maxconn 64\nfrontend a\n timeout client 30s\n bind fd@0 accept-proxy ssl crt both.pem\n");
+        let listener =
+            std::os::fd::OwnedFd::from(std::net::TcpListener::bind("127.0.0.1:1002").unwrap());
+        let _haproxy = Process::spawn_with_input(
+            sandbox.command("/usr/sbin/haproxy", "-db -f haproxy.cfg"),
+            listener,
+        );
+        logged(
+            &probe(&sandbox, "127.0.0.1:1002 --proxy-protocol --timeout 30s"),
+            json!({"version": "TLSv1.3"}),
+        );
+        logged(&probe(&sandbox, "127.0.0.1:1002"), json!({"status": "unknown"}));
+    });
 }

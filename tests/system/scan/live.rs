@@ -84,3 +84,23 @@ fn traffic_is_judged_as_it_passes() {
         Process::run(unprivileged).assert_failure().assert_says("CAP_NET_RAW");
     });
 }
+
+#[test]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
+fn a_filter_keeps_the_connections_with_an_end_that_fits() {
+    in_own_network("", || {
+        let sandbox = Sandbox::new();
+        let flags = "--ports 1000-1001 --network 127.0.1.0/24 --out live.json";
+        let mut watcher = Gateway::spawn(sandbox.qshield(&format!("scan live {flags}")));
+        watcher.wait_for("watching");
+        for address in ["127.0.1.1:1002", "127.0.2.1:1001", "127.0.1.1:1001"] {
+            let _server = std::net::UdpSocket::bind(address).unwrap();
+            let client = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
+            client.send_to(b"a line of text in the clear", address).unwrap();
+        }
+        watcher.wait_for("127.0.1.1:1001");
+        watcher.signal(Signal::INT);
+        assert_eq!(watcher.wait_for_exit(), 0);
+        assert_eq!(sandbox.read_json("live.json")["findings"].as_array().unwrap().len(), 1);
+    });
+}

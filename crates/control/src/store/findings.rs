@@ -55,7 +55,7 @@ pub(crate) async fn insert(
         }
         // A probe says how its target is now, so what an earlier one found is over.
         let id = match finding.network().filter(|one| one.is_probe()) {
-            Some(probe) => format!("{}\n{:?}", probe.server, probe.name),
+            Some(probe) => probe.target(),
             None => finding.key(),
         };
         // Tenants may use the same addresses. One with none was sent before its site was known.

@@ -38,7 +38,8 @@ impl Files<'_> {
             let reason = "the clone is shallow; run `git fetch --unshallow`";
             found.insert(Path::new(""), Contents::unread("git history", reason));
         }
-        let commits = Git::start(folder, "rev-list --all --reflog --reverse", Stdio::null())?;
+        let commits =
+            Git::start(folder, "rev-list --all --reflog --date-order --reverse", Stdio::null())?;
         let list = "diff-tree --stdin -r -m --root --relative --no-renames --diff-filter=AMT -z";
         let list_input = commits.output.get_ref().as_fd().try_clone_to_owned()?;
         let mut changes = Git::start(folder, list, list_input.into())?;

@@ -14,11 +14,12 @@ const DEPENDENCY_FOLDERS: [&str; 4] =
     ["node_modules", "site-packages", "vendor", "bower_components"];
 const SETTINGS_ENDINGS: &str = "cf cfg cnf conf security service";
 
-/// One library's folder, in the layouts of npm, Python, Go, Cargo and hand-copied code.
+/// One library's folder, in the layouts of npm, Python, Go, Cargo and hand-copied code; or the standard
+/// library of Python, Go or Java.
 static LIBRARY_FOLDER: Pattern = Pattern::new(concat!(
     r"(?:\A|/)(?:node_modules/(?:@[^/]+/)?|(?:vendor|pkg/mod)/[^/]+\.[a-z]{2,3}/[^/]+/|\.cargo/registry/src/[^/]+/",
     r"|(?:lib(?:64)?/python[\d.]+t?/)?(?:site|dist)-packages/|(?:_?vendor(?:ed)?|bower_components|(?i:third[_-]?party|3rdparty))/)[^/]+",
-    r"|(?:\A|/)(?:lib(?:64)?/python[\d.]+t?|usr/local/go)\b",
+    r"|(?:\A|/)(?:lib(?:64)?/python[\d.]+t?|usr/local/go|lib/src\.zip)\b",
 ));
 static LIBRARY_JAR: Pattern =
     Pattern::new(r"(?:\A|/)(?:libs?|jars|java|\.m2/.*|\.gradle/.*)/[^/]+\.jar\b");

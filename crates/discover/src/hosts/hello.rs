@@ -75,8 +75,30 @@ impl ProbeHello {
     }
 
     pub(super) fn encode(&self, sni: Option<&str>) -> Vec<u8> {
+        // The line ends make a server that reads text answer, where it would wait for more.
+        let session = [&b"\r\n\r\n"[..], &random()[4..]].concat();
+        let message = self.message(sni, &session, Vec::new());
+        [&[22, 3, u8::from(self.versions.1 > SSL3)][..], &sized(2, &message)].concat()
+    }
+
+    /// QUIC has only TLS 1.3 and no records, and requires an application protocol and the connection's ID.
+    pub(super) fn for_quic(&self, sni: Option<&str>, own_id: &[u8]) -> Vec<u8> {
+        let protocols =
+            ["h3", "doq", "hq-interop", "smb", "mqtt"].map(|name| sized(1, name.as_bytes()));
+        let parameters = [&[0x0f][..], &sized(1, own_id)].concat();
+        let extensions = [
+            &[0, 16][..],
+            &sized(2, &sized(2, &protocols.concat())),
+            &[0, 57],
+            &sized(2, &parameters),
+        ];
+        let hello =
+            Self { versions: (TLS13, TLS13), suites: TLS13_SUITES[..3].into(), ..self.clone() };
+        hello.message(sni, &[], extensions.concat())
+    }
+
+    fn message(&self, sni: Option<&str>, session: &[u8], mut extensions: Vec<u8>) -> Vec<u8> {
         let (oldest, newest) = self.versions;
-        let mut extensions = Vec::new();
         let mut extend = |kind: u16, value: &[u8]| {
             extensions.extend([&kind.to_be_bytes()[..], &sized(2, value)].concat())
         };
@@ -104,20 +126,16 @@ impl ProbeHello {
                 .flat_map(|group| [&group.to_be_bytes()[..], &sized(2, &share(*group))].concat());
             extend(51, &sized(2, &shares.collect::<Vec<_>>()));
         }
-        // The line ends make a server that reads text answer, where it would wait for more.
-        let session = [&b"\r\n\r\n"[..], &random()[4..]].concat();
         // The mark is last, since some old servers read only so many suites.
         let suites = codes(self.suites.iter().copied().chain([PROBE_MARK]));
         let start = [
             &newest.min(TLS12).to_be_bytes()[..],
             &random(),
-            &sized(1, &session),
+            &sized(1, session),
             &sized(2, &suites),
             &[1, 0],
         ];
-        let message =
-            [&[1][..], &sized(3, &[start.concat(), sized(2, &extensions)].concat())].concat();
-        [&[22, 3, u8::from(newest > SSL3)][..], &sized(2, &message)].concat()
+        [&[1][..], &sized(3, &[start.concat(), sized(2, &extensions)].concat())].concat()
     }
 }
 
@@ -152,7 +170,7 @@ fn share(group: u16) -> Vec<u8> {
     ML_KEM.iter().flatten().copied().filter(|_| group == HYBRID).chain(random()).collect()
 }
 
-fn random() -> [u8; 32] {
+pub(super) fn random() -> [u8; 32] {
     let mut bytes = [9; 32];
     let _ = aws_lc_rs::rand::fill(&mut bytes);
     bytes

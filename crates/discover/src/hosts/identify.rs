@@ -9,6 +9,8 @@ use super::hello::{ProbeHello, ssl2_hello};
 use super::probe::{ConnectFailure, ProbeError, Prober};
 use super::survey::{AcceptedHello, TlsSurvey};
 use super::target::AppProtocol;
+use super::{ike, quic};
+use crate::pattern::Pattern;
 use crate::wire::cleartext::{is_text, recognise};
 use crate::wire::names::{self, TLS12};
 use crate::wire::ssh::{KexInit, SshHandshake, ssh_finding};
@@ -37,7 +39,51 @@ const SSH_EXCHANGES: [&str; 8] = [
 const SSH_HOST_KEYS: [&str; 5] =
     ["ssh-ed25519", "ecdsa-sha2-nistp256", "ecdsa-sha2-nistp384", "rsa-sha2-512", "rsa-sha2-256"];
 
+/// Services that wait for a request and show nothing to any other: a harmless one, and how the answer begins.
+static REQUESTS: [(&str, &[u8], Pattern); 4] = [
+    ("redis", b"*1\r\n$4\r\nPING\r\n", Pattern::binary(r"\A(?:\+PONG|-NOAUTH|-DENIED|-ERR )")),
+    ("mqtt", b"\x10\x13\0\x04MQTT\x04\x02\0\x05\0\x07qshield", Pattern::binary(r"\A\x20[\x02\x03][\x00\x01]")),
+    ("amqp", b"AMQP\0\0\x09\x01", Pattern::binary(r"\A(?:AMQP|\x01\x00\x00.{4}\x00\x0a\x00\x0a)")),
+    (
+        "mongodb",
+        b"\x3a\0\0\0\x71\0\0\0\0\0\0\0\xd4\x07\0\0\0\0\0\0admin.$cmd\0\0\0\0\0\x01\0\0\0\x13\0\0\0\x10isMaster\0\x01\0\0\0\0",
+        Pattern::binary(r"\A.{8}\x71\x00\x00\x00\x01\x00\x00\x00"),
+    ),
+];
+
 pub(super) async fn examine(prober: Prober) -> Result<NetworkFinding, ConnectFailure> {
+    let answer = match prober.given {
+        Some(AppProtocol::Quic) => quic::examine(&prober).await,
+        Some(AppProtocol::Ike) => ike::examine(&prober).await,
+        _ => return over_tcp(&prober).await,
+    };
+    match (answer, prober.given) {
+        (Err(ProbeError::Closed(closed)), _) => Err(closed),
+        (answer, service) => Ok(answer
+            .unwrap_or_else(|error| unknown_finding(service.unwrap_or(AppProtocol::Tls), &error))),
+    }
+}
+
+/// Stops at the first request that gets no answer in time.
+async fn by_request(prober: &Prober) -> Option<NetworkFinding> {
+    for (name, request, answer) in &REQUESTS {
+        let mut connection = prober.connect().await.ok()?;
+        connection.send(request).await;
+        match connection
+            .read_until(|received| answer.is_match(received) || received.len() > 16)
+            .await
+        {
+            Ok(()) if answer.is_match(&connection.received) => {
+                return Some(NetworkFinding::cleartext(Some(name)));
+            }
+            Err(ProbeError::Timeout | ProbeError::OverLimit) => break,
+            _ => {}
+        }
+    }
+    None
+}
+
+async fn over_tcp(prober: &Prober) -> Result<NetworkFinding, ConnectFailure> {
     let first = prober.given.unwrap_or_else(|| AppProtocol::usual_at(prober.address.port()));
     let (mut queue, mut tried, mut first_result) = (VecDeque::from([first]), Vec::new(), None);
     while let Some(service) = queue.pop_front() {
@@ -46,9 +92,9 @@ pub(super) async fn examine(prober: Prober) -> Result<NetworkFinding, ConnectFai
         }
         tried.push(service);
         let attempt = match service {
-            AppProtocol::Ssh => ssh(&prober).await,
-            AppProtocol::Http => http(&prober).await,
-            _ => tls(&prober, service).await,
+            AppProtocol::Ssh => ssh(prober).await,
+            AppProtocol::Http => http(prober).await,
+            _ => tls(prober, service).await,
         };
         let received = match attempt {
             Ok(finding) => return Ok(finding),
@@ -59,6 +105,11 @@ pub(super) async fn examine(prober: Prober) -> Result<NetworkFinding, ConnectFai
             }
             Err(ProbeError::Closed(closed)) if tried.len() == 1 => return Err(closed),
             Err(ProbeError::Unexpected(received) | ProbeError::NotReady(received)) => received,
+            // Redis, for one, waits for the rest of what it takes to be a command.
+            Err(error @ ProbeError::Timeout) => {
+                first_result.get_or_insert_with(|| unknown_finding(service, &error));
+                break;
+            }
             Err(error) => {
                 return Ok(first_result.unwrap_or_else(|| unknown_finding(service, &error)));
             }
@@ -91,7 +142,7 @@ pub(super) async fn examine(prober: Prober) -> Result<NetworkFinding, ConnectFai
         first_result
             .get_or_insert_with(|| unknown_finding(service, &ProbeError::Unexpected(received)));
     }
-    Ok(first_result.unwrap_or_default())
+    Ok(by_request(prober).await.or(first_result).unwrap_or_default())
 }
 
 fn unknown_finding(service: AppProtocol, error: &ProbeError) -> NetworkFinding {

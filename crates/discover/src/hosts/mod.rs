@@ -4,13 +4,16 @@
 pub mod fuzzing;
 mod hello;
 mod identify;
+mod ike;
 mod list;
 mod port_scan;
 mod ports;
 mod probe;
+mod quic;
 mod starttls;
 mod survey;
 mod target;
+mod udp;
 mod without_tls;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
@@ -22,7 +25,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use ipnet::IpNet;
 use jiff::Timestamp;
-use qshield_findings::{Finding, Inventory, NetworkFinding, Source};
+use qshield_findings::{Finding, Inventory, NetworkFinding, Source, Transport};
 use tokio::task::JoinSet;
 
 use probe::{ConnectFailure, ProbeRateLimiter, Prober};
@@ -48,6 +51,8 @@ pub struct HostSettings {
     pub server_name: Option<String>,
     /// Lists each suite from before TLS 1.3, at one connection apiece.
     pub all_ciphers: bool,
+    /// Starts each TCP connection with a PROXY protocol header.
+    pub sends_proxy_header: bool,
 }
 
 impl HostSettings {
@@ -88,7 +93,9 @@ async fn scan(
 ) -> Result<Inventory> {
     let into_finding = |found: NetworkFinding, server: String, target: &Target| {
         let (name, now) = (settings.name_for(target), Some(Timestamp::now()));
-        let found = NetworkFinding { server, name, sources: [Source::Hosts].into(), ..found };
+        let transport = target.service.filter(|one| one.is_over_udp()).map(|_| Transport::Udp);
+        let found =
+            NetworkFinding { server, name, transport, sources: [Source::Hosts].into(), ..found };
         Finding { first_seen: now, last_seen: now, ..found.into() }
     };
     let hosts = resolve_all(targets, &settings).await?;

@@ -20,6 +20,10 @@ impl Ports {
         self.0.iter().map(ExactSizeIterator::len).sum()
     }
 
+    pub(crate) fn contains(&self, port: u16) -> bool {
+        self.0.iter().any(|range| range.contains(&port))
+    }
+
     pub(super) fn each(&self) -> impl Iterator<Item = u16> {
         self.0.iter().cloned().flatten()
     }

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use ppp::v2::{Builder, Command, Protocol, Version};
 use qshield_base::token_bucket::TokenBucket;
 use qshield_crypto::Algorithm;
 use qshield_tls::{ServerName, peek_at_answer, peek_at_chain};
@@ -127,10 +128,14 @@ impl Prober {
         self.sni.clone().unwrap_or_else(|| self.address.ip().to_string())
     }
 
-    async fn connect(&self) -> Result<ProbeConnection, ProbeError> {
+    pub(super) async fn wait_for_turn(&self) {
         let asked = Instant::now();
         self.limiter.wait(self.address).await;
         self.throttled.fetch_add(asked.elapsed().as_millis() as u64, Ordering::Relaxed);
+    }
+
+    pub(super) async fn connect(&self) -> Result<ProbeConnection, ProbeError> {
+        self.wait_for_turn().await;
         let stream = match timeout(self.settings.timeout, TcpStream::connect(self.address)).await {
             Ok(Ok(stream)) => stream,
             Ok(Err(error)) if !is_theirs(&error, self.address) => {
@@ -148,7 +153,14 @@ impl Prober {
             }
         };
         let _ = stream.set_nodelay(true);
-        Ok(ProbeConnection::new(stream, self.settings.timeout))
+        let ends = stream.local_addr().map(|own| (own, self.address)).map_err(ProbeError::Local)?;
+        let mut connection = ProbeConnection::new(stream, self.settings.timeout);
+        if self.settings.sends_proxy_header {
+            let header =
+                Builder::with_addresses(Version::Two | Command::Proxy, Protocol::Stream, ends);
+            connection.send(&header.build().map_err(ProbeError::Local)?).await;
+        }
+        Ok(connection)
     }
 
     pub(super) async fn send_hello(

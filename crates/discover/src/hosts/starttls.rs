@@ -16,7 +16,11 @@ pub(super) async fn upgrade(
     host: &str,
 ) -> Result<(), ProbeError> {
     let agreed = match service {
-        AppProtocol::Tls | AppProtocol::Ssh | AppProtocol::Http => true,
+        AppProtocol::Tls
+        | AppProtocol::Ssh
+        | AppProtocol::Http
+        | AppProtocol::Quic
+        | AppProtocol::Ike => true,
         AppProtocol::Smtp => {
             expect(connection, b"", is_last_reply, b"220").await?;
             expect(connection, b"EHLO qshield.invalid\r\n", is_last_reply, b"250").await?;

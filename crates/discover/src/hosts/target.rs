@@ -38,11 +38,13 @@ pub(super) enum AppProtocol {
     XmppServer,
     Postgres,
     Mysql,
+    Quic,
+    Ike,
 }
 
 /// Each with its usual port. A service's first scheme is its name.
 #[rustfmt::skip]
-const SCHEMES: [(&str, AppProtocol, u16); 26] = {
+const SCHEMES: [(&str, AppProtocol, u16); 29] = {
     use AppProtocol::*;
     [
         ("tls", Tls, 443), ("https", Tls, 443), ("wss", Tls, 443), ("smtps", Tls, 465), ("imaps", Tls, 993),
@@ -51,6 +53,7 @@ const SCHEMES: [(&str, AppProtocol, u16); 26] = {
         ("submission", Smtp, 587), ("imap", Imap, 143), ("pop3", Pop3, 110), ("ftp", Ftp, 21), ("ldap", Ldap, 389),
         ("xmpp", Xmpp, 5222), ("xmpp-server", XmppServer, 5269), ("postgres", Postgres, 5432),
         ("postgresql", Postgres, 5432), ("mysql", Mysql, 3306), ("mariadb", Mysql, 3306),
+        ("quic", Quic, 443), ("h3", Quic, 443), ("ike", Ike, 500),
     ]
 };
 
@@ -68,8 +71,14 @@ impl AppProtocol {
             .map(|scheme| (scheme.1, scheme.2))
     }
 
+    pub(super) fn is_over_udp(self) -> bool {
+        matches!(self, Self::Quic | Self::Ike)
+    }
+
     pub(super) fn usual_at(port: u16) -> Self {
-        let usual = SCHEMES.iter().find(|scheme| scheme.2 == port && scheme.1 != Self::Http);
+        let usual = SCHEMES
+            .iter()
+            .find(|scheme| scheme.2 == port && scheme.1 != Self::Http && !scheme.1.is_over_udp());
         usual.map_or(Self::Tls, |scheme| scheme.1)
     }
 }

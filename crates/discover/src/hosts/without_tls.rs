@@ -44,7 +44,9 @@ pub(super) async fn is_accepted(
         | AppProtocol::Ldap
         | AppProtocol::Tls
         | AppProtocol::Ssh
-        | AppProtocol::Http => None,
+        | AppProtocol::Http
+        | AppProtocol::Quic
+        | AppProtocol::Ike => None,
     })
 }
 

@@ -6,7 +6,6 @@ use std::net::SocketAddr;
 use etherparse::IpNumber;
 use qshield_findings::{NetworkFinding, Status};
 
-use super::buffers::reassembly::Reassembly;
 use super::packet::{Packet, TcpHeader};
 use super::protocols::datagram::{Datagrams, is_late_quic, is_opening};
 use super::protocols::sensitive::Detectors;
@@ -15,6 +14,7 @@ use super::protocols::stream::{
 };
 use super::protocols::{cleartext, unrecognised};
 use crate::wire::cleartext::is_text;
+use crate::wire::reassembly::Reassembly;
 
 /// A stream is classified after each of this many segments, and then each time that their number doubles.
 const EAGER_TRIES: u32 = 8;
@@ -280,7 +280,7 @@ impl TrackedFlow {
             self.state = FlowState::Done;
             cx.reports
                 .push((Classified::new(finding, sender ^ usize::from(!is_from_client)), false));
-        } else if let Some(datagrams) = Datagrams::starting_with(payload) {
+        } else if let Some(datagrams) = Datagrams::starting_with(sender, payload) {
             self.state = FlowState::Datagrams(Box::new((datagrams, 0)));
         } else if let Some(name) = cleartext::recognise_datagram(payload) {
             self.state = messages(cleartext::describe(name, [payload, &[]], cx.detectors), sender);

@@ -8,6 +8,7 @@ use qshield_findings::{Finding, Inventory, NetworkFinding, SensitivePattern, Sou
 
 use super::buffers::fragments::Fragments;
 use super::buffers::generations::GenerationalMap;
+use super::filter::Filter;
 use super::flow::{FlowContext, TrackedFlow};
 use super::packet::{self, Packet};
 use super::protocols::dns::{self, DnsNames};
@@ -32,6 +33,7 @@ pub(super) struct FlowTable {
     was_overloaded: bool,
     fragments: Fragments,
     sink: FindingSink,
+    pub(super) filter: Filter,
 }
 
 struct FindingSink {
@@ -45,7 +47,15 @@ impl FlowTable {
     pub(super) fn new(source: Source, patterns: &[SensitivePattern]) -> Self {
         let (table, fragments, names, inventory) = Default::default();
         let sink = FindingSink { source, detectors: Detectors::new(patterns), names, inventory };
-        Self { table, weight: 0, began: 0, was_overloaded: false, fragments, sink }
+        Self {
+            table,
+            weight: 0,
+            began: 0,
+            was_overloaded: false,
+            fragments,
+            sink,
+            filter: Filter::default(),
+        }
     }
 
     pub(super) fn inventory(&mut self) -> &mut Inventory {
@@ -55,7 +65,7 @@ impl FlowTable {
     /// `time` is in microseconds since 1970. Says whether the frame was understood.
     pub(super) fn add(&mut self, time: i64, frame: (u16, &[u8])) -> bool {
         self.age(time);
-        let Self { table, weight, fragments, sink, .. } = self;
+        let Self { table, weight, fragments, sink, filter, .. } = self;
         packet::decapsulate(frame, fragments, &mut |packet: Packet<'_>| {
             if packet.from.port() == dns::PORT {
                 let length_bytes = if packet.tcp.is_some() { 2 } else { 0 };
@@ -65,6 +75,9 @@ impl FlowTable {
                 && [packet.from, packet.to].iter().any(|end| end.port() == dns::PORT)
                 && dns::is_message(packet.payload)
             {
+                return;
+            }
+            if !filter.passes([packet.from, packet.to]) {
                 return;
             }
             let sender = usize::from(packet.from > packet.to);

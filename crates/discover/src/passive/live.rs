@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use qshield_findings::{Inventory, NetworkFinding, SensitivePattern, Source};
 use qshield_sys::Tap;
 
+use super::filter::Filter;
 use super::flows::FlowTable;
 
 const TICK: Duration = Duration::from_millis(250);
@@ -30,6 +31,7 @@ impl Live {
         interface: Option<&str>,
         promiscuous: bool,
         patterns: &[SensitivePattern],
+        filter: Filter,
     ) -> Result<Self> {
         let tap = Tap::open(interface, promiscuous, TICK).map_err(|error| match error.kind() {
             ErrorKind::PermissionDenied => {
@@ -44,6 +46,7 @@ impl Live {
             _ => anyhow!("can't watch the interface: {error}"),
         })?;
         let mut flows = FlowTable::new(Source::Live, patterns);
+        flows.filter = filter;
         flows.inventory().updates = Some(Default::default());
         Ok(Self { tap, flows, frame: vec![0; FRAME_BYTES], dropped: 0, has_unread_frames: false })
     }

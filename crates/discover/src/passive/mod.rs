@@ -2,6 +2,7 @@
 
 mod buffers;
 mod file;
+mod filter;
 mod flow;
 mod flows;
 #[cfg(feature = "fuzzing")]
@@ -13,4 +14,5 @@ mod protocols;
 mod tests;
 
 pub use file::Captures;
+pub use filter::Filter;
 pub use live::Live;

@@ -16,6 +16,8 @@ const ARP: u16 = 0x0806;
 const SNAP: &[u8] = &[0xaa, 0xaa, 3, 0, 0, 0];
 const VXLAN_PORT: u16 = 4789;
 const GENEVE_PORT: u16 = 6081;
+const GTP_USER_PORT: u16 = 2152;
+const CAPWAP_DATA_PORT: u16 = 5247;
 const MAX_TUNNELS: u8 = 3;
 
 pub(super) struct Packet<'a> {
@@ -61,6 +63,34 @@ fn ppp(frame: &[u8]) -> Option<(u16, &[u8])> {
         [0xc0, 0x21, ..] | [0x80, 0x21 | 0x57, ..] => Some((ARP, &[])),
         _ => None,
     }
+}
+
+/// The IP packet of a GTP-U G-PDU (3GPP TS 29.281).
+fn inside_gtp(datagram: &[u8]) -> Option<&[u8]> {
+    let mut rest = ByteReader(datagram);
+    let &[flags @ 0x30..=0x37, 0xff, ..] = rest.take(8)? else { return None };
+    let optional = if flags & 7 == 0 { 0 } else { rest.take(4)?[3] };
+    let mut next_extension = if flags & 4 == 0 { 0 } else { optional };
+    while next_extension != 0 {
+        let words = usize::from(rest.u8()?);
+        next_extension = *rest.take((4 * words).checked_sub(1)?)?.last()?;
+    }
+    Some(rest.0).filter(|packet| matches!(packet.first().map(|first| first >> 4), Some(4 | 6)))
+}
+
+/// The frame of an unfragmented CAPWAP data packet without DTLS (RFC 5415).
+fn inside_capwap(datagram: &[u8]) -> Option<(u16, &[u8])> {
+    let &[0, length, native, flags @ ..0x80, ..] = datagram else { return None };
+    let frame = datagram.get(4 * usize::from(length >> 3)..).filter(|_| length >> 3 >= 2)?;
+    // Keep-alives only run the network.
+    if flags & 0x08 != 0 {
+        return Some((ARP, &[]));
+    } else if native & 1 == 0 {
+        return Some((ETHERNET, frame));
+    }
+    // An 802.11 data frame has a SNAP header after its own, which has 24 bytes, or 26 with QoS.
+    let inner = [24, 26].into_iter().find_map(|header| frame.get(header..)?.strip_prefix(SNAP))?;
+    Some((ByteReader(inner).u16()?, inner.get(2..)?))
 }
 
 fn nflog(frame: &[u8]) -> Option<(u16, &[u8])> {
@@ -176,6 +206,18 @@ impl Decapsulator<'_> {
                 let options = 4 * usize::from(bytes.get(8)? & 0x3f);
                 return self
                     .tunnel(ByteReader(bytes.get(10..)?).u16()?, bytes.get(16 + options..)?);
+            }
+            IpNumber::UDP
+                if [first, second].contains(&GTP_USER_PORT)
+                    && let Some(packet) = bytes.get(8..).and_then(inside_gtp) =>
+            {
+                return self.tunnel(IPV4, packet);
+            }
+            IpNumber::UDP
+                if [first, second].contains(&CAPWAP_DATA_PORT)
+                    && let Some((ether_type, frame)) = bytes.get(8..).and_then(inside_capwap) =>
+            {
+                return self.tunnel(ether_type, frame);
             }
             IpNumber::UDP => (None, bytes.get(8..)?),
             IpNumber::IPV4 | IpNumber::IPV6 => return self.tunnel(IPV4, bytes),

@@ -5,8 +5,8 @@ use proptest::test_runner::RngSeed;
 use qshield_findings::{Finding, NetworkFinding, Scan, Status};
 
 use super::Captures;
-use super::buffers::reassembly::Reassembly;
 use super::protocols::dns::DnsNames;
+use crate::wire::reassembly::Reassembly;
 
 /// Whether the client sent it, and its bytes.
 type Turn<'a> = (bool, &'a [u8]);
@@ -274,6 +274,7 @@ fn a_packet_that_could_hold_a_key_exchange_is_never_passed_over() {
     let mut first_fragment = datagram(500, &[0xee; 40]);
     first_fragment[6] = 0x20;
     let ike = padded(&[&[7; 16][..], &[33, 0x20, 34, 8, 0, 0, 0, 0, 0, 0, 0, 99]].concat(), 99);
+    let inner = datagram(8125, b"logins:1|c|#password=hunter2");
     let query = b"\0\x01\x01\0\0\x01\0\0\0\0\0\0\x01a\0\0\x41\0\x01";
     for (packet, expected) in [
         (datagram(500, &ike), "ike unknown"),
@@ -283,6 +284,30 @@ fn a_packet_that_could_hold_a_key_exchange_is_never_passed_over() {
         (datagram(53, &padded(&[0x38], 54)), "- unknown"),
         (datagram(123, &padded(&[0x38], 54)), "- unknown"),
         (datagram(2152, &padded(&[0x30, 0xff], 80)), "gtp unknown"),
+        (
+            datagram(
+                2152,
+                &[&[0x34, 0xff, 0, 0, 0, 0, 0, 1, 0, 0, 0, 0x85, 1, 0, 0, 0], &inner[..]].concat(),
+            ),
+            "- cleartext password",
+        ),
+        (
+            datagram(5247, &[&[0, 0x10, 2, 0, 0, 0, 0, 0], &[2; 12][..], &[8, 0], &inner].concat()),
+            "- cleartext password",
+        ),
+        (
+            datagram(
+                5247,
+                &[
+                    &[0, 0x10, 3, 0, 0, 0, 0, 0],
+                    &[8; 26][..],
+                    &[0xaa, 0xaa, 3, 0, 0, 0, 8, 0],
+                    &inner,
+                ]
+                .concat(),
+            ),
+            "- cleartext password",
+        ),
         (datagram(8125, b"logins:1|c|#password=hunter2"), "- cleartext password"),
         (over_ip(50), "esp unknown"),
         (over_ip(115), "- unknown"),

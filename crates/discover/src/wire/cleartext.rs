@@ -52,6 +52,7 @@ const FROM_SERVER: &Fingerprints = &[
     ("ftp", r"\A220[ -]"),
     ("imap", r"\A\* (OK|PREAUTH) "),
     ("pop3", r"\A\+OK "),
+    ("amqp", r"\AAMQP[\x00-\x03]"),
     ("redis", r"\A(\+PONG\r|-NOAUTH |-ERR unknown command)"),
     ("xmpp", r"\A(<\?xml[^>]*>)?\s*<stream:stream"),
     ("sip", r"\ASIP/2\.0 \d{3}"),

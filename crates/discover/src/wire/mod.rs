@@ -3,8 +3,11 @@
 
 pub(crate) mod chain;
 pub(crate) mod cleartext;
+pub(crate) mod ike;
 pub(crate) mod names;
+pub(crate) mod quic;
 mod reader;
+pub(crate) mod reassembly;
 pub(crate) mod ssh;
 pub(crate) mod tls;
 pub(crate) mod tls_finding;

@@ -53,6 +53,9 @@ impl NetworkFinding {
             Status::Classical if self.speaks("wireguard") => {
                 advice.push("Give each peer a PresharedKey that never crosses a classical connection.");
             }
+            Status::Classical if self.speaks("ike") => advice.push(
+                "Use IKEv2 with an additional ML-KEM key exchange at both ends: in strongSwan 6, add ke1_mlkem768 to the first proposal.",
+            ),
             Status::Classical | Status::Cleartext if self.carries("ftp") => {
                 advice.push("qshield can't carry FTP's data connections. Move it to SFTP, with OpenSSH 9.9 or later.");
             }

@@ -9,4 +9,4 @@ mod weakness;
 
 pub use profiles::Profile;
 pub use risk::{RiskTimeline, Threshold, Years};
-pub use sites::{SensitivePattern, Sites};
+pub use sites::{SensitivePattern, Sites, network};

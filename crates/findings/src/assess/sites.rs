@@ -138,7 +138,8 @@ fn site(mut table: Table<'_>) -> Result<SiteConfig, FileError> {
     Ok(site)
 }
 
-fn network(text: &str) -> Result<IpNet, String> {
+/// An address stands for a network of one.
+pub fn network(text: &str) -> Result<IpNet, String> {
     let network = text.parse().ok().or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from));
     network.ok_or_else(|| format!("{text:?} isn't an IP address or a network such as 10.0.0.0/8"))
 }

@@ -144,6 +144,12 @@ impl NetworkFinding {
         self.sources == [Source::Hosts].into()
     }
 
+    /// What was probed. A later probe of the same replaces this one.
+    pub fn target(&self) -> String {
+        let udp = if self.transport == Some(Transport::Udp) { "/udp" } else { "" };
+        format!("{}{udp}\n{:?}", self.server, self.name)
+    }
+
     /// The suggested commands, in the order in which they are run.
     pub fn commands(&self) -> impl Iterator<Item = &str> {
         let all = self.setup_commands.iter().chain(&self.command).chain(&self.client_command);

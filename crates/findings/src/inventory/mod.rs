@@ -103,8 +103,22 @@ fn without_redundant(mut findings: Vec<Finding>) -> Vec<Finding> {
         *is_unsafe |= one.status != Status::QuantumSafe;
         clients.extend(&one.clients);
     }
+    // IPsec moves to another port or to ESP after its handshake, and either end may send first.
+    let hosts = |one: &NetworkFinding| {
+        let server = one.server.parse().or(one.server.parse().map(|at: SocketAddr| at.ip())).ok();
+        let pair =
+            |client: &IpAddr| server.map(|server| [server.min(*client), server.max(*client)]);
+        Vec::from_iter(one.clients.iter().map(pair))
+    };
+    let all = findings.iter().filter_map(Finding::network);
+    let tunnels: HashSet<_> =
+        all.filter(|one| one.speaks("ike") && !one.is_midstream).flat_map(hosts).collect();
     findings.retain(|one| {
         let Some(one) = one.network() else { return true };
+        if one.is_midstream && (one.speaks("ike") || one.speaks("esp")) {
+            return one.clients.len() >= MAX_CLIENTS
+                || !hosts(one).iter().all(|pair| tunnels.contains(pair));
+        }
         let covers = |(is_unsafe, clients): &(bool, BTreeSet<IpAddr>)| {
             *is_unsafe || (one.clients.len() < MAX_CLIENTS && one.clients.is_subset(clients))
         };
@@ -141,7 +155,7 @@ impl Inventory {
         }
         let probed = |one: &Finding, tenant: Option<&String>| {
             let probe = one.network().filter(|one| one.is_probe())?;
-            Some((probe.server.clone(), probe.name.clone(), tenant.cloned()))
+            Some((probe.target(), tenant.cloned()))
         };
         // Tenants may use the same addresses, so only a probe with no tenant gives way to another's.
         let mut latest = HashMap::new();

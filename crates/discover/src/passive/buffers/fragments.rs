@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use super::generations::GenerationalMap;
-use super::reassembly::Reassembly;
+use crate::wire::reassembly::Reassembly;
 
 const GENERATION: usize = 32;
 

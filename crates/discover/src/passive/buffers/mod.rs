@@ -2,4 +2,3 @@
 
 pub(crate) mod fragments;
 pub(crate) mod generations;
-pub(crate) mod reassembly;

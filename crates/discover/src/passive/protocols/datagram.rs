@@ -1,19 +1,24 @@
 //! Classifying a UDP flow.
 
 use super::dtls::{Dtls, is_dtls};
-use super::quic::{Quic, is_quic};
 use super::stream::{Classified, midstream};
 use crate::passive::packet::Packet;
+use crate::wire::ike::Opening;
+use crate::wire::quic::{Quic, is_quic};
 use crate::wire::tls_finding::tls_finding;
 
 pub(crate) enum Datagrams {
     Quic(Quic),
     Dtls([Dtls; 2]),
+    /// The request or, once it has come, the response; and who sent that.
+    Ike(Opening, usize),
 }
 
 /// Whether it belongs to a handshake.
 pub(crate) fn is_opening(datagram: &[u8]) -> bool {
-    is_quic(datagram) || (is_dtls(datagram) && matches!(datagram, [22, _, _, 0, 0, ..]))
+    is_quic(datagram)
+        || Opening::read(datagram).is_some()
+        || (is_dtls(datagram) && matches!(datagram, [22, _, _, 0, 0, ..]))
 }
 
 /// After its handshake QUIC has no mark but one bit, so the port must identify it.
@@ -23,8 +28,9 @@ pub(crate) fn is_late_quic(packet: &Packet<'_>) -> bool {
 }
 
 impl Datagrams {
-    pub(crate) fn starting_with(datagram: &[u8]) -> Option<Self> {
+    pub(crate) fn starting_with(sender: usize, datagram: &[u8]) -> Option<Self> {
         match datagram {
+            _ if let Some(opening) = ike_with_groups(datagram) => Some(Self::Ike(opening, sender)),
             _ if is_quic(datagram) => Some(Self::Quic(Quic::default())),
             _ if is_dtls(datagram) => Some(Self::Dtls(Default::default())),
             _ => None,
@@ -36,6 +42,9 @@ impl Datagrams {
         match self {
             Self::Quic(quic) if is_quic(datagram) => quic.add(sender, datagram),
             Self::Dtls(ends) if is_dtls(datagram) => drop(ends[sender].add(datagram)),
+            Self::Ike(..) if let Some(opening) = ike_with_groups(datagram) => {
+                *self = Self::Ike(opening, sender);
+            }
             _ => return false,
         }
         true
@@ -44,6 +53,11 @@ impl Datagrams {
     /// `guess` is the end that is likelier the client.
     pub(crate) fn classify(&self, guess: usize, is_final: bool) -> Option<Classified> {
         let (protocol, client, [ours, theirs]) = match self {
+            Self::Ike(opening, sender) => {
+                let client = sender ^ usize::from(opening.is_response);
+                return (opening.is_response || is_final)
+                    .then(|| Classified::new(opening.finding(), client));
+            }
             Self::Quic(quic) => ("quic", quic.client.unwrap_or(guess), quic.summary()),
             Self::Dtls(ends) => {
                 let mut summary = [ends[0].summary(), ends[1].summary()];
@@ -68,8 +82,14 @@ impl Datagrams {
 
     pub(crate) fn weight(&self) -> usize {
         match self {
+            Self::Ike(opening, _) => opening.notices.iter().map(|(_, data)| 32 + data.len()).sum(),
             Self::Quic(quic) => quic.weight(),
             Self::Dtls(ends) => ends.iter().map(Dtls::weight).sum(),
         }
     }
+}
+
+/// A response with none only asks for another request.
+fn ike_with_groups(datagram: &[u8]) -> Option<Opening> {
+    Opening::read(datagram).filter(|opening| !opening.groups.is_empty())
 }

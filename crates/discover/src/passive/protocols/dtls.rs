@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use crate::passive::buffers::reassembly::Reassembly;
 use crate::wire::ByteReader;
+use crate::wire::reassembly::Reassembly;
 use crate::wire::tls::{APPLICATION_DATA, HANDSHAKE, HandshakeSummary};
 
 const MAX_MESSAGES: usize = 12;

@@ -5,7 +5,6 @@ pub(crate) mod datagram;
 pub(crate) mod dns;
 pub(crate) mod dtls;
 pub(crate) mod logins;
-pub(crate) mod quic;
 pub(crate) mod sensitive;
 pub(crate) mod stream;
 pub(crate) mod unrecognised;

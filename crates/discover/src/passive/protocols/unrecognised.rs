@@ -7,6 +7,7 @@ use qshield_findings::{NetworkFinding, Status};
 
 use super::dns;
 use crate::passive::packet::Packet;
+use crate::wire::ike;
 
 const STUN_COOKIE: [u8; 4] = [0x21, 0x12, 0xa4, 0x42];
 
@@ -52,15 +53,11 @@ pub(crate) fn wireguard(datagram: &[u8]) -> Option<(NetworkFinding, bool)> {
 /// A name for the finding, where the packet's shape or its port suggests one.
 pub(crate) fn protocol(packet: &Packet<'_>) -> Option<&'static str> {
     let is_on = |port: u16| [packet.from.port(), packet.to.port()].contains(&port);
-    // Behind a NAT, four zeros tell IKE from ESP.
-    let ike = packet.payload.strip_prefix(&[0; 4]).unwrap_or(packet.payload);
-    let is_ike = matches!(ike.get(17), Some(0x10 | 0x20))
-        && ike.get(24..28) == Some(&(ike.len() as u32).to_be_bytes());
     Some(match (packet.protocol, packet.payload) {
         (IpNumber::ENCAPSULATING_SECURITY_PAYLOAD, _) => "esp",
         (IpNumber::SCTP, _) => "sctp",
         (other, _) if other != IpNumber::UDP => return None,
-        _ if is_ike => "ike",
+        _ if ike::message(packet.payload).is_some() => "ike",
         _ if is_on(4500) => "esp",
         (_, [4, 0, 0, 0, ..]) if packet.payload.len().is_multiple_of(16) => "wireguard",
         _ if is_on(1194) => "openvpn",
@@ -72,12 +69,12 @@ pub(crate) fn protocol(packet: &Packet<'_>) -> Option<&'static str> {
 
 pub(crate) fn finding(protocol: Option<&str>) -> NetworkFinding {
     let reason = match protocol {
-        Some("wireguard") => "its handshake wasn't seen".to_owned(),
+        Some("wireguard" | "ike" | "esp") => "its handshake wasn't seen".to_owned(),
         Some(name) => format!("it looks like {name}, which qshield doesn't read"),
         None => "its protocol isn't one that qshield knows".to_owned(),
     };
     // It may be the rest of a QUIC or DTLS connection whose handshake was classified.
-    let is_midstream = matches!(protocol, None | Some("wireguard"));
+    let is_midstream = matches!(protocol, None | Some("wireguard" | "ike" | "esp"));
     NetworkFinding {
         protocol: protocol.map(str::to_owned),
         is_midstream,

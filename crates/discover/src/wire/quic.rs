@@ -1,15 +1,18 @@
-//! Reading the hellos in QUIC's Initial packets, whose keys anyone can work out (RFC 9001, 9369).
+//! Reading and writing the hellos in QUIC's Initial packets, whose keys anyone can work out (RFC 9001, 9369).
 
 use aws_lc_rs::aead::quic::{AES_128, HeaderProtectionKey};
 use aws_lc_rs::aead::{AES_128_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use aws_lc_rs::hkdf::{HKDF_SHA256, KeyType, Prk, Salt};
 
-use crate::passive::buffers::reassembly::Reassembly;
 use crate::wire::ByteReader;
+use crate::wire::reassembly::Reassembly;
 use crate::wire::tls::HandshakeSummary;
 
 /// Initial packets that may fail to open before a flow is given up.
 const MAX_FAILURES: u8 = 16;
+const LEAST_DATAGRAM_BYTES: usize = 1200;
+/// Of a ClientHello in each datagram, which leaves room for a token.
+const PIECE_BYTES: usize = 900;
 const LABELS: [&str; 2] = ["client in", "server in"];
 
 struct QuicVersion {
@@ -40,6 +43,8 @@ pub(crate) struct Quic {
     /// Packets that came before the client's first, and wait for its keys.
     early: Vec<(usize, Vec<u8>)>,
     failures: u8,
+    /// The error with which the server closed the connection.
+    pub(crate) close_code: Option<u64>,
 }
 
 fn version_of(datagram: &[u8]) -> Option<&'static QuicVersion> {
@@ -108,12 +113,14 @@ impl Quic {
         };
         (self.origin, self.client) = (origin, self.client.or(Some(sender)));
         let streams = self.streams.get_or_insert_with(|| [(); 2].map(|()| Reassembly::from_zero()));
-        add_frames(ByteReader(&frames), &mut streams[end]);
+        let close_code = add_frames(ByteReader(&frames), &mut streams[end]);
+        self.close_code = self.close_code.or(close_code.filter(|_| end == 1));
         Some(())
     }
 }
 
-pub(crate) fn add_frames(mut frames: ByteReader<'_>, stream: &mut Reassembly) -> Option<()> {
+/// Gives the error code, if they close the connection.
+pub(crate) fn add_frames(mut frames: ByteReader<'_>, stream: &mut Reassembly) -> Option<u64> {
     loop {
         match frames.varint()? {
             // PADDING and PING.
@@ -128,8 +135,80 @@ pub(crate) fn add_frames(mut frames: ByteReader<'_>, stream: &mut Reassembly) ->
                 let (offset, length) = (frames.varint()?, frames.varint()?);
                 stream.add(offset.try_into().ok()?, frames.take(length.try_into().ok()?)?);
             }
+            // CONNECTION_CLOSE.
+            0x1c => return frames.varint(),
             _ => return None,
         }
+    }
+}
+
+/// A ClientHello in version 1 datagrams. `ids` are the destination's and the source's.
+pub(crate) fn client_initials(
+    hello: &[u8],
+    ids: [&[u8]; 2],
+    token: &[u8],
+    attempt: u8,
+) -> Vec<Vec<u8>> {
+    let varint = |number: usize| (0x4000 | number as u16).to_be_bytes();
+    let seal = |(index, piece): (usize, &[u8])| {
+        let keys = InitialKeys::new(&V1, ids[0], LABELS[0])?;
+        let mut frames =
+            [&[6][..], &varint(index * PIECE_BYTES), &varint(piece.len()), piece].concat();
+        let ids = ids.map(|id| [&[id.len() as u8], id].concat()).concat();
+        let start = [&[0xc3, 0, 0, 0, 1][..], &ids, &varint(token.len()), token].concat();
+        // A server drops a smaller datagram. The length, the number and the tag take 22 bytes.
+        frames.resize(frames.len().max(LEAST_DATAGRAM_BYTES.saturating_sub(start.len() + 22)), 0);
+        let number = [0, 0, attempt, index as u8];
+        let mut header = [&start[..], &varint(frames.len() + 20), &number].concat();
+        keys.key
+            .seal_in_place_append_tag(keys.nonce(&number), Aad::from(&header), &mut frames)
+            .ok()?;
+        let (mask, number_at) = (keys.header.new_mask(&frames[..16]).ok()?, header.len() - 4);
+        header[0] ^= mask[0] & 0x0f;
+        header[number_at..].iter_mut().zip(&mask[1..]).for_each(|(byte, mask)| *byte ^= mask);
+        Some([header, frames].concat())
+    };
+    hello.chunks(PIECE_BYTES).enumerate().filter_map(seal).collect()
+}
+
+/// The connection ID and the token of a version 1 Retry.
+pub(crate) fn retry(datagram: &[u8]) -> Option<(Vec<u8>, Vec<u8>)> {
+    let [0xf0..=0xff, 0, 0, 0, 1, rest @ ..] = datagram else { return None };
+    let mut rest = ByteReader(rest);
+    let (_ours, theirs) = (rest.sized(1)?, rest.sized(1)?.0);
+    let token = rest.0.get(..rest.0.len().checked_sub(16)?).filter(|token| token.len() < 1024)?;
+    Some((theirs.to_vec(), token.to_vec()))
+}
+
+/// One end's.
+struct InitialKeys {
+    header: HeaderProtectionKey,
+    key: LessSafeKey,
+    iv: [u8; 12],
+}
+
+impl InitialKeys {
+    fn new(version: &QuicVersion, origin: &[u8], label: &str) -> Option<Self> {
+        let initial = Salt::new(HKDF_SHA256, version.salt).extract(origin);
+        let secret = Prk::new_less_safe(HKDF_SHA256, &expand::<32>(&initial, label)?);
+        let name = |part: &str| format!("{} {part}", version.prefix);
+        let key = UnboundKey::new(&AES_128_GCM, &expand::<16>(&secret, &name("key"))?).ok()?;
+        Some(Self {
+            header: HeaderProtectionKey::new(&AES_128, &expand::<16>(&secret, &name("hp"))?)
+                .ok()?,
+            key: LessSafeKey::new(key),
+            iv: expand(&secret, &name("iv"))?,
+        })
+    }
+
+    fn nonce(&self, packet_number: &[u8]) -> Nonce {
+        let mut nonce = self.iv;
+        nonce
+            .iter_mut()
+            .rev()
+            .zip(packet_number.iter().rev())
+            .for_each(|(byte, number)| *byte ^= number);
+        Nonce::assume_unique_for_key(nonce)
     }
 }
 
@@ -140,32 +219,15 @@ fn open(
     origin: &[u8],
     label: &str,
 ) -> Option<Vec<u8>> {
-    let initial = Salt::new(HKDF_SHA256, version.salt).extract(origin);
-    let secret = Prk::new_less_safe(HKDF_SHA256, &expand::<32>(&initial, label)?);
-    let name = |part: &str| format!("{} {part}", version.prefix);
-    let header_key =
-        HeaderProtectionKey::new(&AES_128, &expand::<16>(&secret, &name("hp"))?).ok()?;
-    let mask = header_key.new_mask(packet.get(number_at + 4..number_at + 20)?).ok()?;
-
+    let keys = InitialKeys::new(version, origin, label)?;
+    let mask = keys.header.new_mask(packet.get(number_at + 4..number_at + 20)?).ok()?;
     let first = packet[0] ^ (mask[0] & 0x0f);
     let (header, sealed) = packet.split_at(number_at + usize::from(first & 3) + 1);
     let (mut header, mut sealed) = (header.to_vec(), sealed.to_vec());
     header[0] = first;
     header[number_at..].iter_mut().zip(&mask[1..]).for_each(|(byte, mask)| *byte ^= mask);
-    let mut nonce = expand::<12>(&secret, &name("iv"))?;
-    nonce
-        .iter_mut()
-        .rev()
-        .zip(header[number_at..].iter().rev())
-        .for_each(|(byte, number)| *byte ^= number);
-
-    let key = LessSafeKey::new(
-        UnboundKey::new(&AES_128_GCM, &expand::<16>(&secret, &name("key"))?).ok()?,
-    );
-    let length = key
-        .open_in_place(Nonce::assume_unique_for_key(nonce), Aad::from(header), &mut sealed)
-        .ok()?
-        .len();
+    let nonce = keys.nonce(&header[number_at..]);
+    let length = keys.key.open_in_place(nonce, Aad::from(header), &mut sealed).ok()?.len();
     sealed.truncate(length);
     Some(sealed)
 }
