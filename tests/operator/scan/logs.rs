@@ -156,6 +156,7 @@ fn the_usual_formats_of_other_programs_need_no_flags_even_gzipped() {
         (nginx("TLSv1.3", "- - -"), "log null cleartext"),
         (haproxy("in~", " 0/0000000000000000/0/0/0 -/TLSv1.2/AES128-SHA"), "in TLSv1.2 classical"),
         (haproxy("in~", ""), "in null unknown"),
+        (haproxy("in", "").replace("1.1", "1.1 0/0/0 a/TLSv1.3/b"), "in null cleartext"),
         (haproxy("in", ""), "in null cleartext"),
         ("192.0.2.1:4000 [05/Jan/2026:07:00:00.120] in/1: SSL handshake failure".to_owned(), ""),
         (balancer("https", "AES128-SHA TLSv1"), "app/a/1:8443 TLSv1.0 classical"),

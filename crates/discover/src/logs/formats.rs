@@ -14,7 +14,7 @@ static COMBINED: Pattern = Pattern::new(
 /// `option httpslog`, `httplog` and `tcplog`. A `~` after the frontend's name says that it has TLS.
 static HAPROXY: Pattern = Pattern::new(concat!(
     r"\A[^\x22]*?(?<client>[\da-fA-F.:]+):\d+ \[(?<time>[^\].]+)[.\d]*\] (?<server>[\w.:-]+)",
-    r"(?:/\S+: (?<error>.+)|(?<tls>~)? \S+/\S+ [-+\d]+/[-+\d/]+ .*?(?: \d+/\w+/[\d/-]+ (?<sni>[^\s/]+)/(?<version>[^\s/]+)/(?<cipher>[^\s/]+))?)\s*\z",
+    r"(?:/\S+: (?<error>.+)|(?<tls>~)? \S+/\S+ [-+\d]+/[-+\d/]+ .*?(?: \d+/\w+/[\d/-]+ (?<sni>[^\s/]+)/(?<version>[^\s/]+)/(?<cipher>[^\s/\x22]+))?)\s*\z",
 ));
 static APPLICATION_BALANCER: Pattern = Pattern::new(concat!(
     r"\A(?:https?|h2|grpcs|wss?) (?<time>\S+Z) (?<server>\S+) (?<client>\S+):\d+ (?:\S+ ){8}",

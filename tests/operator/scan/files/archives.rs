@@ -258,11 +258,26 @@ fn a_bad_archive_is_unknown_and_what_came_before_the_fault_is_kept() {
 }
 
 #[test]
-fn an_image_with_over_2000_layers_is_unknown() {
+fn an_image_with_too_many_layers_is_unknown() {
     let sandbox = Sandbox::new();
     let list = json!([{ "Config": "a", "Layers": vec!["b"; 2001] }]).to_string();
     sandbox.write("image", tar(&[("manifest.json", list.as_bytes())]));
     assert_mentions(&sandbox.json("scan files image"), "over 2,000 layers");
+
+    let (name, settings) = ("1".repeat(64), "ssl_ecdh_curve X25519;\n".repeat(11));
+    let list = json!([{ "Config": "a", "Layers": vec![&name; 1000] }]).to_string();
+    let layer = tar(&[("a.conf", settings.as_bytes())]);
+    sandbox.write("image", tar(&[("manifest.json", list.as_bytes()), (&name, &layer)]));
+    assert_mentions(&sandbox.json("scan files image"), "too many for its findings");
+}
+
+#[test]
+fn programs_past_the_limit_of_lookups_are_unknown() {
+    let sandbox = Sandbox::new();
+    let names = Vec::from_iter((0..140).map(|number| format!("lib{number}.so")));
+    let needs_all = program(&names.join("|"));
+    sandbox.write("all", tar(&Vec::from_iter(names.iter().map(|name| (name, &needs_all[..])))));
+    assert_mentions(&sandbox.json("scan files all"), "after 5,000,000 lookups");
 }
 
 #[test]

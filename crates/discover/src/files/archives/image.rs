@@ -20,6 +20,10 @@ const MAX_ALL_DOCUMENTS_BYTES: u64 = 32 << 20;
 const MAX_PARTS: usize = 10_000;
 /// Over all of an archive's images. Docker allows 127 in one.
 const MAX_LAYERS: usize = 2000;
+/// Findings and programs, times the layers that could hide each.
+const MAX_COMPARISONS: usize = 10_000_000;
+/// A deeper whiteout is ignored, so its file is still reported.
+const MAX_FOLDER_DEPTH: usize = 64;
 /// Layers wait here for their manifest, with their findings.
 const MAX_WAITING_FINDINGS: usize = 100_000;
 
@@ -118,13 +122,19 @@ impl ImageParts {
     /// With several images, each one's name stands before its paths.
     pub(super) fn assemble_into(mut self, whole: &mut Contents) {
         let mut images = self.images();
-        if images.iter().map(|image| image.layers.len()).sum::<usize>() > MAX_LAYERS {
-            let reason = "it has over 2,000 layers, so they weren't put in order";
-            whole.insert(Path::new(""), Contents::unread("image", reason));
-            images.clear();
-        }
         for layer in images.iter_mut().flat_map(|image| &mut image.layers) {
             *layer = self.links.get(layer).unwrap_or(layer).clone();
+        }
+        let comparisons = images.iter().flat_map(|image| {
+            let layers = image.layers.iter().filter_map(|name| self.parts.get(name));
+            layers.map(|one| (one.findings.len() + one.programs.len()) * image.layers.len())
+        });
+        if images.iter().map(|image| image.layers.len()).sum::<usize>() > MAX_LAYERS
+            || comparisons.sum::<usize>() > MAX_COMPARISONS
+        {
+            let reason = "it has over 2,000 layers, or too many for its findings, so they weren't put in order";
+            whole.insert(Path::new(""), Contents::unread("image", reason));
+            images.clear();
         }
         for image in &images {
             let name = if images.len() > 1 { image.name() } else { String::new() };
@@ -162,6 +172,7 @@ impl ImageParts {
         let mut all = Contents::default();
         for (index, layer) in layers.iter().enumerate() {
             let hidden_in = |path: &Path| {
+                let path = PathBuf::from_iter(path.iter().take(MAX_FOLDER_DEPTH));
                 let hashes = Vec::from_iter(path.ancestors().map(|part| HASHER.hash_one(part)));
                 let hides = |one: &Contents| hashes.iter().any(|hash| one.hides.contains(hash));
                 (index + 1..layers.len()).find(|later| layers[*later].is_some_and(hides))

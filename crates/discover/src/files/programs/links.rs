@@ -1,5 +1,6 @@
 //! Following each program's shared libraries to the one that does its TLS.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::PathBuf;
 
@@ -14,12 +15,15 @@ const MAX_STEPS: usize = 4;
 /// Files with one library's name, and libraries that one program's search visits.
 const MAX_COPIES: usize = 64;
 const MAX_VISITED: usize = 512;
+/// Over all programs.
+const MAX_LOOKUPS: usize = 5_000_000;
 const USERS_NAMED: usize = 12;
 
 struct Linker<'a> {
     all: &'a [Program],
     /// `libssl.so.3.1` is under `libssl.so`, `libssl.so.3` and its own name.
     by_name: HashMap<&'a str, Vec<usize>>,
+    lookups: Cell<usize>,
 }
 
 /// How a program gets its TLS.
@@ -93,7 +97,7 @@ impl<'a> Linker<'a> {
                 copies.extend((copies.len() < MAX_COPIES).then_some(index));
             }
         }
-        Self { all, by_name }
+        Self { all, by_name, lookups: Cell::new(0) }
     }
 
     /// The nearest TLS library. Of several that are as near, it is the worst.
@@ -106,6 +110,11 @@ impl<'a> Linker<'a> {
             let (mut routes, mut longer) = (Vec::new(), Vec::new());
             for path in paths {
                 let user = &self.all[*path.last()?];
+                if self.lookups.get() > MAX_LOOKUPS && !user.needs.is_empty() {
+                    let why =
+                        "its libraries weren't followed, after 5,000,000 lookups; scan in parts";
+                    return Some(self.finish(Stack::unknown("shared libraries", why), None, path));
+                }
                 for name in &user.needs {
                     let copies = self.find(name, user);
                     let missing = Stack::by_name(name).filter(|_| copies.is_empty());
@@ -162,6 +171,7 @@ impl<'a> Linker<'a> {
             self.all[*copy].path.iter().zip(&user.path).take_while(|(a, b)| a == b).count()
         };
         let copies = self.by_name.get(name).into_iter().flatten().copied();
+        self.lookups.update(|count| count + 1 + self.by_name.get(name).map_or(0, Vec::len));
         let most = copies.clone().map(|copy| shared(&copy)).max();
         copies.filter(|copy| Some(shared(copy)) == most).collect()
     }
