@@ -22,7 +22,7 @@ JAVA_SOURCE = "class Get { public static void main(String[] a) throws Exception 
 @dataclass(frozen=True)
 class Case:
     language: str
-    # A conda-forge package, or nothing for Debian's.
+    # A conda-forge package, or nothing for the system's.
     package: str
     # From the package's folder.
     program: str
@@ -61,7 +61,7 @@ CASES = [
     ),
     Case("Rust", "xh", "bin/xh", "--ignore-stdin|{url}"),
     Case("Rust", "uv", "bin/uv", "publish|--publish-url={url}|--token=a|a-1.tar.gz"),
-    Case("Rust", "uv=0.4", "bin/uv", "publish|--publish-url={url}|--token=a|a-1.tar.gz"),
+    Case("Rust", "uv=0.7", "bin/uv", "publish|--publish-url={url}|--token=a|a-1.tar.gz"),
     Case("C", "", "bin/curl", "{url}"),
     Case("C", "", "bin/wget", "--tries=1|{url}"),
     Case("C", "", "bin/redis-cli", "--tls|-p|{port}|ping"),
@@ -96,7 +96,14 @@ def main() -> None:
                 if status == "quantum-safe"
                 else "miss"
             )
-            cells = [case.language, case.package or "Debian", program.name, evidence, status, group]
+            cells = [
+                case.language,
+                case.package or "the system",
+                program.name,
+                evidence,
+                status,
+                group,
+            ]
             print("|", " | ".join([*cells, outcomes[-1]]), "|", flush=True)
     print({outcome: outcomes.count(outcome) for outcome in ("agrees", "miss", "FALSE SAFE")})
 

@@ -108,6 +108,11 @@ fn scans_keep_all_that_they_observed() {
                 finding.as_object_mut().unwrap().remove(derived);
             }
         }
-        assert_holds(&sandbox.json(&format!("report {file}"))["findings"], &then, scan);
+        // So is their order.
+        let mut now = sandbox.json(&format!("report {file}"))["findings"].take();
+        for all in [&mut then, &mut now] {
+            all.as_array_mut().unwrap().sort_by_key(|one| one["fingerprint"].to_string());
+        }
+        assert_holds(&now, &then, scan);
     }
 }
