@@ -261,9 +261,11 @@ fn predicted_bytes_are_those_of_real_gateways() {
         let client = sandbox.connect(&format!("{to} {connect}"));
         let measured = bytes_between(&client, &counter, connections);
         println!("{keys:?}: predicted {predicted:?}, measured {measured:?}");
-        // The names in certificates vary, and so does the packing of frames into records.
+        // The names in certificates vary, and so does the packing of frames into records. Each
+        // ClientHello also has the root's name, which the model leaves out.
+        let slack = if keys.contains("retry") { 120.0 } else { 60.0 };
         for (predicted, measured) in predicted.into_iter().zip(measured) {
-            assert!((predicted - measured).abs() < 0.01 * measured + 60.0, "{keys}: {measured}");
+            assert!((predicted - measured).abs() < 0.01 * measured + slack, "{keys}: {measured}");
         }
     }
 }

@@ -57,7 +57,8 @@ impl TextFormats {
     }
 
     pub(super) fn read(&self, line: &[u8]) -> Option<Value> {
-        let line = line.trim_ascii_end();
+        // The patterns would stop at a lone CR, and lose the entries after it.
+        let line = Some(line.trim_ascii_end()).filter(|line| !line.contains(&b'\r'))?;
         self.zeek_row(line)
             .or_else(|| combined(line))
             .or_else(|| balancer(line))
