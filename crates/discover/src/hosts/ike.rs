@@ -35,14 +35,18 @@ pub(super) async fn examine(prober: &Prober) -> Result<NetworkFinding, ProbeErro
     let mut either = None;
     if safe.is_some() && classical.is_some() {
         let (first, optional) = ([&ML_KEM[..], &CLASSICAL].concat(), [&ML_KEM[..], &[0]].concat());
-        either = ask(prober, &first, &optional).await?;
+        let Ok(answer) = ask(prober, &first, &optional).await else {
+            // strongSwan ignores an address that has five unfinished handshakes.
+            return Ok(unknown(
+                "it has ML-KEM and classical groups, but stopped answering; scan it again in a minute",
+            ));
+        };
+        either = answer;
     }
     let Some(best) = either.as_ref().or(classical.as_ref()).or(safe.as_ref()) else {
-        let reason = "it refused every proposal; it may answer only the peers that it knows";
-        return Ok(NetworkFinding {
-            protocol: Some("ike".to_owned()),
-            ..NetworkFinding::unknown(reason)
-        });
+        return Ok(unknown(
+            "it refused every proposal; it may answer only the peers that it knows",
+        ));
     };
     let mut finding = best.finding();
     let mut groups = Vec::from_iter(
@@ -57,6 +61,10 @@ pub(super) async fn examine(prober: &Prober) -> Result<NetworkFinding, ProbeErro
         ..Support::default()
     }));
     Ok(finding)
+}
+
+fn unknown(reason: &str) -> NetworkFinding {
+    NetworkFinding { protocol: Some("ike".to_owned()), ..NetworkFinding::unknown(reason) }
 }
 
 /// The responder's choice, or nothing if it refuses.
