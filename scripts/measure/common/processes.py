@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -83,6 +83,7 @@ def started(
     core: int | None,
     environment: Mapping[str, str] | None = None,
     interactive: bool = False,
+    pass_fds: Sequence[int] = (),
 ) -> Iterator[Process]:
     """Runs a program until the block ends, on one core or on any. Interactive ones get pipes."""
     pinned = [] if core is None else ["taskset", "--cpu-list", str(core)]
@@ -94,6 +95,7 @@ def started(
             stdout=subprocess.PIPE if interactive else log_file,
             stderr=log_file,
             bufsize=0,
+            pass_fds=pass_fds,
             env={**os.environ, **(environment or {})},
             start_new_session=True,
         ) as popen,
@@ -134,6 +136,14 @@ def output_of(
     except subprocess.CalledProcessError as error:
         sys.stderr.write(error.stderr or "")
         raise BenchmarkError(f"`{shlex.join(words)}` failed; its message is above.") from error
+
+
+def wait_until(holds: Callable[[], bool], what: str, seconds: float = START_SECONDS) -> None:
+    deadline = time.monotonic() + seconds
+    while not holds():
+        if time.monotonic() > deadline:
+            raise BenchmarkError(f"gave up waiting for {what}.")
+        time.sleep(0.01)
 
 
 def free_ports(count: int) -> list[int]:

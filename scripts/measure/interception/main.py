@@ -5,15 +5,13 @@ import json
 import os
 import sys
 import tempfile
-import time
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
 from common import REPOSITORY, BenchmarkError
-from common.processes import START_SECONDS, Command, Process, output_of, started
+from common.processes import Command, Process, output_of, started, wait_until
 from common.setup import build_qshield, install_peers, parser_with_binary
 
 ROUNDS = 9
@@ -129,7 +127,8 @@ def arrange(
 
     hosts = {name: start(f"{name}-host", ["unshare", "--net", "cat"]).popen.pid for name in files}
     own = os.readlink("/proc/self/ns/net")
-    wait_until(lambda: all(os.readlink(f"/proc/{pid}/ns/net") != own for pid in hosts.values()))
+    namespaces = [f"/proc/{pid}/ns/net" for pid in hosts.values()]
+    wait_until(lambda: own not in map(os.readlink, namespaces), "the namespaces")
     on: dict[str, Command] = {name: ["nsenter", "-n", "-t", pid] for name, pid in hosts.items()}
     peer: Command = ["type", "veth", "peer", "name", "eth0", "netns", hosts["db"]]
     output_of([*on["app"], "ip", "link", "add", "eth0", *peer])
@@ -144,15 +143,7 @@ def arrange(
         gateways.append(start(name, [*on[name], binary, "--home", folder, "run", file], max(cores)))
     host = SERVER if files is INTERCEPTED else "127.0.0.1"
     backend = start("backend", [*on["db"], *PROGRAMS, "serve", host, PORT])
-    wait_until(lambda: all("listening on" in one.log.read_text() for one in gateways))
-    wait_until(lambda: f":{PORT} " in output_of([*on["db"], "ss", "-tln"]))
+    wait_until(lambda: all("listening on" in one.log.read_text() for one in gateways), "gateways")
+    wait_until(lambda: f":{PORT} " in output_of([*on["db"], "ss", "-tln"]), "the backend")
     client = start("client", [*on["app"], *PROGRAMS, "call", host, PORT])
     return Arrangement(gateways, backend, client, folder / "db.json")
-
-
-def wait_until(holds: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + START_SECONDS
-    while not holds():
-        if time.monotonic() > deadline:
-            raise BenchmarkError("a program didn't start. Check that `nft` and `ip` work here.")
-        time.sleep(0.01)

@@ -9,9 +9,8 @@ from asyncio.subprocess import DEVNULL, PIPE, Process
 from contextlib import suppress
 from pathlib import Path
 
-from common import BenchmarkError
-
-from .database import RELAY_PORTS, SERVER_PORTS, Database
+from common import BenchmarkError, echo_server
+from common.postgresql import RELAY_PORTS, SERVER_PORTS, Database
 
 # An address of this run's own, and ports below the kernel's, so that a restart finds its port free.
 HOST = "127.{}.{}.{}".format(*(os.getpid() | 1 << 23).to_bytes(3))
@@ -30,7 +29,7 @@ class Fleet:
         self.database = Database(HOST, folder / "database")
         self.running: dict[str, Process] = {}
         self.started: list[Process] = []
-        backend = [sys.executable, str(Path(__file__).with_name("backend.py")), HOST]
+        backend = [sys.executable, echo_server.__file__, HOST]
         self.commands = {"steady": [*backend, str(STEADY)], "doomed": [*backend, str(DOOMED)]}
         for (name, port), ports in zip(PLANES.items(), (RELAY_PORTS, SERVER_PORTS), strict=True):
             self.commands[name] = [

@@ -30,14 +30,14 @@ class Database:
 
     def url(self, ports: tuple[int, int]) -> str:
         hosts = ",".join(f"{self.host}:{port}" for port in ports)
-        return f"postgres://soak@{hosts}/postgres?target_session_attrs=read-write"
+        return f"postgres://qshield@{hosts}/postgres?target_session_attrs=read-write"
 
     async def open(self) -> None:
         self.folder.mkdir()
         if OWNER:
             self.folder.parent.chmod(0o711)
             shutil.chown(self.folder, OWNER)
-        await self.run("initdb", "-D", str(self.primary), "-U", "soak", "--no-sync")
+        await self.run("initdb", "-D", str(self.primary), "-U", "qshield", "--no-sync")
         rules = (f"host {name} all 127.0.0.0/8 trust\n" for name in ("all", "replication"))
         (self.folder / f"{self.primary}/pg_hba.conf").write_text("".join(rules))
         await self.start(self.primary)
@@ -60,7 +60,7 @@ class Database:
                 await self.stop(port)
 
     async def start_standby(self) -> None:
-        source = ["-h", self.host, "-p", str(self.primary), "-U", "soak"]
+        source = ["-h", self.host, "-p", str(self.primary), "-U", "qshield"]
         copy = ["-D", str(self.standby), "--write-recovery-conf", "--checkpoint=fast", "--no-sync"]
         await self.run("pg_basebackup", *source, *copy)
         await self.start(self.standby)

@@ -1,4 +1,4 @@
-"""An upstream: `backend.py IP PORT` greets each client with its process's id, and then echoes."""
+"""An upstream: `echo_server.py IP PORT` greets each client with its process ID, then echoes."""
 
 import asyncio
 import os

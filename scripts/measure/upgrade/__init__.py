@@ -1,0 +1,1 @@
+"""Upgrades a running fleet from an earlier release, under load."""
