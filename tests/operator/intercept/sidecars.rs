@@ -2,10 +2,13 @@
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::time::Duration;
 
 use rustix::process::Signal;
+use socket2::{Domain, SockRef, Socket, Type};
 
 use super::{Service, nft_that_refuses, open, ping};
+use crate::support::client::read_until_reset;
 use crate::support::hosts::{BETWEEN, Host, shell, with_hosts};
 use crate::support::{Finished, Gateway, PATIENCE, Sandbox, assert_says, eventually};
 
@@ -79,6 +82,33 @@ fn nothing_leaves_in_the_clear_without_the_sidecar_and_remove_puts_the_firewall_
         assert_eq!(firewalls(), before);
         assert!(service.addresses.iter().all(|address| open(&app, *address).is_ok()));
         assert!(leaks[0]() && leaks[1]());
+    });
+}
+
+#[test]
+#[ignore = "needs nftables; run scripts/ci/system-tests"]
+fn a_program_and_its_sidecar_can_take_each_others_ports_right_after_a_reset() {
+    with_hosts(|app, db| {
+        let (sandbox, address) = (Sandbox::with_ca(), db.port(5432)[0]);
+        let service = db.run(|| TcpListener::bind(address).unwrap());
+        let _server = sidecar(&sandbox, &db, "db", &inbound(&[address], "app"));
+        let client = sidecar(&sandbox, &app, "app", &outbound(&[address], "db"));
+        app.shell("echo 40000 40001 > /proc/sys/net/ipv4/ip_local_port_range");
+        // The sidecar gets the other port. Connection tracking remembers each for ten seconds.
+        for (round, port) in [40000, 40001].into_iter().enumerate() {
+            let socket = app.run(|| Socket::new(Domain::IPV4, Type::STREAM, None).unwrap());
+            socket.bind(&SocketAddr::from(([0; 4], port)).into()).unwrap();
+            socket.connect(&address.into()).unwrap();
+            let mut near = TcpStream::from(socket);
+            near.write_all(b"a secret").unwrap();
+            let (mut far, mut first) = (service.accept().unwrap().0, [0; 8]);
+            far.read_exact(&mut first).unwrap();
+            assert_eq!(&first, b"a secret");
+            SockRef::from(&far).set_linger(Some(Duration::ZERO)).unwrap();
+            drop(far);
+            read_until_reset(near);
+            assert_eq!(client.access(round)["outcome"], "upstream_aborted");
+        }
     });
 }
 

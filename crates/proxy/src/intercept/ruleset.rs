@@ -10,6 +10,7 @@ use qshield_fleet::intercept::{Addresses, Enforcement, InterceptPermission};
 pub(crate) const TABLE: &str = "qshield";
 /// Making it first means that there is one to delete.
 pub(crate) const REMOVAL: &str = "table inet qshield\ndelete table inet qshield\n";
+const CONNTRACK_ZONE: u16 = 0x7171;
 const ELEMENT_INDENT: &str = "\t\t\t";
 
 #[derive(Clone)]
@@ -148,6 +149,12 @@ impl Ruleset {
         writeln!(
             f,
             "
+	# The sidecar dials the address that a program did. Without a zone of its own, whichever took the
+	# other's port just after a reset would inherit its redirect, or the lack of one.
+	chain own {{
+		type filter hook output priority raw; policy accept;
+		meta mark {mark} ct original zone set {CONNTRACK_ZONE}
+	}}
 	# New connections go to the sidecar. If it is down, they are refused.
 	chain outbound {{
 		type nat hook output priority -110; policy accept;
