@@ -8,6 +8,7 @@ use base64ct::{Base64, Encoding};
 use rustix::process::Signal;
 
 use crate::support::client::{Client, ping, read_until_reset};
+use crate::support::http::read_head;
 use crate::support::{Sandbox, assert_says, backend, eventually};
 
 /// Gives every request the answer that it was last told to.
@@ -177,4 +178,32 @@ fn a_forged_expired_root_doesnt_excuse_dropping_the_crl_that_revokes_a_trusted_c
     server.answer("200 OK", issuers_own.as_bytes());
     gateway.signal(Signal::HUP);
     gateway.wait_for("is no longer there");
+}
+
+#[test]
+fn a_new_url_that_hangs_holds_up_no_revocation_and_applies_once_it_answers() {
+    let (sandbox, server) = (Sandbox::with_ca(), backend::Manual::new());
+    sandbox.issue("stolen", "");
+    let settings = |more: &str| {
+        let listener = "listen = 0\nclient_ca = 'ca/root.crt'";
+        format!(
+            "admin = 0\n[[serve]]\n{listener}\nto = '{}'\ncrl = ['ca/crl.pem', {more}]",
+            backend::echo()
+        )
+    };
+    sandbox.write("q.toml", settings(""));
+    let gateway = sandbox.start("run q.toml");
+    let live = Client::with_identity(&sandbox, "stolen").open(gateway.address()).unwrap();
+
+    sandbox.write("q.toml", settings(&format!("'http://{}/'", server.address)));
+    let mut fetch = server.accept();
+    gateway.wait_for("no answer yet; the reload is tried again");
+    sandbox.ok("ca revoke --dir ca --name stolen.test");
+    assert!(read_until_reset(live).is_empty());
+    assert!(!server.was_dialled());
+
+    let crl = sandbox.read("ca/crl.pem");
+    read_head(&mut fetch).unwrap();
+    write!(fetch, "HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n{crl}", crl.len()).unwrap();
+    gateway.wait_for_metric("qshield_settings_current", "", 1);
 }

@@ -1,16 +1,19 @@
 //! CRLs from a URL. The last good copy is a file in the home, which the gateway reloads like any other.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
+use parking_lot::Mutex;
 use qshield_base::files;
 use qshield_fetch::{Fetcher, Url};
 use qshield_pki::{Certificate, CrlFile, Fingerprint, SignedCrl, TrustStore};
 use tokio::task::spawn_blocking;
 
 const TIME_LIMIT: Duration = Duration::from_secs(60);
+const RELOAD_WAIT: Duration = Duration::from_secs(1);
 const FORMAT: u32 = 1;
 
 #[derive(Clone, PartialEq)]
@@ -49,15 +52,40 @@ impl CrlDownload {
 
     /// The same for a caller that isn't async.
     pub(crate) fn refresh_and_wait(&self) -> Result<Vec<SignedCrl>> {
-        let this = Arc::new(self.clone());
-        let fetch = move || {
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        self.refresh_on_a_thread(())?.recv().context("the fetch failed")?
+    }
+
+    /// For a running gateway, which takes no signal and no revocation while it reloads. A slow fetch
+    /// goes on, and a later attempt at the reload finds its copy.
+    pub(crate) fn refresh_during_reload(&self) -> Result<Vec<SignedCrl>> {
+        static UNDER_WAY: Mutex<Vec<Weak<Url>>> = Mutex::new(Vec::new());
+        let is_slow = || anyhow!("{}: no answer yet; the reload is tried again", self.url);
+        let mut under_way = UNDER_WAY.lock();
+        under_way.retain(|url| url.strong_count() > 0);
+        if under_way.iter().filter_map(Weak::upgrade).any(|url| *url == self.url) {
+            return Err(is_slow());
+        }
+        let url = Arc::new(self.url.clone());
+        under_way.push(Arc::downgrade(&url));
+        drop(under_way);
+        self.refresh_on_a_thread(url)?.recv_timeout(RELOAD_WAIT).map_err(|_| is_slow())?
+    }
+
+    /// `held` is dropped when the fetch ends.
+    fn refresh_on_a_thread(
+        &self,
+        held: impl Send + 'static,
+    ) -> Result<Receiver<Result<Vec<SignedCrl>>>> {
+        let (this, (sender, receiver)) = (Arc::new(self.clone()), mpsc::channel());
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        std::thread::Builder::new().spawn(move || {
             let fetched = runtime.block_on(this.refresh());
             // A lookup may outlast the time limit.
             runtime.shutdown_background();
-            fetched
-        };
-        std::thread::Builder::new().spawn(fetch)?.join().map_err(|_| anyhow!("the fetch failed"))?
+            drop(held);
+            let _ = sender.send(fetched);
+        })?;
+        Ok(receiver)
     }
 
     fn trust(&self) -> Arc<TrustStore> {

@@ -155,13 +155,22 @@ impl Loader<'_> {
         let copy = download.copy.as_ref();
         let copy =
             copy.context("a CRL's URL needs a home for its copy; pass --home or set QSHIELD_HOME")?;
+        let is_reload = self.in_use.generation > 0;
+        let fetch = || {
+            let fetched = if is_reload {
+                download.refresh_during_reload()
+            } else {
+                download.refresh_and_wait()
+            };
+            fetched.context(NO_COPY)
+        };
         // Fetching comes before watching, or the first copy would count as a change.
         if held.is_none() && !copy.exists() {
-            download.refresh_and_wait().context(NO_COPY)?;
+            fetch()?;
         }
         self.watched.add(copy);
         let usable = held.or_else(|| download.stored());
-        usable.map_or_else(|| download.refresh_and_wait().context(NO_COPY), Ok)
+        usable.map_or_else(fetch, Ok)
     }
 
     fn take_newest(
