@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, anyhow};
 use aws_lc_rs::digest::{Context, SHA256};
+use hashlink::LruCache;
 use parking_lot::Mutex;
 use qshield_base::files;
 
-use crate::recent::Recent;
 use crate::{Key, ManagerUrl};
 
 const REMEMBERED_KEYS: usize = 65_536;
@@ -34,7 +34,7 @@ type Entry = [Fingerprint; 2];
 /// of a link may share a ledger, so another key manager may give a drawn key once more.
 const SPENT: Fingerprint = [0; 16];
 
-struct Ledger(Recent<Fingerprint, Fingerprint>);
+struct Ledger(LruCache<Fingerprint, Fingerprint>);
 
 #[derive(Clone, Copy)]
 pub(crate) enum Receipt {
@@ -133,14 +133,14 @@ impl Delivery {
 
 impl Ledger {
     fn admit(&mut self, delivery: Delivery) -> bool {
-        let state = delivery.next_state(self.0.get(&delivery.key).copied());
+        let state = delivery.next_state(self.0.peek(&delivery.key).copied());
         state.map(|state| self.0.insert(delivery.key, state)).is_some()
     }
 }
 
 impl Default for Ledger {
     fn default() -> Self {
-        Self(Recent::new(REMEMBERED_KEYS))
+        Self(LruCache::new(REMEMBERED_KEYS))
     }
 }
 

@@ -7,7 +7,6 @@ pub mod fuzzing;
 mod ids;
 mod ledger;
 mod manager;
-mod recent;
 pub mod simulator;
 mod url;
 mod wire;

@@ -102,9 +102,14 @@ impl Manager {
     }
 
     /// Takes the key that `peer` drew. The standard doesn't say how soon a key reaches this site, nor
-    /// what is answered until then, so after any refusal it asks again for as long as `patience`.
-    pub async fn redeem(&self, peer: &SaeId, id: &KeyId, patience: Duration) -> Result<Key, Error> {
-        let (call, deadline) = (Call::Redeem(id), Instant::now() + patience);
+    /// what is answered until then, so after any refusal it asks again for as long as `time_limit`.
+    pub async fn redeem(
+        &self,
+        peer: &SaeId,
+        id: &KeyId,
+        time_limit: Duration,
+    ) -> Result<Key, Error> {
+        let (call, deadline) = (Call::Redeem(id), Instant::now() + time_limit);
         let mut backoff = Backoff::new(SHORTEST_WAIT, LONGEST_WAIT);
         loop {
             let is_last = Instant::now() >= deadline;

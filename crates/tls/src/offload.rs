@@ -46,7 +46,7 @@ pub(crate) const SERVER_SIGNING_TIMEOUT: Duration = Duration::from_secs(4);
 /// rustls signs in the middle of a call that can't wait, so the whole call moves.
 pub(crate) async fn run_step<T: Send + 'static>(
     signing: Signing,
-    patience: Duration,
+    time_limit: Duration,
     step: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T, Error> {
     let (turns, shortage): (&'static Semaphore, _) = match signing {
@@ -61,7 +61,7 @@ pub(crate) async fn run_step<T: Send + 'static>(
     };
     // Boxed, so that other handshakes don't pay for its size.
     Box::pin(async {
-        let turn = tokio::time::timeout(patience, turns.acquire())
+        let turn = tokio::time::timeout(time_limit, turns.acquire())
             .await
             .map_err(|_| Error::new(Failure::Busy, shortage))?;
         let context = HandshakeContext::with(std::mem::take).unwrap_or_default();

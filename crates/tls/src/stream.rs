@@ -131,11 +131,11 @@ pub(crate) async fn handshake<IO: AsyncRead + AsyncWrite + Unpin, Turn: Future<O
         // A server has signed by the time that the group is settled. A client signs last.
         let is_client = matches!(*connection, Connection::Client(_));
         // Giving up at the client would waste the signature that its server has made.
-        let patience = if is_client { Duration::MAX } else { SERVER_SIGNING_TIMEOUT };
+        let time_limit = if is_client { Duration::MAX } else { SERVER_SIGNING_TIMEOUT };
         let may_sign = is_client || connection.negotiated_key_exchange_group().is_none();
         let processed;
         (processed, connection) =
-            run_step(if may_sign { signing } else { Signing::Quick }, patience, move || {
+            run_step(if may_sign { signing } else { Signing::Quick }, time_limit, move || {
                 (connection.process_new_packets(), connection)
             })
             .await?;

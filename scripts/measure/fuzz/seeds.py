@@ -26,7 +26,7 @@ SOURCES = {
     "library": ["crypto/src/**/*.rs"],
     "message": ["fleet/src/**/*.rs", "proxy/src/**/usage.rs", "qkd/src/*.rs", "tls/src/policy/*"],
     "opening": ["proxy/src/io/postgres.rs", "proxy/src/io/proxy_protocol.rs"],
-    "request": ["proxy/src/http/*.rs", "proxy/src/io/link_*.rs", "qkd/src/simulator/call.rs"],
+    "request": ["proxy/src/http/**/*.rs", "proxy/src/io/link_*.rs", "qkd/src/simulator/call.rs"],
     "scan_input": ["discover/src/logs/*.rs", "discover/src/hosts/*.rs", "findings/src/**/*.rs"],
     "scanned_file": ["discover/src/files/**/*.rs"],
     "scenario": ["plan/src/**/*.rs", "base/src/*.rs"],

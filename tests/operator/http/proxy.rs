@@ -145,6 +145,8 @@ fn a_request_has_one_length_by_the_time_the_service_sees_it() {
     let (_, _, head) =
         open.start("GET /", "Content-Length: 2\r\nConnection: content-length\r\n\r\n");
     assert!(head.contains("content-length: 2"), "{head}");
+    let (_, _, head) = open.start("POST /", "Content-Length: 2\r\nContent-Length: 2\r\n\r\n");
+    assert_eq!(head.matches("content-length: 2\r\n").count(), 1, "{head}");
     for headers in [
         "Transfer-Encoding: gzip, chunked\r\n",
         "Content-Length: 1\r\nContent-Length: 2\r\n",

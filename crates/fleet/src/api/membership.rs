@@ -103,7 +103,6 @@ pub struct Removal {
     pub removed: Vec<String>,
     pub withdrawn: Vec<String>,
     /// Who may not hear of it.
-    #[serde(default)]
     pub unseen: Vec<String>,
     pub revision: u32,
 }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use qshield_base::token_bucket::TokenBucket;
 
-use crate::config::http_quota::{Quota, Rate};
+use crate::config::http::quota::{Quota, Rate};
 
 /// Only a CA can add an account, by issuing for a new tenant or name.
 const MAX_ACCOUNTS: usize = 65_536;

@@ -4,14 +4,9 @@ pub(crate) mod acme;
 pub(crate) mod balancing;
 pub(crate) mod file;
 pub(crate) mod http;
-pub(crate) mod http_ambiguity;
-pub(crate) mod http_headers;
-pub(crate) mod http_path;
-pub(crate) mod http_quota;
-pub(crate) mod http_rule;
 pub(crate) mod intercept;
 pub(crate) mod links;
-
 pub(crate) mod mesh;
 pub mod settings;
+mod values;
 pub(crate) mod warnings;

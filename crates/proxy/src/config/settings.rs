@@ -1,14 +1,11 @@
 //! What an operator asked for, whether by flags or in a file. Nothing here has been read or bound.
 
 use std::fmt;
-use std::net::IpAddr;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
-use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use qshield_base::{toml_file, units};
 use qshield_net::address::{ListenAddress, UpstreamAddress};
 use qshield_pki::SubjectName;
 use qshield_tls::{AllowedName, PolicySource, ServerName};
@@ -24,14 +21,12 @@ pub use super::acme::Acme;
 pub use super::balancing::{
     Balance, HealthCheck, Probe, check_count, check_host, check_port, check_time,
 };
-pub use super::http::{Forwarding, Http, RedirectFrom, UpstreamHttp};
-pub use super::http_headers::{
+pub use super::http::headers::{
     Header, HeaderEdits, header_to_remove, header_to_set, upgrade_protocol,
 };
+pub use super::http::{Forwarding, Http, RedirectFrom, UpstreamHttp};
 pub use super::links::{Links, ManagerUrl, Qkd, QkdMode, QkdPeer, kme_id};
-
-const MAX_WORKERS: usize = 1024;
-const LEAST_MEMORY: usize = 32 << 20;
+pub use super::values::{alpn, max_memory, network, server_name, timeout, workers};
 
 #[derive(Clone)]
 pub struct Settings {
@@ -445,120 +440,11 @@ pub(crate) fn conflict(key: &'static str, problem: &str) -> Result<(), Conflict>
     Err(Conflict(key, problem.to_owned()))
 }
 
-impl FromStr for CrlSource {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        if text.contains("://") { text.parse().map(Self::Url) } else { Ok(Self::File(text.into())) }
-    }
-}
-
 impl fmt::Display for CrlSource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::File(path) => path.display().fmt(f),
             Self::Url(url) => url.fmt(f),
         }
-    }
-}
-
-impl FromStr for Switched {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        if is_off(text) { Ok(Self(None)) } else { timeout(text).map(|time| Self(Some(time))) }
-    }
-}
-
-impl FromStr for Protocol {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        match text.to_ascii_lowercase().as_str() {
-            "tcp" => Ok(Self::Tcp),
-            "postgres" | "postgresql" => Ok(Self::Postgres),
-            "http" => Ok(Self::Http),
-            _ => Err(format!("{text:?} isn't a protocol; use tcp, postgres or http")),
-        }
-    }
-}
-
-impl FromStr for AccessLogTarget {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        match text {
-            "" | "true" => Err("give a file, - for standard output, or off".to_owned()),
-            "-" => Ok(Self::Stdout),
-            _ if is_off(text) => Ok(Self::Off),
-            path => Ok(Self::File(path.into())),
-        }
-    }
-}
-
-fn is_off(text: &str) -> bool {
-    text.eq_ignore_ascii_case("off") || text == "false"
-}
-
-pub fn timeout(text: &str) -> Result<Duration, String> {
-    Some(toml_file::duration(text)?)
-        .filter(|time| !time.is_zero())
-        .ok_or_else(|| "zero would end every connection at once; give a longer time".to_owned())
-}
-
-impl FromStr for InitialWindow {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match text.to_ascii_lowercase().as_str() {
-            "auto" => Ok(Self::Auto),
-            "off" => Ok(Self::Off),
-            _ => Err("give auto or off"),
-        }
-    }
-}
-
-impl FromStr for Mss {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let bytes = text.parse().ok().filter(|bytes| (536..=8960).contains(bytes));
-        bytes.map(Self).ok_or("give a number of bytes from 536 to 8960, such as 1200")
-    }
-}
-
-pub fn workers(text: &str) -> Result<usize, String> {
-    let count = text.parse().ok().filter(|count| (1..=MAX_WORKERS).contains(count));
-    count.ok_or_else(|| format!("give a number from 1 to {MAX_WORKERS}"))
-}
-
-pub fn max_memory(text: &str) -> Result<usize, String> {
-    // Kubernetes writes Mi and Gi.
-    let unit_end = if text.ends_with('i') { "B" } else { "" };
-    let bytes = units::bytes(&format!("{text}{unit_end}")).map(|bytes| bytes as usize);
-    bytes.ok().filter(|bytes| *bytes >= LEAST_MEMORY).ok_or_else(|| {
-        let least = LEAST_MEMORY >> 20;
-        format!("{text:?} isn't a size of {least}MiB or more; write one such as 512MiB or 2GB")
-    })
-}
-
-/// A network in CIDR form, or one address.
-pub fn network(text: &str) -> Result<IpNet, String> {
-    text.parse()
-        .or_else(|_| text.parse::<IpAddr>().map(IpNet::from))
-        .map_err(|_| format!("{text:?} isn't an IP address or a network such as 10.0.0.0/8"))
-}
-
-pub fn server_name(text: &str) -> Result<ServerName<'static>, String> {
-    ServerName::try_from(text.to_owned())
-        .map_err(|_| format!("{text:?} isn't a DNS name (without a port) or an IP address"))
-}
-
-pub fn alpn(text: &str) -> Result<String, String> {
-    let plain = text.bytes().all(|byte| byte.is_ascii_graphic() && byte != b',');
-    if plain && (1..=255).contains(&text.len()) {
-        Ok(text.to_owned())
-    } else {
-        Err(format!("{text:?} isn't one protocol name, such as h2 or http/1.1"))
     }
 }

@@ -9,11 +9,11 @@ use hyper::header::{CONTENT_LENGTH, HeaderValue};
 use hyper::{HeaderMap, Method, Response, StatusCode, Uri, Version};
 use parking_lot::Mutex;
 
-use super::caller::Caller;
-use super::config_snapshot::ConfigSnapshot;
-use super::connection_state::ConnectionState;
+use super::admission::caller::Caller;
+use super::admission::config_snapshot::ConfigSnapshot;
+use super::admission::connection_state::ConnectionState;
+use super::forward::interim::Interims;
 use super::headers;
-use super::interim::Interims;
 use super::request_line::RequestLine;
 use crate::auth::forwarded_for::ForwardedFor;
 use crate::auth::rate_limit::Permit;
@@ -26,15 +26,15 @@ use crate::upstream::interim::InterimSink;
 use crate::upstream::selection::Selection;
 
 /// The answer's body holds this, so it is dropped, and logged, when that ends.
-pub(super) struct Exchange {
-    pub(super) connection: Arc<ConnectionState>,
-    pub(super) snapshot: Arc<ConfigSnapshot>,
-    pub(super) head: RequestHead,
-    pub(super) started: Instant,
-    pub(super) time: SystemTime,
+pub(crate) struct Exchange {
+    pub(crate) connection: Arc<ConnectionState>,
+    pub(crate) snapshot: Arc<ConfigSnapshot>,
+    pub(crate) head: RequestHead,
+    pub(crate) started: Instant,
+    pub(crate) time: SystemTime,
     /// Present if trusted proxies named the client.
-    pub(super) proxied: Option<ForwardedFor>,
-    pub(super) interims: Interims,
+    pub(crate) proxied: Option<ForwardedFor>,
+    pub(crate) interims: Interims,
     /// Among the paths of its snapshot's route.
     path_route: OnceLock<usize>,
     /// Unless it is WebSocket, which is always allowed.
@@ -44,19 +44,19 @@ pub(super) struct Exchange {
 }
 
 /// The parts of a request that its admission rests on.
-pub(super) struct RequestHead {
-    pub(super) method: Method,
-    pub(super) uri: Uri,
-    pub(super) version: Version,
-    pub(super) is_grpc: bool,
-    pub(super) expects_continue: bool,
-    pub(super) authority: Result<HeaderValue, &'static str>,
-    pub(super) token: Option<HeaderValue>,
+pub(crate) struct RequestHead {
+    pub(crate) method: Method,
+    pub(crate) uri: Uri,
+    pub(crate) version: Version,
+    pub(crate) is_grpc: bool,
+    pub(crate) expects_continue: bool,
+    pub(crate) authority: Result<HeaderValue, &'static str>,
+    pub(crate) token: Option<HeaderValue>,
 }
 
 /// How far the request's body has got.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(super) enum Sending {
+pub(crate) enum Sending {
     #[default]
     Done,
     AwaitsClient,
@@ -64,24 +64,24 @@ pub(super) enum Sending {
 }
 
 #[derive(Default)]
-pub(super) struct Progress {
-    pub(super) caller: Option<Arc<Caller>>,
-    pub(super) is_downgrade: bool,
+pub(crate) struct Progress {
+    pub(crate) caller: Option<Arc<Caller>>,
+    pub(crate) is_downgrade: bool,
     is_named: bool,
     permit: Option<Permit>,
-    pub(super) pooled: Option<Arc<PooledConnection>>,
+    pub(crate) pooled: Option<Arc<PooledConnection>>,
     lease: Option<Lease>,
     selection: Option<Selection>,
-    pub(super) status: Option<StatusCode>,
+    pub(crate) status: Option<StatusCode>,
     sending: Sending,
     is_answered: bool,
-    pub(super) ending: Option<CloseReason>,
-    pub(super) bytes: (u64, u64),
+    pub(crate) ending: Option<CloseReason>,
+    pub(crate) bytes: (u64, u64),
     last_upload: Option<Instant>,
 }
 
 impl Exchange {
-    pub(super) fn new(
+    pub(crate) fn new(
         connection: Arc<ConnectionState>,
         head: RequestHead,
         fields: &HeaderMap,
@@ -109,67 +109,67 @@ impl Exchange {
         })
     }
 
-    pub(super) fn client(&self) -> Option<IpAddr> {
+    pub(crate) fn client(&self) -> Option<IpAddr> {
         let proxied = self.proxied.as_ref().map(|proxied| proxied.client);
         proxied.or(self.connection.peer.map(|peer| peer.ip()))
     }
 
-    pub(super) fn forwarded_for(&self) -> Option<&HeaderValue> {
+    pub(crate) fn forwarded_for(&self) -> Option<&HeaderValue> {
         let proxied = self.proxied.as_ref().map(|proxied| &proxied.header);
         proxied.or(self.connection.forwarded_for.as_ref())
     }
 
-    pub(super) fn set_path_route(&self, index: Option<usize>) {
+    pub(crate) fn set_path_route(&self, index: Option<usize>) {
         let _ = index.map(|index| self.path_route.set(index));
     }
 
-    pub(super) fn path_route(&self) -> Option<usize> {
+    pub(crate) fn path_route(&self) -> Option<usize> {
         self.path_route.get().copied()
     }
 
     /// Its path's once that is known, and until then its route's.
-    pub(super) fn forwarding(&self) -> Option<&Forwarding> {
+    pub(crate) fn forwarding(&self) -> Option<&Forwarding> {
         Some(self.snapshot.resolved().ok()?.destination(self.path_route()).1)
     }
 
-    pub(super) fn note_upgrade(&self, protocol: &HeaderValue) {
+    pub(crate) fn note_upgrade(&self, protocol: &HeaderValue) {
         let _ = self.upgrade.set(protocol.clone());
     }
 
-    pub(super) fn may_upgrade_by(&self, allowed: &[HeaderValue]) -> bool {
+    pub(crate) fn may_upgrade_by(&self, allowed: &[HeaderValue]) -> bool {
         self.upgrade.get().is_none_or(|protocol| allowed.contains(protocol))
     }
 
     /// Comes before the first read of the body. Over HTTP/1.1, that read has hyper send the 100.
-    pub(super) fn ask_for_body(&self) {
+    pub(crate) fn ask_for_body(&self) {
         if self.head.expects_continue && self.head.version == Version::HTTP_2 {
             self.interims.send_continue();
         }
     }
 
     /// Notes who called, and says whether the request relies on anything classical.
-    pub(super) fn identify(&self, caller: Option<Arc<Caller>>) -> bool {
+    pub(crate) fn identify(&self, caller: Option<Arc<Caller>>) -> bool {
         let mut progress = self.progress.lock();
         progress.is_downgrade |= caller.as_ref().is_some_and(|caller| caller.is_legacy());
         progress.caller = caller;
         progress.is_downgrade
     }
 
-    pub(super) fn admit(&self, permit: Permit, is_named: bool) {
+    pub(crate) fn admit(&self, permit: Permit, is_named: bool) {
         let mut progress = self.progress.lock();
         (progress.permit, progress.is_named) = (Some(permit), is_named);
     }
 
-    pub(super) fn is_downgrade(&self) -> bool {
+    pub(crate) fn is_downgrade(&self) -> bool {
         self.progress.lock().is_downgrade
     }
 
-    pub(super) fn is_named(&self) -> bool {
+    pub(crate) fn is_named(&self) -> bool {
         self.progress.lock().is_named
     }
 
     /// Tells the backend who called.
-    pub(super) fn add_identity_headers(&self, to: &mut HeaderMap) {
+    pub(crate) fn add_identity_headers(&self, to: &mut HeaderMap) {
         let progress = self.progress.lock();
         if let Some(caller) = progress.caller.as_ref().filter(|_| progress.is_named) {
             for (name, value) in &caller.headers {
@@ -182,63 +182,63 @@ impl Exchange {
         }
     }
 
-    pub(super) fn pooled(&self) -> Option<Arc<PooledConnection>> {
+    pub(crate) fn pooled(&self) -> Option<Arc<PooledConnection>> {
         self.progress.lock().pooled.clone()
     }
 
     /// The request counts toward that address's load until it ends, or moves to another.
-    pub(super) fn select(&self, selection: Selection) {
+    pub(crate) fn select(&self, selection: Selection) {
         let mut progress = self.progress.lock();
         (progress.selection, progress.pooled) = (Some(selection), None);
     }
 
     /// Passes on what the request has shown of its address, unless the client is to blame.
-    pub(super) fn judge(&self, verdict: impl FnOnce(&mut Selection)) {
+    pub(crate) fn report_health(&self, report: impl FnOnce(&mut Selection)) {
         let mut progress = self.progress.lock();
         if progress.ending.is_none()
             && let Some(selection) = &mut progress.selection
         {
-            verdict(selection);
+            report(selection);
         }
     }
 
-    pub(super) fn is_sending(&self) -> bool {
+    pub(crate) fn is_sending(&self) -> bool {
         self.progress.lock().sending != Sending::Done
     }
 
     /// Whether the upstream is waiting for more of the request's body.
-    pub(super) fn awaits_client(&self) -> bool {
+    pub(crate) fn awaits_client(&self) -> bool {
         self.progress.lock().awaits_client()
     }
 
     /// Whether the upstream has yet to take a part of the request's body.
-    pub(super) fn awaits_service(&self) -> bool {
+    pub(crate) fn awaits_service(&self) -> bool {
         self.progress.lock().sending == Sending::AwaitsService
     }
 
-    pub(super) fn use_connection(self: &Arc<Self>, pooled: Arc<PooledConnection>) {
+    pub(crate) fn use_connection(self: &Arc<Self>, pooled: Arc<PooledConnection>) {
         pooled.send_to(&self.connection.downstream, Arc::<Self>::downgrade(self));
         self.progress.lock().pooled = Some(pooled);
     }
 
     /// Keeps the upstream's connection until the answer has ended.
-    pub(super) fn hold(&self, lease: Lease) {
+    pub(crate) fn hold(&self, lease: Lease) {
         self.progress.lock().lease = Some(lease);
     }
 
-    pub(super) fn answer(&self, status: StatusCode) {
+    pub(crate) fn answer(&self, status: StatusCode) {
         self.progress.lock().status = Some(status);
     }
 
-    pub(super) fn set_sending(&self, sending: Sending) {
+    pub(crate) fn set_sending(&self, sending: Sending) {
         self.progress.lock().sending = sending;
     }
 
-    pub(super) fn account(&self) -> Option<Arc<str>> {
+    pub(crate) fn account(&self) -> Option<Arc<str>> {
         Some(self.progress.lock().caller.as_ref()?.account.clone())
     }
 
-    pub(super) fn count_in(&self, bytes: u64) {
+    pub(crate) fn count_in(&self, bytes: u64) {
         self.connection.uploaded.fetch_add(bytes as usize, Ordering::Relaxed);
         self.connection.downstream.account.moved();
         let mut progress = self.progress.lock();
@@ -246,20 +246,20 @@ impl Exchange {
         progress.last_upload = Some(Instant::now());
     }
 
-    pub(super) fn count_out(&self, bytes: u64) {
+    pub(crate) fn count_out(&self, bytes: u64) {
         self.progress.lock().bytes.1 += bytes;
     }
 
-    pub(super) fn last_upload(&self) -> Option<Instant> {
+    pub(crate) fn last_upload(&self) -> Option<Instant> {
         self.progress.lock().last_upload
     }
 
-    pub(super) fn finish(&self) {
+    pub(crate) fn finish(&self) {
         self.progress.lock().is_answered = true;
     }
 
     /// The first cause is kept, since later ones follow from it.
-    pub(super) fn fail(&self, ending: CloseReason) {
+    pub(crate) fn fail(&self, ending: CloseReason) {
         self.progress.lock().ending.get_or_insert(ending);
     }
 }
@@ -285,7 +285,7 @@ impl Progress {
         self.pooled.is_some() && self.sending == Sending::AwaitsClient
     }
 
-    pub(super) fn outcome(&self) -> Outcome {
+    pub(crate) fn outcome(&self) -> Outcome {
         self.ending.as_ref().map_or(Outcome::Ok, |ending| ending.outcome)
     }
 }

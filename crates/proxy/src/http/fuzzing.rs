@@ -6,9 +6,9 @@ use hyper::{Method, Request, Response};
 
 use super::headers;
 use crate::auth::forwarded_for::ForwardedFor;
-use crate::config::http_rule::{self, Admits, Prefix, Rule};
+use crate::config::http::rule::{self, Admits, Prefix, Rule};
+use crate::config::http::{ambiguity, path};
 use crate::config::settings::IpNet;
-use crate::config::{http_ambiguity, http_path};
 use crate::upstream::interim::{InterimSink, InterimWatch};
 
 struct OnlyInterim;
@@ -26,18 +26,18 @@ pub(crate) fn interim_responses(bytes: &[u8]) {
 
 pub(crate) fn request(request: Request<()>) {
     let (mut head, ()) = request.into_parts();
-    if let Ok(authority) = http_path::authority(&head.uri, &head.headers)
-        && let Ok(host) = http_path::host(&authority)
+    if let Ok(authority) = path::authority(&head.uri, &head.headers)
+        && let Ok(host) = path::host(&authority)
     {
         assert!(!host.is_empty() && !host.contains(['/', '@', ' ', '%']));
     }
-    for segment in http_path::segments(head.uri.path()).unwrap_or_default() {
+    for segment in path::segments(head.uri.path()).unwrap_or_default() {
         assert!(segment != "." && segment != ".." && !segment.contains(['/', '\\', '\0']));
     }
     let (path, rules) = (head.uri.path(), [Rule::for_everything(Admits::Anyone)]);
     let prefixes = Vec::from_iter("/a".parse::<Prefix>());
-    let decided = http_ambiguity::decide(path, prefixes.iter(), |path, extent| {
-        http_rule::decide(&rules, None, false, &Method::GET, path, extent)
+    let decided = ambiguity::decide(path, prefixes.iter(), |path, extent| {
+        rule::decide(&rules, None, false, &Method::GET, path, extent)
     });
     if let Ok(decided) = decided {
         assert_eq!(decided.path_route.is_some(), path == "/a" || path.starts_with("/a/"));

@@ -3,9 +3,10 @@
 use hyper::header::{self, HeaderName, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::{HeaderMap, Method, Version};
+use qshield_base::distinct;
 
 use crate::auth::token;
-use crate::config::http_headers::{HOP_BY_HOP, HeaderEdits};
+use crate::config::http::headers::{HOP_BY_HOP, HeaderEdits};
 
 pub(super) static IDENTITY: HeaderName = HeaderName::from_static("x-qshield-identity");
 pub(super) static TENANT: HeaderName = HeaderName::from_static("x-qshield-tenant");
@@ -126,13 +127,27 @@ pub(super) fn is_grpc(headers: &HeaderMap) -> bool {
 pub(super) fn check_framing(headers: &mut HeaderMap) -> Result<(), &'static str> {
     let mut codings = headers.get_all(header::TRANSFER_ENCODING).iter();
     match (codings.next(), codings.next()) {
-        (None, _) => Ok(()),
+        (None, _) => keep_one_length(headers),
         (Some(only), None) if only.as_bytes().eq_ignore_ascii_case(b"chunked") => {
             headers.remove(header::CONTENT_LENGTH);
             Ok(())
         }
         _ => Err("the only transfer coding that passes is chunked"),
     }
+}
+
+/// RFC 9110 lets a length be repeated, and forbids passing it on that way.
+fn keep_one_length(headers: &mut HeaderMap) -> Result<(), &'static str> {
+    let mut others = headers.get_all(header::CONTENT_LENGTH).iter().skip(1);
+    let is_repeated =
+        |first: &HeaderValue| first.as_bytes().contains(&b',') || others.next().is_some();
+    if !headers.get(header::CONTENT_LENGTH).is_some_and(is_repeated) {
+        return Ok(());
+    }
+    let lengths = distinct(items(headers, &header::CONTENT_LENGTH).map(str::parse::<u64>));
+    let [Ok(length)] = lengths[..] else { return Err("it has several lengths") };
+    headers.insert(header::CONTENT_LENGTH, length.into());
+    Ok(())
 }
 
 /// HTTP/2 sends each cookie apart, and HTTP/1.1 allows one such header.

@@ -9,20 +9,20 @@ use serde::Serialize;
 use crate::telemetry::outcome::{CloseReason, Outcome};
 
 #[derive(Clone, Debug)]
-pub(super) struct Refusal {
-    pub(super) status: StatusCode,
-    pub(super) ending: CloseReason,
-    pub(super) header: Option<(HeaderName, HeaderValue)>,
+pub(crate) struct Refusal {
+    pub(crate) status: StatusCode,
+    pub(crate) ending: CloseReason,
+    pub(crate) header: Option<(HeaderName, HeaderValue)>,
     is_unprocessed: bool,
 }
 
 /// Marks the answer to a request that the service never acted on. HTTP/2 says so with a reset, which
 /// has the client send it again.
 #[derive(Clone)]
-pub(super) struct Unprocessed;
+pub(crate) struct Unprocessed;
 
 impl Refusal {
-    pub(super) fn new(status: StatusCode, ending: CloseReason) -> Self {
+    pub(crate) fn new(status: StatusCode, ending: CloseReason) -> Self {
         let challenge = match ending.outcome {
             Outcome::Unauthenticated => "Bearer",
             _ => "Bearer error=\"invalid_token\"",
@@ -32,7 +32,7 @@ impl Refusal {
         Self { status, ending, header, is_unprocessed: false }
     }
 
-    pub(super) fn unprocessed(code: h2::Reason) -> Self {
+    pub(crate) fn unprocessed(code: h2::Reason) -> Self {
         let ending = Outcome::UpstreamAborted.because(format_args!(
             "the service turned the request away with {code:?}, and didn't act on it; send it again"
         ));
@@ -40,19 +40,19 @@ impl Refusal {
         Self { is_unprocessed: true, ..refusal.with(header::RETRY_AFTER, 1.into()) }
     }
 
-    pub(super) fn bad_request(reason: impl ToString) -> Self {
+    pub(crate) fn bad_request(reason: impl ToString) -> Self {
         Self::new(StatusCode::BAD_REQUEST, Outcome::BadRequest.because(reason))
     }
 
-    pub(super) fn forbidden(reason: impl ToString) -> Self {
+    pub(crate) fn forbidden(reason: impl ToString) -> Self {
         Self::new(StatusCode::FORBIDDEN, Outcome::Forbidden.because(reason))
     }
 
-    pub(super) fn with(self, name: HeaderName, value: HeaderValue) -> Self {
+    pub(crate) fn with(self, name: HeaderName, value: HeaderValue) -> Self {
         Self { header: Some((name, value)), ..self }
     }
 
-    pub(super) fn response(&self, is_grpc: bool) -> Response<Bytes> {
+    pub(crate) fn response(&self, is_grpc: bool) -> Response<Bytes> {
         // The reason for an upstream's failure has its address in it.
         let message = match self.status {
             StatusCode::BAD_GATEWAY | StatusCode::GATEWAY_TIMEOUT => {
@@ -81,7 +81,7 @@ impl Refusal {
     }
 }
 
-pub(super) fn json(fields: &impl Serialize) -> Response<Bytes> {
+pub(crate) fn json(fields: &impl Serialize) -> Response<Bytes> {
     #[derive(Serialize)]
     struct Versioned<T> {
         schema: u8,
@@ -101,7 +101,7 @@ pub(super) fn json(fields: &impl Serialize) -> Response<Bytes> {
 }
 
 /// Any text as a header's value: `%`, control characters and all beyond ASCII are percent-encoded.
-pub(super) fn header_text(text: &str) -> HeaderValue {
+pub(crate) fn header_text(text: &str) -> HeaderValue {
     const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
     let mut encoded = utf8_percent_encode(text, ESCAPED).to_string();
     // Parsers trim a value, and two names would become one.

@@ -7,7 +7,7 @@ use hyper::Version;
 use serde::Serialize;
 
 use super::exchange::{Exchange, Progress};
-use crate::config::http_path;
+use crate::config::http::path;
 use crate::telemetry::access_line::{timestamp, verdict};
 
 /// The client chooses its path, and a line in the log should stay short.
@@ -76,7 +76,7 @@ impl<'a> RequestLine<'a> {
                 _ => "1.0",
             },
             method: short(head.method.as_str()),
-            host: head.authority.as_ref().ok().and_then(|host| http_path::host(host).ok()),
+            host: head.authority.as_ref().ok().and_then(|host| path::host(host).ok()),
             path: short(head.uri.path()),
             code: progress.status.map(|status| status.as_u16()),
             identity: peer.map(|peer| peer.identity.as_str()),

@@ -78,9 +78,9 @@ pub(super) async fn accept(
     let service = &settings.service;
     let ours = service.link_server(&present).map_err(|gone| gone.ending)?;
     // A link has a handshake's time to get its first key, and the handshake itself needs some of it.
-    let patience = service.limits.handshake_timeout().min(MAX_KEY_WAIT * 2) / 2;
+    let time_limit = service.limits.handshake_timeout().min(MAX_KEY_WAIT * 2) / 2;
     let key = match (&ours.qkd, key) {
-        (Some(qkd), Some(id)) => qkd.redeem(&present, &id, patience).await.map(Some),
+        (Some(qkd), Some(id)) => qkd.redeem(&present, &id, time_limit).await.map(Some),
         (Some(qkd), None) if qkd.is_required => {
             Err(Outcome::NoQkdKey.because("the server requires a QKD key; give the client --qkd"))
         }

@@ -9,6 +9,7 @@ pub(crate) mod file_cache;
 pub(crate) mod fleet_config;
 pub(crate) mod prepare;
 pub(crate) mod reload;
+mod tls;
 pub(crate) mod token_fetch;
 pub(crate) mod watched;
 pub(crate) mod window_advice;

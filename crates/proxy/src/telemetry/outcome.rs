@@ -107,6 +107,18 @@ impl Outcome {
     }
 }
 
+impl CloseReason {
+    /// For a connection that every upstream has failed, with the last one's outcome.
+    pub(crate) fn of_failed_dials(failures: &[Self]) -> Self {
+        let outcome = match failures.last().map(|last| last.outcome) {
+            // An upstream that hangs up has failed; only a client can abandon a connection.
+            None | Some(Outcome::Abandoned) => Outcome::DialFailed,
+            Some(outcome) => outcome,
+        };
+        outcome.because(Vec::from_iter(failures.iter().map(|one| one.reason.as_str())).join("; "))
+    }
+}
+
 impl From<qshield_tls::Error> for CloseReason {
     fn from(error: qshield_tls::Error) -> Self {
         let outcome = match error.failure {

@@ -41,7 +41,6 @@ pub(crate) struct ExportedCounts {
     uses: Vec<(UsageKey, u32)>,
     sightings: Vec<(ObservedPeer, u32)>,
     unlisted: u32,
-    #[serde(default)]
     edges: Vec<(Edge, u32)>,
     trouble: PathProblems,
 }
@@ -270,7 +269,7 @@ impl ListenerUsage {
     }
 
     fn record_peer(&self, mut observed: ObservedPeer) {
-        observed.peer.truncate(observed.peer.floor_char_boundary(MAX_PEER_BYTES));
+        observed.peer = bounded(&observed.peer);
         self.all.0.lock().add_sighting(observed, 1);
     }
 }

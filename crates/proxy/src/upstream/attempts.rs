@@ -140,12 +140,6 @@ impl<'a, F: Fn() -> CallerId> Attempts<'a, F> {
                 self.failures.push(CloseReason { outcome, reason });
             }
         }
-        let reasons = Vec::from_iter(self.failures.iter().map(|failure| failure.reason.as_str()));
-        let outcome = match self.failures.last().map(|last| last.outcome) {
-            // An upstream that hangs up has failed; only a client can abandon a connection.
-            None | Some(Outcome::Abandoned) => Outcome::DialFailed,
-            Some(outcome) => outcome,
-        };
-        outcome.because(reasons.join("; "))
+        CloseReason::of_failed_dials(&self.failures)
     }
 }

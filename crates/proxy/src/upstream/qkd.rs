@@ -40,9 +40,9 @@ impl Qkd {
         &self,
         session: &Session,
         id: &KeyId,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<Key, CloseReason> {
-        let redeemed = self.manager.redeem(&self.sae_of(session)?, id, patience).await;
+        let redeemed = self.manager.redeem(&self.sae_of(session)?, id, time_limit).await;
         redeemed.map_err(|error| Outcome::NoQkdKey.because(error))
     }
 }

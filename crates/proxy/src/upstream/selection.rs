@@ -38,12 +38,12 @@ impl Selection {
 
     /// A route's only address gets the traffic whatever its answers are. They matter only to end an
     /// ejection from when there were others.
-    pub(crate) fn is_judged(&self) -> bool {
+    pub(crate) fn affects_health(&self) -> bool {
         self.fallback != Fallback::None || !self.backend.is_healthy()
     }
 
     pub(crate) fn answered(&mut self) {
-        if self.is_judged() {
+        if self.affects_health() {
             self.has_verdict = true;
             self.backend.report(|health| health.answered(self.began, Instant::now()));
         }

@@ -3,11 +3,11 @@
 use std::time::Instant;
 
 use aws_lc_rs::rand;
+use hashlink::LruCache;
 use zeroize::Zeroizing;
 
 use super::{End, MAX_STOCK};
 use crate::KEY_BITS;
-use crate::recent::Recent;
 
 const MAX_UNREDEEMED: usize = 65_536;
 const CAPACITY_BITS: f64 = (MAX_STOCK * KEY_BITS) as f64;
@@ -17,7 +17,7 @@ pub(super) struct Pool {
     bits_per_second: f64,
     counted_at: Instant,
     /// With the end that may redeem each.
-    unredeemed: Recent<String, (End, Secret)>,
+    unredeemed: LruCache<String, (End, Secret)>,
 }
 
 pub(super) type Secret = Zeroizing<Vec<u8>>;
@@ -36,7 +36,7 @@ impl Pool {
             bits: keys as f64 * KEY_BITS as f64,
             bits_per_second: keys_per_second * KEY_BITS as f64,
             counted_at: now,
-            unredeemed: Recent::new(MAX_UNREDEEMED),
+            unredeemed: LruCache::new(MAX_UNREDEEMED),
         }
     }
 
@@ -77,13 +77,13 @@ impl Pool {
         let mut keys: Vec<(String, Secret)> = Vec::new();
         for id in ids.iter().map(|id| id.to_ascii_lowercase()) {
             let is_new = keys.iter().all(|(taken, _)| *taken != id);
-            match self.unredeemed.get(&id).filter(|_| is_new) {
+            match self.unredeemed.peek(&id).filter(|_| is_new) {
                 Some((owner, key)) if *owner == by => keys.push((id, key.clone())),
                 Some(_) => return Err(Denial::AnothersKey),
                 None => return Err(Denial::UnknownKey),
             }
         }
-        keys.iter().for_each(|(id, _)| self.unredeemed.remove(id));
+        keys.iter().for_each(|(id, _)| drop(self.unredeemed.remove(id)));
         Ok(keys)
     }
 

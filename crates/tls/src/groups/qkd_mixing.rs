@@ -8,7 +8,7 @@ use rustls::{Error, NamedGroup, ProtocolVersion};
 
 use crate::context::HandshakeContext;
 
-/// Takes the key from the handshake's notes, and is the plain group if there is none.
+/// Takes the key from the handshake's context, and is the plain group if there is none.
 #[derive(Debug)]
 pub(crate) struct QkdMixing(pub(crate) &'static dyn SupportedKxGroup);
 

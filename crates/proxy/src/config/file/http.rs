@@ -8,10 +8,10 @@ use qshield_base::files::FileError;
 use qshield_base::toml_file::{self, Table};
 
 use super::{label, locate, switch};
+use crate::config::http::headers::HeaderEdits;
+use crate::config::http::quota::Quota;
+use crate::config::http::rule::{self, Admits, PathPattern, Prefix, Rule};
 use crate::config::http::{Forwarding, Http, PathRoute, Tokens};
-use crate::config::http_headers::HeaderEdits;
-use crate::config::http_quota::Quota;
-use crate::config::http_rule::{self, Admits, PathPattern, Prefix, Rule};
 use crate::config::settings::{self, Forward};
 
 const TOKEN_LIFETIME: Duration = Duration::from_mins(10);
@@ -94,10 +94,10 @@ fn path(
 }
 
 fn rule(mut table: Table<'_>) -> Result<Rule, FileError> {
-    let roles = table.list("roles", http_rule::role)?;
+    let roles = table.list("roles", rule::role)?;
     let is_public = table.one("public", switch)?.unwrap_or(false);
     let tenants = table.list("tenants", str::parse)?.unwrap_or_default();
-    let methods = table.list("methods", http_rule::method)?;
+    let methods = table.list("methods", rule::method)?;
     let paths: Option<Vec<PathPattern>> = table.list("paths", str::parse)?;
     let legacy = table.one("legacy", switch)?.unwrap_or(false);
     table.finish()?;

@@ -15,7 +15,7 @@ const TIME_TO_CLOSE: Duration = Duration::from_secs(1);
 
 /// Relays until the upstream sends a byte or closes, and says whether the connection has ended. It
 /// may be cancelled and called again.
-pub(super) async fn relay_and_judge(
+pub(super) async fn relay_until_answered(
     relay: &mut Relay,
     selection: &mut Selection,
     timeouts: Timeouts,

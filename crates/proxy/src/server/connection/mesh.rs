@@ -110,14 +110,11 @@ impl Connection {
                 }
             }
         }
-        let reasons = Vec::from_iter(failures.iter().map(|one| one.reason.as_str())).join("; ");
-        Err(match failures.last().map(|last| last.outcome) {
-            None => Outcome::DialFailed
-                .because("the Service has no ready endpoint, or is too large for the mesh's table"),
-            // An upstream that hangs up has failed; only a client can abandon a connection.
-            Some(Outcome::Abandoned) => Outcome::DialFailed.because(reasons),
-            Some(outcome) => outcome.because(reasons),
-        })
+        if failures.is_empty() {
+            let reason = "the Service has no ready endpoint, or is too large for the mesh's table";
+            return Err(Outcome::DialFailed.because(reason));
+        }
+        Err(CloseReason::of_failed_dials(&failures))
     }
 
     async fn take_from_sidecar(

@@ -1,7 +1,9 @@
 //! One connection, from accept to its line in the log.
 
+mod admission;
 mod cancel;
 mod challenge;
+mod dialling;
 mod first_answer;
 mod mesh;
 pub(crate) mod supervision;
@@ -10,21 +12,18 @@ use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
 
-use qshield_net::address::canonical;
-use qshield_tls::{Hello, TlsStream};
-use tokio::io::AsyncReadExt;
+use qshield_tls::TlsStream;
 use tokio::sync::watch;
 
+use self::admission::{Admission, Admitted};
 use self::cancel::CancelRequest;
 use self::supervision::{Drain, Relayed};
 use super::page;
 use crate::config::settings::{Protocol, Timeouts};
-use crate::http::cleartext;
-use crate::http::http_connection::HttpConnection;
+use crate::http::server::connection::HttpConnection;
 use crate::io::link_state::Link;
 use crate::io::memory::Account;
-use crate::io::postgres::{self, Answer, ClientKind, Opening};
-use crate::io::proxy_protocol;
+use crate::io::postgres::{self, Answer, ClientKind};
 use crate::io::relay::Relay;
 use crate::io::socket::{Socket, Stream};
 use crate::io::timeouts::in_time;
@@ -35,23 +34,15 @@ use crate::state::listener::{ListenerHandle, ListenerState};
 use crate::state::recheck::{ClientSide, UpstreamSide};
 use crate::state::service::{Route, Service};
 use crate::telemetry::access_line::{Record, Traffic};
-use crate::telemetry::access_log::client_name;
 use crate::telemetry::metrics::{ListenerMetrics, Role};
 use crate::telemetry::outcome::{CloseReason, Outcome};
 use crate::telemetry::path_watch::PathWatch;
 use crate::tracker::Tracked;
-use crate::upstream::DialMode;
-use crate::upstream::attempts::Attempts;
 use crate::upstream::backend::Backend;
-use crate::upstream::health::{CallerId, Fault};
-use crate::upstream::link_pool::Fallback;
-use crate::upstream::selection::Selection;
-use crate::upstream::target::Target;
+use crate::upstream::health::Fault;
 
 /// A guess, kept low so that a stream that is known to be stalled is dropped first.
 const UNREAD_BYTES: usize = 64 << 10;
-/// Enough for most hellos, so that looking at the first byte costs no further read.
-const FIRST_READ_BYTES: usize = 2 << 10;
 
 pub(crate) struct Connection {
     record: Record,
@@ -79,27 +70,6 @@ enum Ready {
     Http(Box<HttpConnection>),
     /// A cancel request or a redirect, which has been handled and logged.
     Done,
-}
-
-enum Admission<'a> {
-    Client(Admitted<'a>),
-    /// All that a TLS listener takes in cleartext.
-    Cancel(CancelRequest),
-    /// With the bytes read and written.
-    Redirected((u64, u64)),
-    /// An ACME validator, which has had its answer. Its handshake isn't counted.
-    Validator(CloseReason),
-}
-
-/// A client that is ready for its upstream.
-struct Admitted<'a> {
-    client: Stream,
-    route: &'a Route,
-    /// The address that the client dialled, if a proxy told us.
-    dialled: Option<SocketAddr>,
-    /// A cleartext PostgreSQL client's first packet.
-    startup: Option<Vec<u8>>,
-    opens_link: bool,
 }
 
 impl Connection {
@@ -335,153 +305,6 @@ impl Connection {
         self.record.upstream_address = backend.resolved;
     }
 
-    fn count_handshake(&self, service: &Service, client: Result<&Stream, &CloseReason>) {
-        let handshake = client.map(Stream::session).transpose();
-        if let Some(handshake) = handshake.filter(|_| service.takes_tls()) {
-            self.metrics.handshake(Role::Server, handshake);
-            if let Ok(session) = handshake {
-                self.metrics.time_handshake(Role::Server, self.record.started.elapsed());
-                tracing::debug!(
-                    "{}: accepted {} from {}",
-                    self.metrics.label,
-                    session.group,
-                    client_name(self.record.peer)
-                );
-            }
-            if let Some(fleet) = &service.fleet {
-                fleet.usage.accepted(service.route_name(&self.record), &self.record, handshake);
-            }
-        }
-    }
-
-    fn admit_stream<'a>(
-        &mut self,
-        client: Stream,
-        dialled: Option<SocketAddr>,
-        service: &'a Service,
-    ) -> Result<Admitted<'a>, CloseReason> {
-        let route = service.route_of(client.session()).map_err(|gone| gone.ending)?;
-        self.record.policy = route.policy().cloned();
-        if let Some((fleet, session)) = service.fleet.as_ref().zip(client.session()) {
-            fleet.usage.linked(session);
-        }
-        Ok(Admitted { client, route, dialled, startup: None, opens_link: false })
-    }
-
-    /// Reads what comes before the client's data: a PROXY header, a preamble, a handshake.
-    async fn admit<'a>(
-        &mut self,
-        mut socket: Socket,
-        service: &'a Service,
-    ) -> Result<Admission<'a>, CloseReason> {
-        let mut dialled = None;
-        if service.is_proxy(self.record.peer)
-            && let Some((source, destination)) = proxy_protocol::read(&mut socket).await?
-        {
-            self.record.via = self.record.peer.replace(source);
-            dialled = Some(destination);
-        }
-        if service.redirect.is_some() || service.is_for_acme_alone {
-            let redirected = Box::pin(cleartext::answer(socket, service, &self.account)).await;
-            return redirected.map(Admission::Redirected);
-        }
-        let is_postgres = service.protocol == Protocol::Postgres;
-
-        if let Some(route) = service.route(None).filter(|route| route.server.is_none()) {
-            self.record.policy = route.policy().cloned();
-            let startup = if is_postgres {
-                Some(postgres::read_startup(&mut socket, ClientKind::Cleartext).await?)
-            } else {
-                None
-            };
-            let client = Stream::Plain(socket);
-            return Ok(Admission::Client(Admitted {
-                client,
-                route,
-                dialled,
-                startup,
-                opens_link: false,
-            }));
-        }
-
-        let mut start = Vec::new();
-        if is_postgres {
-            // The answer to the preamble is the first write, and comes before the hello.
-            socket.fit_window(|| service.largest_answer());
-            match postgres::accept_tls(&mut socket).await? {
-                Opening::Tls(first_bytes) => start = first_bytes,
-                Opening::Probe(refusal) => {
-                    self.record.is_probe = true;
-                    return Err(refusal);
-                }
-                Opening::Cancel(packet) => {
-                    let client = Stream::Plain(socket);
-                    return Ok(Admission::Cancel(CancelRequest { client, packet, dialled }));
-                }
-            }
-        } else if service.protocol == Protocol::Http {
-            start.reserve_exact(FIRST_READ_BYTES);
-            socket.read_buf(&mut start).await?;
-            if cleartext::starts_request(&start) {
-                return Err(Box::pin(cleartext::ask_for_tls(socket, &start, &self.account)).await);
-            }
-        }
-        let hello = Hello::read_noting_probe(socket, &start, &mut self.record.is_probe).await?;
-        let validated = challenge::asked_for(&hello, service);
-        if !validated.is_empty() {
-            self.record.offer = Some(hello.offer().clone());
-            self.shared.handshakes.wait_for_turn(self.record.peer).await;
-            return Ok(Admission::Validator(Box::pin(challenge::answer(hello, &validated)).await));
-        }
-        let offer = self.record.offer.insert(hello.offer().clone());
-        let Some(route @ Route { server: Some(server), .. }) = service.route(offer.server_name())
-        else {
-            let name = offer.server_name().unwrap_or("a client that sends no server name");
-            let ending = Outcome::NoRoute
-                .because(format_args!("no route for {name}; add one, or give the listener a `to`"));
-            hello.refuse_name().await;
-            return Err(ending);
-        };
-        self.record.policy = route.policy().cloned();
-        if let Some(ours) = service.intercepts.filter(|ours| !hello.asks_for(&ours.alpn())) {
-            hello.refuse_protocol().await;
-            let port = ours.address.port();
-            return Err(Outcome::NoRoute
-                .because(format_args!("it isn't a sidecar's stream for port {port}")));
-        }
-        let opens_link = hello.asks_for_link();
-        let server =
-            match &route.link {
-                _ if !opens_link && route.requires_qkd() => {
-                    hello.refuse_protocol().await;
-                    return Err(Outcome::NoQkdKey
-                        .because("a QKD key is required, so only links are served"));
-                }
-                _ if !opens_link => server,
-                Some(link) => &link.server,
-                None => {
-                    hello.refuse_protocol().await;
-                    return Err(Outcome::NoRoute
-                        .because("the client asks for a link; give `link` here too"));
-                }
-            };
-        let wait_for_turn = || self.shared.handshakes.wait_for_turn(self.record.peer);
-        wait_for_turn().await;
-        hello.get_ref().fit_window(|| server.flight_len(&hello));
-        let accepted = server.accept_in_turn(hello, wait_for_turn).await;
-        let mut client =
-            Box::new(accepted.inspect_err(|why| self.record.revoked = why.revoked.clone())?);
-        client.io_mut().handshake_done();
-        // With no preamble, only ALPN shows that the client meant to reach PostgreSQL.
-        if is_postgres && !start.is_empty() && client.alpn().is_none() {
-            return Err(Outcome::NoRoute.because(
-                "the client sent no PostgreSQL preamble and no ALPN; does its end have --protocol postgres?",
-            ));
-        }
-        let client = Stream::Tls(client);
-        Ok(Admission::Client(Admitted { client, route, dialled, startup: None, opens_link }))
-    }
-
     /// Checks a handshake during which the settings changed. After a reload it gets no drain. The steps
     /// of a rollout follow each other too closely for that, so there it drains like any other
     /// connection, and dials by the new settings, which this gives. Links know only the newest.
@@ -503,62 +326,5 @@ impl Connection {
             }
             _ => Ok((latest.service.continues(first) || is_linked).then_some(latest)),
         }
-    }
-
-    /// Moves on through the route's addresses until one answers. No byte of the client's is sent.
-    async fn reach(
-        &self,
-        client: &Stream,
-        route: &Route,
-        settings: &ListenerState,
-        dialled: Option<SocketAddr>,
-    ) -> Result<(Stream, Selection), CloseReason> {
-        let caller = || {
-            let peer = client.session().and_then(|session| session.peer.as_deref());
-            let name = peer.map(|peer| {
-                peer.claims
-                    .tenant
-                    .as_ref()
-                    .map_or_else(|| peer.identity.clone(), ToString::to_string)
-            });
-            CallerId::new(name.as_deref(), self.record.peer)
-        };
-        let context = settings.service.dial_context(&self.metrics);
-        let mut attempts = Attempts::new(&route.upstreams, context, caller);
-        loop {
-            let (target, selection) = attempts.next().await?;
-            let to = (target, &*selection.backend, selection.fallback);
-            match self.dial(client, route, to, settings, dialled).await {
-                Ok(upstream) => return Ok((upstream, selection)),
-                Err(why) => attempts.failed(&selection.backend, why),
-            }
-        }
-    }
-
-    async fn dial(
-        &self,
-        client: &Stream,
-        route: &Route,
-        (target, backend, fallback): (&Target, &Backend, Fallback),
-        settings: &ListenerState,
-        dialled: Option<SocketAddr>,
-    ) -> Result<Stream, CloseReason> {
-        let upstreams = &route.upstreams;
-        let dialled = || dialled.or_else(|| client.socket().local_address().map(canonical));
-        let endpoints = self
-            .record
-            .peer
-            .filter(|_| upstreams.send_proxy)
-            .and_then(|peer| Some((peer, dialled()?)));
-        let header;
-        let mode = if upstreams.is_linked {
-            DialMode::Linked { since: settings.since, endpoints, fallback }
-        } else if upstreams.send_proxy {
-            header = proxy_protocol::header(endpoints, client.session())?;
-            DialMode::Direct(&header)
-        } else {
-            DialMode::Direct(&[])
-        };
-        upstreams.dial((target, backend), mode, settings.service.dial_context(&self.metrics)).await
     }
 }

@@ -32,7 +32,7 @@ pub(super) struct Relayed {
 
 impl Relayed {
     pub(super) fn new(relay: Relay, selection: Option<Selection>) -> Box<Self> {
-        let awaits_answer = selection.as_ref().is_some_and(Selection::is_judged);
+        let awaits_answer = selection.as_ref().is_some_and(Selection::affects_health);
         Box::new(Self { relay, selection, awaits_answer })
     }
 }
@@ -96,7 +96,8 @@ impl Supervised for Relayed {
     async fn carry(&mut self, timeouts: Timeouts) -> Result<(), CloseReason> {
         if let Some(selection) = self.selection.as_mut().filter(|_| self.awaits_answer) {
             // Boxed, so that an idle connection doesn't pay for its size.
-            if Box::pin(first_answer::relay_and_judge(&mut self.relay, selection, timeouts)).await?
+            if Box::pin(first_answer::relay_until_answered(&mut self.relay, selection, timeouts))
+                .await?
             {
                 return Ok(());
             }

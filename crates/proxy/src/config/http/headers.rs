@@ -2,7 +2,7 @@
 
 use hyper::header::{HOST, HeaderName, HeaderValue};
 
-use super::http_path;
+use super::path;
 
 const MAX_VALUE_BYTES: usize = 8 << 10;
 
@@ -63,7 +63,7 @@ pub fn header_to_set(text: &str) -> Result<Header, String> {
             Err(format!("the value of {name} is over {} KiB; shorten it", MAX_VALUE_BYTES >> 10))
         }
         Ok(value) if name == HOST => {
-            http_path::host(&value)?;
+            path::host(&value)?;
             Ok((name, value))
         }
         Ok(value) if is_plain => Ok((name, value)),

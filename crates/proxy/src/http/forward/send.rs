@@ -8,10 +8,10 @@ use h2::Reason;
 use hyper::body::Incoming;
 use hyper::{Request, Response, StatusCode, Version, header};
 
-use super::exchange::Exchange;
-use super::headers;
-use super::refusal::Refusal;
 use super::replay::Replay;
+use crate::http::exchange::Exchange;
+use crate::http::headers;
+use crate::http::refusal::Refusal;
 use crate::state::recheck::Violation;
 use crate::state::service::Service;
 use crate::telemetry::outcome::{CloseReason, Outcome, cause};
@@ -49,8 +49,8 @@ pub(super) async fn send(
     loop {
         let (target, selection) = attempts.next().await.map_err(bad_gateway)?;
         let (backend, is_trial) = (selection.backend.clone(), selection.is_trial);
-        let (can_move_on, is_judged) =
-            (selection.fallback == Fallback::Healthy, selection.is_judged());
+        let (can_move_on, affects_health) =
+            (selection.fallback == Fallback::Healthy, selection.affects_health());
         exchange.select(selection);
         // A kept connection to an address that was ejected may lead nowhere.
         let is_fresh = is_retry || is_trial;
@@ -67,7 +67,7 @@ pub(super) async fn send(
                 // One that is unreachable is already out of use, and a trial dial brings it back.
                 if why.outcome != Outcome::OverLimit && !backend.health(|now| now.is_unreachable())
                 {
-                    exchange.judge(|selection| selection.failed(Fault::Error, &why.reason));
+                    exchange.report_health(|selection| selection.failed(Fault::Error, &why.reason));
                 }
                 attempts.failed(&backend, why);
                 now = Instant::now();
@@ -96,8 +96,8 @@ pub(super) async fn send(
         };
         request = match sent {
             Ok(response) => {
-                let failure = is_judged.then(|| why_unavailable(&response)).flatten();
-                exchange.judge(|selection| match &failure {
+                let failure = affects_health.then(|| why_unavailable(&response)).flatten();
+                exchange.report_health(|selection| match &failure {
                     Some(reason) => selection.failed(Fault::Error, reason),
                     None => selection.answered(),
                 });
@@ -125,7 +125,7 @@ pub(super) async fn send(
                         lease.pooled.take_no_more();
                     }
                     if !lease.is_reused {
-                        exchange.judge(|selection| selection.failed(Fault::Error, &why));
+                        exchange.report_health(|selection| selection.failed(Fault::Error, &why));
                         if can_move_on {
                             attempts.failed(&backend, Outcome::UpstreamAborted.because(&why));
                         }
@@ -143,7 +143,7 @@ pub(super) async fn send(
                 let again = again.filter(|_| may_retry);
                 let was_stale = lease.is_reused && again.is_some();
                 if !was_stale && !failure.error().is_user() {
-                    exchange.judge(|selection| selection.failed(Fault::Error, &why));
+                    exchange.report_health(|selection| selection.failed(Fault::Error, &why));
                     attempts.failed(&backend, Outcome::UpstreamAborted.because(&why));
                 }
                 let reason = format!("upstream {backend}: {why}");
@@ -193,7 +193,7 @@ async fn response_timeout(exchange: &Exchange, time_limit: Option<Duration>) -> 
     let reason =
         format!("the upstream didn't answer within {}", humantime::format_duration(time_limit));
     if !exchange.awaits_client() {
-        exchange.judge(|selection| selection.failed(Fault::Silence, &reason));
+        exchange.report_health(|selection| selection.failed(Fault::Silence, &reason));
     }
     Refusal::new(StatusCode::GATEWAY_TIMEOUT, Outcome::ResponseTimeout.because(reason))
 }

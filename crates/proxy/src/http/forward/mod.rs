@@ -1,5 +1,11 @@
 //! A request, top to bottom: check it, admit it, pass it on, and pass the answer back.
 
+pub(super) mod backlog;
+pub(super) mod body;
+pub(super) mod interim;
+mod replay;
+mod send;
+
 use std::future::poll_fn;
 use std::sync::Arc;
 
@@ -13,16 +19,16 @@ use hyper::upgrade::{self, OnUpgrade};
 use hyper::{Method, Request, Response, StatusCode, Uri, Version};
 use parking_lot::Mutex;
 
-use super::body::{ClientBody, Continue, Download, Upload};
-use super::config_snapshot::ResolvedRoute;
-use super::connection_state::ConnectionState;
+use self::body::{ClientBody, Continue, Download, Upload};
+use self::send::{bad_gateway, outdated, send};
+use super::admission::config_snapshot::ResolvedRoute;
+use super::admission::connection_state::ConnectionState;
+use super::admission::login;
 use super::exchange::{Exchange, RequestHead, Sending};
+use super::headers;
 use super::refusal::Refusal;
-use super::send::{bad_gateway, outdated, send};
-use super::{headers, login};
 use crate::auth::challenge::{CHALLENGE_PATH, RESERVED};
-use crate::config::http::{Forwarding, UpstreamHttp};
-use crate::config::http_path;
+use crate::config::http::{Forwarding, UpstreamHttp, path};
 use crate::io::memory::{self, Charge};
 use crate::telemetry::outcome::Outcome;
 use crate::upstream::Upstreams;
@@ -62,9 +68,9 @@ pub(super) fn begin(
 ) -> (Arc<Exchange>, Received) {
     let token = headers::take_token(&mut head.headers);
     let token_fault = token.as_ref().err().copied();
-    let authority = match http_path::may_lack_host(head.version, &head.uri, &head.headers) {
+    let authority = match path::may_lack_host(head.version, &head.uri, &head.headers) {
         true => Ok(connection.default_host()),
-        false => http_path::authority(&head.uri, &head.headers),
+        false => path::authority(&head.uri, &head.headers),
     };
     let asked = RequestHead {
         method: head.method.clone(),

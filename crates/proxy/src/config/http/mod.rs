@@ -1,5 +1,11 @@
 //! What an operator asked of an HTTP route.
 
+pub(crate) mod ambiguity;
+pub(crate) mod headers;
+pub(crate) mod path;
+pub(crate) mod quota;
+pub(crate) mod rule;
+
 use std::num::NonZeroU16;
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -8,9 +14,9 @@ use std::time::Duration;
 use hyper::header::HeaderValue;
 use qshield_net::address::ListenAddress;
 
-use super::http_headers::HeaderEdits;
-use super::http_quota::Quota;
-use super::http_rule::{Admits, Prefix, Rule};
+use self::headers::HeaderEdits;
+use self::quota::Quota;
+use self::rule::{Admits, Prefix, Rule};
 use super::settings::{
     Conflict, Forward, IpNet, Listener, Mode, Protocol, Route, Switched, conflict,
 };

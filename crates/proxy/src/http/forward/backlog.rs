@@ -12,7 +12,7 @@ use crate::io::memory::Charge;
 use crate::upstream::upstream_io::Downstream;
 
 /// One response's part of its connection's backlog.
-pub(super) struct Backlog {
+pub(crate) struct Backlog {
     client: Arc<Downstream>,
     chunks: AtomicUsize,
     body: AtomicWaker,
@@ -30,13 +30,13 @@ pub(crate) struct Chunk {
 const CHUNK_OVERHEAD: usize = 256;
 
 impl Backlog {
-    pub(super) fn new(client: Arc<Downstream>) -> Arc<Self> {
+    pub(crate) fn new(client: Arc<Downstream>) -> Arc<Self> {
         Arc::new(Self { client, chunks: AtomicUsize::new(0), body: AtomicWaker::new() })
     }
 
     /// Past the connection's budget a response gets one chunk at a time, so that those that the
     /// client isn't reading hold up no other.
-    pub(super) fn poll_room(&self, cx: &mut Context<'_>) -> Poll<()> {
+    pub(crate) fn poll_room(&self, cx: &mut Context<'_>) -> Poll<()> {
         if !self.client.is_behind() {
             return Poll::Ready(());
         }
@@ -44,7 +44,7 @@ impl Backlog {
         if self.chunks.load(SeqCst) == 0 { Poll::Ready(()) } else { Poll::Pending }
     }
 
-    pub(super) fn add(self: &Arc<Self>, bytes: Bytes) -> Chunk {
+    pub(crate) fn add(self: &Arc<Self>, bytes: Bytes) -> Chunk {
         let length = bytes.len() + CHUNK_OVERHEAD;
         self.chunks.fetch_add(1, SeqCst);
         self.client.unsent.fetch_add(length, Relaxed);

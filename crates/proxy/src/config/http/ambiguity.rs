@@ -5,8 +5,8 @@ use std::borrow::Cow;
 
 use percent_encoding::percent_decode;
 
-use super::http_path::{self, escaped_byte};
-use super::http_rule::{Extent, Prefix, Verdict};
+use super::path::{self, escaped_byte};
+use super::rule::{Extent, Prefix, Verdict};
 
 /// A path with more readings than this, or more bytes in them, passes only by its leading segments.
 const MAX_READINGS: usize = 256;
@@ -56,7 +56,7 @@ pub(crate) fn decide<'a>(
         verdict: verdict(segments, extent),
         path_route: path_route(segments, extent),
     };
-    match http_path::segments(path) {
+    match path::segments(path) {
         // A proxy that decodes it may cut it there, which can take it out of a rule.
         Ok(plain) if plain.iter().any(|segment| segment.contains(['?', '#'])) => {
             if_unanimous(path, decision)?.ok_or_else(|| {
@@ -89,23 +89,23 @@ pub(super) fn is_certain(segment: &str) -> bool {
     !segment.contains([';', '?', '#', '%']) && trim(segment.as_bytes()).len() == segment.len()
 }
 
-/// What `judge` says of every reading of the path, if that is one thing.
+/// What `decide` says of every reading of the path, if that is one thing.
 fn if_unanimous<T: PartialEq>(
     path: &str,
-    judge: impl Fn(&[Cow<'_, str>], Extent) -> T,
+    decide: impl Fn(&[Cow<'_, str>], Extent) -> T,
 ) -> Result<Option<T>, &'static str> {
     let climbs = most_climbs(path.as_bytes())?;
-    let certain = |raw| http_path::segment(raw).ok().filter(|it| !it.is_empty() && is_certain(it));
+    let certain = |raw| path::segment(raw).ok().filter(|it| !it.is_empty() && is_certain(it));
     let mut leading = Vec::from_iter(path.split('/').skip(1).map_while(certain));
     leading.truncate(leading.len().saturating_sub(climbs));
-    let below = judge(&leading, Extent::AllBelow);
-    if below == judge(&leading, Extent::AnyBelow) {
+    let below = decide(&leading, Extent::AllBelow);
+    if below == decide(&leading, Extent::AnyBelow) {
         return Ok(Some(below));
     } else if climbs > 0 {
         return Ok(None);
     }
 
-    let first = judge(&segments_of(path.as_bytes()), Extent::Exact);
+    let first = decide(&segments_of(path.as_bytes()), Extent::Exact);
     let (mut readings, mut bytes) = (vec![path.as_bytes().to_vec()], path.len());
     let mut next = 0;
     while next < readings.len() {
@@ -116,7 +116,7 @@ fn if_unanimous<T: PartialEq>(
             }
             bytes += reading.len();
             let is_too_many = readings.len() == MAX_READINGS || bytes > MAX_READ_BYTES;
-            if is_too_many || judge(&segments_of(&reading), Extent::Exact) != first {
+            if is_too_many || decide(&segments_of(&reading), Extent::Exact) != first {
                 return Ok(None);
             }
             readings.push(reading);
@@ -176,7 +176,7 @@ fn hides_a_character(rest: &[u8]) -> bool {
 /// A segment that is still ambiguous stays as it is, and so equals no rule's text.
 fn segments_of(reading: &[u8]) -> Vec<Cow<'_, str>> {
     let segment = |raw| {
-        let plain = str::from_utf8(raw).ok().and_then(|raw| http_path::segment(raw).ok());
+        let plain = str::from_utf8(raw).ok().and_then(|raw| path::segment(raw).ok());
         plain.unwrap_or_else(|| String::from_utf8_lossy(raw))
     };
     reading.split(|byte| *byte == b'/').skip(1).map(segment).collect()
@@ -243,7 +243,7 @@ mod tests {
     use proptest::test_runner::TestRunner;
 
     use super::*;
-    use crate::config::http_rule::{self, Admits, Rule};
+    use crate::config::http::rule::{self, Admits, Rule};
 
     struct Site(Vec<Rule>, Vec<Prefix>);
 
@@ -257,7 +257,7 @@ mod tests {
         }
 
         fn verdict(&self, segments: &[Cow<'_, str>], extent: Extent) -> Verdict {
-            http_rule::decide(&self.0, None, false, &Method::GET, segments, extent)
+            rule::decide(&self.0, None, false, &Method::GET, segments, extent)
         }
 
         /// The upstream that the path goes to, if it passes.
@@ -401,7 +401,7 @@ mod tests {
             let path = paths.new_tree(&mut runner).unwrap().current();
             let passing = sites.iter().filter_map(|site| Some((site, site.passes(&path)?)));
             for (site, upstream) in passing {
-                ambiguous_passes += usize::from(http_path::segments(&path).is_err());
+                ambiguous_passes += usize::from(path::segments(&path).is_err());
                 for ((first, front), (second, back)) in
                     SERVERS.iter().flat_map(|front| SERVERS.iter().map(move |back| (front, back)))
                 {

@@ -10,13 +10,13 @@ use hyper::body::{Body, Frame, SizeHint};
 use hyper::{HeaderMap, header};
 use tokio::runtime::Handle;
 
-use super::headers;
+use crate::http::headers;
 
 /// An upload that was answered early is discarded for this long before its stream is reset. curl
 /// 7.88 loses an answer that arrives together with the reset.
 const LINGER_TIME: Duration = Duration::from_secs(5);
 
-pub(super) struct Http2Body {
+pub(crate) struct Http2Body {
     /// Absent if there is no body.
     stream: Option<RecvStream>,
     /// h2 holds the client to its `Content-Length`.
@@ -25,7 +25,7 @@ pub(super) struct Http2Body {
 }
 
 impl Http2Body {
-    pub(super) fn new(stream: RecvStream, head: &HeaderMap) -> Self {
+    pub(crate) fn new(stream: RecvStream, head: &HeaderMap) -> Self {
         if stream.is_end_stream() {
             return Self { stream: None, remaining: Some(0), lingers: false };
         }

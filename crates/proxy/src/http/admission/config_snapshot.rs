@@ -10,13 +10,12 @@ use qshield_net::address::source_of;
 use qshield_tls::{Peer, Server, Session};
 
 use super::caller::Caller;
-use super::exchange::RequestHead;
-use super::refusal::Refusal;
 use crate::auth::rate_limit::{AccountId, LimitExceeded, Permit};
-use crate::config::http::Forwarding;
-use crate::config::http_ambiguity::{self, Decision};
-use crate::config::http_quota::Quota;
-use crate::config::{http_path, http_rule};
+use crate::config::http::ambiguity::{self, Decision};
+use crate::config::http::quota::Quota;
+use crate::config::http::{Forwarding, path, rule};
+use crate::http::exchange::RequestHead;
+use crate::http::refusal::Refusal;
 use crate::state::listener::ListenerState;
 use crate::state::recheck::{ClientSide, UpstreamSide, Violation};
 use crate::state::service::{HttpRoute, Route, Service};
@@ -24,13 +23,13 @@ use crate::telemetry::metrics::ListenerMetrics;
 use crate::telemetry::outcome::Outcome;
 use crate::upstream::Upstreams;
 
-pub(super) struct ConfigSnapshot {
-    pub(super) service: Arc<Service>,
-    pub(super) metrics: Arc<ListenerMetrics>,
+pub(crate) struct ConfigSnapshot {
+    pub(crate) service: Arc<Service>,
+    pub(crate) metrics: Arc<ListenerMetrics>,
     admission: Result<Admission, Violation>,
     /// Why it drains, if a step of a rollout left it behind. Until then it may make a last request,
     /// since its client may already be sending one.
-    pub(super) outdated: Option<Violation>,
+    pub(crate) outdated: Option<Violation>,
 }
 
 #[derive(Clone)]
@@ -41,18 +40,18 @@ struct Admission {
 
 /// A route that is known to speak HTTP.
 #[derive(Clone, Copy)]
-pub(super) struct ResolvedRoute<'a> {
-    pub(super) service: &'a Service,
-    pub(super) route: &'a Route,
-    pub(super) server: &'a Server,
-    pub(super) http: &'a HttpRoute,
+pub(crate) struct ResolvedRoute<'a> {
+    pub(crate) service: &'a Service,
+    pub(crate) route: &'a Route,
+    pub(crate) server: &'a Server,
+    pub(crate) http: &'a HttpRoute,
     /// Whoever showed a certificate in the handshake.
-    pub(super) certified: Option<&'a Arc<Caller>>,
-    pub(super) is_outdated: bool,
+    pub(crate) certified: Option<&'a Arc<Caller>>,
+    pub(crate) is_outdated: bool,
 }
 
 impl ConfigSnapshot {
-    pub(super) fn new(
+    pub(crate) fn new(
         admitted: Result<(&Route, Option<Peer>), Violation>,
         current: &ListenerState,
     ) -> Arc<Self> {
@@ -69,7 +68,7 @@ impl ConfigSnapshot {
     }
 
     /// The same connection under new settings.
-    pub(super) fn renewed(&self, client: &Session, current: &ListenerState) -> Arc<Self> {
+    pub(crate) fn renewed(&self, client: &Session, current: &ListenerState) -> Arc<Self> {
         match current.service.recheck(ClientSide::Http(client), UpstreamSide::None) {
             Err(violation)
                 if current.service.allows_new_work(&self.service, &violation)
@@ -86,7 +85,7 @@ impl ConfigSnapshot {
         }
     }
 
-    pub(super) fn resolved(&self) -> Result<ResolvedRoute<'_>, Violation> {
+    pub(crate) fn resolved(&self) -> Result<ResolvedRoute<'_>, Violation> {
         let (service, admission) =
             (&*self.service, self.admission.as_ref().map_err(Violation::clone)?);
         match service.routes.get(admission.route) {
@@ -106,7 +105,7 @@ impl ConfigSnapshot {
 }
 
 impl<'a> ResolvedRoute<'a> {
-    pub(super) fn destination(&self, path_route: Option<usize>) -> (&'a Upstreams, &'a Forwarding) {
+    pub(crate) fn destination(&self, path_route: Option<usize>) -> (&'a Upstreams, &'a Forwarding) {
         match path_route.and_then(|index| self.http.paths.get(index)) {
             Some(path) => (&path.upstreams, &path.forwarding),
             None => (&self.route.upstreams, &self.http.forwarding),
@@ -114,7 +113,7 @@ impl<'a> ResolvedRoute<'a> {
     }
 
     /// What the rules say of a request, and where it would go.
-    pub(super) fn decide(
+    pub(crate) fn decide(
         &self,
         head: &RequestHead,
         caller: Option<&Caller>,
@@ -122,15 +121,15 @@ impl<'a> ResolvedRoute<'a> {
     ) -> Result<Decision, Refusal> {
         let claims = caller.map(|caller| &caller.peer.claims);
         let prefixes = self.http.paths.iter().map(|path| &path.prefix);
-        let decision = http_ambiguity::decide(head.uri.path(), prefixes, |path, extent| {
-            http_rule::decide(&self.http.rules, claims, is_legacy, &head.method, path, extent)
+        let decision = ambiguity::decide(head.uri.path(), prefixes, |path, extent| {
+            rule::decide(&self.http.rules, claims, is_legacy, &head.method, path, extent)
         });
         decision.map_err(Refusal::bad_request)
     }
 
     /// The handshake met this route's policy and no other's, so the request must stay on it.
-    pub(super) fn check_host<'h>(&self, head: &'h RequestHead) -> Result<&'h str, Refusal> {
-        let host = head.authority.as_ref().map_err(|why| *why).and_then(http_path::host);
+    pub(crate) fn check_host<'h>(&self, head: &'h RequestHead) -> Result<&'h str, Refusal> {
+        let host = head.authority.as_ref().map_err(|why| *why).and_then(path::host);
         let host = host.map_err(Refusal::bad_request)?;
         if self.service.route(Some(host)).is_some_and(|route| std::ptr::eq(route, self.route)) {
             return Ok(host);
@@ -141,7 +140,7 @@ impl<'a> ResolvedRoute<'a> {
     }
 
     /// An anonymous request counts against its `client` address.
-    pub(super) fn take_quota(
+    pub(crate) fn take_quota(
         &self,
         caller: Option<&Caller>,
         client: Option<IpAddr>,

@@ -8,24 +8,24 @@ use hyper::header::{HeaderName, HeaderValue};
 use qshield_crypto::Algorithm;
 use qshield_tls::{Peer, Server};
 
-use super::headers;
-use super::refusal::{Refusal, header_text};
 use crate::auth::token::{Token, TokenIssuer};
-use crate::config::http_rule::Verdict;
+use crate::config::http::rule::Verdict;
+use crate::http::headers;
+use crate::http::refusal::{Refusal, header_text};
 use crate::telemetry::outcome::{CloseReason, Outcome};
 
-pub(super) struct Caller {
-    pub(super) peer: Peer,
+pub(crate) struct Caller {
+    pub(crate) peer: Peer,
     /// For a token, the key exchange that it was handed out over.
     login_group: Option<&'static Algorithm>,
     /// Whose quota it uses: its tenant's, or else its own.
-    pub(super) account: Arc<str>,
+    pub(crate) account: Arc<str>,
     /// What the backend is told.
-    pub(super) headers: Vec<(&'static HeaderName, HeaderValue)>,
+    pub(crate) headers: Vec<(&'static HeaderName, HeaderValue)>,
 }
 
 impl Caller {
-    pub(super) fn new(peer: Peer, login_group: Option<&'static Algorithm>) -> Arc<Self> {
+    pub(crate) fn new(peer: Peer, login_group: Option<&'static Algorithm>) -> Arc<Self> {
         let tenant = peer.claims.tenant.as_ref().map(|tenant| tenant.as_str());
         let roles: Vec<&str> = peer.claims.roles.iter().map(|role| role.as_str()).collect();
         let headers = [
@@ -40,7 +40,7 @@ impl Caller {
         Arc::new(Self { peer, login_group, account, headers })
     }
 
-    pub(super) fn from_token(
+    pub(crate) fn from_token(
         header: &HeaderValue,
         token_issuer: Option<&TokenIssuer>,
     ) -> Result<Arc<Self>, Refusal> {
@@ -52,17 +52,17 @@ impl Caller {
         Ok(Self::new(peer, Some(group)))
     }
 
-    pub(super) fn has_token(&self) -> bool {
+    pub(crate) fn has_token(&self) -> bool {
         self.login_group.is_some()
     }
 
-    pub(super) fn is_legacy(&self) -> bool {
+    pub(crate) fn is_legacy(&self) -> bool {
         !self.peer.chain_summary.is_quantum_safe()
             || self.login_group.is_some_and(|group| !group.is_quantum_safe())
     }
 
     /// Whether a route takes its proof: in date `at` the request's start, and not revoked `now`.
-    pub(super) fn check(
+    pub(crate) fn check(
         &self,
         server: &Server,
         at: SystemTime,
@@ -92,7 +92,7 @@ impl Caller {
 }
 
 /// Says whether the backend may be told who called.
-pub(super) fn authorize(verdict: Verdict, caller: Option<&Caller>) -> Result<bool, Refusal> {
+pub(crate) fn authorize(verdict: Verdict, caller: Option<&Caller>) -> Result<bool, Refusal> {
     match verdict {
         Verdict::Identified => Ok(true),
         Verdict::Anonymous => Ok(false),

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 /// One request's. The service's connection fills it, and the client's empties it.
 #[derive(Default)]
-pub(super) struct Interims {
+pub(crate) struct Interims {
     waiting: Queue<Response<()>>,
     client: AtomicWaker,
     /// The service has said `100 Continue`.
@@ -21,35 +21,35 @@ pub(super) struct Interims {
 }
 
 /// It takes no lock while it is empty, which it nearly always is.
-pub(super) struct Queue<T> {
+pub(crate) struct Queue<T> {
     has_items: AtomicBool,
     items: Mutex<Vec<T>>,
 }
 
 impl Interims {
-    pub(super) fn send(&self, interim: Response<()>) {
+    pub(crate) fn send(&self, interim: Response<()>) {
         self.waiting.extend([interim]);
         self.client.wake();
     }
 
-    pub(super) fn send_continue(&self) {
+    pub(crate) fn send_continue(&self) {
         let mut interim = Response::new(());
         *interim.status_mut() = StatusCode::CONTINUE;
         self.send(interim);
     }
 
-    pub(super) fn agree(&self) {
+    pub(crate) fn agree(&self) {
         self.has_agreed.store(true, SeqCst);
         self.upload.wake();
     }
 
-    pub(super) fn poll_agreed(&self, cx: &mut Context<'_>) -> Poll<()> {
+    pub(crate) fn poll_agreed(&self, cx: &mut Context<'_>) -> Poll<()> {
         self.upload.register(cx.waker());
         if self.has_agreed.load(SeqCst) { Poll::Ready(()) } else { Poll::Pending }
     }
 
     /// Gives those that came before the result.
-    pub(super) fn poll_beside<F: Future>(
+    pub(crate) fn poll_beside<F: Future>(
         &self,
         answer: Pin<&mut F>,
         cx: &mut Context<'_>,
@@ -62,7 +62,7 @@ impl Interims {
     }
 
     /// hyper can't send them over HTTP/1.1, so they go to `wire`, which `ClientIo` writes out.
-    pub(super) async fn write_until<F: Future>(
+    pub(crate) async fn write_until<F: Future>(
         &self,
         mut answer: Pin<&mut F>,
         wire: &Queue<u8>,
@@ -88,7 +88,7 @@ impl<T> Queue<T> {
         self.has_items.store(true, SeqCst);
     }
 
-    pub(super) fn take(&self) -> Vec<T> {
+    pub(crate) fn take(&self) -> Vec<T> {
         if self.has_items.load(SeqCst) && self.has_items.swap(false, SeqCst) {
             return std::mem::take(&mut self.items.lock());
         }

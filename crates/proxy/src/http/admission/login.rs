@@ -11,13 +11,13 @@ use hyper::{Method, Response, StatusCode};
 use qshield_pki::Certificate;
 use qshield_tls::{Peer, ServerName};
 
-use super::body::ClientBody;
 use super::caller::Caller;
 use super::config_snapshot::ResolvedRoute;
-use super::exchange::Exchange;
-use super::refusal::{Refusal, json};
 use crate::auth::challenge::{self, CHALLENGE_PATH, Challenge, PROOF_PATH, Proof, TOKEN_PATH};
 use crate::auth::token::{decode, encode};
+use crate::http::exchange::Exchange;
+use crate::http::forward::body::ClientBody;
+use crate::http::refusal::{Refusal, json};
 use crate::telemetry::outcome::Outcome;
 
 const NONCE_LIFETIME: Duration = Duration::from_secs(60);
@@ -31,14 +31,14 @@ const STALE: &str =
     "the nonce is used, too old, or from another connection; ask for a new challenge";
 
 /// A nonce lives on the connection that asked for it, so there is no table of them to fill.
-pub(super) struct LoginState {
+pub(crate) struct LoginState {
     exporter: Option<[u8; 32]>,
     nonce: Option<([u8; 32], Instant)>,
     /// Nonces handed out since the last proof that was good.
     attempts: u8,
 }
 
-pub(super) async fn answer(
+pub(crate) async fn answer(
     exchange: &Exchange,
     resolved: ResolvedRoute<'_>,
     host: &str,
@@ -145,7 +145,7 @@ async fn read_proof(mut body: ClientBody) -> Option<Vec<u8>> {
 }
 
 impl LoginState {
-    pub(super) fn new(exporter: Option<[u8; 32]>) -> Self {
+    pub(crate) fn new(exporter: Option<[u8; 32]>) -> Self {
         Self { exporter, nonce: None, attempts: 0 }
     }
 

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Sleep, sleep};
 
-use super::interim::Queue;
+use crate::http::forward::interim::Queue;
 use crate::io::memory::{self, Account, Charge};
 use crate::io::socket::{Stream, read_at_most};
 use crate::upstream::http_pool::MAX_BUFFER_BYTES;

@@ -18,13 +18,13 @@ use hyper::header::{CONTENT_LENGTH, DATE, HeaderValue};
 use hyper::{Request, Response};
 use qshield_net::BoxError;
 
-use super::backlog::Chunk;
-use super::body::Download;
 use super::client_io::ClientIo;
-use super::connection_state::ConnectionState;
-use super::forward;
 use super::http2_body::Http2Body;
-use super::refusal::Unprocessed;
+use crate::http::admission::connection_state::ConnectionState;
+use crate::http::forward;
+use crate::http::forward::backlog::Chunk;
+use crate::http::forward::body::Download;
+use crate::http::refusal::Unprocessed;
 use crate::io::memory::{Charge, REQUEST_BYTES};
 use crate::upstream::http_pool::{
     MAX_BUFFER_BYTES, MAX_STREAMS, STREAM_WINDOW, connection_window, http2_cause,

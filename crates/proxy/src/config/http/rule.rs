@@ -6,7 +6,7 @@ use std::str::FromStr;
 use hyper::Method;
 use qshield_pki::{Claims, Label};
 
-use super::{http_ambiguity, http_path};
+use super::{ambiguity, path};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Rule {
@@ -158,11 +158,11 @@ impl FromStr for Prefix {
         if text.is_empty() {
             return Err("this is every path; put these keys on the listener or route itself".into());
         }
-        let segments = http_path::segments(text).map_err(|why| format!("{given:?}: {why}"))?;
+        let segments = path::segments(text).map_err(|why| format!("{given:?}: {why}"))?;
         let is_plain = |segment: &Cow<'_, str>| {
             !segment.is_empty()
                 && !segment.contains(['*', '{', '}'])
-                && http_ambiguity::is_certain(segment)
+                && ambiguity::is_certain(segment)
         };
         if !segments.iter().all(is_plain) {
             return Err(format!("{given:?}: a prefix is plain segments, such as /api/v2"));
@@ -179,7 +179,7 @@ impl FromStr for PathPattern {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let segments = http_path::segments(text).map_err(|why| format!("{text:?}: {why}"))?;
+        let segments = path::segments(text).map_err(|why| format!("{text:?}: {why}"))?;
         let part = |(index, segment): (usize, &Cow<'_, str>)| match segment.as_ref() {
             "*" => Ok(Part::One),
             "**" if index + 1 == segments.len() => Ok(Part::Rest),
@@ -237,7 +237,7 @@ mod tests {
             ("/café", "/caf%C3%A9", true),
         ] {
             let (parsed, segments) =
-                (pattern.parse::<PathPattern>().unwrap(), http_path::segments(path).unwrap());
+                (pattern.parse::<PathPattern>().unwrap(), path::segments(path).unwrap());
             assert_eq!(
                 parsed.matches(&segments, Extent::Exact, "acme".parse().ok().as_ref()),
                 expected,

@@ -12,27 +12,27 @@ use qshield_tls::Session;
 
 use super::caller::{self, Caller};
 use super::config_snapshot::{ConfigSnapshot, ResolvedRoute};
-use super::exchange::{Exchange, RequestHead};
 use super::login::LoginState;
-use super::refusal::{Refusal, header_text};
+use crate::http::exchange::{Exchange, RequestHead};
+use crate::http::refusal::{Refusal, header_text};
 use crate::io::memory::Account;
 use crate::state::context::GatewayContext;
 use crate::state::listener::{ListenerHandle, ListenerState};
 use crate::state::recheck::{ClientSide, UpstreamSide, Violation};
 use crate::upstream::upstream_io::Downstream;
 
-pub(super) struct ConnectionState {
+pub(crate) struct ConnectionState {
     listener: Arc<ListenerHandle>,
-    pub(super) shared: Arc<GatewayContext>,
-    pub(super) peer: Option<SocketAddr>,
-    pub(super) forwarded_for: Option<HeaderValue>,
+    pub(crate) shared: Arc<GatewayContext>,
+    pub(crate) peer: Option<SocketAddr>,
+    pub(crate) forwarded_for: Option<HeaderValue>,
     session: Session,
-    pub(super) login: Mutex<LoginState>,
+    pub(crate) login: Mutex<LoginState>,
     /// The connection is no more use, and should close once its requests are answered.
-    pub(super) should_close: AtomicBool,
-    pub(super) downstream: Arc<Downstream>,
+    pub(crate) should_close: AtomicBool,
+    pub(crate) downstream: Arc<Downstream>,
     /// Bytes of request bodies that upstreams have taken.
-    pub(super) uploaded: AtomicUsize,
+    pub(crate) uploaded: AtomicUsize,
     state: Mutex<State>,
 }
 
@@ -47,7 +47,7 @@ struct State {
 
 impl ConnectionState {
     /// `first` is the settings that the handshake ran under.
-    pub(super) fn new(
+    pub(crate) fn new(
         client: &Session,
         peer: Option<SocketAddr>,
         login: LoginState,
@@ -78,21 +78,21 @@ impl ConnectionState {
         })
     }
 
-    pub(super) fn session(&self) -> &Session {
+    pub(crate) fn session(&self) -> &Session {
         &self.session
     }
 
     /// For a request that names none. Either one selects the route that the handshake did.
-    pub(super) fn default_host(&self) -> HeaderValue {
+    pub(crate) fn default_host(&self) -> HeaderValue {
         header_text(self.session.server_name.as_deref().unwrap_or("127.0.0.1"))
     }
 
-    pub(super) fn is_handed_over(&self) -> bool {
+    pub(crate) fn is_handed_over(&self) -> bool {
         self.listener.state.borrow().is_handed_over
     }
 
     /// The connection under the settings of this moment, so that no request slips in after a reload.
-    pub(super) fn snapshot(&self) -> Arc<ConfigSnapshot> {
+    pub(crate) fn snapshot(&self) -> Arc<ConfigSnapshot> {
         let mut state = self.state.lock();
         if !Arc::ptr_eq(&state.snapshot.service, &self.listener.state.borrow().service) {
             let current = self.listener.state.borrow().clone();
@@ -103,7 +103,7 @@ impl ConnectionState {
     }
 
     /// Decides on a request, and counts it as open if it may go to the backend.
-    pub(super) fn admit(
+    pub(crate) fn admit(
         &self,
         exchange: &Arc<Exchange>,
         resolved: ResolvedRoute<'_>,
@@ -125,7 +125,7 @@ impl ConnectionState {
     }
 
     /// A client whose own certificate has run out may have a new one for its next connection.
-    pub(super) fn check(
+    pub(crate) fn check(
         &self,
         caller: &Caller,
         resolved: ResolvedRoute<'_>,
@@ -143,7 +143,7 @@ impl ConnectionState {
     }
 
     /// Checks the connection and each open request again. Gives the most urgent violation.
-    pub(super) fn recheck(&self) -> Result<(), Violation> {
+    pub(crate) fn recheck(&self) -> Result<(), Violation> {
         let snapshot = self.snapshot();
         let open = self.open_requests();
         let of_requests =
@@ -158,7 +158,7 @@ impl ConnectionState {
     }
 
     /// Whether new settings would have admitted a request at its start.
-    pub(super) fn recheck_request(
+    pub(crate) fn recheck_request(
         &self,
         exchange: &Exchange,
         snapshot: &Arc<ConfigSnapshot>,
@@ -190,17 +190,17 @@ impl ConnectionState {
         resolved.service.recheck(ClientSide::Checked(&self.session), upstream).map(drop)
     }
 
-    pub(super) fn open_requests(&self) -> Vec<Arc<Exchange>> {
+    pub(crate) fn open_requests(&self) -> Vec<Arc<Exchange>> {
         self.state.lock().open.iter().filter_map(Weak::upgrade).collect()
     }
 
     /// When the last request ended, unless one is open.
-    pub(super) fn idle_since(&self) -> Option<Instant> {
+    pub(crate) fn idle_since(&self) -> Option<Instant> {
         let state = self.state.lock();
         state.open.is_empty().then_some(state.last_ended)
     }
 
-    pub(super) fn request_ended(&self, now: Instant) {
+    pub(crate) fn request_ended(&self, now: Instant) {
         let mut state = self.state.lock();
         state.open.retain(|exchange| exchange.strong_count() > 0);
         state.last_ended = now;

@@ -12,9 +12,9 @@ use qshield_net::BoxError;
 use tokio::time::{Sleep, sleep};
 
 use super::backlog::{Backlog, Chunk};
-use super::exchange::{Exchange, Sending};
-use super::headers;
-use super::http2_body::Http2Body;
+use crate::http::exchange::{Exchange, Sending};
+use crate::http::headers;
+use crate::http::server::http2_body::Http2Body;
 use crate::io::memory::Charge;
 use crate::telemetry::outcome::{Outcome, cause};
 use crate::upstream::http_pool::{MAX_BUFFER_BYTES, STREAM_WINDOW};
@@ -22,10 +22,10 @@ use crate::upstream::http_pool::{MAX_BUFFER_BYTES, STREAM_WINDOW};
 /// Some services ignore `Expect`, and wait for the body.
 const CONTINUE_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub(super) type ClientBody = Either<Incoming, Http2Body>;
+pub(crate) type ClientBody = Either<Incoming, Http2Body>;
 
 /// When a client that awaits `100 Continue` gets it.
-pub(super) enum Continue {
+pub(crate) enum Continue {
     NotAwaited,
     AtOnce,
     /// The timer starts once the request's head has been sent.
@@ -34,7 +34,7 @@ pub(super) enum Continue {
 
 /// A request's body. It ends with the answer, or a service that stopped reading would keep the request
 /// open for ever.
-pub(super) struct Upload {
+pub(crate) struct Upload {
     source: ClientBody,
     awaited: Continue,
     exchange: Weak<Exchange>,
@@ -43,29 +43,29 @@ pub(super) struct Upload {
 }
 
 /// The upstream's answer, or our own.
-pub(super) struct Download {
+pub(crate) struct Download {
     source: Either<Incoming, Full<Bytes>>,
     exchange: Arc<Exchange>,
     backlog: Arc<Backlog>,
 }
 
 impl Upload {
-    pub(super) fn new(source: ClientBody, awaited: Continue, exchange: &Arc<Exchange>) -> Self {
+    pub(crate) fn new(source: ClientBody, awaited: Continue, exchange: &Arc<Exchange>) -> Self {
         let unread = exchange.connection.downstream.account.charge(most_unread(&source));
         Self { source, awaited, exchange: Arc::downgrade(exchange), unread }
     }
 }
 
 impl Download {
-    pub(super) fn new(source: Either<Incoming, Full<Bytes>>, exchange: Arc<Exchange>) -> Self {
+    pub(crate) fn new(source: Either<Incoming, Full<Bytes>>, exchange: Arc<Exchange>) -> Self {
         Self { source, backlog: Backlog::new(exchange.connection.downstream.clone()), exchange }
     }
 
-    pub(super) fn precedes_end_of_request(&self) -> bool {
+    pub(crate) fn precedes_end_of_request(&self) -> bool {
         self.exchange.is_sending()
     }
 
-    pub(super) fn empty_chunk(&self) -> Chunk {
+    pub(crate) fn empty_chunk(&self) -> Chunk {
         self.backlog.add(Bytes::new())
     }
 }

@@ -16,8 +16,8 @@ use qshield_tls::{Server, ServerName};
 use tokio::io::AsyncReadExt;
 
 use super::client_io::ClientIo;
-use super::refusal::Refusal;
-use crate::config::http_path;
+use crate::config::http::path;
+use crate::http::refusal::Refusal;
 use crate::io::memory::Account;
 use crate::io::socket::{Socket, Stream};
 use crate::state::service::{Redirect, Service};
@@ -71,8 +71,8 @@ async fn challenge(
     token: Option<&str>,
     service: &Service,
 ) -> Result<(String, CloseReason), Refusal> {
-    let authority = http_path::authority(request.uri(), request.headers()).ok();
-    let host = authority.as_ref().and_then(|authority| http_path::host(authority).ok());
+    let authority = path::authority(request.uri(), request.headers()).ok();
+    let host = authority.as_ref().and_then(|authority| path::host(authority).ok());
     if let Some((token, host)) = token.zip(host) {
         for managed in service.acme.iter().filter(|one| one.is_asked_for(host)) {
             if let Some(body) =
@@ -113,12 +113,12 @@ fn location(request: &Request<Incoming>, redirect: &Redirect) -> Result<HeaderVa
             .is_ok_and(|name| chains.any(|chain| chain.leaf().is_valid_for(&name)))
     };
     let (uri, headers) = (request.uri(), request.headers());
-    let host = if http_path::may_lack_host(request.version(), uri, headers) {
+    let host = if path::may_lack_host(request.version(), uri, headers) {
         let mut names = redirect.to.credentials().flat_map(|chain| chain.leaf().names());
         names.find(|name| is_served(name))
     } else {
-        let authority = http_path::authority(uri, headers).map_err(Refusal::bad_request)?;
-        let host = http_path::host(&authority).map_err(Refusal::bad_request)?;
+        let authority = path::authority(uri, headers).map_err(Refusal::bad_request)?;
+        let host = path::host(&authority).map_err(Refusal::bad_request)?;
         is_served(host).then(|| host.to_ascii_lowercase())
     };
     let host = host.ok_or_else(|| {
