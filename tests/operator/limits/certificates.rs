@@ -72,3 +72,25 @@ fn a_chain_that_qshield_presents_has_63_kib() {
     issue(most + 2);
     sandbox.fails("serve --listen 0 --cert a.pem", 1, "TLS carries at most 64512");
 }
+
+#[test]
+fn a_peer_sends_up_to_32_certificates() {
+    let (sandbox, now, hour) = (Sandbox::new(), SystemTime::now(), Duration::from_hours(1));
+    let mut issuer = Authority::new(None, &ED25519, "root", 40, now - hour..now + hour).unwrap();
+    sandbox.write("root.crt", issuer.credential().chain_pem().unwrap());
+    let mut intermediates = String::new();
+    for count in 2..=33 {
+        let name = format!("ca{count}");
+        issuer =
+            Authority::new(Some(&issuer), &ED25519, &name, 40, now - hour..now + hour).unwrap();
+        intermediates += &issuer.credential().chain_pem().unwrap();
+        let leaf = issuer.issue(&["a".parse().unwrap()], Usage::Client, now - hour..now + hour);
+        let pem = leaf.unwrap().to_pem().unwrap();
+        sandbox.write(&format!("{count}.pem"), [pem.as_str(), &intermediates].concat());
+    }
+    let gateway = sandbox.serve_echo("--client-ca root.crt");
+    for (file, cause) in [("32.pem", "over 6 intermediate"), ("33.pem", "over 32 certificates")] {
+        Client::with_identity(&sandbox, file).visit(gateway.address()).unwrap_err();
+        gateway.wait_for(cause);
+    }
+}

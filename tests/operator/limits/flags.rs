@@ -14,6 +14,7 @@ fn a_flag_just_out_of_range_is_told_the_range() {
     for (arguments, code, range) in [
         (format!("{serve} --policy brief.toml"), 1, "1s or more"),
         (format!("{serve} --mss 8961"), 2, "from 536 to 8960"),
+        (format!("{serve} --max-memory 32767KiB"), 2, "32MiB or more"),
         (format!("{serve} --keepalive 999ms"), 2, "1s to 9h"),
         (format!("{serve} --keepalive 9h1s"), 2, "1s to 9h"),
         (format!("{serve} --idle-timeout 366d1s"), 2, "at most 366 days"),

@@ -1,11 +1,12 @@
 //! A client that goes just past what a link allows.
 
 use std::io::{Read, Write};
+use std::time::Instant;
 
 use hyper::Request;
 use rustix::process::Signal;
 
-use super::bad_peer::Rogue;
+use super::bad_peer::{Rogue, rekey_request};
 use super::{Ends, open};
 use crate::limits::frames::{DATA, FLOW_CONTROL_ERROR, Frames, REFUSED_STREAM};
 use crate::limits::memory::{flooder, stall_until_dropped};
@@ -82,6 +83,26 @@ async fn a_requests_headers_on_a_link_have_16_kib() {
         let request = Request::connect("upstream:0").header("a", "a".repeat(bytes - rest));
         assert_eq!(rogue.ask(request.body(()).unwrap()).await.0.status(), status);
     }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_server_takes_16_rekeys_at_once_and_then_20_a_second() {
+    let sandbox = Sandbox::for_links();
+    let server = sandbox.serve_links(backend::echo(), "");
+    let rogue = Rogue::dial(&sandbox, server.address()).await;
+    // One for the wrong session counts, and is refused with 409 before it costs a handshake.
+    let (began, mut counted) = (Instant::now(), 0);
+    for _ in 0..1000 {
+        match rogue.ask(rekey_request("9")).await.0.status().as_u16() {
+            409 => counted += 1,
+            status => {
+                assert_eq!(status, 429);
+                assert!((16..=17 + began.elapsed().as_millis() / 50).contains(&counted));
+                return;
+            }
+        }
+    }
+    panic!("no re-key was refused");
 }
 
 #[test]

@@ -116,6 +116,17 @@ fn a_ledger_that_cannot_be_stored_gets_a_warning_and_stops_no_link() {
 }
 
 #[test]
+fn a_ledger_of_4_mib_keeps_its_later_half() {
+    let (sandbox, mock) = with_mock();
+    let entries = Vec::from_iter((0..1_u32 << 17).flat_map(|key| [key.to_be_bytes(); 8]));
+    std::fs::create_dir_all(sandbox.path("home/qkd")).unwrap();
+    sandbox.write("home/qkd/used-keys", entries.as_flattened());
+    keyed(&sandbox, &mock, backend::echo(), "").open();
+    let kept = sandbox.bytes("home/qkd/used-keys");
+    assert!(kept.starts_with(&entries.as_flattened()[2 << 20..]) && kept.len() < 3 << 20);
+}
+
+#[test]
 fn no_byte_moves_before_a_required_key_is_in() {
     let ((sandbox, mock), service) = (with_mock(), Manual::new());
     mock.once(Call::Redeem, Reply::Held);

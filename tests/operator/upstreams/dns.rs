@@ -5,8 +5,11 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
 use super::{Echo, HEALTHY, shares};
+use crate::limits::numbered;
 use crate::support::client::{read_until_reset, tcp};
-use crate::support::{Finished, Load, Sandbox, assert_reason, eventually, in_own_network};
+use crate::support::{
+    Finished, Load, PATIENCE, Sandbox, assert_reason, eventually, in_own_network,
+};
 
 const OWN_RESOLVER: &str = "file=$(mktemp); echo nameserver 127.0.0.1 > $file; \
     mount --bind $file /etc/resolv.conf; rm $file";
@@ -155,4 +158,57 @@ fn failover_stays_with_one_address_until_nftables_drops_its_packets() {
         client.wait_for_health(host(1), true);
         assert_eq!(shares(&client, &services, 3), [3, 0]);
     });
+}
+
+/// Gives `db.test` this many addresses, which drop every packet.
+fn with_silent_addresses(count: usize, test: impl FnOnce()) {
+    let setup = format!(
+        "ip route add 198.18.0.0/16 dev lo; file=$(mktemp); \
+         for n in $(seq {count}); do echo 198.18.$((n / 200)).$((n % 200 + 1)) db.test; done > $file; \
+         mount --bind $file /etc/hosts; echo multi on > $file.conf; \
+         mount --bind $file.conf /etc/host.conf; rm $file $file.conf"
+    );
+    in_own_network(&setup, test);
+}
+
+#[test]
+#[ignore = "needs a network namespace; run scripts/ci/system-tests"]
+fn a_name_has_1024_addresses_and_a_connection_waits_for_four() {
+    with_silent_addresses(1025, || {
+        let sandbox = Sandbox::new();
+        let client = sandbox.connect(&format!("--to {NAME} --dial-timeout 2s"));
+        client.wait_for_metric("qshield_upstream_resolves", "", 1);
+        assert_eq!(client.admin("/metrics").matches("qshield_upstream_healthy{").count(), 1024);
+        read_until_reset(tcp(client.address()));
+        let line = client.outcome("dial_timeout");
+        assert_eq!(line["reason"].as_str().unwrap().matches("no answer").count(), 4);
+    });
+}
+
+#[test]
+#[ignore = "needs a network namespace; run scripts/ci/system-tests"]
+fn the_129th_lookup_waits_for_another_to_end() {
+    let setup =
+        OWN_RESOLVER.replace("> $file;", "> $file; echo options timeout:30 no-aaaa >> $file;");
+    in_own_network(&setup, || {
+        let (sandbox, socket) = (Sandbox::new(), UdpSocket::bind("127.0.0.1:53").unwrap());
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        let flags = numbered(129, "--to db#.test:1 ");
+        let _client = sandbox.connect(&flags);
+        let queries = Vec::from_iter((0..128).map(|_| next_query(&socket).unwrap()));
+        socket.set_nonblocking(true).unwrap();
+        assert!(next_query(&socket).is_none());
+        socket.set_nonblocking(false).unwrap();
+        let dns = Dns::default();
+        dns.set(&[1]);
+        socket.send_to(&dns.answer(&queries[0].0), queries[0].1).unwrap();
+        let (next, _) = next_query(&socket).unwrap();
+        assert!(queries.iter().all(|(earlier, _)| earlier[12..] != next[12..]));
+    });
+}
+
+fn next_query(socket: &UdpSocket) -> Option<(Vec<u8>, SocketAddr)> {
+    let mut query = [0; 512];
+    let (length, from) = socket.recv_from(&mut query).ok()?;
+    Some((query[..length].to_vec(), from))
 }
