@@ -1,15 +1,17 @@
 //! A gateway that gets its certificates by ACME.
 
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use qshield_pki::{Certificate, Serial};
 use rustix::process::Signal;
+use serde_json::{Value, json};
 
 use super::{SERVER_CA, sandbox_with_key, start_server};
 use crate::support::client::{Client, Tls, ping, tcp};
+use crate::support::http::read_head;
 use crate::support::{Gateway, Sandbox, assert_says, backend, echoes, eventually};
 
 const ISSUED: &str = "qshield_acme_server_certificates_total";
@@ -240,6 +242,63 @@ fn it_stays_away_as_long_as_a_ca_asks_and_names_a_server_that_is_no_ca() {
             assert_eq!(requests.load(Ordering::Relaxed), 1);
         }
     }
+}
+
+/// A CA that needs no validation, refuses each request for a certificate, and has this renewal information.
+fn start_scripted_ca(sandbox: &Sandbox, address: SocketAddr, renewal_info: String) -> Gateway {
+    let web = backend::with(move |mut stream| {
+        let head = read_head(&mut stream).unwrap();
+        let length = head.lines().find_map(|line| line.strip_prefix("content-length: "));
+        stream.read_exact(&mut vec![0; length.map_or(0, |text| text.parse().unwrap())]).unwrap();
+        let at = |path| format!("https://{address}/{path}");
+        let ok = |body: Value| format!("200 OK\n{body}");
+        let answer = match head.split([' ', '/']).nth(2).unwrap() {
+            "directory" => ok(
+                json!({ "newNonce": at("nonce"), "newAccount": at("account"), "newOrder": at("order"), "renewalInfo": at("renewal-info") }),
+            ),
+            "order" => {
+                ok(json!({ "status": "ready", "authorizations": [], "finalize": at("finalize") }))
+            }
+            "finalize" => {
+                format!("400 Bad\n{}", json!({ "type": "urn:ietf:params:acme:error:badCSR" }))
+            }
+            "renewal-info" => renewal_info.clone(),
+            _ => ok(json!({})),
+        };
+        let (status, body) = answer.split_once('\n').unwrap();
+        let headers = format!(
+            "Replay-Nonce: AA\r\nLocation: {}\r\nContent-Length: {}",
+            at("order"),
+            body.len()
+        );
+        let _ = write!(stream, "HTTP/1.1 {status}\r\n{headers}\r\n\r\n{body}");
+    });
+    sandbox.start(&format!("serve --listen {address} --to {web} --cert front.crt --key front.key"))
+}
+
+#[test]
+fn renewal_information_may_be_missing_or_broken_and_an_order_may_need_no_validation() {
+    let rig = Rig::new();
+    let first = (rig.server(""), rig.gateway(""));
+    rig.next_after(None);
+    drop(first);
+    rig.sandbox.issue("front", &format!("--name {}", rig.ca.ip()));
+    rig.sandbox.write(SERVER_CA, rig.sandbox.read("ca/root.crt"));
+    std::fs::remove_file(rig.sandbox.path(&rig.stored("account.json"))).unwrap();
+
+    for answer in ["404 Gone\n", "404 Gone\n{\"type\":\"about:blank\"}", "200 OK\n{}"] {
+        let (_ca, gateway) =
+            (start_scripted_ca(&rig.sandbox, rig.ca, answer.to_owned()), rig.gateway(""));
+        eventually("it has asked", || gateway.metric("qshield_acme_attempts_total", "") > 0);
+        assert_eq!(gateway.metric("qshield_acme_attempts_total", "failed"), 0, "{answer}");
+    }
+
+    let window = json!({ "start": "2020-01-01T00:00:00Z", "end": "2020-01-02T00:00:00Z" });
+    let urgent = json!({ "suggestedWindow": window, "explanationURL": "https://ca.test/incident" });
+    let (_ca, gateway) =
+        (start_scripted_ca(&rig.sandbox, rig.ca, format!("200 OK\n{urgent}")), rig.gateway(""));
+    gateway.wait_for("at https://ca.test/incident");
+    assert_says(&gateway.wait_for("can't get a certificate"), "the CA said badCSR");
 }
 
 #[test]

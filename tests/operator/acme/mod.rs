@@ -1,6 +1,7 @@
 //! ACME between qshield's own client and server, and each against a peer that misbehaves.
 
 mod client;
+mod limits;
 mod raw;
 mod server;
 

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::SERVER_CA;
 use crate::support::Sandbox;
-use crate::support::client::{Client, tcp};
+use crate::support::client::{Client, Tls, tcp};
 
 pub struct Account {
     tls: Client,
@@ -77,11 +77,12 @@ impl Account {
     }
 
     pub fn order(&self, names: &[&str]) -> Answer {
+        self.post(&self.at("new-order"), Self::order_for(names))
+    }
+
+    pub fn order_for(names: &[&str]) -> Value {
         let identifier = |name: &&str| json!({ "type": if name.parse::<std::net::IpAddr>().is_ok() { "ip" } else { "dns" }, "value": name });
-        self.post(
-            &self.at("new-order"),
-            json!({ "identifiers": Vec::from_iter(names.iter().map(identifier)) }),
-        )
+        json!({ "identifiers": Vec::from_iter(names.iter().map(identifier)) })
     }
 
     /// With a fresh nonce.
@@ -105,27 +106,35 @@ impl Account {
     }
 
     pub fn send(&self, method: &str, url: &str, body: &str) -> Answer {
+        let mut stream = self.connect();
+        self.write(&mut stream, method, url, body);
+        Answer::read(stream)
+    }
+
+    pub fn connect(&self) -> Tls {
+        self.tls.handshake(tcp(self.server), "localhost").unwrap()
+    }
+
+    pub fn write(&self, stream: &mut Tls, method: &str, url: &str, body: &str) {
         let path = url.strip_prefix(&self.at("")).unwrap();
-        let mut stream = self.tls.handshake(tcp(self.server), "localhost").unwrap();
         let fields = "Host: ca\r\nConnection: close\r\nContent-Type: application/jose+json";
         let request = format!(
             "{method} /{path} HTTP/1.1\r\n{fields}\r\nContent-Length: {}\r\n\r\n{body}",
             body.len()
         );
         stream.write_all(request.as_bytes()).unwrap();
-        let mut response = Vec::new();
-        let _ = stream.read_to_end(&mut response);
-        let response = String::from_utf8(response).unwrap();
-        let (head, text) = response.split_once("\r\n\r\n").unwrap();
-        Answer {
-            status: head[9..12].parse().unwrap(),
-            head: head.to_owned(),
-            text: text.to_owned(),
-        }
     }
 }
 
 impl Answer {
+    pub fn read(mut stream: Tls) -> Self {
+        let mut response = Vec::new();
+        let _ = stream.read_to_end(&mut response);
+        let response = String::from_utf8(response).unwrap();
+        let (head, text) = response.split_once("\r\n\r\n").unwrap();
+        Self { status: head[9..12].parse().unwrap(), head: head.to_owned(), text: text.to_owned() }
+    }
+
     #[track_caller]
     pub fn header(&self, name: &str) -> String {
         let found = self.head.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(": "));

@@ -37,7 +37,7 @@ impl Rig {
         });
         let (sandbox, address) = (sandbox_with_key(), backend::lasting_address());
         let flags = format!(
-            "--allow {NAME},*.apps.test,db.test --network 127.0.0.1 --http-port {}",
+            "--allow {NAME},localhost,*.apps.test,db.test --network 127.0.0.1 --http-port {}",
             web.port()
         );
         Self { server: start_server(&sandbox, address, &flags), sandbox, address, flags, answer }
@@ -55,11 +55,24 @@ impl Rig {
         body: fn(String) -> String,
     ) -> (Answer, Answer) {
         let order = account.order(&[NAME]);
-        let authorization = account.post(&order.get("/authorizations/0"), Value::Null);
+        let challenge = self.answer_challenge(account, &order, 0, status, body);
+        (order, challenge)
+    }
+
+    fn answer_challenge(
+        &self,
+        account: &Account,
+        order: &Answer,
+        index: usize,
+        status: &'static str,
+        body: fn(String) -> String,
+    ) -> Answer {
+        let authorization =
+            account.post(&order.get(&format!("/authorizations/{index}")), Value::Null);
         let right =
             format!("{}.{}", authorization.get("/challenges/0/token"), account.thumbprint());
         *self.answer.lock().unwrap() = (status, body(right));
-        (order, account.post(&authorization.get("/challenges/0/url"), json!({})))
+        account.post(&authorization.get("/challenges/0/url"), json!({}))
     }
 
     fn ready_order(&self, account: &Account) -> Answer {
@@ -96,7 +109,11 @@ fn an_account_needs_a_good_binding_key_and_ends_with_it() {
     let crowded = json!({ "externalAccountBinding": new.binding("team", &secret), "contact": vec!["mailto:a@b.test"; 5] });
     new.post(&new.at("new-account"), crowded).assert_problem("invalidContact", "up to 4");
 
-    let account = Account::registered(sandbox, *address, "team");
+    let binding = new.binding("team", &secret);
+    let made = new.register(binding.clone());
+    assert_eq!(made.text.parse::<Value>().unwrap()["externalAccountBinding"], binding);
+    let mut account = Account::new(sandbox, *address);
+    (account.key, account.url) = (new.key, Some(made.header("location")));
     assert_eq!(account.order(&[NAME]).status, 201);
     assert_eq!(
         sandbox.json("ca acme list-keys --dir ca")["keys"],
@@ -126,6 +143,7 @@ fn a_request_works_once_at_its_own_url_and_under_its_own_key() {
     assert_eq!(account.send("POST", &url, &good).status, 201);
     account.send("POST", &url, &good).assert_problem("badNonce", "used");
     send(&account, "nonce", encode([0; 40]).into()).assert_problem("badNonce", "");
+    send(&account, "nonce", "a+b=".into()).assert_problem("malformed", "base64url");
     send(&account, "nonce", Value::Null).assert_problem("badNonce", "");
     send(&account, "url", account.at("revoke-cert").into())
         .assert_problem("unauthorized", "must be for the URL");
@@ -133,6 +151,27 @@ fn a_request_works_once_at_its_own_url_and_under_its_own_key() {
     send(&account, "alg", "HS256".into()).assert_problem("badSignatureAlgorithm", "ES256");
     send(&account, "jwk", account.jwk()).assert_problem("malformed", "either jwk or kid");
     send(&other, "typ", "JOSE".into()).assert_problem("malformed", "signature doesn't verify");
+    let (stranger, registration) =
+        (Account::new(&rig.sandbox, rig.address), account.at("new-account"));
+    for (algorithm, key, why) in [
+        (
+            "RS256",
+            json!({ "kty": "RSA", "e": "AQAB", "n": encode([255; 255]) }),
+            "2048 to 8192 bits",
+        ),
+        (
+            "ES256",
+            json!({ "kty": "EC", "crv": "P-256", "x": encode([1; 32]), "y": encode([1; 32]) }),
+            "isn't a point",
+        ),
+    ] {
+        let mut header = stranger.header(&registration);
+        (header["alg"], header["jwk"]) = (algorithm.into(), key);
+        let request = stranger.sign(&header, &json!({})).to_string();
+        stranger.send("POST", &registration, &request).assert_problem("badPublicKey", why);
+    }
+    let fetched = account.send("GET", &url, "");
+    assert_eq!((fetched.status, &*fetched.header("allow")), (405, "POST"));
     account.send("POST", &url, "{").assert_problem("malformed", "can't read the JWS");
     account.send("POST", &url, &" ".repeat((128 << 10) + 1)).assert_problem("malformed", "128 KiB");
 }
@@ -169,7 +208,25 @@ fn no_account_reaches_anothers_order_or_certificate() {
         revoke(stranger, 1).assert_problem("unauthorized", "the account that ordered");
     }
     revoke(&owner, 2).assert_problem("badRevocationReason", "");
-    assert_eq!(revoke(&owner, 1).status, 200);
+    let id = format!(
+        "{}.{}",
+        encode(leaf.authority_key_id().unwrap()),
+        encode(leaf.serial().as_bytes())
+    );
+    let replace = |by: &Account, name| {
+        let mut order = Account::order_for(&[name]);
+        order["replaces"] = id.as_str().into();
+        by.post(&by.at("new-order"), order)
+    };
+    replace(&other, NAME).assert_problem("unauthorized", "another account");
+    replace(&owner, "db.test").assert_problem("malformed", "none of the order's names");
+    assert_eq!(replace(&owner, NAME).get("/replaces"), id);
+
+    // An account may revoke it once it has proved the name, and not for having ordered it.
+    other.order(&[NAME]);
+    revoke(&other, 1).assert_problem("unauthorized", "proved all its names");
+    rig.ready_order(&other);
+    assert_eq!(revoke(&other, 1).status, 200);
     revoke(&owner, 1).assert_problem("alreadyRevoked", "");
     assert_says(&rig.sandbox.ok("ca list --dir ca --format json"), "key-compromise");
     assert_eq!(owner.send("GET", &owner.at("crl.pem"), "").text, rig.sandbox.read("ca/crl.pem"));
@@ -196,6 +253,8 @@ fn only_listed_names_are_ordered_and_only_validated_ones_certified() {
             .order(&["db.test", name])
             .assert_problem("rejectedIdentifier", "that this CA permits");
     }
+    account.order(&["xn--a.apps.test"]).assert_problem("rejectedIdentifier", "Punycode");
+    assert_eq!(account.order(&["xn--bcher-kva.apps.test"]).status, 201);
     account.order(&["*.apps.test"]).assert_problem("rejectedIdentifier", "wildcard");
     account
         .order(&["spiffe://a.apps.test"])
@@ -221,6 +280,25 @@ fn only_listed_names_are_ordered_and_only_validated_ones_certified() {
 }
 
 #[test]
+fn one_of_an_orders_names_may_be_in_the_common_name_alone() {
+    let rig = Rig::new();
+    let account = rig.account();
+    let order = account.order(&[NAME, "localhost"]);
+    for index in 0..2 {
+        rig.answer_challenge(&account, &order, index, "200 OK", |right| right);
+    }
+    let key = rcgen::KeyPair::generate().unwrap();
+    let finalize = |common_name: &str| {
+        let mut parameters = rcgen::CertificateParams::new([NAME.to_owned()]).unwrap();
+        parameters.distinguished_name.push(rcgen::DnType::CommonName, common_name);
+        let request = parameters.serialize_request(&key).unwrap();
+        account.post(&order.get("/finalize"), json!({ "csr": encode(request.der()) }))
+    };
+    finalize("db.test").assert_problem("badCSR", "aren't those of the order");
+    assert_eq!(finalize("localhost").get("/status"), "valid");
+}
+
+#[test]
 fn a_wrong_answer_fails_its_order_for_good_and_is_never_quoted() {
     let rig = Rig::new();
     let account = rig.account();
@@ -240,6 +318,9 @@ fn a_wrong_answer_fails_its_order_for_good_and_is_never_quoted() {
         *rig.answer.lock().unwrap() =
             ("200 OK", format!("{}.{}", challenge.get("/token"), account.thumbprint()));
         assert_eq!(account.post(&challenge.get("/url"), json!({})).get("/status"), "invalid");
+        let given_up =
+            account.post(&order.get("/authorizations/0"), json!({ "status": "deactivated" }));
+        assert_eq!(given_up.get("/status"), "invalid");
         account
             .post(&order.get("/finalize"), request(&[NAME]))
             .assert_problem("orderNotReady", "invalid");
@@ -276,7 +357,11 @@ fn accounts_and_their_changes_outlast_a_kill_and_nonces_dont() {
         old.post(&url, by.sign(&header, &json!({ "account": old.url, "oldKey": old_key })))
     };
     change(&new, gone.jwk()).assert_problem("malformed", "isn't for this account");
-    change(&gone, old.jwk()).assert_problem("malformed", "already has that key");
+    let taken = change(&gone, old.jwk());
+    assert_eq!((taken.status, Some(taken.header("location"))), (409, gone.url.clone()));
+    let with_nonce =
+        new.sign(&new.header(&url), &json!({ "account": old.url, "oldKey": old.jwk() }));
+    old.post(&url, with_nonce).assert_problem("malformed", "has a nonce");
     assert_eq!(change(&new, old.jwk()).status, 200);
     gone.post(gone.url.as_ref().unwrap(), json!({ "status": "deactivated" }));
     let before =
@@ -291,6 +376,7 @@ fn accounts_and_their_changes_outlast_a_kill_and_nonces_dont() {
     assert!(new.url == old.url && new.order(&[NAME]).status == 201);
     old.order(&[NAME]).assert_problem("malformed", "signature doesn't verify");
     gone.order(&[NAME]).assert_problem("unauthorized", "deactivated");
+    assert_eq!(gone.order(&[NAME]).status, 401);
 }
 
 #[test]

@@ -9,9 +9,11 @@ use instant_acme::{
     Identifier, NewAccount, NewOrder, Order, OrderStatus, RetryPolicy,
 };
 use qshield_base::files;
+use qshield_base::text::sanitize;
 use qshield_crypto::SigningKey;
 use qshield_pki::{Certificate, CertifiedKey, Request, SubjectName, Usage};
 use tokio::sync::Mutex;
+use tracing::info;
 
 use super::ManagedName;
 use super::store::{Published, Store};
@@ -68,11 +70,22 @@ impl<'a> Session<'a> {
         let Some(id) = identifier(leaf) else { return Ok(None) };
         match self.account.renewal_info(&id).await {
             Ok((info, wait)) => {
+                if let Some(url) = &info.explanation_url {
+                    info!(
+                        "ACME: the CA explains when to renew {} at {}",
+                        self.managed.name,
+                        sanitize(url, 500)
+                    );
+                }
+
                 let window = info.suggested_window;
                 Ok(Some((window.start.into()..window.end.into(), wait)))
             }
-            Err(Error::Unsupported(_)) => Ok(None),
-            Err(Error::Api(problem)) if problem.status == Some(404) => Ok(None),
+            // Asking again soon would cure none of these.
+            Err(Error::Unsupported(_) | Error::Json(_)) => Ok(None),
+            Err(Error::Api(problem)) if matches!(problem.status, Some(400..=428 | 430..=499)) => {
+                Ok(None)
+            }
             Err(error) => Err(explain(error)),
         }
     }
@@ -134,8 +147,11 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// Gives nothing if the CA remembers an earlier validation.
+    /// Gives nothing if the CA needs no validation, or remembers an earlier one.
     async fn accept_challenge(&self, order: &mut Order) -> Result<Option<Published>> {
+        if order.state().status != OrderStatus::Pending {
+            return Ok(None);
+        }
         let mut all = order.authorizations();
         let mut authorization =
             all.next().await.context("the order has no authorization")?.map_err(explain)?;

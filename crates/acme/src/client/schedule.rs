@@ -69,6 +69,7 @@ impl Schedule {
         self.asked = Some(now..now + wait.max(shortest));
         if let Some(window) = window
             && let Ok(width) = window.end.duration_since(window.start)
+            && !width.is_zero()
             && self.suggested.as_ref().is_none_or(|(known, _)| *known != window)
         {
             let drawn = window.start + jitter(width);
@@ -139,6 +140,13 @@ mod tests {
         );
     }
 
+    #[test]
+    fn an_empty_window_is_no_suggestion() {
+        let mut schedule = Schedule::new(day(100)..day(190));
+        schedule.asked(Some(day(101)..day(101)), SECOND, day(101));
+        assert!(!schedule.is_suggested());
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
@@ -155,7 +163,7 @@ mod tests {
                 schedule.asked(window.clone(), Duration::from_secs(wait), now);
                 prop_assert_eq!(drawn, schedule.renew_at());
                 prop_assert!(!schedule.should_ask(now + SECOND * 59) && schedule.should_ask(now - SECOND));
-                expected = window.filter(|window| window.start <= window.end).unwrap_or(expected);
+                expected = window.filter(|window| window.start < window.end).unwrap_or(expected);
             }
             let (at, latest) = (schedule.renew_at(), day(181));
             prop_assert!(expected.start.min(latest - SECOND) <= at && at <= expected.end.min(latest + SECOND));

@@ -13,7 +13,7 @@ use instant_acme::{BodyWrapper, BytesResponse, HttpClient};
 use parking_lot::Mutex;
 use qshield_fetch::{Fetcher, Url};
 use qshield_pki::TrustStore;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::Settings;
 
@@ -58,7 +58,7 @@ impl Transport {
         let is_get = head.method == Method::GET;
         let request = Request::from_parts(head, body.collect().await?.to_bytes());
         let response = self.0.fetcher.send(&url, request).await.with_context(|| url.to_string())?;
-        let (mut head, body) = response.into_parts();
+        let (mut head, mut body) = response.into_parts();
 
         // instant-acme would overflow on a huge one.
         let wait = retry_after(&head.headers, SystemTime::now());
@@ -69,13 +69,20 @@ impl Transport {
         if [StatusCode::TOO_MANY_REQUESTS, StatusCode::SERVICE_UNAVAILABLE].contains(&head.status) {
             *self.0.asked_wait.lock() = wait.unwrap_or_default();
         }
-        let json = serde_json::from_slice::<Value>(&body).unwrap_or_default();
-        let is_problem = head.status.as_u16() >= 400 && json["type"].is_string();
-        ensure!(
-            head.status.is_success() || is_problem,
-            "{url}: the server answered {}",
-            head.status
-        );
+        let mut json = serde_json::from_slice::<Value>(&body).unwrap_or_default();
+        if !head.status.is_success() {
+            let is_problem = head.status.as_u16() >= 400 && json["type"].is_string();
+            let is_renewal_info = is_get && url != self.0.directory;
+            ensure!(
+                is_problem || (is_renewal_info && head.status.is_client_error()),
+                "{url}: the server answered {}",
+                head.status
+            );
+            // A problem document needn't repeat the status, and instant-acme passes on only the document.
+            json = if is_problem { json } else { json!({ "detail": head.status.to_string() }) };
+            json["status"] = head.status.as_u16().into();
+            body = json.to_string().into();
+        }
         if url == self.0.directory && head.status.is_success() {
             // It would also panic on a malformed URL here.
             let nonces =

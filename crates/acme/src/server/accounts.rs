@@ -51,7 +51,8 @@ impl State {
 
     fn in_good_standing(&self, id: String, account: Account) -> Result<Caller> {
         if account.is_deactivated {
-            return Err(Problem::unauthorized("the account is deactivated"));
+            return Err(Problem::unauthorized("the account is deactivated")
+                .with_status(StatusCode::UNAUTHORIZED));
         }
         let key = self.folder.key(&account.key_name).map_err(Problem::internal)?;
         match key.filter(|key| key.digest() == account.key_digest) {
@@ -76,29 +77,29 @@ impl State {
             match self.in_good_standing(id.clone(), accounts.by_id[id].clone()) {
                 Err(problem) if problem.kind == "accountDoesNotExist" => {}
                 standing => {
-                    return standing.map(|caller| self.describe_account(id, &caller.account));
+                    return standing.map(|caller| self.describe_account(id, &caller.account, None));
                 }
             }
         }
         if asked.only_return_existing == Some(true) {
             return Err(Problem::new("accountDoesNotExist", "no account has this key"));
         }
-        let (key_name, key_digest) =
-            self.check_binding(asked.external_account_binding, request, jwk)?;
+        let binding = asked.external_account_binding;
+        let (key_name, key_digest) = self.check_binding(binding.as_ref(), request, jwk)?;
         accounts.check_room(&key_digest)?;
         let contact = checked(asked.contact.unwrap_or_default())?;
         let account =
             Account { jwk: jwk.clone(), key_name, key_digest, contact, is_deactivated: false };
         let id = known.map_or_else(new_id, Ok)?;
-        let reply = self.save(&mut accounts, &id, account.clone())?;
+        self.save(&mut accounts, &id, &account)?;
         info!("made the account {id} under the binding key {}", account.key_name);
-        Ok(reply.status(StatusCode::CREATED))
+        Ok(self.describe_account(&id, &account, binding).status(StatusCode::CREATED))
     }
 
     /// Gives the binding key's name and digest.
     fn check_binding(
         &self,
-        binding: Option<Value>,
+        binding: Option<&Value>,
         outer: &Jws,
         jwk: &Jwk,
     ) -> Result<(KeyName, String)> {
@@ -128,7 +129,7 @@ impl State {
 
     pub(super) fn update_account(&self, request: &Jws, caller: &Caller) -> Result<Reply> {
         if request.is_empty() {
-            return Ok(self.describe_account(&caller.id, &caller.account));
+            return Ok(self.describe_account(&caller.id, &caller.account, None));
         }
         let asked: AccountRequest = request.payload()?;
         let contact = asked.contact.map(checked).transpose()?;
@@ -149,15 +150,19 @@ impl State {
         inner.verify(&new)?;
         let KeyChange { account, old_key } = inner.payload()?;
         if inner.header.url != request.header.url
+            || inner.header.nonce.is_some()
             || request.header.kid != Some(account)
             || old_key != caller.account.jwk
         {
-            return Err(Problem::malformed("the inner JWS isn't for this account, key and URL"));
+            return Err(Problem::malformed(
+                "the inner JWS isn't for this account, key and URL, or has a nonce",
+            ));
         }
         self.change(caller, |accounts, account| {
-            if accounts.by_thumbprint.contains_key(&new.thumbprint()) {
+            if let Some(id) = accounts.by_thumbprint.get(&new.thumbprint()) {
                 return Err(Problem::malformed("an account already has that key")
-                    .with_status(StatusCode::CONFLICT));
+                    .with_status(StatusCode::CONFLICT)
+                    .with_header(LOCATION, self.url(format_args!("account/{id}"))));
             }
             account.jwk = new;
             Ok(())
@@ -184,20 +189,24 @@ impl State {
             .cloned()
             .ok_or_else(|| Problem::unauthorized("the account has just changed"))?;
         edit(&accounts, &mut account)?;
-        self.save(&mut accounts, &caller.id, account)
+        self.save(&mut accounts, &caller.id, &account)?;
+        Ok(self.describe_account(&caller.id, &account, None))
     }
 
-    fn save(&self, accounts: &mut Accounts, id: &str, account: Account) -> Result<Reply> {
-        self.folder.keep_account(id, &account).map_err(Problem::internal)?;
-        let reply = self.describe_account(id, &account);
-        accounts.put(id.to_owned(), account);
-        Ok(reply)
+    fn save(&self, accounts: &mut Accounts, id: &str, account: &Account) -> Result<()> {
+        self.folder.keep_account(id, account).map_err(Problem::internal)?;
+        accounts.put(id.to_owned(), account.clone());
+        Ok(())
     }
 
-    fn describe_account(&self, id: &str, account: &Account) -> Reply {
+    /// A new account repeats its `binding`, to show that it was checked.
+    fn describe_account(&self, id: &str, account: &Account, binding: Option<Value>) -> Reply {
         let url = self.url(format_args!("account/{id}"));
         let status = if account.is_deactivated { "deactivated" } else { "valid" };
-        let body = json!({ "status": status, "contact": account.contact, "orders": format!("{url}/orders") });
+        let mut body = json!({ "status": status, "contact": account.contact, "orders": format!("{url}/orders") });
+        if let Some(binding) = binding {
+            body["externalAccountBinding"] = binding;
+        }
         Reply::json(&body).header(LOCATION, url)
     }
 }

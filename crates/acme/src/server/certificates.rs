@@ -36,6 +36,13 @@ struct Revocation {
     reason: Option<u8>,
 }
 
+impl Issued {
+    /// There is at least one.
+    pub(super) fn names(&self) -> Vec<SubjectName> {
+        self.chain[0].subject_names().to_vec()
+    }
+}
+
 impl State {
     pub(super) fn issue(
         &self,
@@ -80,19 +87,23 @@ impl State {
         Ok(Reply::new("application/pem-certificate-chain", issuance.chain))
     }
 
-    /// For the account that ordered it, or else whoever has its key.
+    /// For the account that ordered it, one that has proved all its names, or whoever has its key.
     pub(super) fn revoke(&self, request: &Jws, caller: Option<&Caller>) -> Result<Reply> {
         let Revocation { certificate, reason } = request.payload()?;
         let shown = decode(&certificate).and_then(|der| Certificate::from_der(der.into()).ok());
         let shown = shown.ok_or_else(|| Problem::malformed("can't read the certificate"))?;
         let issued = self.issued(&shown.serial())?;
         let is_entitled = match caller {
-            Some(caller) => caller.id == issued.issuance.account,
+            Some(caller) if caller.id == issued.issuance.account => true,
+            Some(caller) => {
+                let (orders, now) = (self.orders.lock(), SystemTime::now());
+                issued.names().iter().all(|name| orders.is_authorized(&caller.id, name, now))
+            }
             None => request.is_signed_by(shown.public_key().bytes()),
         };
         if shown != issued.chain[0] || !is_entitled {
             return Err(Problem::unauthorized(
-                "sign with the account that ordered the certificate, or with its key",
+                "sign with the account that ordered the certificate, one that has proved all its names, or its key",
             ));
         } else if self.is_revoked(&issued)? {
             return Err(Problem::new("alreadyRevoked", "the certificate is already revoked"));

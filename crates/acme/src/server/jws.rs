@@ -1,9 +1,7 @@
 //! Signed requests: flattened JWS, and the public keys in them.
 
 use aws_lc_rs::hmac;
-use aws_lc_rs::signature::{
-    self, RsaPublicKeyComponents, UnparsedPublicKey, VerificationAlgorithm,
-};
+use aws_lc_rs::signature::{self, ParsedPublicKey, RsaPublicKeyComponents, VerificationAlgorithm};
 use qshield_pki::Fingerprint;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -57,13 +55,14 @@ struct Flattened {
 impl Jws {
     pub(super) fn parse(body: &[u8]) -> Result<Self> {
         let Flattened { protected, payload, signature } = from_json(body, "JWS")?;
-        let bytes = |text| {
+        let bytes = |text: &String| {
             decode(text).ok_or_else(|| Problem::malformed("the JWS isn't in unpadded base64url"))
         };
         let header: Header = from_json(&bytes(&protected)?, "JWS header")?;
         if header.crit.is_some() || header.jwk.is_some() == header.kid.is_some() {
             return Err(Problem::malformed("the JWS header needs either jwk or kid, and no crit"));
         }
+        header.nonce.as_ref().map(bytes).transpose()?;
         let signed = format!("{protected}.{payload}");
         Ok(Self { header, payload: bytes(&payload)?, signature: bytes(&signature)?, signed })
     }
@@ -85,49 +84,56 @@ impl Jws {
                 format_args!("sign with one of {}", ALGORITHMS.join(", ")),
             ));
         }
+        let bad_key =
+            |why: &str| Problem::new("badPublicKey", format_args!("the key {why} for {algorithm}"));
         let [e, n, x, y] = [&key.e, &key.n, &key.x, &key.y].map(|part| part.as_deref().map(decode));
         let is_good = match (algorithm, &*key.kty, key.crv.as_deref(), [e, n, x, y]) {
             ("RS256", "RSA", None, [Some(Some(e)), Some(Some(n)), None, None]) => {
-                let key = RsaPublicKeyComponents { n, e };
-                key.verify(
-                    &signature::RSA_PKCS1_2048_8192_SHA256,
-                    self.signed.as_bytes(),
-                    &self.signature,
-                )
-                .is_ok()
+                if !(256..=1024).contains(&n.len()) {
+                    return Err(bad_key("needs 2048 to 8192 bits"));
+                }
+                let (key, scheme) =
+                    (RsaPublicKeyComponents { n, e }, &signature::RSA_PKCS1_2048_8192_SHA256);
+                key.verify(scheme, self.signed.as_bytes(), &self.signature).is_ok()
             }
             ("ES256", "EC", Some("P-256"), [None, None, Some(Some(x)), Some(Some(y))])
             | ("ES384", "EC", Some("P-384"), [None, None, Some(Some(x)), Some(Some(y))])
             | ("ES512", "EC", Some("P-521"), [None, None, Some(Some(x)), Some(Some(y))]) => {
-                x.len() == y.len() && self.is_signed_by(&[&[4], &x[..], &y].concat())
+                let point = [&[4], &x[..], &y].concat();
+                let key = self.parse_key(&point).filter(|_| x.len() == y.len());
+                self.is_signed_with(&key.ok_or_else(|| bad_key("isn't a point on the curve"))?)
             }
-            ("EdDSA", "OKP", Some("Ed25519"), [None, None, Some(Some(x)), None]) => {
+            ("EdDSA", "OKP", Some("Ed25519"), [None, None, Some(Some(x)), None])
+                if x.len() == 32 =>
+            {
                 self.is_signed_by(&x)
             }
-            _ => {
-                return Err(Problem::new(
-                    "badPublicKey",
-                    format_args!("the key isn't one for {algorithm}"),
-                ));
-            }
+            _ => return Err(bad_key("isn't one")),
         };
-        let advice = "the JWS's signature doesn't verify; an RSA key needs 2048 to 8192 bits";
-        is_good.then_some(()).ok_or_else(|| Problem::malformed(advice))
+        is_good
+            .then_some(())
+            .ok_or_else(|| Problem::malformed("the JWS's signature doesn't verify"))
     }
 
     /// `key` is as a certificate has it.
     pub(super) fn is_signed_by(&self, key: &[u8]) -> bool {
-        let algorithm: &dyn VerificationAlgorithm = match &*self.header.alg {
+        self.parse_key(key).is_some_and(|key| self.is_signed_with(&key))
+    }
+
+    fn is_signed_with(&self, key: &ParsedPublicKey) -> bool {
+        key.verify_sig(self.signed.as_bytes(), &self.signature).is_ok()
+    }
+
+    fn parse_key(&self, key: &[u8]) -> Option<ParsedPublicKey> {
+        let algorithm: &'static dyn VerificationAlgorithm = match &*self.header.alg {
             "RS256" => &signature::RSA_PKCS1_2048_8192_SHA256,
             "ES256" => &signature::ECDSA_P256_SHA256_FIXED,
             "ES384" => &signature::ECDSA_P384_SHA384_FIXED,
             "ES512" => &signature::ECDSA_P521_SHA512_FIXED,
             "EdDSA" => &signature::ED25519,
-            _ => return false,
+            _ => return None,
         };
-        UnparsedPublicKey::new(algorithm, key)
-            .verify(self.signed.as_bytes(), &self.signature)
-            .is_ok()
+        ParsedPublicKey::new(algorithm, key).ok()
     }
 
     pub(super) fn has_mac_of(&self, secret: &[u8]) -> bool {

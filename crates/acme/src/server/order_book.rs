@@ -99,6 +99,13 @@ impl OrderBook {
         }
     }
 
+    /// Whether the account has proved this name in any of its orders.
+    pub(super) fn is_authorized(&self, account: &str, name: &SubjectName, now: SystemTime) -> bool {
+        let own = self.orders.values().filter(|one| one.account == account && one.is_open(now));
+        own.flat_map(|order| &order.authorizations)
+            .any(|one| one.name == *name && matches!(one.validation, Validation::Valid(..)))
+    }
+
     pub(super) fn ids_of(&self, account: &str, now: SystemTime) -> Vec<String> {
         let own = self.orders.iter().filter(|(_, one)| one.account == account && one.is_open(now));
         own.filter(|(_, order)| order.status() != "invalid").map(|(id, _)| id.clone()).collect()

@@ -60,12 +60,8 @@ impl State {
         }
         let names = distinct(identifiers.iter().map(Identifier::name).collect::<Result<Vec<_>>>()?);
         names.iter().try_for_each(|name| self.check_permitted(name, caller))?;
-        if let Some(id) = &replaces
-            && self.issued_as(id)?.issuance.account != caller.id
-        {
-            return Err(Problem::unauthorized(
-                "another account ordered the certificate in `replaces`",
-            ));
+        if let Some(id) = &replaces {
+            self.check_replaces(id, &names, caller)?;
         }
         let authorize = |name| {
             let token = encode(qshield_pki::random::<32>().map_err(Problem::internal)?);
@@ -82,6 +78,17 @@ impl State {
         };
         let reply = self.describe_order(&id, &order).status(StatusCode::CREATED);
         self.orders.lock().add(id, order, now, Instant::now()).map(|()| reply)
+    }
+
+    fn check_replaces(&self, id: &str, names: &[SubjectName], caller: &Caller) -> Result<()> {
+        let old = self.issued_as(id)?;
+        if old.issuance.account != caller.id {
+            Err(Problem::unauthorized("another account ordered the certificate in `replaces`"))
+        } else if !old.names().iter().any(|name| names.contains(name)) {
+            Err(Problem::malformed("the certificate in `replaces` has none of the order's names"))
+        } else {
+            Ok(())
+        }
     }
 
     fn check_permitted(&self, name: &SubjectName, caller: &Caller) -> Result<()> {
@@ -108,7 +115,7 @@ impl State {
             !request.is_empty() && request.payload::<Value>()?["status"] == "deactivated";
         let expires = self.with_order(&place.order, &place.account, |order| Ok(order.expires))?;
         self.with_authorization(place, |authorization| {
-            if deactivates {
+            if deactivates && !matches!(authorization.validation, Validation::Invalid(..)) {
                 authorization.validation = Validation::Deactivated;
             }
             // Once one has ended, only that is listed.
@@ -271,6 +278,9 @@ impl Identifier {
             ("dns", _) if value.contains('*') => {
                 rejected("is a wildcard, which needs dns-01, and this CA has none")
             }
+            ("dns", _) if value.split('.').any(is_bad_punycode) => {
+                rejected("has an xn-- label that isn't valid Punycode")
+            }
             ("dns", Ok(name @ SubjectName::Dns(_))) | ("ip", Ok(name @ SubjectName::Ip(_))) => {
                 Ok(name)
             }
@@ -281,6 +291,10 @@ impl Identifier {
             }
         }
     }
+}
+
+fn is_bad_punycode(label: &str) -> bool {
+    label.to_ascii_lowercase().starts_with("xn--") && url::Host::parse(label).is_err()
 }
 
 fn identifier(name: &SubjectName) -> Value {
@@ -299,8 +313,12 @@ fn signing_request(request: &Jws, names: &[SubjectName]) -> Result<Request> {
         .iter()
         .map(|name| name.parse())
         .collect::<std::result::Result<Vec<SubjectName>, _>>();
+    // One of the order's names may be in the common name alone.
+    let common_name =
+        parsed.subject.common_name().ok().flatten().and_then(|name| name.value().parse().ok());
     let is_same = |asked: Vec<_>| {
-        asked.iter().all(|one| names.contains(one)) && names.iter().all(|one| asked.contains(one))
+        asked.iter().all(|one| names.contains(one))
+            && names.iter().all(|one| asked.contains(one) || common_name.as_ref() == Some(one))
     };
     if !asked.is_ok_and(is_same) {
         return Err(bad("its names aren't those of the order"));

@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use hyper::StatusCode;
+use hyper::header::{ALLOW, HeaderName, RETRY_AFTER};
 use qshield_base::text::sanitize;
 use serde_json::{Value, json};
 
@@ -18,7 +19,7 @@ pub(super) struct Problem {
     /// The last part of its URN.
     pub(super) kind: &'static str,
     pub(super) detail: String,
-    pub(super) retry_after: Option<Duration>,
+    pub(super) header: Option<(HeaderName, String)>,
 }
 
 impl Problem {
@@ -29,12 +30,7 @@ impl Problem {
             "serverInternal" => StatusCode::INTERNAL_SERVER_ERROR,
             _ => StatusCode::BAD_REQUEST,
         };
-        Self {
-            status,
-            kind,
-            detail: sanitize(&detail.to_string(), MAX_DETAIL_CHARS),
-            retry_after: None,
-        }
+        Self { status, kind, detail: sanitize(&detail.to_string(), MAX_DETAIL_CHARS), header: None }
     }
 
     pub(super) fn malformed(detail: impl Display) -> Self {
@@ -50,7 +46,14 @@ impl Problem {
     }
 
     pub(super) fn rate_limited(detail: impl Display, wait: Duration) -> Self {
-        Self { retry_after: Some(wait), ..Self::new("rateLimited", detail) }
+        Self::new("rateLimited", detail).with_header(RETRY_AFTER, wait.as_secs() + 1)
+    }
+
+    /// `allowed` lists the methods that the resource takes.
+    pub(super) fn wrong_method(detail: &str, allowed: &str) -> Self {
+        Self::malformed(detail)
+            .with_status(StatusCode::METHOD_NOT_ALLOWED)
+            .with_header(ALLOW, allowed)
     }
 
     /// The cause may name files, so only the log gets it.
@@ -61,6 +64,10 @@ impl Problem {
 
     pub(super) fn with_status(self, status: StatusCode) -> Self {
         Self { status, ..self }
+    }
+
+    pub(super) fn with_header(self, name: HeaderName, value: impl ToString) -> Self {
+        Self { header: Some((name, value.to_string())), ..self }
     }
 
     pub(super) fn to_json(&self) -> Value {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use hyper::header::{CACHE_CONTROL, CONTENT_TYPE, HeaderName, LINK, RETRY_AFTER};
+use hyper::header::{CACHE_CONTROL, CONTENT_TYPE, HeaderName, LINK};
 use hyper::http::request::Parts;
 use hyper::{Method, Response, StatusCode};
 use serde_json::json;
@@ -51,10 +51,7 @@ impl State {
         let reply = answer.unwrap_or_else(|problem| {
             let reply = Reply::new("application/problem+json", problem.to_json().to_string())
                 .status(problem.status);
-            problem
-                .retry_after
-                .iter()
-                .fold(reply, |reply, wait| reply.header(RETRY_AFTER, wait.as_secs() + 1))
+            problem.header.into_iter().fold(reply, |reply, (name, value)| reply.header(name, value))
         });
         let index = format!("<{}>;rel=\"index\"", self.url("directory"));
         reply
@@ -70,9 +67,7 @@ impl State {
         if [Method::GET, Method::HEAD].contains(&head.method) {
             return self.public(&head.method, &parts).map(Next::Reply);
         } else if head.method != Method::POST {
-            return Err(
-                Problem::malformed("use GET or POST").with_status(StatusCode::METHOD_NOT_ALLOWED)
-            );
+            return Err(Problem::wrong_method("use GET or POST", "GET, HEAD, POST"));
         } else if head.headers.get(CONTENT_TYPE).is_none_or(|kind| kind != "application/jose+json")
         {
             let problem = Problem::malformed("the Content-Type must be application/jose+json");
@@ -129,8 +124,10 @@ impl State {
                 Ok(Reply::new("application/x-pem-file", self.published_crls()?.bytes.clone()))
             }
             ["account" | "order" | "certificate", ..] => {
-                Err(Problem::malformed("use POST-as-GET")
-                    .with_status(StatusCode::METHOD_NOT_ALLOWED))
+                Err(Problem::wrong_method("use POST-as-GET", "POST"))
+            }
+            ["new-account" | "new-order" | "key-change" | "revoke-cert"] => {
+                Err(Problem::wrong_method("use POST", "POST"))
             }
             _ => Err(Problem::not_found("page; the directory is at /directory")),
         }
