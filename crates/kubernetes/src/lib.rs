@@ -2,6 +2,8 @@
 
 mod client;
 mod cluster;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod inject;
 pub mod names;
 pub mod policies;

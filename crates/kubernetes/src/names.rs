@@ -1,20 +1,20 @@
 //! The labels, annotations and container names that users see.
 
 /// Of the custom resources.
-pub const GROUP: &str = "qshield.internal";
-pub const PREFIX: &str = "qshield.internal/";
+pub(crate) const GROUP: &str = "qshield.internal";
+pub(crate) const PREFIX: &str = "qshield.internal/";
 /// On a namespace or a pod: `enabled` or `disabled`.
-pub const MESH_LABEL: &str = "qshield.internal/mesh";
-pub const CLEARTEXT_PORTS: &str = "qshield.internal/cleartext-ports";
-pub const ALLOW: &str = "qshield.internal/allow";
+pub(crate) const MESH_LABEL: &str = "qshield.internal/mesh";
+pub(crate) const CLEARTEXT_PORTS: &str = "qshield.internal/cleartext-ports";
+pub(crate) const ALLOW: &str = "qshield.internal/allow";
 
-pub const INIT_CONTAINER: &str = "qshield-init";
+pub(crate) const INIT_CONTAINER: &str = "qshield-init";
 /// A pod is meshed if it has an init container of this name. Unlike a label, that can't change.
-pub const SIDECAR_CONTAINER: &str = "qshield-sidecar";
+pub(crate) const SIDECAR_CONTAINER: &str = "qshield-sidecar";
 
 pub(crate) const CLEARTEXT_PORT_FLAG: &str = "--cleartext-port=";
 pub(crate) const ALLOW_FLAG: &str = "--allow=";
-pub const TOKEN_AUDIENCE: &str = "qshield";
+pub(crate) const TOKEN_AUDIENCE: &str = "qshield";
 pub const NODE_VARIABLE: &str = "QSHIELD_NODE_NAME";
 pub const PROBES_VARIABLE: &str = "QSHIELD_PROBES";
 

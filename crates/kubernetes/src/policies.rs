@@ -231,3 +231,8 @@ impl Fields {
         Ok(PolicySpec { policy, selector, cut_off, force, now })
     }
 }
+
+#[cfg(feature = "fuzzing")]
+pub fn fuzz_resource(json: &[u8]) {
+    let _ = serde_json::from_slice(json).map(PolicyResource::of);
+}

@@ -9,7 +9,7 @@ use qshield_base::text::sanitize;
 use crate::names::is_name;
 
 /// The kinds that replace their pods when their template changes.
-pub(crate) const ROLLING_KINDS: [&str; 3] = ["Deployment", "StatefulSet", "DaemonSet"];
+const ROLLING_KINDS: [&str; 3] = ["Deployment", "StatefulSet", "DaemonSet"];
 
 /// A pod that nothing controls is its own.
 #[derive(Clone, Debug, PartialEq)]

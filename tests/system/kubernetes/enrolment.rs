@@ -93,6 +93,12 @@ fn labels_decide_which_pods_get_a_sidecar(mesh: &Mesh) {
     let refused = mesh.dry_run(json!({"annotations": annotations}), json!({}));
     assert_says(&refused.stderr, r#"qshield.internal/cleartext-ports: "accept" isn't a port"#);
     assert_says(&mesh.dry_run(json!({}), json!({"hostNetwork": true})).stderr, "mesh=disabled");
+    let allowing = |count| {
+        let callers = Vec::from_iter((0..count).map(|number| format!("shop/a{number}"))).join(",");
+        mesh.dry_run(json!({"annotations": {"qshield.internal/allow": callers}}), json!({}))
+    };
+    succeeded(allowing(100));
+    assert_says(&allowing(101).stderr, "over the limit of 100 entries");
 }
 
 fn the_webhook_refuses_what_is_no_pod(mesh: &Mesh) {

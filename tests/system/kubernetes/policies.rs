@@ -128,7 +128,7 @@ fn a_rotation_fails_no_connection(mesh: &Mesh, app: &Pod, db: &Pod) {
     );
     watch.wait_for("Active");
     mesh.cluster.apply(resource(CLUSTER, json!({"policy": "cnsa2"})));
-    watch.wait_for("waiting for db.shop.sa.qshield.internal/");
+    watch.wait_for(" db.shop.sa.qshield.internal/");
     assert_says(&watch.output(), "certify");
     db.sidecar.signal(Signal::CONT);
     mesh.set_policy(CLUSTER, json!({"policy": "post-quantum"}), "Active");
@@ -144,6 +144,16 @@ fn bad_resources_change_nothing(mesh: &Mesh) {
         &mesh.cluster.try_apply(resource("db", json!({"policy": "none"}))).stderr,
         "Unsupported value",
     );
+    let labels = Value::from_iter((0..17).map(|number| (format!("l{number}"), "a")));
+    for (selector, why) in [
+        (json!({"matchLabels": labels}), "must have at most 16"),
+        (json!({"matchLabels": {}, "matchExpressions": [{"key": "a"}]}), "must have at most 0"),
+    ] {
+        let manifest = resource("db", json!({"policy": "cnsa2", "selector": selector}));
+        mesh.cluster.sandbox.write("selector.json", manifest.to_string());
+        let refused = mesh.cluster.try_kubectl("create --validate=false -f selector.json");
+        assert_says(&refused.stderr, why);
+    }
     for (name, spec, phase, why) in [
         ("db", json!({"policy": "hybrid"}), "Invalid", "a namespace can only narrow"),
         ("db", json!({"policy": "cnsa2", "drain": "1h"}), "Invalid", "has a drain of 1h"),

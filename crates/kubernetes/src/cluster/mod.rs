@@ -1,6 +1,8 @@
 //! The control plane's view of its cluster, and all that it asks of the API server.
 
 mod enrolment;
+#[cfg(feature = "fuzzing")]
+pub(crate) mod fuzzing;
 mod keys;
 mod objects;
 mod table;

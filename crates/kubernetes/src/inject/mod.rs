@@ -30,6 +30,7 @@ impl Injector {
     pub fn review(&self, review: &Value) -> Value {
         let request = &review["request"];
         let mut response = match self.patch(request) {
+            _ if is_mirror_pod(request) => json!({ "allowed": true }),
             Ok(patch) => {
                 let patch = base64::encode(patch.to_string().as_bytes());
                 json!({ "allowed": true, "patchType": "JSONPatch", "patch": patch })
@@ -69,6 +70,13 @@ impl Injector {
             |(key, value)| json!({ "op": "add", "path": format!("/spec/{key}"), "value": value });
         Ok(lists.into_iter().map(add).collect())
     }
+}
+
+/// A kubelet's record of a static pod. No change to it reaches the pod that runs.
+fn is_mirror_pod(request: &Value) -> bool {
+    let groups = request["userInfo"]["groups"].as_array();
+    request["object"]["metadata"]["annotations"]["kubernetes.io/config.mirror"].is_string()
+        && groups.is_some_and(|all| all.iter().any(|group| group == "system:nodes"))
 }
 
 /// Says why a sidecar couldn't protect it.
@@ -134,17 +142,20 @@ mod tests {
     use super::*;
     use crate::names::{ALLOW, CLEARTEXT_PORTS};
 
-    fn inject(mut pod: Value) -> Result<Value, String> {
-        let injector = Injector {
+    fn injector() -> Injector {
+        Injector {
             image: "qshield".to_owned(),
             resources: json!({}),
             trust_domain: "example.org".to_owned(),
             control_plane: vec!["control:7443".parse().unwrap()],
             control_key: vec![1],
             revision_key: vec![2],
-        };
+        }
+    }
+
+    fn inject(mut pod: Value) -> Result<Value, String> {
         for step in
-            injector.patch(&json!({ "namespace": "shop", "object": pod }))?.as_array().unwrap()
+            injector().patch(&json!({ "namespace": "shop", "object": pod }))?.as_array().unwrap()
         {
             pod["spec"][&step["path"].as_str().unwrap()["/spec/".len()..]] = step["value"].clone();
         }
@@ -199,6 +210,21 @@ mod tests {
             let why = inject(pod).unwrap_err();
             assert!(why.contains(expected), "{why}");
         }
+    }
+
+    #[test]
+    fn only_a_kubelets_mirror_pod_is_left_as_it_is() {
+        let answer = |annotation: &str, group: &str| {
+            let pod = json!({ "metadata": { "annotations": { annotation: "1" } }, "spec": { "containers": [] } });
+            let request = json!({ "uid": "u", "namespace": "shop", "userInfo": { "groups": [group] }, "object": pod });
+            injector().review(&json!({ "request": request }))["response"].take()
+        };
+        let mirror = "kubernetes.io/config.mirror";
+        assert_eq!(answer(mirror, "system:nodes"), json!({ "allowed": true, "uid": "u" }));
+        assert!(
+            answer(mirror, "staff")["patch"].is_string()
+                && answer("other", "system:nodes")["patch"].is_string()
+        );
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use http_body_util::{BodyExt, Full, Limited};
+use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
 use hyper::body::Bytes;
 use hyper::client::conn::{http1, http2};
 use hyper::header::{
@@ -58,6 +58,9 @@ impl Probe {
         mut headers: HeaderMap,
         is_tls: bool,
     ) -> Result<()> {
+        // Of a whole URL, the kubelet takes only the path and the query.
+        let whole = Url::parse(path).ok().filter(Url::has_host);
+        let path = whole.as_ref().map_or(path, |url| &url[Position::BeforePath..]);
         let path = utf8_percent_encode(path.strip_prefix('/').unwrap_or(path), NOT_IN_A_PATH);
         let mut path = format!("/{path}");
         let mut url =
@@ -68,7 +71,7 @@ impl Probe {
             *request.headers_mut() = headers.clone();
             let socket = TcpStream::connect(address).await?;
             let response = match url.scheme() {
-                "http" => send(socket, request).await?,
+                "http" => send(socket, request, self.is_hook).await?,
                 "https" => match qshield_tls::connect_unverified(
                     socket,
                     address.ip().into(),
@@ -77,10 +80,10 @@ impl Probe {
                 )
                 .await
                 {
-                    Ok(stream) => send(stream, request).await?,
+                    Ok(stream) => send(stream, request, self.is_hook).await?,
                     // The kubelet repeats a hook without TLS if the program doesn't speak it.
                     Err(_) if self.is_hook => {
-                        send(TcpStream::connect(address).await?, request).await?
+                        send(TcpStream::connect(address).await?, request, true).await?
                     }
                     Err(error) => return Err(error.into()),
                 },
@@ -117,19 +120,32 @@ fn all_headers(own: &[Header], agent: Option<HeaderValue>) -> Result<HeaderMap> 
     for (name, value) in defaults.into_iter().chain(agent.map(|agent| (USER_AGENT, agent))) {
         headers.entry(name).or_insert(value);
     }
+    // An empty value leaves the header out, or for `Host` gives the pod's address.
+    for name in [ACCEPT, USER_AGENT, HOST] {
+        if headers.get(&name).is_some_and(HeaderValue::is_empty) {
+            headers.remove(name);
+        }
+    }
     Ok(headers)
 }
 
 async fn send(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     request: Request<String>,
+    is_hook: bool,
 ) -> Result<Response<()>> {
     let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
     let exchange = async move {
         let (head, body) = sender.send_request(request).await?.into_parts();
-        // So that the program can finish writing a usual answer.
-        let _ = Limited::new(body, MAX_BODY_BYTES).collect().await;
-        Ok(Response::from_parts(head, ()))
+        match Limited::new(body, MAX_BODY_BYTES).collect().await {
+            // As for the kubelet, a body that breaks off fails a probe. A redirect's isn't looked at.
+            Err(error)
+                if !(is_hook || head.status.is_redirection() || error.is::<LengthLimitError>()) =>
+            {
+                bail!("its answer broke off: {error}")
+            }
+            _ => Ok(Response::from_parts(head, ())),
+        }
     };
     drive(exchange, connection).await
 }

@@ -114,6 +114,40 @@ mod tests {
         }
     }
 
+    /// The status that the kubelet gets if the program gives this answer, and the request that the program got.
+    async fn exchange(mut action: Value, answer: String) -> (String, String) {
+        let (address, listener) = listen().await;
+        action["port"] = address.port().into();
+        let program = async {
+            let (mut socket, mut request) = (listener.accept().await.unwrap().0, Vec::new());
+            while !request.ends_with(b"\r\n\r\n") {
+                request.push(socket.read_u8().await.unwrap());
+            }
+            let _ = socket.write_all(answer.as_bytes()).await;
+            String::from_utf8(request).unwrap()
+        };
+        let container = json!({ "livenessProbe": { "httpGet": action, "timeoutSeconds": 60 } });
+        let (status, request) = tokio::join!(status(container), program);
+        (status.unwrap(), request)
+    }
+
+    #[tokio::test]
+    async fn a_request_is_the_kubelets_and_only_10_kib_of_its_answer_must_arrive() {
+        let cut_at = |bytes| {
+            format!("HTTP/1.1 200 OK\r\nContent-Length: 20000\r\n\r\n{}", "a".repeat(bytes))
+        };
+        let headers =
+            ["Accept", "User-Agent", "Host"].map(|name| json!({ "name": name, "value": "" }));
+        let action = json!({ "path": "http://localhost:1/ready?full#top", "httpHeaders": headers });
+        let (status, request) = exchange(action, cut_at(10_241)).await;
+        assert!(
+            request.starts_with("GET /ready?full HTTP/1.1") && request.contains("host: 127.0.0.1:"),
+            "{request}"
+        );
+        assert!(!request.contains("accept") && !request.contains("user-agent"), "{request}");
+        assert_eq!([status, exchange(json!({}), cut_at(10_000)).await.0], ["200", "503"]);
+    }
+
     #[tokio::test]
     async fn a_hook_gets_an_answer_only_if_the_program_gave_one() {
         let hook = |port| json!({ "lifecycle": { "postStart": { "httpGet": { "port": port } } } });

@@ -6,6 +6,7 @@ use anyhow::Result;
 use kube::api::ListParams;
 use qshield_findings::{ClusterItem, Exposure, Kind, Status};
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use super::list::{Lister, Metadata, Query};
 
@@ -34,8 +35,9 @@ struct Ingress {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 struct IngressSpec {
+    default_backend: Option<IgnoredAny>,
     rules: Vec<Rule>,
     tls: Vec<Tls>,
 }
@@ -98,8 +100,8 @@ impl Ingress {
         let has_other_tls = TLS_ANNOTATIONS.iter().any(|key| is_on(key) == Some(true));
         let keeps_http = REDIRECT_ANNOTATIONS.iter().any(|key| is_on(key) == Some(false));
         let named = self.spec.rules.iter().map(|rule| rule.host.as_deref().unwrap_or(ANY_HOST));
-        let hosts: BTreeSet<_> =
-            named.chain(self.spec.rules.is_empty().then_some(ANY_HOST)).collect();
+        let takes_others = self.spec.rules.is_empty() || self.spec.default_backend.is_some();
+        let hosts: BTreeSet<_> = named.chain(takes_others.then_some(ANY_HOST)).collect();
 
         let mut items = nginx_settings(&path, annotations);
         for host in hosts {
@@ -182,5 +184,26 @@ fn setting(path: &str, evidence: String, reason: &str) -> Exposure {
         evidence,
         reason,
         replacement: None,
+    }
+}
+
+#[cfg(feature = "fuzzing")]
+pub fn fuzz_object(json: &[u8]) {
+    let _ = serde_json::from_slice(json).map(Ingress::items);
+    let _ = serde_json::from_slice(json).map(Gateway::items);
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_default_backend_serves_every_other_host() {
+        let spec = json!({ "defaultBackend": {}, "rules": [{ "host": "a.test" }], "tls": [{ "hosts": ["a.test"] }] });
+        let items = Ingress::deserialize(json!({ "spec": spec })).unwrap().items();
+        let is_open = |item: &ClusterItem| matches!(item, ClusterItem::Exposure(one) if one.evidence == "HTTP *");
+        assert!(items.iter().any(is_open));
     }
 }

@@ -1,6 +1,6 @@
 //! Reading a cluster for the inventory. It only lists, and changes nothing.
 
-mod ingress;
+pub(crate) mod ingress;
 mod list;
 mod secrets;
 mod workloads;

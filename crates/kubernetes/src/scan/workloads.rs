@@ -8,7 +8,7 @@ use qshield_findings::{ClusterItem, Exposure, Kind, Status};
 use serde::Deserialize;
 
 use super::list::{Lister, Metadata, Owner, Query};
-use crate::names::{CLEARTEXT_PORTS, MESH_LABEL, SIDECAR_CONTAINER};
+use crate::names::{CLEARTEXT_PORT_FLAG, CLEARTEXT_PORTS, MESH_LABEL, SIDECAR_CONTAINER};
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -108,7 +108,7 @@ impl Workload {
             let ours = containers.iter().filter(|one| one.name.starts_with("qshield-"));
             let mut arguments = ours.flat_map(|one| &one.args);
             self.admit_cleartext +=
-                usize::from(arguments.any(|one| one.starts_with("--cleartext-port")));
+                usize::from(arguments.any(|one| one.starts_with(CLEARTEXT_PORT_FLAG)));
         }
     }
 

@@ -150,6 +150,11 @@ spec:
                       type: object
                       maxProperties: 16
                       additionalProperties: { type: string, maxLength: 63 }
+                    matchExpressions:
+                      description: Not supported. If it weren't listed, the API server could drop it, and so widen the policy.
+                      type: array
+                      maxItems: 0
+                      items: { type: object }
             status:
               type: object
               properties:
