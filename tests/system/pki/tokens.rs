@@ -158,12 +158,14 @@ fn softhsm_does_the_classical_cases_and_each_mistake_is_named() {
 
     let good = token.uri(P256.name);
     sandbox.write("wrong-pin", "0815");
+    token.as_user(&sandbox, "--keypairgen --key-type EC:prime256v1 --label card --always-auth");
     for (key, cause) in [
         (good.replace(SOFTHSM, "/no/such.so"), "can't load the PKCS#11 module /no/such.so"),
         (good.replace(SOFTHSM, "/bin/sh"), "can't load the PKCS#11 module /bin/sh"),
         (good.replace("token=hsm", "token=other"), "no such token, only \"hsm\""),
         (token.uri("absent"), "object=absent: the token has no such key"),
         (token.uri(""), "several keys match"),
+        (token.uri("card"), "the key wants its PIN for every signature"),
         (token.uri(P384.name), "doesn't match the certificate"),
         (good.split('&').next().unwrap().to_owned(), "the token takes a PIN"),
         (good.replace("/pin", "/wrong-pin"), "the token refused the PIN"),

@@ -1,7 +1,6 @@
 use std::path::Path;
 use std::time::SystemTime;
 
-use aws_lc_rs::digest::{Context, SHA256};
 use qshield_base::files;
 use qshield_crypto::Algorithm;
 use rustls_pki_types::{CertificateDer, ServerName};
@@ -20,7 +19,9 @@ use x509_cert::name::Name;
 use super::node_id::NODE_CA_PREFIX;
 use super::public_key::{known, name_of};
 use super::{pem, relaxed, signed, trust_settings};
-use crate::{Claims, Error, IssuerId, PublicKey, Rejection, Serial, SubjectName, Usage};
+use crate::{
+    Claims, Error, Fingerprint, IssuerId, PublicKey, Rejection, Serial, SubjectName, Usage,
+};
 
 /// Beside those about policies.
 const UNDERSTOOD: [ObjectIdentifier; 6] = [
@@ -197,12 +198,8 @@ impl Certificate {
     }
 
     pub fn issuer_id(&self) -> IssuerId {
-        let mut hash = Context::new(&SHA256);
-        hash.update(&self.subject().to_der().unwrap_or_default());
-        hash.update(self.public_key().bytes());
-        let mut id = [0; 32];
-        id.copy_from_slice(hash.finish().as_ref());
-        IssuerId(id)
+        let subject = self.subject().to_der().unwrap_or_default();
+        IssuerId(Fingerprint::of_parts([&subject[..], self.public_key().bytes()]).0)
     }
 
     /// Whether names and key identifiers point at `issuer`. It checks no signature.

@@ -1,6 +1,5 @@
 //! Which of a CA's certificates a CRL speaks for (RFC 5280, 5.2.5 and 6.3.3).
 
-use aws_lc_rs::digest::{Context, SHA256};
 use x509_cert::der::asn1::Any;
 use x509_cert::der::oid::AssociatedOid;
 use x509_cert::der::{self, Decode, Encode};
@@ -9,7 +8,7 @@ use x509_cert::ext::pkix::name::{DistributionPointName, GeneralName};
 use x509_cert::ext::pkix::{CrlDistributionPoints, IssuerAltName, IssuingDistributionPoint};
 use x509_cert::name::Name;
 
-use crate::{Certificate, ChainEntry};
+use crate::{Certificate, ChainEntry, Fingerprint};
 
 /// SHA-256 of one name of a CRL distribution point.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
@@ -70,7 +69,7 @@ impl CrlScope {
     pub(crate) fn digest(&self) -> Option<[u8; 32]> {
         let kinds = [self.only_leaves, self.only_cas].map(u8::from);
         let points = self.points.iter().map(|point| &point.0[..]);
-        (*self != Self::default()).then(|| sha256(points.chain([&kinds[..]])))
+        (*self != Self::default()).then(|| Fingerprint::of_parts(points.chain([&kinds[..]])).0)
     }
 }
 
@@ -89,7 +88,7 @@ impl DistributionPoint {
     }
 
     fn of(name: &GeneralName) -> der::Result<Self> {
-        Ok(Self(sha256([&name.to_der()?[..]])))
+        Ok(Self(Fingerprint::of(&name.to_der()?).0))
     }
 }
 
@@ -103,12 +102,4 @@ fn points_in(name: &DistributionPointName, issuer: &Name) -> der::Result<Vec<Dis
             Ok(vec![DistributionPoint::of(&whole)?])
         }
     }
-}
-
-fn sha256<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> [u8; 32] {
-    let mut hash = Context::new(&SHA256);
-    parts.into_iter().for_each(|part| hash.update(part));
-    let mut digest = [0; 32];
-    digest.copy_from_slice(hash.finish().as_ref());
-    digest
 }

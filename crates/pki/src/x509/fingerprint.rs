@@ -13,7 +13,7 @@ impl Fingerprint {
         Self::of_parts(list.into_iter().map(|one| one.0))
     }
 
-    fn of_parts(parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
+    pub(crate) fn of_parts(parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
         let mut hash = Context::new(&SHA256);
         parts.into_iter().for_each(|part| hash.update(part.as_ref()));
         let mut bytes = [0; 32];

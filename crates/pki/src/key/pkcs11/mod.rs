@@ -44,6 +44,12 @@ impl TokenKey {
         let wanted = uri.clone();
         let public_key = with_session(uri, Access::Read, prompt, move |session| {
             let private = require(session, &wanted, ObjectClass::PRIVATE_KEY)?;
+            if mechanisms::attribute(session, private, AttributeType::AlwaysAuthenticate)
+                == Some(Attribute::AlwaysAuthenticate(true))
+            {
+                let why = "the key wants its PIN for every signature; use one without CKA_ALWAYS_AUTHENTICATE";
+                return Err(Problem::Final(why.to_owned()));
+            }
             public_half(session, private)?.or(known.clone()).ok_or_else(|| {
                 Problem::Final("the token has no public key of a supported algorithm with this key's ID; import it".to_owned())
             })

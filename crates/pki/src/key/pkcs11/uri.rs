@@ -35,7 +35,7 @@ impl Pkcs11Uri {
     }
 
     /// Another key on the same token.
-    pub fn with_label(&self, label: &str) -> Self {
+    pub(crate) fn with_label(&self, label: &str) -> Self {
         let mut uri = self.token();
         uri.0.insert("object", label.into());
         uri
