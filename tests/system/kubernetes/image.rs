@@ -33,7 +33,9 @@ impl Image {
         shell(&format!("cd {folder}; {script} {binary} image.tar; tar -xf image.tar; mkdir root"));
         let blob =
             |descriptor: &Value| format!("blobs/{}", text(&descriptor["digest"]).replace(':', "/"));
-        let manifest = sandbox.read_json(&blob(&sandbox.read_json("index.json")["manifests"][0]));
+        let listed = &sandbox.read_json("index.json")["manifests"][0];
+        assert_eq!(listed["platform"]["os"], "linux");
+        let manifest = sandbox.read_json(&blob(listed));
         let layer = blob(&manifest["layers"][0]);
         shell(&format!("cd {folder}; tar -C root --no-same-owner -xf {layer}"));
         let config = sandbox.read_json(&blob(&manifest["config"]))["config"].take();
