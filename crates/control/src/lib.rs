@@ -11,6 +11,8 @@ mod dashboard;
 mod error;
 mod evidence;
 mod flows;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod home;
 mod kubernetes;
 mod membership;

@@ -5,6 +5,8 @@ pub mod address;
 pub mod framed;
 pub mod http1;
 mod process;
+#[cfg(target_os = "linux")]
+pub mod systemd;
 
 pub use process::prepare_process;
 

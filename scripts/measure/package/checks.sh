@@ -158,8 +158,8 @@ logrotate_moves_the_log_under_an_open_connection() {
 the_control_plane_runs_as_its_own_user() {
     echo 'OPTIONS=--listen 127.0.0.1:7444' >>/etc/qshield/control.env
     systemctl enable --now qshield-control
-    eventually control nodes
     has_sockets -l 'sport = 7444'
+    control nodes
     fails as qshield ls /var/lib/qshield-control
     fails as qshield cat /etc/qshield/control.env
 }

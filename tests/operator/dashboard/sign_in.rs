@@ -1,6 +1,9 @@
 //! Sessions, their cookies, and forms.
 
+use std::io::Write;
 use std::time::Instant;
+
+use serde_json::json;
 
 use super::{between, get, post};
 use crate::support::http::{Answer, read_answer, read_head, send};
@@ -153,8 +156,9 @@ fn no_other_site_can_send_a_form_and_a_reader_changes_nothing() {
     };
     assert_eq!([&auditor, &operator].map(offers_it), [false, true]);
     assert_eq!(post(&fleet, "/preview", &operator.cookie, &"a".repeat((64 << 10) + 1)).code, 413);
+    let both = format!("{}&labels=tenant%3Dacme&keep=on", operator.form_token);
+    assert_says(&roll_out(&operator, "", &both).body, "not with labels");
     assert_eq!(fleet.latest_revision(), 1);
-
     let done = roll_out(&operator, "Origin: https://localhost\r\n", &operator.form_token);
     assert_eq!(between(&done.head, "location: ", "\r"), "/rollout?revision=2");
     post(&fleet, "/preview", &operator.cookie, &format!("{}&revision=1", operator.form_token));
@@ -215,7 +219,7 @@ fn with_https_provider(keys: &str) -> (Fleet, Gateway) {
     let (sandbox, address) = (Sandbox::with_ca(), backend::lasting_address());
     let issuer = format!("https://{address}");
     let document = backend::http(format!(
-        r#"{{"issuer":"{issuer}","authorization_endpoint":"{issuer}/a","token_endpoint":"{issuer}/t","jwks_uri":"{keys}://{address}/k"}}"#
+        r#"{{"issuer":"{issuer}","authorization_endpoint":"{issuer}/a","token_endpoint":"{issuer}/t","jwks_uri":"{keys}://{address}/k","authorization_response_iss_parameter_supported":true}}"#
     ));
     sandbox.issue("provider", &format!("--name {}", address.ip()));
     let provider = sandbox.start(&format!(
@@ -243,6 +247,9 @@ fn a_callback_needs_its_own_state_and_issuer_and_cant_flood_the_log() {
         get(&fleet, &format!("/sign-in/callback?code=c&state={state}{rest}"), &cookie_of(&own)).body
     };
     assert_says(&call_back(&other, ""), "wasn't begun in this browser");
+    assert_says(&call_back(&own, ""), "log says why");
+    fleet.plane.wait_for("the answer names no issuer");
+    assert_says(&call_back(&own, "&iss=https://other.test&error=call_this_number"), "log says why");
     for _ in 0..30 {
         assert_says(&call_back(&own, "&iss=https://other.test"), "log says why");
     }
@@ -250,6 +257,31 @@ fn a_callback_needs_its_own_state_and_issuer_and_cant_flood_the_log() {
     // Ten at once, and then one a second.
     let lines = fleet.plane.log().matches("sign-in failed").count() as u64;
     assert!(lines <= 11 + began.elapsed().as_secs(), "{lines}");
+}
+
+#[test]
+fn callbacks_past_a_sources_four_wait_their_turn() {
+    let tokens = backend::Manual::new();
+    let endpoint = format!("http://{}/t", tokens.address);
+    let issuer = backend::with(move |mut stream| {
+        read_head(&mut stream).unwrap();
+        let issuer = format!("http://{}", stream.local_addr().unwrap());
+        let document = json!({ "issuer": issuer, "authorization_endpoint": issuer, "token_endpoint": endpoint, "jwks_uri": issuer });
+        let _ = write!(stream, "HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n{document}");
+    });
+    let flags = format!(
+        "--oidc-issuer http://{issuer} --oidc-client-id qshield --oidc-role staff=read-only"
+    );
+    let fleet = Fleet::with(Sandbox::new(), &flags);
+    let attempt = get(&fleet, "/sign-in/oidc", "");
+    let asked =
+        format!("GET /sign-in/callback?code=c&state={}", between(&attempt.head, "&state=", "&"));
+    let mut callbacks = [(); 20].map(|()| fleet.api());
+    callbacks.iter_mut().for_each(|stream| send(stream, &asked, &cookie_of(&attempt)).unwrap());
+    for _ in 0..5 {
+        let _open = [(); 4].map(|()| tokens.accept());
+        assert!(!tokens.was_dialled());
+    }
 }
 
 #[test]

@@ -33,7 +33,7 @@ const CHANGING: [&str; 8] = [
 ];
 
 /// Sends a request's head.
-fn begin(fleet: &Fleet, asked: &str, headers: &str, length: usize) -> Tls {
+pub fn begin(fleet: &Fleet, asked: &str, headers: &str, length: usize) -> Tls {
     let mut stream = fleet.api();
     send(&mut stream, asked, &format!("{headers}Content-Length: {length}\r\n")).unwrap();
     stream

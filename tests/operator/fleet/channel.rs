@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use qshield_pki::{Certificate, CertifiedKey, TrustStore};
 use qshield_tls::{Client, ClientSettings, Hello, Policy, Server, ServerSettings, TlsStream};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::{Builder, Runtime};
@@ -41,6 +41,18 @@ pub fn stored_directive(sandbox: &Sandbox, node: &str) -> Value {
     let rank =
         |one: &Value| (one["position"]["revision"].as_u64(), one["position"]["step"] == "require");
     [0, 1].map(read).into_iter().max_by_key(rank).unwrap()
+}
+
+/// A revision at its last step, under the revision key in this home.
+pub fn signed_directive(fleet: &Fleet, home: &str, body: &Value) -> Value {
+    let key =
+        qshield_pki::load_key(&fleet.sandbox.path(&format!("{home}/control/keys/revision.key")))
+            .unwrap();
+    let text = body.to_string();
+    let signature = qshield_fleet::base64::encode(
+        &key.sign_with_context(text.as_bytes(), b"qshield revision").unwrap(),
+    );
+    json!({ "position": { "revision": body["number"], "step": "require" }, "signed": { "body": text, "signature": signature } })
 }
 
 fn runtime() -> Arc<Runtime> {

@@ -21,15 +21,30 @@ impl Drop for MainProcess {
 }
 
 #[test]
+fn the_control_plane_tells_systemd_once_it_takes_commands() {
+    let sandbox = Sandbox::new();
+    let systemd = UnixDatagram::bind(sandbox.path("notify")).unwrap();
+    let mut command = sandbox.qshield("control serve --listen 0");
+    command.env("NOTIFY_SOCKET", sandbox.path("notify"));
+    let plane = Gateway::spawn(command);
+    assert_eq!(hear(&systemd), "READY=1\nSTATUS=serving");
+    sandbox.ok("control status");
+    plane.signal(Signal::TERM);
+    assert_eq!(hear(&systemd), "STOPPING=1\nSTATUS=stopping");
+}
+
+fn hear(systemd: &UnixDatagram) -> String {
+    systemd.set_read_timeout(Some(PATIENCE)).unwrap();
+    let mut message = [0; 1000];
+    let length = systemd.recv(&mut message).unwrap();
+    String::from_utf8_lossy(&message[..length]).into_owned()
+}
+
+#[test]
 fn systemd_hears_of_each_step_and_the_first_process_exits() {
     let sandbox = Sandbox::new();
     let systemd = UnixDatagram::bind(sandbox.path("notify")).unwrap();
-    systemd.set_read_timeout(Some(PATIENCE)).unwrap();
-    let hear = || {
-        let mut message = [0; 1000];
-        let length = systemd.recv(&mut message).unwrap();
-        String::from_utf8_lossy(&message[..length]).into_owned()
-    };
+    let hear = || hear(&systemd);
     sandbox.write("q.toml", echo_config("", ""));
     sandbox.install_qshield();
     let mut command = sandbox.command(sandbox.path("qshield"), "run q.toml");

@@ -110,6 +110,9 @@ fn a_client_that_trusts_only_the_companys_root_reaches_a_node_through_a_rotation
 
     have_signed("policy", "-subj /CN=renamed");
     assert_says(&fleet.fails("ca-import signed.crt policy.crt corp.crt"), "subject unchanged");
+    sandbox.write("filler", format!("1.2.3.4=DER:{}", "00".repeat(40 << 10)));
+    have_signed("policy", "-extfile filler");
+    assert_says(&fleet.fails("ca-import signed.crt policy.crt corp.crt"), "over 40 KiB");
     have_signed("policy", "");
     assert_says(
         &fleet.run("ca-import signed.crt policy.crt corp.crt").stderr,

@@ -1,12 +1,15 @@
 //! The HTTP API: who is calling, and how answers and errors look.
 
 mod browser;
+#[cfg(feature = "fuzzing")]
+pub(crate) mod fuzzing;
 mod lists;
 mod pages;
 mod params;
 mod routes;
 mod turns;
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -85,7 +88,7 @@ pub(crate) fn router(plane: Arc<ControlPlane>) -> Router {
         .with_state(plane)
 }
 
-pub(crate) async fn serve(router: Router, stream: TlsStream<TcpStream>) {
+pub(crate) async fn serve(router: Router, stream: TlsStream<TcpStream>, peer: IpAddr) {
     let certificate = match stream.session().peer.as_deref() {
         None => ClientCertificate::Absent,
         Some(peer) if peer.identity == ADMINISTRATOR => {
@@ -96,6 +99,7 @@ pub(crate) async fn serve(router: Router, stream: TlsStream<TcpStream>) {
     let router = TowerToHyperService::new(router);
     let service = service_fn(move |mut request: hyper::Request<_>| {
         request.extensions_mut().insert(certificate.clone());
+        request.extensions_mut().insert(peer);
         router.call(request)
     });
     let mut builder = http1::server();

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use anyhow::Context;
 use axum::body::Body;
 use axum::extract::Request;
 use axum::http::header::{
@@ -27,10 +28,10 @@ const MAX_FORM_BYTES: usize = 64 << 10;
 /// What any form or sign-in link may carry.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Fields {
+pub(super) struct Fields {
     token: Zeroizing<String>,
     form_token: String,
-    next: String,
+    pub(super) next: String,
 }
 
 pub(super) async fn respond(plane: &Arc<ControlPlane>, request: Request) -> Response {
@@ -94,11 +95,10 @@ async fn route(
         }
         (oidc::CALLBACK, &Method::GET, Some(settings)) => {
             let attempt = browser::cookie(&head.headers, ATTEMPT).unwrap_or_default();
-            return signed_in(
-                plane,
-                oidc::finish(plane, settings, attempt, &form(query.as_bytes())?).await,
-                "/",
-            );
+            let peer = *head.extensions.get().context("the request has no address")?;
+            let outcome =
+                oidc::finish(plane, settings, attempt, &form(query.as_bytes())?, peer).await;
+            return signed_in(plane, outcome, "/");
         }
         _ => {}
     }

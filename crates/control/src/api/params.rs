@@ -7,8 +7,7 @@ use axum::extract::rejection::QueryRejection;
 use qshield_base::toml_file;
 use qshield_fleet::api::{ChangeRequest, PeriodQuery};
 use qshield_fleet::clock::{self, Millis};
-use qshield_fleet::names::{self, Labels};
-use qshield_fleet::rules::Rules;
+use qshield_fleet::names;
 use qshield_tls::Policy;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -16,6 +15,7 @@ use serde_json::Value;
 
 use super::{ApiError, bad_request};
 use crate::flows::MAX_FLOWS;
+use crate::policy::change::Change;
 
 const MAX_WAIT: Duration = Duration::from_secs(30);
 
@@ -68,33 +68,16 @@ pub(super) fn time(text: &str) -> Result<Millis, ApiError> {
     parsed.map_err(|_| bad_request(format!("{text:?} isn't a time such as 2027-01-31T00:00:00Z")))
 }
 
-/// The change to the rules that a request asks for, and the labels that it picks.
-pub(super) fn decision(
-    request: &ChangeRequest,
-) -> Result<(impl Fn(&Rules) -> Rules + use<>, Labels), ApiError> {
+pub(super) fn change(request: &ChangeRequest) -> Result<Change, ApiError> {
     let policy = match &request.policy {
         Value::String(name) => Policy::named(name).map_err(bad_request)?,
         fields => {
             Policy::deserialize(fields).map_err(|why| bad_request(format!("`policy`: {why}")))?
         }
     };
-    let (picked, keeps) =
-        (names::labels(request.labels.clone()).map_err(bad_request)?, request.keep_label_rules);
-    if keeps && !picked.is_empty() {
-        return Err(bad_request(
-            "`keep_label_rules` goes with a policy for the whole fleet, not with `labels`",
-        ));
-    }
-    let labels = picked.clone();
-    let decide = move |old: &Rules| {
-        let policy = policy.clone();
-        if keeps {
-            Rules { fleet: policy, ..old.clone() }
-        } else {
-            old.with(labels.clone(), policy)
-        }
-    };
-    Ok((decide, picked))
+    let picked = names::labels(request.labels.clone()).map_err(bad_request)?;
+    Change::to_policy(policy, picked, request.keep_label_rules)
+        .map_err(|why| bad_request(format!("`keep_label_rules`: {why}")))
 }
 
 /// A period never reaches past now.

@@ -15,20 +15,20 @@ use qshield_fleet::api::{
     Role, RollbackRequest, TargetList, TargetRequest, Traffic, UnprotectRequest,
 };
 use qshield_fleet::clock::{self, DAY};
-use qshield_fleet::names::{self, Labels};
-use qshield_fleet::rules::Rules;
+use qshield_fleet::names;
 use serde_json::{Value, json};
 
 use super::lists::{self, List};
 use super::params::{
-    FindingsQuery, PageQuery, Params, WaitQuery, decision, duration, parse, period, some_ids, time,
+    FindingsQuery, PageQuery, Params, WaitQuery, change, duration, parse, period, some_ids, time,
 };
 use super::{Answer, ApiError, answer, bad_request, turns};
 use crate::error::refusal;
 use crate::evidence::signed_report;
 use crate::membership::grants::Caller;
 use crate::membership::join_tokens::TokenLimits;
-use crate::policy::rollback::{ROLLBACK, going_back, rollback_target};
+use crate::policy::change::Change;
+use crate::policy::rollback::rollback_target;
 use crate::rollout::{RolloutOptions, progress};
 use crate::state::ControlPlane;
 use crate::store::{self, Page, findings};
@@ -37,11 +37,11 @@ use crate::telemetry::collect::collect;
 use crate::telemetry::targets::{self, Targets};
 use crate::{flows, membership, policy, rotation};
 
-pub(crate) const PREVIEW: &str = "/v1/preview";
-pub(crate) const ROLLOUT: &str = "/v1/rollout";
-pub(crate) const FINDINGS: &str = "/v1/findings";
-pub(crate) const INVITES: &str = "/v1/invites";
-pub(crate) const MAX_BODY_BYTES: usize = 256 << 10;
+pub(super) const PREVIEW: &str = "/v1/preview";
+pub(super) const ROLLOUT: &str = "/v1/rollout";
+pub(super) const FINDINGS: &str = "/v1/findings";
+pub(super) const INVITES: &str = "/v1/invites";
+pub(super) const MAX_BODY_BYTES: usize = 256 << 10;
 const MAX_HISTORY: i64 = 200;
 const MAX_REMOVED: usize = 1000;
 const MAX_ENROLLER_NAMES: usize = 1000;
@@ -147,9 +147,11 @@ async fn remove(
 
 async fn preview(State(plane): Shared, body: Bytes) -> Answer<Preview> {
     let request: ChangeRequest = parse(&body)?;
-    let (decide, picked) = decision(&request)?;
+    let change = change(&request)?;
     let since = request.since.as_deref().map(time).transpose()?;
-    answer(policy::preview::preview(&plane, &decide, &picked, since).await?.0)
+    answer(
+        policy::preview::preview(&plane, &|old| change.decide(old), &change.picked, since).await?.0,
+    )
 }
 
 async fn apply(
@@ -158,8 +160,11 @@ async fn apply(
     body: Bytes,
 ) -> Answer<Applied> {
     let request @ ChangeRequest { now, force, cut_off, .. } = parse(&body)?;
-    let ((decide, picked), options) = (decision(&request)?, RolloutOptions { now, force, cut_off });
-    answer(policy::apply::apply(&plane, &caller.actor, "apply", options, decide, &picked).await?)
+    answer(
+        change(&request)?
+            .apply(&plane, &caller.actor, RolloutOptions { now, force, cut_off })
+            .await?,
+    )
 }
 
 async fn rollback(
@@ -170,17 +175,15 @@ async fn rollback(
     let RollbackRequest { to, now, force, cut_off } = parse(&body)?;
     let (target, options) =
         (rollback_target(&plane, to).await?, RolloutOptions { now, force, cut_off });
-    let decide = |old: &Rules| going_back(old, &target);
-    let applied =
-        policy::apply::apply(&plane, &caller.actor, ROLLBACK, options, decide, &Labels::new())
-            .await?;
-    answer(Applied { to: Some(target.number), ..applied })
+    let to = Some(target.number);
+    let applied = Change::back_to(target).apply(&plane, &caller.actor, options).await?;
+    answer(Applied { to, ..applied })
 }
 
 async fn rollout(State(plane): Shared, params: Params<WaitQuery>) -> Answer<Progress> {
     let wait = params.map_err(bad_request)?.0.time()?;
     let mut heads = plane.head.subscribe();
-    let _ = tokio::time::timeout(wait, heads.wait_for(|head| head.is_finished)).await.is_ok();
+    drop(tokio::time::timeout(wait, heads.wait_for(|head| head.is_finished)).await);
     answer(progress::progress(&plane).await?)
 }
 

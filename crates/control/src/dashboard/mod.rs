@@ -4,7 +4,7 @@
 //! `lists`, which gives it a page, a CSV file, and a panel on other `pages`.
 
 mod html;
-mod lists;
+pub(crate) mod lists;
 mod pages;
 pub(crate) mod paths;
 mod scope;

@@ -47,6 +47,10 @@ impl Keys {
         self.set.as_ref().map_or(0, KeySet::generation)
     }
 
+    pub(crate) fn follows_theft(&self) -> bool {
+        self.set.as_ref().is_some_and(|set| set.follows_theft)
+    }
+
     pub(crate) fn revision_keys(&self) -> Vec<RevisionKey> {
         self.set.as_ref().map_or_else(
             || vec![RevisionKey(self.newest.revision_key().to_vec())],

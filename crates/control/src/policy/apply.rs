@@ -10,6 +10,7 @@ use qshield_fleet::rollout::validation;
 use qshield_fleet::rules::Rules;
 use serde_json::json;
 
+use super::change::Change;
 use super::pod_peers;
 use super::preview::{check_picked, preview};
 use crate::error::refuse;
@@ -24,6 +25,17 @@ use crate::store::nodes;
 pub(crate) struct WouldCutOff {
     pub(crate) why: String,
     pub(crate) preview: Preview,
+}
+
+impl Change {
+    pub(crate) async fn apply(
+        &self,
+        plane: &ControlPlane,
+        actor: &str,
+        options: RolloutOptions,
+    ) -> Result<Applied> {
+        apply(plane, actor, self.action(), options, |old| self.decide(old), &self.picked).await
+    }
 }
 
 /// Rolls out the rules that `decide` gives. Rules that are in force take no new revision.

@@ -2,14 +2,13 @@
 
 use anyhow::Result;
 use qshield_fleet::revision::Revision;
-use qshield_fleet::rules::Rules;
 
 use crate::error::refusal;
 use crate::rollout::recovery::refresh;
 use crate::state::ControlPlane;
 use crate::store::revisions;
 
-pub(crate) const ROLLBACK: &str = "rollback";
+pub(super) const ROLLBACK: &str = "rollback";
 const ADVICE: &str = "give --to with a revision from `qshield control history`";
 
 /// Revision `to`, or else the one before the latest change that hasn't been rolled back.
@@ -39,11 +38,6 @@ pub(crate) async fn rollback_target(plane: &ControlPlane, to: Option<u32>) -> Re
         }
         present = earlier;
     }
-}
-
-/// Going back to a policy mustn't put a flow in the clear.
-pub(crate) fn going_back(present: &Rules, target: &Revision) -> Rules {
-    Rules { flows: present.flows.clone(), ..target.rules.clone() }
 }
 
 /// The last with other policies. Its number is lower, so every walk ends.

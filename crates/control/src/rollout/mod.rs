@@ -28,6 +28,12 @@ use crate::store::{
 };
 
 const MAX_OPEN_ROLLOUTS: usize = 8;
+/// A node sends its revision back when it attaches, in one message with its name and labels.
+pub(crate) const MAX_REVISION_BYTES: usize = framed::MAX_BYTES / 2;
+/// A change of keys may take this much more, so that a full revision can't prevent one.
+const RESERVE_BYTES: usize = framed::MAX_BYTES / 4;
+pub(crate) const ADD_ROOT: &str = "add-root";
+pub(crate) const ROTATE: &str = "rotate-keys";
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct RolloutOptions {
@@ -183,7 +189,7 @@ async fn sign_and_store(
     }
     key_sets::store(db, keys).await?;
     let verified = tokio::task::block_in_place(|| revision.sign(&keys.newest.revision))?;
-    check_size(&verified.signed)?;
+    check_size(&verified.signed, &verified.revision.action)?;
     // Nodes get their time to confirm from when it is signed.
     revisions::insert(db, &verified, &Rollout { moved_at: clock::now(), ..rollout }).await?;
     let revision = &verified.revision;
@@ -212,11 +218,11 @@ fn keep_to_trusted_cas(keys: &Keys, revision: &mut Revision) {
     });
 }
 
-/// A node sends it back when it attaches, beside its name and labels.
-fn check_size(signed: &Signed) -> Result<()> {
-    if serde_json::to_string(signed)?.len() > framed::MAX_BYTES / 2 {
+fn check_size(signed: &Signed, action: &str) -> Result<()> {
+    let reserve = if [ADD_ROOT, ROTATE].contains(&action) { RESERVE_BYTES } else { 0 };
+    if serde_json::to_string(signed)?.len() > MAX_REVISION_BYTES + reserve {
         return refuse(
-            "the revision would be over the limit of 2 MiB; a removed node stays in it for 38 days",
+            "the revision would be over the limit of 2 MiB; a removed node stays in it for 38 days. If a thief filled it, `qshield control rotate-keys --stolen` makes room",
         );
     }
     Ok(())
@@ -239,7 +245,7 @@ mod tests {
     fn a_revision_has_2_mib() {
         let of_size = |bytes: usize| {
             let body = "a".repeat(bytes - r#"{"body":"","signature":""}"#.len());
-            check_size(&Signed { body, signature: String::new() })
+            check_size(&Signed { body, signature: String::new() }, "apply")
         };
         of_size(2 << 20).unwrap();
         assert!(of_size((2 << 20) + 1).unwrap_err().to_string().contains("the limit of 2 MiB"));

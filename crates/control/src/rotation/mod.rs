@@ -17,16 +17,20 @@ use crate::error::{refusal, refuse};
 use crate::home::keys::Keys;
 use crate::home::shared_keys;
 use crate::rollout::recovery::{head_to_build_on, refresh};
-use crate::rollout::{RolloutOptions, force_if_asked, issue_under};
+use crate::rollout::{
+    ADD_ROOT, MAX_REVISION_BYTES, ROTATE, RolloutOptions, force_if_asked, issue_under,
+};
 use crate::state::ControlPlane;
 use crate::state::head::Head;
 use crate::state::key_changes::encrypt_for;
 use crate::store::{
-    Connection, current_tokens, key_sets, nodes, participants, peers, revocations, standby_keys,
+    self, Connection, current_tokens, key_sets, nodes, participants, peers, revocations,
+    standby_keys,
 };
 use crate::telemetry::collect::collect;
 
-const ROTATE: &str = "rotate-keys";
+/// What a revision keeps after a theft. A rollout has its rules twice, and must still fit.
+const KEPT_AFTER_THEFT_BYTES: usize = MAX_REVISION_BYTES * 2 / 5;
 
 pub(crate) async fn status(plane: &ControlPlane) -> Result<KeyStatus> {
     refresh(plane).await?;
@@ -51,7 +55,7 @@ pub(crate) async fn add_root(plane: &ControlPlane, actor: &str) -> Result<KeysCh
     }
     let keys = prepared(plane, 1)?;
     let root = keys.set.as_ref().context("no key set")?.root.id();
-    let next = head.state().continued(change(actor, "add-root", format!("the root key {root}")));
+    let next = head.state().continued(change(actor, ADD_ROOT, format!("the root key {root}")));
     // On its own it has no later step to hold back, so it waits for no node that is away.
     let changed = send_to_all(
         plane,
@@ -107,7 +111,25 @@ pub(crate) async fn rotate(
         ));
     }
     let summary = format!("generation {}: {}", wanted.generation, wanted.phase.describe());
-    let next = Revision { keys: wanted, ..head.state().continued(change(actor, ROTATE, summary)) };
+    let mut next =
+        Revision { keys: wanted, ..head.state().continued(change(actor, ROTATE, summary)) };
+    if new_keys.as_ref().is_some_and(Keys::follows_theft) {
+        let dropped = next.trim_to(KEPT_AFTER_THEFT_BYTES)?;
+        notes.extend(
+            dropped
+                .iter()
+                .map(|part| format!("the revision was nearly full, so this dropped {part}")),
+        );
+    }
+    // A removal is dated ahead to outlast certificates from a clock that was ahead. Those end with their CAs.
+    match wanted.phase {
+        Phase::Trust => store::clock::forget_issues(&mut tx).await?,
+        Phase::Reissue => {}
+        Phase::Done => {
+            let latest = plane.clock.present().max(store::clock::latest_issue(&mut tx).await?);
+            next.removed.values_mut().for_each(|time| *time = latest.min(*time));
+        }
+    }
     let detail = json!({ "generation": wanted.generation, "phase": wanted.phase, "notes": notes });
     let changed = send_to_all(
         plane,
@@ -200,7 +222,7 @@ async fn hand_over(
     old: &Keys,
     new: &Keys,
 ) -> Result<Vec<String>> {
-    let follows_theft = new.set.as_ref().is_some_and(|set| set.follows_theft);
+    let follows_theft = new.follows_theft();
     let (tokens, mut notes) = (revocations::valid_tokens(db).await?, Vec::new());
     standby_keys::carry_over(db, old, new).await?;
     if follows_theft {

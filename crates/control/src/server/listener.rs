@@ -121,7 +121,7 @@ async fn serve(
         permit.reach(Stage::ShowedCertificate);
     }
     if stream.alpn() != Some(messages::ALPN.as_bytes()) {
-        Box::pin(api::serve(router, stream)).await;
+        Box::pin(api::serve(router, stream, source)).await;
         return Ok(());
     }
     let limit = if stream.session().peer.is_some() {

@@ -25,6 +25,7 @@ use qshield_crypto::KemKey;
 use qshield_crypto::algorithm::{ML_DSA_65, X_WING};
 use qshield_fleet::names::MAX_ADDRESSES;
 use qshield_kubernetes::Cluster;
+use qshield_net::systemd;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Semaphore, mpsc, watch};
@@ -151,11 +152,13 @@ async fn run(mut settings: Settings) -> Result<()> {
         admin.follow(plane.clone(), servers.web.subscribe()).await;
     }
     log_start(&plane);
+    systemd::ready();
     tokio::select! {
         () = listener::accept(plane.clone(), sessions, socket, servers) => {}
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
+    systemd::stopping();
     info!("stopping; nodes keep their revision");
     let _ = tokio::time::timeout(Duration::from_secs(2), maintenance::retire(&plane)).await;
     Ok(())

@@ -1,5 +1,9 @@
 //! Signing in to the dashboard. A session is a row in the database, so any replica can serve it or end it.
 
+mod claims;
+mod exchanges;
+#[cfg(feature = "fuzzing")]
+pub(crate) mod fuzzing;
 mod id_token;
 pub(crate) mod oidc;
 

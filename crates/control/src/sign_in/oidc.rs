@@ -3,6 +3,7 @@
 //! An attempt's state, nonce and code verifier are all derived from its cookie with the fleet's key. So nothing is
 //! stored for a stranger, and any replica can finish what another began.
 
+use std::net::IpAddr;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
@@ -16,18 +17,18 @@ use qshield_base::distinct;
 use qshield_base::text::sanitize;
 use qshield_base::token_bucket::TokenBucket;
 use qshield_fetch::{Fetcher, Url, body_of};
-use qshield_fleet::api::Role;
 use qshield_fleet::base64;
 use qshield_fleet::clock::{self, MINUTE, Millis};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokio::sync::{Mutex, Semaphore};
-use tokio::time::Instant;
+use tokio::sync::Mutex;
+use tokio::time::{Instant, timeout};
 use tracing::warn;
 use url::form_urlencoded::{Serializer, byte_serialize};
 
+use super::claims::{claim, display_name, groups, role_of};
 use super::id_token::{self, Expected};
-use super::{NewSession, OIDC_SESSION};
+use super::{NewSession, OIDC_SESSION, exchanges};
 use crate::error::{refusal, refuse};
 use crate::state::{ControlPlane, OidcSettings};
 
@@ -44,9 +45,7 @@ type Discovered = Result<Arc<Provider>, String>;
 
 /// With when to ask again.
 static PROVIDER: Mutex<Option<(Instant, Discovered)>> = Mutex::const_new(None);
-/// So that strangers can't use the control plane to flood the provider.
-static EXCHANGES: Semaphore = Semaphore::const_new(16);
-/// Or to flood its own log.
+/// So that strangers can't flood the log.
 static WARNINGS: LazyLock<parking_lot::Mutex<TokenBucket>> =
     LazyLock::new(|| TokenBucket::new(10, Duration::from_secs(1)).into());
 
@@ -66,6 +65,8 @@ struct Metadata {
     scopes_supported: Vec<String>,
     #[serde(default)]
     token_endpoint_auth_methods_supported: Vec<String>,
+    #[serde(default)]
+    authorization_response_iss_parameter_supported: bool,
 }
 
 /// The query that the provider sends the browser back with.
@@ -129,6 +130,7 @@ pub(crate) async fn finish(
     settings: &OidcSettings,
     attempt: &str,
     callback: &Callback,
+    peer: IpAddr,
 ) -> Result<(NewSession, String)> {
     let is_ours = plane.keys().sealed_by(&json!(["oidc state", attempt]), &callback.state)
         == Some(plane.keys().generation());
@@ -142,17 +144,18 @@ pub(crate) async fn finish(
             );
         }
     };
+    let provider = provider(settings).await?;
+    provider.metadata.check_issuer(callback).map_err(failed)?;
     if let Some(error) = &callback.error {
         let why = sanitize(format!("{error} {}", callback.error_description).trim(), 300);
         return refuse(format!("The provider refused the sign-in: {why}"));
     }
-    let Ok(_permit) = EXCHANGES.try_acquire() else {
+    let Ok(Some(_turn)) = timeout(TIME_LIMIT, exchanges::turn(peer)).await else {
         return refuse("Too many sign-ins are under way. Try again.");
     };
-    let provider = provider(settings).await?;
     let claims = provider.claims(plane, settings, attempt, callback).await.map_err(failed)?;
     let name = display_name(&claims);
-    let Some(role) = role_of(&claims, settings) else {
+    let Some(role) = role_of(&claims, &settings.groups_claim, &settings.roles) else {
         let (claim, count) =
             (&settings.groups_claim, groups(&claims, &settings.groups_claim).len());
         warn!(
@@ -201,17 +204,11 @@ async fn provider(settings: &OidcSettings) -> Result<Arc<Provider>> {
     found.map_err(refusal)
 }
 
-impl Provider {
-    async fn discover(settings: &OidcSettings) -> Result<Self> {
-        let fetcher = Fetcher::new(settings.trust.clone(), MAX_ANSWER_BYTES, TIME_LIMIT)?;
-        let issuer = settings.issuer.to_string();
-        let issuer = issuer.trim_end_matches('/');
-        let url = endpoint(&format!("{issuer}/.well-known/openid-configuration"))?;
-        let document = fetcher.get(&url).await.with_context(|| url.to_string())?;
-        let metadata: Metadata =
-            serde_json::from_slice(&document).with_context(|| url.to_string())?;
+impl Metadata {
+    fn parse(document: &[u8], issuer: &Url) -> Result<Self> {
+        let metadata: Self = serde_json::from_slice(document)?;
         ensure!(
-            metadata.issuer.trim_end_matches('/') == issuer,
+            metadata.issuer.trim_end_matches('/') == issuer.to_string().trim_end_matches('/'),
             "the provider calls itself {}; give that as --oidc-issuer",
             metadata.issuer
         );
@@ -219,8 +216,33 @@ impl Provider {
         let required =
             [&metadata.authorization_endpoint, &metadata.token_endpoint, &metadata.jwks_uri];
         for url in required.into_iter().chain(&metadata.userinfo_endpoint) {
-            ensure!(endpoint(url)?.is_https() || !settings.issuer.is_https(), "{url} isn't HTTPS");
+            ensure!(endpoint(url)?.is_https() || !issuer.is_https(), "{url} isn't HTTPS");
         }
+        Ok(metadata)
+    }
+
+    /// RFC 9207. It goes for an error too.
+    fn check_issuer(&self, callback: &Callback) -> Result<()> {
+        match &callback.iss {
+            Some(issuer) => ensure!(*issuer == self.issuer, "the answer is from another issuer"),
+            None => ensure!(
+                !self.authorization_response_iss_parameter_supported,
+                "the answer names no issuer, though the provider says that it does"
+            ),
+        }
+        Ok(())
+    }
+}
+
+impl Provider {
+    async fn discover(settings: &OidcSettings) -> Result<Self> {
+        let fetcher = Fetcher::new(settings.trust.clone(), MAX_ANSWER_BYTES, TIME_LIMIT)?;
+        let issuer = settings.issuer.to_string();
+        let issuer = issuer.trim_end_matches('/');
+        let url = endpoint(&format!("{issuer}/.well-known/openid-configuration"))?;
+        let document = fetcher.get(&url).await.with_context(|| url.to_string())?;
+        let metadata =
+            Metadata::parse(&document, &settings.issuer).with_context(|| url.to_string())?;
         Ok(Self { fetcher, metadata })
     }
 
@@ -232,10 +254,7 @@ impl Provider {
         callback: &Callback,
     ) -> Result<Value> {
         let (metadata, [_, nonce, verifier]) = (&self.metadata, secrets(plane, attempt));
-        ensure!(
-            callback.iss.as_ref().is_none_or(|issuer| *issuer == metadata.issuer),
-            "the answer is from another issuer"
-        );
+
         let redirect = dashboard_url(plane, settings) + CALLBACK;
         let request = self.token_request(settings, &callback.code, &redirect, &verifier)?;
         let tokens = self.call(&metadata.token_endpoint, request).await?;
@@ -329,39 +348,12 @@ fn endpoint(text: &str) -> Result<Url> {
     Ok(url)
 }
 
-/// `name` may also be a path, such as `realm_access.roles`.
-fn claim<'a>(claims: &'a Value, name: &str) -> &'a Value {
-    claims.get(name).unwrap_or_else(|| name.split('.').fold(claims, |value, key| &value[key]))
-}
-
-fn groups<'a>(claims: &'a Value, name: &str) -> &'a [Value] {
-    match claim(claims, name) {
-        Value::Array(groups) => groups,
-        one @ Value::String(_) => std::slice::from_ref(one),
-        _ => &[],
+#[cfg(feature = "fuzzing")]
+pub fn fuzz_provider(document: &[u8], query: &[u8]) {
+    let Ok(issuer) = "https://id.test".parse() else { return };
+    if let Ok(metadata) = Metadata::parse(document, &issuer) {
+        assert!(endpoint(&metadata.token_endpoint).is_ok_and(|url| url.is_https()));
+        let _ =
+            serde_urlencoded::from_bytes(query).map(|callback| metadata.check_issuer(&callback));
     }
-}
-
-fn role_of(claims: &Value, settings: &OidcSettings) -> Option<Role> {
-    let groups = groups(claims, &settings.groups_claim);
-    let has = |role: &Role| {
-        settings
-            .roles
-            .iter()
-            .any(|(group, given)| given == role && groups.iter().any(|own| own == group))
-    };
-    [Role::Administrator, Role::ReadOnly].into_iter().find(has)
-}
-
-/// For the audit log. People can often choose their user name and an unverified address, so the subject stands in.
-fn display_name(claims: &Value) -> String {
-    let subject = claims["sub"].as_str().unwrap_or_default();
-    let name = match claims["email"].as_str().or(claims["preferred_username"].as_str()) {
-        Some(email) if claims["email_verified"] == true && claims["email"] == email => {
-            email.to_owned()
-        }
-        Some(chosen) if chosen != subject => format!("{}, subject {subject}", sanitize(chosen, 64)),
-        _ => subject.to_owned(),
-    };
-    sanitize(&name, 200)
 }

@@ -34,6 +34,11 @@ pub(crate) async fn note_issue(db: &mut Connection, now: Millis) -> Result<()> {
     Ok(())
 }
 
+pub(crate) async fn forget_issues(db: &mut Connection) -> Result<()> {
+    execute!(db, "UPDATE fleet SET latest_issue = 0");
+    Ok(())
+}
+
 pub(crate) async fn latest_issue(db: &mut Connection) -> Result<Millis> {
     let (time,) = fetch_one!(db, "SELECT latest_issue FROM fleet");
     Ok(time)

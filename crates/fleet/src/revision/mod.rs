@@ -1,6 +1,7 @@
 //! A signed, numbered decision for the fleet, and what each step of it asks of a node.
 
 mod flows;
+mod trimming;
 
 use std::collections::BTreeMap;
 use std::time::SystemTime;

@@ -51,7 +51,7 @@ pub fn first(rules: Rules, roots: Vec<String>, change: ChangeInfo<'_>) -> Revisi
 impl Revision {
     /// `now` must surely have been reached: a forgotten node would be trusted again.
     pub fn forget_old_removals(&mut self, now: Millis) {
-        self.removed.retain(|_, time| now - *time < REMOVAL_LASTS);
+        self.removed.retain(|_, time| now.saturating_sub(*time) < REMOVAL_LASTS);
     }
 }
 
@@ -111,7 +111,7 @@ impl RolloutState<'_> {
     pub fn covers(self, other: &Revision, now: Millis) -> bool {
         let ours = self.revision;
         let is_kept = |(node_id, time): (&String, &Millis)| {
-            now - time >= REMOVAL_LASTS - DAY || ours.removed.contains_key(node_id)
+            now.saturating_sub(*time) >= REMOVAL_LASTS - DAY || ours.removed.contains_key(node_id)
         };
         // Whoever stole the old keys may have signed it.
         if ours.keys.generation > other.keys.generation {

@@ -7,7 +7,6 @@ mod renewals;
 mod serving;
 mod signals;
 mod starting;
-mod systemd;
 
 use std::path::PathBuf;
 use std::sync::Arc;

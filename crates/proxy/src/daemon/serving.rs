@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Error, Result};
 use futures_util::future::OptionFuture;
+use qshield_net::systemd;
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until, timeout};
 use tracing::{error, info, warn};
 
 use super::newest_process::NewestProcess;
 use super::reloading::due;
 use super::signals::Signals;
-use super::{Daemon, LOG_FLUSH_TIMEOUT, systemd};
+use super::{Daemon, LOG_FLUSH_TIMEOUT};
 use crate::io::inherited;
 use crate::io::listen::ListenSocket;
 use crate::upgrade::messages::{Descriptor, Order, PING_INTERVAL, Request};

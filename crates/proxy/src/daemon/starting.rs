@@ -4,12 +4,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use qshield_net::systemd;
 use tokio::task::spawn_blocking;
 use tracing::warn;
 
-use super::{AdminPort, Daemon, systemd};
-use crate::config::settings::InitialWindow;
-use crate::config::settings::Settings;
+use super::{AdminPort, Daemon};
+use crate::config::settings::{InitialWindow, Settings};
 use crate::intercept::reconciler::FirewallReconciler;
 use crate::io::listen::ListenSocket;
 use crate::io::{inherited, link_state, memory, window};

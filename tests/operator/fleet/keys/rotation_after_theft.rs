@@ -8,10 +8,11 @@ use base64ct::{Base64, Encoding};
 use qshield_crypto::algorithm::{ED25519, ML_DSA_65, SLH_DSA_SHA2_128F};
 use qshield_crypto::{Algorithm, SigningKey};
 use qshield_fleet::member::Member;
-use qshield_pki::{Authority, PublicKey, Subject, Usage, key_pem, load_key};
+use qshield_pki::{Authority, PublicKey, Subject, Usage, key_pem};
 use serde_json::{Value, json};
 
-use crate::fleet::channel::{Channel, credential, stored_directive};
+use crate::fleet::LAST_REVISION;
+use crate::fleet::channel::{Channel, credential, signed_directive, stored_directive};
 use crate::fleet::keys::stolen::{attach, certify, proof, status_for};
 use crate::support::client::Abilities;
 use crate::support::{Fleet, Gateway, Tokens, assert_says, backend, echoes, eventually};
@@ -84,10 +85,7 @@ fn forged_directive(fleet: &Fleet, from: &Value, number: u32) -> Value {
     (body["number"], body["decided_at"]) = (json!(number), json!(i64::MAX / 2));
     body["rules"]["fleet"] =
         serde_json::to_value(qshield_tls::Policy::named("compatible").unwrap()).unwrap();
-    let key = load_key(&fleet.sandbox.path(&format!("{LOOT}/revision.key"))).unwrap();
-    let signature =
-        key.sign_with_context(body.to_string().as_bytes(), b"qshield revision").unwrap();
-    json!({ "position": { "revision": number, "step": "require" }, "signed": { "body": body.to_string(), "signature": Base64::encode_string(&signature) } })
+    signed_directive(fleet, "thief", &body)
 }
 
 fn poses_as_app(fleet: &Fleet, server: &Gateway) -> bool {
@@ -292,4 +290,56 @@ fn a_stolen_key_cant_use_up_the_revision_numbers_to_prevent_a_rotation() {
     planting.receive_a("directive");
     drop(planting);
     assert_eq!(fleet.rotate("--stolen --force"), 2);
+}
+
+/// Hands the control plane the latest revision with this change, and gives the size of the one that it makes of that.
+fn plant(fleet: &Fleet, change: impl Fn(&mut Value)) -> usize {
+    let latest = || fleet.sandbox.read_json(LAST_REVISION)["signed"].take();
+    let mut body: Value = latest()["body"].as_str().unwrap().parse().unwrap();
+    let (number, decided_at) =
+        (fleet.latest_revision().as_u64().unwrap() + 100, body["decided_at"].as_i64().unwrap() + 1);
+    (body["number"], body["decided_at"]) = (number.into(), decided_at.max(1 << 41).into());
+    (body["actor"], body["summary"]) = ("thief".into(), "".into());
+    change(&mut body);
+    let mut planting = Channel::to(fleet, Some("app/node/ml-dsa-65.key"));
+    planting.send(&attach(fleet, "app", &signed_directive(fleet, "thief", &body)));
+    planting.receive_a("directive");
+    eventually("it is in the home", || {
+        fleet.sandbox.read_json(LAST_REVISION)["position"]["revision"] == number + 1
+    });
+    latest().to_string().len()
+}
+
+#[test]
+fn a_stolen_key_cant_fill_the_revision_to_prevent_a_recovery() {
+    const FAR_AHEAD: i64 = 1 << 50;
+    let fleet = Fleet::new();
+    drop([fleet.serve("app", ""), fleet.serve("gone", ""), fleet.serve("thiefs", "")]);
+    fleet.json("remove gone");
+    steal(&fleet);
+    let removal = |bytes: usize| {
+        move |body: &mut Value| body["removed"]["0".repeat(bytes)] = FAR_AHEAD.into()
+    };
+    plant(&fleet, removal(12));
+    let size = plant(&fleet, removal(2_000_000));
+    // An entry takes 22 bytes beside its ID.
+    assert_eq!(plant(&fleet, removal((2 << 20) - size - 22)), 2 << 20);
+    assert_says(&fleet.fails("apply hqc"), "`qshield control rotate-keys --stolen` makes room");
+
+    fleet.sandbox.ok("key generate --algorithm ML-DSA-65 --out root.key");
+    fleet.json("add-root --root-key root.key --timeout 1s");
+    let rotated = fleet.run("rotate-keys --root-key root.key --stolen --force");
+    assert_says(&(rotated.stdout + &rotated.stderr), "this dropped the latest removals");
+    fleet.json("remove thiefs --timeout 1s");
+    fleet.json("apply hqc --force");
+    eventually("it is in the home", || {
+        fleet.sandbox.read_json(LAST_REVISION)["position"]["revision"] == fleet.latest_revision()
+    });
+    let body: Value =
+        fleet.sandbox.read_json(LAST_REVISION)["signed"]["body"].as_str().unwrap().parse().unwrap();
+    let removed = Vec::from_iter(
+        body["removed"].as_object().unwrap().values().map(|time| time.as_i64().unwrap()),
+    );
+    let now = jiff::Timestamp::now().as_millisecond();
+    assert!(removed.len() == 3 && removed.iter().all(|time| *time <= now), "{removed:?}");
 }

@@ -1,12 +1,11 @@
 //! The limits that only a long history reaches. The fleet's own keys write that history.
 
 use aws_lc_rs::hmac;
-use base64ct::{Base64, Encoding};
 use qshield_fleet::clock;
 use qshield_fleet::evidence::Entry;
 use serde_json::{Value, json};
 
-use crate::fleet::channel::{Channel, stored_directive};
+use crate::fleet::channel::{Channel, signed_directive, stored_directive};
 use crate::fleet::keys::stolen::attach;
 use crate::support::{Fleet, assert_says, eventually};
 
@@ -75,11 +74,7 @@ fn a_revision_takes_2_mib() {
     body["removed"] =
         (0..room / 43).map(|number| (format!("{number:024x}"), clock::now())).collect();
     body["number"] = 2.into();
-    let key = qshield_pki::load_key(&fleet.sandbox.path("home/control/keys/revision.key")).unwrap();
-    let signature = Base64::encode_string(
-        &key.sign_with_context(body.to_string().as_bytes(), b"qshield revision").unwrap(),
-    );
-    let held = json!({ "position": { "revision": 2, "step": "require" }, "signed": { "body": body.to_string(), "signature": signature } });
+    let held = signed_directive(&fleet, "home", &body);
     let mut node = Channel::to(&fleet, Some("app/node/ml-dsa-65.key"));
     node.send(&attach(&fleet, "app", &held));
     node.receive_a("directive");

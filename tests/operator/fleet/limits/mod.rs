@@ -1,16 +1,20 @@
 //! One past each of the control plane's limits. Long lists are put straight into its database.
 
 mod history;
+mod membership;
+mod pages;
+
+use std::io::Read;
 
 use qshield_findings::Finding;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::fleet::api::call;
+use crate::fleet::api::{begin, call};
 use crate::fleet::channel::Channel;
 use crate::fleet::keys::stolen::attach;
 use crate::support::client::tcp;
-use crate::support::http::{Answer, bearer};
+use crate::support::http::{Answer, bearer, read_answer};
 use crate::support::{Fleet, Sandbox, assert_says, each, eventually, items};
 
 /// A control plane, and an administrator's token for it.
@@ -83,6 +87,7 @@ fn each_limit_holds_one_past_it() {
     ["a", "db"].iter().for_each(|node| drop(plane.fleet.serve(node, "")));
     a_request_one_past_a_limit_is_told_the_limit(&plane);
     a_node_one_past_a_limit_loses_its_channel(&plane);
+    an_answer_has_250_000_kinds_of_traffic(&plane);
     evidence_lists_1000_peers_and_10_000_gaps_and_a_node_keeps_4096_clients(&plane);
     eight_rollouts_may_be_unfinished(&plane);
     of_2000_findings_a_fleet_orders_500_flows_each_from_16_addresses(&plane);
@@ -113,6 +118,17 @@ fn a_peer_has_3_seconds_to_report_15_to_begin_and_35_of_silence() {
     node.receive_a("ping");
     fleet.sandbox.set_clock("+35");
     fleet.plane.wait_for("a has been silent for 35 seconds");
+}
+
+#[test]
+#[ignore = "needs libfaketime; run scripts/ci/system-tests"]
+fn a_requests_body_has_30_seconds() {
+    let plane = Administered::new(Sandbox::with_own_clock());
+    let headers = format!("{}Expect: 100-continue\r\n", plane.token);
+    let mut stream = begin(&plane.fleet, "POST /v1/preview", &headers, 1);
+    stream.read_exact(&mut [0; "HTTP/1.1 100 Continue\r\n\r\n".len()]).unwrap();
+    plane.fleet.sandbox.set_clock("+30");
+    assert_eq!(read_answer(&mut stream).unwrap().code, 408);
 }
 
 #[test]
@@ -163,6 +179,13 @@ fn a_request_one_past_a_limit_is_told_the_limit(plane: &Administered) {
     ] {
         assert_eq!(plane.call(asked, &body).code, 200, "{asked}");
     }
+}
+
+fn an_answer_has_250_000_kinds_of_traffic(plane: &Administered) {
+    let rows = format!("SELECT {NOW} - 120000, 1, 'a', '', n, '', '', 0, 0, 0, 1 FROM numbers");
+    plane.insert(250_001, &format!("INSERT INTO traffic {rows}"));
+    plane.refuses("GET /v1/traffic", &json!({}), 409, "over 250000 kinds of traffic");
+    plane.fleet.sql("DELETE FROM traffic");
 }
 
 fn a_node_one_past_a_limit_loses_its_channel(plane: &Administered) {

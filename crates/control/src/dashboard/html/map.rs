@@ -9,7 +9,7 @@ use super::chart::{percent, stretched};
 use super::parts::Tone;
 use super::table::Cell;
 
-/// Of lines. A longer chain starts again on the left.
+/// How many lines a chain of calls may have. A longer chain starts again on the left.
 const MAX_DEPTH: usize = 3;
 const ROW_HEIGHT: usize = 36;
 const BOX_HEIGHT: f64 = 26.0;

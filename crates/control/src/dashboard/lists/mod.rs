@@ -3,6 +3,8 @@
 pub(super) mod events;
 pub(super) mod findings;
 pub(super) mod flows;
+#[cfg(feature = "fuzzing")]
+pub(crate) mod fuzzing;
 pub(super) mod map;
 pub(super) mod nodes;
 pub(super) mod peers;

@@ -3,24 +3,21 @@
 use anyhow::Result;
 use maud::{Markup, html};
 use qshield_fleet::api::{AffectedPeer, Preview, Role};
-use qshield_fleet::names::{self, Labels, describe};
-use qshield_fleet::revision::Revision;
-use qshield_fleet::rules::Rules;
+use qshield_fleet::names::{self, describe};
 use qshield_tls::Policy;
 
 use super::query::{Facet, Query};
 use super::{List, Listing};
-use crate::dashboard::html::frame::Controls;
-use crate::dashboard::html::frame::post_form;
+use crate::dashboard::html::frame::{Controls, post_form};
 use crate::dashboard::html::parts::{Tone, badge, bullets, count, counted, facts, name};
 use crate::dashboard::html::table::{Cell, Row, figure, text};
 use crate::dashboard::paths;
 use crate::dashboard::scope::Scope;
 use crate::dashboard::view::{Link, View};
 use crate::error::{Refused, refusal, refuse};
-use crate::policy::apply::apply;
+use crate::policy::change::Change;
 use crate::policy::preview::preview;
-use crate::policy::rollback::{ROLLBACK, going_back, rollback_target};
+use crate::policy::rollback::rollback_target;
 use crate::rollout::RolloutOptions;
 use crate::state::ControlPlane;
 
@@ -45,76 +42,50 @@ pub(crate) const PREVIEW: List = List {
     read: |scope, query| Box::pin(read(scope, query)),
 };
 
-enum Change {
-    Policy { policy: Policy, keeps_label_rules: bool },
-    GoingBack(Box<Revision>),
+/// Absent until the form has been filled in.
+async fn asked_change(plane: &ControlPlane, view: &View) -> Result<Option<Change>> {
+    let Some(number) = view.get("revision") else { return typed_change(view) };
+    let number = number.parse().map_err(|_| refusal("`revision` is a number"))?;
+    Ok(Some(Change::back_to(rollback_target(plane, Some(number)).await?)))
 }
 
-impl Change {
-    /// With the labels that it picks. Absent until the form has been filled in.
-    async fn of(plane: &ControlPlane, view: &View) -> Result<Option<(Self, Labels)>> {
-        if let Some(number) = view.get("revision") {
-            let number = number.parse().map_err(|_| refusal("`revision` is a number"))?;
-            return Ok(Some((
-                Self::GoingBack(rollback_target(plane, Some(number)).await?.into()),
-                Labels::new(),
-            )));
+pub(super) fn typed_change(view: &View) -> Result<Option<Change>> {
+    let policy = match (view.get("policy"), view.get("text").filter(|text| !text.trim().is_empty()))
+    {
+        (None, None) => return Ok(None),
+        (Some(name), None) => Policy::named(name).map_err(refusal)?,
+        (None, Some(text)) => Policy::from_toml(TYPED, text).map_err(refusal)?,
+        (Some(_), Some(_)) => {
+            return refuse(
+                "give a built-in policy or the text of a file, and leave the other empty",
+            );
         }
-        let policy =
-            match (view.get("policy"), view.get("text").filter(|text| !text.trim().is_empty())) {
-                (None, None) => return Ok(None),
-                (Some(name), None) => Policy::named(name).map_err(refusal)?,
-                (None, Some(text)) => Policy::from_toml(TYPED, text).map_err(refusal)?,
-                (Some(_), Some(_)) => {
-                    return refuse(
-                        "give a built-in policy or the text of a file, and leave the other empty",
-                    );
-                }
-            };
-        let pairs = view
-            .get("labels")
-            .unwrap_or_default()
-            .split(',')
-            .filter(|pair| !pair.trim().is_empty());
-        let pairs: Vec<_> = pairs.map(names::label).collect::<Result<_, _>>().map_err(refusal)?;
-        Ok(Some((
-            Self::Policy { policy, keeps_label_rules: view.get("keep").is_some() },
-            names::labels(pairs).map_err(refusal)?,
-        )))
-    }
-
-    fn decide(&self, picked: &Labels, old: &Rules) -> Rules {
-        match self {
-            Self::GoingBack(target) => going_back(old, target),
-            Self::Policy { policy, keeps_label_rules: true } if picked.is_empty() => {
-                Rules { fleet: policy.clone(), ..old.clone() }
-            }
-            Self::Policy { policy, .. } => old.with(picked.clone(), policy.clone()),
-        }
-    }
+    };
+    let pairs =
+        view.get("labels").unwrap_or_default().split(',').filter(|pair| !pair.trim().is_empty());
+    let pairs: Vec<_> = pairs.map(names::label).collect::<Result<_, _>>().map_err(refusal)?;
+    let picked = names::labels(pairs).map_err(refusal)?;
+    Change::to_policy(policy, picked, view.get("keep").is_some()).map(Some).map_err(refusal)
 }
 
 /// Refuses if it would cut anyone off. Gives the page to show next.
 pub(crate) async fn roll_out(plane: &ControlPlane, view: &View, actor: &str) -> Result<String> {
-    let Some((change, picked)) = Change::of(plane, view).await? else {
+    let Some(change) = asked_change(plane, view).await? else {
         return refuse("choose a policy first");
     };
-    let action = if matches!(change, Change::GoingBack(_)) { ROLLBACK } else { "apply" };
-    let options = RolloutOptions { now: false, force: false, cut_off: false };
-    let applied =
-        apply(plane, actor, action, options, |old| change.decide(&picked, old), &picked).await?;
+    let applied = change.apply(plane, actor, RolloutOptions::default()).await?;
     Ok(Link::to(paths::ROLLOUT).with("revision", applied.rollout).to_string())
 }
 
 async fn read(scope: &Scope, query: &Query) -> Result<Listing> {
     let view = &scope.view;
     let checked = async {
-        let Some((change, picked)) = Change::of(&scope.plane, view).await? else {
+        let Some(change) = asked_change(&scope.plane, view).await? else {
             return anyhow::Ok(None);
         };
         let (found, old) =
-            preview(&scope.plane, &|old| change.decide(&picked, old), &picked, None).await?;
-        Ok(Some((found, change.decide(&picked, &old) != old)))
+            preview(&scope.plane, &|old| change.decide(old), &change.picked, None).await?;
+        Ok(Some((found, change.decide(&old) != old)))
     };
     // What was typed stays in the form.
     let only_form = |problem: Option<String>| Listing {
@@ -158,7 +129,7 @@ fn row(peer: &AffectedPeer, (state, tone, words): (&'static str, Tone, &str)) ->
     Row::with_states(cells, [(state, true)])
 }
 
-fn form(view: &View) -> Markup {
+pub(super) fn form(view: &View) -> Markup {
     html! {
         form #policy-form action=(paths::PREVIEW) {
             label { "Built-in policy" select name="policy" {

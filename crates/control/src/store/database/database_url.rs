@@ -195,6 +195,11 @@ fn is_local(options: &PgConnectOptions, hostaddr: Option<String>) -> bool {
     }
 }
 
+#[cfg(feature = "fuzzing")]
+pub fn fuzz_url(text: &str) {
+    let _ = DatabaseUrl::parse(text, |_| None);
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

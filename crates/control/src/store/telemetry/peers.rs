@@ -142,18 +142,16 @@ fn searched(node: &Member, observed: &ObservedPeer) -> [Param; 5] {
     ]
 }
 
+const WITHOUT_SEARCH: &str = "SELECT sightings.holder, digest, detail, COALESCE(nodes.name, removed_nodes.name, ''), COALESCE(labels, '{}') \
+     FROM sightings LEFT JOIN nodes USING (holder) LEFT JOIN removed_nodes USING (holder) \
+     WHERE search = '' AND (sightings.holder, digest) > ($1, $2) ORDER BY 1, 2 LIMIT 1000";
+
 /// Fills in the columns that the dashboard searches, as after an upgrade.
 pub(crate) async fn index(db: &mut Connection) -> Result<()> {
     let mut last = (String::new(), String::new());
     loop {
-        let rows: Vec<(String, String, String, String, String)> = fetch_all!(
-            db,
-            "SELECT sightings.holder, digest, detail, COALESCE(nodes.name, removed_nodes.name, ''), COALESCE(labels, '{}') \
-             FROM sightings LEFT JOIN nodes USING (holder) LEFT JOIN removed_nodes USING (holder) \
-             WHERE search = '' AND (sightings.holder, digest) > ($1, $2) ORDER BY 1, 2 LIMIT 1000",
-            &last.0,
-            &last.1
-        );
+        let rows: Vec<(String, String, String, String, String)> =
+            fetch_all!(db, WITHOUT_SEARCH, &last.0, &last.1);
         if rows.is_empty() {
             return Ok(());
         }
@@ -282,6 +280,15 @@ mod tests {
 
     use super::*;
     use crate::store::Store;
+
+    #[tokio::test]
+    async fn a_start_reads_only_the_rows_that_need_filling_in() -> Result<()> {
+        let (_folder, mut db) = Store::temporary().await?;
+        let explained = format!("EXPLAIN QUERY PLAN {WITHOUT_SEARCH}").leak();
+        let plan: Vec<(i64, i64, i64, String)> = fetch_all!(db, explained, "", "");
+        assert!(plan[0].3.contains("sightings_to_index"), "{plan:?}");
+        Ok(())
+    }
 
     #[tokio::test]
     async fn a_late_report_doesnt_make_a_peer_look_gone() -> Result<()> {

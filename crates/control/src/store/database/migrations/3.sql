@@ -145,6 +145,8 @@ ALTER TABLE sightings ADD COLUMN service TEXT NOT NULL DEFAULT '';
 ALTER TABLE sightings ADD COLUMN security BIGINT NOT NULL DEFAULT 0;
 ALTER TABLE sightings ADD COLUMN search TEXT NOT NULL DEFAULT '';
 CREATE INDEX sightings_by_peer ON sightings (peer, tenant);
+-- So that a start finds those without reading the table.
+CREATE INDEX sightings_to_index ON sightings (holder, digest) WHERE search = '';
 
 -- The same for findings, where it is `entry` that is empty at first. An endpoint's findings share one.
 ALTER TABLE findings ADD COLUMN entry TEXT NOT NULL DEFAULT '';

@@ -13,25 +13,25 @@ use qshield_base::text::sanitize;
 const SEND_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_STATUS_CHARACTERS: usize = 500;
 
-pub(super) fn ready() {
+pub fn ready() {
     notify("READY=1\nSTATUS=serving");
 }
 
-pub(super) fn status(text: &str) {
+pub fn status(text: &str) {
     notify(&format!("STATUS={}", sanitize(text, MAX_STATUS_CHARACTERS)));
 }
 
-pub(super) fn stopping() {
+pub fn stopping() {
     notify("STOPPING=1\nSTATUS=stopping");
 }
 
 /// Whether the service lives on when this process exits. podman passes the socket into a container,
 /// which ends with its first process all the same.
-pub(super) fn follows_main_pid() -> bool {
+pub fn follows_main_pid() -> bool {
     socket_path().is_some() && std::process::id() != 1 && std::env::var_os("container").is_none()
 }
 
-pub(super) fn set_main_pid(pid: u32) {
+pub fn set_main_pid(pid: u32) {
     notify(&format!("MAINPID={pid}\nSTATUS=serving"));
 }
 
