@@ -1,5 +1,6 @@
 //! The messages between a node and its control plane.
 
+use qshield_fleet::mesh::table::{PendingChanges, Table, TableUpdate};
 use qshield_fleet::node::messages::{FromControlPlane, FromNode, Request};
 use qshield_fleet::revision::Revision;
 use qshield_net::framed::{Framed, MAX_BYTES, frame};
@@ -13,6 +14,12 @@ pub async fn check(frames: &[u8]) {
     each::<FromNode>(frames).await;
     each::<FromControlPlane>(frames).await;
     each::<Revision>(frames).await;
+    if let Ok(update) = serde_json::from_slice::<TableUpdate>(frames.get(4..).unwrap_or_default()) {
+        let (mut table, mut pending) = (Table::default(), PendingChanges::default());
+        pending.extend(update.changes).unwrap();
+        table.apply(pending, update.end.is_some());
+        table.destination(([10, 0, 0, 1], 80).into(), "a");
+    }
 }
 
 /// Whatever is taken can be sent on, and is taken again.

@@ -8,6 +8,13 @@ SERVER_HELLO = (
     b"\x16\x03\x03\x00\x3a\x02\x00\x00\x36\x03\x03" + bytes(33) + b"\x13\x01\x00\x00\x0e"
     b"\x00\x2b\x00\x02\x03\x04\x00\x33\x00\x04\x11\xec\x00\x00"
 )
+CLIENT_HELLO = (
+    b"\x16\x03\x01\x00\x4d\x01\x00\x00\x49\x03\x03"
+    + bytes(33)
+    + b"\x00\x02\x13\x01\x01\x00\x00\x1e"
+    b"\x00\x00\x00\x0b\x00\x09\x00\x00\x06a.test\x00\x2b\x00\x03\x02\x03\x04"
+    b"\x00\x0a\x00\x04\x00\x02\x11\xec"
+)
 SCENARIO = b"""[defaults]
 cpus = 2
 capacity = "1Gbit/s"
@@ -51,6 +58,7 @@ IKE_OTHER_GROUP = bytes(8) + b"\x29\x20\x22\x20\0\0\0\0\0\0\0\x26\0\0\0\x0a\0\0\
 
 WRITTEN = {
     "capture": [b"\xd4\xc3\xb2\xa1\x02\0\x04\0" + bytes(8) + b"\0\0\x04\0\x01\0\0\0"],
+    "certificate": [b"pkcs11:token=a%20b;id=%01?module-path=/m&pin-source=file:/p\n"],
     "conversation": [
         (
             b"tcp 80\nPOST /a?password=b HTTP/1.1\r\nAuthorization: Basic YTpi\r\n\r\n4111111111111111"
@@ -59,6 +67,7 @@ WRITTEN = {
         b"tcp 22\nSSH-2.0-a\r\n%s\n--\nSSH-2.0-b\r\n%s" % (KEXINIT, KEXINIT),
         b"tcp 25\n\n--\n220 a ESMTP\r\n\n--\nSTARTTLS\r\n\n--\n220 go\r\n\n--\n\x16\x03\x01",
         b"tcp 5432\n%s\n--\nR\0\0\0\x08\0\0\0\x03\n--\np\0\0\0\x06a\0" % STARTUP,
+        b"tcp 443\n%s\n--\n%s" % (CLIENT_HELLO, SERVER_HELLO),
         b"tcp 3306\n\n--\n" + MYSQL,
         b"tcp 6379\n*2\r\n$4\r\nAUTH\r\n$1\r\na\r\n\n--\n+OK\r\n",
         b"tcp 443\n%s\x21\x11\0\x0c%s\x16\x03\x01" % (PROXY, bytes(12)),
@@ -97,6 +106,7 @@ WRITTEN = {
         b'frames\n\0\0\0\x06"pong"\0\0\0\x07"rekey"',
     ],
     "opening": [
+        CLIENT_HELLO,
         PROXY + b"\x21\x11\0\x10" + bytes(12) + b"\x04\0\x01a",
         PROXY + b"\x21\x21\0\x24" + bytes(36),
         PROXY + b"\x21\x11\0\x13" + bytes(12) + b"\x03\0\x04" + bytes(4),
@@ -126,6 +136,8 @@ WRITTEN = {
         b"targets\nsmtp://a.test:25 # mail\n10.0.0.0/30:443,8443\n",
     ],
     "scanned_file": [
+        b"A.class\n\xca\xfe\xba\xbe\0\0\0\x3d\0\3\1\0\3MD5\x08\0\1",
+        b"a\n\x7fELF" + bytes(64) + b"libssl.so.3\0ssl/ssl_lib.c\0",
         b"a.py\nfrom cryptography.hazmat.primitives.asymmetric import rsa as r\nr.a('ES256')",
         b'a.go\npackage a\nimport e "crypto/ecdsa"\nvar _ = e.Sign // qshield: ignore',
         b'a.java\nimport java.security.*;\nclass A { Object a = Signature.getInstance("RSA"); }',
@@ -154,14 +166,11 @@ WRITTEN = {
         for value in (
             *("[::1]:443", "unix:/a", "https://a.test:1/b", "spiffe://a/b", "*.a.test", "1h 30m"),
             *("10.0.0.0/8:1-9", "1.5 Gbit/s", "4GiB", "5%", "a=b", "0A:1B", "lan,loss=1%,rtt=5ms"),
-            *("X25519MLKEM768+ML-DSA-65", "qshield1_e30aaaaaaaa"),
+            *("X25519MLKEM768+ML-DSA-65", "qshield1_e30aaaaaaaa", "shop/deployment/a"),
         )
-    ],
+    ]
+    + [b"database\npostgres://a:b@c:1,[::1]/d?sslmode=verify-full&sslrootcert=/e"],
 }
-
-
-def written() -> Iterator[tuple[str, bytes]]:
-    return ((target, seed) for target, seeds in WRITTEN.items() for seed in seeds)
 
 
 def messages(policy: dict[str, Any]) -> Iterator[tuple[str, bytes]]:
@@ -169,9 +178,11 @@ def messages(policy: dict[str, Any]) -> Iterator[tuple[str, bytes]]:
     numbers = dict.fromkeys(("format", "number", "issued_at", "rollout", "decided_at"), 1)
     revision = numbers | dict.fromkeys(("actor", "action", "summary"), "a")
     counts = ("run", "sequence", "revision", "length_ms", "age_ms", "unlisted")
+    place = ["10.0.0.1", 80]
     examples: tuple[dict[str, Any], ...] = (
         {"enrol": {"name": "a", "secret": "b", "key": {"algorithm": "c", "public": "AAAA"}}},
         {"certify": {"keys": [], "proof": {"certificate": "a", "signature": "AAAA"}}},
+        {"changes": [[{"service": [place, place]}, {"identity": "a"}], [{"pod": "::1"}, None]]},
         {"ping": ["a.test:1", "[::1]:2"]},
         {"report": dict.fromkeys(counts, 1) | {"uses": [], "sightings": [], "trouble": {}}},
         revision

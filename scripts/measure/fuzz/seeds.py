@@ -7,7 +7,6 @@ import contextlib
 import json
 import os
 import re
-import shutil
 import ssl
 import subprocess
 from collections.abc import Iterator
@@ -15,14 +14,17 @@ from pathlib import Path
 
 from common import REPOSITORY
 
-from . import samples
+from . import archive_samples, control_samples, samples
 
 STORED = REPOSITORY / "crates/crypto/tests/stored/v1"
+INSTALLATION = REPOSITORY / "tests/stored/v1"
 # Each target, and where under crates/ its parsers are.
 SOURCES = {
     "capture": ["discover/src/passive/**/*.rs"],
     "certificate": ["pki/src/**/*.rs"],
     "conversation": ["discover/src/passive/**/*.rs", "discover/src/hosts/*.rs"],
+    "dashboard": ["control/src/sign_in/*.rs", "control/src/dashboard/**/*.rs", "fleet/src/api/*"],
+    "kubernetes": ["kubernetes/src/**/*.rs"],
     "library": ["crypto/src/**/*.rs"],
     "message": ["fleet/src/**/*.rs", "proxy/src/**/usage.rs", "qkd/src/*.rs", "tls/src/policy/*"],
     "opening": ["proxy/src/io/postgres.rs", "proxy/src/io/proxy_protocol.rs"],
@@ -35,36 +37,33 @@ SOURCES = {
 Seeds = Iterator[tuple[str, bytes]]
 
 
-def seeds(binary: Path, folder: Path) -> Seeds:
+def fixed() -> Seeds:
+    """Those that are the same on every run."""
+    yield from ((target, seed) for target, written in samples.WRITTEN.items() for seed in written)
+    yield from (("dashboard", seed) for seed in control_samples.dashboard())
+    yield from (("kubernetes", seed) for seed in control_samples.kubernetes())
+    yield from from_installation()
+    yield from from_files()
+    yield from from_docs()
+
+
+def varying(binary: Path, folder: Path) -> Seeds:
     def qshield(arguments: str) -> bytes:
         command = [str(binary), "--home", "home", *arguments.split()]
         return subprocess.run(command, cwd=folder, capture_output=True, check=True).stdout
 
     qshield("ca init --dir ca --root-algorithm ECDSA-P256 --algorithm ECDSA-P256")
     qshield("ca issue --dir ca --usage both --name a.test,::1 --tenant t --role r --out leaf")
-    leaf = (folder / "leaf.crt").read_bytes()
     qshield("ca revoke --dir ca --cert leaf.crt")
-    qshield("token rotate token.keys")
     issued = [*folder.glob("leaf.*"), *folder.glob("ca/root.crt"), *folder.glob("ca/crl.pem")]
     yield "certificate", b"".join(file.read_bytes() for file in issued)
-    yield "certificate", ssl.PEM_cert_to_DER_cert((folder / "ca/root.crt").read_text())
-    yield "certificate", b"pkcs11:token=a%20b;id=%01?module-path=/m&pin-source=file:/p\n"
-    yield "settings", b"token-keys\n%s\n--\nqs1.e30.AAAA" % (folder / "token.keys").read_bytes()
-    yield "scanned_file", b"a\n" + leaf
-    for form in ("tar", "gztar", "xztar", "zip"):
-        archive = Path(shutil.make_archive(str(folder / "packed"), form, folder / "ca"))
-        yield "scanned_file", b"a\n" + archive.read_bytes()
-    yield "scanned_file", b"A.class\n\xca\xfe\xba\xbe\0\0\0\x3d\0\3\1\0\3MD5\x08\0\1"
-    yield "scanned_file", b"a\n\x7fELF" + bytes(64) + b"libssl.so.3\0ssl/ssl_lib.c\0"
+    yield from from_keys([*issued, *public("rfc9*/**/*")])
     yield "scan_input", b"scan\n" + qshield("scan files ca --format json")
     for capture in public("captures/*.pcap*"):
-        scan = qshield(f"scan capture {capture} --format json")
-        yield "scan_input", b"scan\n" + scan
-    policy = json.loads(qshield("policy show hqc --format json"))
-    yield from samples.messages(policy)
-    yield from samples.written()
-    yield from from_files(issued)
-    yield from from_docs()
+        yield "capture", capture.read_bytes()
+        yield "scan_input", b"scan\n" + qshield(f"scan capture {capture} --format json")
+    yield from (("library", b"age\n" + file.read_bytes()) for file in public("age/*"))
+    yield from (("certificate", file.read_bytes()) for file in public("pqc-certificates/**/*.der"))
     yield from from_openssl()
 
 
@@ -75,21 +74,40 @@ def public(pattern: str) -> list[Path]:
     )
 
 
-def from_files(issued: list[Path]) -> Seeds:
-    keys = [*issued, *STORED.glob("x-wing.*"), *STORED.glob("composite.*"), *public("rfc9*/**/*")]
-    for file in [*keys, STORED / "jwks.json"]:
-        content = file.read_bytes()
+def from_keys(files: list[Path]) -> Seeds:
+    for content in map(Path.read_bytes, files):
         yield "certificate", content
         yield "library", b"key\n" + content
         yield "scanned_file", b"a\n" + content
+
+
+def from_installation() -> Seeds:
+    def read(name: str) -> bytes:
+        return (INSTALLATION / name).read_bytes()
+
+    authority = "fleet/control/keys/node-ca-ecdsa-p256"
+    yield from from_keys([*INSTALLATION.glob(f"{authority}.*"), INSTALLATION / "ca/root.crl"])
+    yield "certificate", ssl.PEM_cert_to_DER_cert(read(f"{authority}.crt").decode())
+    yield "settings", b"token-keys\n%s\n--\n%s" % (read("token.keys"), read("token").strip())
+    for archive in archive_samples.archives(read(f"{authority}.key")):
+        yield "scanned_file", b"a\n" + archive
+    for scan in INSTALLATION.glob("scans/*.json"):
+        yield "scan_input", b"scan\n" + scan.read_bytes()
+    revision = json.loads(read("fleet/sqlite/last-revision.json"))["signed"]["body"]
+    policy = json.loads(revision)["rules"]["fleet"]
+    yield "dashboard", control_samples.joined("body", {"policy": policy})
+    yield from samples.messages(policy)
+
+
+def from_files() -> Seeds:
+    yield from from_keys([*STORED.glob("x-wing.*"), *STORED.glob("composite.*")])
+    yield from from_keys([STORED / "jwks.json"])
     kinds = {"*.ring": "ring", "sealed/*": "envelope", "signatures/*": "envelope", "*.jwt": "jwt"}
     for pattern, kind in (kinds | {"*.age": "age"}).items():
         yield from (
             ("library", f"{kind}\n".encode() + f.read_bytes()) for f in STORED.glob(pattern)
         )
-    yield from (("library", b"age\n" + file.read_bytes()) for file in public("age/*"))
-    yield from (("certificate", file.read_bytes()) for file in public("pqc-certificates/**/*.der"))
-    captures = [*public("captures/*.pcap*"), *REPOSITORY.glob("tests/operator/scan/captures/*")]
+    captures = REPOSITORY.glob("tests/operator/scan/captures/*")
     yield from (("capture", file.read_bytes()) for file in captures)
 
     plan = [
@@ -106,7 +124,7 @@ def from_docs() -> Seeds:
     pages = "".join(page.read_text() for page in REPOSITORY.glob("docs/**/*.md"))
     files = re.findall(r"```toml\n(.*?)```", pages, re.DOTALL)
     for text in files + [file.read_text() for file in REPOSITORY.glob("examples/**/*.toml")]:
-        for kind in ("gateway", "policy", "sites", "rules"):
+        for kind in ["rules"] if "[[rule]]" in text else ["gateway", "policy", "sites"]:
             yield "settings", f"{kind}\n{text}".encode()
     for line in re.findall(r'{"schema":1,"event".*?}', pages, re.DOTALL):
         yield "scan_input", b"log\n" + line.replace("\n", "").encode()

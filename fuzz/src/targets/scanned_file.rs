@@ -1,15 +1,14 @@
 //! A file's name, and what it holds.
 
-#![no_main]
-
 use std::sync::LazyLock;
 
 use qshield_discover::files::{Files, Rules, Selection};
-use qshield_fuzz::{assess, first_line, saved};
+
+use crate::{assess, first_line, saved};
 
 static RULES: LazyLock<Rules> = LazyLock::new(|| Rules::load(&[]).unwrap());
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+pub fn run(input: &[u8]) {
     let (name, content) = first_line(input);
     let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "._-".contains(letter);
     if name.len() < 40 && name.starts_with(char::is_alphabetic) && name.chars().all(is_plain) {
@@ -18,4 +17,4 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         std::fs::remove_file(path).unwrap();
         assess(files.finish());
     }
-});
+}

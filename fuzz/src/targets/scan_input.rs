@@ -1,27 +1,28 @@
 //! A log, a list of targets or an earlier scan, through to the reports.
 
-#![no_main]
-
 use qshield_discover::hosts;
 use qshield_discover::logs::Logs;
 use qshield_findings::{Inventory, Profile, Scan, report};
-use qshield_fuzz::{assess, first_line, saved};
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| match first_line(input) {
-    ("log", lines) => {
-        let mut logs = Logs::new(Vec::new());
-        let _ = logs.read("log", lines);
-        report_on(&assess(logs.finish()));
-    }
-    ("targets", list) => drop(hosts::read_targets(&saved("targets", list))),
-    ("scan", json) => {
-        if let Ok(scan) = Scan::load(&saved("scan.json", json)) {
-            report_on(&scan);
-            report_on(&assess(Inventory::merged(vec![scan])));
+use crate::{assess, first_line, saved};
+
+pub fn run(input: &[u8]) {
+    match first_line(input) {
+        ("log", lines) => {
+            let mut logs = Logs::new(Vec::new());
+            let _ = logs.read("log", lines);
+            report_on(&assess(logs.finish()));
         }
+        ("targets", list) => drop(hosts::read_targets(&saved("targets", list))),
+        ("scan", json) => {
+            if let Ok(scan) = Scan::load(&saved("scan.json", json)) {
+                report_on(&scan);
+                report_on(&assess(Inventory::merged(vec![scan])));
+            }
+        }
+        _ => {}
     }
-    _ => {}
-});
+}
 
 fn report_on(scan: &Scan) {
     let changes = scan.changes_since(&assess(Inventory::default()));

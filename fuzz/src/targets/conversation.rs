@@ -1,15 +1,14 @@
 //! What two ends say, parted by `\n--\n`, with no packets for the fuzzer to break.
 
-#![no_main]
-
 use etherparse::PacketBuilder;
 use qshield_discover::hosts;
 use qshield_discover::passive::{self, Captures};
-use qshield_fuzz::{assess, block_on, first_line, parts};
+
+use crate::{assess, block_on, first_line, parts};
 
 const RAW_IP_PCAP: &[u8] = b"\xd4\xc3\xb2\xa1\x02\0\x04\0\0\0\0\0\0\0\0\0\0\0\x04\0\x65\0\0\0";
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+pub fn run(input: &[u8]) {
     let (kind, rest) = first_line(input);
     match kind.split_once(' ') {
         Some(("starttls", scheme)) => block_on(hosts::fuzzing::starttls(scheme, parts(rest))),
@@ -24,7 +23,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         }
         _ => {}
     }
-});
+}
 
 fn capture(is_tcp: bool, port: u16, turns: [&[u8]; 8]) -> Vec<u8> {
     let (mut file, mut sent) = (RAW_IP_PCAP.to_vec(), [0; 2]);

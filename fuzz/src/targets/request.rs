@@ -1,11 +1,10 @@
 //! An HTTP request's head and body, to a gateway, a link and the QKD simulator.
 
-#![no_main]
-
 use hyper::Request;
-use qshield_fuzz::{block_on, first_line, parts};
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+use crate::{block_on, first_line, parts};
+
+pub fn run(input: &[u8]) {
     let [head, body] = parts(input);
     let (line, fields) = first_line(head);
     let (method, uri) = line.split_once(' ').unwrap_or_default();
@@ -22,4 +21,4 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         qshield_proxy::fuzzing::request(request);
     }
     block_on(qshield_proxy::fuzzing::link_notice(body));
-});
+}

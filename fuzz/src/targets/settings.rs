@@ -1,7 +1,5 @@
 //! The TOML files that people write, and the values of flags.
 
-#![no_main]
-
 use std::fmt::Display;
 use std::str::FromStr;
 
@@ -9,22 +7,26 @@ use qshield_base::{toml_file, units};
 use qshield_discover::files::Rules;
 use qshield_discover::hosts;
 use qshield_findings::Sites;
-use qshield_fuzz::{first_line, parts, saved};
 use qshield_proxy::{fuzzing, settings};
 use qshield_tls::PolicySource;
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| match first_line(input) {
-    ("gateway", text) => fuzzing::configuration(&saved("gateway.toml", text)),
-    ("policy", text) => drop(PolicySource::File(saved("policy.toml", text)).load()),
-    ("sites", text) => drop(Sites::read(&saved("sites.toml", text))),
-    ("rules", text) => drop(Rules::load(&[saved("rules.toml", text)])),
-    ("token-keys", rest) => {
-        let [keys, token] = parts(rest);
-        fuzzing::token(&saved("keys", keys), &String::from_utf8_lossy(token));
+use crate::{first_line, parts, saved};
+
+pub fn run(input: &[u8]) {
+    match first_line(input) {
+        ("gateway", text) => fuzzing::configuration(&saved("gateway.toml", text)),
+        ("policy", text) => drop(PolicySource::File(saved("policy.toml", text)).load()),
+        ("sites", text) => drop(Sites::read(&saved("sites.toml", text))),
+        ("rules", text) => drop(Rules::load(&[saved("rules.toml", text)])),
+        ("token-keys", rest) => {
+            let [keys, token] = parts(rest);
+            fuzzing::token(&saved("keys", keys), &String::from_utf8_lossy(token));
+        }
+        ("database", url) => qshield_control::fuzzing::database_url(&String::from_utf8_lossy(url)),
+        ("flag", text) => flag(&String::from_utf8_lossy(text)),
+        _ => {}
     }
-    ("flag", text) => flag(&String::from_utf8_lossy(text)),
-    _ => {}
-});
+}
 
 fn flag(text: &str) {
     reads_back::<qshield_net::address::ListenAddress>(text);
@@ -32,6 +34,7 @@ fn flag(text: &str) {
     reads_back::<qshield_fleet::Address>(text);
     reads_back::<qshield_qkd::ManagerUrl>(text);
     reads_back::<qshield_qkd::SaeId>(text);
+    reads_back::<qshield_kubernetes::Workload>(text);
     reads_back::<settings::CrlSource>(text);
     reads_back::<qshield_pki::SubjectName>(text);
     reads_back::<qshield_pki::Serial>(text);

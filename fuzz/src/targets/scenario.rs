@@ -1,11 +1,10 @@
 //! A scenario, and the files `demands.csv`, `topology` and `calibration.toml` beside it.
 
-#![no_main]
-
-use qshield_fuzz::{parts, saved};
 use qshield_plan::{Method, Objective, Options, Scenario};
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+use crate::{parts, saved};
+
+pub fn run(input: &[u8]) {
     let [scenario, demands, topology, calibration] = parts(input);
     // It may name no file outside its folder.
     if ["\"/", "'/", "..", "\\"].iter().any(|way| String::from_utf8_lossy(scenario).contains(way)) {
@@ -24,4 +23,4 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let plan = scenario.plan(Options { method, objective, headroom: 0.2 });
     let _ = (plan.summary(), plan.tables(10));
     assert!(!plan.to_html().contains("<script"));
-});
+}

@@ -1,13 +1,12 @@
 //! Certificates, requests, CRLs and keys, as PEM or DER; and PKCS#12 and PKCS#11 URIs.
 
-#![no_main]
-
 use std::time::SystemTime;
 
-use qshield_fuzz::saved;
 use qshield_pki::{Contents, CrlFile, Examination, Expectations, TrustStore};
 
-libfuzzer_sys::fuzz_target!(|file: &[u8]| {
+use crate::saved;
+
+pub fn run(file: &[u8]) {
     let path = saved("file", file);
     // It opens no token.
     let _ = qshield_pki::load_key(&path);
@@ -30,4 +29,4 @@ libfuzzer_sys::fuzz_target!(|file: &[u8]| {
         at: SystemTime::now(),
     };
     let _ = Examination::of(found.certificates, &expected).weakest_link();
-});
+}

@@ -1,0 +1,13 @@
+pub mod capture;
+pub mod certificate;
+pub mod conversation;
+pub mod dashboard;
+pub mod kubernetes;
+pub mod library;
+pub mod message;
+pub mod opening;
+pub mod request;
+pub mod scan_input;
+pub mod scanned_file;
+pub mod scenario;
+pub mod settings;
