@@ -153,7 +153,7 @@ fn a_program_in_an_image_is_judged_by_the_library_that_the_last_layer_left() {
         sorted_rows(&sandbox, image, &["path", "status", "evidence"]),
         [
             "app/caddy classical Go 1.24.1",
-            "app/go quantum-safe Go 1.25.1",
+            "app/go unknown Go 1.25.1",
             "app/off classical Go 1.26.0",
             "opt/env/bin/tool classical OpenSSL",
             "opt/env/lib/libssl.so.3 classical OpenSSL",
@@ -168,20 +168,41 @@ fn a_program_in_an_image_is_judged_by_the_library_that_the_last_layer_left() {
 }
 
 #[test]
-fn a_go_program_is_safe_only_if_nothing_in_it_says_otherwise() {
+fn a_go_program_is_never_safe_since_its_own_list_of_groups_leaves_no_trace() {
     let sandbox = Sandbox::new();
-    let libraries = String::from_iter((0..4096).map(|number| format!("lib{number}.so\0")));
     for (rest, status, says) in [
-        ("\0*[4]tls.CurveID\0*[7]tls.CurveID", "quantum-safe", "confirm that"),
-        ("\0*[2]tls.CurveID", "unknown", "CurvePreferences"),
+        ("", "unknown", "CurvePreferences"),
         ("\nbuild\tDefaultGODEBUG=tlsmlkem=0\n", "classical", "`go 1.26`"),
-        (&libraries, "unknown", "over 4,096 libraries"),
     ] {
         sandbox.write("server", go_program("go1.26.3", rest));
         let finding = &sandbox.findings_in("server")[0];
         assert_has(finding, json!({ "status": status }));
         assert_mentions(finding, says);
         assert!(!finding["advice"].to_string().contains("1.24"));
+    }
+}
+
+#[test]
+fn a_program_that_names_too_many_libraries_is_unknown() {
+    let sandbox = Sandbox::new();
+    for (count, status) in [(10, "quantum-safe"), (4096, "unknown")] {
+        let libraries = String::from_iter((0..count).map(|number| format!("|lib{number}.so")));
+        sandbox.write("server", program(&format!("ssl/ssl_lib.c|?*X25519MLKEM768{libraries}")));
+        assert_has(&sandbox.findings_in("server")[0], json!({ "status": status }));
+    }
+    assert_mentions(&sandbox.findings_in("server")[0], "over 4,096 libraries");
+}
+
+#[test]
+fn a_tls_library_is_found_4_steps_from_a_program() {
+    for (steps, status) in [(4, "quantum-safe"), (5, "unknown")] {
+        let sandbox = Sandbox::new();
+        sandbox.write("all/0", program("lib1.so"));
+        for step in 1..steps {
+            sandbox.write(&format!("all/lib{step}.so"), program(&format!("lib{}.so", step + 1)));
+        }
+        sandbox.write(&format!("all/lib{steps}.so"), program("ssl/ssl_lib.c|?*X25519MLKEM768"));
+        assert_eq!(sorted_rows(&sandbox, "all", &["path", "status"])[0], format!("0 {status}"));
     }
 }
 

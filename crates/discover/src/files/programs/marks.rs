@@ -16,7 +16,6 @@ static MARK: Pattern = Pattern::new(concat!(
     r"lib[\w+.-]{1,80}\.so[.\d]{0,20}\x00",
     r"|\xff Go buildinf:[\x04\x08][\x00-\x03](?s:.{17})[ -~]{0,80}",
     r"|\nbuild\tDefaultGODEBUG=[\w=,]{0,900}|\n(?:mod|dep)\t[!-~]{1,200}\tv[!-~]{1,80}|crypto/tls\.\(\*Conn\)\.",
-    r"|\*\[\d{1,3}\]tls\.CurveID",
     r"|ssl/ssl_lib\.cc?|OpenSSL \d\.\d{1,2}\.\d{1,2}[a-z]{0,2} +\d|\?\*X25519MLKEM768|X25519-?MLKEM768",
     r"|prime256v1[:\x00]|secp384r1[:\x00]|P-256[:\x00]",
     r"|/rustls-0\.\d{1,3}\.\d{1,3}/|/ring-0\.|aws[_-]lc[_-]|Enabled GnuTLS [\d.]{1,12}|Version: NSS [\d.]{1,12}",

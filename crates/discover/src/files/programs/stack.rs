@@ -11,9 +11,6 @@ const BY_DEFAULT: &str =
     "it offers X25519MLKEM768 by default; its code or settings can still pin other groups";
 const NO_HYBRID: &str = "it has no post-quantum key exchange";
 const GO_TURNED_OFF: &str = "it has X25519MLKEM768, but GODEBUG's tlsmlkem=0 turns that off";
-/// A list of groups that a function builds leaves the name of its array type, such as `*[2]tls.CurveID`.
-/// These are the lengths of the standard library's own, in Go 1.24 to 1.26.
-const GOS_OWN_LISTS: [&str; 3] = ["4]", "5]", "7]"];
 
 /// A TLS library, and what a program gets from it.
 #[derive(Clone, PartialEq)]
@@ -68,7 +65,7 @@ impl Stack {
     }
 
     pub(super) fn with_gos_hybrid_off(&self) -> Option<Self> {
-        (self.name.starts_with("Go ") && self.status == Status::QuantumSafe).then(|| {
+        (self.name.starts_with("Go ") && self.status == Status::Unknown).then(|| {
             Self::classical(&self.name, GO_TURNED_OFF, "an image without tlsmlkem=0 in GODEBUG")
         })
     }
@@ -123,11 +120,10 @@ fn go(marks: &Marks, packages: &Packages) -> Option<Stack> {
         Stack::classical(&name, GO_TURNED_OFF, &change)
     } else if is_set("fips140=on") || (full.contains("X:") && full.contains("crypto")) {
         Stack::unknown(&name, "it is a FIPS build, and some of those leave X25519MLKEM768 out")
-    } else if marks.after("*[").any(|rest| !GOS_OWN_LISTS.iter().any(|one| rest.starts_with(one))) {
-        let why = "its code has its own list of groups, as for CurvePreferences, which may leave X25519MLKEM768 out";
-        Stack::unknown(&name, why)
     } else {
-        Stack::safe(&name)
+        // A list of groups compiles to bare numbers, in data or in code, so no search can rule one out.
+        let why = "it offers X25519MLKEM768 unless its code sets CurvePreferences, which a compiled program doesn't show; scan its source, or probe it with `scan hosts`";
+        Stack::unknown(&name, why)
     })
 }
 
