@@ -52,6 +52,18 @@ fn no_form_of_private_key_is_replaced() {
 }
 
 #[test]
+fn a_key_is_looked_for_in_a_file_of_up_to_4_mib() {
+    let sandbox = sandbox();
+    let mut file = sandbox.bytes("a.key");
+    file.resize(4 << 20, b'\n');
+    sandbox.write("out", &file);
+    sandbox.fails("encrypt -r a.pub -o out plain", 1, REFUSAL);
+    file.push(b'\n');
+    sandbox.write("out", &file);
+    sandbox.ok("encrypt -r a.pub -o out plain");
+}
+
+#[test]
 fn no_command_replaces_a_key_by_its_name_or_through_a_link() {
     let sandbox = sandbox();
     sandbox.key_pair("signer", "ML-DSA-44");

@@ -65,3 +65,21 @@ fn a_scenario_takes_names_issuers_and_titles_up_to_their_limits() {
         sandbox.fails("plan plan.toml", 1, cause);
     }
 }
+
+#[test]
+fn the_file_commands_pass_on_the_librarys_limits() {
+    let sandbox = Sandbox::new();
+    sandbox.ok("key generate --algorithm age --out age.key");
+    sandbox.ok("key generate --algorithm ML-DSA-44 --out sign.key");
+    sandbox.write("recipients", sandbox.ok("key public age.key").repeat(257));
+    sandbox.write("token", "a".repeat((64 << 10) + 1));
+    sandbox.write("token.pub", sandbox.ok("key public sign.key"));
+    for (arguments, cause) in [
+        ("encrypt -r recipients token -o out".to_owned(), "256"),
+        (format!("sign -k sign.key token -o {}", "a".repeat(248)), "247 bytes"),
+        (format!("sign -k sign.key token -o out --context {}", "a".repeat(256)), "255"),
+        ("token verify -k token.pub --issuer a --audience b token".to_owned(), "64 KiB"),
+    ] {
+        sandbox.fails(&arguments, 1, cause);
+    }
+}

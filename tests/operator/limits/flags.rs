@@ -39,6 +39,7 @@ fn a_flag_just_out_of_range_is_told_the_range() {
         ("bench paths --path loss=50.1%".into(), 2, "from 0% to 50%"),
         ("bench paths --path bandwidth=9999bit/s".into(), 2, "from 10kbit/s to 100Gbit/s"),
         ("bench paths --path bandwidth=100001Mbit/s".into(), 2, "from 10kbit/s to 100Gbit/s"),
+        ("bench paths --path mtu=575".into(), 2, "from 576 to 9000"),
         ("bench paths --path mtu=9001".into(), 2, "from 576 to 9000"),
         ("bench timing --samples 99".into(), 2, "100..=10000000"),
         ("bench timing --samples 10000001".into(), 2, "100..=10000000"),

@@ -1,6 +1,7 @@
 //! Each limit that the docs state, passed by one. Those of links and fleets are beside their other
 //! tests.
 
+mod captures;
 mod certificates;
 mod files;
 mod flags;

@@ -5,7 +5,7 @@ use std::io::{Read, Write};
 use serde_json::json;
 
 use super::numbered;
-use crate::support::{Sandbox, backend, column};
+use crate::support::{Sandbox, assert_says, backend, column};
 
 #[test]
 fn a_log_line_has_1_mib() {
@@ -68,4 +68,14 @@ fn a_table_of_targets_has_up_to_19_rows_of_titles() {
     assert_eq!(column(&scan["findings"], "server"), json!([address]));
     sandbox.write("list", table(20));
     sandbox.fails("scan hosts --targets list", 1, "begin a title with #");
+}
+
+#[test]
+fn a_scan_has_50_000_findings_and_sarif_the_worst_25_000() {
+    let sandbox = Sandbox::new();
+    sandbox.write("a.log", numbered(50_001, "{\"server\":\"s#\",\"ssl_protocol\":\"TLSv1.2\"}\n"));
+    let done = sandbox.run("scan logs a.log --format sarif");
+    assert_says(&done.stderr, "left out past the limit of 50000 findings");
+    assert_eq!(done.stdout.matches("\"ruleId\"").count(), 25_000);
+    assert!(done.stdout.contains("only the worst 25000"));
 }
