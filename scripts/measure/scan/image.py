@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import io
 import json
+import os
 import tarfile
 import tempfile
 from pathlib import Path
@@ -27,8 +28,10 @@ def main() -> None:
         costs = []
         for copies in (1, GROWTH):
             write_image(folder / "image.tar", folder / "layer", copies)
+            # Or the kernel would write gigabytes to disk while the scan is timed.
+            os.sync()
             command = [str(binary), "scan", "files", str(folder / "image.tar"), "--format=json"]
-            costs.append(cost := repeated(command, folder / "out", 1))
+            costs.append(cost := repeated(command, folder / "out"))
             files = json.loads((folder / "out").read_text())["files"]["read"]
             print(
                 f"  {copies * size / 1e9:.1f} GB, {files:,} files read: {cost.seconds:.1f} s, {cost.peak_mib:.0f} MiB",
