@@ -1,14 +1,15 @@
 //! The input and output of commands that work in pipes. `-` is the standard one.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, IsTerminal, Read, Write};
-use std::os::fd::AsFd;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
+use qshield_base::files;
 use qshield_crypto::age::OutputFile;
+use qshield_crypto::platform::is_plain_file;
+use same_file::Handle;
 
 #[derive(Args)]
 pub(crate) struct Streams {
@@ -36,14 +37,13 @@ impl Streams {
         let sources: Vec<_> = keys.into_iter().chain([&self.input]).map(PathBuf::as_path).collect();
         check_one_reader(&sources)?;
         let identity = |path: &Path| match is_standard(path) {
-            true => identity_of(fs::metadata("/dev/stdin")),
-            false => identity_of(fs::metadata(path)),
+            true => if_plain(Handle::stdin()),
+            false => plain_file_at(path),
         };
-        let out = identity_of(fs::metadata(if self.is_standard_output() {
-            Path::new("/dev/stdout")
-        } else {
-            &self.out
-        }));
+        let out = match self.is_standard_output() {
+            true => if_plain(Handle::stdout()),
+            false => plain_file_at(&self.out),
+        };
         ensure!(
             out.is_none() || sources.into_iter().all(|source| identity(source) != out),
             "the output is a file that this command reads, which would be lost; choose another"
@@ -57,16 +57,16 @@ impl Streams {
 
     /// Under another name it may be a file that the shell is adding to, which mustn't be replaced.
     fn is_standard_output(&self) -> bool {
-        let named = identity_of(fs::metadata(&self.out));
         is_standard(&self.out)
-            || (named.is_some() && named == identity_of(fs::metadata("/dev/stdout")))
+            || plain_file_at(&self.out)
+                .is_some_and(|named| Some(named) == if_plain(Handle::stdout()))
     }
 
     /// A file appears only if `work` succeeds.
     pub(crate) fn write(&self, work: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
         if self.is_standard_output() {
             // Rust's own handle would search every chunk for line ends.
-            let output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+            let output = Handle::stdout()?.as_file().try_clone()?;
             return work(&mut Named(output, "standard output"));
         }
         let name = self.out.display().to_string();
@@ -77,8 +77,14 @@ impl Streams {
     }
 }
 
-fn identity_of(found: io::Result<fs::Metadata>) -> Option<(u64, u64)> {
-    found.ok().filter(fs::Metadata::is_file).map(|file| (file.dev(), file.ino()))
+/// Opening a named pipe would wait for its other end.
+fn plain_file_at(path: &Path) -> Option<Handle> {
+    path.is_file().then(|| if_plain(Handle::from_path(path)))?
+}
+
+/// Two handles are equal if they are the same file.
+fn if_plain(handle: io::Result<Handle>) -> Option<Handle> {
+    handle.ok().filter(|handle| is_plain_file(handle.as_file()))
 }
 
 pub(crate) fn check_one_reader(sources: &[&Path]) -> Result<()> {
@@ -88,17 +94,13 @@ pub(crate) fn check_one_reader(sources: &[&Path]) -> Result<()> {
 }
 
 pub(crate) fn open(path: &Path) -> Result<File> {
-    match is_standard(path) {
-        true => io::stdin().as_fd().try_clone_to_owned().map(File::from),
-        false => File::open(path),
-    }
-    .with_context(|| format!("{}: can't read it", name(path)))
+    files::open_or_stdin(path).with_context(|| format!("{}: can't read it", name(path)))
 }
 
 /// `advice` is for one past the limit.
 pub(crate) fn read_all(path: &Path, limit: u64, advice: &str) -> Result<Vec<u8>> {
     let file = open(path)?;
-    let stated = file.metadata()?.len();
+    let stated = files::stated_size(&file);
     let mut bytes = Vec::new();
     if stated <= limit {
         bytes.try_reserve_exact((stated as usize).max(64 << 10))?;

@@ -1,16 +1,18 @@
 //! Reading and writing files so that a crash or a second process does no harm.
 
 use std::fmt::Display;
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::fd::AsFd;
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
 
+use qshield_crypto::platform::{self, create_private, create_public};
 use tempfile::{NamedTempFile, PersistError};
 use zeroize::Zeroizing;
 
 use crate::text::decode;
+
+/// Makes a new file, which is private or public.
+type Create = fn(&Path) -> io::Result<File>;
 
 /// What is wrong with a file, after its path.
 #[derive(Debug, thiserror::Error)]
@@ -30,8 +32,17 @@ pub fn read_text(path: &Path, limit: u64) -> Result<Zeroizing<String>, FileError
 
 /// The same, where `-` is standard input.
 pub fn read_text_or_stdin(path: &Path, limit: u64) -> Result<Zeroizing<String>, FileError> {
-    let stdin = || io::stdin().as_fd().try_clone_to_owned().map(File::from);
-    text_of(if path == "-" { stdin() } else { File::open(path) }, path, limit)
+    text_of(open_or_stdin(path), path, limit)
+}
+
+/// `-` is standard input.
+pub fn open_or_stdin(path: &Path) -> io::Result<File> {
+    if path == "-" { same_file::Handle::stdin()?.as_file().try_clone() } else { File::open(path) }
+}
+
+/// A pipe or a terminal shows its size only as it is read, and has 0 here.
+pub fn stated_size(file: &File) -> u64 {
+    file.metadata().map_or(0, |found| found.len())
 }
 
 fn text_of(
@@ -58,8 +69,7 @@ fn read_at_most(
     limit: u64,
 ) -> Result<Zeroizing<Vec<u8>>, FileError> {
     let mut bytes = Zeroizing::new(Vec::with_capacity(64 << 10));
-    // A pipe shows its size only as it is read.
-    let size = file.and_then(|file| match file.metadata()?.len() {
+    let size = file.and_then(|file| match stated_size(&file) {
         size if size > limit => Ok(size),
         _ => Ok(file.take(limit + 1).read_to_end(&mut bytes)? as u64),
     });
@@ -79,13 +89,13 @@ pub fn unreadable(path: &Path, error: &io::Error) -> FileError {
 
 /// Waits for the folder's lock, which lasts as long as what this gives.
 pub fn lock(folder: &Path) -> Result<File, FileError> {
-    File::open(folder)
+    platform::open_folder_lock(folder)
         .and_then(|lock| lock.lock().map(|()| lock))
         .map_err(|error| FileError::new(folder, format_args!("can't open and lock it: {error}")))
 }
 
 pub fn make_folder(folder: &Path) -> Result<(), FileError> {
-    DirBuilder::new().recursive(true).mode(0o700).create(folder).map_err(|error| {
+    platform::create_private_folder(folder).map_err(|error| {
         FileError::new(folder, format_args!("can't make this folder: {error}; choose another"))
     })
 }
@@ -123,7 +133,7 @@ pub fn mark_format(folder: &Path, version: u32) -> Result<(), FileError> {
 
 /// Removes a file if it is there, and syncs its folder.
 pub fn remove(path: &Path) -> Result<(), FileError> {
-    match fs::remove_file(path).and_then(|()| File::open(folder_of(path))?.sync_all()) {
+    match fs::remove_file(path).and_then(|()| platform::sync_folder(folder_of(path))) {
         Err(error) if error.kind() != ErrorKind::NotFound => {
             Err(FileError::new(path, format_args!("can't remove it: {error}")))
         }
@@ -137,7 +147,7 @@ pub fn folder_of(path: &Path) -> &Path {
 
 /// Writes a file that only its owner can read: whole or not at all, and never over another.
 pub fn write_secret(path: &Path, contents: &(impl AsRef<[u8]> + ?Sized)) -> Result<(), FileError> {
-    write(path, contents, 0o600, |file| file.persist_noclobber(path))
+    write(path, contents, create_private, |file| file.persist_noclobber(path))
 }
 
 /// Replaces a file that only its owner can read, whole or not at all.
@@ -145,17 +155,17 @@ pub fn replace_secret(
     path: &Path,
     contents: &(impl AsRef<[u8]> + ?Sized),
 ) -> Result<(), FileError> {
-    write(path, contents, 0o600, |file| file.persist(path))
+    write(path, contents, create_private, |file| file.persist(path))
 }
 
 /// Writes a world-readable file, whole or not at all, and never over another.
 pub fn write_new(path: &Path, text: &str) -> Result<(), FileError> {
-    write(path, text, 0o644, |file| file.persist_noclobber(path))
+    write(path, text, create_public, |file| file.persist_noclobber(path))
 }
 
 /// Writes or replaces a world-readable file, whole or not at all.
 pub fn write_public(path: &Path, text: &str) -> Result<(), FileError> {
-    write(path, text, 0o644, |file| file.persist(path))
+    write(path, text, create_public, |file| file.persist(path))
 }
 
 /// A new secret and a public file that goes with it, on the disk but not yet under their names. So a
@@ -167,8 +177,11 @@ pub struct StagedPair<'a> {
 
 impl<'a> StagedPair<'a> {
     pub fn new(secret: (&'a Path, &str), public: (&'a Path, &str)) -> Result<Self, FileError> {
-        let public = (public.0, stage(public.0, public.1.as_bytes(), 0o644)?);
-        Ok(Self { secret: (secret.0, stage(secret.0, secret.1.as_bytes(), 0o600)?), public })
+        let public = (public.0, stage(public.0, public.1.as_bytes(), create_public)?);
+        Ok(Self {
+            secret: (secret.0, stage(secret.0, secret.1.as_bytes(), create_private)?),
+            public,
+        })
     }
 
     /// As [`write_secret`] and then [`write_public`]. The secret stays only if both succeed.
@@ -186,25 +199,24 @@ impl<'a> StagedPair<'a> {
 fn write(
     path: &Path,
     contents: impl AsRef<[u8]>,
-    mode: u32,
+    create: Create,
     persist: impl FnOnce(NamedTempFile) -> Result<File, PersistError>,
 ) -> Result<(), FileError> {
-    persist(stage(path, contents.as_ref(), mode)?).map_err(|why| unwritable(path, &why.error))?;
+    persist(stage(path, contents.as_ref(), create)?).map_err(|why| unwritable(path, &why.error))?;
     sync_folder_of(path)
 }
 
-fn stage(path: &Path, contents: &[u8], mode: u32) -> Result<NamedTempFile, FileError> {
-    let staged = NamedTempFile::new_in(folder_of(path)).and_then(|mut file| {
+fn stage(path: &Path, contents: &[u8], create: Create) -> Result<NamedTempFile, FileError> {
+    let staged = tempfile::Builder::new().make_in(folder_of(path), create).and_then(|mut file| {
         file.as_file_mut().write_all(contents)?;
-        file.as_file().set_permissions(PermissionsExt::from_mode(mode))?;
+
         file.as_file().sync_all().map(|()| file)
     });
     staged.map_err(|error| unwritable(path, &error))
 }
 
 fn sync_folder_of(path: &Path) -> Result<(), FileError> {
-    let synced = File::open(folder_of(path)).and_then(|folder| folder.sync_all());
-    synced.map_err(|error| unwritable(path, &error))
+    platform::sync_folder(folder_of(path)).map_err(|error| unwritable(path, &error))
 }
 
 fn unwritable(path: &Path, error: &io::Error) -> FileError {

@@ -198,6 +198,13 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     }
 }
 
+/// A [`duration`] above zero.
+pub fn timeout(text: &str) -> Result<Duration, String> {
+    Some(duration(text)?)
+        .filter(|time| !time.is_zero())
+        .ok_or_else(|| "zero would end every connection at once; give a longer time".to_owned())
+}
+
 /// ` (did you mean …?)`, or nothing if no choice is close.
 pub fn suggestion<'a>(typed: &str, choices: impl Iterator<Item = &'a str>) -> String {
     let typed = typed.to_lowercase();

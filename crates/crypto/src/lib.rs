@@ -24,6 +24,9 @@ pub mod keyring;
 mod overwrite;
 #[doc(hidden)]
 pub mod passphrase;
+#[cfg(feature = "files")]
+#[doc(hidden)]
+pub mod platform;
 mod signature;
 
 pub use algorithm::Algorithm;

@@ -5,6 +5,7 @@ mod compression;
 pub mod files;
 pub mod hosts;
 pub mod logs;
+#[cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "parts are only for live capture"))]
 pub mod passive;
 mod pattern;
 mod wire;

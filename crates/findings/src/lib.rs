@@ -7,7 +7,9 @@ mod finding;
 mod inventory;
 pub mod report;
 
-pub use assess::{Profile, RiskTimeline, SensitivePattern, Sites, Threshold, Years, network};
+pub use assess::{
+    LEAST_MODULUS_BITS, Profile, RiskTimeline, SensitivePattern, Sites, Threshold, Years, network,
+};
 pub use finding::*;
 pub use inventory::{
     Change, Endpoint, Inventory, Observation, ProbedRange, ProbedRanges, Scan, Scanned,

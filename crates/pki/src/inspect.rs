@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use p12_keystore::Pkcs12Archive;
 use pkcs8::PrivateKeyInfoRef;
 use qshield_base::files;
 use qshield_crypto::algorithm::Purpose;
@@ -10,11 +11,11 @@ use x509_cert::der::Decode;
 use x509_cert::der::asn1::Any;
 use x509_cert::der::oid::db::rfc5912::ID_RSASSA_PSS;
 
-use crate::key::file::find_key;
+use crate::key::file::{find_key, is_pkcs12, open_pkcs12};
 use crate::verify::revocation;
 use crate::x509::public_key::{identifying_oid, known, name_of};
 use crate::x509::{pem, request};
-use crate::{Certificate, Crl, Error, PublicKey, Request};
+use crate::{Certificate, Crl, Error, PassphraseSource, PublicKey, Request};
 
 /// Everything in a file. It holds nothing secret.
 #[derive(Debug, Default)]
@@ -59,9 +60,29 @@ const KINDS: [(Fits, Read); 5] = [
 ];
 
 impl Contents {
-    pub fn load(path: &Path) -> Result<Self, Error> {
+    /// Only a PKCS#12 file needs the passphrase, since its certificates are encrypted too.
+    pub fn load(path: &Path, passphrase: &PassphraseSource) -> Result<Self, Error> {
         let bytes = files::read(path, revocation::MAX_FILE_BYTES)?;
-        Self::parse(&bytes).map_err(|problem| Error::file(path, problem))
+        let found = match is_pkcs12(&bytes) {
+            true => open_pkcs12(&bytes, &|| passphrase.get(&path.display().to_string()))
+                .and_then(Self::of_pkcs12),
+            false => Self::parse(&bytes),
+        };
+        found.map_err(|problem| Error::file(path, problem))
+    }
+
+    fn of_pkcs12(archive: Pkcs12Archive) -> Result<Self, String> {
+        let mut found = Self::default();
+        for bag in &archive.certs {
+            found.certificates.extend(Certificate::parse_all(bag.cert.as_der())?);
+        }
+        match &archive.keys[..] {
+            [] => Ok(found),
+            [bag] => found.read_private_key(bag.key.as_der()).map(|()| found),
+            keys => {
+                Err(format!("{} private keys in it; export one key with its chain", keys.len()))
+            }
+        }
     }
 
     fn parse(bytes: &[u8]) -> Result<Self, String> {
@@ -76,8 +97,8 @@ impl Contents {
         } else if PrivateKeyInfoRef::try_from(bytes).is_ok() {
             found.read_private_key(bytes).map(|()| found)
         } else {
-            Err("not a certificate, key, request or CRL in PEM (saved as ASCII or UTF-8) or DER, or \
-                 one that is damaged; convert PKCS#12 with `openssl pkcs12 -noenc`"
+            Err("not a certificate, key, request or CRL in PEM (saved as ASCII or UTF-8) or DER, \
+                nor PKCS#12, or one that is damaged"
                 .to_owned())
         }
     }

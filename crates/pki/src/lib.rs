@@ -17,7 +17,7 @@ pub use issue::authority::{Authority, random};
 pub use issue::certified_key::CertifiedKey;
 pub use key::file::{key_pem, load_key};
 pub use key::passphrase::{Passphrase, PassphraseSource, Prompt};
-pub use key::pkcs11::{Pkcs11Uri, TokenHealth};
+pub use key::pkcs11::{Pkcs11Uri, TokenHealth, check_can_load_pkcs11, refuse_pkcs11_modules};
 pub use key::signer::Signer;
 pub use key::storage::{KeyStorage, load_secret};
 pub use verify::crl_archive::CrlArchive;

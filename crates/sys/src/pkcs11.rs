@@ -11,7 +11,7 @@ use cryptoki_sys::{
 const MAX_MECHANISMS: usize = 16_384;
 
 /// The module must already be loaded and initialised.
-pub fn pkcs11_mechanisms(module: &Path, slot: u64) -> io::Result<Vec<u64>> {
+pub fn pkcs11_mechanisms(module: &Path, slot: u64) -> io::Result<Vec<CK_MECHANISM_TYPE>> {
     let check = |code: CK_RV| match code {
         CKR_OK => Ok(()),
         _ => Err(io::Error::other(format!("PKCS#11 error {code:#x}"))),

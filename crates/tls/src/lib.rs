@@ -30,6 +30,12 @@ pub use rustls::pki_types::ServerName;
 pub use session::{Peer, Session};
 pub use stream::TlsStream;
 
+/// Reads a name to ask a server for.
+pub fn server_name(text: &str) -> Result<ServerName<'static>, String> {
+    ServerName::try_from(text.to_owned())
+        .map_err(|_| format!("{text:?} isn't a DNS name (without a port) or an IP address"))
+}
+
 /// Joins names for a message.
 fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
     let items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();

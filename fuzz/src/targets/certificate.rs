@@ -10,7 +10,7 @@ pub fn run(file: &[u8]) {
     let path = saved("file", file);
     // It opens no token.
     let _ = qshield_pki::load_key(&path);
-    let Ok(found) = Contents::load(&path) else { return };
+    let Ok(found) = Contents::load(&path, &Default::default()) else { return };
     found.requests.iter().for_each(|request| drop(request.verify()));
     let crls = CrlFile::load(&path).and_then(|file| {
         let held = file.verify(&found.certificates)?;

@@ -19,9 +19,9 @@ use qshield_proxy::settings::{CertificateFiles, Conflict, IpNet, network};
 use serde_json::{Value, json};
 
 use super::oidc::OidcFlags;
+use crate::commands::gateway::usage;
 use crate::support::logging;
 use crate::support::output::Output;
-use crate::usage;
 
 const ALERT_WEBHOOK: &str = "QSHIELD_ALERT_WEBHOOK";
 const MAX_URL_BYTES: u64 = 1 << 20;

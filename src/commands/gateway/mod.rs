@@ -10,3 +10,10 @@ pub(crate) mod link_flags;
 pub(crate) mod listener_flags;
 pub(crate) mod run;
 pub(crate) mod serve;
+
+use qshield_proxy::settings::Conflict;
+
+/// Exits as for any other bad usage.
+pub(crate) fn usage(subcommand: &str, Conflict(key, problem): Conflict) -> ! {
+    crate::bad_usage(subcommand, &format!("--{}: {problem}", key.replace('_', "-")))
+}

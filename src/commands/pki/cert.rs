@@ -7,7 +7,6 @@ use clap::{Args, Subcommand};
 use qshield_pki::{
     Certificate, CrlFile, Examination, Expectations, Request, Signer, SubjectName, Usage,
 };
-use qshield_proxy::settings;
 use qshield_tls::{PolicySource, ServerName};
 use serde_json::json;
 
@@ -53,7 +52,7 @@ pub(crate) struct Verify {
     #[arg(long, value_name = "server|client")]
     usage: Option<Usage>,
     /// Require that it is for this DNS name or IP address, and unless told otherwise for a server
-    #[arg(long, value_name = "NAME", value_parser = settings::server_name)]
+    #[arg(long, value_name = "NAME", value_parser = qshield_tls::server_name)]
     name: Option<ServerName<'static>>,
     /// Require that this policy permits every algorithm in the chain
     #[arg(long, value_name = "NAME|FILE")]

@@ -8,19 +8,24 @@ use serde_json::{Value, json};
 
 use super::describe;
 use crate::support::output::Output;
+use crate::support::passphrase;
 
 #[derive(Args)]
 pub(crate) struct Inspect {
-    /// PEM or DER. Nothing secret in it is printed
+    /// PEM, DER or PKCS#12. Nothing secret in it is printed
     #[arg(value_name = "FILE")]
     file: PathBuf,
+    /// A PKCS#12 file's passphrase, on the first line of this file [default: ask at the terminal]
+    #[arg(long, value_name = "FILE")]
+    passphrase_file: Option<PathBuf>,
     #[command(flatten)]
     output: Output,
 }
 
 impl Inspect {
     pub(crate) fn execute(self) -> Result<()> {
-        let (found, now) = (Contents::load(&self.file)?, SystemTime::now());
+        let passphrase = passphrase::source(self.passphrase_file.as_deref());
+        let (found, now) = (Contents::load(&self.file, &passphrase)?, SystemTime::now());
         let expected = Expectations { roots: None, crls: Vec::new(), usage: None, at: now };
         let mut examined = Examination::of(found.certificates, &expected);
         let chain = if examined.path.is_empty() { json!({}) } else { describe::chain(&examined) };

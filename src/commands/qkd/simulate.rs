@@ -9,8 +9,8 @@ use qshield_proxy::settings::Conflict;
 use qshield_qkd::SaeId;
 use qshield_qkd::simulator::{self, Fibre, MAX_STOCK, Settings, Site};
 
+use crate::commands::gateway::usage;
 use crate::support::logging;
-use crate::usage;
 
 const MAX_RATE: f64 = 1e6;
 const MAX_KILOMETRES: f64 = 200.0;

@@ -1,4 +1,3 @@
-use std::io::{IsTerminal, stderr};
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -6,8 +5,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::{Args, value_parser};
+use indicatif::{ProgressBar, ProgressStyle};
+use qshield_base::toml_file;
 use qshield_discover::hosts::{HostSettings, Ports, Target, read_targets, scan_hosts};
-use qshield_proxy::settings;
 use qshield_tls::ServerName;
 
 use super::output::{OutputFlags, RiskFlags};
@@ -25,7 +25,7 @@ pub(crate) struct HostsCommand {
     #[arg(long, short, value_name = "PORTS", default_value = "443")]
     ports: Ports,
     /// The name to ask each server for [default: the target's]
-    #[arg(long, value_name = "NAME", value_parser = settings::server_name)]
+    #[arg(long, value_name = "NAME", value_parser = qshield_tls::server_name)]
     server_name: Option<ServerName<'static>>,
     /// List every suite from before TLS 1.3, and not one for each kind of key exchange
     #[arg(long)]
@@ -40,7 +40,7 @@ pub(crate) struct HostsCommand {
     #[arg(long, value_name = "N")]
     rate: Option<NonZeroU32>,
     /// Time allowed for a connection, and again for its answer
-    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = settings::timeout)]
+    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = toml_file::timeout)]
     timeout: Duration,
     #[command(flatten)]
     risk: RiskFlags,
@@ -70,15 +70,13 @@ impl HostsCommand {
             all_ciphers: self.all_ciphers,
             sends_proxy_header: self.proxy_protocol,
         };
-        let is_terminal = stderr().is_terminal();
+        let style = ProgressStyle::with_template("{pos} of {len} endpoints")?;
+        let progress = ProgressBar::no_length().with_style(style);
         let inventory = scan_hosts(&targets, settings, |done, total| {
-            if is_terminal && done.is_multiple_of(total.div_ceil(1000)) {
-                eprint!("\r{done} of {total} endpoints");
-            }
+            progress.set_length(total);
+            progress.set_position(done);
         })?;
-        if is_terminal {
-            eprint!("\r\x1b[K");
-        }
+        progress.finish_and_clear();
         sink.deliver(&self.scanner.assess(inventory, &sites), None)
     }
 }

@@ -2,11 +2,15 @@
 
 mod files;
 mod hosts;
+#[cfg(target_os = "linux")]
 mod kubernetes;
+#[cfg(target_os = "linux")]
 mod live;
 mod output;
 mod scanner;
 mod table;
+#[cfg_attr(not(target_os = "linux"), path = "no_upload.rs")]
+mod upload;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -28,12 +32,14 @@ pub(crate) enum ScanCommand {
     /// Read pcap or pcapng files
     Capture(CaptureCommand),
     /// Watch an interface
+    #[cfg(target_os = "linux")]
     Live(live::LiveCommand),
     /// Read access logs of qshield, nginx, HAProxy, Caddy, Traefik, Zeek or AWS's load balancers
     Logs(LogsCommand),
     /// Read keys, settings, source code, programs, archives and images, or a PKCS#11 module
     Files(files::FilesCommand),
     /// List a cluster's workloads that aren't meshed, its TLS secrets and its ingress settings
+    #[cfg(target_os = "linux")]
     Kubernetes(kubernetes::KubernetesCommand),
 }
 
@@ -94,7 +100,9 @@ impl ScanCommand {
         match self {
             Self::Hosts(hosts) => hosts.execute(home),
             Self::Files(tree) => tree.execute(home),
+            #[cfg(target_os = "linux")]
             Self::Kubernetes(cluster) => cluster.execute(home),
+            #[cfg(target_os = "linux")]
             Self::Live(watch) => watch.execute(home),
             Self::Capture(CaptureCommand { files, patterns, risk, output, scanner }) => {
                 let (sites, mut sink) = (risk.sites(patterns.pattern)?, output.open(home)?);

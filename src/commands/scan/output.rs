@@ -3,25 +3,19 @@
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
-use qshield_agent::Client;
 use qshield_base::text::printable;
 use qshield_findings::{
     Change, Finding, Found, Profile, RiskTimeline, Scan, Scanned, SensitivePattern, Sites,
     Threshold, Years, report,
 };
-use qshield_fleet::api::FindingsUpload;
-use tokio::runtime::Runtime;
 
 use super::table;
-use crate::commands::control;
+use super::upload::Uploader;
 use crate::support::invocation::{Argument, Invocation};
 use crate::support::output::{check_savable, print_text, refuse_foreign_ending, save};
 
-/// Well inside the control plane's limit on a request.
-const BATCH_BYTES: usize = 128 << 10;
-const MAX_FINDING_BYTES: usize = 32 << 10;
 const MAX_NAME_BYTES: usize = 255;
 /// The flags that say what a scan was pointed at. Others, such as `--pattern`, may be private.
 const TARGET_FLAGS: &str = "targets ports interface network context namespace pkcs11 name";
@@ -89,7 +83,7 @@ enum ReportFormat {
 pub(super) struct ReportSink {
     flags: OutputFlags,
     format: ReportFormat,
-    plane: Option<(Runtime, Client)>,
+    uploader: Option<Uploader>,
 }
 
 impl RiskFlags {
@@ -129,17 +123,8 @@ impl OutputFlags {
         self.out.iter().for_each(|out| refuse_foreign_ending(out, "out"));
         let format = self.format();
         self.out.as_deref().map(check_savable).transpose()?;
-        let home = home.context("give the control plane's home with --home, or a token");
-        let plane = self
-            .send
-            .then(|| {
-                let runtime = control::runtime()?;
-                let client =
-                    runtime.block_on(control::connect(self.token_file.as_deref(), home))?;
-                anyhow::Ok((runtime, client))
-            })
-            .transpose()?;
-        Ok(ReportSink { flags: self, format, plane })
+        let uploader = self.send.then(|| Uploader::connect(self.token_file.as_deref(), home));
+        Ok(ReportSink { uploader: uploader.transpose()?, flags: self, format })
     }
 
     /// Why the scan doesn't pass `--fail-on`, if it doesn't.
@@ -222,7 +207,7 @@ impl ReportSink {
 
     /// Whether a scan that is still running has anywhere to go.
     pub(super) fn takes_updates(&self) -> bool {
-        self.flags.out.is_some() || self.plane.is_some()
+        self.flags.out.is_some() || self.uploader.is_some()
     }
 
     pub(super) fn update(&mut self, scan: &Scan) -> Result<()> {
@@ -254,45 +239,7 @@ impl ReportSink {
     }
 
     fn send(&mut self, scan: &Scan) -> Result<()> {
-        let Some((runtime, client)) = &mut self.plane else { return Ok(()) };
-        ensure!(
-            scan.findings.iter().all(|one| one.file().is_none() || one.name().is_some()),
-            "nothing was sent, since the inventory can't tell unnamed scans of files apart; scan again with --name"
-        );
-        let size = |finding: &Finding| serde_json::to_vec(finding).map_or(0, |json| json.len());
-        let mut post = |findings, replaces, probed| {
-            runtime
-                .block_on(client.send_findings(&FindingsUpload { findings, replaces, probed }))
-                .context("not all findings were sent")
-        };
-        let (mut batch, mut bytes) = (Vec::new(), 0);
-        let mut replaces = scan.files.as_ref().and_then(|tree| tree.name.clone());
-        for finding in &scan.findings {
-            // A server chooses how long these are, and mustn't keep the other findings out that way.
-            let mut finding = finding.clone();
-            if size(&finding) > MAX_FINDING_BYTES
-                && let Found::Network(one) = &mut finding.found
-            {
-                (one.supported, one.chain) = Default::default();
-            }
-            bytes += size(&finding);
-            batch.push(finding);
-            if bytes >= BATCH_BYTES {
-                post(std::mem::take(&mut batch), replaces.take(), Vec::new())?;
-                bytes = 0;
-            }
-        }
-        if !batch.is_empty() || replaces.is_some() {
-            post(batch, replaces, Vec::new())?;
-        }
-        let range_bytes = scan.probed.iter().filter_map(|range| serde_json::to_vec(range).ok());
-        let largest = range_bytes.map(|json| json.len()).max().unwrap_or(1);
-        for ranges in
-            scan.probed.chunks((BATCH_BYTES / largest).clamp(1, FindingsUpload::MAX_PROBED))
-        {
-            post(Vec::new(), None, ranges.to_vec())?;
-        }
-        Ok(())
+        self.uploader.as_mut().map_or(Ok(()), |uploader| uploader.send(scan))
     }
 }
 

@@ -15,7 +15,7 @@ fn records(sandbox: &Sandbox, status: &str) -> HashSet<String> {
 }
 
 fn published(sandbox: &Sandbox) -> HashSet<String> {
-    let crls = Contents::load(&sandbox.path("ca/crl.pem")).unwrap().crls;
+    let crls = Contents::load(&sandbox.path("ca/crl.pem"), &Default::default()).unwrap().crls;
     crls.iter().flat_map(|crl| crl.revoked.keys()).map(ToString::to_string).collect()
 }
 
@@ -138,7 +138,10 @@ fn a_leaf_ends_with_its_issuer_and_a_revoked_issuer_signs_no_more() {
 fn crl_numbers_rise_and_the_lifetime_sticks() {
     let sandbox = Sandbox::with_ca();
     let first = |sandbox: &Sandbox| {
-        Contents::load(&sandbox.path("ca/crl.pem")).unwrap().crls.swap_remove(0)
+        Contents::load(&sandbox.path("ca/crl.pem"), &Default::default())
+            .unwrap()
+            .crls
+            .swap_remove(0)
     };
     sandbox.issue("a", "");
     sandbox.ok("ca crl --dir ca --valid 30d");

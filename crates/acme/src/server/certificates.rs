@@ -153,7 +153,7 @@ impl State {
                 return Ok(same.clone());
             }
             let bytes = files::read(&self.crl_path, CrlFile::MAX_BYTES)?.to_vec().into();
-            let crls = Contents::load(&self.crl_path)?.crls;
+            let crls = Contents::load(&self.crl_path, &Default::default())?.crls;
             Ok(held.insert(Arc::new(PublishedCrls { stamp, bytes, crls })).clone())
         };
         read().map_err(Problem::internal)

@@ -2,14 +2,13 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::Path;
 
-use atomic_write_file::AtomicWriteFile;
-
 use crate::Error;
+use crate::platform::Draft;
 
 /// A file that appears whole at [`commit`](Self::commit), or not at all.
 ///
 /// On Linux's local file systems it has no name until then, so even `kill -9` leaves no part of it.
-/// Elsewhere a killed process leaves a hidden `.NAME.XXXXXX`. A new file can be read only by its
+/// Elsewhere a killed process leaves a file whose name starts with a dot. A new file can be read only by its
 /// owner. One that is replaced keeps its owner and permissions, and a link to it stays a link. A
 /// device or a named pipe is written to directly.
 #[derive(Debug)]
@@ -17,7 +16,7 @@ pub struct OutputFile(Target);
 
 #[derive(Debug)]
 enum Target {
-    Draft(AtomicWriteFile),
+    Draft(Draft),
     Device(File),
 }
 

@@ -1,8 +1,7 @@
 //! Moving a stored file to other recipients.
 
-use std::fs::{self, File, Metadata};
+use std::fs::File;
 use std::io::{self, Read, Seek, Write};
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use aws_lc_rs::digest::{Context, SHA512};
@@ -12,6 +11,7 @@ use aws_lc_rs::{constant_time, hmac};
 use super::file_key::{FileKey, POST_QUANTUM};
 use super::payload::Reader;
 use crate::age_header::{Header, NONCE_LEN};
+use crate::platform::stamp;
 use crate::{Error, KemKey, KemPublicKey};
 
 const RECEIPT_LABEL: &[u8] = b"qshield rewrap receipt v1";
@@ -61,11 +61,11 @@ impl<'a> Rewrap<'a> {
     /// keys include a recipient's, the check uses it.
     pub fn file(&self, path: impl AsRef<Path>) -> Result<Rewrapped, Error> {
         let (path, old) = (path.as_ref(), File::open(&path)?);
-        let before = old.metadata()?;
-        let Some((header, rest)) = Header::find(&old)? else { return Ok(Rewrapped::NotAge) };
+        let (before, modified) = (stamp(&old)?, old.metadata()?.modified()?);
+        let Some((header, rest)) = Header::find(old)? else { return Ok(Rewrapped::NotAge) };
         if self.is_done(&header) {
             return Ok(Rewrapped::AlreadySafe);
-        } else if before.nlink() > 1 {
+        } else if before.links > 1 {
             let why = "it has other hard links, which would keep the old recipients; copy it or remove them";
             return Err(Error::Refused(why.to_owned()));
         }
@@ -74,16 +74,18 @@ impl<'a> Rewrap<'a> {
         // A new file key too: the old one is open to whoever has kept the old header.
         let key = super::write(self.wrap()?, &mut plain, &mut draft, header.format())?;
 
+        let expected = plain.finish();
         draft.rewind()?;
         let ours = self.keys.iter().find(|key| self.recipients.contains(key.public_key()));
-        if !hash_of_written(draft.as_file(), &key, ours).is_ok_and(|hash| hash == plain.finish()) {
+        if !hash_of_written(&draft, &key, ours).is_ok_and(|hash| hash == expected) {
             return Err(Error::Damaged(
                 "the new copy didn't read back as written; check the disk".to_owned(),
             ));
         }
-        draft.set_modified(before.modified()?)?;
+        draft.set_modified(modified)?;
         draft.sync_all()?;
-        if version(&fs::metadata(path)?) != version(&before) {
+
+        if stamp(&File::open(path)?)? != before {
             return Err(Error::Refused("it changed while it was read; run this again".to_owned()));
         }
         draft.commit()?;
@@ -171,10 +173,6 @@ fn hash_of_written(file: &File, key: &FileKey, ours: Option<&KemKey>) -> Result<
     let mut plain = Hashing::new(Reader::new(key, &header, rest)?);
     io::copy(&mut plain, &mut io::sink())?;
     Ok(plain.finish())
-}
-
-fn version(file: &Metadata) -> (u64, u64, i64, i64) {
-    (file.ino(), file.len(), file.ctime(), file.ctime_nsec())
 }
 
 impl<R> Hashing<R> {

@@ -233,7 +233,7 @@ impl StoredKey {
 /// The file itself is replaced at each change, so it can't hold the lock.
 fn lock_folder_of(path: &Path, timeout: Duration) -> Result<File, Error> {
     let (absolute, start) = (std::path::absolute(path)?, Instant::now());
-    let folder = File::open(absolute.parent().unwrap_or(&absolute))?;
+    let folder = crate::platform::open_folder_lock(absolute.parent().unwrap_or(&absolute))?;
     loop {
         match folder.try_lock() {
             Ok(()) => return Ok(folder),

@@ -1,7 +1,6 @@
 //! Telling new findings from those that an earlier scan had.
 
 use std::collections::HashMap;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
@@ -57,7 +56,7 @@ impl Baseline {
 }
 
 /// For the findings of one file, in its order. Stored baselines rest on this staying as it is.
-pub(super) fn fingerprint(path: &Path, findings: &mut [FileFinding]) {
+pub(super) fn fingerprint(place: &[u8], findings: &mut [FileFinding]) {
     let mut alike = HashMap::<String, usize>::new();
     for file in findings {
         let what = identity_of(file);
@@ -66,8 +65,7 @@ pub(super) fn fingerprint(path: &Path, findings: &mut [FileFinding]) {
         let identity = format!("\0{what}\0{}", scope.map_or("", String::as_str));
         let ordinal = alike.entry(identity.clone()).or_default();
         *ordinal += 1;
-        let parts =
-            [path.as_os_str().as_bytes(), identity.as_bytes(), &(*ordinal as u64).to_be_bytes()];
+        let parts = [place, identity.as_bytes(), &(*ordinal as u64).to_be_bytes()];
         file.fingerprint = hex::encode(&digest(&SHA256, &parts.concat()).as_ref()[..16]);
     }
 }

@@ -2,10 +2,9 @@
 
 use qshield_crypto::algorithm::{Algorithm, Purpose};
 use qshield_findings::algorithms::{is_kyber_draft, kyber_note};
-use qshield_findings::{ChainLink, FileFinding, Kind, Status, Use, text};
+use qshield_findings::{ChainLink, FileFinding, Kind, LEAST_MODULUS_BITS, Status, Use, text};
 
 pub(super) const MAX_IN_A_FILE: usize = 10_000;
-const LEAST_MODULUS_BITS: usize = 2048;
 
 /// What is known of an algorithm, wherever it was seen.
 #[derive(Clone, Debug, PartialEq)]

@@ -1,13 +1,12 @@
 //! Reading one file or image layout on disk.
 
-use std::fs::File;
 use std::io::{self, BufReader};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use super::Files;
 use super::content::{Entry, Reader};
 use super::contents::Contents;
+use super::platform::open_at_once;
 use super::scope::Scope;
 use super::walk::Selection;
 
@@ -23,11 +22,11 @@ pub(super) enum FileOrigin {
 impl Files<'_> {
     pub(super) fn read_file(&self, path: &Path, origin: FileOrigin, selection: &Selection) {
         let read = || -> io::Result<_> {
-            // Opening a device can be felt, and a pipe put here since would hold up a plain open.
+            // Opening a device can have side effects.
             if !path.metadata()?.is_file() {
                 return Ok(None);
             }
-            let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+            let file = open_at_once(path)?;
             let (reader, entry) = self.begin(path, file.metadata()?.len(), origin, selection);
             let entry = Entry { on_disk: Some(&file), ..entry };
             Ok(Some((entry.size, reader.read(entry, &mut BufReader::new(&file))?)))

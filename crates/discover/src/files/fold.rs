@@ -1,7 +1,7 @@
 //! Folding the many findings of a trust store, a vendored library or an archive's unread files into one.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use qshield_findings::{FileFinding, Kind, Status, Use, text};
 
@@ -162,6 +162,6 @@ fn merged(
     adjust(&mut folded);
     // Two entries for one archive may differ only in their reasons.
     let identity = format!("{}\0{}", folded.path, folded.reason.as_deref().unwrap_or_default());
-    baseline::fingerprint(Path::new(&identity), std::slice::from_mut(&mut folded));
+    baseline::fingerprint(identity.as_bytes(), std::slice::from_mut(&mut folded));
     Some(folded)
 }

@@ -1,18 +1,16 @@
 //! Private keys that were committed to git and are no longer in the files.
 
 use std::collections::HashSet;
-use std::ffi::OsStr;
-use std::io::{self, BufRead, BufReader, Read, Write};
-use std::os::fd::AsFd;
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
-use std::process::{Child, ChildStdout, Command, Stdio};
+use std::io::{self, BufRead, BufReader, PipeReader, Read, Write};
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
 use qshield_findings::Kind;
 
 use super::content::Entry;
 use super::contents::{Contents, joined};
+use super::platform::path_of;
 use super::scope::Scope;
 use super::walk::{Selection, is_left_out};
 use super::{Files, identity_of};
@@ -24,7 +22,7 @@ const MAX_FIELD_BYTES: u64 = 64 << 10;
 /// One of git's plumbing commands, which run no hook, filter or pager.
 struct Git {
     child: Child,
-    output: BufReader<ChildStdout>,
+    output: BufReader<PipeReader>,
 }
 
 /// The versions of files that have been read.
@@ -60,7 +58,7 @@ impl Files<'_> {
         let commits =
             Git::start(folder, "rev-list --all --reflog --date-order --reverse", Stdio::null())?;
         let list = "diff-tree --stdin -r -m --root --relative --no-renames --diff-filter=AMT -z";
-        let list_input = commits.output.get_ref().as_fd().try_clone_to_owned()?;
+        let list_input = commits.output.get_ref().try_clone()?;
         let mut changes = Git::start(folder, list, list_input.into())?;
         let mut blobs = Git::start(folder, "cat-file --batch", Stdio::piped())?;
         let is_left_out = is_left_out(folder, selection)?;
@@ -72,7 +70,7 @@ impl Files<'_> {
                 commit = field.chars().take(12).collect();
                 continue;
             };
-            let name = PathBuf::from(OsStr::from_bytes(&changes.field(0)?.unwrap_or_default()));
+            let name = path_of(&changes.field(0)?.unwrap_or_default());
             let id = u128::from_str_radix(blob.get(..32).unwrap_or_default(), 16)?;
             if !mode.starts_with("100") || is_left_out(&name) || !seen.is_new(id)? {
                 continue;
@@ -118,10 +116,10 @@ impl Git {
         command.arg("-C").arg(folder).args(["-c", "core.fsmonitor=false", "--no-replace-objects"]);
         // A partial clone would fetch what it lacks, with a command that the repository names.
         command.env("GIT_ALLOW_PROTOCOL", "").env("GIT_NO_LAZY_FETCH", "1");
-        command.args(arguments.split(' ')).stdin(input).stdout(Stdio::piped());
-        let mut child = command.spawn().context("can't run git, which --git-history needs")?;
-        let output = BufReader::new(child.stdout.take().context("git has no output")?);
-        Ok(Self { child, output })
+        let (output, its_output) = io::pipe()?;
+        command.args(arguments.split(' ')).stdin(input).stdout(its_output);
+        let child = command.spawn().context("can't run git, which --git-history needs")?;
+        Ok(Self { child, output: BufReader::new(output) })
     }
 
     fn field(&mut self, end: u8) -> Result<Option<Vec<u8>>> {

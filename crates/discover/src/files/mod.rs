@@ -14,6 +14,7 @@ mod installed;
 mod keys;
 mod lock_files;
 mod pkcs11;
+mod platform;
 mod programs;
 mod resources;
 mod rules;
@@ -41,6 +42,7 @@ use archives::Budget;
 use content::Reader;
 use contents::{Contents, MAX_IN_AN_ARCHIVE, joined};
 use detection::{Detections, MAX_IN_A_FILE};
+use platform::{bytes_of, text_of};
 use tree_id::TreeId;
 
 pub use baseline::Baseline;
@@ -136,7 +138,7 @@ impl<'a> Files<'a> {
     }
 
     fn warn_of(&self, path: &Path, problem: impl std::fmt::Display) {
-        self.results().inventory.warn(format!("{}: {problem}", self.shown(path).display()));
+        self.results().inventory.warn(format!("{}: {problem}", text_of(&self.shown(path))));
     }
 
     /// `what` names the kind of file.
@@ -149,16 +151,16 @@ impl<'a> Files<'a> {
         let Contents { findings, counts, left_out, .. } = contents;
         let mut by_path = BTreeMap::<PathBuf, Vec<FileFinding>>::new();
         for (inner, mut file) in findings {
-            file.archive = archive.filter(|_| inner != *"").map(|one| one.display().to_string());
+            file.archive = archive.filter(|_| inner != *"").map(text_of);
             by_path.entry(self.shown_within(shown, &inner)).or_default().push(file);
         }
-        by_path.iter_mut().for_each(|(path, files)| baseline::fingerprint(path, files));
+        by_path.iter_mut().for_each(|(path, files)| baseline::fingerprint(&bytes_of(path), files));
 
         let mut results = self.results();
         if left_out > 0 {
             results.inventory.warn(format!(
                 "{}: only its first {MAX_IN_A_FILE} findings are kept, or {MAX_IN_AN_ARCHIVE} in an archive",
-                shown.display()
+                text_of(shown)
             ));
         }
         results.tree.add(&counts);
@@ -168,7 +170,7 @@ impl<'a> Files<'a> {
                 if file.kind == Kind::PrivateKey && results.private_keys.len() < MAX_PRIVATE_KEYS {
                     results.private_keys.insert(identity_of(&path, &file));
                 }
-                file.path = path.to_string_lossy().into_owned();
+                file.path = text_of(&path);
                 file.scan_name.clone_from(&results.tree.name);
                 results.inventory.add(self.dated(file));
             }

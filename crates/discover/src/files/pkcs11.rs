@@ -1,6 +1,7 @@
 //! What the tokens of a PKCS#11 module can do, and the keys that they hold. It changes nothing,
 //! and never asks for the value of a key.
 
+use std::ffi::c_ulong;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -23,6 +24,7 @@ pub struct TokenLogin<'a> {
 }
 
 pub(super) fn read(module: &Path, login: &TokenLogin<'_>, found: &mut Detections) -> Result<()> {
+    qshield_pki::check_can_load_pkcs11().map_err(anyhow::Error::msg)?;
     // A bare name would be looked for on the library path.
     let path = module.canonicalize().with_context(|| format!("can't find {}", module.display()))?;
     let library = Pkcs11::new(&path)
@@ -86,10 +88,10 @@ fn log_in(session: &Session, token: &TokenInfo, pin: &str) -> Result<()> {
 }
 
 /// One for each algorithm. The codes are those of PKCS#11 3.2.
-fn mechanisms(codes: &[u64]) -> Vec<Detection> {
+fn mechanisms(codes: &[c_ulong]) -> Vec<Detection> {
     let (classical, safe, weak) =
         (AlgorithmInfo::classical, AlgorithmInfo::quantum_safe, AlgorithmInfo::weak);
-    let info = |code: &u64| {
+    let info = |code: &c_ulong| {
         Some(match code {
             0..=0xe | 0x40..=0x47 | 0x60..=0x67 | 0x1054 | 0x4001..=0x4002 => {
                 classical("RSA", Use::PublicKey)

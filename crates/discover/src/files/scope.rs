@@ -1,12 +1,12 @@
 //! Whose a file is, which decides how much of it is read.
 
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use qshield_findings::{Kind, Status};
 
 use super::detection::Detection;
 use super::has_ending;
+use super::platform::bytes_of;
 use crate::pattern::Pattern;
 
 /// Where package managers put other people's code, with its test certificates and CA bundles.
@@ -50,7 +50,7 @@ impl Scope {
 
     /// For an entry of an archive that has this scope.
     pub(super) fn of_entry(self, name: &Path, is_in_layer: bool) -> Self {
-        let name = name.as_os_str().as_bytes();
+        let name = &bytes_of(name);
         match self {
             Self::Own | Self::System if LIBRARY_FOLDER.is_match(name) => Self::Dependency,
             Self::Own if is_in_layer && SYSTEM_FOLDER.is_match(name) => Self::System,

@@ -1,10 +1,11 @@
 //! Telling one unnamed tree of files from another, wherever each is checked out.
 
 use std::fmt;
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use aws_lc_rs::digest::{Context, SHA256};
+
+use super::platform::bytes_of;
 
 /// A sum of hashes, since files are read in no fixed order.
 #[derive(Default)]
@@ -14,7 +15,7 @@ impl TreeId {
     /// `mark` is whatever tells this file from another at the same relative path.
     pub(super) fn add(&mut self, path: &Path, mark: &[u8]) {
         let mut hash = Context::new(&SHA256);
-        [path.as_os_str().as_bytes(), b"\0", mark].into_iter().for_each(|part| hash.update(part));
+        [&*bytes_of(path), b"\0", mark].into_iter().for_each(|part| hash.update(part));
         let start = hash.finish().as_ref().first_chunk().copied().unwrap_or_default();
         self.0 = self.0.wrapping_add(u64::from_be_bytes(start));
     }

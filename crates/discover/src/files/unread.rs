@@ -7,6 +7,7 @@ use infer::MatcherType;
 use qshield_findings::{Kind, Status};
 
 use super::detection::Detection;
+use super::platform::bytes_of;
 use super::{Rules, has_ending};
 use crate::pattern::{Pattern, group};
 
@@ -85,7 +86,7 @@ fn unparsed_code(path: &Path, text: &[u8]) -> Vec<Range<usize>> {
     }
     let is_code = has_ending(path, UNPARSED_LANGUAGES)
         || text.starts_with(b"#!/")
-        || BUILD_FILE.is_match(path.as_os_str().as_encoded_bytes());
+        || BUILD_FILE.is_match(&bytes_of(path));
     Vec::from_iter(is_code.then_some(0..text.len()))
 }
 

@@ -133,7 +133,7 @@ pub(super) fn is_left_out(folder: &Path, selection: &Selection) -> Result<impl F
     let ignored = (!selection.reads_ignored && file.is_file()).then(|| Gitignore::new(file).0);
     Ok(move |path: &Path| {
         // The matcher panics on a path with a root, which only a forged repository has.
-        let mut lists = ignored.iter().chain([&excluded]).filter(|_| path.is_relative());
+        let mut lists = ignored.iter().chain([&excluded]).filter(|_| !path.has_root());
         lists.any(|list| list.matched_path_or_any_parents(path, false).is_ignore())
     })
 }

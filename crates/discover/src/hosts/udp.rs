@@ -62,7 +62,9 @@ impl UdpProbe {
 }
 
 fn failure(error: std::io::Error) -> ProbeError {
-    let is_certain = error.kind() == ErrorKind::ConnectionRefused;
+    // Windows reports ICMP's "port unreachable" as a reset.
+    let is_certain =
+        matches!(error.kind(), ErrorKind::ConnectionRefused | ErrorKind::ConnectionReset);
     ProbeError::Closed(ConnectFailure {
         why: format!("can't reach it: {}", error.kind()),
         is_certain,

@@ -7,6 +7,7 @@ mod flow;
 mod flows;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
+#[cfg(target_os = "linux")]
 mod live;
 mod packet;
 mod protocols;
@@ -15,4 +16,5 @@ mod tests;
 
 pub use file::Captures;
 pub use filter::Filter;
+#[cfg(target_os = "linux")]
 pub use live::Live;

@@ -11,3 +11,4 @@ mod weakness;
 pub use profiles::Profile;
 pub use risk::{RiskTimeline, Threshold, Years};
 pub use sites::{SensitivePattern, Sites, network};
+pub use weakness::LEAST_MODULUS_BITS;

@@ -2,7 +2,7 @@
 
 use crate::finding::NetworkFinding;
 
-const LEAST_MODULUS_BITS: usize = 2048;
+pub const LEAST_MODULUS_BITS: usize = 2048;
 const OLD_VERSIONS: [&str; 7] =
     ["SSLv2", "SSLv3", "TLSv1.0", "TLSv1.1", "DTLSv1.0", "SSH-1.5", "SSH-1.3"];
 /// Parts of cipher suites' names, in any program's spelling.

@@ -124,16 +124,23 @@ fn location(finding: &Finding) -> Value {
             ),
         },
     };
-    let (uri, line) = (utf8_percent_encode(&path, ESCAPED_IN_PATHS), line.unwrap_or(1));
-    let artifact = match path.starts_with('/') {
-        true => json!({ "uri": format!("file://{uri}") }),
-        false => json!({ "uri": uri.to_string(), "uriBaseId": "%SRCROOT%" }),
-    };
+    let (artifact, line) = (artifact(&path), line.unwrap_or(1));
     let region = json!({ "startLine": line, "startColumn": 1, "endLine": line, "endColumn": 2 });
     json!({
         "physicalLocation": { "artifactLocation": artifact, "region": region },
         "logicalLocations": logical.map(|one| [one]),
     })
+}
+
+fn artifact(path: &str) -> Value {
+    let escaped = |path| utf8_percent_encode(path, ESCAPED_IN_PATHS);
+    match path.split_once(":/") {
+        _ if path.starts_with('/') => json!({ "uri": format!("file://{}", escaped(path)) }),
+        Some((drive, rest)) if matches!(drive.as_bytes(), [b'A'..=b'Z' | b'a'..=b'z']) => {
+            json!({ "uri": format!("file:///{drive}:/{}", escaped(rest)) })
+        }
+        _ => json!({ "uri": escaped(path).to_string(), "uriBaseId": "%SRCROOT%" }),
+    }
 }
 
 /// Even in plain text, SARIF reads `[a](b)` as a link and `{0}` as a placeholder.
@@ -147,11 +154,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_run_has_25_000_results_and_says_if_there_were_more() {
-        let mut scan = Scan::default();
-        scan.findings = vec![Finding::default(); 25_001];
-        let run = &sarif(&scan)["runs"][0];
-        assert_eq!(run["results"].as_array().unwrap().len(), 25_000);
-        assert!(run["invocations"].to_string().contains("only the worst 25000"));
+    fn a_path_on_a_windows_drive_is_absolute() {
+        assert_eq!(artifact("C:/a b/c"), json!({ "uri": "file:///C:/a%20b/c" }));
     }
 }

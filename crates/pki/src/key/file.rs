@@ -125,22 +125,28 @@ pub(crate) fn is_pkcs12(bytes: &[u8]) -> bool {
     AnyRef::from_der(bytes).and_then(version) == Ok(3)
 }
 
-fn read_pkcs12(
+pub(crate) fn open_pkcs12(
     bytes: &[u8],
     passphrase: &dyn Fn() -> Result<Zeroizing<String>, String>,
-) -> Result<KeyFile, String> {
+) -> Result<Pkcs12Archive, String> {
     let limits = Pkcs12Limits::default().max_kdf_cost(MAX_PKCS12_COST).allow_scrypt(false);
     let open =
         |passphrase: &str| Pkcs12Archive::from_pkcs12_with_limits(bytes, passphrase, &limits);
-    let archive = match open("") {
-        Ok(archive) => archive,
-        Err(_) => open(&passphrase()?).map_err(|error| match error {
+    open("").or_else(|_| {
+        open(&passphrase()?).map_err(|error| match error {
             Pkcs12Error::MacError(_) => qshield_crypto::Error::WrongPassphrase.to_string(),
             other => format!(
                 "can't read it as PKCS#12 ({other}); convert it with `openssl pkcs12 -aes256`"
             ),
-        })?,
-    };
+        })
+    })
+}
+
+fn read_pkcs12(
+    bytes: &[u8],
+    passphrase: &dyn Fn() -> Result<Zeroizing<String>, String>,
+) -> Result<KeyFile, String> {
+    let archive = open_pkcs12(bytes, passphrase)?;
     let [bag] = &archive.keys[..] else {
         return Err(format!(
             "{} private keys in it; export one key with its chain",

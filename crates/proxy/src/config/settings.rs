@@ -26,7 +26,10 @@ pub use super::http::headers::{
 };
 pub use super::http::{Forwarding, Http, RedirectFrom, UpstreamHttp};
 pub use super::links::{Links, ManagerUrl, Qkd, QkdMode, QkdPeer, kme_id};
-pub use super::values::{alpn, max_memory, network, server_name, timeout, workers};
+pub use qshield_base::toml_file::timeout;
+pub use qshield_tls::server_name;
+
+pub use super::values::{alpn, max_memory, network, workers};
 
 #[derive(Clone)]
 pub struct Settings {

@@ -2,11 +2,10 @@
 
 use std::net::IpAddr;
 use std::str::FromStr;
-use std::time::Duration;
 
 use ipnet::IpNet;
-use qshield_base::{toml_file, units};
-use qshield_tls::ServerName;
+use qshield_base::toml_file::timeout;
+use qshield_base::units;
 
 use super::settings::{AccessLogTarget, CrlSource, InitialWindow, Mss, Protocol, Switched};
 
@@ -60,12 +59,6 @@ fn is_off(text: &str) -> bool {
     text.eq_ignore_ascii_case("off") || text == "false"
 }
 
-pub fn timeout(text: &str) -> Result<Duration, String> {
-    Some(toml_file::duration(text)?)
-        .filter(|time| !time.is_zero())
-        .ok_or_else(|| "zero would end every connection at once; give a longer time".to_owned())
-}
-
 impl FromStr for InitialWindow {
     type Err = &'static str;
 
@@ -107,11 +100,6 @@ pub fn network(text: &str) -> Result<IpNet, String> {
     text.parse()
         .or_else(|_| text.parse::<IpAddr>().map(IpNet::from))
         .map_err(|_| format!("{text:?} isn't an IP address or a network such as 10.0.0.0/8"))
-}
-
-pub fn server_name(text: &str) -> Result<ServerName<'static>, String> {
-    ServerName::try_from(text.to_owned())
-        .map_err(|_| format!("{text:?} isn't a DNS name (without a port) or an IP address"))
 }
 
 pub fn alpn(text: &str) -> Result<String, String> {

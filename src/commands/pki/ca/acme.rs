@@ -20,9 +20,9 @@ use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::flags::{Common, lifetime, usages};
+use crate::commands::gateway::usage;
 use crate::commands::pki::describe;
 use crate::support::logging;
-use crate::usage;
 
 #[derive(Subcommand)]
 pub(crate) enum AcmeCommand {

@@ -8,7 +8,6 @@ use qshield_crypto::Algorithm;
 use qshield_pki::algorithm_for_new_key as signature;
 use qshield_pki::{Label, Pkcs11Uri, Reason, Serial, SubjectName, Usage};
 
-use super::acme::AcmeCommand;
 use crate::support::output::Output;
 
 #[derive(Subcommand)]
@@ -32,8 +31,9 @@ pub(crate) enum CaCommand {
     /// Take the chain that another CA signed for the request of `init --csr` or `roll`
     Import(Import),
     /// Serve ACME, so that hosts get their own certificates
+    #[cfg(target_os = "linux")]
     #[command(subcommand)]
-    Acme(AcmeCommand),
+    Acme(super::acme::AcmeCommand),
 }
 
 #[derive(Args)]
@@ -228,7 +228,7 @@ pub(super) fn usages(text: &str) -> Result<&'static [Usage], String> {
 }
 
 fn prefix(text: &str) -> Result<PathBuf, &'static str> {
-    match text.rsplit('/').next() {
+    match text.rsplit(std::path::is_separator).next() {
         Some("" | "." | "..") => {
             Err("that is a folder; add the start of the files' name, as in certs/api")
         }

@@ -1,3 +1,4 @@
+#[cfg(target_os = "linux")]
 mod acme;
 mod flags;
 mod hierarchy;
@@ -39,6 +40,7 @@ impl CaCommand {
             Self::Roll(roll) => roll.execute(),
             Self::Renew(renew) => renew.execute(),
             Self::Import(import) => import.execute(),
+            #[cfg(target_os = "linux")]
             Self::Acme(command) => command.execute(),
         }
     }

@@ -10,6 +10,7 @@ use rawzip::{CompressionMethod, RECOMMENDED_BUFFER_SIZE, ZipArchive};
 
 use crate::compression::Compression;
 use crate::files::has_ending;
+use crate::files::platform::path_of;
 
 /// Between two entries of a tar. The tar crate reads a long name into memory, whatever its length.
 const MAX_HEADER_BYTES: u64 = 4 << 20;
@@ -62,8 +63,8 @@ pub(super) fn tar(stream: &mut dyn Read, visit: Visit<'_>) -> io::Result<bool> {
         let (name, kind) = (entry.path_bytes().into_owned(), entry.header().entry_type());
         if kind.is_file() || kind.is_contiguous() || kind.is_gnu_sparse() {
             visit(&name, Member::File { size: entry.size(), stream: &mut entry })?;
-        } else if let Some(target) = entry.link_name()? {
-            visit(&name, Member::Link(&target))?;
+        } else if let Some(target) = entry.link_name_bytes() {
+            visit(&name, Member::Link(&path_of(&target)))?;
         } else {
             visit(&name, if kind.is_dir() { Member::Folder } else { Member::Special })?;
         }

@@ -1,8 +1,6 @@
 //! Putting an image's layers in order. An archive may list them before or after their manifest.
 
 use std::collections::BTreeMap;
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use qshield_findings::{Kind, text};
@@ -11,6 +9,7 @@ use serde::Deserialize;
 use crate::files::content::Entry;
 use crate::files::contents::Contents;
 use crate::files::keyed_hash;
+use crate::files::platform::{bytes_of, path_of};
 use crate::pattern::Pattern;
 
 /// Registries refuse a larger manifest.
@@ -71,14 +70,14 @@ pub(in crate::files) fn is_layout(folder: &Path) -> bool {
 }
 
 pub(super) fn may_be_part(name: &Path) -> bool {
-    PART.is_match(name.as_os_str().as_bytes())
+    PART.is_match(&bytes_of(name))
 }
 
 /// What an entry of a layer takes away from the layers below: itself, or what its whiteout names.
 pub(super) fn hidden_by(name: &Path) -> u64 {
-    match name.file_name().unwrap_or_default().as_bytes().strip_prefix(b".wh.") {
+    match bytes_of(name.file_name().unwrap_or_default().as_ref()).strip_prefix(b".wh.") {
         Some(b".wh..opq") => keyed_hash(name.parent().unwrap_or(name)),
-        Some(deleted) => keyed_hash(name.with_file_name(OsStr::from_bytes(deleted))),
+        Some(deleted) => keyed_hash(name.with_file_name(path_of(deleted))),
         None => keyed_hash(name),
     }
 }
@@ -136,7 +135,7 @@ impl ImageParts {
         }
         for image in &images {
             let name = if images.len() > 1 { image.name() } else { String::new() };
-            whole.insert(Path::new(&name), self.stacked(image));
+            whole.insert(&path_of(name.as_bytes()), self.stacked(image));
         }
         for name in images.iter().flat_map(|image| &image.layers) {
             if let Some(Contents { counts, left_out, .. }) = self.parts.remove(name) {
@@ -207,5 +206,5 @@ impl Image {
 }
 
 fn short_digest(name: &Path) -> String {
-    text(DIGEST.find(name.as_os_str().as_bytes()).map_or(b"?", |digest| digest.as_bytes()))
+    text(DIGEST.find(&bytes_of(name)).map_or(b"?", |digest| digest.as_bytes()))
 }

@@ -4,19 +4,19 @@ mod budget;
 mod formats;
 mod image;
 
-use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, BufReader, Cursor, Read};
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
-use super::content::{Entry, Reader};
-use super::contents::Contents;
-use super::scope::Scope;
-use super::{installed, unread};
 use budget::{Metered, TOO_LARGE};
 use formats::{Member, Visit};
 use image::ImageParts;
+
+use super::content::{Entry, Reader};
+use super::contents::Contents;
+use super::platform::{bytes_of, path_of};
+use super::scope::Scope;
+use super::{installed, unread};
 
 pub(super) use budget::Budget;
 pub(super) use formats::Format;
@@ -67,7 +67,7 @@ impl Reader<'_> {
         let listed = self.list(entry, &mut contents, |visit| {
             files.iter().try_for_each(|(name, size)| {
                 let stream = &mut BufReader::new(Blob { path: entry.name.join(name), file: None });
-                visit(name.as_os_str().as_bytes(), Member::File { size: *size, stream })
+                visit(&bytes_of(name), Member::File { size: *size, stream })
             })
         });
         self.add_problem(entry, listed.err(), &mut contents);
@@ -142,7 +142,8 @@ impl Listing<'_> {
         if raw_name.len() > MAX_NAME_BYTES {
             return Err(io::Error::other("an entry's name is over 4,096 bytes"));
         }
-        let parts = Path::new(OsStr::from_bytes(raw_name)).components();
+        let path = path_of(raw_name);
+        let parts = path.components();
         let name: PathBuf =
             parts.clone().filter(|part| matches!(part, Component::Normal(_))).collect();
         if parts.into_iter().any(|part| part == Component::ParentDir) {

@@ -7,15 +7,16 @@ mod stack;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
+use marks::Marks;
 use qshield_findings::{Kind, Status, Use};
+use stack::{HYBRID, Stack};
 
 use super::Rules;
 use super::content::Entry;
 use super::detection::{AlgorithmInfo, Detection};
+use super::platform::text_of;
 use super::scope::Scope;
 use crate::pattern::{Pattern, group};
-use marks::Marks;
-use stack::{HYBRID, Stack};
 
 pub(super) use links::judge;
 
@@ -57,7 +58,7 @@ pub(super) fn java_runtime(name: &Path, text: &[u8]) -> Option<Detection> {
 impl Program {
     pub(super) fn read(entry: Entry<'_>, stream: &mut dyn Read, rules: &Rules) -> io::Result<Self> {
         let marks = Marks::read(stream)?;
-        let name = entry.name.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        let name = text_of(entry.name.file_name().unwrap_or_default().as_ref());
         let python = PYTHON_MODULE.captures(name.as_bytes());
         let python = python.map(|found| format!("Python 3.{}", group(&found, "minor")));
         let node = marks.after("nodejs.org/download/release/v").next();

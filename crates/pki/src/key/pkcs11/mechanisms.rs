@@ -166,8 +166,11 @@ pub(super) fn sign(
 }
 
 fn rsa(tls_scheme: Option<u16>) -> (Mechanism<'static>, &'static RsaParameters) {
-    let pss =
-        |hash_alg, mgf, salt_bytes: u64| PkcsPssParams { hash_alg, mgf, s_len: salt_bytes.into() };
+    let pss = |hash_alg, mgf, salt_bytes: std::ffi::c_ulong| PkcsPssParams {
+        hash_alg,
+        mgf,
+        s_len: salt_bytes.into(),
+    };
     match tls_scheme {
         Some(0x0401) => (Mechanism::Sha256RsaPkcs, &signature::RSA_PKCS1_2048_8192_SHA256),
         Some(0x0501) => (Mechanism::Sha384RsaPkcs, &signature::RSA_PKCS1_2048_8192_SHA384),

@@ -204,3 +204,16 @@ fn public_half(session: &Session, private: ObjectHandle) -> Result<Option<Verify
         _ => None,
     })
 }
+
+static IS_STATIC_BUILD: AtomicBool = AtomicBool::new(false);
+
+/// For a statically linked program, which a module could crash. Only its last crate is compiled knowing that.
+pub fn refuse_pkcs11_modules() {
+    IS_STATIC_BUILD.store(true, Ordering::Relaxed);
+}
+
+/// Call it before loading a module.
+pub fn check_can_load_pkcs11() -> Result<(), &'static str> {
+    let why = "this qshield is statically linked, so it can't load a PKCS#11 module; use the Debian package or the image, or build it from source";
+    if IS_STATIC_BUILD.load(Ordering::Relaxed) { Err(why) } else { Ok(()) }
+}

@@ -88,6 +88,7 @@ pub(super) fn with_session<T: Send + 'static>(
 
 impl Module {
     fn load(path: &Path) -> Result<Arc<Self>, Problem> {
+        super::check_can_load_pkcs11().map_err(|why| Problem::Final(why.to_owned()))?;
         let mut modules = MODULES.lock();
         if let Some(module) = modules.get(path) {
             return Ok(module.clone());

@@ -1,9 +1,7 @@
 //! RFC 7512 URIs, which name a module, a token and a key on it.
 
 use std::collections::BTreeMap;
-use std::ffi::OsStr;
 use std::fmt;
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::str::FromStr;
 
@@ -53,13 +51,13 @@ impl Pkcs11Uri {
     }
 
     pub(super) fn module_path(&self) -> &Path {
-        Path::new(OsStr::from_bytes(self.get("module-path").unwrap_or_default()))
+        path_of(self.get("module-path").unwrap_or_default())
     }
 
     pub(super) fn pin_file(&self) -> Option<&Path> {
         let source = self.get("pin-source")?;
         let path = source.strip_prefix(b"file://").or(source.strip_prefix(b"file:"));
-        Some(Path::new(OsStr::from_bytes(path.unwrap_or(source))))
+        Some(path_of(path.unwrap_or(source)))
     }
 
     /// Without its query, for messages and metrics.
@@ -111,6 +109,11 @@ impl Pkcs11Uri {
             Ok(uri)
         }
     }
+}
+
+/// Empty unless it is UTF-8.
+fn path_of(bytes: &[u8]) -> &Path {
+    Path::new(str::from_utf8(bytes).unwrap_or_default())
 }
 
 fn after_scheme(text: &str) -> Option<&str> {

@@ -5,7 +5,7 @@ use std::process::{Child, Command};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
 use std::thread;
 
-use crate::firewall::{TIME_LIMIT, failure, spawn, too_slow};
+use super::firewall::{TIME_LIMIT, failure, spawn, too_slow};
 
 /// `nft` says nothing when a command succeeds. So this follows each, and its answer marks the end.
 const PROBE: &str = "describe tcp dport";

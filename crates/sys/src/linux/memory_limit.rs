@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::cgroup;
+use super::cgroup;
 
 pub struct MemoryLimit {
     pub bytes: u64,

@@ -13,14 +13,14 @@ use nix::sys::socket::{
     self, AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType,
 };
 
-use crate::call::doing;
+use super::call::doing;
 
 const PRIVILEGE: &str = "CAP_NET_ADMIN: run it as root, or give it that as an ambient capability";
 /// A filter's jumps are short, so `ss` takes only so many at once.
 const DESTINATIONS_PER_FILTER: usize = 50;
 const MAX_NOTICES: usize = 100_000;
 /// Reloads and the fleet's orders wait while `nft` or `ss` runs.
-pub(crate) const TIME_LIMIT: Duration = Duration::from_mins(2);
+pub(super) const TIME_LIMIT: Duration = Duration::from_mins(2);
 
 pub struct NftChanges(OwnedFd);
 
@@ -85,7 +85,7 @@ fn run(program: &str, package: &str, arguments: &[&str], input: &str) -> io::Res
     Err(failure(program, package, &String::from_utf8_lossy(&done.stderr)))
 }
 
-pub(crate) fn spawn(command: &mut Command, package: &str) -> io::Result<Child> {
+pub(super) fn spawn(command: &mut Command, package: &str) -> io::Result<Child> {
     let program = command.get_program().display().to_string();
     command.env("LC_ALL", "C").spawn().map_err(|error| match error.kind() {
         ErrorKind::NotFound => io::Error::other(format!(
@@ -95,14 +95,14 @@ pub(crate) fn spawn(command: &mut Command, package: &str) -> io::Result<Child> {
     })
 }
 
-pub(crate) fn too_slow(program: &str) -> io::Error {
+pub(super) fn too_slow(program: &str) -> io::Error {
     io::Error::other(format!(
         "`{program}` was stopped after {} seconds; run it by hand to see what holds it up",
         TIME_LIMIT.as_secs()
     ))
 }
 
-pub(crate) fn failure(program: &str, package: &str, said: &str) -> io::Error {
+pub(super) fn failure(program: &str, package: &str, said: &str) -> io::Error {
     io::Error::other(if said.contains("Operation not permitted") {
         format!("{package} takes {PRIVILEGE}")
     } else {

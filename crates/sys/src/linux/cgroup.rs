@@ -10,13 +10,13 @@ const PREFIX: &str = "qshield-window-";
 
 /// Made inside the present one, whose limits go on applying. Dropping it moves the process back,
 /// and removes it if no other process is in it.
-pub(crate) struct Cgroup {
+pub(super) struct Cgroup {
     parent: PathBuf,
     own: PathBuf,
 }
 
 impl Cgroup {
-    pub(crate) fn join_new() -> io::Result<Self> {
+    pub(super) fn join_new() -> io::Result<Self> {
         let parent = own_path()?;
         // Without it, another gateway could clear ours away before we had joined it. Any user can
         // hold this lock, so it isn't waited for long.
@@ -32,14 +32,14 @@ impl Cgroup {
     }
 
     /// The one that a parent process made, if this process was born in one.
-    pub(crate) fn inherited() -> Option<Self> {
+    pub(super) fn inherited() -> Option<Self> {
         let own = own_path().ok()?;
         let is_ours = own.file_name()?.to_string_lossy().starts_with(PREFIX);
         let parent = own.parent()?.to_owned();
         is_ours.then(|| Self { parent, own })
     }
 
-    pub(crate) fn open(&self) -> io::Result<File> {
+    pub(super) fn open(&self) -> io::Result<File> {
         File::open(&self.own)
     }
 }
@@ -71,13 +71,13 @@ fn join(cgroup: &Path) -> io::Result<()> {
 }
 
 /// Version 2 isn't always mounted at the top, and a container may see only a part of it.
-pub(crate) fn present(mounts: &str, cgroups: &str) -> Option<PathBuf> {
+pub(super) fn present(mounts: &str, cgroups: &str) -> Option<PathBuf> {
     let own = cgroups.lines().find_map(|line| line.strip_prefix("0::"))?;
     folder_of(Path::new(own), mounts.lines().filter(|line| line.contains(" - cgroup2 ")))
 }
 
 /// As [`present`], in version 1's hierarchy for one controller.
-pub(crate) fn with_controller(name: &str, mounts: &str, cgroups: &str) -> Option<PathBuf> {
+pub(super) fn with_controller(name: &str, mounts: &str, cgroups: &str) -> Option<PathBuf> {
     let lists = |names: &str| names.split(',').any(|one| one == name);
     let mut entries = cgroups.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
     let (_, own) = entries.find(|(names, _)| lists(names))?;

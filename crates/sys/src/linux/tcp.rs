@@ -3,9 +3,9 @@
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
-use crate::bpf::{self, MAX_WINDOW, TCP_BPF_IW};
-use crate::call::{check, doing, set_option, size};
-use crate::cgroup::Cgroup;
+use super::bpf::{self, MAX_WINDOW, TCP_BPF_IW};
+use super::call::{check, doing, set_option, size};
+use super::cgroup::Cgroup;
 
 /// While it lasts, [`set_initial_window`] works on the sockets that this process goes on to make.
 pub struct WindowHook {

@@ -10,7 +10,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use libc::{__c_anonymous_ifr_ifru as Setting, c_short};
 use socket2::{Domain, Socket, Type};
 
-use crate::call::{check, doing};
+use super::call::{check, doing};
 
 const TUN: &CStr = c"path";
 const UP: Setting = Setting { ifru_flags: libc::IFF_UP as c_short };

@@ -6,9 +6,9 @@ use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 
 use libc::c_int;
 
-pub(crate) const TCP_BPF_IW: c_int = 1001;
+pub(super) const TCP_BPF_IW: c_int = 1001;
 /// A flight is at most 64 KiB, which this covers at the least MSS.
-pub(crate) const MAX_WINDOW: u32 = 128;
+pub(super) const MAX_WINDOW: u32 = 128;
 
 const PROGRAM_LOAD: c_int = 5;
 const LINK_CREATE: c_int = 28;
@@ -95,7 +95,7 @@ static PROGRAM: [Instruction; 28] = [
     step(EXIT, 0, 0, 0, 0),
 ];
 
-pub(crate) fn load() -> io::Result<OwnedFd> {
+pub(super) fn load() -> io::Result<OwnedFd> {
     let request = Load {
         kind: TYPE_CGROUP_SOCKOPT,
         count: PROGRAM.len() as u32,
@@ -109,7 +109,7 @@ pub(crate) fn load() -> io::Result<OwnedFd> {
 }
 
 /// The program stays for as long as the result is open, and so never outlives the process.
-pub(crate) fn attach(program: impl AsFd, cgroup: impl AsFd) -> io::Result<OwnedFd> {
+pub(super) fn attach(program: impl AsFd, cgroup: impl AsFd) -> io::Result<OwnedFd> {
     let [program, cgroup] = [program.as_fd(), cgroup.as_fd()].map(|fd| fd.as_raw_fd() as u32);
     // SAFETY: the request holds no pointer.
     unsafe { bpf(LINK_CREATE, &[program, cgroup, ATTACH_CGROUP_SETSOCKOPT, 0]) }

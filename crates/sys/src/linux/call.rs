@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, AsRawFd};
 
 use libc::{c_int, socklen_t};
 
-pub(crate) fn set_option<T>(
+pub(super) fn set_option<T>(
     socket: impl AsFd,
     level: c_int,
     name: c_int,
@@ -16,16 +16,16 @@ pub(crate) fn set_option<T>(
     check(unsafe { libc::setsockopt(socket, level, name, start, size(value)) })
 }
 
-pub(crate) fn size<T>(_: &T) -> socklen_t {
+pub(super) fn size<T>(_: &T) -> socklen_t {
     size_of::<T>() as socklen_t
 }
 
-pub(crate) fn check(status: c_int) -> io::Result<()> {
+pub(super) fn check(status: c_int) -> io::Result<()> {
     if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
-/// Says what failed, and what it takes if that was leave.
-pub(crate) fn doing(what: &str, takes: &str, error: io::Error) -> io::Error {
+/// Says what failed, and which privilege it `takes` if permission was denied.
+pub(super) fn doing(what: &str, takes: &str, error: io::Error) -> io::Error {
     let advice = match error.kind() {
         io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem => {
             format!("; it takes {takes}")

@@ -1,7 +1,7 @@
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use crate::call::check;
+use super::call::check;
 
 /// The child gets SIGTERM when the thread that starts it ends, even by `kill -9`.
 pub fn end_with_this_thread(command: &mut Command) -> &mut Command {

@@ -8,7 +8,7 @@ use libc::{c_int, sockaddr_ll};
 use nix::net::if_::if_nametoindex;
 use socket2::{Domain, Socket, Type};
 
-use crate::call::{check, set_option, size};
+use super::call::{check, set_option, size};
 
 const BUFFER_BYTES: usize = 32 << 20;
 
@@ -22,16 +22,12 @@ pub struct Tapped {
 }
 
 impl Tap {
-    /// With no interface it reads them all. A read waits for at most `patience`.
-    pub fn open(
-        interface: Option<&str>,
-        promiscuous: bool,
-        patience: Duration,
-    ) -> io::Result<Self> {
+    /// With no interface it reads them all. A read waits for at most `timeout`.
+    pub fn open(interface: Option<&str>, promiscuous: bool, timeout: Duration) -> io::Result<Self> {
         let index = interface.map_or(Ok(0), index_of)?;
         // With no protocol it gets nothing until it is bound.
         let tap = Self(Socket::new(Domain::PACKET, Type::DGRAM, None)?);
-        tap.0.set_read_timeout(Some(patience))?;
+        tap.0.set_read_timeout(Some(timeout))?;
         // The first passes the system's limit, and needs CAP_NET_ADMIN.
         set_option(&tap.0, libc::SOL_SOCKET, libc::SO_RCVBUFFORCE, &(BUFFER_BYTES as c_int))
             .or_else(|_| tap.0.set_recv_buffer_size(BUFFER_BYTES))?;
