@@ -49,10 +49,10 @@ class Process:
                     targets.add(str(descriptor.readlink()))
         return {target for target in targets if target.startswith("socket:")}
 
-    def wait_until_listening(self, port: int) -> None:
+    def wait_until_listening(self, port: int, address: str = LOOPBACK) -> None:
         deadline = time.monotonic() + START_SECONDS
         while self.popen.poll() is None and time.monotonic() < deadline:
-            with suppress(ConnectionError), socket.create_connection((LOOPBACK, port), 1):
+            with suppress(ConnectionError), socket.create_connection((address, port), 1):
                 return
             time.sleep(0.005)
         raise BenchmarkError(f"{self.log.stem} did not start to listen on port {port}.")

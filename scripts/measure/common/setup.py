@@ -1,6 +1,7 @@
 """Builds qshield and installs its peers."""
 
 import json
+import shutil
 from argparse import ArgumentParser
 from pathlib import Path
 
@@ -28,3 +29,16 @@ def build_qshield() -> Path:
 
 def install_peers(*names: str) -> Path:
     return Path(output_of([REPOSITORY / "scripts/ci/install-peers", *names], timeout=BUILD_SECONDS))
+
+
+def debian_system(name: str, release: str, packages: str) -> Path:
+    """A root folder, which is kept for the next run."""
+    root = REPOSITORY / "target" / name
+    if not root.exists():
+        draft = root.with_suffix(".draft")
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+        bootstrap = ["debootstrap", "--variant=minbase", f"--include={packages}"]
+        output_of([*bootstrap, release, draft], timeout=BUILD_SECONDS)
+        draft.rename(root)
+    return root

@@ -1,1 +1,1 @@
-"""The Debian package under a real systemd."""
+"""The Debian package under a real systemd, and the static binary by itself."""

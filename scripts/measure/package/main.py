@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 from common import REPOSITORY, BenchmarkError
 from common.processes import Command, output_of
-from common.setup import BUILD_SECONDS, build_qshield, parser_with_binary
+from common.setup import BUILD_SECONDS, build_qshield, debian_system, parser_with_binary
 
 HERE = Path(__file__).parent
 # No procps, so that the package can't use /bin/kill without depending on it.
@@ -23,19 +23,6 @@ ExecStopPost=/bin/sh -c 'journalctl >/mnt/journal; systemctl --no-block poweroff
 StandardOutput=append:/mnt/results
 StandardError=append:/mnt/results
 """
-
-
-def base_system() -> Path:
-    """Debian 12, which is kept for the next run."""
-    base = REPOSITORY / "target/package-guest"
-    if not base.exists():
-        draft = base.with_suffix(".draft")
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
-        bootstrap: Command = ["debootstrap", "--variant=minbase", f"--include={PACKAGES}"]
-        output_of([*bootstrap, "bookworm", draft], timeout=BUILD_SECONDS)
-        draft.rename(base)
-    return base
 
 
 def build_package(binary: Path) -> Path:
@@ -51,7 +38,7 @@ def main() -> None:
     if os.geteuid() != 0:
         raise BenchmarkError("booting a guest needs root; run this with sudo.")
     package = options.package or build_package(options.binary or build_qshield())
-    base = base_system()
+    base = debian_system("package-guest", "bookworm", PACKAGES)
 
     with TemporaryDirectory() as folder:
         (shared := Path(folder, "shared")).mkdir()
