@@ -179,9 +179,9 @@ fn encrypted_keys_and_pkcs12_serve_with_their_passphrase() {
         let described = sandbox.json("inspect leaf.p12 --passphrase-file phrase");
         let kinds =
             Vec::from_iter(described["items"].as_array().unwrap().iter().map(|item| &item["kind"]));
-        assert_eq!(kinds, ["certificate", "certificate", "private key"]);
+        assert_eq!(kinds, ["certificate", "CA certificate", "private key"]);
         assert_eq!(sandbox.json("inspect open.p12")["items"], described["items"]);
-        sandbox.fails("inspect leaf.p12", 1, "give `--passphrase-file`");
+        sandbox.fails("inspect leaf.p12", 1, "use `--passphrase-file`");
     }
     let listeners = "[[serve]]\nlisten = 1\ncert = 'leaf.p12'\n[[connect]]\nlisten = 2\nto = 3\nca = 'root.crt'\ncert = 'leaf.p12'\n";
     sandbox.write("q.toml", listeners);
