@@ -7,7 +7,7 @@ use std::os::unix::net::UnixListener;
 use rustix::process::Signal;
 
 use crate::support::client::{Client, ping, tcp};
-use crate::support::{Gateway, Sandbox, backend};
+use crate::support::{Finished, Gateway, Sandbox, backend};
 
 /// As systemd hands a socket over.
 fn activate(sandbox: &Sandbox, socket: impl Into<OwnedFd>, flags: &str) -> Gateway {
@@ -65,4 +65,36 @@ fn the_packages_settings_pass_the_check() {
     let sandbox = Sandbox::new();
     sandbox.write("qshield.toml", include_str!("../../../deploy/systemd/qshield.toml"));
     assert_eq!(sandbox.json("run qshield.toml --check")["routes"][0]["listen"], "127.0.0.1:8443");
+}
+
+#[test]
+fn a_release_is_refused_before_anything_is_built() {
+    let sandbox = Sandbox::new();
+    let shell = |script: &str| {
+        let mut command = sandbox.command("sh", "-ec");
+        command.arg(format!("cd clone; {script}")).env("GIT_CONFIG_GLOBAL", "/dev/null");
+        Finished::run(command)
+    };
+    sandbox.ok("key generate --algorithm ML-DSA-44 --out key");
+    sandbox.write("public", sandbox.ok("key public key"));
+    sandbox.write(
+        "clone/scripts/packaging/release",
+        include_str!("../../../scripts/packaging/release"),
+    );
+    sandbox.write("clone/Cargo.toml", "version = \"1.2.3\"\n");
+    sandbox.write("clone/deploy/helm/qshield/Chart.yaml", "version: 1.2.3\nappVersion: 1.2.2\n");
+    let commit = "git add -A; git -c user.name=a -c user.email=a@example.org commit -qm a";
+    for (step, arguments, cause) in [
+        ("git init -q", "v1.2.3 ../missing", "can't read the key"),
+        ("true", "v1.2.3 ../public", "isn't a private key"),
+        ("true", "v1.2.3 ../key", "changes that aren't committed"),
+        (commit, "v1.2.3 ../key", "isn't tagged v1.2.3"),
+        ("git tag v1.2.4", "v1.2.4 ../key", "the version in Cargo.toml is 1.2.3"),
+        ("git tag v1.2.3", "v1.2.3 ../key", "lacks the line 'appVersion: 1.2.3'"),
+        (&format!("touch later; {commit}"), "v1.2.3 ../key", "isn't tagged v1.2.3"),
+    ] {
+        let done = shell(&format!("{step}; bash scripts/packaging/release {arguments}"));
+        assert!(done.code == 1 && done.stderr.contains(cause), "{cause}: {done:?}");
+        assert!(!sandbox.path("clone/target").exists());
+    }
 }

@@ -38,7 +38,11 @@ fn segment(ends: (End, End), sequence: u32, flags: u8, data: &[u8]) -> Vec<u8> {
 }
 
 fn connection(asked: &[u8], answered: &[u8]) -> Vec<Vec<u8>> {
-    let (up, down) = ((CLIENT, SERVER), (SERVER, CLIENT));
+    connection_to(SERVER, asked, answered)
+}
+
+fn connection_to(server: End, asked: &[u8], answered: &[u8]) -> Vec<Vec<u8>> {
+    let (up, down) = ((CLIENT, server), (server, CLIENT));
     let mut packets = vec![segment(up, 0, SYN, b""), segment(down, 0, SYN | ACK, b"")];
     for (ends, stream) in [(up, asked), (down, answered)] {
         let parts = (1..).step_by(1024).zip(stream.chunks(1024));
@@ -115,4 +119,20 @@ fn past_100_000_connections_at_once_a_scan_warns() {
     let packets = Vec::from_iter((0x0b00_0000..).take(100_001).map(open));
     assert_eq!(scan(&packets[1..])["warnings"], json!([]));
     assert_says(&scan(&packets)["warnings"].to_string(), "so many connections were open at once");
+}
+
+#[test]
+fn the_first_10_000_findings_keep_their_certificates() {
+    let pem = Sandbox::with_ca().bytes("ca/root.crt");
+    let der = qshield_crypto::pem::blocks(&pem)[0].contents().unwrap();
+    let sized = |bytes: &[u8]| [&(bytes.len() as u32).to_be_bytes()[1..], bytes].concat();
+    let ([asked, hello], chain) = (hellos(), message(11, &sized(&sized(&der))));
+    let packets = (1..=10_001).flat_map(|port| {
+        let shown = if port < 10_000 { &[][..] } else { &chain };
+        connection_to((SERVER.0, port), &asked, &[&hello[..], shown, &message(14, b"")].concat())
+    });
+    let scan = scan(&Vec::from_iter(packets));
+    let with_chain =
+        scan["findings"].as_array().unwrap().iter().filter(|one| one["chain"] != json!([]));
+    assert_eq!(Vec::from_iter(with_chain.map(|one| &one["server"])), ["10.0.0.2:10000"]);
 }
