@@ -14,7 +14,7 @@ mount -t tmpfs tmpfs "$guest/tmp"
 
 # Without the overrides, Wine offers to download Mono and Gecko.
 wine() {
-    chroot "$guest" env -i -C /mnt/work HOME=/root LANG=C.UTF-8 PATH=/usr/bin WINEDEBUG=-all \
+    chroot "$guest" env -i -C /mnt/work HOME=/root LANG=C.UTF-8 PATH=/usr/bin XDG_RUNTIME_DIR=/tmp WINEDEBUG=-all \
         WINEDLLOVERRIDES=mscoree,mshtml= 'WINEPATH=Z:\mnt\python\Library\bin' \
         'PYTHONPATH=Z:\mnt\work\package' /usr/lib/wine/wine64 "$@" </dev/null
 }
