@@ -1,9 +1,9 @@
-//! JSON from a node, a control plane, a QKD key manager or an ACME client, and evidence.
+//! JSON from a node, a control plane, a QKD key manager or either end of ACME, and evidence.
 
 use qshield_fleet::evidence;
 use qshield_fleet::keys::KeyUpdate;
 
-use crate::{block_on, first_line, messages};
+use crate::{block_on, first_line, messages, parts};
 
 pub fn run(input: &[u8]) {
     match first_line(input) {
@@ -19,6 +19,7 @@ pub fn run(input: &[u8]) {
             assert!(update.follow(None, &[7; 32]).is_none());
         }
         ("acme", body) => qshield_acme::server::fuzz_request(body),
+        ("acme-answer", rest) => qshield_acme::client::fuzzing::answer(parts(rest)),
         ("qkd", body) => qshield_qkd::fuzzing::answer(body, &"peer".parse().unwrap()),
         _ => {}
     }

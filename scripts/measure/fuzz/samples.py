@@ -101,6 +101,11 @@ WRITTEN = {
         ),
         b'qkd\n{"keys":[{"key_ID":"bc490419-7d60-487f-adc1-4ddcc177c139","key":"%s="}]}'
         % (b"A" * 43),
+        (
+            b'acme-answer\n200\n--\n60\n--\n{"newNonce":"https://a.test/b","suggestedWindow":'
+            b'{"start":"2027-01-15T09:00:00Z","end":"2027-01-15T10:00:00.5+01:00"}}'
+        ),
+        b'acme-answer\n429\n--\nTue, 01 Jan 2030 00:01:00 GMT\n--\n{"type":"a","detail":"b"}',
         b'qkd\n{"message":"no","details":[{"a":"b"}],"key_size":256,"stored_key_count":1}',
         b'evidence\n{"schema":1,"key":"%s","signature":"AAAA","report":{}}' % (b"07" * 32),
         b'frames\n\0\0\0\x06"pong"\0\0\0\x07"rekey"',
@@ -132,6 +137,15 @@ WRITTEN = {
             b'log\n{"server_addr":"10.0.0.1","server_port":443,"ssl_protocol":"TLSv1.3",'
             b'"ssl_curve":"0x11ec","time":1700000000.5}'
         ),
+        b'log\na:1 ::1 - - [01/Jan/2024:00:00:00 +0100] "GET /" 200 1 "-" "b" TLSv1.3 X25519',
+        b"log\n::1:2 [01/Jan/2024:00:00:00.1] a~ b/c 0/0/1 2 0/0/0/0/0 d/TLSv1.2/AES128-SHA",
+        b'log\nhttps 2024-01-01T00:00:00Z a ::1:2 - 0 0 0 1 1 1 1 "GET https://a:1/" "b" c TLSv1.2',
+        b"log\ntls 2.0 2024-01-01T00:00:00 a b 10.0.0.1:2 10.0.0.2:3 1 1 1 1 - c - d tlsv13 x25519 e",
+        b"log\n#fields\tts\tid.resp_h\tid.resp_p\tcurve\testablished\n1.5\t::1\t443\tx25519\tT",
+        b'log\n{"logger":"http.log.access","ts":1,"request":{"host":"a","tls":{"version":772}}}',
+        b'log\n{"RequestScheme":"https","RequestHost":"a","RequestPort":"1","TLSVersion":"1.3"}',
+        b"targets\nNmap scan report for a (10.0.0.1)\n443/tcp open https\nopen tcp 1 ::1",
+        b'targets\n<nmaprun><address addr="::1"/><port protocol="tcp" portid="1"><state state="open"',
         b"targets\nHosts\nhost;port\na.test;443\n[::1];1-9\n",
         b"targets\nsmtp://a.test:25 # mail\n10.0.0.0/30:443,8443\n",
     ],

@@ -3,6 +3,8 @@
 //! All state is in files, so a restart, an upgrade or another gateway with the same home carries on
 //! from it, and any of them can answer a challenge.
 
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod order;
 mod renewing;
 mod schedule;

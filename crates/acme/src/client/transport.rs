@@ -33,6 +33,13 @@ struct Shared {
     asked_wait: Mutex<Duration>,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Resource {
+    Directory,
+    RenewalInfo,
+    Other,
+}
+
 impl Transport {
     /// It may read the system's roots, so it blocks.
     pub(super) fn new(settings: &Settings) -> Result<Self> {
@@ -58,7 +65,7 @@ impl Transport {
         let is_get = head.method == Method::GET;
         let request = Request::from_parts(head, body.collect().await?.to_bytes());
         let response = self.0.fetcher.send(&url, request).await.with_context(|| url.to_string())?;
-        let (mut head, mut body) = response.into_parts();
+        let (mut head, body) = response.into_parts();
 
         // instant-acme would overflow on a huge one.
         let wait = retry_after(&head.headers, SystemTime::now());
@@ -69,26 +76,12 @@ impl Transport {
         if [StatusCode::TOO_MANY_REQUESTS, StatusCode::SERVICE_UNAVAILABLE].contains(&head.status) {
             *self.0.asked_wait.lock() = wait.unwrap_or_default();
         }
-        let mut json = serde_json::from_slice::<Value>(&body).unwrap_or_default();
-        if !head.status.is_success() {
-            let is_problem = head.status.as_u16() >= 400 && json["type"].is_string();
-            let is_renewal_info = is_get && url != self.0.directory;
-            ensure!(
-                is_problem || (is_renewal_info && head.status.is_client_error()),
-                "{url}: the server answered {}",
-                head.status
-            );
-            // A problem document needn't repeat the status, and instant-acme passes on only the document.
-            json = if is_problem { json } else { json!({ "detail": head.status.to_string() }) };
-            json["status"] = head.status.as_u16().into();
-            body = json.to_string().into();
-        }
-        if url == self.0.directory && head.status.is_success() {
-            // It would also panic on a malformed URL here.
-            let nonces =
-                json["newNonce"].as_str().filter(|text| text.parse::<hyper::Uri>().is_ok());
-            nonces.with_context(|| format!("{url} isn't an ACME directory; check the URL"))?;
-        }
+        let resource = match (url == self.0.directory, is_get) {
+            (true, _) => Resource::Directory,
+            (false, true) => Resource::RenewalInfo,
+            (false, false) => Resource::Other,
+        };
+        let body = checked_body(&url, resource, head.status, body)?;
         Ok(Response::from_parts(head, Full::new(body)))
     }
 }
@@ -106,13 +99,40 @@ impl HttpClient for Transport {
     }
 }
 
+/// An answer's body, in a form that instant-acme can take.
+pub(super) fn checked_body(
+    url: &Url,
+    resource: Resource,
+    status: StatusCode,
+    body: Bytes,
+) -> Result<Bytes> {
+    let json = serde_json::from_slice::<Value>(&body).unwrap_or_default();
+    if !status.is_success() {
+        let is_problem = status.as_u16() >= 400 && json["type"].is_string();
+        ensure!(
+            is_problem || (resource == Resource::RenewalInfo && status.is_client_error()),
+            "{url}: the server answered {status}"
+        );
+        // A problem document needn't repeat the status, and instant-acme passes on only the document.
+        let mut problem = if is_problem { json } else { json!({ "detail": status.to_string() }) };
+        problem["status"] = status.as_u16().into();
+        return Ok(problem.to_string().into());
+    }
+    if resource == Resource::Directory {
+        // It would panic on a malformed URL here.
+        let nonces = json["newNonce"].as_str().filter(|text| text.parse::<hyper::Uri>().is_ok());
+        nonces.with_context(|| format!("{url} isn't an ACME directory; check the URL"))?;
+    }
+    Ok(body)
+}
+
 fn https_url(text: &str) -> Result<Url> {
     let url: Url = text.parse().map_err(Error::msg).context("the CA gave a bad URL")?;
     ensure!(url.is_https(), "the CA gave the URL {url}, which isn't HTTPS");
     Ok(url)
 }
 
-fn retry_after(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
+pub(super) fn retry_after(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
     let text = headers.get(RETRY_AFTER)?.to_str().ok()?.trim();
     let until =
         || Some(httpdate::parse_http_date(text).ok()?.duration_since(now).unwrap_or_default());
