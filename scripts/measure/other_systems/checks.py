@@ -210,6 +210,8 @@ def check_commands_that_need_linux() -> None:
             ok(f"{command} --help")
         else:
             fails(f"{command} --some flag", f"`qshield {command}` needs Linux", code=2)
+    if sys.platform != "linux":
+        fails("report files.json --send", "--send needs Linux")
 
 
 def check_python_package() -> None:
