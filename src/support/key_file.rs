@@ -29,9 +29,6 @@ pub(crate) enum Held {
 }
 
 impl Unlock {
-    /// For files that should need no passphrase.
-    pub(crate) const ASK: Self = Self { passphrase_file: None };
-
     /// `-` is standard input.
     pub(crate) fn load(&self, path: &Path) -> Result<Held> {
         self.parse(&read(path)?).with_context(|| streams::name(path))

@@ -17,6 +17,8 @@ pub(crate) struct Encrypt {
     #[arg(short, long)]
     armor: bool,
     #[command(flatten)]
+    unlock: Unlock,
+    #[command(flatten)]
     streams: Streams,
 }
 
@@ -48,18 +50,18 @@ pub(crate) struct Identities {
     #[arg(short, long, value_name = "KEY", required = true)]
     identity: Vec<PathBuf>,
     #[command(flatten)]
-    unlock: Unlock,
+    pub(crate) unlock: Unlock,
 }
 
 impl Encrypt {
     pub(crate) fn execute(self) -> Result<()> {
-        let Self { recipients, armor, streams } = self;
-        streams.check_apart(&recipients.recipient)?;
+        let Self { recipients, armor, unlock, streams } = self;
+        streams.check_apart(recipients.recipient.iter().chain(&unlock.passphrase_file))?;
         ensure!(
             armor || !streams.writes_to_terminal(),
             "the result is binary; give `--out FILE` or `--armor`"
         );
-        let (recipients, input) = (recipients.load()?, streams::open(&streams.input)?);
+        let (recipients, input) = (recipients.load(&unlock)?, streams::open(&streams.input)?);
         streams.write(|output| {
             match armor {
                 true => age::encrypt_armored(&recipients, input, output),
@@ -82,12 +84,12 @@ impl Decrypt {
 }
 
 impl Recipients {
-    pub(crate) fn load(&self) -> Result<Vec<KemPublicKey>> {
+    pub(crate) fn load(&self, unlock: &Unlock) -> Result<Vec<KemPublicKey>> {
         let mut all = Vec::new();
         for (given, number) in self.recipient.iter().zip(1..) {
             let (held, name) = match literal(given) {
-                Some(text) => (Unlock::ASK.parse(text.as_bytes()), format!("recipient {number}")),
-                None => (Ok(Unlock::ASK.load(given)?), streams::name(given)),
+                Some(text) => (unlock.parse(text.as_bytes()), format!("recipient {number}")),
+                None => (Ok(unlock.load(given)?), streams::name(given)),
             };
             let keys = match held.with_context(|| name.clone())? {
                 Held::Ring(ring) => vec![ring.primary().key().clone()],

@@ -58,7 +58,8 @@ impl Rewrap {
                 "name the files or folders to rewrap"
             );
         }
-        let (keys, recipients) = (self.identities.load()?, self.recipients.load()?);
+        let (keys, recipients) =
+            (self.identities.load()?, self.recipients.load(&self.identities.unlock)?);
         let rewrap = age::Rewrap::new(&keys, &recipients).allow_fewer_recipients(self.allow_fewer);
         if is_filter {
             let input = streams::open(&streams.input)?;

@@ -44,6 +44,8 @@ pub(crate) struct Verify {
     #[arg(value_name = "FILE", default_value = "-")]
     input: PathBuf,
     #[command(flatten)]
+    unlock: Unlock,
+    #[command(flatten)]
     output: Output,
 }
 
@@ -67,9 +69,9 @@ impl Sign {
 
 impl Verify {
     pub(crate) fn execute(self) -> Result<()> {
-        let Self { key, signature, context, input, output } = self;
+        let Self { key, signature, context, input, unlock, output } = self;
         streams::check_one_reader(&[&key, &signature, &input])?;
-        let ring = match Unlock::ASK.load(&key)? {
+        let ring = match unlock.load(&key)? {
             Held::Ring(ring) => ring,
             Held::Keys(keys, _) => ring_of(&keys).with_context(|| streams::name(&key))?,
         };

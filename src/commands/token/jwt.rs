@@ -53,6 +53,8 @@ pub(crate) struct Verify {
     #[arg(value_name = "FILE", default_value = "-")]
     token: PathBuf,
     #[command(flatten)]
+    unlock: Unlock,
+    #[command(flatten)]
     output: Output,
 }
 
@@ -92,7 +94,8 @@ impl Sign {
 
 impl Verify {
     pub(super) fn execute(self) -> Result<()> {
-        let Self { key, parties: Parties { issuer, audience }, leeway, token, output } = self;
+        let Self { key, parties: Parties { issuer, audience }, leeway, token, unlock, output } =
+            self;
         let given = token.to_string_lossy();
         ensure!(
             !given.contains("eyJ") || given.len() < 256,
@@ -102,7 +105,7 @@ impl Verify {
         let bytes = key_file::read(&key)?;
         let keys = match Keyring::is_in(&bytes) {
             true => {
-                Keyring::import(&bytes).and_then(|ring| KeySet::new(ring.active_keys().cloned()))
+                KeySet::new(unlock.parse(&bytes).with_context(|| streams::name(&key))?.active())
             }
             false => KeySet::import(&bytes),
         };

@@ -172,3 +172,18 @@ fn a_keyring_stays_encrypted_through_every_change() {
     assert_eq!(sandbox.json("key list ring.pub")["keys"][0]["id"], first);
     sandbox.fails("key rotate ring --passphrase-file phrase", 1, "the keyring has no passphrase");
 }
+
+#[test]
+fn an_encrypted_keyring_also_stands_for_its_public_keys() {
+    let sandbox = Sandbox::new();
+    sandbox.write("phrase", "open sesame");
+    let ok = |command: &str| sandbox.ok(&format!("{command} --passphrase-file phrase"));
+    ok("key rotate ring --algorithm encryption");
+    ok("encrypt -r ring -o phrase.age phrase");
+    ok("key rotate ring");
+    ok("rewrap -i ring -r ring phrase.age");
+
+    ok("key rotate signer --algorithm ML-DSA-44");
+    sandbox.write("token", ok("token sign -k signer --issuer a --audience b --subject c"));
+    ok("token verify -k signer --issuer a --audience b token");
+}
