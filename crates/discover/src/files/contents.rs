@@ -10,7 +10,7 @@ use super::detection::{Detection, Detections};
 use super::programs::{self, Program};
 use super::suppression::Suppressions;
 
-/// Of findings, and again of programs.
+/// Of findings, and again of programs and of hard links.
 pub(super) const MAX_IN_AN_ARCHIVE: usize = 50_000;
 
 /// Each path is from the file that was read, and is empty for that file itself.
@@ -23,6 +23,8 @@ pub(super) struct Contents {
     pub(super) left_out: u64,
     /// For a layer: hashes of the paths that it replaces or deletes in the layers below.
     pub(super) hides: HashSet<u64>,
+    /// For a layer: further names of the files that have findings, each with the first name.
+    pub(super) hard_links: Vec<(PathBuf, PathBuf)>,
     /// For a file on disk that holds keys.
     pub(super) key_bytes: Option<Vec<u8>>,
     pub(super) is_scan_output: bool,
@@ -70,6 +72,18 @@ impl Contents {
             one.path = joined(path, &one.path);
             one
         }));
+    }
+
+    pub(super) fn add_hard_link(&mut self, name: PathBuf, first_name: PathBuf) {
+        match self.hard_links.len() < MAX_IN_AN_ARCHIVE {
+            true => self.hard_links.push((name, first_name)),
+            false => self.left_out += 1,
+        }
+    }
+
+    /// How many items it holds in memory.
+    pub(super) fn size(&self) -> usize {
+        self.findings.len() + self.programs.len() + self.hard_links.len()
     }
 
     pub(super) fn judge_programs(&mut self) {

@@ -128,6 +128,25 @@ fn an_image_shows_what_a_container_sees_and_the_keys_that_a_later_layer_deleted(
 }
 
 #[test]
+fn a_file_in_an_image_lasts_as_long_as_one_of_its_hard_links() {
+    let sandbox = Sandbox::new();
+    let mut first = tar::Builder::new(tar(&[("a.py", USES_RSA.as_bytes())])[..1024].to_vec());
+    for name in ["b.py", "c.py", "d.py"] {
+        let mut header = tar::Header::new_gnu();
+        header.set_entry_type(tar::EntryType::Link);
+        header.set_size(0);
+        first.append_link(&mut header, name, "./a.py").unwrap();
+    }
+    let first = first.into_inner().unwrap();
+    for (deleted, left) in [("b", &["a.py"][..]), ("ab", &["c.py"]), ("abcd", &[])] {
+        let whiteouts =
+            Vec::from_iter(deleted.chars().map(|one| (format!(".wh.{one}.py"), &b""[..])));
+        let [image, ..] = write_images(&sandbox, &[first.clone(), tar(&whiteouts)], "A=1");
+        assert_eq!(sorted_rows(&sandbox, image, &["path"]), left);
+    }
+}
+
+#[test]
 fn a_program_in_an_image_is_judged_by_the_library_that_the_last_layer_left() {
     let sandbox = Sandbox::new();
     let (old, new) = (program("../ssl/ssl_lib.c"), program("ssl/ssl_lib.c|?*X25519MLKEM768"));
@@ -165,6 +184,20 @@ fn a_program_in_an_image_is_judged_by_the_library_that_the_last_layer_left() {
     assert!(sorted_rows(&sandbox, image, &["path", "status"]).contains(&"app/go classical".into()));
     sandbox.write("alone", &client);
     assert_mentions(&sandbox.json("scan files alone"), "scan the folder that has it too");
+}
+
+#[test]
+fn a_program_that_may_pin_a_classical_group_isnt_called_safe() {
+    let sandbox = Sandbox::new();
+    let library = program("ssl/ssl_lib.c|?*X25519MLKEM768");
+    let names = ["X25519", "x448", "P-384:P-521", "ffdhe2048", "EC_KEY_new_by_curve_name"];
+    for (name, status) in
+        names.map(|name| (name, "unknown")).into_iter().chain([("X25519MLKEM768", "quantum-safe")])
+    {
+        let app = program(&format!("libssl.so.3|{name}"));
+        sandbox.write("a.tar", tar(&[("app", &app[..]), ("libssl.so.3", &library)]));
+        assert_eq!(sorted_rows(&sandbox, "a.tar", &["path", "status"])[0], format!("app {status}"));
+    }
 }
 
 #[test]

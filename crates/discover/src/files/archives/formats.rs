@@ -26,7 +26,8 @@ pub(in crate::files) enum Format {
 
 pub(super) enum Member<'a> {
     File { size: u64, stream: &'a mut dyn Read },
-    Link(&'a Path),
+    SymbolicLink(&'a Path),
+    HardLink(&'a Path),
     Folder,
     Special,
     Unread(&'static str),
@@ -64,7 +65,8 @@ pub(super) fn tar(stream: &mut dyn Read, visit: Visit<'_>) -> io::Result<bool> {
         if kind.is_file() || kind.is_contiguous() || kind.is_gnu_sparse() {
             visit(&name, Member::File { size: entry.size(), stream: &mut entry })?;
         } else if let Some(target) = entry.link_name_bytes() {
-            visit(&name, Member::Link(&path_of(&target)))?;
+            let link = if kind.is_hard_link() { Member::HardLink } else { Member::SymbolicLink };
+            visit(&name, link(&path_of(&target)))?;
         } else {
             visit(&name, if kind.is_dir() { Member::Folder } else { Member::Special })?;
         }

@@ -1,13 +1,13 @@
 //! Putting an image's layers in order. An archive may list them before or after their manifest.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
 use qshield_findings::{Kind, text};
 use serde::Deserialize;
 
 use crate::files::content::Entry;
-use crate::files::contents::Contents;
+use crate::files::contents::{Contents, joined};
 use crate::files::keyed_hash;
 use crate::files::platform::{bytes_of, path_of};
 use crate::pattern::Pattern;
@@ -104,7 +104,7 @@ impl ImageParts {
             self.document_bytes += kept.len() as u64;
             self.documents.insert(entry.name.to_owned(), kept);
         }
-        self.findings += contents.findings.len() + contents.programs.len();
+        self.findings += contents.size();
         // An archive may have a name twice.
         self.parts.insert(entry.name.to_owned(), contents)
     }
@@ -124,7 +124,7 @@ impl ImageParts {
         }
         let comparisons = images.iter().flat_map(|image| {
             let layers = image.layers.iter().filter_map(|name| self.parts.get(name));
-            layers.map(|one| (one.findings.len() + one.programs.len()) * image.layers.len())
+            layers.map(|one| one.size() * image.layers.len())
         });
         if images.iter().map(|image| image.layers.len()).sum::<usize>() > MAX_LAYERS
             || comparisons.sum::<usize>() > MAX_COMPARISONS
@@ -179,6 +179,20 @@ impl ImageParts {
                 Some(layer) => (layer.findings.clone(), layer.programs.clone()),
                 None => (Contents::unread("layer", missing).findings, Vec::new()),
             };
+            // A file whose first name is deleted goes on under a hard link that isn't.
+            let links = layer.iter().flat_map(|layer| &layer.hard_links).rev();
+            let moved = links
+                .filter(|(name, first)| hidden_in(first).is_some() && hidden_in(name).is_none());
+            let moved =
+                HashMap::<&Path, &Path>::from_iter(moved.map(|(name, first)| (&**first, &**name)));
+            let paths = findings.iter_mut().map(|(path, _)| path);
+            for path in paths.chain(programs.iter_mut().map(|program| &mut program.path)) {
+                let renamed =
+                    |first| Some(joined(moved.get(first)?, path.strip_prefix(first).ok()?));
+                if let Some(renamed) = path.ancestors().find_map(renamed) {
+                    *path = renamed;
+                }
+            }
             findings.retain_mut(|(path, finding)| {
                 finding.layer = Some(label(index));
                 let Some(later) = hidden_in(path) else { return true };

@@ -4,6 +4,7 @@ mod budget;
 mod formats;
 mod image;
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, BufReader, Cursor, Read};
 use std::path::{Component, Path, PathBuf};
@@ -16,7 +17,7 @@ use super::content::{Entry, Reader};
 use super::contents::Contents;
 use super::platform::{bytes_of, path_of};
 use super::scope::Scope;
-use super::{installed, unread};
+use super::{installed, keyed_hash, unread};
 
 pub(super) use budget::Budget;
 pub(super) use formats::Format;
@@ -35,6 +36,8 @@ struct Listing<'a> {
     archive: Entry<'a>,
     contents: &'a mut Contents,
     image: ImageParts,
+    /// In a layer: hashes of the names whose hard links are worth keeping.
+    with_findings: HashSet<u64>,
 }
 
 impl Reader<'_> {
@@ -129,7 +132,8 @@ impl Reader<'_> {
         contents: &mut Contents,
         members: impl FnOnce(Visit<'_>) -> io::Result<()>,
     ) -> io::Result<()> {
-        let mut listing = Listing { reader: self, archive, contents, image: ImageParts::default() };
+        let (image, with_findings) = Default::default();
+        let mut listing = Listing { reader: self, archive, contents, image, with_findings };
         let result = members(&mut |name, member| listing.add(name, member));
         listing.image.assemble_into(listing.contents);
         result
@@ -143,10 +147,8 @@ impl Listing<'_> {
             return Err(io::Error::other("an entry's name is over 4,096 bytes"));
         }
         let path = path_of(raw_name);
-        let parts = path.components();
-        let name: PathBuf =
-            parts.clone().filter(|part| matches!(part, Component::Normal(_))).collect();
-        if parts.into_iter().any(|part| part == Component::ParentDir) {
+        let name = relative(&path);
+        if path.components().any(|part| part == Component::ParentDir) {
             let reason = "its name has `..` in it, so unpacking it could replace any file";
             self.contents.insert(&name, Contents::unread("entry", reason));
         }
@@ -155,7 +157,14 @@ impl Listing<'_> {
         }
         match member {
             Member::File { size, stream } => self.add_file(&name, size, stream),
-            Member::Link(target) => self.image.add_link(&name, target),
+            Member::HardLink(target)
+                if self.with_findings.contains(&keyed_hash(relative(target))) =>
+            {
+                self.contents.add_hard_link(name, relative(target));
+            }
+            Member::HardLink(target) | Member::SymbolicLink(target) => {
+                self.image.add_link(&name, target)
+            }
             Member::Unread(reason) => {
                 self.contents.insert(&name, Contents::unread("entry", reason))
             }
@@ -183,10 +192,17 @@ impl Listing<'_> {
             self.reader.add_problem(entry, Some(error), &mut contents);
             contents
         });
+        if is_layer && contents.size() > 0 {
+            self.with_findings.insert(keyed_hash(name));
+        }
         if let Some(other) = self.image.add(entry, start, contents) {
             self.contents.insert(name, other);
         }
     }
+}
+
+fn relative(name: &Path) -> PathBuf {
+    name.components().filter(|part| matches!(part, Component::Normal(_))).collect()
 }
 
 /// Opens at its first read, so that a failure is this blob's alone.

@@ -72,9 +72,7 @@ impl Program {
             needs: needs.filter(|other| !name.starts_with(other)).take(MAX_NEEDS).collect(),
             runtime: python.or(node.map(|version| format!("Node.js {version}"))),
             openssl: stack::openssl_name(&marks),
-            names_classical_groups: ["prime256v1", "secp384r1", "P-256"]
-                .iter()
-                .any(|group| marks.has(group)),
+            names_classical_groups: marks.has_classical_group(),
             name,
         })
     }
