@@ -17,7 +17,7 @@ pub mod upgrade;
 
 use std::time::{Duration, Instant};
 
-pub use expect::{assert_reason, assert_says, column, each, items, logged};
+pub use expect::{assert_holds, assert_reason, assert_says, column, each, items, logged, observed};
 pub use fleet::{Fleet, Load, Pair, Tokens, echoes};
 pub use gateway::Gateway;
 pub use namespace::{in_own_network, in_own_network_with_users};

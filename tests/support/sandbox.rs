@@ -84,6 +84,12 @@ impl Sandbox {
         fs::rename(draft, path).unwrap();
     }
 
+    /// Copies in the contents of a folder of `tests/stored`.
+    pub fn copy_stored(&self, folder: &str) {
+        let stored = format!("{}/tests/stored/{folder}/.", env!("CARGO_MANIFEST_DIR"));
+        assert!(self.command("cp", "-R").args([&stored, "."]).status().unwrap().success());
+    }
+
     pub fn read(&self, name: &str) -> String {
         fs::read_to_string(self.path(name)).unwrap()
     }

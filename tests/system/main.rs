@@ -20,3 +20,4 @@ mod public_vectors;
 mod qkd;
 mod reports;
 mod scan;
+mod stored;

@@ -1,39 +1,24 @@
-//! What the first release stored still opens. The fleet's formats are tested in `fleet/`.
+//! What each release stored still opens. `fleet/stored.rs` and the system tests have the rest.
 
-use std::path::Path;
 use std::time::{Duration, UNIX_EPOCH};
 
 use qshield_crypto::algorithm::{ECDSA_P256, ML_DSA_65, ML_DSA_87};
 use qshield_pki::{LocalCa, TrustStore, Usage};
-use serde_json::Value;
 
-use crate::support::Sandbox;
 use crate::support::client::Client;
 use crate::support::http::{ANY_CLIENT, Mirror, ask, bearer};
+use crate::support::{Sandbox, assert_holds, column, observed};
 
-/// A sandbox with a copy of the files.
 fn version_1() -> Sandbox {
     let sandbox = Sandbox::new();
-    let stored = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stored/v1/.");
-    assert!(sandbox.command("cp", "-R").arg(stored).arg(".").status().unwrap().success());
+    sandbox.copy_stored("v1");
     sandbox
 }
 
-/// A later version may add fields.
-#[track_caller]
-fn assert_holds(now: &Value, then: &Value, place: &str) {
-    match then {
-        Value::Object(fields) => fields
-            .iter()
-            .for_each(|(name, value)| assert_holds(&now[name], value, &format!("{place}.{name}"))),
-        Value::Array(items) => {
-            assert_eq!(now.as_array().map(Vec::len), Some(items.len()), "{place}");
-            for (index, item) in items.iter().enumerate() {
-                assert_holds(&now[index], item, &format!("{place}[{index}]"));
-            }
-        }
-        _ => assert_eq!(now, then, "{place}"),
-    }
+fn version_2() -> Sandbox {
+    let sandbox = Sandbox::new();
+    sandbox.copy_stored("v2");
+    sandbox
 }
 
 #[test]
@@ -97,22 +82,32 @@ fn token_keys_open_their_token_and_rotate() {
 
 #[test]
 fn scans_keep_all_that_they_observed() {
-    let sandbox = version_1();
-    for scan in ["hosts", "live", "logs", "files", "files-named"] {
-        let file = format!("scans/{scan}.json");
-        let mut then = sandbox.read_json(&file)["findings"].take();
-        assert!(then[0].is_object());
-        for finding in then.as_array_mut().unwrap() {
-            // These are worked out afresh, by today's guidance.
-            for derived in ["profiles", "advice", "command"] {
-                finding.as_object_mut().unwrap().remove(derived);
-            }
+    let sandbox = Sandbox::new();
+    sandbox.copy_stored(".");
+    for folder in ["v1/scans", "v2/scans"] {
+        for file in std::fs::read_dir(sandbox.path(folder)).unwrap() {
+            let file = format!("{folder}/{}", file.unwrap().file_name().display());
+            let now = sandbox.json(&format!("report {file}"));
+            assert_holds(&observed(now), &observed(sandbox.read_json(&file)), &file);
         }
-        // So is their order.
-        let mut now = sandbox.json(&format!("report {file}"))["findings"].take();
-        for all in [&mut then, &mut now] {
-            all.as_array_mut().unwrap().sort_by_key(|one| one["fingerprint"].to_string());
-        }
-        assert_holds(&now, &then, scan);
+    }
+}
+
+#[test]
+fn an_encrypted_keyring_opens_with_its_earlier_key() {
+    let sandbox = version_2();
+    let ring = "-k encrypted.ring --passphrase-file passphrase";
+    sandbox.ok(&format!("verify {ring} -s company.crt.sig company.crt"));
+    sandbox.ok(&format!("sign {ring} -o new.sig company.crt"));
+}
+
+#[test]
+fn a_calibration_with_a_cost_for_each_byte_gives_the_same_times() {
+    let sandbox = version_2();
+    let now =
+        sandbox.json("plan --rate 100 --suite X25519+ECDSA-P256 --calibration calibration.toml");
+    let then = sandbox.read_json("plan.json");
+    for end in ["client_us", "server_us"] {
+        assert_eq!(column(&now["demands"], end), column(&then["demands"], end));
     }
 }

@@ -107,6 +107,17 @@ fn a_used_key_is_refused_after_a_restart_and_after_an_upgrade() {
 }
 
 #[test]
+fn a_released_ledger_still_refuses_its_key() {
+    let (sandbox, mock) = with_mock();
+    sandbox.copy_stored("v2");
+    std::fs::rename(sandbox.path("qkd-home"), sandbox.path("home")).unwrap();
+    let used =
+        r#"{"keys": [{"key_ID": "one", "key": "BwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwc="}]}"#;
+    mock.once(Call::Draw, Reply::Http(200, used.to_owned()));
+    keyed(&sandbox, &mock, backend::echo(), "").client.wait_for("no key is used twice");
+}
+
+#[test]
 fn a_ledger_that_cannot_be_stored_gets_a_warning_and_stops_no_link() {
     let (sandbox, mock) = with_mock();
     sandbox.write("home/qkd", "a file in the folder's place");
