@@ -1,14 +1,18 @@
-//! One past each limit of `ca acme serve`.
+//! One past each of ACME's limits.
 
 use std::io::{Read, Write};
+use std::net::{TcpListener, ToSocketAddrs};
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
 use serde_json::{Value, json};
 
 use super::raw::{Account, Answer};
-use super::{sandbox_with_key, start_server};
+use super::{SERVER_CA, sandbox_with_key, start_server, with_key};
 use crate::support::client::tcp;
-use crate::support::{assert_says, backend};
+use crate::support::{Sandbox, assert_says, backend, eventually, in_own_network};
 
 const FLAGS: &str = "--allow 127.0.0.1,10.0.0.0/24 --network 127.0.0.1";
 
@@ -49,7 +53,7 @@ fn a_binding_key_has_10_000_accounts_and_the_ca_100_000() {
 }
 
 #[test]
-fn a_binding_key_makes_1000_orders_at_once_and_10_000_names_in_an_hour() {
+fn a_binding_key_makes_1000_orders_at_once_and_10_000_of_an_hours_100_000_names() {
     let (sandbox, address) = (sandbox_with_key(), backend::lasting_address());
     sandbox.ok("ca acme add-key web --dir ca --out web.key");
     let _server = start_server(&sandbox, address, FLAGS);
@@ -62,8 +66,73 @@ fn a_binding_key_makes_1000_orders_at_once_and_10_000_names_in_an_hour() {
     refusal.header("retry-after");
 
     let names = Vec::from_iter((0..100).map(|host| format!("10.0.0.{host}")));
-    assert_eq!(order_many(&web, &Vec::from_iter(names.iter().map(String::as_str)), 100).0, 100);
+    let names = Vec::from_iter(names.iter().map(String::as_str));
+    assert_eq!(order_many(&web, &names, 100).0, 100);
     web.order(&["10.0.0.1"]).assert_problem("rateLimited", "10000 names");
+
+    let mut ordered = count + 10_000;
+    for key in 0..9 {
+        sandbox.ok(&format!("ca acme add-key key{key} --dir ca --out key{key}.key"));
+        let account = Account::registered(&sandbox, address, &format!("key{key}"));
+        ordered += 100 * order_many(&account, &names, 100).0;
+    }
+    assert!((99_901..=100_000).contains(&ordered), "{ordered}");
+}
+
+#[test]
+#[ignore = "needs libfaketime; run scripts/ci/system-tests"]
+fn an_order_lasts_an_hour() {
+    let (sandbox, address) = (with_key(Sandbox::with_own_clock()), backend::lasting_address());
+    let _server = start_server(&sandbox, address, FLAGS);
+    let account = Account::registered(&sandbox, address, "team");
+    let order = account.order(&["10.0.0.1"]).header("location");
+    for (clock, status) in [("+50m", 200), ("+60m", 404)] {
+        sandbox.set_clock(clock);
+        assert_eq!(account.post(&order, Value::Null).status, status);
+    }
+}
+
+#[test]
+#[ignore = "needs namespaces; run scripts/ci/system-tests"]
+fn it_dials_4_of_a_names_addresses() {
+    let hosts = "file=$(mktemp); for n in 1 2 3 4 5; do echo 127.0.1.$n many.test; done > $file; \
+                 mount --bind $file /etc/hosts; rm $file";
+    in_own_network(hosts, || {
+        let (sandbox, address) = (sandbox_with_key(), backend::lasting_address());
+        let _server = start_server(&sandbox, address, "--allow many.test --network 127.0.1.0/24");
+        let account = Account::registered(&sandbox, address, "team");
+        let url = account.order(&["many.test"]).get("/authorizations/0") + "/http-01";
+        let fourth = ("many.test", 80).to_socket_addrs().unwrap().nth(3).unwrap();
+        assert_says(&account.post(&url, json!({})).get("/error/detail"), &format!("at {fourth}"));
+    });
+}
+
+#[test]
+#[ignore = "needs libfaketime; run scripts/ci/system-tests"]
+fn a_gateway_has_4_names_talk_to_a_ca_at_once_for_30_seconds() {
+    let (sandbox, address) = (with_key(Sandbox::with_own_clock()), backend::lasting_address());
+    let flags = format!(
+        "--name a.test --name b.test --name c.test --name d.test --name e.test --acme-ca {SERVER_CA} \
+         --acme https://{address}/directory --acme-eab-kid team --acme-eab-key-file team.key"
+    );
+    // Until it has an account, one name goes at a time.
+    let server = start_server(&sandbox, address, FLAGS);
+    sandbox.serve(&flags).wait_for("can't get a certificate");
+    drop(server);
+
+    let (silent, dialled) = (TcpListener::bind(address).unwrap(), Arc::new(AtomicUsize::new(0)));
+    let counted = dialled.clone();
+    std::thread::spawn(move || {
+        Vec::from_iter(silent.incoming().inspect(|_| _ = counted.fetch_add(1, SeqCst)))
+    });
+    let gateway = sandbox.serve(&flags);
+    eventually("four have dialled", || dialled.load(SeqCst) >= 4);
+    gateway.admin("/healthz");
+    assert_eq!(dialled.load(SeqCst), 4);
+    sandbox.set_clock("+30");
+    gateway.admin("/healthz");
+    gateway.wait_for("no whole answer within 30 seconds");
+    eventually("the fifth has its turn", || dialled.load(SeqCst) >= 5);
 }
 
 #[test]

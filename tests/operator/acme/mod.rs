@@ -13,7 +13,11 @@ const SERVER_CA: &str = "ca/acme/local-ca/ca.crt";
 
 /// With a CA in `ca/`, and the binding key `team` in `team.key`.
 fn sandbox_with_key() -> Sandbox {
-    let sandbox = Sandbox::with_ca();
+    with_key(Sandbox::new())
+}
+
+fn with_key(sandbox: Sandbox) -> Sandbox {
+    sandbox.ok("ca init --dir ca --root-algorithm ML-DSA-65");
     sandbox.ok("ca acme add-key team --dir ca --out team.key");
     sandbox
 }

@@ -46,3 +46,21 @@ fn a_node_that_moved_from_a_dead_host_is_no_copy() {
     assert_eq!(fleet.json("apply hqc")["confirmed"], 1);
     assert!(!fleet.plane.log().contains("several processes"));
 }
+
+#[test]
+fn a_ninth_copy_takes_the_place_of_another() {
+    let fleet = Fleet::new();
+    let mut all = vec![fleet.join("web", SERVE)];
+    for number in 1..9 {
+        assert!(
+            fleet
+                .sandbox
+                .command("cp", &format!("-a web copy{number}"))
+                .status()
+                .unwrap()
+                .success()
+        );
+        all.push(fleet.sandbox.start(&format!("{SERVE} --home copy{number}")));
+    }
+    fleet.plane.wait_for("too many other processes have attached as this node");
+}

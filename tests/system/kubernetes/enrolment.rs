@@ -9,7 +9,7 @@ use super::cluster::{patiently, succeeded};
 use super::pods::{App, Mesh, NAMESPACE, Pod, with_mesh};
 use crate::peers::{bin_folder, openssl};
 use crate::support::hosts::{BETWEEN, Host};
-use crate::support::{Finished, assert_says, column, eventually, items};
+use crate::support::{Finished, Gateway, assert_says, column, eventually, items};
 
 #[test]
 #[ignore = "needs real peers; run scripts/ci/system-tests"]
@@ -62,6 +62,7 @@ fn only_a_live_pod_enrols_and_running_pods_outlast_an_outage() {
         bad_tokens_are_refused(&mesh);
         web.sidecar.wait_for("the pod shop/web was deleted");
 
+        let _others = a_pod_has_8_sidecars(&mesh, &app);
         let mut app = app;
         mesh.fleet.json("remove app.shop.sa.qshield.internal");
         assert_eq!(app.sidecar.wait_for_exit(), 1);
@@ -133,6 +134,25 @@ fn nothing_leaves_a_pod_that_has_no_table(mesh: &Mesh) -> Pod {
     assert!(early.ask(outside).is_err());
     early.sidecar.assert_outcome("no_route", "the mesh's table");
     early
+}
+
+/// Gives the seven that it adds.
+fn a_pod_has_8_sidecars(mesh: &Mesh, pod: &Pod) -> Vec<(Gateway, Host)> {
+    let token = mesh.cluster.pod_token(NAMESPACE, &pod.name, "qshield");
+    let host = |number: u8| {
+        let host = Host::new(&format!("more{number}"), 20 + number);
+        host.shell("ip link set lo up");
+        host
+    };
+    let others = Vec::from_iter((2..=8).map(host).map(|host| {
+        let sidecar = mesh.run_container(&host, &pod.spec, 1, &token, Gateway::spawn);
+        let name = sidecar.listed_name();
+        eventually("it is online", || mesh.fleet.node(&name)["online"] == true);
+        (sidecar, host)
+    }));
+    let ninth = mesh.run_container(&host(9), &pod.spec, 1, &token, Finished::run);
+    assert_says(&ninth.stderr, "this pod has 8 sidecars running");
+    others
 }
 
 fn bad_tokens_are_refused(mesh: &Mesh) {

@@ -89,6 +89,7 @@ fn resources_drive_rollouts_and_a_namespace_cannot_weaken_the_clusters_policy() 
         assert_eq!(mesh.revision(), revision);
         wait_for_policies([&app, &db], ["hqc"; 2]);
         a_namespace_with_many_policies_hides_no_others(&mesh);
+        a_namespace_has_8_policies_and_the_fleet_56(&mesh);
     });
 }
 
@@ -191,4 +192,24 @@ fn a_namespace_with_many_policies_hides_no_others(mesh: &Mesh) {
         |name| mesh.cluster.get(&format!("-n default meshpolicy {name}"))["status"]["phase"].take();
     patiently("the 16th has a status", || phase("p25") == "Invalid");
     assert!(phase("p26").is_null());
+}
+
+fn a_namespace_has_8_policies_and_the_fleet_56(mesh: &Mesh) {
+    let spec = |app: &str| json!({"policy": "hqc", "selector": {"matchLabels": {"app": app}}});
+    let names = Vec::from_iter((1..=8).map(|number| format!("a{number}")));
+    names.iter().for_each(|name| mesh.cluster.apply(resource(name, spec(name))));
+    names.iter().for_each(|name| drop(mesh.wait_for_phase(name, "Active")));
+    let refusal = |app| mesh.set_policy("ninth", spec(app), "Invalid")["message"].to_string();
+    assert_says(&refusal("one"), "a namespace can have 8 policies");
+
+    // The operator's rules count toward the 56.
+    for number in 0..49 {
+        mesh.fleet.invite(&format!("node{number} --label group=g{number}"));
+        mesh.fleet.json(&format!("apply hqc --label group=g{number} --now"));
+    }
+    mesh.cluster.kubectl("-n shop delete meshpolicy a1");
+    patiently("its rule has gone", || {
+        !mesh.fleet.json("status")["policy"].to_string().contains("=a1")
+    });
+    assert_says(&refusal("another"), "the fleet has 56 policies by label");
 }

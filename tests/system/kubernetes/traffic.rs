@@ -36,6 +36,7 @@ fn unchanged_programs_talk_over_post_quantum_tls_and_never_in_cleartext() {
 
         by_pod_address(&mesh, &app, &db);
         by_service(&mesh, &app, &db, &picky);
+        the_table_takes_50_000_entries_of_a_namespace_and_200_000_in_all(&mesh, &app, &db);
         to_what_is_not_meshed(&app, &db);
         from_what_is_not_meshed(&mesh, &db);
         // As if its sidecar had lost the control plane before it heard of `db`.
@@ -108,6 +109,42 @@ fn by_service(mesh: &Mesh, app: &Pod, db: &Pod, web: &Pod) {
     eventually("it has left the Service", || app.metric("qshield_mesh_table_entries", "") == 6);
     assert_eq!(app.metric("qshield_mesh_table_changes_total", ""), before + 1);
     eventually("a pod reaches itself", || db.ask(service).is_ok_and(|name| name == "db"));
+}
+
+fn the_table_takes_50_000_entries_of_a_namespace_and_200_000_in_all(
+    mesh: &Mesh,
+    app: &Pod,
+    db: &Pod,
+) {
+    // Each of its 100 ports counts once for itself, and once for each endpoint. Only `db` is ready.
+    let large_service = |namespace: &str, endpoints: u16| {
+        mesh.cluster.namespace(namespace, json!({}));
+        let labels = json!({"kubernetes.io/service-name": "large"});
+        let metadata = json!({"name": "large", "namespace": namespace, "labels": labels});
+        let ports = Value::from_iter(
+            (1..=100).map(|port| json!({"name": format!("p{port}"), "port": port})),
+        );
+        let unready = (1..endpoints).map(|n| json!({"addresses": [format!("10.8.{}.{}", n / 200, 1 + n % 200)], "conditions": {"ready": false}}));
+        let endpoints = Value::from_iter(unready.chain([json!({"addresses": [db.host.ips[0]]})]));
+        mesh.cluster.apply(json!({
+            "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "metadata": metadata,
+            "addressType": "IPv4", "ports": [{"name": "p80", "port": 8080}], "endpoints": endpoints,
+        }));
+        mesh.cluster.apply(json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": {"ports": ports}}));
+        let ip =
+            mesh.cluster.get(&format!("-n {namespace} service large"))["spec"]["clusterIP"].take();
+        SocketAddr::new(ip.as_str().unwrap().parse().unwrap(), 80)
+    };
+    let over = large_service("over", 500);
+    mesh.fleet.plane.wait_for("can't reach the Service over/large");
+    for namespace in ["first", "second", "third"] {
+        let service = large_service(namespace, 499);
+        eventually("it is in the table", || app.ask(service).is_ok());
+    }
+    assert!(app.ask(over).is_err());
+    // The Service `web` has a few entries too.
+    large_service("total", 499);
+    mesh.fleet.plane.wait_for("can't reach the Service total/large");
 }
 
 fn to_what_is_not_meshed(app: &Pod, db: &Pod) {

@@ -220,6 +220,11 @@ fn a_token_that_hangs_holds_up_no_traffic_and_a_wrong_pin_is_tried_once() {
     sandbox.write("token-stalls", "");
     let waiting = [(); 3].map(|()| openssl::client(&sandbox, gateway.listener(1), TRUST));
     eventually("each waits for its signature", || calls("stalled") >= 3);
+    let flood = sandbox
+        .connect(&format!("--to {} --ca ca/root.crt --handshake-timeout 1m", gateway.listener(1)));
+    let _up_to_65 = [(); 62].map(|()| std::net::TcpStream::connect(flood.address()).unwrap());
+    gateway.assert_outcome("over_limit", "waiting for the PKCS#11 token");
+    eventually("the others wait too", || calls("stalled") == 64);
     established.type_line(PROBE);
     established.wait_for(PROBE);
     Visit::to(&sandbox, &gateway, TRUST).assert_served();

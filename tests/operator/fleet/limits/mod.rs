@@ -1,5 +1,6 @@
 //! One past each of the control plane's limits. Long lists are put straight into its database.
 
+mod connections;
 mod history;
 mod membership;
 mod pages;
@@ -345,12 +346,4 @@ fn nodes_are_told_of_16_addresses(plane: &Administered) {
     let known = || items(&plane.fleet.sandbox.read_json("home/control/addresses.json")).len();
     eventually("it learns of the other replica", || known() > 1);
     assert_eq!(known(), 16);
-}
-
-#[test]
-fn idle_sockets_lock_out_neither_commands_nor_nodes() {
-    let fleet = Fleet::new();
-    let _idle = Vec::from_iter((0..600).map(|_| crate::support::client::tcp(fleet.address)));
-    fleet.plane.wait_for("others needed its place");
-    fleet.serve("web", "--public");
 }
