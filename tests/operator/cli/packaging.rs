@@ -68,6 +68,7 @@ fn the_packages_settings_pass_the_check() {
 }
 
 #[test]
+#[ignore = "needs git; run scripts/ci/system-tests"]
 fn a_release_is_refused_before_anything_is_built() {
     let sandbox = Sandbox::new();
     let shell = |script: &str| {
