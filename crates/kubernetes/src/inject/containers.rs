@@ -48,8 +48,6 @@ impl Injector {
         sidecar["env"] = json!([
             { "name": NODE_VARIABLE, "valueFrom": { "fieldRef": { "fieldPath": "spec.nodeName" } } },
             { "name": PROBES_VARIABLE, "value": probes },
-            // Huge pages would triple an idle sidecar's memory.
-            { "name": "MIMALLOC_ALLOW_THP", "value": "0" },
         ]);
         sidecar["ports"] = json!([{ "name": "qshield-admin", "containerPort": ADMIN_PORT }]);
         sidecar["volumeMounts"] =
