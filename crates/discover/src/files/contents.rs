@@ -8,7 +8,7 @@ use qshield_findings::{FileFinding, Kind, TreeSummary};
 use super::Lines;
 use super::detection::{Detection, Detections};
 use super::programs::{self, Program};
-use super::suppression::Suppressions;
+use super::results::suppression::Suppressions;
 
 /// Of findings, and again of programs and of hard links.
 pub(super) const MAX_IN_AN_ARCHIVE: usize = 50_000;

@@ -1,32 +1,22 @@
 //! The keys, settings, code, programs and dependencies in a tree of files.
 
 mod archives;
-mod baseline;
-mod class_file;
-mod cluster;
-mod content;
 mod contents;
 mod detection;
-mod disk;
-mod fold;
-mod history;
-mod installed;
+mod inputs;
 mod keys;
-mod lock_files;
-mod pkcs11;
+mod packages;
 mod platform;
 mod programs;
-mod resources;
+mod reader;
+mod results;
 mod rules;
 mod scope;
 mod settings;
 mod source;
-mod suppression;
 #[cfg(test)]
 mod tests;
-mod tree_id;
 mod unread;
-mod walk;
 
 use std::collections::{BTreeMap, HashSet};
 use std::hash::{BuildHasher, Hash, RandomState};
@@ -39,16 +29,18 @@ use parking_lot::{Mutex, MutexGuard};
 use qshield_findings::{FileFinding, Finding, Found, Inventory, Kind, TreeSummary};
 
 use archives::Budget;
-use content::Reader;
 use contents::{Contents, MAX_IN_AN_ARCHIVE, joined};
 use detection::{Detections, MAX_IN_A_FILE};
+use inputs::pkcs11;
 use platform::{bytes_of, text_of};
-use tree_id::TreeId;
+use reader::Reader;
+use results::tree_id::TreeId;
+use results::{baseline, fold};
 
-pub use baseline::Baseline;
-pub use pkcs11::TokenLogin;
+pub use inputs::pkcs11::TokenLogin;
+pub use inputs::walk::Selection;
+pub use results::baseline::Baseline;
 pub use rules::Rules;
-pub use walk::Selection;
 
 const MAX_PRIVATE_KEYS: usize = 1_000_000;
 

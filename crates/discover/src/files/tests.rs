@@ -8,8 +8,10 @@ use proptest::test_runner::RngSeed;
 use qshield_crypto::algorithm;
 
 use super::detection::Detections;
+use super::packages::lock_files;
+use super::settings::resources;
 use super::source::{self, Grammar};
-use super::{Rules, keys, lock_files, resources, settings};
+use super::{Rules, keys, settings};
 
 static RULES: LazyLock<Rules> = LazyLock::new(|| Rules::load(&[]).unwrap());
 

@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 use qshield_findings::{Kind, text};
 use serde::Deserialize;
 
-use crate::files::content::Entry;
 use crate::files::contents::{Contents, joined};
 use crate::files::keyed_hash;
 use crate::files::platform::{bytes_of, path_of};
+use crate::files::reader::Entry;
 use crate::pattern::Pattern;
 
 /// Registries refuse a larger manifest.

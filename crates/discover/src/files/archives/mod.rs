@@ -13,11 +13,12 @@ use budget::{Metered, TOO_LARGE};
 use formats::{Member, Visit};
 use image::ImageParts;
 
-use super::content::{Entry, Reader};
 use super::contents::Contents;
+use super::packages::installed;
 use super::platform::{bytes_of, path_of};
+use super::reader::{Entry, Reader};
 use super::scope::Scope;
-use super::{installed, keyed_hash, unread};
+use super::{keyed_hash, unread};
 
 pub(super) use budget::Budget;
 pub(super) use formats::Format;

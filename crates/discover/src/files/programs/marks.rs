@@ -12,12 +12,22 @@ const OVERLAP_BYTES: usize = 1024;
 const MAX_MARKS: usize = 4096;
 const GO_HEADER: &[u8] = b"\xff Go buildinf:";
 
+/// A group's name, or OpenSSL's function that takes a curve's number.
+macro_rules! classical_group {
+    () => {
+        r"(?:prime256v1|secp(?:256|384|521)r1|P-(?:256|384|521)|[Xx](?:25519|448)|ffdhe\d{4}|EC_KEY_new_by_curve_name)"
+    };
+}
+
+static CLASSICAL_GROUP: Pattern = Pattern::new(concat!("^", classical_group!(), ":?$"));
 static MARK: Pattern = Pattern::new(concat!(
     r"lib[\w+.-]{1,80}\.so[.\d]{0,20}\x00",
     r"|\xff Go buildinf:[\x04\x08][\x00-\x03](?s:.{17})[ -~]{0,80}",
     r"|\nbuild\tDefaultGODEBUG=[\w=,]{0,900}|\n(?:mod|dep)\t[!-~]{1,200}\tv[!-~]{1,80}|crypto/tls\.\(\*Conn\)\.",
     r"|ssl/ssl_lib\.cc?|OpenSSL \d\.\d{1,2}\.\d{1,2}[a-z]{0,2} +\d|\?\*X25519MLKEM768|X25519-?MLKEM768",
-    r"|(?:prime256v1|secp(?:256|384|521)r1|P-(?:256|384|521)|[Xx](?:25519|448)|ffdhe\d{4}|EC_KEY_new_by_curve_name)[:\x00]",
+    "|",
+    classical_group!(),
+    r"[:\x00]",
     r"|/rustls-0\.\d{1,3}\.\d{1,3}/|/ring-0\.|aws[_-]lc[_-]|Enabled GnuTLS [\d.]{1,12}|Version: NSS [\d.]{1,12}",
     r"|nodejs\.org/download/release/v[\d.]{1,12}|mbedtls_ssl_handshake|wolfSSL_connect",
 ));
@@ -55,10 +65,8 @@ impl Marks {
         self.0.len() >= MAX_MARKS
     }
 
-    /// A name, or OpenSSL's function that takes a curve's number.
     pub(super) fn has_classical_group(&self) -> bool {
-        let starts = ["prime", "secp", "P-", "X25519", "x25519", "X448", "x448", "ffdhe", "EC_KEY"];
-        starts.iter().flat_map(|start| self.after(start)).any(|rest| !rest.contains("MLKEM"))
+        self.0.iter().any(|mark| CLASSICAL_GROUP.is_match(mark.as_bytes()))
     }
 
     pub(super) fn has(&self, start: &str) -> bool {

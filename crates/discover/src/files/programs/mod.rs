@@ -12,9 +12,9 @@ use qshield_findings::{Kind, Status, Use};
 use stack::{HYBRID, Stack};
 
 use super::Rules;
-use super::content::Entry;
 use super::detection::{AlgorithmInfo, Detection};
 use super::platform::text_of;
+use super::reader::Entry;
 use super::scope::Scope;
 use crate::pattern::{Pattern, group};
 

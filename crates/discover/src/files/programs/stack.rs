@@ -3,7 +3,7 @@
 use qshield_findings::Status;
 
 use super::marks::Marks;
-use crate::files::lock_files::{Packages, Release};
+use crate::files::packages::lock_files::{Packages, Release};
 
 pub(super) const HYBRID: &str = "X25519MLKEM768";
 pub(super) const NEW_NODE: &str = "Node.js 22.20, 24.5 or later";

@@ -11,9 +11,9 @@ use qshield_crypto::algorithm::{self, same_name};
 use qshield_findings::Use;
 
 use super::detection::AlgorithmInfo;
-use super::lock_files::Packages;
-use super::resources::ResourceRule;
+use super::packages::lock_files::Packages;
 use super::settings::SettingRule;
+use super::settings::resources::ResourceRule;
 use super::source::Language;
 use vocabulary::{KnownAlgorithm, Meaning, Vocabulary};
 

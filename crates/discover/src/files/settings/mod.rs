@@ -2,6 +2,7 @@
 //! such files are included, templated and embedded in manifests.
 
 mod groups;
+pub(super) mod resources;
 mod rule;
 mod unrecognised;
 mod versions;

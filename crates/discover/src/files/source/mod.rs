@@ -1,5 +1,6 @@
 //! The algorithms that source code uses, by what its names resolve to and by its strings.
 
+pub(super) mod class_file;
 mod imports;
 mod language;
 mod outline;

@@ -13,8 +13,8 @@ use cryptoki::types::AuthPin;
 use qshield_crypto::algorithm;
 use qshield_findings::{Kind, Use, text};
 
-use super::detection::{AlgorithmInfo, Detection, Detections, MAX_IN_A_FILE};
-use super::keys;
+use crate::files::detection::{AlgorithmInfo, Detection, Detections, MAX_IN_A_FILE};
+use crate::files::keys;
 
 #[derive(Default)]
 pub struct TokenLogin<'a> {
@@ -23,7 +23,11 @@ pub struct TokenLogin<'a> {
     pub pin: Option<&'a str>,
 }
 
-pub(super) fn read(module: &Path, login: &TokenLogin<'_>, found: &mut Detections) -> Result<()> {
+pub(in crate::files) fn read(
+    module: &Path,
+    login: &TokenLogin<'_>,
+    found: &mut Detections,
+) -> Result<()> {
     qshield_pki::check_can_load_pkcs11().map_err(anyhow::Error::msg)?;
     // A bare name would be looked for on the library path.
     let path = module.canonicalize().with_context(|| format!("can't find {}", module.display()))?;

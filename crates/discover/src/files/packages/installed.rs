@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use super::detection::{Detection, Detections};
 use super::lock_files::Packages;
-use super::platform::bytes_of;
+use crate::files::detection::{Detection, Detections};
+use crate::files::platform::bytes_of;
 use crate::pattern::{Pattern, group};
 
 /// An ecosystem, the paths of its files, and an entry with the groups `name` and `version`.
@@ -37,7 +37,12 @@ static DATABASES: [(&str, Pattern, Pattern); 4] = [
 ];
 static JAR: Pattern = Pattern::new(r"(?:\A|/)(?<name>[\w.-]+?)-(?<version>\d[\w.-]*)\.jar\z");
 
-pub(super) fn read(path: &Path, text: &[u8], packages: &Packages, found: &mut Detections) {
+pub(in crate::files) fn read(
+    path: &Path,
+    text: &[u8],
+    packages: &Packages,
+    found: &mut Detections,
+) {
     let path = &bytes_of(path);
     for (ecosystem, _, entry) in DATABASES.iter().filter(|(_, file, _)| file.is_match(path)) {
         found.extend(entry.captures_iter(text).filter_map(|one| {
@@ -49,7 +54,7 @@ pub(super) fn read(path: &Path, text: &[u8], packages: &Packages, found: &mut De
 }
 
 /// By its file's name, which Maven and Gradle make from the artifact and its version.
-pub(super) fn jar(path: &Path, packages: &Packages) -> Option<Detection> {
+pub(in crate::files) fn jar(path: &Path, packages: &Packages) -> Option<Detection> {
     let path = bytes_of(path);
     let found = JAR.captures(&path)?;
     packages.judge("maven", packages.maven_name(group(&found, "name"))?, group(&found, "version"))

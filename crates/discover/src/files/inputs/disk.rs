@@ -3,16 +3,16 @@
 use std::io::{self, BufReader};
 use std::path::{Path, PathBuf};
 
-use super::Files;
-use super::content::{Entry, Reader};
-use super::contents::Contents;
-use super::platform::open_at_once;
-use super::scope::Scope;
 use super::walk::Selection;
+use crate::files::Files;
+use crate::files::contents::Contents;
+use crate::files::platform::open_at_once;
+use crate::files::reader::{Entry, Reader};
+use crate::files::scope::Scope;
 
 /// How a file came to be read.
 #[derive(Clone, Copy, Eq, PartialEq)]
-pub(super) enum FileOrigin {
+pub(in crate::files) enum FileOrigin {
     Named,
     Walked,
     /// By git. Its source and dependencies are skipped.
@@ -20,7 +20,12 @@ pub(super) enum FileOrigin {
 }
 
 impl Files<'_> {
-    pub(super) fn read_file(&self, path: &Path, origin: FileOrigin, selection: &Selection) {
+    pub(in crate::files) fn read_file(
+        &self,
+        path: &Path,
+        origin: FileOrigin,
+        selection: &Selection,
+    ) {
         let read = || -> io::Result<_> {
             // Opening a device can have side effects.
             if !path.metadata()?.is_file() {
@@ -48,7 +53,7 @@ impl Files<'_> {
     }
 
     /// `files` are the plain files under the folder.
-    pub(super) fn read_layout(
+    pub(in crate::files) fn read_layout(
         &self,
         folder: &Path,
         files: &[PathBuf],

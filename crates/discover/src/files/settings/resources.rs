@@ -8,9 +8,9 @@ use qshield_base::files::FileError;
 use qshield_base::toml_file::Table;
 use qshield_findings::{Kind, Status, Use};
 
-use super::detection::{AlgorithmInfo, Detection, Detections};
-use super::rules::{Rules, short_text};
-use super::{has_ending, settings};
+use crate::files::detection::{AlgorithmInfo, Detection, Detections};
+use crate::files::rules::{Rules, short_text};
+use crate::files::{has_ending, settings};
 use crate::pattern::{Pattern, group};
 
 const FOR_CERT_MANAGER: &str =
@@ -39,7 +39,7 @@ static MODULUS: Pattern = Pattern::new(r"\d{3,5}");
 
 /// A `[[resource]]` table: the attributes that say what key a Terraform resource makes.
 #[derive(Default)]
-pub(super) struct ResourceRule {
+pub(in crate::files) struct ResourceRule {
     types: Vec<String>,
     algorithm: Vec<String>,
     size: Vec<String>,
@@ -58,7 +58,7 @@ struct Attribute<'a> {
 }
 
 /// Gives the text with Terraform's comments and known resources blanked out, if it is Terraform.
-pub(super) fn read(
+pub(in crate::files) fn read(
     path: &Path,
     text: &[u8],
     rules: &Rules,
@@ -153,7 +153,7 @@ fn attributes(text: &[u8], part: Range<usize>) -> Vec<Attribute<'_>> {
 }
 
 impl ResourceRule {
-    pub(super) fn read(mut table: Table<'_>) -> Result<Self, FileError> {
+    pub(in crate::files) fn read(mut table: Table<'_>) -> Result<Self, FileError> {
         let mut list = |key| table.list(key, short_text).map(Option::unwrap_or_default);
         let rule = Self {
             types: list("types")?,

@@ -8,12 +8,12 @@ use std::process::{Child, Command, Stdio};
 use anyhow::{Context, Result, bail, ensure};
 use qshield_findings::Kind;
 
-use super::content::Entry;
-use super::contents::{Contents, joined};
-use super::platform::path_of;
-use super::scope::Scope;
 use super::walk::{Selection, is_left_out};
-use super::{Files, identity_of};
+use crate::files::contents::{Contents, joined};
+use crate::files::platform::path_of;
+use crate::files::reader::Entry;
+use crate::files::scope::Scope;
+use crate::files::{Files, identity_of};
 
 /// Twice what the Linux kernel has.
 const MAX_BLOBS: usize = 6_000_000;

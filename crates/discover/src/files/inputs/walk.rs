@@ -9,9 +9,9 @@ use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use ignore::{DirEntry, WalkBuilder, WalkState};
 use parking_lot::Mutex;
 
-use super::archives::is_layout;
 use super::disk::FileOrigin;
-use super::{Files, keyed_hash};
+use crate::files::archives::is_layout;
+use crate::files::{Files, keyed_hash};
 
 const OWN_IGNORE_FILE: &str = ".qshieldignore";
 const BLOCKED: &str =
@@ -128,7 +128,10 @@ fn layout_of(entry: &DirEntry) -> Option<PathBuf> {
 }
 
 /// For paths within the folder, which need not exist: whether `--exclude` or its `.qshieldignore` has them.
-pub(super) fn is_left_out(folder: &Path, selection: &Selection) -> Result<impl Fn(&Path) -> bool> {
+pub(in crate::files) fn is_left_out(
+    folder: &Path,
+    selection: &Selection,
+) -> Result<impl Fn(&Path) -> bool> {
     let (excluded, file) = (exclusions(folder, &selection.excluded)?, folder.join(OWN_IGNORE_FILE));
     let ignored = (!selection.reads_ignored && file.is_file()).then(|| Gitignore::new(file).0);
     Ok(move |path: &Path| {

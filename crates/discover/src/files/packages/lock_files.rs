@@ -7,8 +7,8 @@ use qshield_base::files::FileError;
 use qshield_base::toml_file::Table;
 use qshield_findings::{Kind, Use};
 
-use super::detection::{AlgorithmInfo, Detection, Detections};
-use super::rules::short_text;
+use crate::files::detection::{AlgorithmInfo, Detection, Detections};
+use crate::files::rules::short_text;
 use crate::pattern::{Pattern, group};
 
 const ECOSYSTEMS: [&str; 8] = ["pypi", "npm", "cargo", "go", "maven", "conan", "deb", "apk"];
@@ -44,7 +44,7 @@ static PROPERTY: Pattern =
 
 /// By ecosystem and name.
 #[derive(Default)]
-pub(super) struct Packages(HashMap<(&'static str, String), Package>);
+pub(in crate::files) struct Packages(HashMap<(&'static str, String), Package>);
 
 #[derive(Clone)]
 enum Package {
@@ -53,14 +53,14 @@ enum Package {
 }
 
 #[derive(Clone)]
-pub(super) struct Release {
-    pub(super) text: String,
+pub(in crate::files) struct Release {
+    pub(in crate::files) text: String,
     /// With no zeros at the end, so that 1.24 is 1.24.0.
-    pub(super) numbers: Vec<u64>,
+    pub(in crate::files) numbers: Vec<u64>,
 }
 
 impl Packages {
-    pub(super) fn add(&mut self, mut table: Table<'_>) -> Result<(), FileError> {
+    pub(in crate::files) fn add(&mut self, mut table: Table<'_>) -> Result<(), FileError> {
         let ecosystem = table.one("ecosystem", |text| {
             let known = ECOSYSTEMS.into_iter().find(|one| one.eq_ignore_ascii_case(text.trim()));
             known.ok_or_else(|| format!("{text:?} isn't one of {}", ECOSYSTEMS.join(", ")))
@@ -88,7 +88,7 @@ impl Packages {
     }
 
     /// Nothing for a package that has no rule, or is new enough.
-    pub(super) fn judge(
+    pub(in crate::files) fn judge(
         &self,
         ecosystem: &'static str,
         name: &str,
@@ -98,7 +98,7 @@ impl Packages {
     }
 
     /// The package's first release with `algorithm`, if `version` is older.
-    pub(super) fn first_with(
+    pub(in crate::files) fn first_with(
         &self,
         algorithm: &str,
         ecosystem: &'static str,
@@ -113,14 +113,14 @@ impl Packages {
     }
 
     /// With its group.
-    pub(super) fn maven_name(&self, artifact: &str) -> Option<&str> {
+    pub(in crate::files) fn maven_name(&self, artifact: &str) -> Option<&str> {
         let ending = format!(":{}", folded(artifact));
         self.0.keys().map(|(_, name)| name.as_str()).filter(|name| name.ends_with(&ending)).min()
     }
 }
 
 impl Release {
-    pub(super) fn parse(text: &str) -> Option<Self> {
+    pub(in crate::files) fn parse(text: &str) -> Option<Self> {
         // What follows a release may be a URL with a password in it.
         let is_foreign = |letter: char| !letter.is_ascii_alphanumeric() && !".+-".contains(letter);
         let text = text.trim().trim_start_matches('v').split(is_foreign).next()?;
@@ -133,7 +133,12 @@ impl Release {
 }
 
 /// Whether it is a lock file, which only its name can say.
-pub(super) fn read(path: &Path, text: &[u8], packages: &Packages, found: &mut Detections) -> bool {
+pub(in crate::files) fn read(
+    path: &Path,
+    text: &[u8],
+    packages: &Packages,
+    found: &mut Detections,
+) -> bool {
     let Some((ecosystem, pattern)) = format_of(path) else { return false };
     let properties: HashMap<_, _> = (ecosystem == "maven")
         .then(|| PROPERTY.captures_iter(text))
@@ -161,7 +166,7 @@ pub(super) fn read(path: &Path, text: &[u8], packages: &Packages, found: &mut De
     true
 }
 
-pub(super) fn is_one(path: &Path) -> bool {
+pub(in crate::files) fn is_one(path: &Path) -> bool {
     format_of(path).is_some()
 }
 

@@ -4,9 +4,9 @@ use std::path::Path;
 
 use qshield_findings::{ClusterItem, Exposure, Inventory, Kind, Use};
 
-use super::contents::Contents;
-use super::detection::{AlgorithmInfo, Detection, Detections};
-use super::{Files, keys, settings};
+use crate::files::contents::Contents;
+use crate::files::detection::{AlgorithmInfo, Detection, Detections};
+use crate::files::{Files, keys, settings};
 
 impl Files<'_> {
     pub fn read_cluster_item(&self, item: ClusterItem) {

@@ -56,7 +56,7 @@ impl Baseline {
 }
 
 /// For the findings of one file, in its order. Stored baselines rest on this staying as it is.
-pub(super) fn fingerprint(place: &[u8], findings: &mut [FileFinding]) {
+pub(in crate::files) fn fingerprint(place: &[u8], findings: &mut [FileFinding]) {
     let mut alike = HashMap::<String, usize>::new();
     for file in findings {
         let what = identity_of(file);

@@ -4,19 +4,19 @@ use std::collections::HashSet;
 
 use qshield_findings::{Kind, text};
 
-use super::Rules;
-use super::detection::{Detection, Detections};
-use super::rules::dotted;
-use super::source::{Language, strings};
+use crate::files::Rules;
+use crate::files::detection::{Detection, Detections};
+use crate::files::rules::dotted;
+use crate::files::source::{Language, strings};
 use crate::wire::ByteReader;
 
 /// A Mach-O universal binary has the same magic, and then a small count in place of a version.
-pub(super) fn is_one(head: &[u8]) -> bool {
+pub(in crate::files) fn is_one(head: &[u8]) -> bool {
     matches!(head, [0xca, 0xfe, 0xba, 0xbe, _, _, 0, 45..=255, ..])
 }
 
 /// Nothing if the class is damaged.
-pub(super) fn read(bytes: &[u8], rules: &Rules) -> Option<Detections> {
+pub(in crate::files) fn read(bytes: &[u8], rules: &Rules) -> Option<Detections> {
     let Pool { classes, strings } = Pool::read(bytes)?;
     let symbols = rules.symbols(Language::Java);
     let classes = classes.into_iter().map(|name| dotted(&String::from_utf8_lossy(name)));

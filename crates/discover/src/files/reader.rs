@@ -9,10 +9,13 @@ use qshield_findings::Kind;
 use super::archives::{self, Budget};
 use super::contents::Contents;
 use super::detection::{Detection, Detections};
+use super::packages::{installed, lock_files};
 use super::programs::{self, Program};
 use super::scope::Scope;
+use super::settings::resources;
+use super::source::class_file;
 use super::source::{self, Grammar, MAX_SOURCE_BYTES};
-use super::{Rules, class_file, installed, keys, lock_files, resources, settings, unread};
+use super::{Rules, keys, settings, unread};
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 /// Enough for the header of an age file with forty hybrid recipients.

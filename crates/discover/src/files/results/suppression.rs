@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use qshield_crypto::algorithm::same_name;
 use qshield_findings::FileFinding;
 
-use super::Lines;
+use crate::files::Lines;
 use crate::pattern::{Pattern, group};
 
 static MARK: Pattern = Pattern::new(
@@ -13,12 +13,12 @@ static MARK: Pattern = Pattern::new(
 );
 
 /// The algorithms that each mark lists, by the line that it is for. Line 0 is the whole file.
-pub(super) struct Suppressions<'a>(HashMap<usize, Vec<Option<&'a str>>>);
+pub(in crate::files) struct Suppressions<'a>(HashMap<usize, Vec<Option<&'a str>>>);
 
 const MAX_MARKS_FOR_A_LINE: usize = 16;
 
 impl<'a> Suppressions<'a> {
-    pub(super) fn in_text(text: &'a [u8]) -> Self {
+    pub(in crate::files) fn in_text(text: &'a [u8]) -> Self {
         let (mut marks, mut lines) = (HashMap::<_, Vec<_>>::new(), Lines::of(text));
         for mark in MARK.captures_iter(text) {
             let own_line = lines.at(mark.get_match().start());
@@ -37,7 +37,7 @@ impl<'a> Suppressions<'a> {
         Self(marks)
     }
 
-    pub(super) fn cover(&self, file: &FileFinding) -> bool {
+    pub(in crate::files) fn cover(&self, file: &FileFinding) -> bool {
         let is_listed = |list: &str| {
             let mut names = list.split([',', ' ']);
             file.algorithm.as_ref().is_some_and(|own| names.any(|name| same_name(name, own)))

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 
 use qshield_findings::{FileFinding, Kind, Status, Use, text};
 
-use super::{baseline, scope};
+use super::baseline;
+use crate::files::scope;
 
 /// More roots than a company has of its own.
 const LEAST_ROOTS: usize = 20;
@@ -13,7 +14,7 @@ const LEAST_UNKNOWN: usize = 3;
 const ALGORITHMS_NAMED: usize = 8;
 
 /// Nothing is folded into a library that is one of the `roots`, or above one, since the user asked for it.
-pub(super) fn fold(mut all: Vec<FileFinding>, roots: &[PathBuf]) -> Vec<FileFinding> {
+pub(in crate::files) fn fold(mut all: Vec<FileFinding>, roots: &[PathBuf]) -> Vec<FileFinding> {
     mark_ca_keys(&mut all);
     let mut stores =
         take_groups(&mut all, LEAST_ROOTS, |one| is_root(one).then(|| one.path.clone()));
