@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
 use clap::Args;
+use parking_lot::Mutex;
 use qshield_base::files;
 use qshield_crypto::keyring::Keyring;
 use qshield_crypto::{Encoding, Error, Key};
@@ -20,6 +21,9 @@ pub(crate) struct Unlock {
     /// An encrypted key's passphrase, on the first line of this file [default: ask at the terminal]
     #[arg(long, value_name = "FILE")]
     pub(crate) passphrase_file: Option<PathBuf>,
+    /// The last one that opened a key. A pipe can be read only once, and nobody wants to type twice.
+    #[arg(skip)]
+    known: Mutex<Option<Passphrase>>,
 }
 
 pub(crate) enum Held {
@@ -29,6 +33,10 @@ pub(crate) enum Held {
 }
 
 impl Unlock {
+    pub(crate) fn new(passphrase_file: Option<PathBuf>) -> Self {
+        Self { passphrase_file, known: Mutex::default() }
+    }
+
     /// `-` is standard input.
     pub(crate) fn load(&self, path: &Path) -> Result<Held> {
         self.parse(&read(path)?).with_context(|| streams::name(path))
@@ -66,9 +74,17 @@ impl Unlock {
     ) -> Result<(T, Option<Passphrase>)> {
         match open(None) {
             Err(Error::NeedsPassphrase) => {
+                let mut known = self.known.lock();
+                if let Some(passphrase) = &*known
+                    && let Ok(opened) = open(Some(passphrase))
+                {
+                    return Ok((opened, known.clone()));
+                }
                 let passphrase =
                     self.source().get("the key").map_err(|problem| anyhow!(problem))?;
-                Ok((open(Some(&passphrase))?, Some(passphrase)))
+                let opened = open(Some(&passphrase))?;
+                *known = Some(passphrase);
+                Ok((opened, known.clone()))
             }
             opened => Ok((opened?, None)),
         }

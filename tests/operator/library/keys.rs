@@ -181,7 +181,10 @@ fn an_encrypted_keyring_also_stands_for_its_public_keys() {
     ok("key rotate ring --algorithm encryption");
     ok("encrypt -r ring -o phrase.age phrase");
     ok("key rotate ring");
-    ok("rewrap -i ring -r ring phrase.age");
+    // It is unlocked as an identity and as a recipient, and a pipe gives the passphrase once.
+    let mut piped = sandbox.command("sh", "-c");
+    piped.arg("cat phrase | $0 rewrap -i ring -r ring --passphrase-file /dev/stdin phrase.age");
+    assert!(piped.arg(env!("CARGO_BIN_EXE_qshield")).status().unwrap().success());
 
     ok("key rotate signer --algorithm ML-DSA-44");
     sandbox.write("token", ok("token sign -k signer --issuer a --audience b --subject c"));

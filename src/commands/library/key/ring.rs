@@ -22,7 +22,7 @@ impl Rotate {
     pub(super) fn execute(self) -> Result<()> {
         let Self { ring: path, algorithm, passphrase_file, output } = self;
         let is_meant_encrypted = passphrase_file.is_some();
-        let unlock = Unlock { passphrase_file };
+        let unlock = Unlock::new(passphrase_file);
         let check = |ring: &Keyring| match is_meant_encrypted && ring.passphrase().is_none() {
             true => Err(Error::Refused(
                 "the keyring has no passphrase; give it one with `qshield key passphrase`"
