@@ -4,6 +4,7 @@ pub mod backoff;
 pub mod csv_export;
 pub mod csv_file;
 pub mod files;
+pub mod network;
 pub mod page;
 pub mod text;
 pub mod token_bucket;

@@ -8,7 +8,7 @@ mod inventory;
 pub mod report;
 
 pub use assess::{
-    LEAST_MODULUS_BITS, Profile, RiskTimeline, SensitivePattern, Sites, Threshold, Years, network,
+    LEAST_MODULUS_BITS, Profile, RiskTimeline, SensitivePattern, Sites, Threshold, Years,
 };
 pub use finding::*;
 pub use inventory::{

@@ -35,7 +35,7 @@ pub(super) struct Invite {
     #[arg(long, value_name = "N", requires = "replicas")]
     max_uses: Option<NonZeroU32>,
     /// Where replicas may enrol from, as the control plane sees them [default: anywhere]
-    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = settings::network, requires = "replicas")]
+    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = qshield_base::network::parse, requires = "replicas")]
     network: Vec<IpNet>,
     #[command(flatten)]
     output: Output,

@@ -15,7 +15,7 @@ use qshield_fleet::rollout::{
 };
 use qshield_net::address::{self, ListenAddress};
 use qshield_pki::{PassphraseSource, Pkcs11Uri};
-use qshield_proxy::settings::{CertificateFiles, Conflict, IpNet, network};
+use qshield_proxy::settings::{CertificateFiles, Conflict, IpNet};
 use serde_json::{Value, json};
 
 use super::oidc::OidcFlags;
@@ -65,7 +65,7 @@ pub(super) struct Serve {
     #[arg(long, value_name = "DOMAIN", default_value = "qshield.internal", value_parser = trust_domain)]
     trust_domain: String,
     /// Protect a proposed flow with no approval if both of its ends are in these networks...
-    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = network, requires = "auto_protect_port")]
+    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = qshield_base::network::parse, requires = "auto_protect_port")]
     auto_protect_network: Vec<IpNet>,
     /// ...and it goes to one of these ports
     #[arg(long, value_name = "PORT", value_delimiter = ',', requires = "auto_protect_network")]

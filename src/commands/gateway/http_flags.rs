@@ -19,7 +19,7 @@ pub(crate) struct HttpFlags {
     #[arg(long, value_name = "PORT", value_parser = settings::check_port)]
     redirect_port: Option<NonZeroU16>,
     /// Believe X-Forwarded-For from these proxies
-    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = settings::network)]
+    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = qshield_base::network::parse)]
     trusted_proxy: Vec<IpNet>,
     /// Set a header on every request
     #[arg(long, value_name = "NAME: VALUE", value_parser = settings::header_to_set)]

@@ -42,7 +42,7 @@ pub(crate) struct ListenerFlags {
     #[arg(long)]
     pub(crate) send_proxy: bool,
     /// Require a PROXY header, v1 or v2, from these sources, and from no others
-    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = settings::network)]
+    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = qshield_base::network::parse)]
     accept_proxy: Vec<IpNet>,
     /// Make every handshake a full one
     #[arg(long)]

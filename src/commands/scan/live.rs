@@ -31,7 +31,7 @@ pub(crate) struct LiveCommand {
     #[arg(long, short, value_name = "PORTS")]
     ports: Option<Ports>,
     /// Only connections with an end in this network, such as 10.0.0.0/8
-    #[arg(long, value_name = "NETWORK", value_delimiter = ',', value_parser = qshield_findings::network)]
+    #[arg(long, value_name = "NETWORK", value_delimiter = ',', value_parser = qshield_base::network::parse)]
     network: Vec<IpNet>,
     /// Stop after this long [default: at SIGINT or SIGTERM]
     #[arg(long, value_name = "TIME", value_parser = settings::timeout)]

@@ -10,5 +10,5 @@ mod weakness;
 
 pub use profiles::Profile;
 pub use risk::{RiskTimeline, Threshold, Years};
-pub use sites::{SensitivePattern, Sites, network};
+pub use sites::{SensitivePattern, Sites};
 pub use weakness::LEAST_MODULUS_BITS;

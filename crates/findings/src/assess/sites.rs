@@ -129,7 +129,7 @@ impl SiteConfig {
 
 fn site(mut table: Table<'_>) -> Result<SiteConfig, FileError> {
     let site = SiteConfig {
-        networks: table.list("networks", network)?.unwrap_or_default(),
+        networks: table.list("networks", qshield_base::network::parse)?.unwrap_or_default(),
         names: table.list("names", name)?.unwrap_or_default(),
         paths: table.list("paths", path)?.unwrap_or_default(),
         tenant: table.one("tenant", str::parse::<Label>)?.map(|tenant| tenant.to_string()),
@@ -140,12 +140,6 @@ fn site(mut table: Table<'_>) -> Result<SiteConfig, FileError> {
         return Err(table.error("give `networks`, `names` or `paths`, to say what is this site's"));
     }
     Ok(site)
-}
-
-/// An address stands for a network of one.
-pub fn network(text: &str) -> Result<IpNet, String> {
-    let network = text.parse().ok().or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from));
-    network.ok_or_else(|| format!("{text:?} isn't an IP address or a network such as 10.0.0.0/8"))
 }
 
 fn path(text: &str) -> Result<PathBuf, String> {

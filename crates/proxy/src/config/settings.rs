@@ -29,7 +29,7 @@ pub use super::links::{Links, ManagerUrl, Qkd, QkdMode, QkdPeer, kme_id};
 pub use qshield_base::toml_file::timeout;
 pub use qshield_tls::server_name;
 
-pub use super::values::{alpn, max_memory, network, workers};
+pub use super::values::{alpn, max_memory, workers};
 
 #[derive(Clone)]
 pub struct Settings {

@@ -1,9 +1,7 @@
 //! Reading one value, whether from a flag or from a key in the file.
 
-use std::net::IpAddr;
 use std::str::FromStr;
 
-use ipnet::IpNet;
 use qshield_base::toml_file::timeout;
 use qshield_base::units;
 
@@ -93,13 +91,6 @@ pub fn max_memory(text: &str) -> Result<usize, String> {
         let least = LEAST_MEMORY >> 20;
         format!("{text:?} isn't a size of {least}MiB or more; write one such as 512MiB or 2GB")
     })
-}
-
-/// A network in CIDR form, or one address.
-pub fn network(text: &str) -> Result<IpNet, String> {
-    text.parse()
-        .or_else(|_| text.parse::<IpAddr>().map(IpNet::from))
-        .map_err(|_| format!("{text:?} isn't an IP address or a network such as 10.0.0.0/8"))
 }
 
 pub fn alpn(text: &str) -> Result<String, String> {

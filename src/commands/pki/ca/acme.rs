@@ -50,7 +50,7 @@ pub(crate) struct Serve {
     #[arg(long, value_name = "NAME", required = true, value_delimiter = ',')]
     allow: Vec<PermittedName>,
     /// A network in which challenges are checked; no other address is ever dialled
-    #[arg(long, value_name = "CIDR", required = true, value_delimiter = ',', value_parser = settings::network)]
+    #[arg(long, value_name = "CIDR", required = true, value_delimiter = ',', value_parser = qshield_base::network::parse)]
     network: Vec<IpNet>,
     /// The end of a connection that certificates are for
     #[arg(long, value_name = "server|client|both", default_value = "server", value_parser = usages)]

@@ -30,7 +30,7 @@ pub(crate) fn read(
         quotas.push(quota(table, &quotas)?);
     }
     let tokens = table.table("tokens")?.map(|table| tokens(table, inherited.tokens.clone()));
-    let trusted_proxy = table.list("trusted_proxy", settings::network)?;
+    let trusted_proxy = table.list("trusted_proxy", qshield_base::network::parse)?;
     let forwarding = forwarding(table, inherited.forwarding)?;
     let mut paths = Vec::new();
     for table in table.tables("path")? {

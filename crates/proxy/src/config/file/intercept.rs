@@ -103,7 +103,7 @@ fn add_outbound(mut rule: Table<'_>, all: &mut Addresses) -> Result<()> {
 
 fn add_inbound(mut rule: Table<'_>, all: &mut Addresses) -> Result<()> {
     let (addresses, allow) = (rule.list("address", address)?, rule.list("allow", str::parse)?);
-    let networks = rule.list("from", settings::network)?;
+    let networks = rule.list("from", qshield_base::network::parse)?;
     rule.finish()?;
     let (Some(addresses), Some(allow)) = (addresses, allow) else {
         return Err(rule.error("give `address`, and in `allow` the nodes that may call it"));

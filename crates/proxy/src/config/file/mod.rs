@@ -83,7 +83,8 @@ fn listener(
     let listen = listen_address(table, "listen")?;
     let label = table.one("label", label)?;
     let protocol = table.one("protocol", str::parse)?.unwrap_or_default();
-    let accept_proxy = table.list("accept_proxy", settings::network)?.unwrap_or_default();
+    let accept_proxy =
+        table.list("accept_proxy", qshield_base::network::parse)?.unwrap_or_default();
     let resumption = table.one("resumption", switch)?.unwrap_or(true);
     let limits = limits(table)?;
     let mut redirect = RedirectFrom::default();
