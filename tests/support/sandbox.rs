@@ -1,7 +1,7 @@
 use std::ffi::OsString;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use serde_json::Value;
@@ -66,10 +66,24 @@ impl Sandbox {
         sandbox
     }
 
-    /// `+9` is nine seconds ahead, `+0 x9` nine times as fast, and `+0 i9` gains nine seconds at each
-    /// reading. A process that sleeps sees the change only once it wakes.
+    /// `+9` is nine seconds ahead, and `+0 x9` nine times as fast. A process that sleeps sees the
+    /// change only once it wakes.
     pub fn set_clock(&self, setting: &str) {
         self.write("clock", setting);
+    }
+
+    /// The clock gains this much at each reading.
+    pub fn step_clock(&self, seconds: f64) {
+        // libfaketime counts readings in files that are named after the process. If a killed one
+        // with the same ID has left its own behind, it silently gives the real time.
+        for name in fs::read_dir("/dev/shm").unwrap().map(|file| file.unwrap().file_name()) {
+            let id = name.to_str().and_then(|name| name.strip_prefix("sem.faketime_sem_"));
+            if let Some(id) = id.filter(|id| !Path::new("/proc").join(id).exists()) {
+                _ = fs::remove_file(format!("/dev/shm/faketime_shm_{id}"));
+                _ = fs::remove_file(format!("/dev/shm/sem.faketime_sem_{id}"));
+            }
+        }
+        self.set_clock(&format!("+0 i{seconds}"));
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -84,10 +98,11 @@ impl Sandbox {
         fs::rename(draft, path).unwrap();
     }
 
-    /// Copies in the contents of a folder of `tests/stored`.
-    pub fn copy_stored(&self, folder: &str) {
-        let stored = format!("{}/tests/stored/{folder}/.", env!("CARGO_MANIFEST_DIR"));
-        assert!(self.command("cp", "-R").args([&stored, "."]).status().unwrap().success());
+    /// Copies in a file or a folder of `tests/stored`.
+    pub fn copy_stored(&self, from: &str, to: &str) {
+        let stored = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stored").join(from);
+        fs::create_dir_all(self.path(to).parent().unwrap()).unwrap();
+        assert!(self.command("cp", "-RT").arg(stored).arg(to).status().unwrap().success());
     }
 
     pub fn read(&self, name: &str) -> String {

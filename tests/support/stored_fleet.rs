@@ -9,7 +9,7 @@ use super::{Fleet, Sandbox, column};
 
 pub const PERIOD: &str = "--from 2024-01-01T00:00:00Z --to 2024-01-01T12:01:00Z";
 
-pub fn path(name: &str) -> PathBuf {
+fn path(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stored/v1/fleet").join(name)
 }
 
@@ -17,27 +17,17 @@ pub fn read(name: &str) -> String {
     std::fs::read_to_string(path(name)).unwrap()
 }
 
-/// Copies a file or a folder into the sandbox.
-pub fn copy(name: &str, sandbox: &Sandbox, to: &str) {
-    let Ok(entries) = std::fs::read_dir(path(name)) else {
-        return sandbox.write(to, std::fs::read(path(name)).unwrap());
-    };
-    for entry in entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()) {
-        copy(&format!("{name}/{entry}"), sandbox, &format!("{to}/{entry}"));
-    }
-}
-
 /// The whole home of the control plane on SQLite.
 pub fn copy_home(sandbox: &Sandbox) {
-    copy("control", sandbox, "home/control");
+    sandbox.copy_stored("v1/fleet/control", "home/control");
     for file in ["control.db", "last-revision.json"] {
-        copy(&format!("sqlite/{file}"), sandbox, &format!("home/control/{file}"));
+        sandbox.copy_stored(&format!("v1/fleet/sqlite/{file}"), &format!("home/control/{file}"));
     }
 }
 
 /// The node's home, as `web`. It dials `plane`, since its own address may be another program's now.
 pub fn copy_node(sandbox: &Sandbox, plane: SocketAddr) {
-    copy("web", sandbox, "web");
+    sandbox.copy_stored("v1/fleet/web", "web");
     let identity = read("web/node/identity.json").replace("127.0.0.1:7443", &plane.to_string());
     sandbox.write("web/node/identity.json", identity);
 }

@@ -14,7 +14,7 @@ const CA: &str = "--dir ca --issuing-passphrase-file passphrase";
 
 fn soon_after() -> Sandbox {
     let sandbox = Sandbox::at_date("2025-03-01T12:10:00Z");
-    sandbox.copy_stored("v2");
+    sandbox.copy_stored("v2", ".");
     sandbox
 }
 
@@ -76,7 +76,7 @@ fn an_acme_client_serves_its_certificate_and_renews_with_its_account() {
 /// `folder` has this database's files.
 fn assert_fleet_is_whole(folder: &str, flags: &str) {
     let sandbox = soon_after();
-    sandbox.copy_stored(&format!("v2/{folder}"));
+    sandbox.copy_stored(&format!("v2/{folder}"), ".");
     let fleet =
         Fleet::at("127.0.0.1:7443".parse().unwrap(), sandbox, &format!("{PASSPHRASE} {flags}"));
     let (sandbox, control) =

@@ -1,7 +1,7 @@
 //! One past each of ACME's limits.
 
 use std::io::{Read, Write};
-use std::net::{TcpListener, ToSocketAddrs};
+use std::net::{Shutdown, TcpListener, ToSocketAddrs};
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use super::raw::{Account, Answer};
 use super::{SERVER_CA, sandbox_with_key, start_server, with_key};
 use crate::support::client::tcp;
+use crate::support::http::read_head;
 use crate::support::{Sandbox, assert_says, backend, eventually, in_own_network};
 
 const FLAGS: &str = "--allow 127.0.0.1,10.0.0.0/24 --network 127.0.0.1";
@@ -133,6 +134,42 @@ fn a_gateway_has_4_names_talk_to_a_ca_at_once_for_30_seconds() {
     gateway.admin("/healthz");
     gateway.wait_for("no whole answer within 30 seconds");
     eventually("the fifth has its turn", || dialled.load(SeqCst) >= 5);
+}
+
+#[test]
+#[ignore = "needs libfaketime; run scripts/ci/system-tests"]
+fn an_order_has_5_minutes() {
+    let (sandbox, elsewhere) = (Arc::new(Sandbox::with_own_clock()), Sandbox::new());
+    let (address, requests) = (backend::lasting_address(), Arc::new(AtomicUsize::new(0)));
+    let (clock, counted) = (sandbox.clone(), requests.clone());
+    // Each answer takes 20 seconds, and neither validation nor issuing reaches its own limit.
+    let slow = backend::with(move |mut stream| {
+        let (head, count) = (read_head(&mut stream).unwrap(), counted.fetch_add(1, SeqCst) + 1);
+        clock.set_clock(&format!("+{}", 20 * count.min(15)));
+        let status = match count {
+            _ if head.contains(" /authorization ") => "valid",
+            ..9 => "pending",
+            9 => "ready",
+            _ => "processing",
+        };
+        let url = format!("https://{address}/");
+        let body = json!({
+            "newNonce": url, "newAccount": url, "newOrder": url, "finalize": url,
+            "authorizations": [format!("{url}authorization")], "challenges": [],
+            "identifier": {"type": "dns", "value": "a.test"}, "status": status,
+        });
+        let headers = format!("Replay-Nonce: a\r\nLocation: {url}\r\nConnection: close");
+        _ = stream.write_all(format!("HTTP/1.1 200 OK\r\n{headers}\r\n\r\n{body}").as_bytes());
+        _ = stream.shutdown(Shutdown::Write);
+        _ = stream.read_to_end(&mut Vec::new());
+    });
+    let _ca =
+        elsewhere.start(&format!("serve --listen {address} --name {} --to {slow}", address.ip()));
+    let trust = elsewhere.path("home/local-ca/ca.crt");
+    let flags =
+        format!("--name a.test --acme https://{address}/directory --acme-ca {}", trust.display());
+    assert_says(&sandbox.serve(&flags).wait_for("can't get a certificate"), "the CA took too long");
+    assert!(requests.load(SeqCst) >= 15);
 }
 
 #[test]

@@ -11,13 +11,13 @@ use crate::support::{Sandbox, assert_holds, column, observed};
 
 fn version_1() -> Sandbox {
     let sandbox = Sandbox::new();
-    sandbox.copy_stored("v1");
+    sandbox.copy_stored("v1", ".");
     sandbox
 }
 
 fn version_2() -> Sandbox {
     let sandbox = Sandbox::new();
-    sandbox.copy_stored("v2");
+    sandbox.copy_stored("v2", ".");
     sandbox
 }
 
@@ -83,7 +83,7 @@ fn token_keys_open_their_token_and_rotate() {
 #[test]
 fn scans_keep_all_that_they_observed() {
     let sandbox = Sandbox::new();
-    sandbox.copy_stored(".");
+    sandbox.copy_stored(".", ".");
     for folder in ["v1/scans", "v2/scans"] {
         for file in std::fs::read_dir(sandbox.path(folder)).unwrap() {
             let file = format!("{folder}/{}", file.unwrap().file_name().display());

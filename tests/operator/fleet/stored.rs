@@ -22,8 +22,8 @@ fn the_keys_and_the_database_open_and_take_new_revisions() {
 #[test]
 fn evidence_verifies() {
     let sandbox = Sandbox::new();
-    stored_fleet::copy("evidence.json", &sandbox, "evidence.json");
-    stored_fleet::copy("control/keys/revision.pub", &sandbox, "revision.pub");
+    sandbox.copy_stored("v1/fleet/evidence.json", "evidence.json");
+    sandbox.copy_stored("v1/fleet/control/keys/revision.pub", "revision.pub");
     let checked = sandbox.json("control evidence --verify evidence.json --key revision.pub");
     stored_fleet::assert_has_its_audit_log(&checked["report"]);
     stored_fleet::assert_has_its_traffic(&checked["report"]);

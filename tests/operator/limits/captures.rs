@@ -12,12 +12,19 @@ const SYN: u8 = 2;
 const ACK: u8 = 16;
 
 fn scan(packets: &[Vec<u8>]) -> Value {
+    scan_over_time(&[(0, packets)])
+}
+
+/// The packets of each second.
+fn scan_over_time(seconds: &[(u32, &[Vec<u8>])]) -> Value {
     // Version 2.4, with raw IP packets.
     let mut file = [0xa1b2_c3d4, 0x0004_0002, 0, 0, 1 << 23, 101].map(u32::to_le_bytes).concat();
-    for packet in packets {
-        let length = packet.len() as u32;
-        file.extend([1000, 0, length, length].map(u32::to_le_bytes).concat());
-        file.extend(packet);
+    for (second, packets) in seconds {
+        for packet in *packets {
+            let length = packet.len() as u32;
+            file.extend([1000 + second, 0, length, length].map(u32::to_le_bytes).concat());
+            file.extend(packet);
+        }
     }
     let sandbox = Sandbox::new();
     sandbox.write("a.pcap", file);
@@ -62,6 +69,16 @@ fn hellos() -> [Vec<u8>; 2] {
         .map(|(kind, rest)| message(kind, &[&[3, 3][..], &[0; 33], rest].concat()))
 }
 
+/// A handshake whose last packet alone names its group, X25519.
+fn handshake(server: End, kibibytes_between: usize) -> Vec<Vec<u8>> {
+    let [asked, hello] = hellos();
+    let x25519 = [message(12, b"\x03\0\x1d\x01\0\x04\x01\0\x01\0"), message(14, b"")].concat();
+    let start = [hello, message(22, &[0; 1015]).repeat(kibibytes_between)].concat();
+    let mut packets = connection_to(server, &asked, &start);
+    packets.push(segment((server, CLIENT), 1 + start.len() as u32, ACK, &x25519));
+    packets
+}
+
 #[test]
 fn a_block_has_4_mib() {
     let warning = |bytes| scan(&[vec![0; bytes]])["warnings"].to_string();
@@ -80,11 +97,33 @@ fn tls_is_read_after_a_preamble_of_8_kib() {
 
 #[test]
 fn a_handshake_is_read_for_128_kib() {
-    let [asked, hello] = hellos();
-    let x25519 = [message(12, b"\x03\0\x1d\x01\0\x04\x01\0\x01\0"), message(14, b"")].concat();
     for (kibibytes, seen) in [(127, "X25519"), (128, "ECDHE")] {
-        let answer = [&hello[..], &message(22, &[0; 1015]).repeat(kibibytes), &x25519].concat();
-        assert_eq!(scan(&connection(&asked, &answer))["findings"][0]["key_exchange"], seen);
+        assert_eq!(scan(&handshake(SERVER, kibibytes))["findings"][0]["key_exchange"], seen);
+    }
+}
+
+#[test]
+fn a_silent_connection_is_tracked_for_up_to_two_minutes() {
+    let (packets, other) = (handshake(SERVER, 0), [segment(((1, 1), SERVER), 0, SYN, b"")]);
+    let (start, last) = packets.split_at(packets.len() - 1);
+    for (second, is_tracked) in [(119, true), (120, false)] {
+        let scan = scan_over_time(&[(0, start), (60, &other), (second, last)]);
+        assert_eq!(scan.to_string().contains(r#""key_exchange":"X25519""#), is_tracked, "{scan}");
+    }
+}
+
+#[test]
+fn a_connection_is_forgotten_after_48_mib_of_other_handshakes() {
+    let packets = handshake(SERVER, 0);
+    let (start, last) = packets.split_at(packets.len() - 1);
+    for (mebibytes, is_tracked) in [(42, true), (49, false)] {
+        let unfinished = (0..mebibytes * 1024 / 126).flat_map(|port| {
+            let mut packets = handshake((SERVER.0, 1024 + port), 126);
+            packets.pop();
+            packets
+        });
+        let scan = scan(&[start, &Vec::from_iter(unfinished), last].concat());
+        assert_eq!(scan.to_string().contains(r#""key_exchange":"X25519""#), is_tracked);
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use qshield_crypto::algorithm::{ED25519, ML_DSA_44};
+use qshield_crypto::algorithm::{Algorithm, ED25519, ML_DSA_44};
 use qshield_pki::{Authority, Usage};
 
 use super::numbered;
@@ -29,21 +29,27 @@ fn a_certificate_takes_100_names_and_64_roles_of_64_letters() {
     sandbox.ok(&issue(100, 64, 64));
 }
 
-#[test]
-fn a_chain_has_up_to_six_intermediates() {
-    let (sandbox, now, hour) = (Sandbox::new(), SystemTime::now(), Duration::from_hours(1));
-    let mut issuer = Authority::new(None, &ML_DSA_44, "root", 9, now - hour..now + hour).unwrap();
+/// Writes `root.crt`, and each `N.pem` up to `most`: a client's key and leaf, under N intermediates.
+fn write_chains(sandbox: &Sandbox, algorithm: &'static Algorithm, most: u8) {
+    let (now, hour) = (SystemTime::now(), Duration::from_hours(1));
+    let mut issuer = Authority::new(None, algorithm, "root", 40, now - hour..now + hour).unwrap();
     sandbox.write("root.crt", issuer.credential().chain_pem().unwrap());
     let mut intermediates = String::new();
-    for count in 1..=7 {
+    for count in 1..=most {
         let name = format!("ca{count}");
         issuer =
-            Authority::new(Some(&issuer), &ML_DSA_44, &name, 9, now - hour..now + hour).unwrap();
+            Authority::new(Some(&issuer), algorithm, &name, 40, now - hour..now + hour).unwrap();
         intermediates += &issuer.credential().chain_pem().unwrap();
         let leaf = issuer.issue(&["a".parse().unwrap()], Usage::Client, now - hour..now + hour);
         let pem = leaf.unwrap().to_pem().unwrap();
         sandbox.write(&format!("{count}.pem"), [pem.as_str(), &intermediates].concat());
     }
+}
+
+#[test]
+fn a_chain_has_up_to_six_intermediates() {
+    let sandbox = Sandbox::new();
+    write_chains(&sandbox, &ML_DSA_44, 7);
     let cause = "over 6 intermediate certificates";
     let gateway = sandbox.serve_echo("--client-ca root.crt");
     Client::with_identity(&sandbox, "6.pem").visit(gateway.address()).unwrap();
@@ -75,21 +81,10 @@ fn a_chain_that_qshield_presents_has_63_kib() {
 
 #[test]
 fn a_peer_sends_up_to_32_certificates() {
-    let (sandbox, now, hour) = (Sandbox::new(), SystemTime::now(), Duration::from_hours(1));
-    let mut issuer = Authority::new(None, &ED25519, "root", 40, now - hour..now + hour).unwrap();
-    sandbox.write("root.crt", issuer.credential().chain_pem().unwrap());
-    let mut intermediates = String::new();
-    for count in 2..=33 {
-        let name = format!("ca{count}");
-        issuer =
-            Authority::new(Some(&issuer), &ED25519, &name, 40, now - hour..now + hour).unwrap();
-        intermediates += &issuer.credential().chain_pem().unwrap();
-        let leaf = issuer.issue(&["a".parse().unwrap()], Usage::Client, now - hour..now + hour);
-        let pem = leaf.unwrap().to_pem().unwrap();
-        sandbox.write(&format!("{count}.pem"), [pem.as_str(), &intermediates].concat());
-    }
+    let sandbox = Sandbox::new();
+    write_chains(&sandbox, &ED25519, 32);
     let gateway = sandbox.serve_echo("--client-ca root.crt");
-    for (file, cause) in [("32.pem", "over 6 intermediate"), ("33.pem", "over 32 certificates")] {
+    for (file, cause) in [("31.pem", "over 6 intermediate"), ("32.pem", "over 32 certificates")] {
         Client::with_identity(&sandbox, file).visit(gateway.address()).unwrap_err();
         gateway.wait_for(cause);
     }

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde_json::json;
 
@@ -72,7 +72,7 @@ fn a_files_keys_and_its_code_have_20_seconds_each() {
     let sandbox = Sandbox::with_own_clock();
     sandbox.ok("key generate --algorithm Ed25519 --out a.key");
     sandbox.write("a.py", numbered(1000, "x# = 1\n"));
-    sandbox.set_clock("+0 i21");
+    sandbox.step_clock(21.0);
     let scan = sandbox.json("scan files a.key a.py");
     assert_eq!(column(&scan["findings"], "risk"), json!(["unknown", "unknown"]));
     assert!(scan["findings"].to_string().contains("over 20 s to open"));
@@ -101,7 +101,7 @@ fn a_survey_stops_after_12_timeouts_time() {
 fn the_timing_screen_takes_fewer_samples_after_a_minute() {
     let sandbox = Sandbox::with_own_clock();
     // A call takes two readings, so three batches of 100 calls just pass a minute.
-    sandbox.set_clock("+0 i0.101");
+    sandbox.step_clock(0.101);
     let report = sandbox.json("bench timing --algorithm ML-KEM-512 --samples 1000");
     assert_eq!(report["results"][0]["samples"], 200, "{report}");
 }
@@ -119,4 +119,18 @@ fn a_benchmark_goes_on_without_a_servers_close() {
         server.address()
     ));
     assert_eq!(column(&report["results"], "completed"), json!([5, 5]));
+}
+
+#[test]
+#[ignore = "needs libfaketime; run scripts/ci/system-tests"]
+fn a_keyrings_lock_is_waited_for_a_minute() {
+    let sandbox = Sandbox::with_own_clock();
+    sandbox.ok("key rotate ring --algorithm encryption");
+    let (folder, before) = (std::fs::File::open(sandbox.path(".")).unwrap(), sandbox.bytes("ring"));
+    folder.lock().unwrap();
+    sandbox.set_clock("+0 x30");
+    let start = Instant::now();
+    sandbox.fails("key rotate ring", 1, "another process keeps its folder locked");
+    assert!(start.elapsed() * 30 >= Duration::from_mins(1));
+    assert_eq!(sandbox.bytes("ring"), before);
 }

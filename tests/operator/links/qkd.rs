@@ -109,7 +109,7 @@ fn a_used_key_is_refused_after_a_restart_and_after_an_upgrade() {
 #[test]
 fn a_released_ledger_still_refuses_its_key() {
     let (sandbox, mock) = with_mock();
-    sandbox.copy_stored("v2");
+    sandbox.copy_stored("v2", ".");
     std::fs::rename(sandbox.path("qkd-home"), sandbox.path("home")).unwrap();
     let used =
         r#"{"keys": [{"key_ID": "one", "key": "BwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwc="}]}"#;

@@ -73,7 +73,7 @@ fn the_fleet_on_postgres_is_whole_and_its_dump_restores_over_the_upgraded_databa
     let (postgres, sandbox) = (Postgres::start("off"), Sandbox::at_date(SOON_AFTER));
     postgres.restore(&stored_fleet::read("postgres/dump.sql"));
     let before_upgrade = postgres.dump();
-    stored_fleet::copy("control", &sandbox, "home/control");
+    sandbox.copy_stored("v1/fleet/control", "home/control");
     let mut fleet = Fleet::with(sandbox, &format!("--database {}", postgres.url()));
     assert_is_whole(&fleet, "postgres");
 

@@ -1,6 +1,7 @@
 //! ClusterMeshPolicy and MeshPolicy.
 
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -90,6 +91,23 @@ fn resources_drive_rollouts_and_a_namespace_cannot_weaken_the_clusters_policy() 
         wait_for_policies([&app, &db], ["hqc"; 2]);
         a_namespace_with_many_policies_hides_no_others(&mesh);
         a_namespace_has_8_policies_and_the_fleet_56(&mesh);
+    });
+}
+
+#[test]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
+fn after_32_changes_a_namespace_gets_one_every_10_seconds() {
+    with_mesh("", |mesh| {
+        let start = Instant::now();
+        for app in 0..35 {
+            let selector = json!({"matchLabels": {"app": format!("a{app}")}});
+            mesh.set_policy(
+                "one",
+                json!({"policy": "post-quantum", "selector": selector}),
+                "Active",
+            );
+        }
+        assert!(start.elapsed() >= Duration::from_secs(30));
     });
 }
 

@@ -127,17 +127,30 @@ fn an_image_shows_what_a_container_sees_and_the_keys_that_a_later_layer_deleted(
     assert_mentions(&sandbox.json("scan files layout"), "the archive lacks it");
 }
 
-#[test]
-fn a_file_in_an_image_lasts_as_long_as_one_of_its_hard_links() {
-    let sandbox = Sandbox::new();
-    let mut first = tar::Builder::new(tar(&[("a.py", USES_RSA.as_bytes())])[..1024].to_vec());
-    for name in ["b.py", "c.py", "d.py"] {
+/// `a.py`, which uses RSA, and hard links to it.
+fn tar_with_hard_links(names: impl IntoIterator<Item = String>) -> Vec<u8> {
+    let mut archive = tar::Builder::new(tar(&[("a.py", USES_RSA.as_bytes())])[..1024].to_vec());
+    for name in names {
         let mut header = tar::Header::new_gnu();
         header.set_entry_type(tar::EntryType::Link);
         header.set_size(0);
-        first.append_link(&mut header, name, "./a.py").unwrap();
+        archive.append_link(&mut header, name, "./a.py").unwrap();
     }
-    let first = first.into_inner().unwrap();
+    archive.into_inner().unwrap()
+}
+
+#[test]
+fn a_layer_has_50_000_hard_links_to_files_with_findings() {
+    let sandbox = Sandbox::new();
+    let layer = tar_with_hard_links((0..50_001).map(|number| format!("{number}.py")));
+    let [image, ..] = write_images(&sandbox, &[layer], "A=1");
+    assert_eq!(sandbox.json(&format!("scan files {image}"))["left_out"], 1);
+}
+
+#[test]
+fn a_file_in_an_image_lasts_as_long_as_one_of_its_hard_links() {
+    let sandbox = Sandbox::new();
+    let first = tar_with_hard_links(["b.py", "c.py", "d.py"].map(String::from));
     for (deleted, left) in [("b", &["a.py"][..]), ("ab", &["c.py"]), ("abcd", &[])] {
         let whiteouts =
             Vec::from_iter(deleted.chars().map(|one| (format!(".wh.{one}.py"), &b""[..])));
