@@ -1,7 +1,7 @@
 //! A TLS connection as an asynchronous stream that holds no large buffer while idle.
 
 use std::future::poll_fn;
-use std::io::{self, ErrorKind, IoSlice, Read, Write};
+use std::io::{self, BufRead, ErrorKind, IoSlice, Read, Write};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -70,49 +70,68 @@ impl<IO> TlsStream<IO> {
         exported.filter(|_| self.session.version() == Version::Tls13)
     }
 
-    /// Replaces the first `received` bytes of `buffer` with their plaintext, and gives its length.
+    /// Replaces `wire` with as much of its plaintext as fits, and gives that length.
     ///
     /// rustls reads only 4 KiB at a time, so feeding it from memory saves most system calls. Its
     /// queue takes one record, which is as far as plaintext can run ahead of the bytes consumed.
-    fn decrypt_in_place(&mut self, buffer: &mut [u8], received: usize) -> io::Result<usize> {
+    fn decrypt_in_place(&mut self, wire: &mut [u8]) -> io::Result<usize> {
         let (mut consumed, mut produced) = (0, 0);
-        while consumed < received {
-            let taken = self.connection.read_tls(&mut &buffer[consumed..received])?;
+        while consumed < wire.len() {
+            let taken = self.connection.read_tls(&mut &wire[consumed..])?;
             consumed += taken;
             // rustls keeps an error, and the next read reports it after the good bytes.
             if taken == 0 || self.connection.process_new_packets().is_err() {
                 break;
             }
-            produced += self.connection.reader().read(&mut buffer[produced..consumed]).unwrap_or(0);
+            produced += self.connection.reader().read(&mut wire[produced..consumed]).unwrap_or(0);
         }
-        Ok(produced + self.connection.reader().read(&mut buffer[produced..]).unwrap_or(0))
+        Ok(produced)
+    }
+
+    /// Moves rustls's queued plaintext. `Read` would need all of `buffer` zeroed first, at every poll.
+    fn take_plaintext(&mut self, buffer: &mut ReadBuf<'_>) -> io::Result<()> {
+        let mut reader = self.connection.reader();
+        while buffer.remaining() > 0
+            && let queued @ [_, ..] = reader.fill_buf()?
+        {
+            let count = queued.len().min(buffer.remaining());
+            buffer.put_slice(&queued[..count]);
+            reader.consume(count);
+        }
+        Ok(())
     }
 }
 
 impl<IO: AsyncRead + Unpin> TlsStream<IO> {
-    /// Reads from the peer once, and gives how much plaintext that put in `space`.
-    fn poll_receive(&mut self, space: &mut [u8], cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
+    /// Reads from the peer once. Plaintext goes to `buffer`, or stays in rustls's queue.
+    fn poll_receive(
+        &mut self,
+        buffer: &mut ReadBuf<'_>,
+        cx: &mut Context<'_>,
+    ) -> Poll<io::Result<()>> {
         let cut = || {
             io::Error::new(ErrorKind::UnexpectedEof, "the TLS stream ended without close_notify")
         };
-        if space.len() < LEAST_IN_PLACE_BYTES {
+        if buffer.remaining() < LEAST_IN_PLACE_BYTES {
             let read = self.connection.read_tls(&mut Polled { io: &mut self.io, cx });
             if ready!(pending_if_blocked(read))? == 0 {
                 return Poll::Ready(Err(cut()));
             }
             let _kept_by_rustls = self.connection.process_new_packets();
-            return Poll::Ready(Ok(0));
+            return Poll::Ready(Ok(()));
         }
-        let mut wire = ReadBuf::new(space);
-        if Pin::new(&mut self.io).poll_read(cx, &mut wire)?.is_pending() {
+        let start = buffer.filled().len();
+        if Pin::new(&mut self.io).poll_read(cx, buffer)?.is_pending() {
             // An attempt to read is what makes rustls shrink its buffer.
             let _ = self.connection.read_tls(&mut Blocked);
             return Poll::Pending;
         }
-        Poll::Ready(match wire.filled().len() {
-            0 => Err(cut()),
-            received => self.decrypt_in_place(space, received),
-        })
+        let produced = match &mut buffer.filled_mut()[start..] {
+            [] => Err(cut()),
+            wire => self.decrypt_in_place(wire),
+        };
+        buffer.set_filled(start + produced.as_ref().unwrap_or(&0));
+        Poll::Ready(produced.map(drop))
     }
 }
 
@@ -191,11 +210,12 @@ impl<IO: AsyncRead + AsyncWrite + Unpin> AsyncRead for TlsStream<IO> {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let this = self.get_mut();
-        let space = buffer.initialize_unfilled();
-        let count = loop {
-            match this.connection.reader().read(space) {
+        let start = buffer.filled().len();
+        loop {
+            match this.take_plaintext(buffer) {
+                _ if buffer.filled().len() > start => return Poll::Ready(Ok(())),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-                queued => break queued?,
+                ended => return Poll::Ready(ended),
             }
             if let Err(error) = this.connection.process_new_packets() {
                 let _ = poll_send(&mut this.io, &mut this.connection, cx);
@@ -206,22 +226,17 @@ impl<IO: AsyncRead + AsyncWrite + Unpin> AsyncRead for TlsStream<IO> {
             }
 
             let had_unsent = this.connection.wants_write();
-            let received = this.poll_receive(space, cx);
+            let received = this.poll_receive(buffer, cx);
             if received.is_pending() && this.holds_last_flight {
                 ready!(poll_send(&mut this.io, &mut this.connection, cx))?;
                 this.holds_last_flight = false;
             }
-            let count = ready!(received)?;
+            ready!(received)?;
             // A peer that asks to renegotiate waits for the refusal, and no write may come to carry it.
             if !had_unsent && this.connection.wants_write() {
                 let _ = poll_send(&mut this.io, &mut this.connection, cx);
             }
-            if count > 0 {
-                break count;
-            }
-        };
-        buffer.advance(count);
-        Poll::Ready(Ok(()))
+        }
     }
 }
 
@@ -273,6 +288,10 @@ impl<IO: AsyncWrite + Unpin> Write for Polled<'_, '_, IO> {
     }
 
     fn write_vectored(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        // `send` is cheaper than `writev`, which goes through the kernel's file layer.
+        if let [only] = parts {
+            return self.write(only);
+        }
         blocked_if_pending(Pin::new(&mut *self.io).poll_write_vectored(self.cx, parts))
     }
 
