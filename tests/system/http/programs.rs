@@ -1,6 +1,7 @@
 //! Everyday programs use one site through nginx and through qshield, and must fare the same.
 
 use std::net::{SocketAddr, TcpStream};
+use std::path::Path;
 use std::process::Command;
 
 use serde_json::{Value, json};
@@ -125,27 +126,34 @@ impl Site {
 #[test]
 #[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn git_pushes_and_clones_over_both_versions_of_http() {
+    let (debian, recent) = (Path::new("/usr/bin/git"), bin_folder().join("../git/bin/git"));
+    let clients = [
+        ("debian-1", debian, "-c http.version=HTTP/1.1"),
+        // With libcurl 7.88, some HTTP/2 pushes that outgrow the buffer hang, behind nginx too:
+        // git has sent the whole pack, and waits on its own pipe for more.
+        ("debian-2", debian, "-c http.version=HTTP/2 -c http.postBuffer=8m"),
+        ("recent-2", &recent, "-c http.version=HTTP/2"),
+    ];
     let seen = through_both(&Others::none(), "", |site| {
         let root = site.sandbox.path("ca/root.crt");
-        let settings =
-            format!("-c http.sslCAInfo={} -c user.name=a -c user.email=a@b", root.display());
-        let git = |arguments: &str| site.run("/usr/bin/git", &format!("{settings} {arguments}"));
+        let git = |arguments: &str| site.run(debian, arguments);
         git("init --initial-branch main work");
-        // Past 1 MiB, git sends a push in chunks.
+        // Past its buffer of 1 MiB, git sends a push without a length.
         openssl::run(&site.sandbox, &format!("rand -out work/large {}", 3 << 20));
         git("-C work add large");
-        git("-C work commit --message first");
-        let intact = ["1.1", "2"].map(|version| {
-            git(&format!("init --bare --initial-branch main {version}.git"));
-            let over = format!("-c http.version=HTTP/{version}");
-            let remote = format!("https://{}/git/{version}.git", site.address);
-            git(&format!("{over} -C work push {remote} main"));
-            git(&format!("{over} clone {remote} copy-{version}"));
-            site.sandbox.bytes(&format!("copy-{version}/large")) == site.sandbox.bytes("work/large")
+        git("-C work -c user.name=a -c user.email=a@b commit --message first");
+        let intact = clients.map(|(name, program, settings)| {
+            git(&format!("init --bare --initial-branch main {name}.git"));
+            let over = format!("-c http.sslCAInfo={} {settings}", root.display());
+            let remote = format!("https://{}/git/{name}.git", site.address);
+            site.run(program, &format!("{over} -C work push {remote} main"));
+            site.run(program, &format!("{over} clone {remote} copy-{name}"));
+            site.sandbox.bytes(&format!("copy-{name}/large")) == site.sandbox.bytes("work/large")
         });
         format!("{intact:?}")
     });
-    assert!(seen.starts_with("[true, true]") && seen.contains("POST /git/2.git/git-receive-pack"));
+    assert!(seen.starts_with("[true, true, true]"), "{seen}");
+    assert!(seen.contains("POST /git/recent-2.git/git-receive-pack"), "{seen}");
 }
 
 #[test]
