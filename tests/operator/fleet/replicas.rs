@@ -249,6 +249,23 @@ fn replicas_outlast_a_restore_to_before_their_token_and_can_still_be_revoked() {
 }
 
 #[test]
+fn a_restore_brings_back_no_removed_node_or_replica() {
+    let mut fleet = Fleet::new();
+    let _running = [fleet.serve("kept", ""), fleet.serve("single", "")];
+    let _replica = fleet.replica(&fleet.invite("web --replicas"), &public_echo());
+    fleet.json("backup backup.db");
+    assert_eq!(items(&fleet.json("nodes")["nodes"]).count(), 3);
+    let revision = fleet.json("remove single web")["revision"].take();
+    eventually("the home has it", || {
+        fleet.sandbox.read(super::LAST_REVISION).contains(&format!("\"revision\":{revision}"))
+    });
+    fleet.kill_plane();
+    fleet.restore_backup();
+    fleet.start_plane();
+    assert_eq!(each(&fleet.json("nodes")["nodes"], "name"), ["kept"]);
+}
+
+#[test]
 fn three_replicas_share_the_traffic_and_no_new_connection_fails_as_they_come_and_go() {
     for link in ["", "--link"] {
         let fleet = Fleet::new();

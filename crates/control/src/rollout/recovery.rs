@@ -132,11 +132,12 @@ async fn recover(
     let next = head.state().merged(held, change);
     let number = next.number;
 
-    for node_id in
-        was.removed.keys().filter(|node_id| !head.revision().removed.contains_key(*node_id))
-    {
-        nodes::delete_revoked(db, node_id).await?;
-        join_tokens::close(db, node_id).await?;
+    // A revision can list 48,000 removals, and each would search the tables while writers wait.
+    let revocable = nodes::revocable_ids(db).await?;
+    let missed = was.removed.keys().filter(|id| !head.revision().removed.contains_key(*id));
+    for id in missed.filter(|id| revocable.contains(*id)) {
+        nodes::delete_revoked(db, id).await?;
+        join_tokens::close(db, id).await?;
     }
     if matches!(source, RevisionSource::Node(_)) {
         // This replica didn't have the revision either, so its list of revoked tokens is as old.

@@ -1,5 +1,6 @@
 //! The fleet's nodes. The `holder` column is a node's ID.
 
+use std::collections::HashSet;
 use std::net::IpAddr;
 
 use anyhow::Result;
@@ -152,6 +153,17 @@ pub(crate) async fn with_prefix(db: &mut Connection, id: &str) -> Result<Vec<Str
         id
     );
     Ok(rows.into_iter().map(|row| row.0).collect())
+}
+
+/// Every ID of a node or a join token whose revocation could change a row.
+pub(crate) async fn revocable_ids(db: &mut Connection) -> Result<HashSet<String>> {
+    let rows: Vec<(String, String)> = fetch_all!(
+        db,
+        "SELECT holder, SUBSTR(holder, 1, 12) FROM nodes \
+         UNION ALL SELECT holder, SUBSTR(holder, 1, 12) FROM dropped_replicas \
+         UNION ALL SELECT id, id FROM join_tokens"
+    );
+    Ok(rows.into_iter().flat_map(<[String; 2]>::from).collect())
 }
 
 /// `id` is as for [`with_prefix`].
