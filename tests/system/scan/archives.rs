@@ -104,6 +104,45 @@ fn curl_is_judged_through_libcurl_by_the_openssl_beside_it() {
 
 #[test]
 #[ignore = "needs real peers; run scripts/ci/system-tests"]
+fn a_c_program_that_pins_its_groups_by_number_isnt_called_safe() {
+    let sandbox = Sandbox::new();
+    let source = "#include <openssl/ssl.h>
+        int main(void) {
+            SSL_CTX *context = SSL_CTX_new(TLS_client_method());
+            SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION);
+        #if PINS
+            int groups[] = {NID_X25519, NID_X9_62_prime256v1};
+            SSL_CTX_set1_groups(context, groups, 2);
+        #endif
+            return SSL_connect(SSL_new(context));
+        }";
+    sandbox.write("client.c", source);
+    let peers = bin_folder().join("..");
+    let script = format!(
+        "mkdir all && cp -L {0}/lib/libssl.so.3 all
+        for pins in 0 1; do for level in 0 2 s; do
+            cc -O$level -DPINS=$pins -I{0}/include client.c {0}/lib/libssl.so.3 \\
+                -Wl,-rpath-link,{0}/lib -o all/pins$pins-$level
+        done; done",
+        peers.display()
+    );
+    shell(&sandbox, &script);
+    assert_eq!(
+        rows(&findings(&sandbox, "all"), &["path", "status"]),
+        [
+            "all/libssl.so.3 quantum-safe",
+            "all/pins0-0 quantum-safe",
+            "all/pins0-2 quantum-safe",
+            "all/pins0-s quantum-safe",
+            "all/pins1-0 unknown",
+            "all/pins1-2 unknown",
+            "all/pins1-s unknown",
+        ]
+    );
+}
+
+#[test]
+#[ignore = "needs real peers; run scripts/ci/system-tests"]
 fn gits_history_gives_each_key_that_the_files_no_longer_have_once() {
     let sandbox = Sandbox::new();
     for name in ["gone", "moved", "replaced", "new", "branch", "fixture"] {

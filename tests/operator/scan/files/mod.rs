@@ -3,6 +3,7 @@
 mod archives;
 mod ci;
 mod lock_files;
+mod programs;
 mod resources;
 mod settings;
 mod source;

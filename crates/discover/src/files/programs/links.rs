@@ -140,10 +140,9 @@ impl<'a> Linker<'a> {
         let runtime = through.iter().find_map(|index| self.all[*index].runtime.as_deref());
         let caller = through.last().filter(|last| library != Some(**last));
         // PostgreSQL and HAProxy, for two, set their own default in place of OpenSSL's.
-        let may_pin = caller.is_some_and(|caller| self.all[*caller].names_classical_groups);
+        let may_pin = caller.is_some_and(|caller| self.all[*caller].may_pin_groups);
         if stack.status == Status::QuantumSafe && may_pin && runtime.is_none() {
-            let why =
-                "its library has X25519MLKEM768, but it names classical groups, and may pin them";
+            let why = "its library has X25519MLKEM768, but it may set its own groups; probe it with `scan hosts`";
             stack = Stack::unknown(&stack.name, why);
         }
         if caller.is_none() && runtime.is_some_and(|name| name.starts_with("Node.js")) {

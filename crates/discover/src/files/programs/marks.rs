@@ -4,6 +4,7 @@
 use std::collections::BTreeSet;
 use std::io::{self, Read};
 
+use super::group_numbers;
 use crate::pattern::Pattern;
 
 const CHUNK_BYTES: usize = 256 << 10;
@@ -29,17 +30,24 @@ static MARK: Pattern = Pattern::new(concat!(
     classical_group!(),
     r"[:\x00]",
     r"|/rustls-0\.\d{1,3}\.\d{1,3}/|/ring-0\.|aws[_-]lc[_-]|Enabled GnuTLS [\d.]{1,12}|Version: NSS [\d.]{1,12}",
-    r"|nodejs\.org/download/release/v[\d.]{1,12}|mbedtls_ssl_handshake|wolfSSL_connect",
+    r"|nodejs\.org/download/release/v[\d.]{1,12}|SSL_(?:CTX_)?ctrl\x00|mbedtls_ssl_handshake|wolfSSL_connect",
 ));
 
-pub(super) struct Marks(BTreeSet<String>);
+pub(super) struct Marks {
+    texts: BTreeSet<String>,
+    may_have_group_numbers: bool,
+}
 
 impl Marks {
     pub(super) fn read(stream: &mut dyn Read) -> io::Result<Self> {
         let (mut marks, mut window) = (BTreeSet::new(), Vec::new());
+        let (mut is_first, mut may_have_group_numbers) = (true, false);
         loop {
             window.reserve(CHUNK_BYTES);
             let is_last = stream.take(CHUNK_BYTES as u64).read_to_end(&mut window)? < CHUNK_BYTES;
+            may_have_group_numbers = may_have_group_numbers
+                || std::mem::take(&mut is_first) && !group_numbers::can_be_found(&window)
+                || group_numbers::are_in(&window);
             let mut done = if is_last { window.len() } else { window.len() - OVERLAP_BYTES };
             let end = done;
             for found in MARK.find_iter(&window).take_while(|found| found.start() < end) {
@@ -49,7 +57,7 @@ impl Marks {
                 }
             }
             if is_last {
-                return Ok(Self(marks));
+                return Ok(Self { texts: marks, may_have_group_numbers });
             }
             window.drain(..done);
         }
@@ -57,16 +65,18 @@ impl Marks {
 
     /// The rest of each mark that starts so.
     pub(super) fn after<'a>(&'a self, start: &'a str) -> impl Iterator<Item = &'a str> {
-        self.0.iter().filter_map(move |mark| mark.strip_prefix(start))
+        self.texts.iter().filter_map(move |mark| mark.strip_prefix(start))
     }
 
     /// Whether some may have been left out.
     pub(super) fn is_full(&self) -> bool {
-        self.0.len() >= MAX_MARKS
+        self.texts.len() >= MAX_MARKS
     }
 
-    pub(super) fn has_classical_group(&self) -> bool {
-        self.0.iter().any(|mark| CLASSICAL_GROUP.is_match(mark.as_bytes()))
+    /// Whether it may give a shared OpenSSL its own groups, by name or by number.
+    pub(super) fn may_pin_groups(&self) -> bool {
+        self.texts.iter().any(|mark| CLASSICAL_GROUP.is_match(mark.as_bytes()))
+            || self.may_have_group_numbers && (self.has("SSL_CTX_ctrl") || self.has("SSL_ctrl"))
     }
 
     pub(super) fn has(&self, start: &str) -> bool {

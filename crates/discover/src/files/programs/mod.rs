@@ -1,5 +1,6 @@
 //! Whether a compiled program or a runtime can do post-quantum TLS. Nothing here runs one.
 
+mod group_numbers;
 mod links;
 mod marks;
 mod stack;
@@ -40,7 +41,7 @@ pub(super) struct Program {
     /// Such as `Python 3.11`.
     runtime: Option<String>,
     openssl: Option<String>,
-    names_classical_groups: bool,
+    may_pin_groups: bool,
 }
 
 pub(super) fn is_one(head: &[u8]) -> bool {
@@ -62,17 +63,21 @@ impl Program {
         let python = PYTHON_MODULE.captures(name.as_bytes());
         let python = python.map(|found| format!("Python 3.{}", group(&found, "minor")));
         let node = marks.after("nodejs.org/download/release/v").next();
+        let runtime = python.or(node.map(|version| format!("Node.js {version}")));
+        // A runtime leaves the groups to its scripts, which are scanned as source.
+        let has_own_code = runtime.is_none() && !name.starts_with("libssl");
+        let stack = Stack::in_file(&marks, &name, &rules.packages);
         let needs = marks.after("lib").map(|rest| format!("lib{rest}"));
         Ok(Self {
             path: PathBuf::new(),
             layer: None,
             size: entry.size,
             scope: entry.scope,
-            stack: Stack::in_file(&marks, &name, &rules.packages),
+            stack: if has_own_code { stack.map(Stack::built_into_a_program) } else { stack },
             needs: needs.filter(|other| !name.starts_with(other)).take(MAX_NEEDS).collect(),
-            runtime: python.or(node.map(|version| format!("Node.js {version}"))),
+            runtime,
             openssl: stack::openssl_name(&marks),
-            names_classical_groups: marks.has_classical_group(),
+            may_pin_groups: marks.may_pin_groups(),
             name,
         })
     }

@@ -70,6 +70,12 @@ impl Stack {
         })
     }
 
+    /// The library's own names of groups then hide any that the program sets.
+    pub(super) fn built_into_a_program(self) -> Self {
+        let why = "it has X25519MLKEM768 built in, but doesn't show whether it sets its own groups; probe it with `scan hosts`";
+        if self.status == Status::QuantumSafe { Self::unknown(&self.name, why) } else { self }
+    }
+
     pub(super) fn unknown(name: &str, why: &str) -> Self {
         Self { name: name.to_owned(), status: Status::Unknown, why: why.to_owned(), change: None }
     }

@@ -12,8 +12,8 @@ use qshield_findings::Use;
 
 use super::detection::AlgorithmInfo;
 use super::packages::lock_files::Packages;
-use super::settings::SettingRule;
 use super::settings::resources::ResourceRule;
+use super::settings::{SettingRule, SettingRules};
 use super::source::Language;
 use vocabulary::{KnownAlgorithm, Meaning, Vocabulary};
 
@@ -27,7 +27,7 @@ const MAX_TEXT_BYTES: usize = 200;
 pub struct Rules {
     pub(super) vocabulary: Vocabulary,
     pub(super) packages: Packages,
-    pub(super) settings: Vec<SettingRule>,
+    pub(super) settings: SettingRules,
     pub(super) resources: Vec<ResourceRule>,
     symbols: HashMap<Language, Symbols>,
 }
@@ -73,9 +73,8 @@ impl Rules {
         let (rules, packages) = (file.tables("rule")?, file.tables("package")?);
         let (settings, resources) = (file.tables("setting")?, file.tables("resource")?);
         file.finish()?;
-        for table in settings {
-            self.settings.push(SettingRule::read(table)?);
-        }
+        let settings = settings.into_iter().map(SettingRule::read).collect::<Result<_, _>>()?;
+        self.settings.extend(settings).map_err(|error| file.error(error))?;
         for table in resources {
             self.resources.push(ResourceRule::read(table)?);
         }

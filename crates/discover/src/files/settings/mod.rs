@@ -4,6 +4,7 @@
 mod groups;
 pub(super) mod resources;
 mod rule;
+mod rule_set;
 mod unrecognised;
 mod versions;
 
@@ -19,6 +20,7 @@ use crate::pattern::Pattern;
 use rule::Sets;
 
 pub(super) use rule::SettingRule;
+pub(super) use rule_set::SettingRules;
 
 const PROSE: &str = "md markdown rst adoc html htm pod po tex patch diff";
 const MAX_VALUE_BYTES: usize = 4096;
@@ -57,7 +59,7 @@ pub(super) fn without_comments(text: &[u8]) -> Vec<u8> {
     blanked
 }
 
-pub(super) fn read(path: &Path, text: &[u8], rules: &[SettingRule], found: &mut Detections) {
+pub(super) fn read(path: &Path, text: &[u8], rules: &SettingRules, found: &mut Detections) {
     if is_prose(path) {
         return;
     }
@@ -78,7 +80,7 @@ pub(super) fn read(path: &Path, text: &[u8], rules: &[SettingRule], found: &mut 
     });
     // What is left once the known directives are blanked out, and where those start.
     let (mut rest, mut taken) = (blanked.clone(), HashSet::new());
-    for rule in rules.iter().rev() {
+    for rule in rules.named_in(&blanked) {
         let applies = LazyCell::new(|| {
             rule.only_with.is_empty() || rule.only_with.iter().any(|word| context.contains(word))
         });

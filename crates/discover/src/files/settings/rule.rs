@@ -112,6 +112,11 @@ impl SettingRule {
         Ok(Self { program, only_with, is_ambiguous, replacement, depends, names, pattern, within })
     }
 
+    /// A file may have any spacing after these.
+    pub(super) fn first_words(&self) -> impl Iterator<Item = &str> {
+        self.names.iter().filter_map(|(name, _)| name.split(' ').next())
+    }
+
     pub(super) fn directives<'a>(&'a self, text: &'a [u8]) -> impl Iterator<Item = Directive<'a>> {
         let parts = self.within.iter().flat_map(|one| one.find_iter(text).map(|part| part.range()));
         parts.chain(self.within.is_none().then_some(0..text.len())).flat_map(move |part| {
