@@ -154,6 +154,38 @@ fn an_old_process_that_cannot_read_the_new_settings_drains() {
 }
 
 #[test]
+fn an_old_process_that_is_late_to_a_reload_outlasts_a_typo_unless_it_missed_a_change() {
+    let sandbox = Sandbox::new();
+    let config = echo_config("shutdown_timeout = '0s'", "");
+    sandbox.write("q.toml", &config);
+    let gateway = sandbox.start("run q.toml");
+    let mut old = Client::modern(&sandbox).open(gateway.address()).unwrap();
+    let newest = gateway.upgrade();
+    let reload_and_break = |reload: &dyn Fn(), key: &str| {
+        // Stopped with the local CA's lock, it would hold up the newest process's reload.
+        let local_ca = std::fs::File::open(sandbox.path("home/local-ca")).unwrap();
+        local_ca.lock().unwrap();
+        gateway.signal(Signal::STOP);
+        local_ca.unlock().unwrap();
+        let reloads = || gateway.metric("qshield_reloads_total", "ok");
+        let before = reloads();
+        reload();
+        eventually("the newest has reloaded", || reloads() > before);
+        sandbox.write("q.toml", format!("{config}{key} = 1"));
+        gateway.wait_for(&format!("unknown key `{key}`"));
+        gateway.signal(Signal::CONT);
+    };
+
+    reload_and_break(&|| kill_process(newest, Signal::HUP).unwrap(), "colour");
+    gateway.wait_for("leaves a later edit to the newest process");
+    ping(&mut old).unwrap();
+
+    reload_and_break(&|| sandbox.write("q.toml", format!("{config}policy = 'cnsa2'")), "flavour");
+    read_until_reset(old);
+    assert!(gateway.wait_for("can't apply the new settings").contains("flavour"));
+}
+
+#[test]
 fn sigusr1_reopens_the_log_in_every_process_and_reloads_nothing() {
     let sandbox = Sandbox::new();
     let gateway = sandbox.serve_echo("--access-log access.log");

@@ -96,8 +96,8 @@ impl Daemon {
                 self.shared.access_log.reopen();
                 return None;
             }
-            Event::Order(Order::Reload) => {
-                let error = self.follow_reload().await.err()?;
+            Event::Order(Order::Reload { files }) => {
+                let error = self.follow_reload(&files).await.err()?;
                 format!("it can't apply the new settings: {error:#}")
             }
             Event::Order(Order::Enforce { node }) => {
@@ -119,11 +119,21 @@ impl Daemon {
         Some(deadline)
     }
 
-    async fn follow_reload(&mut self) -> Result<()> {
+    async fn follow_reload(&mut self, accepted: &str) -> Result<()> {
         for _ in 0..RELOAD_ATTEMPTS {
             let (prepared, files) = self.read_files().await?;
+            let digest = files.digest();
+            // It has missed nothing, and the newest process may yet refuse the later edit.
+            if self.applied_files == accepted && digest != accepted {
+                info!(
+                    "the old process {} leaves a later edit to the newest process",
+                    std::process::id()
+                );
+                return Ok(());
+            }
             if let Some(prepared) = prepared {
                 self.adopt(prepared, None).await?;
+                self.applied_files = digest;
                 self.schedule = Schedule::after_success(files, self.last_good.renew_at);
                 return Ok(());
             }

@@ -52,6 +52,8 @@ struct Daemon {
     updates: UpdateReceiver,
     old_processes: OldProcesses,
     last_good: Arc<Prepared>,
+    /// The digest of the files that `last_good` was read from.
+    applied_files: String,
     schedule: Schedule,
     renewals: Renewals,
     /// What was last said, so that each retry doesn't say it again.

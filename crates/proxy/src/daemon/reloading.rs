@@ -61,7 +61,8 @@ impl Daemon {
         let applied = self.adopt(prepared, None).await;
         self.shared.metrics.reloaded(applied.is_ok());
         let Err(error) = applied else {
-            self.old_processes.tell(&Order::Reload).await;
+            self.applied_files = files.digest();
+            self.old_processes.tell(&Order::Reload { files: self.applied_files.clone() }).await;
             info!("reloaded");
             self.refusal = None;
             self.schedule = Schedule::after_success(files, self.last_good.renew_at);

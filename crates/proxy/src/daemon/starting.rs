@@ -88,6 +88,7 @@ impl Daemon {
             window_hook: None,
             updates,
             old_processes: OldProcesses::default(),
+            applied_files: files.digest(),
             schedule: Schedule::after_success(files, prepared.renew_at),
             last_good: Arc::new(prepared),
             renewals: Default::default(),
@@ -141,7 +142,7 @@ impl Daemon {
         self.announce(&[], opened);
         self.old_processes = committed.serving(self.usage()).await?;
         // The files may hold changes that only this release accepts.
-        self.old_processes.tell(&Order::Reload).await;
+        self.old_processes.tell(&Order::Reload { files: self.applied_files.clone() }).await;
         Ok(())
     }
 

@@ -28,6 +28,15 @@ impl Watched {
         self.0.is_empty()
     }
 
+    /// Lets two processes tell whether they read the same versions of the same files.
+    pub(crate) fn digest(&self) -> String {
+        let line = |(path, stamp): (&PathBuf, &Option<Stamp>)| {
+            let stamp = stamp.as_ref().map(|one| (one.file, one.length, one.changed));
+            format!("{} {stamp:?}\n", path.display())
+        };
+        qshield_fleet::sha256(&String::from_iter(self.0.iter().map(line)))
+    }
+
     /// The same files as they stand now.
     pub(crate) fn again(&self) -> Self {
         Self(self.0.keys().map(|path| (path.clone(), stamp(path))).collect())

@@ -89,8 +89,10 @@ pub(crate) struct ProcessInfo {
 #[serde(rename_all = "snake_case", tag = "order")]
 pub(crate) enum Order {
     Ping,
-    /// The newest process has accepted the files as they are now.
-    Reload,
+    /// The newest process has accepted the files that have this digest.
+    Reload {
+        files: String,
+    },
     /// It has applied this from its fleet.
     Enforce {
         node: Snapshot,
