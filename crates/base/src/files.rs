@@ -89,9 +89,11 @@ pub fn unreadable(path: &Path, error: &io::Error) -> FileError {
 
 /// Waits for the folder's lock, which lasts as long as what this gives.
 pub fn lock(folder: &Path) -> Result<File, FileError> {
-    platform::open_folder_lock(folder)
-        .and_then(|lock| lock.lock().map(|()| lock))
-        .map_err(|error| FileError::new(folder, format_args!("can't open and lock it: {error}")))
+    platform::lock_folder(folder, platform::LOCK_TIMEOUT)
+        .map_err(|error| FileError::new(folder, format_args!("can't open and lock it: {error}")))?
+        .ok_or_else(|| {
+            FileError::new(folder, "another process keeps it locked; end that, or try later")
+        })
 }
 
 pub fn make_folder(folder: &Path) -> Result<(), FileError> {

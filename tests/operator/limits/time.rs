@@ -134,3 +134,18 @@ fn a_keyrings_lock_is_waited_for_a_minute() {
     assert!(start.elapsed() * 30 >= Duration::from_mins(1));
     assert_eq!(sandbox.bytes("ring"), before);
 }
+
+#[test]
+#[ignore = "needs libfaketime; run scripts/ci/system-tests"]
+fn a_cas_lock_is_waited_for_a_minute() {
+    let sandbox = Sandbox::with_own_clock();
+    sandbox.ok("ca init --dir ca --root-algorithm ML-DSA-65");
+    let folder = std::fs::File::open(sandbox.path("ca")).unwrap();
+    folder.lock().unwrap();
+    sandbox.set_clock("+0 x30");
+    let (start, issue) = (Instant::now(), "ca issue --dir ca --usage both --name a.test --out a");
+    sandbox.fails(issue, 1, "another process keeps it locked");
+    assert!(start.elapsed() * 30 >= Duration::from_mins(1));
+    drop(folder);
+    sandbox.ok(issue);
+}

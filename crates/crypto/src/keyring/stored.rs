@@ -1,9 +1,9 @@
 //! A keyring as JSON, and in a file.
 
-use std::fs::{File, TryLockError};
+use std::fs::File;
 use std::io::{ErrorKind, Read, Write};
 use std::path::Path;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use base64ct::{Base64, Encoding};
 use serde::{Deserialize, Serialize};
@@ -11,12 +11,12 @@ use zeroize::Zeroizing;
 
 use super::{Entry, Keyring, State};
 use crate::key::encoding::{MAX_BYTES, der, text_of};
+use crate::platform::{LOCK_TIMEOUT, lock_folder};
 use crate::{Algorithm, Error, KemKey, SigningKey, algorithm, atomic_file, passphrase};
 
 const VERSION: u32 = 1;
 /// A ring of the first version, under a passphrase.
 const ENCRYPTED_VERSION: u32 = 2;
-const LOCK_TIMEOUT: Duration = Duration::from_mins(1);
 
 #[derive(Deserialize)]
 struct Versioned {
@@ -232,20 +232,10 @@ impl StoredKey {
 
 /// The file itself is replaced at each change, so it can't hold the lock.
 fn lock_folder_of(path: &Path, timeout: Duration) -> Result<File, Error> {
-    let (absolute, start) = (std::path::absolute(path)?, Instant::now());
-    let folder = crate::platform::open_folder_lock(absolute.parent().unwrap_or(&absolute))?;
-    loop {
-        match folder.try_lock() {
-            Ok(()) => return Ok(folder),
-            Err(TryLockError::Error(error)) => return Err(error.into()),
-            Err(_) if start.elapsed() < timeout => std::thread::sleep(Duration::from_millis(5)),
-            Err(_) => {
-                return Err(Error::Refused(
-                    "another process keeps its folder locked; end it, or try later".to_owned(),
-                ));
-            }
-        }
-    }
+    let absolute = std::path::absolute(path)?;
+    lock_folder(absolute.parent().unwrap_or(&absolute), timeout)?.ok_or_else(|| {
+        Error::Refused("another process keeps its folder locked; end it, or try later".to_owned())
+    })
 }
 
 /// The parser's own message may quote a value.

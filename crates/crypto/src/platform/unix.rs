@@ -39,7 +39,7 @@ pub fn create_private_folder(path: &Path) -> io::Result<()> {
 }
 
 /// The file to lock, for a turn at changing this folder.
-pub fn open_folder_lock(folder: &Path) -> io::Result<File> {
+pub(super) fn open_folder_lock(folder: &Path) -> io::Result<File> {
     File::open(folder)
 }
 
