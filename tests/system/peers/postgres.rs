@@ -10,7 +10,7 @@ use rustix::process::Signal;
 use socket2::Socket;
 
 use super::certificates::{Chain, FOR_LOCALHOST, P256};
-use super::{Process, running_as_root};
+use super::{Process, Report, running_as_root};
 use crate::support::{Sandbox, backend};
 
 pub const PASSWORD: &str = "correct-horse";
@@ -148,20 +148,23 @@ impl Postgres {
 
     /// SQL that puts every table back as it is now.
     pub fn dump(&self) -> String {
-        self.run_client("pg_dump", "--clean --if-exists --file dump.sql");
+        self.run_client("pg_dump", "--clean --if-exists --file dump.sql").assert_success();
         self.folder.read("dump.sql")
     }
 
     pub fn restore(&self, dump: &str) {
         self.folder.write("restore.sql", dump);
         let flags = "--no-psqlrc --set ON_ERROR_STOP=1 --single-transaction --file restore.sql";
-        self.run_client("psql", flags);
+        // Its locks can cross those of a running control plane. PostgreSQL then rolls either back.
+        let tries = (0..5).map(|_| self.run_client("psql", flags));
+        let mut tries = tries.filter(|report| !report.output.contains("deadlock detected"));
+        tries.next().expect("every try met a deadlock").assert_success();
     }
 
-    fn run_client(&self, name: &str, flags: &str) {
+    fn run_client(&self, name: &str, flags: &str) -> Report {
         let mut client = self.folder.command(program(name), flags);
         client.env_clear().args(["--dbname", &self.url()]);
-        Process::run(client).assert_success();
+        Process::run(client)
     }
 
     /// The root of the certificate that it presents with `ssl` on.
