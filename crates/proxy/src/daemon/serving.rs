@@ -166,25 +166,25 @@ impl Daemon {
         while !at_once {
             let is_last = self.old_processes.draining().next().is_none();
             let request = tokio::select! {
-                            () = self.gateway.emptied(), if is_last => break,
-                            () = sleep_until(deadline) => break,
-                            request = signals.next() => Some(request),
-                            request = self.old_processes.next_request() => request,
-                            // Revocations apply for as long as a connection is open.
-                            Ok(()) = due(&mut self.schedule) => {
-                                self.follow_revocations().await;
-                                None
-                            }
-                            update = self.updates.next_update() => match update {
-                                Ok(update) => {
-                                    self.apply_update(update).await;
-                                    None
-                                }
-                                Err(error) => {
-                                    warn!("{error:#}");
-                                    break;
-                                }
-                            },
+                () = self.gateway.emptied(), if is_last => break,
+                () = sleep_until(deadline) => break,
+                request = signals.next() => Some(request),
+                request = self.old_processes.next_request() => request,
+                // Revocations apply for as long as a connection is open.
+                Ok(()) = due(&mut self.schedule) => {
+                    self.follow_revocations().await;
+                    None
+                }
+                update = self.updates.next_update() => match update {
+                    Ok(update) => {
+                        self.apply_update(update).await;
+                        None
+                    }
+                    Err(error) => {
+                        warn!("{error:#}");
+                        break;
+                    }
+                },
             };
             match request {
                 Some(Request::ReopenLog) => self.reopen_log().await,
