@@ -34,7 +34,7 @@ impl Watched {
             let stamp = stamp.as_ref().map(|one| (one.file, one.length, one.changed));
             format!("{} {stamp:?}\n", path.display())
         };
-        qshield_fleet::sha256(&String::from_iter(self.0.iter().map(line)))
+        qshield_fleet::sha256(String::from_iter(self.0.iter().map(line)))
     }
 
     /// The same files as they stand now.
