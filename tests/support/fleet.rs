@@ -69,6 +69,14 @@ impl Fleet {
         self.sandbox.json(&format!("control {arguments}"))
     }
 
+    /// Waits until every node has reported. Soon after a rollout, each is away while its channel re-keys.
+    #[track_caller]
+    pub fn collect_reports(&self) {
+        eventually("every node has reported", || {
+            self.json("traffic")["silent_nodes"].as_array().unwrap().is_empty()
+        });
+    }
+
     /// What a command that must fail says.
     #[track_caller]
     pub fn fails(&self, arguments: &str) -> String {

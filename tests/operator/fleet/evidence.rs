@@ -7,7 +7,7 @@ use super::api::call;
 
 use crate::support::client::Abilities;
 use crate::support::http::bearer;
-use crate::support::{Fleet, assert_says, backend, each, eventually};
+use crate::support::{Fleet, assert_says, backend, each};
 
 #[test]
 fn evidence_holds_the_policies_the_traffic_against_targets_and_the_gaps() {
@@ -62,9 +62,7 @@ fn evidence_holds_the_policies_the_traffic_against_targets_and_the_gaps() {
 
     // The gap stays on record once the node is back.
     let _back = fleet.restart("crashed", "serve --listen 0");
-    eventually("it has reported", || {
-        fleet.json("traffic")["silent_nodes"].as_array().unwrap().is_empty()
-    });
+    fleet.collect_reports();
     assert_eq!(each(&fleet.json("evidence")["report"]["gaps"]["longest"], "node"), ["crashed"]);
     let later = fleet.json(&format!("evidence --from {}", jiff::Timestamp::now()))["report"].take();
     assert_eq!(each(&later["policies"], "revision"), ["3"]);

@@ -40,6 +40,7 @@ fn a_rollout_moves_live_streams_and_fails_no_connection() {
             1 + end.log().matches("\"rekeyed\"").count()
         );
     }
+    fleet.collect_reports();
     assert!(fleet.json("traffic")["services"][0]["connections"].as_u64() > Some(count as u64));
 }
 
@@ -79,6 +80,7 @@ fn running_dry_shows_in_the_alerts_the_dashboard_and_the_evidence() {
 
     fleet.json("apply hqc");
     echoes(client.address()).unwrap();
+    fleet.collect_reports();
     let report = fleet.json("evidence --out e2.json")["report"].take();
     let expected = "a link at app could get no QKD key";
     assert_says(&report["exceptions"].to_string(), expected);
